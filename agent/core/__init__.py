@@ -1,0 +1,1 @@
+"""The decisions: (state, event) -> (state, actions). No I/O, clock, randomness or torch."""

@@ -1,0 +1,127 @@
+"""One generation's workers on this node: watch them, find out how they ended, and stop them."""
+
+import signal
+from dataclasses import dataclass, replace
+
+from elasticd.agent.core import events
+from elasticd.agent.core.actions import Action, SignalWorkers
+from elasticd.agent.core.blame import Failure, Worker, failure_of, root_cause
+
+# From the first failure to the verdict, at the most.
+SETTLE_S = 5.0
+# From SIGKILL to giving a process up for stuck. Releasing a GPU's memory can take a while.
+KILL_S = 30.0
+# A script that shows no sign of progress is taken to be past its start-up after this.
+START_UP_S = 30.0
+
+
+@dataclass(frozen=True)
+class Attempt:
+    generation: int
+    workers: tuple[Worker, ...]
+    began_at: float
+    cold_reason: str | None = None
+    resumed_from: int | None = None
+    step: int | None = None
+    communicated: bool = False
+    stepped: bool = False
+    settle_by: float | None = None
+    failure: Failure | None = None
+    # Once the workers are being stopped: the last signal, and how long they have to obey it.
+    signal: int | None = None
+    obey_by: float | None = None
+    stuck: bool = False
+
+    @property
+    def warm(self) -> bool:
+        return self.cold_reason is None
+
+    @property
+    def started(self) -> bool:
+        return all(worker.pid is not None for worker in self.workers)
+
+    @property
+    def succeeded(self) -> bool:
+        return all(worker.exited and worker.exited.code == 0 for worker in self.workers)
+
+    @property
+    def gone(self) -> bool:
+        return all(worker.gone for worker in self.workers)
+
+    @property
+    def deadline(self) -> float | None:
+        if self.gone or self.stuck:
+            return None
+        return self.obey_by if self.signal else self.settle_by
+
+    def is_under_way(self, now: float, reports_steps: bool) -> bool:
+        if reports_steps:
+            return self.stepped
+        return self.stepped or self.communicated or now - self.began_at >= START_UP_S
+
+
+def begin(generation: int, ranks: range, now: float) -> Attempt:
+    return Attempt(generation, tuple(Worker(rank) for rank in ranks), now)
+
+
+def step(attempt: Attempt, event: events.Event, now: float) -> tuple[Attempt, list[Action]]:
+    attempt = _observe(attempt, event)
+    if attempt.signal is None:
+        return _judge(attempt, now), []
+    if attempt.deadline is None or now < attempt.deadline:
+        return attempt, []
+    if attempt.signal == signal.SIGKILL:
+        return replace(attempt, stuck=True), []
+    return kill(attempt, now)
+
+
+def stop(attempt: Attempt, number: int, grace_s: float, now: float) -> tuple[Attempt, list[Action]]:
+    """From here on, an exit is our own doing and is nobody's fault."""
+    if attempt.signal is not None:
+        return attempt, []
+    return replace(attempt, signal=number, obey_by=now + grace_s), [SignalWorkers(number)]
+
+
+def kill(attempt: Attempt, now: float) -> tuple[Attempt, list[Action]]:
+    if attempt.signal == signal.SIGKILL:
+        return attempt, []
+    return stop(replace(attempt, signal=None), signal.SIGKILL, KILL_S, now)
+
+
+def _observe(attempt: Attempt, event: events.Event) -> Attempt:
+    match event:
+        case events.Launched(cold_reason):
+            return replace(attempt, cold_reason=cold_reason)
+        case events.WorkerCommunicated():
+            return replace(attempt, communicated=True)
+        case events.WorkerResumed(step=done):
+            return replace(attempt, resumed_from=done, step=max(done, attempt.step or 0))
+        case events.WorkerStepped(rank, done):
+            attempt = replace(attempt, stepped=True, step=max(done, attempt.step or 0))
+            return _update(attempt, rank, gave_up=None)  # the script caught it and went on
+        case events.WorkerStarted(rank, pid):
+            return _update(attempt, rank, pid=pid)
+        case events.WorkerRaised(rank):
+            return _update(attempt, rank, raised=event)
+        case events.WorkerGaveUp(rank):
+            return _update(attempt, rank, gave_up=event)
+        case events.WorkerExited(rank):
+            return _update(attempt, rank, exited=event)
+        case events.WorkerGone(rank):
+            return _update(attempt, rank, gone=True)
+    return attempt
+
+
+def _update(attempt: Attempt, rank: int, **changes: object) -> Attempt:
+    workers = (replace(w, **changes) if w.rank == rank else w for w in attempt.workers)  # type: ignore[arg-type]
+    return replace(attempt, workers=tuple(workers))
+
+
+def _judge(attempt: Attempt, now: float) -> Attempt:
+    if attempt.failure:
+        return attempt
+    if not any(failure_of(worker) for worker in attempt.workers):
+        return replace(attempt, settle_by=None)
+    settle_by = now + SETTLE_S if attempt.settle_by is None else attempt.settle_by
+    failure = root_cause(attempt.workers, out_of_time=now >= settle_by)
+    return replace(attempt, settle_by=None if failure else settle_by, failure=failure)

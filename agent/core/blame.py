@@ -1,0 +1,93 @@
+"""Finds the root cause among the workers that failed.
+
+When one rank dies, its peers fail too, with a lost connection, and often exit before it does.
+So the culprit is the earliest failure that is not about a lost connection.
+"""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from elasticd.agent.core.events import WorkerExited, WorkerGaveUp, WorkerRaised
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|gloo/transport|DistNetworkError"
+    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+    r"|collective operation timeout"
+)
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Worker:
+    rank: int
+    pid: int | None = None
+    raised: WorkerRaised | None = None
+    gave_up: WorkerGaveUp | None = None
+    exited: WorkerExited | None = None
+    gone: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    at: float
+    summary: str
+    detail: str = ""
+    # The same for two failures of one kind; empty for a signal from outside, which is of no kind.
+    signature: str = ""
+    lost_peer: bool = False
+    exit_status: int | None = None  # set if a restart cannot help
+
+
+def failure_of(worker: Worker) -> Failure | None:
+    rank, raised, exited = worker.rank, worker.raised, worker.exited
+    if exited and exited.code == 0:
+        return None
+    at = raised.at if raised else exited.at if exited else None
+    if at is None:
+        return None
+    if worker.gave_up:
+        return Failure(rank, at, worker.gave_up.reason, exit_status=worker.gave_up.status)
+    if raised and raised.summary:
+        lost_peer = bool(_LOST_PEER.search(raised.traceback))
+        summary = f"rank {rank} raised {raised.summary}"
+        return Failure(rank, at, summary, raised.traceback, raised.place, lost_peer)
+    if exited is None:
+        return Failure(rank, at, f"rank {rank} asked to exit with an error, and hung on the way")
+    how = _how(exited.code)
+    if exited.code in _FROM_OUTSIDE:
+        return Failure(rank, at, f"rank {rank} {how}")
+    lost_peer = bool(_LOST_PEER.search(exited.last_words))
+    return Failure(rank, at, f"rank {rank} {how}", exited.last_words, how, lost_peer)
+
+
+def root_cause(workers: Sequence[Worker], out_of_time: bool) -> Failure | None:
+    """Returns None if nothing failed, or while a better answer may still come."""
+    failures = [(failure, w) for w in workers if (failure := failure_of(w))]
+    if not failures:
+        return None
+    first, worker = min(failures, key=lambda pair: (pair[0].lost_peer, pair[0].at))
+    if not first.lost_peer:
+        # Let its exit handlers run: they may be flushing the very log that explains it.
+        return first if worker.exited or out_of_time else None
+    if not (out_of_time or all(w.exited for w in workers)):
+        return None
+    left = [w.exited for w in workers if w.exited and w.exited.code == 0]
+    if not left:
+        return first
+    leaver = min(left, key=lambda exited: exited.at)
+    summary = f"rank {leaver.rank} exited with status 0 while rank {first.rank} still needed it"
+    return Failure(leaver.rank, min(leaver.at, first.at), summary, signature="left early")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _how(code: int) -> str:
+    return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with status {code}"

@@ -1,0 +1,96 @@
+"""Finds out whether an import leaves this process fit to be forked into any rank."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+_TRIAL_S = 60
+# jemalloc, which Arrow bundles, handles a fork itself.
+_FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
+
+
+@contextlib.contextmanager
+def watch_reads(names: frozenset[str]) -> Iterator[set[str]]:
+    """Collects those of the variables that Python code asks for by name."""
+    read: set[str] = set()
+    plain: Any = type(os.environ)
+
+    def spy(environ: object, name: str) -> Any:
+        if name in names:
+            read.add(name)
+        return plain.__getitem__(environ, name)
+
+    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": spy})
+    try:
+        yield read
+    finally:
+        os.environ.__class__ = plain
+
+
+def shared_descriptors() -> set[str]:
+    """The open descriptors that forks could not share: sockets, pipes and CUDA's."""
+    targets = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            targets.add(os.readlink(f"/proc/self/fd/{fd}"))
+    return {t for t in targets if t.startswith(("socket:", "pipe:", "/dev/nvidia-uvm"))}
+
+
+def problem(descriptors_before: set[str]) -> str:
+    opened = shared_descriptors() - descriptors_before
+    cuda = sys.modules.get("torch.cuda")
+    if "/dev/nvidia-uvm" in opened or (cuda is not None and cuda.is_initialized()):
+        return "starts CUDA"
+    if opened:
+        return "opens a socket or a pipe"
+    if _other_threads():
+        # A BLAS pool stands down when the process forks, and comes back on demand.
+        if (pid := fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+        if _other_threads():
+            return "starts a thread"
+    return ""
+
+
+def trial() -> str:
+    """Has a child compute in parallel and start CUDA. Returns what went wrong."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return ""
+    if (pid := fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_TRIAL_S)  # a thread pool that did not survive the fork hangs
+            torch.ones(1 << 17).sum()
+            if torch.cuda.device_count():
+                torch.cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if code == -signal.SIGALRM:
+        return "a trial fork hung in torch"
+    return "a trial fork could not use torch or start CUDA" if code else ""
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which we do check
+        return os.fork()
+
+
+def _other_threads() -> bool:
+    for task in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/stat") as stat:
+            name, _, rest = stat.read().partition("(")[2].rpartition(")")
+            exiting = int(rest.split()[6]) & 0x4  # PF_EXITING: joined, but still listed
+            if name not in _FORK_SAFE_THREADS and not exiting:
+                return True
+    return False

@@ -1,0 +1,119 @@
+"""Tells the agent what an unmodified script imports, that it got going, and how it ended."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import io
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from types import TracebackType
+
+from . import torch_private, wire
+from .imports import ImportLog
+from .script import Script
+
+_STARTING_TICK_S = 0.05
+_RUNNING_TICK_S = 0.5
+_STARTING_S = 10.0
+# Imports are reported once they pause, so that warming up does not compete with them.
+_IMPORT_PAUSE_S = 0.2
+_MAX_TEXT = 32_000
+
+
+class Probe:
+    def __init__(self, agent: wire.Connection, script: Script) -> None:
+        self._agent = agent
+        self._pid = os.getpid()
+        self._imports = ImportLog(script)
+        self._communicated = False
+        self._looking = threading.Lock()
+
+    def start(self) -> None:
+        faulthandler.enable()  # a crash in native code then leaves a Python stack in the log
+        sys.meta_path.insert(0, self._imports)
+        atexit.register(self._stop)
+        # A bare thread stays out of `threading.enumerate()`. It inherits the mask, and so never
+        # takes a signal that was meant to interrupt the script.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        _thread.start_new_thread(self._watch, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def report_end(self, error: BaseException) -> None:
+        at = time.monotonic()
+        if os.getpid() != self._pid:  # the script forked, and this is its child
+            return
+        if isinstance(error, SystemExit):
+            if not error.code:
+                return
+            status = error.code if isinstance(error.code, int) else 1
+            report = wire.Raised(at, "", f"status {status}", "", "")
+        else:
+            report = _describe(error, at)
+        try:
+            self._look(final=True)
+            self._agent.send(report)
+        except OSError:
+            sys.stderr.write(report.printed)
+
+    def _watch(self) -> None:
+        began = time.monotonic()
+        with contextlib.suppress(OSError):
+            while True:
+                starting = time.monotonic() - began < _STARTING_S
+                time.sleep(_STARTING_TICK_S if starting else _RUNNING_TICK_S)
+                self._look(final=False)
+
+    def _look(self, final: bool) -> None:
+        with self._looking:
+            paused = time.monotonic() - self._imports.last_import_at > _IMPORT_PAUSE_S
+            if self._imports.has_news() and (paused or final):
+                self._agent.send(self._imports.report())
+            if not self._communicated and torch_private.has_completed_a_collective():
+                self._communicated = True
+                self._agent.send(wire.Communicated())
+
+    def _stop(self) -> None:
+        # A thread that is inside torch when the interpreter ends aborts the process.
+        if os.getpid() == self._pid:
+            self._looking.acquire(timeout=5)
+
+
+def _describe(error: BaseException, at: float) -> wire.Raised:
+    """Runs the exception hook now, so that the agent decides whose traceback the console gets."""
+    frames = _without_guest(error.__traceback__)
+    error.__traceback__ = frames
+    printed = io.StringIO()
+    with contextlib.redirect_stderr(printed):
+        try:
+            sys.excepthook(type(error), error, frames)
+        except Exception:
+            traceback.print_exc()
+    sys.excepthook = lambda *_: None
+    last = traceback.extract_tb(frames)[-1:]
+    kind = type(error).__name__
+    summary = traceback.format_exception_only(type(error), error)
+    return wire.Raised(
+        at=at,
+        summary=(summary[-1] if isinstance(error, SyntaxError) else summary[0]).strip()[:1000],
+        place=f"{kind} at {last[0].filename}:{last[0].lineno}" if last else kind,
+        traceback=_shorten("".join(traceback.format_exception(type(error), error, frames))),
+        printed=_shorten(printed.getvalue()),
+    )
+
+
+def _without_guest(frames: TracebackType | None) -> TracebackType | None:
+    while frames is not None and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    return frames
+
+
+def _shorten(text: str) -> str:
+    half = _MAX_TEXT // 2
+    return text if len(text) <= _MAX_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -1,0 +1,1 @@
+"""Observations of the node. Nothing here decides."""

@@ -1,0 +1,1 @@
+"""The memory snapshots that workers hand to the agent."""

@@ -1,0 +1,1 @@
+"""Process trees, their logs and their environment."""

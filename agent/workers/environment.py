@@ -1,0 +1,88 @@
+"""The command line and the variables that a worker gets: torchrun's contract."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from elasticd.agent.core.budget import STRIKES
+from elasticd.agent.spec import Command, Entry, JobSpec
+
+BOOT = str(Path(__file__).parent.parent / "guest" / "boot.py")
+
+# What differs between ranks or generations, so that no import in the template may read it.
+RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "GROUP_RANK",
+    "ROLE_RANK",
+    "WORLD_SIZE",
+    "GROUP_WORLD_SIZE",
+    "ROLE_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_ERROR_FILE",
+    "ELASTICD_GENERATION",
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """One worker's part in one generation."""
+
+    generation: int
+    restarts: int
+    rank: int
+    local_rank: int
+    world_size: int
+    node_rank: int = 0
+    node_count: int = 1
+
+
+def argv(command: Command, local_rank: int) -> list[str]:
+    args = [arg.replace("${local_rank}", str(local_rank)) for arg in command.args]
+    if command.entry is Entry.PROGRAM:
+        return [command.target, *args]
+    flag = ["-m"] if command.entry is Entry.MODULE else []
+    return [command.python, "-u", BOOT, *flag, command.target, *args]
+
+
+def job_variables(spec: JobSpec) -> dict[str, str]:
+    """What is the same for all ranks in all generations."""
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if spec.workers > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    limit = STRIKES if spec.max_restarts is None else spec.max_restarts
+    return {
+        **defaults,
+        **spec.env,
+        "LOCAL_WORLD_SIZE": str(spec.workers),
+        "ROLE_NAME": spec.role,
+        "TORCHELASTIC_MAX_RESTARTS": str(limit),
+        "TORCHELASTIC_RUN_ID": spec.run_id,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(spec.stop_signals),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+
+
+def rank_variables(
+    spec: JobSpec, place: Place, store: tuple[str, int], error_file: Path | None
+) -> dict[str, str]:
+    variables = {
+        "RANK": place.rank,
+        "LOCAL_RANK": place.local_rank,
+        "GROUP_RANK": place.node_rank,
+        "ROLE_RANK": place.rank,
+        "WORLD_SIZE": place.world_size,
+        "GROUP_WORLD_SIZE": place.node_count,
+        "ROLE_WORLD_SIZE": place.world_size,
+        "MASTER_ADDR": store[0],
+        "MASTER_PORT": store[1],
+        "TORCHELASTIC_RESTART_COUNT": place.restarts,
+        "TORCHELASTIC_ERROR_FILE": error_file or "",
+        "ELASTICD_GENERATION": place.generation,
+    }
+    if spec.virtual_local_rank:
+        visible = spec.env.get("CUDA_VISIBLE_DEVICES")
+        gpu = visible.split(",")[place.local_rank].strip() if visible else place.local_rank
+        variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": gpu}
+    return {name: str(value) for name, value in variables.items()}
