@@ -1,0 +1,8 @@
+"""What training code imports. All of it also works under plain torchrun and plain python."""
+
+from elasticd.trainer.checkpoint.checkpointer import Checkpointer
+from elasticd.trainer.checkpoint.errors import CheckpointError
+from elasticd.trainer.link import generation, give_up
+from elasticd.trainer.sampler import ElasticSampler
+
+__all__ = ["CheckpointError", "Checkpointer", "ElasticSampler", "generation", "give_up"]

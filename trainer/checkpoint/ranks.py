@@ -1,0 +1,60 @@
+"""How the ranks agree: small JSON values over a gloo group that training does not use."""
+
+import json
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elasticd.trainer.checkpoint.errors import CheckpointError
+
+# Ranks wait here while the slowest reads or writes its share of a checkpoint.
+_TIMEOUT = timedelta(hours=1)
+
+
+class Ranks:
+    def __init__(self) -> None:
+        """Collective, if there is a process group."""
+        distributed = dist.is_initialized()
+        self.rank = dist.get_rank() if distributed else 0
+        self.size = dist.get_world_size() if distributed else 1
+        self._world = dist.group.WORLD
+        self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
+
+    @property
+    def can_talk(self) -> bool:
+        """False once the script has destroyed its process groups."""
+        return self._group is not None and dist.group.WORLD is self._world
+
+    def gather(self, value: Any) -> list[Any]:
+        if not self.can_talk:
+            return [value]
+        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        longest = torch.tensor(len(data))
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group=self._group)
+        padded = torch.nn.functional.pad(data, (0, int(longest) - len(data)), value=ord(" "))
+        everyone = [torch.empty_like(padded) for _ in range(self.size)]
+        dist.all_gather(everyone, padded, group=self._group)
+        return [json.loads(one.numpy().tobytes()) for one in everyone]
+
+    def on_each(self, work: Callable[[], Any]) -> list[Any]:
+        """Gathers the results. A `CheckpointError` on any rank is raised on all."""
+        try:
+            outcome = {"result": work()}
+        except CheckpointError as error:
+            outcome = {"error": str(error)}
+        outcomes = self.gather(outcome)
+        for one in outcomes:
+            if "error" in one:
+                raise CheckpointError(one["error"])
+        return [one["result"] for one in outcomes]
+
+    def on_first(self, work: Callable[[], Any]) -> Any:
+        return self.on_each(work if self.rank == 0 else lambda: None)[0]
+
+    def close(self) -> None:
+        if self.can_talk:
+            dist.destroy_process_group(self._group)
+        self._group = self._world = None

@@ -1,0 +1,1 @@
+"""The built-in workload: preference tuning with DPO or IPO, on FSDP2."""
