@@ -1,0 +1,75 @@
+"""Asks a daemon over its control socket."""
+
+import http.client
+import json
+from pathlib import Path
+from typing import Any
+
+from elasticd import journal, state_dir
+from elasticd.narrate import narrate
+from elasticd.state_dir import StateDir
+
+_TIMEOUT_S = 10.0
+
+
+class ClientError(Exception):
+    pass
+
+
+class NotRunning(ClientError):
+    pass
+
+
+def locate(chosen: Path | None) -> StateDir:
+    """The chosen directory; else that of the one running daemon; else the last one used."""
+    if chosen:
+        return StateDir(chosen)
+    known = state_dir.known()
+    live = [candidate for candidate in known if candidate.is_live()]
+    if len(live) > 1:
+        choices = "".join(f"\n  --state-dir {candidate.path}" for candidate in live)
+        raise ClientError(f"{len(live)} daemons are running; choose one:{choices}")
+    if not known:
+        raise NotRunning("no elasticd is running: start one, or name its folder with --state-dir")
+    return (live or known)[0]
+
+
+def status(home: StateDir) -> dict[str, Any]:
+    body = _get(home, "/status")
+    if body is None:
+        ends = [entry for entry in journal.read(home.journal)[-5:] if entry["type"] == "job_ended"]
+        last_words = f" ({narrate(ends[-1])})" if ends else ""
+        raise NotRunning(f"no elasticd is running in {home.path}{last_words}")
+    document: dict[str, Any] = json.loads(body)
+    return document
+
+
+def events(home: StateDir) -> list[journal.Entry]:
+    body = _get(home, "/events")
+    if body is not None:
+        return [json.loads(line) for line in body.splitlines()]
+    entries = journal.read(home.journal)
+    if not entries:
+        raise NotRunning(f"there is no journal in {home.path}: check --state-dir")
+    return entries
+
+
+def _get(home: StateDir, path: str) -> bytes | None:
+    connection = http.client.HTTPConnection("elasticd")
+    try:
+        connection.sock = home.connect(_TIMEOUT_S)
+        if connection.sock is None:
+            return None
+        connection.request("GET", path)
+        response = connection.getresponse()
+        if response.status != http.client.OK:
+            raise ClientError(f"the daemon answered {response.status} {response.reason}")
+        return response.read()
+    except PermissionError:
+        raise ClientError(f"{home.path} belongs to another user: ask as that user") from None
+    except (ConnectionError, http.client.IncompleteRead):
+        return None  # it was just exiting
+    except (OSError, http.client.HTTPException) as error:
+        raise ClientError(f"the daemon in {home.path} does not answer ({error})") from None
+    finally:
+        connection.close()

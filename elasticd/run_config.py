@@ -1,0 +1,174 @@
+"""Checks the flags of `elasticd run` and turns them into a config."""
+
+import argparse
+import os
+import re
+import signal
+import socket
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from elasticd import interpreter
+from elasticd.agent.spec import Command, Entry, JobSpec, LogSpec, Stream
+from elasticd.config import Config, parse_address, parse_size
+from elasticd.errors import UsageError
+from elasticd.run_flags import DEFAULT_METRICS_ADDR
+
+_MAX_WORKERS = 1024
+
+
+def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
+    _refuse_unsupported(args)
+    if args.max_restarts is not None and args.max_restarts < 0:
+        raise UsageError(f"--max-restarts must be 0 or more, not {args.max_restarts}")
+    command = _command(args, env)
+    workers = _workers(args, command.python, env)
+    run_id, master_addr, master_port = _rendezvous(args)
+    job = JobSpec(
+        name=_job_name(args, command),
+        run_id=run_id,
+        node_name=args.node_name or env.get("SLURMD_NODENAME") or socket.gethostname(),
+        command=command,
+        workers=workers,
+        env=dict(env),
+        logs=_logs(args, workers, env),
+        role=args.role,
+        master_addr=master_addr,
+        master_port=master_port,
+        max_restarts=args.max_restarts,
+        shutdown_timeout_s=_shutdown_timeout_s(args, env),
+        stop_signals=_signals(args.signals_to_handle),
+        virtual_local_rank=args.virtual_local_rank,
+        cold=args.cold,
+    )
+    interpreter.check_target(command, env)
+    metrics = args.metrics_addr or DEFAULT_METRICS_ADDR
+    return Config(
+        job=job,
+        state_dir=None if args.state_dir is None else Path(args.state_dir).absolute(),
+        metrics_addr=None if metrics == "off" else parse_address("--metrics-addr", metrics),
+        metrics_required=args.metrics_addr is not None,
+        print_events=args.event_log_handler == "console",
+    )
+
+
+def _refuse_unsupported(args: argparse.Namespace) -> None:
+    if args.numa_binding:
+        raise UsageError(
+            "--numa-binding is not supported: leave it out, or start each worker under numactl "
+            "with --no-python"
+        )
+    if args.logs_specs not in (None, "default"):
+        raise UsageError("--logs-specs plug-ins are not supported: use --log-dir and --tee")
+    if args.event_log_handler not in ("null", "console"):
+        raise UsageError("--event-log-handler takes null or console: see also elasticctl events")
+
+
+def _command(args: argparse.Namespace, env: Mapping[str, str]) -> Command:
+    if args.module and args.no_python and not args.run_path:
+        raise UsageError("-m and --no-python exclude each other: drop one")
+    entry = Entry.SCRIPT
+    if not args.run_path:
+        entry = Entry.PROGRAM if args.no_python else Entry.MODULE if args.module else Entry.SCRIPT
+    python = interpreter.find(args.python or env.get("PYTHON_EXEC"), env)
+    return Command(entry, args.training_script, tuple(args.training_script_args), python)
+
+
+def _job_name(args: argparse.Namespace, command: Command) -> str:
+    if args.rdzv_id not in ("none", ""):
+        return str(args.rdzv_id)
+    if command.entry is Entry.MODULE:
+        return command.target.rpartition(".")[2]
+    return Path(command.target).stem or "job"
+
+
+def _workers(args: argparse.Namespace, python: str, env: Mapping[str, str]) -> int:
+    text = args.nproc_per_node.strip()
+    if text in interpreter.DEVICE_KINDS:
+        workers = interpreter.count_devices(text, python, env)
+    elif text.isdecimal() and 1 <= int(text) <= _MAX_WORKERS:
+        workers = int(text)
+    else:
+        kinds = ", ".join(interpreter.DEVICE_KINDS)
+        raise UsageError(f"--nproc-per-node takes 1 to {_MAX_WORKERS}, {kinds}; not {text!r}")
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    if args.virtual_local_rank and visible is not None and len(visible.split(",")) < workers:
+        raise UsageError(
+            f"--virtual-local-rank needs a GPU for each of {workers} workers, "
+            f"but CUDA_VISIBLE_DEVICES is {visible!r}"
+        )
+    return workers
+
+
+def _rendezvous(args: argparse.Namespace) -> tuple[str, str, int]:
+    """Returns the run id and the address of the workers' store, as torchrun would pick them."""
+    sizes = re.fullmatch(r"(\d+)(?::(\d+))?", args.nnodes.strip())
+    if not sizes or not 0 < int(sizes[1]) <= int(sizes[2] or sizes[1]):
+        raise UsageError(f"--nnodes takes N or MIN:MAX, from 1 up; not {args.nnodes!r}")
+    if int(sizes[2] or sizes[1]) > 1:
+        raise UsageError(f"--nnodes {args.nnodes}: this release runs on one node only")
+    for setting in filter(None, args.rdzv_conf.strip().split(",")):
+        if not re.fullmatch(r"\s*\w+\s*=.+", setting):
+            raise UsageError(f"--rdzv-conf takes KEY=VALUE,...; not {setting!r}")
+    static = args.rdzv_backend == "static"
+    if static and args.node_rank != 0 and not args.standalone:
+        raise UsageError(f"--node-rank {args.node_rank} is beyond --nnodes {args.nnodes}")
+    if args.standalone or (static and not args.rdzv_endpoint and args.master_port is None):
+        return str(uuid.uuid4()), args.local_addr or "localhost", 0
+    if static and args.rdzv_endpoint:
+        return args.rdzv_id, *parse_address("--rdzv-endpoint", args.rdzv_endpoint)
+    if static:
+        endpoint = f"{args.master_addr}:{args.master_port}"
+        return args.rdzv_id, *parse_address("--master-addr and --master-port", endpoint)
+    if args.rdzv_backend != "c10d":
+        raise UsageError(f"--rdzv-backend {args.rdzv_backend} is not supported: use static or c10d")
+    return args.rdzv_id, args.local_addr or "localhost", 0
+
+
+def _logs(args: argparse.Namespace, workers: int, env: Mapping[str, str]) -> LogSpec:
+    ranks = None
+    if args.local_ranks_filter:
+        if not re.fullmatch(r" *\d+ *(, *\d+ *)*", args.local_ranks_filter):
+            raise UsageError("--local-ranks-filter takes local ranks, such as 0,1,2")
+        ranks = frozenset(map(int, args.local_ranks_filter.split(",")))
+    filters = {
+        Stream.STDOUT: tuple(args.duplicate_stdout_filters),
+        Stream.STDERR: tuple(args.duplicate_stderr_filters),
+    }
+    return LogSpec(
+        max_bytes=parse_size("--max-log-size", args.max_log_size),
+        log_dir=Path(os.path.abspath(args.log_dir)) if args.log_dir else None,
+        redirects=_streams("--redirects", args.redirects, workers),
+        tee=_streams("--tee", args.tee, workers),
+        console_ranks=ranks,
+        prefix_template=env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
+        filters={stream: needles for stream, needles in filters.items() if needles},
+    )
+
+
+def _streams(flag: str, text: str, workers: int) -> dict[int, Stream]:
+    if re.fullmatch(r"[0-3]", text):
+        return dict.fromkeys(range(workers), Stream(int(text)))
+    if not re.fullmatch(r"\d+:[0-3](,\d+:[0-3])*", text):
+        raise UsageError(f"{flag} takes 0 to 3, or that by local rank as in 0:1,1:3; not {text!r}")
+    pairs = (item.split(":") for item in text.split(","))
+    return {int(rank): Stream(int(streams)) for rank, streams in pairs}
+
+
+def _shutdown_timeout_s(args: argparse.Namespace, env: Mapping[str, str]) -> float:
+    given = args.shutdown_timeout
+    given = env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30") if given is None else given
+    if not re.fullmatch(r"\d+(\.\d*)?", str(given)):
+        raise UsageError(
+            f"--shutdown-timeout and TORCH_ELASTIC_SHUTDOWN_TIMEOUT take seconds, not {given!r}"
+        )
+    return float(given)
+
+
+def _signals(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(",") if name.strip())
+    for name in names:
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+            raise UsageError(f"--signals-to-handle: {name} is no signal that can be handled")
+    return names

@@ -1,0 +1,184 @@
+"""The command line of `elasticd run`: torchrun's flags and PET_* variables, and our own."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from elasticd.errors import UsageError
+
+DEFAULT_METRICS_ADDR = "127.0.0.1:9617"
+_WITHOUT_VARIABLE = ("logs_specs", "numa_binding")  # as in torchrun
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see elasticd run --help)")
+
+
+class Flags:
+    def __init__(self) -> None:
+        self.parser = _Parser(
+            prog="elasticd run",
+            usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
+            description="Runs a training job in the foreground, in place of torchrun. Options "
+            "can be spelled with underscores too. torchrun's also come from PET_* variables.",
+            allow_abbrev=False,
+            add_help=False,
+        )
+        self.actions: dict[str, argparse.Action] = {}
+        self._torchrun: list[argparse.Action] = []
+        self._group = self.parser.add_argument_group("torchrun's options")
+        self._add_torchrun_flags()
+        self._torchrun = list(dict.fromkeys(self.actions.values()))
+        self._group = self.parser.add_argument_group("elasticd's options")
+        self._add_own_flags()
+
+    def parse(self, argv: Sequence[str], env: Mapping[str, str]) -> argparse.Namespace:
+        ours, script = self._split(list(argv))
+        args = self.parser.parse_args([*self._from_variables(env), *ours])
+        if not script:
+            raise UsageError("name the script to run: elasticd run [OPTIONS] SCRIPT [ARGS...]")
+        args.training_script, *args.training_script_args = script
+        return args
+
+    def _split(self, rest: list[str]) -> tuple[list[str], list[str]]:
+        """argparse would look into the script's arguments too, and drop or refuse some."""
+        ours = []
+        while rest and rest[0].startswith("-"):
+            word = rest.pop(0)
+            if word == "--":
+                break
+            if word.startswith("--"):
+                name, has_value, value = word.partition("=")
+            else:
+                name, has_value, value = word[:2], word[2:], word[2:].removeprefix("=")
+            action = self._find(name)
+            flag = action.option_strings[-1]
+            if not has_value and action.nargs != 0 and rest and not rest[0].startswith("--"):
+                has_value, value = "=", rest.pop(0)
+            ours.append(f"{flag}={value}" if has_value else flag)
+        return ours, rest
+
+    def _find(self, name: str) -> argparse.Action:
+        if name in self.actions:
+            return self.actions[name]
+        begun = {action for flag, action in self.actions.items() if flag.startswith(name)}
+        # An abbreviation that works with torchrun keeps its meaning.
+        begun = begun.intersection(self._torchrun) or begun
+        if len(begun) == 1:
+            return begun.pop()
+        known = [flag for flag in self.actions if "_" not in flag]
+        near = sorted(action.option_strings[-1].replace("_", "-") for action in begun)
+        near = near or get_close_matches(name.replace("_", "-"), known, n=1)
+        mend = f"did you mean {' or '.join(near)}?" if near else "see elasticd run --help"
+        raise UsageError(f"unknown option {name}: {mend}")
+
+    def _from_variables(self, env: Mapping[str, str]) -> list[str]:
+        words = []
+        for action in self._torchrun:
+            variable, flag = f"PET_{action.dest.upper()}", action.option_strings[-1]
+            if variable not in env or action.dest in _WITHOUT_VARIABLE:
+                continue
+            if action.nargs != 0:
+                words.append(f"{flag}={env[variable]}")
+            elif not env[variable].strip().isdigit():
+                raise UsageError(f"{variable} must be 0 or 1, not {env[variable]!r}")
+            elif int(env[variable]):
+                words.append(flag)
+        return words
+
+    def _add(self, flags: str, metavar: str | None, help: str, **options: Any) -> None:
+        *short, long = flags.split()
+        names = [*short, *dict.fromkeys([f"--{long[2:].replace('-', '_')}", long])]
+        options = (
+            {"metavar": metavar, **options} if metavar else {"action": "store_true", **options}
+        )
+        action = self._group.add_argument(*names, help=help, **options)
+        self.actions |= dict.fromkeys(names, action)
+        action.option_strings = [*short, long]  # one spelling is enough for the help
+
+    def _add_torchrun_flags(self) -> None:
+        add = self._add
+        add("--nnodes", "N", "number of nodes", default="1:1")
+        add("--nproc-per-node", "N", "workers on a node: a number, gpu, cpu or auto", default="1")
+        add("--rdzv-backend", "NAME", "static or c10d", default="static")
+        add("--rdzv-endpoint", "HOST:PORT", "where the nodes meet", default="")
+        add("--rdzv-id", "ID", "the job's name", default="none")
+        add("--rdzv-conf", "KEY=VALUE,...", "settings of the rendezvous", default="")
+        add("--standalone", None, "one node, on a free port")
+        add("--max-restarts", "N", "restarts in all (default: while there is progress)", type=int)
+        add(
+            "--monitor-interval",
+            "SECONDS",
+            "no effect: exits are seen at once",
+            type=float,
+            default=0.1,
+        )
+        add(
+            "--start-method",
+            "METHOD",
+            "no effect: see --cold",
+            default="spawn",
+            choices=["spawn", "fork", "forkserver"],
+        )
+        add("--event-log-handler", "NAME", "console prints each event as JSON", default="null")
+        add("--role", "NAME", "the workers' ROLE_NAME", default="default")
+        add("-m --module", None, "the script is a module, as with python -m")
+        add("--no-python", None, "the script is a program of its own")
+        add("--run-path", None, "the script is a Python file, whatever other flags say")
+        add("--log-dir", "DIR", "for redirected output and error files, in torchrun's layout")
+        add(
+            "-r --redirects",
+            "STREAMS",
+            "to files only: 1 stdout, 2 stderr, 3 both; or 0:1,1:3",
+            default="0",
+        )
+        add("-t --tee", "STREAMS", "to files, and with a prefix to the console", default="0")
+        add("--local-ranks-filter", "RANKS", "the ranks to show on the console: 0,1", default="")
+        for stream in ("stdout", "stderr"):
+            help = f"copy --tee lines with any of these to filtered_{stream}.log"
+            add(f"--duplicate-{stream}-filters", "TEXT,...", help, type=_comma_list, default=[])
+        add("--node-rank", "N", "this node's rank in a static launch", type=int, default=0)
+        add("--master-addr", "HOST", "node 0's address in a static launch", default="127.0.0.1")
+        add("--master-port", "PORT", "node 0's port in a static launch", type=int)
+        add("--local-addr", "HOST", "the address at which others reach this node")
+        add("--logs-specs", "NAME", "only default is supported")
+        add(
+            "--numa-binding",
+            "MODE",
+            "not supported",
+            choices=["node", "socket", "exclusive", "core-complex"],
+        )
+        add(
+            "--signals-to-handle",
+            "SIGNALS",
+            "these stop the job, and are passed on to the workers",
+            default="SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        )
+        add(
+            "--shutdown-timeout",
+            "SECONDS",
+            "from such a signal to SIGKILL (default: 30)",
+            type=float,
+        )
+        add("--virtual-local-rank", None, "each worker sees its own GPU alone, as device 0")
+
+    def _add_own_flags(self) -> None:
+        add = self._add
+        add("--state-dir", "DIR", "for the control socket, journal and logs (default: one a job)")
+        add("--node-name", "NAME", "default: Slurm's node name, else the host name")
+        add(
+            "--metrics-addr", "HOST:PORT", f"for /metrics, or off (default: {DEFAULT_METRICS_ADDR})"
+        )
+        add("--python", "PATH", "the job's interpreter (default: elasticd's own)")
+        add("--cold", None, "never fork workers from the template")
+        add(
+            "--max-log-size", "SIZE", "for each stream of each rank (default: 128M)", default="128M"
+        )
+        add("-h --help", None, "show this help", action="help")
+
+
+def _comma_list(text: str) -> list[str]:
+    """A doubled comma is a literal one."""
+    return [item.replace("\0", ",") for item in text.replace(",,", "\0").split(",")]

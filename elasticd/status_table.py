@@ -1,0 +1,57 @@
+"""`elasticctl status` for people."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from elasticd.text import printable
+
+_GOOD = ("running", "succeeded", "active")
+_BAD = ("failed", "quarantined", "lost")
+
+
+def print_status(status: dict[str, Any]) -> None:
+    job = status["job"]
+    summary = Table.grid(padding=(0, 2))
+    summary.add_row("job", _text(job["name"]))
+    summary.add_row("state", _state(job["state"]) + _text(f": {job['reason']}"))
+    summary.add_row("generation", _text(job["generation"]))
+    summary.add_row("restarts", _text(job["restarts"]))
+    summary.add_row("world size", _text(job["world_size"]))
+    summary.add_row("step", _text(job["step"]))
+    summary.add_row("saved step", _text(status["checkpoint"]["durable_step"]))
+
+    nodes = Table(
+        "NODE", "STATE", "RANK", "PID", "WORKER", "NEXT RESTART", box=None, pad_edge=False
+    )
+    notes = []
+    for node in status["nodes"]:
+        restart = node["restart"]
+        first = [_text(node["name"]), _state(node["state"])]
+        start = _text("warm" if restart["warm"] else "cold")
+        for worker in node["workers"] or [{"rank": None, "pid": None, "state": None}]:
+            cells = [_text(worker["rank"]), _text(worker["pid"]), _state(worker["state"])]
+            nodes.add_row(*first, *cells, start)
+            first, start = [Text(), Text()], Text()
+        remarks = [node["reason"], restart["reason"] and f"cold, because {restart['reason']}"]
+        remarks += [
+            f"{name} is not preloaded: it {why}" for name, why in restart["left_out"].items()
+        ]
+        notes += [_text(f"{node['name']}: {remark}") for remark in remarks if remark]
+
+    console = Console(highlight=False)
+    for part in (summary, "", nodes, *([""] if notes else []), *notes):
+        console.print(part)
+
+
+def _text(value: object) -> Text:
+    """A `Text` is never read as markup."""
+    return Text("-" if value is None else printable(str(value)))
+
+
+def _state(state: str | None) -> Text:
+    text = _text(state)
+    text.stylize("green" if state in _GOOD else "red" if state in _BAD else "yellow")
+    return text
