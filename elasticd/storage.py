@@ -1,13 +1,14 @@
 """Writes the journal and the job's record from a thread, so that a bad disk stalls nothing."""
 
+import json
 import logging
 import os
 import threading
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from elasticd import journal
 from elasticd.agent.core.job import Job
@@ -31,10 +32,10 @@ _JOB_FILE = TypeAdapter(_JobFile)
 
 def load_job(state_dir: StateDir) -> Job | None:
     try:
-        return _JOB_FILE.validate_json(state_dir.job.read_bytes()).job
+        return _JOB_FILE.validate_python(json.loads(state_dir.job.read_bytes())).job
     except FileNotFoundError:
         return None
-    except (OSError, ValidationError) as error:
+    except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "damaged, or from a later release"
         raise UsageError(
             f"cannot read {state_dir.job} ({cause}): delete it to start with a fresh restart "
@@ -45,7 +46,8 @@ def load_job(state_dir: StateDir) -> Job | None:
 def save_job(state_dir: StateDir, job: Job) -> None:
     temporary = state_dir.job.with_suffix(".tmp")
     with temporary.open("wb") as file:
-        file.write(_JOB_FILE.dump_json(_JobFile(1, job), indent=1))
+        # Not pydantic's JSON, which refuses the surrogates that stand for odd bytes in a path.
+        file.write(json.dumps(asdict(_JobFile(1, job)), indent=1).encode())
         file.flush()
         os.fsync(file.fileno())
     temporary.replace(state_dir.job)

@@ -60,7 +60,8 @@ def failure_of(worker: Worker) -> Failure | None:
     if exited.code in _FROM_OUTSIDE:
         return Failure(rank, at, f"rank {rank} {how}")
     lost_peer = bool(_LOST_PEER.search(exited.last_words))
-    return Failure(rank, at, f"rank {rank} {how}", exited.last_words, how, lost_peer)
+    signature = how if exited.code < 0 else "exit"
+    return Failure(rank, at, f"rank {rank} {how}", exited.last_words, signature, lost_peer)
 
 
 def root_cause(workers: Sequence[Worker], out_of_time: bool) -> Failure | None:

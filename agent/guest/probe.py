@@ -19,9 +19,9 @@ from . import torch_private, wire
 from .imports import ImportLog
 from .script import Script
 
-_STARTING_TICK_S = 0.05
-_RUNNING_TICK_S = 0.5
-_STARTING_S = 10.0
+# The probe looks often at first, when the agent is waiting to hear that a restart has worked.
+_MIN_TICK_S = 0.01
+_MAX_TICK_S = 0.5
 # Imports are reported once they pause, so that warming up does not compete with them.
 _IMPORT_PAUSE_S = 0.2
 _MAX_TEXT = 32_000
@@ -52,8 +52,7 @@ class Probe:
         if isinstance(error, SystemExit):
             if not error.code:
                 return
-            status = error.code if isinstance(error.code, int) else 1
-            report = wire.Raised(at, "", f"status {status}", "", "")
+            report = wire.Raised(at, "", "", "", "")
         else:
             report = _describe(error, at)
         try:
@@ -66,8 +65,7 @@ class Probe:
         began = time.monotonic()
         with contextlib.suppress(OSError):
             while True:
-                starting = time.monotonic() - began < _STARTING_S
-                time.sleep(_STARTING_TICK_S if starting else _RUNNING_TICK_S)
+                time.sleep(min(_MAX_TICK_S, _MIN_TICK_S + (time.monotonic() - began) / 50))
                 self._look(final=False)
 
     def _look(self, final: bool) -> None:

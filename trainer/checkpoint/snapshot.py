@@ -6,6 +6,7 @@ It is a copy, so training can go on while it is written, and it outlives the wor
 """
 
 import io
+import json
 import mmap
 import os
 import struct
@@ -95,7 +96,7 @@ class Slot:
         for chunk, tensor in tensors:
             chunks.append(replace(chunk, span=Span(end, tensor.nbytes)))
             end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        manifest = _MANIFEST.dump_json(Manifest(label, chunks, Span(end, len(small))))
+        manifest = json.dumps(Manifest(label, chunks, Span(end, len(small))), default=vars).encode()
         memory = self._reserve(end + len(small) + len(manifest))
         for chunk, (_, tensor) in zip(chunks, tensors, strict=True):
             _view(memory, chunk).copy_(tensor.detach())
@@ -119,7 +120,8 @@ class Snapshot:
 
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
-        self.manifest = _MANIFEST.validate_json(self.read(Span(*_HEADER.unpack_from(self._memory))))
+        manifest = self.read(Span(*_HEADER.unpack_from(self._memory)))
+        self.manifest = _MANIFEST.validate_python(json.loads(manifest))
 
     def read(self, span: Span) -> bytes:
         return self._memory[span.start : span.start + span.length]

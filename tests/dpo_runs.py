@@ -1,0 +1,33 @@
+"""Runs of the built-in trainer."""
+
+import pytest
+
+from tests.harness import SAMPLE, read_lines
+
+STEPS = 100
+
+
+def flags(out_dir, *more):
+    return [
+        *("-m", "elasticd.trainer.dpo", "--model", "tiny", "--out_dir", out_dir),
+        *("--data_dir", SAMPLE, "--train_filename", "train.jsonl", "--val_filename", "val.jsonl"),
+        *("--max_iters", STEPS, "--global_batch_size", 12, "--seed", 0, *more),
+    ]
+
+
+def metrics(out_dir):
+    return read_lines(out_dir / "metrics.jsonl")
+
+
+def weights(out_dir):
+    return (out_dir / "final" / "model.safetensors").read_bytes()
+
+
+def assert_follows(out_dir, undisturbed, tolerance):
+    lines, expected = metrics(out_dir), metrics(undisturbed)
+    assert {line["step"] for line in lines} == set(range(1, STEPS + 1))
+    for line in lines:
+        assert line["sample_ids"] == expected[line["step"] - 1]["sample_ids"]
+        assert line["loss"] == pytest.approx(
+            expected[line["step"] - 1]["loss"], rel=0, abs=tolerance
+        )

@@ -1,0 +1,74 @@
+"""Checkpointer on several ranks."""
+
+import os
+
+import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from tests.harness import BIN, JOBS, run
+
+SCRIPT = JOBS / "regression.py"
+
+
+def torchrun(ranks, *args):
+    return run(BIN / "torchrun", "--nproc-per-node", ranks, SCRIPT, *args)
+
+
+def assert_same(first, second, rank=0):
+    found, expected = (torch.load(f"{directory}.{rank}.pt") for directory in (first, second))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_save_ends_after_its_workers_have_died_and_torchrun_agrees(launcher, tmp_path):
+    assert torchrun(2, tmp_path / "straight", 30, "ddp").returncode == 0
+    # At the first step the writer is still importing torch, and cannot have saved anything.
+    agent = launcher.start(SCRIPT, tmp_path / "a", 30, "ddp", workers=2, env={"DIE_AT": "1"}).wait()
+    assert agent.stdout.count("starts at step 1\n") == 2
+    assert [event["step"] for event in agent.events("checkpoint")] == list(range(1, 31))
+    for rank in (0, 1):
+        assert_same(tmp_path / "a", tmp_path / "straight", rank)
+
+
+def test_all_ranks_pass_over_damage_alike_and_stop_if_nothing_is_good(launcher, tmp_path):
+    directory = tmp_path / "a"
+    launcher.start(SCRIPT, directory, 6, "hsdp", workers=2).wait()
+    for rank in (0, 1):
+        os.rename(f"{directory}.{rank}.pt", tmp_path / f"straight.{rank}.pt")
+    os.truncate(directory / "step-00000006" / "__1_0.distcp", 100)
+    (directory / "step-00000005" / "__0_0.distcp").unlink()
+    resumed = torchrun(2, directory, 6, "hsdp")
+    assert resumed.stdout.count("starts at step 4\n") == 2, resumed.stderr
+    for rank in (0, 1):
+        assert_same(directory, tmp_path / "straight", rank)
+
+    for shard in directory.glob("step-*/__1_0.distcp"):
+        shard.write_bytes(shard.read_bytes()[::-1])
+    agent = launcher.start(SCRIPT, directory, 9, "hsdp", workers=2).wait(1)
+    assert (agent.stdout, agent.stderr.count("no checkpoint in")) == ("", 1)
+    assert len(agent.events("generation")) == 1
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_uneven_empty_and_replicated_shards_load_anywhere(launcher, tmp_path):
+    directory = tmp_path / "a"
+    launcher.start(SCRIPT, directory, 3, "hsdp", workers=4).wait()
+    os.rename(f"{directory}.0.pt", tmp_path / "saved.0.pt")
+    launcher.start(SCRIPT, directory, 3, "hsdp", workers=3).wait()
+    assert_same(directory, tmp_path / "saved")
+
+    dcp_to_torch_save(directory / "step-00000003", tmp_path / "stock.pt")
+    saved = torch.load(tmp_path / "saved.0.pt")
+    weights = {key: value for key, value in saved.items() if isinstance(key, str)}
+    torch.testing.assert_close(torch.load(tmp_path / "stock.pt")["model"], weights, rtol=0, atol=0)
+
+
+def test_weights_that_differ_by_rank_come_back_by_rank_and_at_no_other_size(launcher, tmp_path):
+    directory = tmp_path / "a"
+    launcher.start(SCRIPT, directory, 2, "apart", workers=2).wait()
+    os.rename(f"{directory}.1.pt", tmp_path / "saved.1.pt")
+    launcher.start(SCRIPT, directory, 2, "apart", workers=2).wait()
+    assert_same(directory, tmp_path / "saved", rank=1)
+    assert (
+        "fit only a world size of 2" in launcher.start(SCRIPT, directory, 3, "apart").wait(1).stderr
+    )

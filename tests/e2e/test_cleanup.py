@@ -1,0 +1,91 @@
+"""Nothing that a job started outlives it, and nothing else is touched."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.harness import BIN, is_alive, wait_until
+
+# Each worker leaves a child, and a daemon that shares no parent, session or variable with it.
+LITTER = """
+    daemon = "trap '' TERM; env -i setsid sleep 600 >/dev/null 2>&1 & echo $!"
+    orphan = int(subprocess.check_output(["sh", "-c", daemon]))
+    note(pids=[os.getpid(), subprocess.Popen(["sleep", "600"]).pid, orphan])
+    until_file("finish")
+"""
+
+
+def litter(launcher, attempt):
+    return [pid for note in launcher.notes(2, attempt=attempt) for pid in note["pids"]]
+
+
+def start(launcher, *flags):
+    return launcher.start("--shutdown-timeout", 0.3, *flags, launcher.script(LITTER), workers=2)
+
+
+def test_not_across_a_restart_nor_at_the_end(launcher):
+    agent = start(launcher)
+    for attempt in (0, 1):  # cold, then warm
+        old = litter(launcher, attempt)
+        os.kill(old[0], signal.SIGKILL)
+        litter(launcher, attempt + 1)
+        assert not any(map(is_alive, old))
+    everything = agent.descendants()
+    assert set(litter(launcher, 2)) <= set(everything)
+    launcher.touch("finish")
+    agent.wait()
+    wait_until(lambda: not any(map(is_alive, everything)), "the keepers to exit")
+
+
+@pytest.mark.parametrize("attempt", [0, 1], ids=["cold", "warm"])
+def test_not_when_the_agent_is_killed(launcher, attempt):
+    agent = start(launcher)
+    if attempt:
+        os.kill(litter(launcher, 0)[0], signal.SIGKILL)
+    pids = litter(launcher, attempt)
+    os.kill(pids[0], signal.SIGSTOP)
+    everything = [*pids, *agent.descendants()]
+    agent.process.kill()
+    wait_until(lambda: not any(map(is_alive, everything)), "the job's processes to die")
+
+
+def test_a_killed_keeper_takes_its_worker_along(launcher):
+    agent = launcher.start(
+        launcher.script("note(pid=subprocess.Popen(['sleep', '600']).pid); signal.pause()")
+    )
+    (worker,), child = agent.running(), launcher.notes(1)[0]["pid"]
+    psutil.Process(worker).parent().kill()
+    agent.running(generation=2)
+    wait_until(lambda: not is_alive(worker) and not is_alive(child))
+
+
+def test_a_child_that_the_agent_inherited_is_left_alone(launcher, tmp_path):
+    script = launcher.script("sys.exit(ATTEMPT == 0)")
+    shell = (
+        f"sleep 600 >/dev/null 2>&1 & echo $!; exec {BIN}/elasticd run --metrics-addr off {script}"
+    )
+    bystander = int(subprocess.check_output(["sh", "-c", shell], cwd=tmp_path, timeout=120))
+    assert is_alive(bystander)
+    os.kill(bystander, signal.SIGKILL)
+
+
+def test_a_stop_signal_is_passed_on_once_and_then_enforced(launcher):
+    script = launcher.script("""
+        signal.signal(signal.SIGUSR1, lambda *_: note(got="SIGUSR1"))
+        note(got="ready")
+        until_file("never")
+    """)
+    flags = ["--signals-to-handle", "SIGUSR1", "--shutdown-timeout", 600]
+    agent = launcher.start(*flags, script, workers=2)
+    workers = agent.running()
+    launcher.notes(2, got="ready")
+    agent.process.send_signal(signal.SIGUSR1)
+    launcher.notes(2, got="SIGUSR1")
+    assert all(map(is_alive, workers))
+    agent.process.send_signal(signal.SIGUSR1)
+    agent.wait(75)
+    assert not any(map(is_alive, workers))
+    assert (len(launcher.notes(got="SIGUSR1")), agent.events("incident")) == (2, [])

@@ -1,0 +1,128 @@
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.dpo_runs import STEPS, assert_follows, flags, metrics, weights
+from tests.harness import fill, read_lines, run, small_disk
+
+
+def reach(agent, out_dir, step, generation=1):
+    def reached():
+        return any(m["step"] >= step and m["generation"] >= generation for m in metrics(out_dir))
+
+    agent.until(reached, f"step {step}")
+
+
+def freeze_writer_in_mid_save(agent, out_dir):
+    (writer,) = (
+        process
+        for process in map(psutil.Process, agent.descendants())
+        if process.status() != psutil.STATUS_ZOMBIE
+        and "checkpoint.helper" in str(process.cmdline())
+    )
+
+    def caught():
+        with contextlib.suppress(FileNotFoundError):
+            if any(out_dir.glob("checkpoints/.staging-*/save-*/*.distcp")):
+                writer.suspend()
+                agent.until(lambda: writer.status() == psutil.STATUS_STOPPED)
+                if any(out_dir.glob("checkpoints/.staging-*/save-*/*.distcp")):
+                    return True
+                writer.resume()
+        return False
+
+    agent.until(caught, "a save")
+    return writer
+
+
+def test_a_run_killed_at_random_moments_ends_bit_for_bit(launcher, tmp_path, undisturbed):
+    out_dir, dice = tmp_path / "run", random.Random(0)
+    agent = launcher.start("--max-restarts", 20, *flags(out_dir, "--step_save_iters", 3), workers=2)
+    moments = ["step", "save", "step", "restart", "writer", "step", "save", "step"]
+    victims = []
+    for generation, moment in enumerate(moments, 1):
+        pids, writer = agent.running(generation), None
+        if moment != "restart":
+            done = max((line["step"] for line in metrics(out_dir)), default=0)
+            reach(agent, out_dir, done + dice.randint(1, 6), generation)
+        if moment in ("save", "writer"):
+            writer = freeze_writer_in_mid_save(agent, out_dir)
+        time.sleep(dice.random() / 20)  # to land anywhere within a step
+        victims.append([dice.randrange(2)])
+        os.kill(pids[victims[-1][0]], signal.SIGKILL)
+        if writer:
+            writer.kill() if moment == "writer" else writer.resume()
+    agent.wait()
+    assert weights(out_dir) == weights(undisturbed)
+    assert_follows(out_dir, undisturbed, tolerance=0)
+    assert [incident["ranks"] for incident in agent.events("incident")] == victims
+    assert len(metrics(out_dir)) <= STEPS + 6 * len(moments)
+    assert read_lines(out_dir / "eval.jsonl")[-1]["rewards/accuracies"] >= 0.75
+
+
+def test_a_run_goes_from_2_ranks_to_3_and_to_1(launcher, tmp_path, undisturbed):
+    out_dir = tmp_path / "run"
+    # Five pairs at once make the ranks' shares uneven passes.
+    command = flags(out_dir, "--step_save_iters", 5, "--batch_size", 5)
+    for workers, step in ((2, 23), (3, 53)):
+        agent = launcher.start(*command, workers=workers)
+        reach(agent, out_dir, step)
+        agent.process.send_signal(signal.SIGKILL if workers == 2 else signal.SIGTERM)
+        agent.process.wait()
+    alone = run(sys.executable, *command)
+    assert alone.returncode == 0, alone.stderr
+    assert_follows(out_dir, undisturbed, tolerance=1e-4)
+    lines = metrics(out_dir)
+    first_steps = [min(m["step"] for m in lines if m["world_size"] == size) for size in (2, 3, 1)]
+    assert first_steps[0] == 1 and first_steps[1] > 15 and first_steps[2] > 45
+
+
+def test_a_rank_without_a_pair_changes_nothing_under_ipo(launcher, tmp_path):
+    small = ["--do_ipo", "--dpo_beta", 1, "--global_batch_size", 2, "--max_iters", 5]
+    for workers in (1, 3):
+        launcher.start(*flags(tmp_path / str(workers), *small), workers=workers).wait()
+    alone, shared = ([m["loss"] for m in metrics(tmp_path / name)] for name in ("1", "3"))
+    assert alone[0] == pytest.approx(0.25)
+    assert shared == pytest.approx(alone, abs=1e-5)
+    assert len(set(alone)) == 5
+
+
+@pytest.mark.parametrize(
+    ("more", "status", "message"),
+    [
+        ("--max_iter 5", 2, "did you mean --max_iters?"),
+        ("--train_filename lost.jsonl", 2, "lost.jsonl (No such file or directory)"),
+        ("--out_dir /proc/run", 2, "choose another --out_dir"),
+        ("--global_batch_size 8", 1, "global_batch_size was 12 and is now 8"),
+    ],
+)
+def test_a_mistake_is_one_message_and_loses_nothing(launcher, undisturbed, more, status, message):
+    agent = launcher.start(*flags(undisturbed, *more.split()), workers=2).wait(status)
+    assert agent.stderr.count(message) == 1
+    assert "Traceback" not in agent.stderr
+    assert len(agent.events("generation")) == 1
+    assert [path.name for path in undisturbed.glob("checkpoints/*step*")] == ["step-00000100"]
+
+
+def test_a_full_disk_is_one_message_and_loses_no_checkpoint(launcher, tmp_path, undisturbed):
+    with small_disk(tmp_path / "disk", "16m") as disk:
+        out_dir = disk / "run"
+        agent = launcher.start(*flags(out_dir, "--step_save_iters", 5), workers=2)
+        agent.until(lambda: len(agent.events("checkpoint")) >= 2)
+        fill(disk)
+        agent.wait(1)
+        assert "Traceback" not in agent.stderr
+        assert agent.stderr.count("was not saved") <= 1
+        assert "metrics.jsonl (No space left on device)" in agent.stderr.splitlines()[-1]
+        assert len(agent.events("generation")) == 1
+        last = agent.events("checkpoint")[-1]["step"]
+        (disk / "filler").unlink()
+        again = launcher.start(*flags(out_dir), workers=2).wait()
+        assert f"resuming from step {last}\n" in again.stdout
+        assert weights(out_dir) == weights(undisturbed)

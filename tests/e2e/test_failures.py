@@ -1,0 +1,91 @@
+import os
+import signal
+
+import pytest
+
+from tests.harness import free_port
+
+ALL_REDUCE = """
+    import torch, torch.distributed as dist
+    if RANK == ATTEMPT % 3:
+        time.sleep(0.2)  # the others reach the store first
+    dist.init_process_group("gloo")
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    def all_reduce():
+        total = torch.tensor(RANK + 100.0 * ATTEMPT)
+        dist.all_reduce(total)
+        return total.item()
+"""
+
+FAULTS = {
+    "import ctypes; ctypes.string_at(0)": "rank 1 was killed by SIGSEGV",
+    "raise KeyError('the real cause')": "rank 1 raised KeyError: 'the real cause'",
+    "os.kill(os.getpid(), signal.SIGKILL)": "rank 1 was killed by SIGKILL",
+    "dist.destroy_process_group(); time.sleep(0.5); sys.exit(7)": "rank 1 exited with status 7",
+    "sys.exit(0)": "rank 1 exited with status 0 while rank",
+}
+
+
+def test_each_failure_is_reported_once_as_its_root_cause(launcher):
+    script = launcher.script(f"""{ALL_REDUCE}
+    all_reduce()
+    dist.barrier()
+    if RANK == 1:
+        exec({list(FAULTS)}[ATTEMPT])
+    all_reduce()
+    """)
+    agent = launcher.start("--max-restarts", len(FAULTS) - 1, script, workers=3).wait(1)
+    incidents = agent.events("incident")
+    assert [(i["generation"], i["ranks"]) for i in incidents] == [(n, [1]) for n in range(1, 6)]
+    for incident, summary in zip(incidents, FAULTS.values(), strict=True):
+        assert incident["evidence"].startswith(summary)
+    assert "string_at" in incidents[0]["evidence"]
+    assert agent.stderr.count("Traceback") == 1
+    assert "by peer" not in agent.stderr
+    assert "boot.py" not in incidents[1]["evidence"]
+    assert agent.stderr.endswith("gave up: all restarts are used up (--max-restarts 4)\n")
+    logs = agent.home.logs
+    assert "the real cause" in (logs / "generation-2/rank-1/stderr.log").read_text()
+    assert any("by peer" in path.read_text() for path in logs.glob("generation-5/*/stderr.log"))
+
+
+@pytest.mark.parametrize("fixed_port", [False, True])
+def test_each_generation_has_a_fresh_store(launcher, fixed_port):
+    script = launcher.script(f"""{ALL_REDUCE}
+    note(visits=store.add(f"visits of {{RANK}}", 1), total=all_reduce())
+    dist.barrier()
+    if ATTEMPT < 5 and RANK == 1:
+        raise RuntimeError("again")
+    dist.barrier()
+    dist.destroy_process_group()
+    """)
+    port = ["--master-port", free_port()] if fixed_port else []
+    launcher.start("--max-restarts", 5, *port, script, workers=3).wait()
+    assert [(note["visits"], note["total"]) for note in launcher.notes()] == [
+        (1, 3 + 300 * attempt) for attempt in range(6) for _ in range(3)
+    ]
+
+
+def test_a_script_that_always_fails_gets_three_restarts_and_a_reason(launcher):
+    agent = launcher.start(launcher.script("note(); 1 / 0")).wait(1)
+    assert [note["attempt"] for note in launcher.notes()] == [0, 1, 2, 3]
+    assert "4 failures in 24 hours" in agent.stderr.splitlines()[-1]
+
+
+def test_the_budget_and_the_journal_outlive_a_killed_agent(launcher, tmp_path):
+    script = launcher.script("signal.pause()")
+    first = launcher.start("--max-restarts", 1, script, state_dir=tmp_path / "state")
+    os.kill(first.running()[0], signal.SIGKILL)
+    first.until(lambda: len(first.events("generation")) == 2)
+    first.process.kill()
+    first.process.wait()
+    second = launcher.start("--max-restarts", 1, script, state_dir=tmp_path / "state")
+    os.kill(second.running(generation=3)[0], signal.SIGKILL)
+    second.wait(1)
+    assert [event["action"] for event in second.events("incident")] == ["restart", "fail"]
+
+
+def test_a_syntax_error_is_shown_with_its_line(launcher):
+    agent = launcher.start("--max-restarts", 0, launcher.script("def (:", prelude="")).wait(1)
+    assert "rank 0 raised SyntaxError" in agent.stderr
+    assert 'job.py", line 1' in agent.stderr

@@ -1,0 +1,200 @@
+"""Runs the real commands as processes, and waits for conditions."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from elasticd import client, journal
+from elasticd.state_dir import StateDir
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parent.parent
+JOBS = ROOT / "tests" / "e2e" / "jobs"
+SAMPLE = ROOT / "trainer" / "dpo" / "sample"
+PATIENCE_S = 180
+
+PRELUDE = """\
+import json, os, pathlib, signal, subprocess, sys, time
+RANK, ATTEMPT = (int(os.environ.get(name, 0)) for name in ("RANK", "TORCHELASTIC_RESTART_COUNT"))
+def note(**facts):
+    with open("notes.jsonl", "a") as file:
+        file.write(json.dumps({"rank": RANK, "attempt": ATTEMPT, **facts}) + "\\n")
+def until_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+def wait_until(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def need(available, reason):
+    if not available:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {reason}")
+
+
+def need_program(name):
+    need(shutil.which(name), f"the program {name}")
+    return shutil.which(name)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def read_lines(path):
+    """The whole lines of a JSON Lines file that may be being written."""
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def run(*argv, cwd=None, env=None):
+    return subprocess.run(
+        list(map(str, argv)),
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+    )
+
+
+def ctl(*args):
+    return run(BIN / "elasticctl", *args)
+
+
+class Agent:
+    def __init__(self, argv, folder, name, state_dir, env, **popen):
+        self.home = StateDir(state_dir)
+        self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
+        with self._out.open("w") as out, self._err.open("w") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            self.process = subprocess.Popen(
+                list(map(str, argv)), cwd=folder, env={**os.environ, **env}, **streams | popen
+            )
+
+    @property
+    def stdout(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._err.read_text(errors="replace")
+
+    def wait(self, status=0):
+        assert self.process.wait(PATIENCE_S) == status, self.stderr
+        return self
+
+    def until(self, condition, what="the condition"):
+        def check():
+            exited = self.process.poll() is not None
+            result = condition()
+            assert result or not exited, f"the agent exited before {what}:\n{self.stderr}"
+            return result
+
+        return wait_until(check, what)
+
+    def status(self, condition=lambda status: True):
+        def check():
+            with contextlib.suppress(client.NotRunning):
+                status = client.status(self.home)
+                return condition(status) and status
+
+        return self.until(check, "the status")
+
+    def running(self, generation=1):
+        """Returns the workers' process ids."""
+        status = self.status(
+            lambda s: s["job"]["state"] == "running" and s["job"]["generation"] >= generation
+        )
+        return [worker["pid"] for worker in self.node(status)["workers"]]
+
+    def node(self, status):
+        return status["nodes"][0]
+
+    def warm(self):
+        return self.node(self.status(lambda s: self.node(s)["restart"]["warm"]))["restart"]
+
+    def events(self, kind):
+        return [entry for entry in journal.read(self.home.journal) if entry["type"] == kind]
+
+    def descendants(self):
+        return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
+
+
+class Launcher(contextlib.AbstractContextManager):
+    def __init__(self, folder):
+        self.folder = folder
+        self.agents = []
+
+    def script(self, body, name="job.py", prelude=PRELUDE):
+        (self.folder / name).write_text(prelude + textwrap.dedent(body))
+        return name
+
+    def start(self, *args, workers=1, env=None, state_dir=None, python=None, **popen):
+        name = f"agent{len(self.agents)}"
+        state_dir = state_dir or self.folder / f"{name}.state"
+        own = ["--state-dir", state_dir, "--metrics-addr", "off", "--nproc-per-node", workers]
+        argv = [BIN / "elasticd", "run", *own, *args]
+        self.agents.append(Agent(argv, self.folder, name, state_dir, env or {}, **popen))
+        return self.agents[-1]
+
+    def notes(self, count=0, **matching):
+        """Waits for so many of the script's notes."""
+
+        def found():
+            notes = read_lines(self.folder / "notes.jsonl")
+            return [note for note in notes if matching.items() <= note.items()]
+
+        if count:
+            self.agents[-1].until(lambda: len(found()) >= count, f"{count} notes")
+        return sorted(found(), key=lambda note: (note["attempt"], note["rank"]))
+
+    def touch(self, name):
+        (self.folder / name).touch()
+
+    def __exit__(self, *_):
+        for agent in self.agents:
+            agent.process.kill()
+            agent.process.wait()
+
+
+@contextlib.contextmanager
+def small_disk(path, size):
+    """A real file system that can fill up."""
+    path.mkdir()
+    mounted = run(need_program("mount"), "-t", "tmpfs", "-o", f"size={size}", "tmpfs", path)
+    need(mounted.returncode == 0, "the privilege to mount a tmpfs")
+    try:
+        yield path
+    finally:
+        run("umount", "--lazy", path)
+
+
+def fill(disk):
+    with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))

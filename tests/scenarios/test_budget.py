@@ -1,0 +1,121 @@
+from elasticd.agent.core import events
+from elasticd.agent.core.budget import DAY_S, MAX_BACKOFF_S
+from elasticd.agent.core.job import JobState, carry_on
+from tests.scenarios.story import Story
+
+
+def fail(story, times, **launch):
+    for _ in range(times):
+        assert story.verdict is None
+        story.launch(**launch)
+        story.fails()
+
+
+def test_three_failures_without_progress_end_the_job():
+    story = Story()
+    fail(story, 3, resume=40, step=45)
+    assert story.verdict.exit_status == 1
+    assert "3 failures in a row without a checkpoint past step 40" in story.verdict.reason
+    assert [i["action"] for i in story.records("incident")] == ["restart", "restart", "fail"]
+
+
+def test_a_job_that_makes_progress_restarts_at_once_for_ever():
+    story = Story()
+    for step in range(0, 500, 10):
+        fail(story, 1, resume=step, step=step + 1)
+        assert story.node.start_at is None
+    assert len(story.starts) == 51
+
+
+def test_a_checkpoint_counts_as_progress_before_anyone_has_resumed_from_it():
+    story = Story()
+    fail(story, 2, resume=0)
+    story.launch(resume=0, step=10)
+    story.tell(events.Committed(10))
+    story.fails()
+    fail(story, 3, resume=10)
+    assert story.verdict.state is JobState.FAILED
+
+
+def test_checkpoints_that_never_restore_are_not_progress_twice():
+    story = Story()
+    for _ in range(4):
+        assert story.verdict is None
+        story.launch(resume=10, step=20)
+        story.tell(events.Committed(20))
+        story.fails()
+    assert story.verdict.state is JobState.FAILED
+
+
+def test_unknown_progress_allows_three_restarts_a_day():
+    story = Story()
+    for _ in range(10):
+        story.launch()
+        story.wait(DAY_S / 3 + 1)
+        story.fails()
+    fail(story, 1)
+    assert "4 failures in 24 hours" in story.verdict.reason
+
+
+def test_max_restarts_is_a_total_whatever_the_progress():
+    story = Story(max_restarts=2)
+    for step in (0, 10, 20):
+        fail(story, 1, resume=step, step=step + 1)
+    assert "--max-restarts 2" in story.verdict.reason
+
+
+def test_the_pause_grows_only_while_restarts_keep_failing():
+    story = Story(max_restarts=100)
+    pauses = []
+    for _ in range(8):
+        fail(story, 1)
+        pauses.append(round((story.node.start_at or story.now) - story.now, 1))
+    assert pauses == [0, 0.5, 1, 2, 4, MAX_BACKOFF_S, MAX_BACKOFF_S, MAX_BACKOFF_S]
+    story.launch()
+    story.tell(events.WorkerCommunicated(0))
+    story.fails()
+    assert story.node.start_at is None
+
+
+def test_the_budget_outlives_the_agent_but_not_the_run():
+    first = Story(max_restarts=2)
+    fail(first, 2)
+    second = Story(max_restarts=2, job=carry_on(first.node.job, "new", resume=True))
+    fail(second, 1)
+    assert (second.verdict.state, second.node.job.run) == (JobState.FAILED, "run")
+    third = Story(max_restarts=2, job=carry_on(second.node.job, "new", resume=True))
+    assert third.starts[0].restarts == 0
+    assert third.starts[0].generation == second.node.job.generation + 1
+    fail(third, 2)
+    assert third.verdict is None
+
+
+def test_a_warm_start_that_fails_in_a_new_way_is_tried_cold_for_free():
+    story = Story(max_restarts=1)
+    fail(story, 1, resume=0, step=5)
+    story.launch(warm=True, resume=0)
+    story.fails(place="cuda.py:7")
+    assert story.starts[-1].cold_reason == "the warm start failed before its first step"
+    story.launch(resume=0)
+    story.fails(place="cuda.py:7")
+    assert story.verdict.state is JobState.FAILED
+
+
+def test_a_failure_that_also_happens_cold_is_not_free():
+    story = Story(max_restarts=1)
+    for warm in (False, True):
+        story.launch(warm=warm)
+        story.fails(place="job.py:3")
+    assert story.verdict.state is JobState.FAILED
+
+
+def test_restarts_stay_cold_after_two_warm_starts_in_a_row_have_failed():
+    story = Story(max_restarts=10)
+    for _ in range(2):
+        fail(story, 1, step=5)
+        assert story.starts[-1].cold_reason is None
+        story.launch(warm=True)
+        story.fails(code=-11)
+    fail(story, 1, step=5)
+    story.wait(MAX_BACKOFF_S)
+    assert "2 warm starts in a row" in story.starts[-1].cold_reason

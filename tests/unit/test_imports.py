@@ -1,0 +1,19 @@
+import ast
+import sys
+
+from tests.harness import ROOT, run
+
+
+def test_the_guest_needs_only_the_standard_library_of_python_3_9():
+    for path in (ROOT / "agent" / "guest").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                names = [node.module]
+            assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names, path
+
+
+def test_neither_elasticctl_nor_the_daemon_loads_torch():
+    modules = "elasticd.ctl, elasticd.status_table, elasticd.cli, elasticd.daemon"
+    result = run(sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)")
+    assert result.stdout == "False\n"

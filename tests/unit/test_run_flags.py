@@ -1,0 +1,124 @@
+import os
+import sys
+
+import pytest
+from torch.distributed.run import get_args_parser
+
+from elasticd.agent.spec import Entry, Stream
+from elasticd.errors import UsageError
+from elasticd.run_config import config_from
+from elasticd.run_flags import Flags
+
+TORCHRUN = [action for action in get_args_parser()._actions if action.option_strings][1:]
+
+
+def value_for(action):
+    return None if action.nargs == 0 else action.choices[-1] if action.choices else "7"
+
+
+def config(*argv, **env):
+    env = {"PATH": os.environ["PATH"], **env}
+    return config_from(Flags().parse(argv, env), env)
+
+
+@pytest.mark.parametrize("action", TORCHRUN, ids=lambda action: action.dest)
+def test_each_torchrun_flag_parses_as_in_torchrun(action, monkeypatch):
+    value = value_for(action)
+    for flag in action.option_strings:
+        for words in [[flag]] if value is None else [[flag, value], [f"{flag}={value}"]]:
+            theirs = get_args_parser().parse_args([*words, "job.py"])
+            ours = Flags().parse([*words, "job.py"], {})
+            assert getattr(ours, action.dest) == getattr(theirs, action.dest)
+    monkeypatch.setenv(f"PET_{action.dest.upper()}", value or "1")
+    theirs = get_args_parser().parse_args(["job.py"])
+    assert getattr(Flags().parse(["job.py"], os.environ), action.dest) == getattr(
+        theirs, action.dest
+    )
+
+
+def test_only_the_restart_budget_has_another_default():
+    theirs, ours = (
+        vars(get_args_parser().parse_args(["job.py"])),
+        vars(Flags().parse(["job.py"], {})),
+    )
+    assert {name for name in theirs if ours[name] != theirs[name]} == {"max_restarts"}
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--", "x"],
+        ["--r", "1", "--m", "-h", "--help"],
+        ["--tini=-1", "--video_data_path=", "", " ", "-m", "--cold", "--nnodes", "4"],
+        ["model-{step:02d}-{train_loss:.4f}", "$$", "@file"],
+    ],
+)
+def test_the_scripts_arguments_are_not_read(args):
+    parsed = Flags().parse(["--tee", "3", "job.py", *args], {})
+    assert (parsed.training_script, parsed.training_script_args) == ("job.py", args)
+    assert not (parsed.cold or parsed.module)
+
+
+def test_flags_beat_variables_and_abbreviations_keep_torchruns_meaning():
+    parsed = Flags().parse(["--nnode=1", "--node", "0", "-r3", "job.py"], {"PET_NNODES": "4"})
+    assert (parsed.nnodes, parsed.node_rank, parsed.redirects) == ("1", 0, "3")
+
+
+@pytest.mark.parametrize(
+    ("argv", "named"),
+    [
+        ("--nproc-per-nod3 2", "did you mean --nproc-per-node?"),
+        ("--master 1", "--master-addr or --master-port"),
+        ("--nproc-per-node 0", "--nproc-per-node"),
+        ("--nproc-per-node many", "--nproc-per-node"),
+        ("--nnodes 3:2", "--nnodes"),
+        ("--max-restarts -1", "--max-restarts"),
+        ("--max-restarts few", "--max-restarts"),
+        ("--tee 4", "--tee"),
+        ("--local-ranks-filter a", "--local-ranks-filter"),
+        ("--master-port 70000", "--master-port"),
+        ("--node-rank 1", "--node-rank"),
+        ("--rdzv-conf timeout", "--rdzv-conf"),
+        ("--rdzv-backend zookeeper", "--rdzv-backend"),
+        ("--numa-binding node", "--numa-binding"),
+        ("--logs-specs mine", "--logs-specs"),
+        ("--event-log-handler scuba", "--event-log-handler"),
+        ("--signals-to-handle SIGKILL", "--signals-to-handle"),
+        ("--shutdown-timeout nan", "--shutdown-timeout"),
+        ("--metrics-addr 9000", "--metrics-addr"),
+        ("--max-log-size big", "--max-log-size"),
+        ("--python /nowhere/python", "--python"),
+        ("--python false", "--python"),
+        ("-m --no-python", "--no-python"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(argv, named):
+    with pytest.raises(UsageError) as refusal:
+        config(*argv.split(), __file__)
+    assert named in str(refusal.value)
+
+
+def test_a_module_is_looked_for_without_importing_its_package(tmp_path, monkeypatch):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg" / "__init__.py").write_text("raise SystemExit('imported')")
+    (tmp_path / "pkg" / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
+    job = config("-m", "pkg.train").job
+    assert (job.name, job.command.entry, job.command.python) == (
+        "train",
+        Entry.MODULE,
+        sys.executable,
+    )
+    with pytest.raises(UsageError, match=r"no module pkg\.trian"):
+        config("-m", "pkg.trian")
+
+
+def test_streams_by_rank_and_a_static_address():
+    job = config("-t", "0:1,11:3", "--master-addr", "[::1]", "--master-port", "1234", __file__).job
+    assert job.logs.tee == {0: Stream.STDOUT, 11: Stream.STDOUT | Stream.STDERR}
+    assert (job.master_addr, job.master_port, job.run_id) == ("::1", 1234, "none")
+
+
+def test_the_node_is_named_by_slurm_unless_a_flag_says():
+    assert config(__file__, SLURMD_NODENAME="n2").job.node_name == "n2"
+    assert config("--node-name", "x", __file__, SLURMD_NODENAME="n2").job.node_name == "x"

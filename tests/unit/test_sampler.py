@@ -1,0 +1,46 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from elasticd.trainer import ElasticSampler
+
+
+@given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 2**40))
+def test_each_epoch_has_every_sample_once(size, batch, seed):
+    sampler = ElasticSampler(size, batch, seed=seed)
+    stream = itertools.chain.from_iterable(map(sampler.global_batch, itertools.count()))
+    for _ in range(2):
+        assert sorted(itertools.islice(stream, size)) == list(range(size))
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 10**9))
+def test_the_ranks_share_the_global_batch_at_any_world_size(batch, world_size, step):
+    sampler = ElasticSampler(1000, batch)
+    shares = [sampler.local_batch(step, rank, world_size) for rank in range(world_size)]
+    assert sorted(itertools.chain(*shares)) == sorted(sampler.global_batch(step))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_the_order_is_part_of_the_format():
+    """A run that resumes under a later release must see the same samples."""
+    assert ElasticSampler(1000, 6, seed=7).global_batch(3) == [103, 222, 933, 124, 428, 605]
+    assert ElasticSampler(5, 4, shuffle=False).global_batch(1) == [4, 0, 1, 2]
+
+
+def test_epochs_and_seeds_have_orders_of_their_own():
+    orders = [ElasticSampler(50, 50, seed=s).global_batch(e) for s in (0, 1) for e in (0, 1)]
+    assert len(set(map(tuple, orders))) == 4
+
+
+def test_a_data_loader_resumes_at_a_step():
+    sampler = ElasticSampler(range(30), 4)
+    loader = DataLoader(range(30), batch_sampler=sampler.batches(5, 8))
+    assert [batch.tolist() for batch in loader] == [sampler.global_batch(s) for s in (5, 6, 7)]
+
+
+def test_another_order_is_refused_on_resume():
+    with pytest.raises(ValueError, match="global_batch_size was 12 and is now 8"):
+        ElasticSampler(100, 8).load_state_dict(ElasticSampler(100, 12).state_dict())

@@ -1,0 +1,73 @@
+import os
+import socket
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elasticd.agent.guest import wire
+
+
+def deliver(data, piece=1 << 16):
+    sender, receiver = socket.socketpair()
+    connection = wire.Connection(receiver)
+    with sender, receiver:
+        messages = []
+        for start in range(0, len(data), piece):
+            sender.sendall(data[start : start + piece])
+            messages += [message for message, _ in iter(connection.poll, None)]
+        return messages
+
+
+def frame(body):
+    return struct.pack("!IB", len(body), 0) + body
+
+
+@given(st.lists(st.text(), max_size=4), st.integers(1, 50))
+def test_messages_arrive_whole_however_they_are_cut(texts, piece):
+    messages = [wire.GaveUp(text + "\udcff", 1) for text in texts]
+    assert deliver(b"".join(map(wire.encode, messages)), piece) == messages
+
+
+def test_descriptors_stay_with_their_message():
+    sender, receiver = map(wire.Connection, socket.socketpair())
+    read_end, write_end = os.pipe()
+    sender.send(wire.Stepped(1))
+    sender.send(wire.Save(7, 2), [write_end])
+    assert receiver.receive() == (wire.Stepped(1), [])
+    message, (fd,) = receiver.receive()
+    os.write(fd, b"x")
+    assert (message, os.read(read_end, 1), os.get_inheritable(fd)) == (wire.Save(7, 2), b"x", False)
+
+
+def test_a_later_releases_types_and_fields_are_skipped():
+    later = frame(b'{"type": "Novel"}') + frame(b'{"type": "Stepped", "step": 3, "loss": 1}')
+    assert deliver(later) == [wire.Stepped(3)]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        frame(b"[]"),
+        frame(b"\xff"),
+        frame(b'{"type": "Stepped"}'),
+        frame(b'{"type": "Stepped", "step": "3"}'),
+        frame(b"[" * 50_000),
+        struct.pack("!IB", wire.MAX_BODY_BYTES + 1, 0),
+        struct.pack("!IB", 2, 1) + b"{}",
+    ],
+    ids=range(7),
+)
+def test_what_is_not_a_message_is_refused(data):
+    with pytest.raises(wire.WireError):
+        deliver(data)
+
+
+def test_progress_is_dropped_rather_than_waited_for():
+    sender, receiver = map(wire.Connection, socket.socketpair())
+    for step in range(20_000):
+        sender.offer(wire.Stepped(step))
+    steps = [message.step for message, _ in iter(receiver.poll, None)]
+    assert steps == list(range(len(steps)))
+    assert 0 < len(steps) < 20_000
