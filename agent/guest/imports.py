@@ -8,6 +8,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from typing import Any
 from . import wire
 from .script import Script
 
+_PAUSE_S = 0.2
 _MAX_NOTES = 20_000
 _MAX_WATCHED = 5_000
 
@@ -66,16 +68,26 @@ class ImportLog:
         self._launch_env = dict(os.environ)
         self._notes: deque[tuple[str, dict[str, Any] | None]] = deque(maxlen=_MAX_NOTES)
         self._watched: set[str] = set()
-        self.last_import_at = time.monotonic()
+        self._main_thread = threading.get_ident()
+        self._last_import_at = time.monotonic()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        self.last_import_at = time.monotonic()
+        self._last_import_at = time.monotonic()
         # What a package imports of itself follows from importing it, and is not worth a request.
         crosses = _importing_package(sys._getframe(1)) != name.partition(".")[0]
         self._notes.append((name, changes(self._launch_env, os.environ) if crosses else None))
 
     def has_news(self) -> bool:
         return bool(self._notes)
+
+    def is_paused(self) -> bool:
+        """A slow import, such as that of a large native library, is not a pause."""
+        if time.monotonic() - self._last_import_at < _PAUSE_S:
+            return False
+        frame = sys._current_frames().get(self._main_thread)
+        while frame is not None and frame.f_code.co_name != "_find_and_load":
+            frame = frame.f_back
+        return frame is None
 
     def report(self) -> wire.Imported:
         modules, own_modules = [], []

@@ -22,8 +22,6 @@ from .script import Script
 # The probe looks often at first, when the agent is waiting to hear that a restart has worked.
 _MIN_TICK_S = 0.01
 _MAX_TICK_S = 0.5
-# Imports are reported once they pause, so that warming up does not compete with them.
-_IMPORT_PAUSE_S = 0.2
 _MAX_TEXT = 32_000
 
 
@@ -70,8 +68,8 @@ class Probe:
 
     def _look(self, final: bool) -> None:
         with self._looking:
-            paused = time.monotonic() - self._imports.last_import_at > _IMPORT_PAUSE_S
-            if self._imports.has_news() and (paused or final):
+            # Imports are reported once they pause, so that warming up does not compete with them.
+            if self._imports.has_news() and (final or self._imports.is_paused()):
                 self._agent.send(self._imports.report())
             if not self._communicated and torch_private.has_completed_a_collective():
                 self._communicated = True
