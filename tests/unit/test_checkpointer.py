@@ -195,12 +195,30 @@ def test_a_disk_error_anywhere_in_a_save_keeps_the_previous(tmp_path, monkeypatc
     assert Training().run(tmp_path, 2).resumed_from == 2
 
 
-def test_a_superseded_writer_can_neither_commit_nor_delete(tmp_path):
+def test_a_superseded_job_stops_at_its_next_save(tmp_path):
+    with (
+        pytest.raises(CheckpointError, match="has taken it over"),
+        Checkpointer(tmp_path, Training().state, checkpoint_every=3) as stale,
+    ):
+        stale.restore()
+        Training().run(tmp_path, 2)
+        for step in range(1, 10):
+            stale.step_done(step)
+    assert step == 3
+    assert names(tmp_path) == ["step-00000002"]
+
+
+def test_a_superseded_writer_can_neither_commit_nor_delete(tmp_path, monkeypatch):
     Training().run(tmp_path, 2)
     stale = Checkpointer(tmp_path, Training().state, checkpoint_every=1, keep=1)
     stale.restore()
+    entered, release, write = threading.Event(), threading.Event(), writer.write
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "write", lambda fd: entered.set() or (release.wait(60) and write(fd)))
+        stale.step_done(9)
+        assert entered.wait(60)
     Training().run(tmp_path, 4)
-    stale.step_done(9)
+    release.set()
     with pytest.raises(CheckpointError, match="has taken it over"):
         stale.close()
     assert names(tmp_path) == ["step-00000002", "step-00000004"]

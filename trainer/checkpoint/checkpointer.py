@@ -203,6 +203,7 @@ class Checkpointer:
     def _save(self) -> None:
         assert self._staging is not None
         self._saver.wait()  # the writer is reading the slot. If it failed, this is the next try
+        shelf.check_held(self._staging)
         tensors, small = self._capturer.capture()
         self._saves += 1
         label = Label(

@@ -58,6 +58,20 @@ def take_over(directory: Path, run: str, generation: int) -> Path:
     return staging
 
 
+def check_held(staging: Path) -> None:
+    """Raises if this generation is fenced off, after which none of its saves can succeed."""
+    try:
+        staging.stat()
+    except FileNotFoundError:
+        raise CheckpointError(why_fenced(staging)) from None
+    except OSError:
+        pass  # a file server's trouble may pass, and the writer reports it
+
+
+def why_fenced(staging: Path) -> str:
+    return f"{staging.parent} was removed, or another job or a later generation has taken it over"
+
+
 def commit(folder: Path, step: int) -> None:
     """Turns a finished folder in staging into the checkpoint of its step."""
     staging = folder.parent

@@ -180,7 +180,7 @@ def _dcp_metadata(parts: list[Part]) -> dcp.Metadata:
 def _explain(error: OSError, staging: Path) -> str:
     directory = staging.parent
     if isinstance(error, FileNotFoundError) and not os.path.exists(staging):
-        return f"{directory} was removed, or another job or a later generation has taken it over"
+        return shelf.why_fenced(staging)
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     mend = "free some space, or keep fewer checkpoints" if full else "check that file system"
     return f"cannot write in {directory} ({error.strerror}): {mend}"
