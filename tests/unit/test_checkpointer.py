@@ -285,6 +285,17 @@ def test_a_value_that_could_not_be_restored_is_refused_at_the_first_save(tmp_pat
         Checkpointer(tmp_path, {"box": Box(value)}, checkpoint_every=1).step_done(1)
 
 
+def test_such_a_value_is_also_refused_when_it_appears_later(tmp_path):
+    box = Box(1.0)
+    with Checkpointer(tmp_path, {"box": box}, checkpoint_every=1) as saver:
+        saver.step_done(1)
+        box.value = np.cos(0.5)
+        with pytest.raises(CheckpointError, match=r"box\.value holds a numpy\.float64"):
+            saver.step_done(2)
+        box.value = float(box.value)
+    assert names(tmp_path) == ["step-00000001", "step-00000002"]
+
+
 def test_it_saves_by_the_clock(tmp_path):
     Training().run(tmp_path, 3, checkpoint_every=1000, checkpoint_seconds=1e-9)
     assert names(tmp_path) == ["step-00000001", "step-00000002", "step-00000003"]

@@ -32,8 +32,8 @@ class Capturer:
     def capture(self) -> tuple[list[tuple[Chunk, torch.Tensor]], bytes]:
         """Returns the live tensors to copy, and the small state. The first call is collective."""
         states = {name: self._state.get(name) for name in self._state.objects}
+        _check_leaves(states)  # every time: a schedule may turn a float into numpy's after warm-up
         if not self._checked:
-            _check_leaves(states)
             self.unportable = self._find_unequal_weights(states)
             self._checked = True
         tensors: list[tuple[Chunk, torch.Tensor]] = []
