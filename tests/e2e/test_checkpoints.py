@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from elasticd.trainer import Checkpointer, CheckpointError
 from tests.harness import BIN, JOBS, run
 
 SCRIPT = JOBS / "regression.py"
@@ -72,3 +73,36 @@ def test_weights_that_differ_by_rank_come_back_by_rank_and_at_no_other_size(laun
     assert (
         "fit only a world size of 2" in launcher.start(SCRIPT, directory, 3, "apart").wait(1).stderr
     )
+
+
+ENDS_EARLY = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from elasticd.trainer import Checkpointer
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+state = {name: torch.nn.BatchNorm1d(3) for name in ("equal", "sharded", "apart")}
+state["equal"](torch.rand(2, 3) + dist.get_rank())  # buffers may differ
+fully_shard(state["sharded"])
+torch.nn.init.constant_(state["equal"].weight, 7)
+torch.nn.init.constant_(state["sharded"].weight, 8)
+torch.nn.init.constant_(state["apart"].weight, dist.get_rank())
+with Checkpointer(sys.argv[1], state) as checkpointer:
+    checkpointer.step_done(1)
+    dist.destroy_process_group()
+"""
+
+
+def test_a_first_save_after_the_process_group_has_gone_loads_at_another_size(launcher, tmp_path):
+    (tmp_path / "job.py").write_text(ENDS_EARLY)
+    launcher.start(tmp_path / "job.py", tmp_path / "a", workers=2).wait()
+    state = {name: torch.nn.BatchNorm1d(3) for name in ("equal", "sharded")}
+    with Checkpointer(tmp_path / "a", state) as checkpointer:
+        assert checkpointer.restore() == 1
+    assert [module.weight.tolist() for module in state.values()] == [[7] * 3, [8] * 3]
+    with (
+        pytest.raises(CheckpointError, match="fit only a world size of 2"),
+        Checkpointer(tmp_path / "a", {"apart": torch.nn.BatchNorm1d(3)}) as checkpointer,
+    ):
+        checkpointer.restore()

@@ -27,14 +27,16 @@ class Capturer:
         self._state = state
         self._ranks = ranks
         self._checked = False
-        self.unportable: list[str] = []
+        self._saved_by_each: list[str] = []
+        self.weight_digests: dict[str, str] = {}  # by object, as they were at the first save
 
     def capture(self) -> tuple[list[tuple[Chunk, torch.Tensor]], bytes]:
         """Returns the live tensors to copy, and the small state. The first call is collective."""
         states = {name: self._state.get(name) for name in self._state.objects}
         _check_leaves(states)  # every time: a schedule may turn a float into numpy's after warm-up
         if not self._checked:
-            self.unportable = self._find_unequal_weights(states)
+            self.weight_digests = self._digest_weights(states)
+            self._saved_by_each = self._find_unequal_weights()
             self._checked = True
         tensors: list[tuple[Chunk, torch.Tensor]] = []
 
@@ -46,7 +48,7 @@ class Capturer:
                     tensors.append((_chunk(path, value, shard, shard_offsets(value), False), shard))
                 return tree.marker(shard_dims)
             if isinstance(value, torch.Tensor):
-                personal = path[0] in self.unportable or not self._state.is_weight(path)
+                personal = path[0] in self._saved_by_each or not self._state.is_weight(path)
                 if personal or self._ranks.rank == 0:
                     tensors.append((_chunk(path, value, value, [0] * value.dim(), personal), value))
                 return tree.marker(None)
@@ -56,12 +58,10 @@ class Capturer:
             skeleton = tree.map_leaves(states, take)
         return tensors, snapshot.dump({"skeleton": skeleton, "generators": get_generators()})
 
-    def _find_unequal_weights(self, states: dict[str, Any]) -> list[str]:
+    def _digest_weights(self, states: dict[str, Any]) -> dict[str, str]:
         """Tensor and pipeline parallelism by hand look like replicas, but are not."""
         if self._ranks.size == 1:
-            return []
-        if not self._ranks.can_talk:
-            return list(states)
+            return {}
         digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
         for path, value in tree.leaves(states).items():
             plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
@@ -69,10 +69,12 @@ class Capturer:
                 data = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
                 digests[str(path[0])].update(tree.key_of(path).encode())
                 digests[str(path[0])].update(data.numpy())
-        everyone = self._ranks.gather(
-            {name: digest.hexdigest() for name, digest in digests.items()}
-        )
-        return [name for name in states if len({own.get(name) for own in everyone}) > 1]
+        return {name: digest.hexdigest() for name, digest in digests.items()}
+
+    def _find_unequal_weights(self) -> list[str]:
+        if not self._ranks.can_talk:  # each saves its own, and the writer finds out if they differ
+            return list(self.weight_digests)
+        return snapshot.differing(self._ranks.gather(self.weight_digests))
 
 
 def _chunk(

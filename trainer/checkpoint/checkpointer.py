@@ -214,7 +214,7 @@ class Checkpointer:
             world_size=self._ranks.size,
             folder=str(self._staging / f"save-{self._saves:012d}"),
             keep=self._keep,
-            unportable=self._capturer.unportable,
+            weight_digests=self._capturer.weight_digests,
         )
         self._slot.fill(label, tensors, small)
         self._saver.start(self._slot.fd, self._step)

@@ -48,6 +48,7 @@ class Part:
     values: list[Value]
     small: Span
     digests: dict[str, str]  # by object, of what this rank saved for itself alone
+    weight_digests: dict[str, str]  # by object, of its weights that are not DTensors
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Seal:
     world_size: int
     run: str
     generation: int
-    unportable: list[str]
+    unportable: list[str]  # objects whose weights were split by hand, for this world size
     rank_specific: list[str]  # objects whose state differed between ranks
     files: dict[str, FileSum]
 

@@ -58,7 +58,7 @@ class Label:
     world_size: int
     folder: str  # in this generation's staging folder; the same on every rank
     keep: int
-    unportable: list[str]  # objects whose weights were split by hand, for this world size
+    weight_digests: dict[str, str]  # by object. They differ where weights were split by hand
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,12 @@ class Manifest:
 
 
 _MANIFEST = TypeAdapter(Manifest)
+
+
+def differing(digests: Sequence[dict[str, str]]) -> list[str]:
+    """Takes each rank's digests by object, and returns the objects on which they disagree."""
+    names = sorted({name for own in digests for name in own})
+    return [name for name in names if len({own.get(name) for own in digests}) > 1]
 
 
 def dump(value: Any) -> bytes:

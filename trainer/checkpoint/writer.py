@@ -73,9 +73,8 @@ def _write_part(source: Snapshot, folder: Path) -> None:
                 if rank == 0:
                     values.append(Value(path, data.append(snapshot.dump(value))))
         small_span = data.append(small)
-    part = Part(
-        data.sum, chunks, values, small_span, {k: d.hexdigest() for k, d in digests.items()}
-    )
+    own = {name: digest.hexdigest() for name, digest in digests.items()}
+    part = Part(data.sum, chunks, values, small_span, own, manifest.label.weight_digests)
     unfinished = folder / f"unfinished-{rank}"
     with files.create(unfinished) as file:
         file.append(files.PART.dump_json(part))
@@ -138,10 +137,10 @@ def _seal(folder: Path, label: Label) -> None:
     with files.create(folder / files.DCP_METADATA) as file:
         file.append(pickle.dumps(_dcp_metadata(parts)))
     sums[files.DCP_METADATA] = file.sum
-    names = sorted({name for part in parts for name in part.digests})
-    differing = [name for name in names if len({part.digests.get(name) for part in parts}) > 1]
+    unportable = snapshot.differing([part.weight_digests for part in parts])
+    differing = snapshot.differing([part.digests for part in parts])
     seal = Seal(
-        label.step, label.world_size, label.run, label.generation, label.unportable, differing, sums
+        label.step, label.world_size, label.run, label.generation, unportable, differing, sums
     )
     files.write_seal(folder, seal)
 
