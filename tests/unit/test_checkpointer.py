@@ -296,6 +296,14 @@ def test_such_a_value_is_also_refused_when_it_appears_later(tmp_path):
     assert names(tmp_path) == ["step-00000001", "step-00000002"]
 
 
+@pytest.mark.parametrize("arange", [np.arange, torch.arange])
+def test_a_step_may_be_any_kind_of_integer(tmp_path, arange):
+    with Checkpointer(tmp_path, {"box": Box()}, checkpoint_every=2) as saver:
+        for step in arange(3):
+            saver.step_done(step + 1)
+    assert names(tmp_path) == ["step-00000002", "step-00000003"]
+
+
 def test_it_saves_by_the_clock(tmp_path):
     Training().run(tmp_path, 3, checkpoint_every=1000, checkpoint_seconds=1e-9)
     assert names(tmp_path) == ["step-00000001", "step-00000002", "step-00000003"]

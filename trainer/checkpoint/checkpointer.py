@@ -1,6 +1,7 @@
 """`Checkpointer`: what a training loop calls."""
 
 import logging
+import operator
 import os
 import shutil
 import time
@@ -125,6 +126,7 @@ class Checkpointer:
 
     def step_done(self, step: int) -> None:
         """Reports that `step` steps are done, and saves if it is time."""
+        step = operator.index(step)  # numpy's and torch's integers would not go into JSON
         if self._closed:
             raise CheckpointError("this Checkpointer is closed")
         if self._staging is None and self._take_over():
