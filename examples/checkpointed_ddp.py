@@ -1,4 +1,4 @@
-"""DDP training that resumes where it was, at any number of ranks.
+"""DDP training that resumes where it was, at any number of ranks up to the global batch.
 
 elasticd run --nproc-per-node 2 examples/checkpointed_ddp.py runs/example
 """
@@ -25,7 +25,9 @@ sampler = ElasticSampler(data, GLOBAL_BATCH)
 state = {"model": model, "optimizer": optimizer, "sampler": sampler}
 with Checkpointer(sys.argv[1], state, checkpoint_every=50) as checkpointer:
     start = checkpointer.restore()
-    loader = DataLoader(data, batch_sampler=sampler.batches(start, STEPS))
+    batches = sampler.batches(start, STEPS)
+    # Without a generator of its own, the loader draws from the one that was just restored.
+    loader = DataLoader(data, batch_sampler=batches, generator=torch.Generator())
     for step, (x, y) in enumerate(loader, start + 1):
         # DDP averages over ranks. This makes it the mean over the global batch, at any size.
         loss = (model(x) - y).square().sum() * dist.get_world_size() / GLOBAL_BATCH
@@ -33,6 +35,9 @@ with Checkpointer(sys.argv[1], state, checkpoint_every=50) as checkpointer:
         loss.backward()
         optimizer.step()
         checkpointer.step_done(step)
-        if step % 50 == 0 and dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.5f}")
+        if step % 50 == 0:
+            mean = loss.detach() / dist.get_world_size()
+            dist.all_reduce(mean)
+            if dist.get_rank() == 0:
+                print(f"step {step}: loss {mean.item():.5f}")
 dist.destroy_process_group()

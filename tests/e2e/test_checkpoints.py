@@ -1,6 +1,7 @@
 """Checkpointer on several ranks."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -106,3 +107,15 @@ def test_a_first_save_after_the_process_group_has_gone_loads_at_another_size(lau
         Checkpointer(tmp_path / "a", {"apart": torch.nn.BatchNorm1d(3)}) as checkpointer,
     ):
         checkpointer.restore()
+
+
+def test_the_example_prints_the_same_losses_after_a_resume_at_another_size(launcher, tmp_path):
+    def losses(workers):
+        example = JOBS.parents[2] / "examples" / "checkpointed_ddp.py"
+        lines = launcher.start(example, tmp_path / "a", workers=workers).wait().stdout.splitlines()
+        return [float(line.split()[-1]) for line in lines]
+
+    straight = losses(2)
+    for step in (250, 300):
+        shutil.rmtree(tmp_path / "a" / f"step-{step:08d}")
+    assert losses(1) == pytest.approx(straight[-2:], abs=1.5e-5)

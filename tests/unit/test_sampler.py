@@ -1,11 +1,12 @@
 import itertools
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from elasticd.trainer import ElasticSampler
+from elasticd.trainer import Checkpointer, ElasticSampler
 
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 2**40))
@@ -44,3 +45,20 @@ def test_a_data_loader_resumes_at_a_step():
 def test_another_order_is_refused_on_resume():
     with pytest.raises(ValueError, match="global_batch_size was 12 and is now 8"):
         ElasticSampler(100, 8).load_state_dict(ElasticSampler(100, 12).state_dict())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_with_its_own_generator_resumes_with_the_same_random_numbers(tmp_path, workers):
+    def run(directory, stop):
+        torch.manual_seed(0)
+        sampler, seen = ElasticSampler(30, 4), []
+        with Checkpointer(tmp_path / directory, {"sampler": sampler}) as checkpointer:
+            start = checkpointer.restore()
+            options = {"num_workers": workers, "generator": torch.Generator()}
+            loader = DataLoader(range(30), batch_sampler=sampler.batches(start, stop), **options)
+            for step, batch in enumerate(loader, start + 1):
+                seen.append((batch + torch.rand(4)).tolist())
+                checkpointer.step_done(step)
+        return seen
+
+    assert run("a", 2) + run("a", 5) == run("b", 5)
