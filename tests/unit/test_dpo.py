@@ -1,5 +1,6 @@
 import codecs
 import json
+import os
 
 import pytest
 import torch
@@ -129,3 +130,12 @@ def test_a_torn_metrics_line_is_dropped(tmp_path):
     Report(tmp_path, 100, is_writer=True).step({"step": 2})
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line) for line in lines] == [{"step": 1}, {"step": 2}]
+
+
+def test_the_final_model_is_as_readable_as_the_rest(tmp_path):
+    umask = os.umask(0o027)
+    try:
+        Report(tmp_path, 1, is_writer=True).export({"weight": torch.ones(1)})
+    finally:
+        os.umask(umask)
+    assert (tmp_path / "final" / "model.safetensors").stat().st_mode & 0o777 == 0o640

@@ -59,7 +59,11 @@ class Report:
         with _writing(target):
             target.parent.mkdir(exist_ok=True)
             try:
+                unfinished.touch()
+                mode = unfinished.stat().st_mode
                 save_file(weights, unfinished)
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    unfinished.chmod(mode)  # safetensors makes it private, whatever the umask
                 with unfinished.open("rb") as file:
                     os.fsync(file.fileno())
                 unfinished.replace(target)
