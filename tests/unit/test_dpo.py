@@ -125,6 +125,15 @@ def test_the_shipped_data_is_what_the_generator_writes_and_is_held_out(tmp_path)
     assert not set(data.read_pairs(sample.TRAIN, 64)) & set(data.read_pairs(sample.VAL, 64))
 
 
+def test_the_generator_overwrites_only_its_own_data(tmp_path):
+    (tmp_path / "train.jsonl").write_text(ROW)
+    with pytest.raises(FileExistsError, match=r"it has another train\.jsonl"):
+        sample.write(tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"train.jsonl": ROW}
+    for _ in range(2):
+        sample.write(tmp_path / "new")
+
+
 def test_a_torn_metrics_line_is_dropped(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "lo')
     Report(tmp_path, 100, is_writer=True).step({"step": 2})

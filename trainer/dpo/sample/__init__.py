@@ -5,6 +5,8 @@ No prompt of `val.jsonl` comes with the same two answers in `train.jsonl`.
 `python -m elasticd.trainer.dpo.sample DIR` writes both files.
 """
 
+import contextlib
+import errno
 import itertools
 import json
 import random
@@ -30,6 +32,16 @@ def write(folder: Path) -> None:
         for question, right, wrong in itertools.product(_QUESTIONS, _KINDS[kind], _KINDS[other])
     ]
     random.Random(0).shuffle(rows)
+    lines = [json.dumps(row).encode() + b"\n" for row in rows]
+    files = {
+        folder / VAL.name: b"".join(lines[:_HELD_OUT]),
+        folder / TRAIN.name: b"".join(lines[_HELD_OUT:]),
+    }
+    for path, content in files.items():
+        # Users' own data has these names too. One byte more tells a longer file from ours.
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            if file.read(len(content) + 1) != content:
+                raise FileExistsError(errno.EEXIST, f"it has another {path.name}")
     folder.mkdir(parents=True, exist_ok=True)
-    for name, part in ((VAL.name, rows[:_HELD_OUT]), (TRAIN.name, rows[_HELD_OUT:])):
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in part))
+    for path, content in files.items():
+        path.write_bytes(content)

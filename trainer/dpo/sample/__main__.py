@@ -5,4 +5,8 @@ from elasticd.trainer.dpo import sample
 
 parser = argparse.ArgumentParser("python -m elasticd.trainer.dpo.sample")
 parser.add_argument("folder", type=Path, help="where to write train.jsonl and val.jsonl")
-sample.write(parser.parse_args().folder)
+folder = parser.parse_args().folder
+try:
+    sample.write(folder)
+except OSError as error:
+    parser.exit(2, f"error: cannot write in {folder} ({error.strerror}): choose another folder\n")
