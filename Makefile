@@ -21,6 +21,8 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.restart
+	$(BIN)/python -m benchmarks.nodes
+	$(BIN)/python -m benchmarks.rendezvous
 
 # torch goes first and alone, so that nothing else picks its version.
 $(READY): setup.cfg

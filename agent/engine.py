@@ -1,17 +1,21 @@
-"""The agent's loop: observe, let the core decide, act."""
+"""The agent of one node: carries out what the core decides about workers, and tells it of them."""
 
 import asyncio
 import contextlib
 import logging
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 from elasticd.agent.channel import Switchboard
-from elasticd.agent.core import events
-from elasticd.agent.core import node as core
-from elasticd.agent.core.actions import Action, Record, SignalWorkers, StartWorkers
-from elasticd.agent.core.job import Job, Verdict
+from elasticd.agent.cluster import network
+from elasticd.agent.cluster.client import Client, Identity
+from elasticd.agent.core import actions, events
+from elasticd.agent.core.actions import Memory, Note
+from elasticd.agent.core.blame import Worker, failure_of
+from elasticd.agent.core.leader import Leader
+from elasticd.agent.core.membership import Follower
+from elasticd.agent.core.record import JobState, Verdict
 from elasticd.agent.guest import wire
 from elasticd.agent.health.gpus import job_gpus
 from elasticd.agent.offload import happens, in_thread, unix_time
@@ -20,150 +24,197 @@ from elasticd.agent.spec import JobSpec
 from elasticd.agent.workers.crew import Crew, Services
 from elasticd.agent.workers.environment import Place, job_variables
 from elasticd.agent.workers.logs import Consoles, Logs
-from elasticd.agent.workers.store import WorkerStore
+from elasticd.agent.workers.store import Stores
 from elasticd.agent.workers.template import Template
 
 log = logging.getLogger(__name__)
 
 _FOLDERS_S = 2.0
 _NVML_S = 60.0
+_DNS_S = 30.0
+_ENDPOINT_RETRY_S = 1.0
+_STANDBY_S, _BORROW_AGAIN_S = 0.25, 20.0
 
 
 class Engine:
     def __init__(
         self,
         spec: JobSpec,
-        job: Job,
+        identity: Identity,
+        memory: Memory,
         log_root: Path,
         consoles: Consoles,
-        on_record: Callable[[Record], None],
-        on_job: Callable[[Job], None],
+        on_note: Callable[[Note], None],
+        remember: Callable[[Memory], Awaitable[None]],
     ) -> None:
         self.spec = spec
-        restart_grace_s = min(spec.shutdown_timeout_s, core.Policy.restart_grace_s)
-        policy = core.Policy(
-            spec.node_name,
-            spec.workers,
-            spec.max_restarts,
-            spec.shutdown_timeout_s,
-            restart_grace_s,
-        )
-        self.node = core.Node(policy, job)
-        self.gpus: list[str] | None = None
-        self._on_record = on_record
-        self._on_job = on_job
+        self._host = spec.master_addr if spec.cluster.is_alone else identity.host
+        self._on_note = on_note
+        self._client = client = Client(spec.cluster, identity, memory, self._act, remember)
+        self.node = client.node
         self._switchboard = switchboard = Switchboard()
         self._logs = logs = Logs(spec, log_root, consoles)
-        self.template = Template(spec, switchboard, logs)
+        self._template = template = Template(spec, switchboard, logs)
         self._writer = Writer(job_variables(spec), switchboard, logs, self._on_saved)
-        self._store = WorkerStore(
-            switchboard, logs, lambda why: self.emit(events.LaunchFailed(why))
-        )
-        self._crew = Crew(Services(spec, switchboard, logs, self.template, self._writer, self.emit))
-        self._events: deque[events.Event] = deque()
-        self._timer: asyncio.TimerHandle | None = None
+        self._stores = Stores(switchboard, logs, lambda why: self.emit(events.LaunchFailed(why)))
+        self._crew = Crew(Services(spec, switchboard, logs, template, self._writer, self.emit))
+        self.node.known.describe = self.describe
+        client.answers = {"nodes": self.known_nodes, "imports": template.lend}
+        self._gpus: list[str] | None = None
         self._preparing: asyncio.Task[None] | None = None
         self._launch: asyncio.Task[None] | None = None
-        self._finished: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._called_off = False
         self._hurry = asyncio.Event()
         self._failed_save: int | None = None
 
     async def run(self) -> Verdict:
-        inventory = asyncio.create_task(self._list_gpus())
+        chores = [self._list_gpus()]
+        if not self.spec.cluster.is_alone:
+            self.emit(events.Warming(True))
+            chores += [self._stand_by(), self._serve_an_endpoint()]
+        tasks = [asyncio.create_task(chore) for chore in chores]
+        for task in tasks:
+            task.add_done_callback(self._check)
         try:
-            self.emit(events.Tick())
-            verdict = await self._finished
+            verdict = await self._client.run()
             await self._finish_saves()
             return verdict
         finally:
-            inventory.cancel()
-            helpers = (self._crew, self.template, self._store, self._writer)
+            for task in tasks:
+                task.cancel()
+            helpers = (self._crew, self._template, self._stores, self._writer)
             await asyncio.gather(*(helper.close() for helper in helpers))
             self._switchboard.close()
 
     def emit(self, event: events.Event) -> None:
         if self.node.finished and isinstance(event, events.StopRequested):
             self._hurry.set()
-        self._events.append(event)
-        if len(self._events) > 1:
-            return  # an action caused it, and the loop below is still at work
-        try:
-            while self._events:
-                self._handle(self._events[0])
-                self._events.popleft()
-        except Exception as error:
-            self._crash(error)
+        self._client.emit(event)
 
-    def _handle(self, event: events.Event) -> None:
-        before = self.node
-        self.node, actions = core.step(before, event, unix_time())
-        if self.node.job != before.job:
-            self._on_job(self.node.job)
-        for action in actions:
-            self._act(action)
-        if self._timer:
-            self._timer.cancel()
-        if self.node.finished:
-            if self.node.job.verdict and not self._finished.done():
-                self._finished.set_result(self.node.job.verdict)
-        elif (deadline := self.node.deadline) is not None:
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(deadline - unix_time(), self.emit, events.Tick())
+    def describe(self) -> dict[str, Any]:
+        """This node's part of the status."""
+        attempt, leaving = self.node.attempt, self.node.leaving
+        cold_reason = self.node.warmth.cold_reason or self._template.cold_reason
+        left_out = self._template.left_out
+        return {
+            "workers": [_describe_worker(worker) for worker in attempt.workers] if attempt else [],
+            "step": attempt and attempt.step,
+            "gpus": self._gpus and [{"uuid": uuid, "health": "unknown"} for uuid in self._gpus],
+            "restart": {"warm": cold_reason is None, "reason": cold_reason, "left_out": left_out},
+            "leaving": leaving and leaving.reason,
+            "broken": self.node.known.report.broken,
+        }
 
-    def _act(self, action: Action) -> None:
+    def known_nodes(self) -> dict[str, Any]:
+        """The descriptions at hand, by name: a leader has every node's."""
+        role = self.node.membership.role
+        contacts = role.roster.contacts if isinstance(role, Leader) else {}
+        described = {name: contact.detail for name, contact in contacts.items()}
+        return described | {self._client.me.name: self.describe()}
+
+    async def all_nodes(self) -> dict[str, Any]:
+        role, others = self.node.membership.role, None
+        if isinstance(role, Follower):
+            others = await self._client.query(role.leader.address, "nodes")
+        return (others or {}) | self.known_nodes()
+
+    def _act(self, action: actions.LocalAction) -> None:
         match action:
-            case StartWorkers():
-                self._launch = self._preparing = asyncio.create_task(self._start(action))
-                self._launch.add_done_callback(self._check_launch)
-            case SignalWorkers(number):
+            case actions.Prepare(generation):
+                try:
+                    port = self._stores.offer(self._host, self.spec.master_port)
+                    self.emit(events.Prepared(generation, port))
+                except OSError as error:
+                    self.emit(events.LaunchFailed(str(error)))
+            case actions.StartWorkers():
+                workers, first = self.spec.workers, action.seat * self.spec.workers
+                where = (action.size * workers, action.seat, action.size)
+                places = [
+                    Place(action.generation, action.restarts, first + local, local, *where)
+                    for local in range(workers)
+                ]
+                self._called_off = False
+                self._launch = self._preparing = asyncio.create_task(self._start(action, places))
+                self._launch.add_done_callback(lambda launch: self._check_launch(launch, places))
+            case actions.SignalWorkers(number):
                 if self._preparing:
+                    self._called_off = True  # `wait_for` can swallow a cancellation
                     self._preparing.cancel()
                 self._crew.signal(number)
-            case Record():
-                self._on_record(action)
+            case Note():
+                self._on_note(action)
 
-    async def _start(self, order: StartWorkers) -> None:
-        spec = self.spec
-        places = [
-            Place(order.generation, order.restarts, rank, rank, spec.workers)
-            for rank in range(spec.workers)
-        ]
+    async def _start(self, order: actions.StartWorkers, places: list[Place]) -> None:
         with contextlib.suppress(TimeoutError):  # training matters more than its logs
             await in_thread(lambda: self._logs.prepare(places), _FOLDERS_S, "making log folders")
-        port = await self._store.open(spec.master_addr, spec.master_port)
-        fork = None if order.cold_reason else await self.template.launcher()
-        self._preparing = None  # from here on, the workers report for themselves
-        why_cold = order.cold_reason or self.template.cold_reason or "the template is busy"
+        if order.seat == 0:
+            await self._stores.serve_workers()
+        fork = None if order.cold_reason else await self._template.launcher()
+        why_cold = order.cold_reason or self._template.cold_reason or "the template is busy"
         self.emit(events.Launched(None if fork else why_cold))
-        await self._crew.start(self.node.job.run, places, (spec.master_addr, port), fork)
+        if self._called_off:
+            return
+        self._preparing = None  # from here on, the workers report for themselves
+        host, port = network.split(order.master)
+        host = self._host if self.spec.cluster.is_alone else host
+        await self._crew.start(order.run, places, (host, port), fork)
 
-    def _check_launch(self, launch: asyncio.Task[None]) -> None:
-        error = None if launch.cancelled() else launch.exception()
+    def _check_launch(self, launch: asyncio.Task[None], places: list[Place]) -> None:
         never_started = launch is self._preparing
         if never_started:
             self._preparing = None
+        self._check(launch)
+        if never_started:
+            for place in places:
+                self.emit(events.WorkerGone(place.rank))
+
+    def _check(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
         if isinstance(error, OSError):
             self.emit(events.LaunchFailed(f"cannot start the workers: {error}"))
         elif error:
-            self._crash(error)
-        if never_started:
-            for rank in range(self.spec.workers):
-                self.emit(events.WorkerGone(rank))
+            self._client.crash(error)
 
-    def _crash(self, error: BaseException) -> None:
-        """A bug in the loop must end the agent, or the job would go on unwatched."""
-        if not self._finished.done():
-            self._finished.set_exception(error)
+    async def _serve_an_endpoint(self) -> None:
+        """Keeps trying, since the name may not resolve yet, or the port may become free."""
+        cluster = self.spec.cluster
+        await self._stores.warm_up()
+        while cluster.is_embedded and cluster.is_host is not False:
+            for index, (host, port) in enumerate(cluster.endpoints):
+                with contextlib.suppress(OSError):
+                    if not self._stores.serves_endpoint and (
+                        (index == 0 and cluster.is_host)
+                        or await in_thread(lambda: network.is_local(host), _DNS_S, "DNS")  # noqa: B023
+                    ):
+                        await self._stores.serve_endpoint(network.listen(host, port))
+                        if index == 0:
+                            self.emit(events.Hosting())
+            await asyncio.sleep(_ENDPOINT_RETRY_S)
+
+    async def _stand_by(self) -> None:
+        """A spare has run no workers, so it asks a node that has what to import."""
+        borrow_at = 0.0
+        while True:
+            await asyncio.sleep(_STANDBY_S)
+            record = self.node.record
+            if record is None or record.job.state is not JobState.RUNNING:
+                continue
+            lender = next((member.peer for member in record.members if member.active), None)
+            if lender and self.node.attempt is None and unix_time() >= borrow_at:
+                plan = await self._client.query(lender.address, "imports")
+                self._template.borrow(plan or {})
+                borrow_at = unix_time() + (_BORROW_AGAIN_S if plan else 4 * _STANDBY_S)
+            if self._template.is_warming != self.node.known.report.warming:
+                self.emit(events.Warming(self._template.is_warming))
 
     def _on_saved(self, result: wire.Saved) -> None:
         if result.committed:
             self.emit(events.Committed(result.step))
-        elif result.error:
-            if self._failed_save == result.step:
-                return  # every rank's part fails alike
+        elif result.error and self._failed_save != result.step:  # every rank's part fails alike
             self._failed_save = result.step
             details = {"step": result.step, "reason": result.error}
-            self._on_record(Record("checkpoint_failed", self.node.job.generation, details))
+            generation = self.node.known.report.generation
+            self._on_note(Note(round(unix_time(), 6), "checkpoint_failed", generation, details))
 
     async def _finish_saves(self) -> None:
         if self._writer.busy:
@@ -175,4 +226,14 @@ class Engine:
     async def _list_gpus(self) -> None:
         visible = self.spec.env.get("CUDA_VISIBLE_DEVICES")
         with contextlib.suppress(TimeoutError):
-            self.gpus = await in_thread(lambda: job_gpus(visible), _NVML_S, "asking NVML")
+            self._gpus = await in_thread(lambda: job_gpus(visible), _NVML_S, "asking NVML")
+
+
+def _describe_worker(worker: Worker) -> dict[str, Any]:
+    if failure_of(worker):
+        state = "failed"
+    elif worker.exited:
+        state = "exited"
+    else:
+        state = "starting" if worker.pid is None else "running"
+    return {"rank": worker.rank, "pid": worker.pid, "state": state}

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from enum import Enum, IntFlag
 from pathlib import Path
 
+from elasticd.agent.core.knowledge import Policy
+from elasticd.agent.core.record import Settings
+
+Endpoint = tuple[str, int]
+
 
 class Stream(IntFlag):
     """Numbered as in torchrun's --redirects and --tee."""
@@ -41,19 +46,58 @@ class LogSpec:
 
 
 @dataclass(frozen=True)
+class EtcdSpec:
+    tls: bool = False
+    ca_cert: str | None = None
+    ssl_cert: str | None = None
+    ssl_cert_key: str | None = None
+    user: str | None = None
+    password: str = field(default="", repr=False)
+    key_prefix: str = "/elasticd"
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    job_id: str
+    node_name: str
+    settings: Settings
+    endpoints: tuple[Endpoint, ...] = ()
+    node_rank: int | None = None
+    local_addr: str | None = None
+    peer_port: int = 0
+    is_host: bool | None = None  # of the first endpoint; None: if its address is local
+    discovery_file: Path | None = None
+    secret: bytes = field(default=b"", repr=False)
+    etcd: EtcdSpec = field(default_factory=EtcdSpec)
+    last_call_s: float = Policy.last_call_s
+    join_timeout_s: float = Policy.join_timeout_s
+    stop_grace_s: float = Policy.stop_grace_s
+    restart_grace_s: float = Policy.restart_grace_s
+
+    @property
+    def is_alone(self) -> bool:
+        return self.settings.rdzv_backend == "alone"
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.settings.rdzv_backend in ("c10d", "static")
+
+
+@dataclass(frozen=True)
 class JobSpec:
     name: str
-    run_id: str
-    node_name: str
+    cluster: ClusterSpec
     command: Command
-    workers: int
     env: Mapping[str, str]
     logs: LogSpec = field(default_factory=LogSpec)
     role: str = "default"
+    # Of the workers' store in a job of one node. Port 0 is a free one for each generation.
     master_addr: str = "localhost"
-    master_port: int = 0  # 0: a free one for each generation
-    max_restarts: int | None = None
-    shutdown_timeout_s: float = 30.0
+    master_port: int = 0
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     virtual_local_rank: bool = False
     cold: bool = False
+
+    @property
+    def workers(self) -> int:
+        return self.cluster.settings.nproc_per_node

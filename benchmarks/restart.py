@@ -31,9 +31,11 @@ LAUNCHERS = {
 }
 
 
-def first_steps(log: Path, ranks: int, old: set[int]) -> dict[int, float]:
+def first_steps(
+    log: Path, ranks: int, old: set[int], patience_s: float = PATIENCE_S
+) -> dict[int, float]:
     """Waits until so many new processes have stepped. Returns when each first did."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + patience_s
     while time.monotonic() < deadline:
         firsts: dict[int, float] = {}
         for line in log.read_text().split("\n")[:-1]:
@@ -43,7 +45,7 @@ def first_steps(log: Path, ranks: int, old: set[int]) -> dict[int, float]:
         if len(firsts) >= ranks:
             return firsts
         time.sleep(0.05)
-    raise SystemExit(f"no step within {PATIENCE_S} s")
+    raise TimeoutError(f"no step within {patience_s} s")
 
 
 def measure(name: str, kills: int, between_s: float) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from aiohttp import web
@@ -12,9 +12,17 @@ from prometheus_client.exposition import choose_encoder
 from elasticd.journal import Entry
 
 
-def control_app(status: Callable[[], dict[str, Any]], entries: Iterable[Entry]) -> web.Application:
+def control_app(
+    status: Callable[[], Awaitable[dict[str, Any]]],
+    entries: Iterable[Entry],
+    force: Callable[[], str | None],
+) -> web.Application:
     async def get_status(_: web.Request) -> web.Response:
-        return web.json_response(status())
+        return web.json_response(await status())
+
+    async def post_force(_: web.Request) -> web.Response:
+        objection = force()
+        return web.Response(status=409, text=objection) if objection else web.Response()
 
     async def get_events(_: web.Request) -> web.Response:
         lines = "".join(json.dumps(entry) + "\n" for entry in entries)
@@ -22,6 +30,7 @@ def control_app(status: Callable[[], dict[str, Any]], entries: Iterable[Entry]) 
 
     app = web.Application()
     app.add_routes([web.get("/status", get_status), web.get("/events", get_events)])
+    app.add_routes([web.post("/force", post_force)])
     return app
 
 

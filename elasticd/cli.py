@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from elasticd import __version__
-from elasticd.agent.core.job import EXIT_USAGE
+from elasticd.agent.core.record import EXIT_USAGE
 from elasticd.errors import UsageError
 from elasticd.run_config import config_from
 from elasticd.run_flags import Flags
@@ -15,13 +15,14 @@ _HELP = """\
 usage: elasticd COMMAND ...
 
   run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]   supervise a job, in place of torchrun
-  demo                                           train a small model through a fault
+  demo                                           train a small model through faults
   --version
 
 Each command has a --help. elasticctl shows what a running job is doing."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _fill_standard_descriptors()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
@@ -29,6 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_USAGE
     except KeyboardInterrupt:
         return 130
+
+
+def _fill_standard_descriptors() -> None:
+    """After `2>&-`, the next socket would become stderr, here and in every child."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
 def _dispatch(words: list[str]) -> int:

@@ -35,9 +35,11 @@ def locate(chosen: Path | None) -> StateDir:
 
 
 def status(home: StateDir) -> dict[str, Any]:
-    body = _get(home, "/status")
+    body = _request(home, "GET", "/status")
     if body is None:
-        ends = [entry for entry in journal.read(home.journal)[-5:] if entry["type"] == "job_ended"]
+        ends = [
+            entry for entry in journal.read(home.journal)[-5:] if entry["type"].endswith("_ended")
+        ]
         last_words = f" ({narrate(ends[-1])})" if ends else ""
         raise NotRunning(f"no elasticd is running in {home.path}{last_words}")
     document: dict[str, Any] = json.loads(body)
@@ -45,7 +47,7 @@ def status(home: StateDir) -> dict[str, Any]:
 
 
 def events(home: StateDir) -> list[journal.Entry]:
-    body = _get(home, "/events")
+    body = _request(home, "GET", "/events")
     if body is not None:
         return [json.loads(line) for line in body.splitlines()]
     entries = journal.read(home.journal)
@@ -54,16 +56,21 @@ def events(home: StateDir) -> list[journal.Entry]:
     return entries
 
 
-def _get(home: StateDir, path: str) -> bytes | None:
+def force(home: StateDir) -> None:
+    if _request(home, "POST", "/force") is None:
+        raise NotRunning(f"no elasticd is running in {home.path}")
+
+
+def _request(home: StateDir, method: str, path: str) -> bytes | None:
     connection = http.client.HTTPConnection("elasticd")
     try:
         connection.sock = home.connect(_TIMEOUT_S)
         if connection.sock is None:
             return None
-        connection.request("GET", path)
+        connection.request(method, path)
         response = connection.getresponse()
         if response.status != http.client.OK:
-            raise ClientError(f"the daemon answered {response.status} {response.reason}")
+            raise ClientError(response.read().decode(errors="replace"))
         return response.read()
     except PermissionError:
         raise ClientError(f"{home.path} belongs to another user: ask as that user") from None

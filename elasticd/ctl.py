@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"elasticctl {__version__}")
     verbs = parser.add_subparsers(required=True, metavar="VERB")
-    for name, verb in (("status", _status), ("events", _events)):
+    for name, verb in (("status", _status), ("events", _events), ("force", _force)):
         about = verb.__doc__
         verbs.add_parser(name, help=about, description=about, parents=[common]).set_defaults(
             verb=verb
@@ -64,3 +64,9 @@ def _events(home: StateDir, as_json: bool) -> None:
     for entry in client.events(home):
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
         print(json.dumps(entry) if as_json else f"{when}  {narrate(entry)}")
+
+
+def _force(home: StateDir, as_json: bool) -> None:
+    """Go on without a majority. Only if the missing nodes are down: else two groups train."""
+    client.force(home)
+    print(json.dumps({"forced": True}) if as_json else "this node now leads the job")

@@ -5,17 +5,20 @@ import contextlib
 import json
 import logging
 import os
-import secrets
 import signal
 import socket
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from elasticd import __version__, api, journal, state_dir, storage
-from elasticd.agent.core.actions import Record
-from elasticd.agent.core.events import StopRequested
-from elasticd.agent.core.job import Job, JobState, Verdict, carry_on
+from elasticd.agent.cluster import network
+from elasticd.agent.cluster.client import identify
+from elasticd.agent.core.actions import Memory, Note
+from elasticd.agent.core.events import Forced, StopRequested
+from elasticd.agent.core.record import JobState, Verdict, closed
 from elasticd.agent.engine import Engine
 from elasticd.agent.offload import unix_time
 from elasticd.agent.workers.console import Console
@@ -26,6 +29,7 @@ from elasticd.metrics import Metrics
 from elasticd.narrate import narrate
 from elasticd.state_dir import StateDir
 from elasticd.status import status_of
+from elasticd.storage import JobFile
 from elasticd.text import printable
 
 log = logging.getLogger(__name__)
@@ -36,10 +40,9 @@ _FLUSH_S = 5.0
 def run(config: Config) -> int:
     """Supervises the job to its end, and returns the exit status."""
     spec = config.job
-    identity = repr((os.getcwd(), spec.node_name, spec.command))
-    home = state_dir.claim(config.state_dir, spec.name, identity)
-    # Someone who only types the same command again expects a fresh budget, as with torchrun.
-    job = carry_on(storage.load_job(home), secrets.token_hex(6), resume=bool(config.state_dir))
+    command = repr((os.getcwd(), spec.cluster.node_name, spec.command))
+    home = state_dir.claim(config.state_dir, spec.name, command)
+    job = _recall(config, storage.load_job(home))
     _check_folders(config, home)
     threading.Thread(target=state_dir.prune, name="prune", daemon=True).start()
     stdout = Console(1)
@@ -57,7 +60,18 @@ def run(config: Config) -> int:
         consoles.stderr.flush(_FLUSH_S)
 
 
-async def _supervise(config: Config, home: StateDir, job: Job, consoles: Consoles) -> int:
+def _recall(config: Config, stored: JobFile) -> JobFile:
+    cluster, record = config.job.cluster, stored.memory.record
+    if not cluster.is_alone:
+        rendezvous = json.dumps([cluster.job_id, cluster.endpoints, vars(cluster.settings)])
+        return stored if stored.rendezvous == rendezvous else JobFile(rendezvous)
+    # Someone who only types the same command again expects a fresh budget, as with torchrun.
+    if record and not (config.state_dir and record.settings == cluster.settings):
+        return JobFile(memory=Memory(closed(record), committed=True))
+    return JobFile(memory=stored.memory)
+
+
+async def _supervise(config: Config, home: StateDir, job: JobFile, consoles: Consoles) -> int:
     daemon = _Daemon(config, home, job, consoles)
     for name in config.job.stop_signals:
         number = signal.Signals[name]
@@ -70,15 +84,22 @@ async def _supervise(config: Config, home: StateDir, job: Job, consoles: Console
 
 
 class _Daemon:
-    def __init__(self, config: Config, home: StateDir, job: Job, consoles: Consoles) -> None:
+    def __init__(self, config: Config, home: StateDir, job: JobFile, consoles: Consoles) -> None:
         self._config = config
         self._home = home
         self._consoles = consoles
         self._storage = storage.Storage(home)
-        self.engine = Engine(
-            config.job, job, home.logs, consoles, self._record, self._storage.set_job
+        try:
+            identity = identify(config.job.cluster, job.peer_port)
+        except OSError as error:
+            raise UsageError(f"--rdzv-conf peer_port: {error}") from None
+        self._job = replace(job, peer_port=network.split(identity.me.address)[1])
+        self.engine = engine = Engine(
+            config.job, identity, job.memory, home.logs, consoles, self._note, self._remember
         )
-        self._metrics = Metrics(lambda: status_of(self.engine))
+        self._metrics = Metrics(
+            lambda: status_of(config.job.name, engine.node, engine.known_nodes())
+        )
         self._last: dict[str, journal.Entry] = {}  # by type
 
     async def run(self) -> int:
@@ -92,8 +113,10 @@ class _Daemon:
                 "state_dir": str(self._home.path),
                 "metrics_port": listener and listener.getsockname()[1],
             }
-            self._record(Record("agent_started", self.engine.node.job.generation, started))
-            control = api.control_app(lambda: status_of(self.engine), self._storage.entries)
+            record = self._job.memory.record
+            generation = record.job.generation if record else 0
+            self._note(Note(round(unix_time(), 6), "agent_started", generation, started))
+            control = api.control_app(self._status, self._storage.entries, self._force)
             stack.push_async_callback((await api.serve(control, self._home.listen())).cleanup)
             if listener:
                 metrics = await api.serve(api.metrics_app(self._metrics.registry), listener)
@@ -102,17 +125,35 @@ class _Daemon:
             self._close_with(verdict)
             return verdict.exit_status
 
-    def _record(self, record: Record) -> None:
-        head = {"time": round(unix_time(), 6), "type": record.type, "generation": record.generation}
-        entry = {**head, "schema": journal.SCHEMA, **record.details}
+    async def _status(self) -> dict[str, Any]:
+        described = await self.engine.all_nodes()
+        return status_of(self._config.job.name, self.engine.node, described)
+
+    def _force(self) -> str | None:
+        node = self.engine.node
+        if not self._config.job.cluster.is_embedded:
+            return "only a c10d or static job needs a majority: there is nothing to force"
+        if node.membership.trouble(unix_time()) is None:
+            return "the job has a leader: there is nothing to force"
+        if node.record is None:
+            return "this node knows of no job yet: force a node that was in it"
+        self.engine.emit(Forced())
+        return None
+
+    def _remember(self, memory: Memory) -> asyncio.Future[None]:
+        return self._storage.set_job(replace(self._job, memory=memory))
+
+    def _note(self, note: Note) -> None:
+        head = {"time": note.time, "type": note.type, "generation": note.generation}
+        entry = {**head, "schema": journal.SCHEMA, **note.details} | head
         self._storage.add(entry)
         self._metrics.note(entry)
         if self._config.print_events:
             self._consoles.stderr.say(json.dumps(entry) + "\n")
         elif self._is_news(entry):
             log.info("%s", narrate(entry))
-        self._last[record.type] = entry
-        if record.type == "checkpoint":
+        self._last[note.type] = entry
+        if note.type == "checkpoint":
             self._last.pop("checkpoint_failed", None)
 
     def _is_news(self, entry: journal.Entry) -> bool:
@@ -124,13 +165,14 @@ class _Daemon:
             case "checkpoint_failed":
                 return bool(entry["reason"] != last.get("reason"))
             case "incident":  # one that is the verdict is said at the end
-                verdict = self.engine.node.job.verdict
-                return verdict is None or entry["evidence"] != verdict.reason
-        return bool(entry["type"] != "job_ended")
+                record = self.engine.node.record
+                verdict = record.job.verdict if record else None
+                return verdict is None or entry.get("evidence") != verdict.reason
+        return entry["type"] not in ("job_ended", "agent_ended")
 
     def _close_with(self, verdict: Verdict) -> None:
         """Said after the workers' last output, so that it is the last line."""
-        log.info("%s", narrate(self._last["job_ended"]))
+        log.info("%s", narrate(self._last.get("job_ended") or self._last["agent_ended"]))
         error_file = self._config.job.env.get("TORCHELASTIC_ERROR_FILE")
         if error_file and verdict.state is JobState.FAILED:
             # A platform that wraps torchrun reads the root cause from here.
@@ -172,7 +214,7 @@ def _listen_for_metrics(config: Config) -> socket.socket | None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        cause = network.cause(error)
         problem = f"cannot serve metrics on {host}:{port} ({cause}): choose another --metrics-addr"
         if config.metrics_required:
             raise UsageError(problem) from None

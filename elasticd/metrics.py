@@ -7,10 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, dis
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from elasticd.agent.core.job import JobState
+from elasticd.agent.core.record import JobState
 from elasticd.journal import Entry
 
 CAUSES = ("crash", "hang", "gpu_fault", "node_fault", "straggler", "node_lost")
+NODE_STATES = ("active", "spare", "draining", "quarantined", "lost")
 _RECOVERY_BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _GAUGES = (
     ("generation", "job", "generation", "Number of the current generation."),
@@ -41,14 +42,14 @@ class Metrics(Collector):
         )
 
     def note(self, entry: Entry) -> None:
-        match entry["type"]:
-            case "incident":
-                self._incidents.labels(entry["cause"]).inc()
-            case "recovered":
-                self._recovery.observe(entry["seconds"])
-            case "checkpoint":
+        match entry:
+            case {"type": "incident", "cause": cause} if cause in CAUSES:
+                self._incidents.labels(cause).inc()
+            case {"type": "recovered", "seconds": float(seconds)}:
+                self._recovery.observe(seconds)
+            case {"type": "checkpoint"}:
                 self._saves.inc()
-            case "checkpoint_failed":
+            case {"type": "checkpoint_failed"}:
                 self._failed_saves.inc()
 
     def collect(self) -> Iterator[Metric]:
@@ -60,3 +61,7 @@ class Metrics(Collector):
         for state in JobState:
             states.add_metric([state.value], state.value == status["job"]["state"])
         yield states
+        nodes = GaugeMetricFamily("elasticd_nodes", "Nodes in each state.", labels=["state"])
+        for name in NODE_STATES:
+            nodes.add_metric([name], sum(node["state"] == name for node in status["nodes"]))
+        yield nodes

@@ -3,7 +3,12 @@
 from elasticd.journal import Entry
 from elasticd.text import count, printable
 
-_ACTIONS = {"restart": "restarting", "fail": "ending the job", "quarantine": "giving the node up"}
+_ACTIONS = {
+    "restart": "restarting",
+    "fail": "ending the job",
+    "quarantine": "giving the node up",
+    "report": "it was a spare",
+}
 
 
 def narrate(entry: Entry) -> str:
@@ -17,18 +22,33 @@ def _words(entry: Entry) -> str:
             return f"job {job}: logs and journal are in {state_dir}"
         case {"type": "generation", "world_size": size, "start": start}:
             why = f" ({entry['cold_reason']})" if entry.get("cold_reason") else ""
-            return f"generation {generation}: {count(size, 'worker')} started {start}{why}"
+            where = f" on {entry['node_count']} nodes" if entry.get("node_count", 1) != 1 else ""
+            return f"generation {generation}: {count(size, 'worker')} started {start}{where}{why}"
         case {"type": "incident", "evidence": str(evidence), "action": str(action)}:
             summary, *detail = evidence.split("\n")
-            head = f"generation {generation}: {summary}; {_ACTIONS.get(action, action)}"
+            where = f" on {entry.get('node')}" if entry.get("cause") == "crash" else ""
+            head = f"generation {generation}{where}: {summary}; {_ACTIONS.get(action, action)}"
             return "\n    ".join([head, *detail])
-        case {"type": "recovered", "seconds": seconds}:
+        case {"type": "recovered", "seconds": float(seconds)}:
             resumed = "" if entry.get("step") is None else f", from step {entry['step']}"
             return f"generation {generation}: under way {seconds:.2f} s after the fault{resumed}"
         case {"type": "checkpoint", "step": step}:
             return f"saved the checkpoint of step {step}"
         case {"type": "checkpoint_failed", "step": step, "reason": reason}:
             return f"step {step} was not saved: {reason}"
+        case {"type": "nodes_joined", "count": int(joined), "nodes": list(names)}:
+            more = f" and {joined - len(names)} more" if joined > len(names) else ""
+            return f"joined: {', '.join(map(str, names))}{more}"
+        case {"type": "node_left", "node": node, "reason": reason}:
+            return f"node {node} has left: {reason}"
+        case {"type": "growing", "node_count": nodes}:
+            return f"growing to {nodes} nodes"
+        case {"type": "waiting", "reason": reason, "seconds": float(seconds)}:
+            return f"waiting up to {seconds:g} s: the job {reason}"
+        case {"type": "trouble", "reason": reason}:
+            return str(reason)
+        case {"type": "agent_ended", "reason": reason}:
+            return f"this node is leaving the job: {reason}"
         case {"type": "job_ended", "state": state, "reason": reason}:
             return f"job {state}: {reason}"
     return str(entry["type"])

@@ -4,15 +4,14 @@ import argparse
 import os
 import re
 import signal
-import socket
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from elasticd import interpreter
-from elasticd.agent.spec import Command, Entry, JobSpec, LogSpec, Stream
+from elasticd.agent.spec import ClusterSpec, Command, Entry, JobSpec, LogSpec, Stream
 from elasticd.config import Config, parse_address, parse_size
 from elasticd.errors import UsageError
+from elasticd.rendezvous_config import cluster_from, seconds, static_endpoint
 from elasticd.run_flags import DEFAULT_METRICS_ADDR
 
 _MAX_WORKERS = 1024
@@ -24,20 +23,17 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
         raise UsageError(f"--max-restarts must be 0 or more, not {args.max_restarts}")
     command = _command(args, env)
     workers = _workers(args, command.python, env)
-    run_id, master_addr, master_port = _rendezvous(args)
+    cluster = cluster_from(args, env, workers, _shutdown_timeout_s(args, env))
+    master_addr, master_port = _master(args, cluster)
     job = JobSpec(
         name=_job_name(args, command),
-        run_id=run_id,
-        node_name=args.node_name or env.get("SLURMD_NODENAME") or socket.gethostname(),
+        cluster=cluster,
         command=command,
-        workers=workers,
         env=dict(env),
         logs=_logs(args, workers, env),
         role=args.role,
         master_addr=master_addr,
         master_port=master_port,
-        max_restarts=args.max_restarts,
-        shutdown_timeout_s=_shutdown_timeout_s(args, env),
         stop_signals=_signals(args.signals_to_handle),
         virtual_local_rank=args.virtual_local_rank,
         cold=args.cold,
@@ -101,29 +97,14 @@ def _workers(args: argparse.Namespace, python: str, env: Mapping[str, str]) -> i
     return workers
 
 
-def _rendezvous(args: argparse.Namespace) -> tuple[str, str, int]:
-    """Returns the run id and the address of the workers' store, as torchrun would pick them."""
-    sizes = re.fullmatch(r"(\d+)(?::(\d+))?", args.nnodes.strip())
-    if not sizes or not 0 < int(sizes[1]) <= int(sizes[2] or sizes[1]):
-        raise UsageError(f"--nnodes takes N or MIN:MAX, from 1 up; not {args.nnodes!r}")
-    if int(sizes[2] or sizes[1]) > 1:
-        raise UsageError(f"--nnodes {args.nnodes}: this release runs on one node only")
-    for setting in filter(None, args.rdzv_conf.strip().split(",")):
-        if not re.fullmatch(r"\s*\w+\s*=.+", setting):
-            raise UsageError(f"--rdzv-conf takes KEY=VALUE,...; not {setting!r}")
-    static = args.rdzv_backend == "static"
-    if static and args.node_rank != 0 and not args.standalone:
-        raise UsageError(f"--node-rank {args.node_rank} is beyond --nnodes {args.nnodes}")
-    if args.standalone or (static and not args.rdzv_endpoint and args.master_port is None):
-        return str(uuid.uuid4()), args.local_addr or "localhost", 0
-    if static and args.rdzv_endpoint:
-        return args.rdzv_id, *parse_address("--rdzv-endpoint", args.rdzv_endpoint)
-    if static:
-        endpoint = f"{args.master_addr}:{args.master_port}"
-        return args.rdzv_id, *parse_address("--master-addr and --master-port", endpoint)
-    if args.rdzv_backend != "c10d":
-        raise UsageError(f"--rdzv-backend {args.rdzv_backend} is not supported: use static or c10d")
-    return args.rdzv_id, args.local_addr or "localhost", 0
+def _master(args: argparse.Namespace, cluster: ClusterSpec) -> tuple[str, int]:
+    """Where a job of one node has its workers' store, as under torchrun."""
+    is_placed = args.rdzv_backend == "static" and (
+        args.rdzv_endpoint or args.master_port is not None
+    )
+    if cluster.is_alone and is_placed and not args.standalone:
+        return parse_address("--master-addr or --rdzv-endpoint", static_endpoint(args))
+    return args.local_addr or "localhost", 0
 
 
 def _logs(args: argparse.Namespace, workers: int, env: Mapping[str, str]) -> LogSpec:
@@ -159,11 +140,7 @@ def _streams(flag: str, text: str, workers: int) -> dict[int, Stream]:
 def _shutdown_timeout_s(args: argparse.Namespace, env: Mapping[str, str]) -> float:
     given = args.shutdown_timeout
     given = env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30") if given is None else given
-    if not re.fullmatch(r"\d+(\.\d*)?", str(given)):
-        raise UsageError(
-            f"--shutdown-timeout and TORCH_ELASTIC_SHUTDOWN_TIMEOUT take seconds, not {given!r}"
-        )
-    return float(given)
+    return seconds("--shutdown-timeout or TORCH_ELASTIC_SHUTDOWN_TIMEOUT", given, at_least=0)
 
 
 def _signals(text: str) -> tuple[str, ...]:

@@ -100,10 +100,10 @@ class Flags:
 
     def _add_torchrun_flags(self) -> None:
         add = self._add
-        add("--nnodes", "N", "number of nodes", default="1:1")
+        add("--nnodes", "N", "number of nodes, or MIN:MAX", default="1:1")
         add("--nproc-per-node", "N", "workers on a node: a number, gpu, cpu or auto", default="1")
-        add("--rdzv-backend", "NAME", "static or c10d", default="static")
-        add("--rdzv-endpoint", "HOST:PORT", "where the nodes meet", default="")
+        add("--rdzv-backend", "NAME", "static, c10d or etcd (the v3 API)", default="static")
+        add("--rdzv-endpoint", "HOST:PORT,...", "where the nodes meet", default="")
         add("--rdzv-id", "ID", "the job's name", default="none")
         add("--rdzv-conf", "KEY=VALUE,...", "settings of the rendezvous", default="")
         add("--standalone", None, "one node, on a free port")
@@ -139,7 +139,7 @@ class Flags:
         for stream in ("stdout", "stderr"):
             help = f"copy --tee lines with any of these to filtered_{stream}.log"
             add(f"--duplicate-{stream}-filters", "TEXT,...", help, type=_comma_list, default=[])
-        add("--node-rank", "N", "this node's rank in a static launch", type=int, default=0)
+        add("--node-rank", "N", "this node's rank: fixed if static, else a wish", type=int)
         add("--master-addr", "HOST", "node 0's address in a static launch", default="127.0.0.1")
         add("--master-port", "PORT", "node 0's port in a static launch", type=int)
         add("--local-addr", "HOST", "the address at which others reach this node")
@@ -171,6 +171,14 @@ class Flags:
         add(
             "--metrics-addr", "HOST:PORT", f"for /metrics, or off (default: {DEFAULT_METRICS_ADDR})"
         )
+        add(
+            "--node-timeout",
+            "SECONDS",
+            "a stalled job loses a node that is silent so long (default: 5)",
+            default="5",
+        )
+        add("--node-sizes", "N,...", "the only numbers of nodes to train on (default: any)")
+        add("--secret-file", "FILE", "only nodes that have this secret can join")
         add("--python", "PATH", "the job's interpreter (default: elasticd's own)")
         add("--cold", None, "never fork workers from the template")
         add(

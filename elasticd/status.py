@@ -2,52 +2,62 @@
 
 from typing import Any
 
-from elasticd.agent.core.blame import Worker, failure_of
-from elasticd.agent.engine import Engine
+from elasticd.agent.core.node import Node
+from elasticd.agent.core.record import Job, JobState, Member
+from elasticd.agent.offload import unix_time
 
 SCHEMA = 1
 
 
-def status_of(engine: Engine) -> dict[str, Any]:
-    node, spec = engine.node, engine.spec
-    attempt = node.attempt
-    cold_reason = node.warmth.cold_reason or engine.template.cold_reason
-    gpus = engine.gpus
+def status_of(name: str, node: Node, described: dict[str, Any]) -> dict[str, Any]:
+    """`described` has what the nodes say of themselves, by name."""
+    record, me = node.record, node.policy.me
+    job = record.job if record else Job("")
+    members = {me.name: Member(me)} | (record.by_name if record else {})
+    state, reason = _state(node, job)
+    steps = [described.get(n, {}).get("step") for n, member in members.items() if member.active]
+    in_order = sorted(members.values(), key=lambda m: (not m.active, m.seat or 0, m.peer.name))
     return {
         "schema": SCHEMA,
         "job": {
-            "name": spec.name,
-            "state": node.state.value,
-            "reason": node.reason,
-            "generation": node.job.generation,
-            "world_size": spec.workers,
-            "step": attempt and attempt.step,
-            "restarts": max(0, node.job.restarts),
+            "name": name,
+            "state": state.value,
+            "reason": reason,
+            "generation": job.generation,
+            "world_size": job.size * node.policy.settings.nproc_per_node or None,
+            "step": max((step for step in steps if isinstance(step, int)), default=None),
+            "restarts": max(0, job.restarts),
             "goodput": None,
+            "leader": record and record.leader.name,
         },
-        "checkpoint": {"memory_step": None, "durable_step": node.durable_step},
-        "nodes": [
-            {
-                "name": spec.node_name,
-                "state": "quarantined" if node.quarantine else "active",
-                "reason": node.quarantine,
-                "workers": [_worker(worker) for worker in attempt.workers] if attempt else [],
-                "gpus": gpus and [{"uuid": uuid, "health": "unknown"} for uuid in gpus],
-                "restart": {
-                    "warm": cold_reason is None,
-                    "reason": cold_reason,
-                    "left_out": engine.template.left_out,
-                },
-            }
-        ],
+        "checkpoint": {"memory_step": None, "durable_step": job.durable_step},
+        "nodes": [_node(member, described.get(member.peer.name, {})) for member in in_order],
     }
 
 
-def _worker(worker: Worker) -> dict[str, Any]:
-    if failure_of(worker):
-        state = "failed"
-    elif worker.exited:
-        state = "exited"
+def _state(node: Node, job: Job) -> tuple[JobState, str]:
+    trouble = node.membership.trouble(unix_time())
+    if trouble is None or job.verdict:
+        return job.state, job.reason
+    if job.state is JobState.RUNNING and node.is_busy and node.attempt and not node.attempt.signal:
+        return job.state, f"the workers are running, but: {trouble[1]}"
+    return JobState.WAITING, trouble[1]
+
+
+def _node(member: Member, described: dict[str, Any]) -> dict[str, Any]:
+    described = {} if member.lost else described
+    if member.lost:
+        state = "lost"
+    elif described.get("leaving"):
+        state = "quarantined" if described.get("broken") else "draining"
     else:
-        state = "starting" if worker.pid is None else "running"
-    return {"rank": worker.rank, "pid": worker.pid, "state": state}
+        state = "active" if member.active else "spare"
+    return {
+        "name": member.peer.name,
+        "state": state,
+        "reason": member.lost or described.get("leaving"),
+        "node_rank": member.seat if member.active else None,
+        "workers": described.get("workers", []) if member.active else [],
+        "gpus": described.get("gpus"),
+        "restart": described.get("restart"),
+    }

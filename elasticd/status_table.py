@@ -28,9 +28,9 @@ def print_status(status: dict[str, Any]) -> None:
     )
     notes = []
     for node in status["nodes"]:
-        restart = node["restart"]
+        restart = node["restart"] or {"warm": None, "reason": None, "left_out": {}}
         first = [_text(node["name"]), _state(node["state"])]
-        start = _text("warm" if restart["warm"] else "cold")
+        start = _text({True: "warm", False: "cold", None: None}[restart["warm"]])
         for worker in node["workers"] or [{"rank": None, "pid": None, "state": None}]:
             cells = [_text(worker["rank"]), _text(worker["pid"]), _state(worker["state"])]
             nodes.add_row(*first, *cells, start)

@@ -1,17 +1,20 @@
 """Writes the journal and the job's record from a thread, so that a bad disk stalls nothing."""
 
+import asyncio
 import json
 import logging
 import os
 import threading
 from collections import deque
-from dataclasses import asdict, dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import TypeAdapter
 
 from elasticd import journal
-from elasticd.agent.core.job import Job
+from elasticd.agent.cluster.codec import plain
+from elasticd.agent.core.actions import Memory
 from elasticd.errors import UsageError
 from elasticd.state_dir import StateDir
 
@@ -22,19 +25,21 @@ _MAX_UNWRITTEN = 1_000
 
 
 @dataclass(frozen=True)
-class _JobFile:
-    format: Literal[1]
-    job: Job
+class JobFile:
+    rendezvous: str = ""  # the memory holds only for a job that meets in the same way
+    peer_port: int = 0
+    memory: Memory = field(default_factory=Memory)
+    format: Literal[1] = 1
 
 
-_JOB_FILE = TypeAdapter(_JobFile)
+_JOB_FILE = TypeAdapter(JobFile)
 
 
-def load_job(state_dir: StateDir) -> Job | None:
+def load_job(state_dir: StateDir) -> JobFile:
     try:
-        return _JOB_FILE.validate_python(json.loads(state_dir.job.read_bytes())).job
+        return _JOB_FILE.validate_python(json.loads(state_dir.job.read_bytes()))
     except FileNotFoundError:
-        return None
+        return JobFile()
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "damaged, or from a later release"
         raise UsageError(
@@ -43,11 +48,10 @@ def load_job(state_dir: StateDir) -> Job | None:
         ) from None
 
 
-def save_job(state_dir: StateDir, job: Job) -> None:
+def save_job(state_dir: StateDir, job: JobFile) -> None:
     temporary = state_dir.job.with_suffix(".tmp")
     with temporary.open("wb") as file:
-        # Not pydantic's JSON, which refuses the surrogates that stand for odd bytes in a path.
-        file.write(json.dumps(asdict(_JobFile(1, job)), indent=1).encode())
+        file.write(json.dumps(job, default=plain).encode())
         file.flush()
         os.fsync(file.fileno())
     temporary.replace(state_dir.job)
@@ -58,7 +62,8 @@ class Storage:
         self._state_dir = state_dir
         self.entries = deque(journal.read(state_dir.journal), maxlen=KEPT_ENTRIES)
         self._unwritten: deque[journal.Entry] = deque(maxlen=_MAX_UNWRITTEN)
-        self._job: Job | None = None
+        self._job: JobFile | None = None
+        self._job_written: Future[None] = Future()
         self._due = self._writing = self._failing = False
         self._changed = threading.Condition()
         threading.Thread(target=self._write_forever, name="storage", daemon=True).start()
@@ -69,10 +74,12 @@ class Storage:
             self._unwritten.append(entry)
             self._wake()
 
-    def set_job(self, job: Job) -> None:
+    def set_job(self, job: JobFile) -> asyncio.Future[None]:
+        """The result says when the write has ended, well or not."""
         with self._changed:
             self._job = job
             self._wake()
+            return asyncio.shield(asyncio.wrap_future(self._job_written))
 
     def flush(self, timeout_s: float) -> None:
         with self._changed:
@@ -91,18 +98,19 @@ class Storage:
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._due)
                 self._due, self._writing = False, True
-                job = self._job
+                job, written, self._job_written = self._job, self._job_written, Future()
             try:
+                self._write_entries()  # first, because the job's file says that they are written
                 if job is not None and job is not saved:
                     save_job(self._state_dir, job)
                     saved = job
-                self._write_entries()
                 self._failing = False
             except OSError as error:
                 if not self._failing:
                     where = self._state_dir.path
                     log.warning("cannot write the journal in %s (%s)", where, error.strerror)
                 self._failing = True
+            written.set_result(None)
 
     def _write_entries(self) -> None:
         """An entry that cannot be written is tried again with the next one."""

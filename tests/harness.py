@@ -88,6 +88,7 @@ def ctl(*args):
 
 class Agent:
     def __init__(self, argv, folder, name, state_dir, env, **popen):
+        self.name = None  # of its node, where there are several
         self.home = StateDir(state_dir)
         self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
         with self._out.open("w") as out, self._err.open("w") as err:
@@ -133,7 +134,7 @@ class Agent:
         return [worker["pid"] for worker in self.node(status)["workers"]]
 
     def node(self, status):
-        return status["nodes"][0]
+        return next(node for node in status["nodes"] if self.name in (None, node["name"]))
 
     def warm(self):
         return self.node(self.status(lambda s: self.node(s)["restart"]["warm"]))["restart"]
@@ -154,11 +155,11 @@ class Launcher(contextlib.AbstractContextManager):
         (self.folder / name).write_text(prelude + textwrap.dedent(body))
         return name
 
-    def start(self, *args, workers=1, env=None, state_dir=None, python=None, **popen):
+    def start(self, *args, workers=1, env=None, state_dir=None, wrapper=(), **popen):
         name = f"agent{len(self.agents)}"
         state_dir = state_dir or self.folder / f"{name}.state"
         own = ["--state-dir", state_dir, "--metrics-addr", "off", "--nproc-per-node", workers]
-        argv = [BIN / "elasticd", "run", *own, *args]
+        argv = [*wrapper, BIN / "elasticd", "run", *own, *args]
         self.agents.append(Agent(argv, self.folder, name, state_dir, env or {}, **popen))
         return self.agents[-1]
 

@@ -1,13 +1,27 @@
-"""What the core asks the agent to do."""
+"""What the core asks the agent to do, in order."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from elasticd.agent.core.messages import Message, Notice
+from elasticd.agent.core.record import Record
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Open a port for the store of the generation after this one. Answered by `Prepared`."""
+
+    generation: int
+
 
 @dataclass(frozen=True)
 class StartWorkers:
+    run: str
     generation: int
     restarts: int
+    seat: int
+    size: int
+    master: str
     cold_reason: str | None  # set if they must not be forked from the template
 
 
@@ -17,12 +31,58 @@ class SignalWorkers:
 
 
 @dataclass(frozen=True)
-class Record:
+class Note:
     """An entry for the journal."""
 
+    time: float
     type: str
     generation: int
     details: dict[str, Any]
 
 
-Action = StartWorkers | SignalWorkers | Record
+@dataclass(frozen=True)
+class Send:
+    address: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What an agent keeps on disk."""
+
+    record: Record | None = None
+    committed: bool = False
+    promised: int = 0  # it follows no leader of a lower epoch
+    noted: int = 0  # the number of the last entry in its journal
+
+
+@dataclass(frozen=True)
+class Remember:
+    memory: Memory
+    binding: bool  # it has to be on disk before another message is sent
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Whether to report what the stores hold. A follower has no need to."""
+
+    on: bool
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Write to a store if it still holds that version. Answered by `Swapped`."""
+
+    store: int
+    version: str
+    notice: Notice
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Renew the leader's lease."""
+
+
+ClusterAction = Send | Remember | Watch | Swap | Attend
+LocalAction = Prepare | StartWorkers | SignalWorkers | Note
+Action = ClusterAction | LocalAction

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Action, SignalWorkers
-from elasticd.agent.core.blame import Failure, Worker, failure_of, root_cause
+from elasticd.agent.core.blame import Worker, failure_of, root_cause
+from elasticd.agent.core.messages import Failure, Phase
 
 # From the first failure to the verdict, at the most.
 SETTLE_S = 5.0
@@ -23,6 +24,7 @@ class Attempt:
     cold_reason: str | None = None
     resumed_from: int | None = None
     step: int | None = None
+    saved_step: int | None = None
     communicated: bool = False
     stepped: bool = False
     settle_by: float | None = None
@@ -31,6 +33,7 @@ class Attempt:
     signal: int | None = None
     obey_by: float | None = None
     stuck: bool = False
+    done: bool = False
 
     @property
     def warm(self) -> bool:
@@ -41,8 +44,16 @@ class Attempt:
         return all(worker.pid is not None for worker in self.workers)
 
     @property
-    def succeeded(self) -> bool:
-        return all(worker.exited and worker.exited.code == 0 for worker in self.workers)
+    def phase(self) -> Phase:
+        if self.failure or self.done:
+            return Phase.FAILED if self.failure else Phase.DONE
+        if self.signal is not None:
+            return Phase.STOPPED
+        if self.settle_by is not None:
+            failures = filter(None, map(failure_of, self.workers))
+            if not all(failure.lost_peer for failure in failures):
+                return Phase.FAILING
+        return Phase.RUNNING if self.started else Phase.STARTING
 
     @property
     def gone(self) -> bool:
@@ -92,6 +103,8 @@ def _observe(attempt: Attempt, event: events.Event) -> Attempt:
     match event:
         case events.Launched(cold_reason):
             return replace(attempt, cold_reason=cold_reason)
+        case events.Committed(done):
+            return replace(attempt, saved_step=done)
         case events.WorkerCommunicated():
             return replace(attempt, communicated=True)
         case events.WorkerResumed(step=done):
@@ -121,7 +134,8 @@ def _judge(attempt: Attempt, now: float) -> Attempt:
     if attempt.failure:
         return attempt
     if not any(failure_of(worker) for worker in attempt.workers):
-        return replace(attempt, settle_by=None)
+        done = all(worker.exited for worker in attempt.workers)
+        return replace(attempt, settle_by=None, done=done)
     settle_by = now + SETTLE_S if attempt.settle_by is None else attempt.settle_by
     failure = root_cause(attempt.workers, out_of_time=now >= settle_by)
     return replace(attempt, settle_by=None if failure else settle_by, failure=failure)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elasticd.agent.core.events import WorkerExited, WorkerGaveUp, WorkerRaised
+from elasticd.agent.core.messages import Failure
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|gloo/transport|DistNetworkError"
@@ -27,18 +28,6 @@ class Worker:
     gave_up: WorkerGaveUp | None = None
     exited: WorkerExited | None = None
     gone: bool = False
-
-
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    at: float
-    summary: str
-    detail: str = ""
-    # The same for two failures of one kind; empty for a signal from outside, which is of no kind.
-    signature: str = ""
-    lost_peer: bool = False
-    exit_status: int | None = None  # set if a restart cannot help
 
 
 def failure_of(worker: Worker) -> Failure | None:

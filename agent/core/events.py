@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from elasticd.agent.core.messages import Message, Notice
+
 
 @dataclass(frozen=True)
 class Tick:
@@ -11,6 +13,21 @@ class Tick:
 @dataclass(frozen=True)
 class StopRequested:
     signal: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """This node could host the store of the generation after the given one."""
+
+    generation: int
+    port: int
+
+
+@dataclass(frozen=True)
+class Warming:
+    """Is the template still importing?"""
+
+    busy: bool
 
 
 @dataclass(frozen=True)
@@ -42,7 +59,7 @@ class WorkerStarted(WorkerEvent):
 
 @dataclass(frozen=True)
 class WorkerCommunicated(WorkerEvent):
-    """It has completed a collective."""
+    """It has completed another collective."""
 
 
 @dataclass(frozen=True)
@@ -83,4 +100,52 @@ class WorkerGone(WorkerEvent):
     """Nothing is left of its process tree."""
 
 
-Event = Tick | StopRequested | Launched | LaunchFailed | Committed | WorkerEvent
+@dataclass(frozen=True)
+class Received:
+    message: Message
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Nothing listens at a peer's address."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What one of the stores holds."""
+
+    store: int
+    version: str  # empty if it holds nothing
+    notice: Notice | None = None
+    problem: str = ""  # why what it holds is no notice
+    attendant: str = ""  # the instance that has lately said that it leads
+
+
+@dataclass(frozen=True)
+class Swapped:
+    store: int
+    version: str | None  # None if it failed, or may have
+
+
+@dataclass(frozen=True)
+class StoreFailed:
+    store: int
+    reason: str
+    final: bool = False  # trying again cannot help
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """This node serves the first c10d endpoint, and so may found a run."""
+
+
+@dataclass(frozen=True)
+class Forced:
+    """An operator vouches that the missing nodes are not training."""
+
+
+ClusterEvent = Received | Refused | Seen | Swapped | StoreFailed | Hosting | Forced
+LocalEvent = StopRequested | Prepared | Warming | Launched | LaunchFailed | Committed | WorkerEvent
+Event = Tick | ClusterEvent | LocalEvent

@@ -1,216 +1,268 @@
-"""The agent's state machine. Every decision is made in `step`.
+"""One agent's decisions. It keeps its workers in line with the committed record, and reports.
 
-    starting -> running -> succeeded
-                 |   ^
-                 v   |
-               recovering -> failed          and from any of these, on request: stopped
-
-A verdict or a restart is decided first, and carried out once the old workers are gone.
+A node stops its own workers as soon as one has failed. Everything else, from whose fault that was
+to the next generation, is the leader's to say, even in a job of one node that leads itself.
 """
 
 import signal
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import Any
 
 from elasticd.agent.core import attempt as attempts
-from elasticd.agent.core import budget as budgets
 from elasticd.agent.core import events, warmth
-from elasticd.agent.core.actions import Action, Record, StartWorkers
+from elasticd.agent.core.actions import Action, Memory, Note, Prepare, StartWorkers
 from elasticd.agent.core.attempt import Attempt
-from elasticd.agent.core.blame import Failure, signal_name
-from elasticd.agent.core.job import EXIT_FAILED, EXIT_STOPPED, Job, JobState, Verdict
+from elasticd.agent.core.blame import signal_name
+from elasticd.agent.core.knowledge import Knowledge, Policy
+from elasticd.agent.core.leader import Leader
+from elasticd.agent.core.membership import Follower, Membership
+from elasticd.agent.core.messages import Report
+from elasticd.agent.core.record import (
+    EXIT_FAILED,
+    EXIT_STOPPED,
+    EXIT_USAGE,
+    JobState,
+    Record,
+    Verdict,
+)
 from elasticd.agent.core.warmth import Warmth
 
-
-@dataclass(frozen=True)
-class Policy:
-    node: str
-    workers: int
-    max_restarts: int | None = None
-    stop_grace_s: float = 30.0
-    restart_grace_s: float = 3.0
+_MAX_DETAIL = 8_000
+_QUIET_S = 8.0  # an election or a store's start takes less, and is no news
 
 
-@dataclass(frozen=True)
 class Node:
-    policy: Policy
-    job: Job
-    state: JobState = JobState.STARTING
-    reason: str = "starting the workers"
-    attempt: Attempt | None = None
-    warmth: Warmth = field(default_factory=Warmth)
-    start_at: float | None = 0.0  # when the next generation may start, if one is to
-    failed_at: float | None = None  # until the job is under way again
-    durable_step: int | None = None
-    quarantine: str | None = None
+    def __init__(self, policy: Policy, memory: Memory, now: float) -> None:
+        self.policy = policy
+        self.known = Knowledge(policy, memory)
+        self.membership = Membership(self.known, now)
+        self.attempt: Attempt | None = None
+        self.warmth = Warmth()
+        self.leaving: Verdict | None = None  # this node's own end, while the job may go on
+        self.verdict: Verdict | None = None
+        self.finished = False
+        self._seen = ("", 0)  # the run and generation that the report is about
+        self._asked_for_port = False
+        self._port: int | None = None
+        self._warming = False
+        self._excused = False
+        self._idle_since = now
+        self._last_trouble = ""
+        self._now = now
 
     @property
-    def finished(self) -> bool:
-        return self.job.verdict is not None and self.state is self.job.verdict.state
+    def record(self) -> Record | None:
+        """The newest committed record of the run that this node belongs to."""
+        return self.known.committed if self.known.involved else None
 
     @property
-    def deadline(self) -> float | None:
+    def deadline(self) -> float:
         """When the next `Tick` is due."""
-        if self.attempt and not self.attempt.gone:
-            return self.attempt.deadline
-        return self.start_at
+        own = self.attempt.deadline if self.attempt else None
+        return min(self.membership.role.due, own) if own is not None else self.membership.role.due
 
+    @property
+    def is_busy(self) -> bool:
+        return self.attempt is not None and not self.attempt.gone
 
-Step = tuple[Node, list[Action]]
+    def step(self, event: events.Event, now: float) -> list[Action]:
+        self._now = now
+        if self.finished:
+            self._note_late_checkpoint(event)
+        else:
+            before = self.known.committed
+            if isinstance(event, events.Tick | events.ClusterEvent):
+                self.membership.handle(event, now)
+            if not isinstance(event, events.ClusterEvent):
+                self._observe(event)
+            # Most messages are beats, which change nothing for this node's own workers.
+            if not isinstance(event, events.Received) or before is not self.known.committed:
+                self._follow()
+                self.membership.tell(self._report(), now)
+            self._conclude()
+        actions, self.known.actions = self.known.actions, []
+        return actions
 
+    def _observe(self, event: events.Tick | events.LocalEvent) -> None:
+        match event:
+            case events.WorkerStepped() | events.WorkerCommunicated():
+                self.known.progress_at = self._now
+            case events.Prepared(generation, port) if generation == self._seen[1]:
+                self._port = port
+            case events.Warming(busy):
+                self._warming = busy
+            case events.LaunchFailed(reason):
+                self._leave(Verdict(JobState.FAILED, EXIT_FAILED, reason))
+            case events.StopRequested() if self.leaving or self.verdict:
+                self._kill()  # asked again: no more patience
+            case events.StopRequested(number):
+                self._stop(number, self.policy.stop_grace_s)
+                self._leave(
+                    Verdict(JobState.STOPPED, EXIT_STOPPED, f"stopped by {signal_name(number)}")
+                )
+        if self.attempt:
+            self._watch(self.attempt, event)
 
-def step(node: Node, event: events.Event, now: float) -> Step:
-    if node.finished:
-        return _note_checkpoint(node, event, now)  # the writer may outlast the workers
-    actions: list[Action] = []
-    for rule in (_watch, _note_checkpoint, _obey, _announce, _judge, _move_on):
-        node, more = rule(node, event, now)
-        actions += more
-    return node, actions
+    def _watch(self, before: Attempt, event: events.Event) -> None:
+        self.attempt, actions = attempts.step(before, event, self._now)
+        self.known.actions += actions
+        attempt = self.attempt
+        if attempt.failure and not before.failure:
+            if not attempt.failure.lost_peer:
+                under_way = attempt.is_under_way(self._now, self._reports_steps())
+                self.warmth = warmth.after_failure(
+                    self.warmth, attempt.failure, attempt.warm, under_way
+                )
+                self._excused = self.warmth.retry_cold
+            self._stop(signal.SIGTERM, self.policy.restart_grace_s)
+        elif attempt.done:
+            self._stop(signal.SIGTERM, self.policy.restart_grace_s)  # whatever they left running
+        if attempt.stuck and not before.stuck:
+            # New workers would only fight the stuck ones for their GPUs.
+            ranks = ", ".join(str(worker.rank) for worker in attempt.workers if not worker.gone)
+            reason = (
+                f"processes of rank {ranks} survived SIGKILL for {attempts.KILL_S:.0f} s: look for "
+                f"a stuck driver or file system on {self.policy.me.name}"
+            )
+            self.leaving = Verdict(JobState.FAILED, EXIT_FAILED, reason)
 
+    def _follow(self) -> None:
+        record = self.record
+        if record is None:
+            return
+        job, member = record.job, record.member(self.policy.me)
+        is_mine = bool(member and member.active)
+        is_new = self._seen != (job.run, job.generation)
+        if is_new or not is_mine:
+            # The job has gone on without these workers. They must not get to save anything.
+            self._kill()
+        elif not job.live:
+            grace_s = self.policy.stop_grace_s if job.patient else self.policy.restart_grace_s
+            self._stop(signal.SIGTERM, grace_s)
+        elif self.is_busy and self.membership.may_have_a_rival(self._now):
+            self._stop(signal.SIGTERM, self.policy.restart_grace_s)
+        if self.is_busy or self.leaving or self.verdict or job.verdict:
+            return
+        if is_new:
+            self._seen, self._port, self._asked_for_port = (job.run, job.generation), None, False
+            self.attempt, self._excused = None, False
+            if member and member.seat is not None and is_mine and job.live:
+                self._start(record, member.seat)
+                return
+        if not self._asked_for_port:
+            self._asked_for_port = True
+            self.known.actions.append(Prepare(job.generation))
 
-def _watch(node: Node, event: events.Event, now: float) -> Step:
-    if node.attempt is None:
-        return node, []
-    attempt, actions = attempts.step(node.attempt, event, now)
-    return replace(node, attempt=attempt), actions
+    def _start(self, record: Record, seat: int) -> None:
+        job, workers = record.job, record.settings.nproc_per_node
+        ranks = range(seat * workers, (seat + 1) * workers)
+        self.attempt = attempts.begin(job.generation, ranks, self._now)
+        place = (seat, job.size, job.master, self.warmth.cold_reason)
+        self.known.actions.append(StartWorkers(job.run, job.generation, job.restarts, *place))
+        self.warmth = replace(self.warmth, retry_cold=False)
 
+    def _report(self) -> Report:
+        attempt, leaving = self.attempt, self.leaving
+        report = Report(
+            generation=self._seen[1],
+            port=self._port,
+            warming=self._warming,
+            leaving=leaving.reason if leaving else None,
+            broken=leaving is not None and leaving.state is JobState.FAILED,
+        )
+        if attempt is None:
+            return report
+        failure = attempt.failure
+        return replace(
+            report,
+            phase=attempt.phase,
+            failure=failure and replace(failure, detail=failure.detail[-_MAX_DETAIL:]),
+            excused=self._excused,
+            cold_reason=attempt.cold_reason,
+            under_way=attempt.stepped or (attempt.communicated and not self._reports_steps()),
+            resumed_from=attempt.resumed_from,
+            saved_step=attempt.saved_step,
+            busy=not attempt.gone,
+        )
 
-def _note_checkpoint(node: Node, event: events.Event, now: float) -> Step:
-    if not isinstance(event, events.Committed | events.WorkerResumed):
-        return node, []
-    job = replace(node.job, budget=budgets.reach(node.job.budget, event.step))
-    node = replace(node, job=job, durable_step=event.step or None)
-    if isinstance(event, events.Committed):
-        return node, [_record(node, "checkpoint", step=event.step)]
-    return node, []
+    def _conclude(self) -> None:
+        if self.is_busy and not (self.attempt and self.attempt.stuck):
+            self._idle_since = self._now
+            self.verdict = self.verdict or self._ending()
+            if self.verdict:
+                self._stop(signal.SIGTERM, self.policy.restart_grace_s)
+            return
+        self.verdict = self.verdict or self._ending()
+        role = self.membership.role
+        if self.verdict is None:
+            return
+        if (
+            isinstance(role, Leader)
+            and not self.membership.trouble(self._now)
+            and role.is_needed(self._now)
+        ):
+            return
+        if isinstance(role, Follower):
+            self.known.send(role.leader.address, self.known.beat(self._now))
+        self.finished = True
+        verdict, record = self.verdict, self.record
+        of_job = bool(record and record.job.verdict)
+        details = {
+            "state": verdict.state.value,
+            "exit_status": verdict.exit_status,
+            "reason": verdict.reason,
+        }
+        self._note("job_ended" if of_job else "agent_ended", details)
 
+    def _ending(self) -> Verdict | None:
+        record, me = self.record, self.policy.me
+        if self.membership.refusal:
+            return Verdict(JobState.FAILED, EXIT_USAGE, self.membership.refusal)
+        if record and (verdict := record.job.verdict):
+            if verdict.state is not JobState.STOPPED or self.leaving:
+                return verdict
+            self.known.involved = False  # a stopped job is there to be started again
+        if self.leaving:
+            leads = isinstance(self.membership.role, Leader)
+            if not (record and record.member(me)) and not (leads and record is None):
+                return self.leaving
+        trouble = self.membership.trouble(self._now)
+        if trouble is None:
+            self._last_trouble = ""
+            return None
+        if self._now > trouble[0] + _QUIET_S and trouble[1] != self._last_trouble:
+            self._last_trouble = trouble[1]
+            self._note("trouble", {"reason": trouble[1]})
+        waited_s = self._now - max(trouble[0], self._idle_since)
+        if self.leaving:
+            return self.leaving if waited_s >= self.policy.settings.node_timeout else None
+        if waited_s < self.policy.join_timeout_s:
+            return None
+        return Verdict(
+            JobState.FAILED, EXIT_FAILED, f"gave up after {waited_s:.0f} s: {trouble[1]}"
+        )
 
-def _obey(node: Node, event: events.Event, now: float) -> Step:
-    if isinstance(event, events.LaunchFailed) and not node.job.verdict:
-        return _end(node, Verdict(JobState.FAILED, EXIT_FAILED, event.reason), now)
-    if not isinstance(event, events.StopRequested):
-        return node, []
-    if node.job.verdict and node.attempt:  # asked again: no more patience
-        attempt, actions = attempts.kill(node.attempt, now)
-        return replace(node, attempt=attempt), actions
-    verdict = Verdict(JobState.STOPPED, EXIT_STOPPED, f"stopped by {signal_name(event.signal)}")
-    node = _decide(node, verdict)
-    return _stop_workers(node, event.signal, node.policy.stop_grace_s, now)
+    def _leave(self, verdict: Verdict) -> None:
+        self.leaving = self.leaving or verdict
+        self._stop(signal.SIGTERM, self.policy.restart_grace_s)
 
+    def _stop(self, number: int, grace_s: float) -> None:
+        if self.attempt and self.attempt.signal is None:
+            self.attempt, actions = attempts.stop(self.attempt, number, grace_s, self._now)
+            self.known.actions += actions
 
-def _announce(node: Node, event: events.Event, now: float) -> Step:
-    attempt = node.attempt
-    if attempt is None or attempt.signal is not None:
-        return node, []
-    actions: list[Action] = []
-    if attempt.started and node.state is not JobState.RUNNING:
-        why_cold = attempt.cold_reason if node.state is JobState.RECOVERING else None
-        node = replace(node, state=JobState.RUNNING, reason="the workers are running")
-        pids = [worker.pid for worker in attempt.workers]
-        start = {"start": "warm" if attempt.warm else "cold", "cold_reason": why_cold}
-        actions.append(_record(node, "generation", world_size=len(pids), pids=pids, **start))
-    progress = isinstance(event, events.WorkerStepped | events.WorkerCommunicated)
-    if progress and node.failed_at is not None and _under_way(node, attempt, now):
-        seconds = round(now - node.failed_at, 4)
-        actions.append(_record(node, "recovered", seconds=seconds, step=attempt.resumed_from))
-        node = replace(node, failed_at=None)
-    return node, actions
+    def _kill(self) -> None:
+        if self.attempt and self.is_busy:
+            self.attempt, actions = attempts.kill(self.attempt, self._now)
+            self.known.actions += actions
 
+    def _reports_steps(self) -> bool:
+        resumed = self.attempt is not None and self.attempt.resumed_from is not None
+        return resumed or bool(self.record and self.record.job.budget.safe_step is not None)
 
-def _judge(node: Node, event: events.Event, now: float) -> Step:
-    attempt = node.attempt
-    if attempt is None:
-        return node, []
-    if attempt.stuck:
-        return _quarantine(node, attempt)
-    if attempt.signal is not None:
-        return node, []
-    if attempt.failure:
-        return _recover(node, attempt, attempt.failure, now)
-    if attempt.succeeded:
-        return _end(node, Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0"), now)
-    return node, []
+    def _note_late_checkpoint(self, event: events.Event) -> None:
+        if isinstance(event, events.Committed):  # the writer may outlast the job
+            self._note("checkpoint", {"step": event.step})
 
-
-def _move_on(node: Node, event: events.Event, now: float) -> Step:
-    if node.attempt and not (node.attempt.gone or node.attempt.stuck):
-        return node, []
-    if verdict := node.job.verdict:
-        node = replace(node, state=verdict.state)
-        details = {"state": verdict.state.value, "exit_status": verdict.exit_status}
-        return node, [_record(node, "job_ended", reason=verdict.reason, **details)]
-    if node.start_at is None or now < node.start_at:
-        return node, []
-    job = replace(node.job, generation=node.job.generation + 1, restarts=node.job.restarts + 1)
-    attempt = attempts.begin(job.generation, range(node.policy.workers), now)
-    start = StartWorkers(job.generation, job.restarts, node.warmth.cold_reason)
-    return replace(node, job=job, attempt=attempt, start_at=None), [start]
-
-
-def _recover(node: Node, attempt: Attempt, failure: Failure, now: float) -> Step:
-    under_way = _under_way(node, attempt, now)
-    node = replace(node, warmth=warmth.after_failure(node.warmth, failure, attempt.warm, under_way))
-    budget = node.job.budget
-    verdict = None
-    if failure.exit_status is not None:
-        verdict = Verdict(JobState.FAILED, failure.exit_status, failure.summary)
-    elif not node.warmth.retry_cold:
-        budget = budgets.charge(budget, under_way, now)
-        if why := budgets.exhausted(budget, node.policy.max_restarts):
-            verdict = Verdict(JobState.FAILED, EXIT_FAILED, f"gave up: {why}")
-    node = replace(node, job=replace(node.job, budget=budget))
-    evidence = f"{failure.summary}\n{failure.detail}".strip()
-    action = "fail" if verdict else "restart"
-    incident = _incident(node, "crash", [failure.rank], action, evidence)
-    if verdict:
-        node, actions = _end(node, verdict, now)
-        return node, [incident, *actions]
-    node = replace(
-        node,
-        state=JobState.RECOVERING,
-        reason=failure.summary,
-        start_at=now + (0 if node.warmth.retry_cold else budgets.backoff_s(budget)),
-        failed_at=failure.at if node.failed_at is None or under_way else node.failed_at,
-    )
-    node, actions = _stop_workers(node, signal.SIGTERM, node.policy.restart_grace_s, now)
-    return node, [*actions, incident]
-
-
-def _quarantine(node: Node, attempt: Attempt) -> Step:
-    """New workers would only fight the stuck ones for their GPUs."""
-    ranks = [worker.rank for worker in attempt.workers if not worker.gone]
-    reason = (
-        f"processes of rank {', '.join(map(str, ranks))} survived SIGKILL for "
-        f"{attempts.KILL_S:.0f} s: look for a stuck driver or file system on {node.policy.node}"
-    )
-    node = _decide(replace(node, quarantine=reason), Verdict(JobState.FAILED, EXIT_FAILED, reason))
-    return node, [_incident(node, "node_fault", ranks, "quarantine", reason)]
-
-
-def _under_way(node: Node, attempt: Attempt, now: float) -> bool:
-    return attempt.is_under_way(now, reports_steps=node.job.budget.safe_step is not None)
-
-
-def _decide(node: Node, verdict: Verdict) -> Node:
-    job = replace(node.job, verdict=verdict)
-    return replace(node, job=job, reason=verdict.reason, start_at=None)
-
-
-def _end(node: Node, verdict: Verdict, now: float) -> Step:
-    return _stop_workers(_decide(node, verdict), signal.SIGTERM, node.policy.restart_grace_s, now)
-
-
-def _stop_workers(node: Node, number: int, grace_s: float, now: float) -> Step:
-    if node.attempt is None:
-        return node, []
-    attempt, actions = attempts.stop(node.attempt, number, grace_s, now)
-    return replace(node, attempt=attempt), actions
-
-
-def _incident(node: Node, cause: str, ranks: list[int], action: str, evidence: str) -> Record:
-    culprit = {"node": node.policy.node, "ranks": ranks}
-    return _record(node, "incident", cause=cause, **culprit, action=action, evidence=evidence)
-
-
-def _record(node: Node, kind: str, /, **details: object) -> Record:
-    return Record(kind, node.job.generation, details)
+    def _note(self, kind: str, details: dict[str, Any]) -> None:
+        self.known.actions.append(Note(round(self._now, 6), kind, self._seen[1], details))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from elasticd.agent.core.blame import Failure
+from elasticd.agent.core.messages import Failure
 
 MAX_DOUBTS = 2
 _REMEMBERED = 16

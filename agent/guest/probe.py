@@ -1,4 +1,4 @@
-"""Tells the agent what an unmodified script imports, that it got going, and how it ended."""
+"""Tells the agent what an unmodified script imports, that it makes progress, and how it ended."""
 
 from __future__ import annotations
 
@@ -29,8 +29,9 @@ class Probe:
     def __init__(self, agent: wire.Connection, script: Script) -> None:
         self._agent = agent
         self._pid = os.getpid()
+        self._inode = os.fstat(agent.socket.fileno()).st_ino
         self._imports = ImportLog(script)
-        self._communicated = False
+        self._collectives = 0
         self._looking = threading.Lock()
 
     def start(self) -> None:
@@ -45,7 +46,7 @@ class Probe:
 
     def report_end(self, error: BaseException) -> None:
         at = time.monotonic()
-        if os.getpid() != self._pid:  # the script forked, and this is its child
+        if not self._is_connected():
             return
         if isinstance(error, SystemExit):
             if not error.code:
@@ -62,22 +63,31 @@ class Probe:
     def _watch(self) -> None:
         began = time.monotonic()
         with contextlib.suppress(OSError):
-            while True:
-                time.sleep(min(_MAX_TICK_S, _MIN_TICK_S + (time.monotonic() - began) / 50))
+            while self._is_connected():
                 self._look(final=False)
+                time.sleep(min(_MAX_TICK_S, _MIN_TICK_S + (time.monotonic() - began) / 50))
+
+    def _is_connected(self) -> bool:
+        """Not in a fork of the script, nor once the script has closed our descriptor."""
+        with contextlib.suppress(OSError):
+            if os.fstat(self._agent.socket.fileno()).st_ino == self._inode:
+                return os.getpid() == self._pid
+        self._agent.socket.detach()  # the number may be one of the script's files by now
+        return False
 
     def _look(self, final: bool) -> None:
         with self._looking:
             # Imports are reported once they pause, so that warming up does not compete with them.
             if self._imports.has_news() and (final or self._imports.is_paused()):
                 self._agent.send(self._imports.report())
-            if not self._communicated and torch_private.has_completed_a_collective():
-                self._communicated = True
-                self._agent.send(wire.Communicated())
+            collectives = torch_private.completed_collectives()
+            if collectives != self._collectives:
+                self._collectives = collectives
+                self._agent.offer(wire.Communicated())
 
     def _stop(self) -> None:
         # A thread that is inside torch when the interpreter ends aborts the process.
-        if os.getpid() == self._pid:
+        if self._is_connected():
             self._looking.acquire(timeout=5)
 
 

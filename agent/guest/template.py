@@ -55,10 +55,14 @@ class _Template:
         self.import_effects: dict[str, Any] = {}
 
     def preload(self, order: wire.Preload) -> wire.Verdict:
-        self._watched.update(order.watched)
+        for path, mtime_ns in order.watched.items():
+            self._watched.setdefault(path, imports.mtime_ns(path) if mtime_ns < 0 else mtime_ns)
         loaded = len(sys.modules)
         for module in order.modules:
-            if module["name"] not in sys.modules:
+            # Another node's report names variables but gives no values. It is followed only where
+            # the imports so far have set them, and not the script.
+            is_fit = set(module.get("expects", ())) <= self.import_effects.keys()
+            if is_fit and module["name"] not in sys.modules:
                 problem = self._import(module, order)
                 if problem:
                     return wire.Verdict(problem, module["name"])
@@ -89,7 +93,7 @@ class _Template:
         self.import_effects.update(imports.changes(env, os.environ))
         if read:
             return f"reads {min(read)}"
-        if imports.file_of(loaded) != module["file"]:
+        if module["file"] and imports.file_of(loaded) != module["file"]:
             return "is another file in the script"
         new = sys.modules.keys() - names
         if own := new.intersection(order.own_modules):

@@ -9,8 +9,9 @@ import sys
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 
 
-def has_completed_a_collective() -> bool:
-    """False also where torch is not loaded, or has no flight recorder."""
+def completed_collectives() -> int:
+    """A number that changes with each. It is 0 without torch, or without a flight recorder."""
+    total = 0
     c10d = sys.modules.get("torch._C._distributed_c10d")
     for name in _RECORDERS:
         dump = getattr(c10d, name, None)
@@ -18,8 +19,7 @@ def has_completed_a_collective() -> bool:
             continue
         try:
             groups = json.loads(dump(False, False)).get("pg_status", {})
-            if any(int(group["last_completed_collective"]) >= 0 for group in groups.values()):
-                return True
+            total += sum(int(group["last_completed_collective"]) + 1 for group in groups.values())
         except (KeyError, TypeError, ValueError, RuntimeError):
             continue  # another torch, with another layout
-    return False
+    return total

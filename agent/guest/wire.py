@@ -110,7 +110,7 @@ class Imported(Message):
 
 @dataclass(frozen=True)
 class Communicated(Message):
-    """The worker has completed a collective."""
+    """The worker has completed another collective."""
 
 
 @dataclass(frozen=True)
@@ -208,8 +208,9 @@ class Verdict(Message):
 
 @dataclass(frozen=True)
 class HostStore(Message):
-    """Replace the store with an empty one. Carries its listening socket."""
+    """Replace that purpose's store with an empty one. Carries its listening socket."""
 
+    purpose: str
     port: int
 
 

@@ -51,14 +51,14 @@ def job_variables(spec: JobSpec) -> dict[str, str]:
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if spec.workers > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    limit = STRIKES if spec.max_restarts is None else spec.max_restarts
+    limit = spec.cluster.settings.max_restarts
     return {
         **defaults,
         **spec.env,
         "LOCAL_WORLD_SIZE": str(spec.workers),
         "ROLE_NAME": spec.role,
-        "TORCHELASTIC_MAX_RESTARTS": str(limit),
-        "TORCHELASTIC_RUN_ID": spec.run_id,
+        "TORCHELASTIC_MAX_RESTARTS": str(STRIKES if limit is None else limit),
+        "TORCHELASTIC_RUN_ID": spec.cluster.job_id,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(spec.stop_signals),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }

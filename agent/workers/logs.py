@@ -42,7 +42,7 @@ class Logs:
         self._discard = log_dir == Path(os.devnull)
         self._torchrun_root = None
         if log_dir and not self._discard:
-            run = spec.run_id.replace("/", "_")
+            run = spec.cluster.job_id.replace("/", "_")
             self._torchrun_root = log_dir / f"{run}_{secrets.token_hex(4)}"
 
     def error_file(self, place: Place) -> Path | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 
 from torch.distributed import TCPStore
 
@@ -10,18 +11,21 @@ from elasticd.agent.guest import wire
 
 def main() -> None:
     agent = wire.Connection.to_agent()
-    stores: list[TCPStore] = []
+    stores: dict[str, TCPStore] = {}
     with contextlib.suppress(ConnectionError):
         while True:
             order, fds = agent.receive(None)
             if isinstance(order, wire.HostStore):
-                stores.clear()
-                stores.append(_serve(order.port, fds[0]))
+                stores.pop(order.purpose, None)
+                stores[order.purpose] = serve(order.port, fds[0])
                 agent.send(wire.StoreReady())
     os._exit(0)
 
 
-def _serve(port: int, listener: int) -> TCPStore:
-    return TCPStore(
-        "localhost", port, is_master=True, wait_for_workers=False, master_listen_fd=listener
-    )
+def serve(port: int, listener: int) -> TCPStore:
+    """Takes the descriptor over."""
+    with socket.fromfd(listener, socket.AF_INET6, socket.SOCK_STREAM) as sock:
+        host = sock.getsockname()[0]
+    # The server is its own first client.
+    host = "127.0.0.1" if host in ("::", "0.0.0.0") else host
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)

@@ -1,8 +1,13 @@
 """Warms the template (`guest/template.py`) in the background, and forks workers from it."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from elasticd.agent.channel import Channel, Switchboard
 from elasticd.agent.guest import wire
@@ -10,7 +15,7 @@ from elasticd.agent.offload import happens
 from elasticd.agent.spec import Entry, JobSpec
 from elasticd.agent.workers import environment
 from elasticd.agent.workers.logs import Logs
-from elasticd.agent.workers.preload import Plan
+from elasticd.agent.workers.preload import Loan, Plan
 from elasticd.agent.workers.process import Launcher, Process
 
 log = logging.getLogger(__name__)
@@ -21,6 +26,7 @@ _CHECK_S = 10.0
 _WAIT_S = 30.0
 _MAX_SETBACKS = 12
 _MAX_DEATHS = 3
+_LOAN = TypeAdapter(Loan)
 
 
 class _Instance(Process):
@@ -93,6 +99,18 @@ class Template:
     @property
     def left_out(self) -> dict[str, str]:
         return dict(self._plan.left_out)
+
+    @property
+    def is_warming(self) -> bool:
+        return not self._settled.is_set()
+
+    def lend(self) -> dict[str, Any]:
+        return asdict(self._plan.lend()) if self._loaded else {}
+
+    def borrow(self, loan: dict[str, Any]) -> None:
+        with contextlib.suppress(ValidationError):
+            self._plan.borrow(_LOAN.validate_python(loan))
+            self._warm()
 
     def learn(self, report: wire.Imported) -> None:
         if self._plan.learn(report):

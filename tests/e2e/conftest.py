@@ -1,7 +1,8 @@
 import pytest
 
 from tests import dpo_runs
-from tests.harness import BIN, run
+from tests.cluster import Etcd
+from tests.harness import BIN, free_port, run
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,17 @@ def undisturbed(tmp_path_factory):
     done = run(*argv, env={"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 0, done.stderr
     return out_dir
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    with Etcd(tmp_path) as etcd:
+        yield etcd
+
+
+@pytest.fixture(params=["c10d", "etcd"])
+def rendezvous(request):
+    """The flags for each kind of store."""
+    is_etcd = request.param == "etcd"
+    endpoint = request.getfixturevalue("etcd").endpoints if is_etcd else f"127.0.0.1:{free_port()}"
+    return ["--rdzv-backend", request.param, "--rdzv-endpoint", endpoint, "--rdzv-id", "job"]

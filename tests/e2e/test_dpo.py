@@ -4,12 +4,14 @@ import random
 import signal
 import sys
 import time
+from itertools import groupby
 
 import psutil
 import pytest
 
+from tests.cluster import Etcd, Job
 from tests.dpo_runs import STEPS, assert_follows, flags, metrics, weights
-from tests.harness import fill, read_lines, run, small_disk
+from tests.harness import JOBS, fill, free_port, read_lines, run, small_disk
 
 
 def reach(agent, out_dir, step, generation=1):
@@ -126,3 +128,28 @@ def test_a_full_disk_is_one_message_and_loses_no_checkpoint(launcher, tmp_path, 
         again = launcher.start(*flags(out_dir), workers=2).wait()
         assert f"resuming from step {last}\n" in again.stdout
         assert weights(out_dir) == weights(undisturbed)
+
+
+@pytest.mark.parametrize("store", ["c10d", "etcd"])
+def test_a_run_goes_from_3_nodes_to_2_and_back(launcher, tmp_path, undisturbed, store):
+    with contextlib.ExitStack() as stack:
+        etcd = stack.enter_context(Etcd(tmp_path, members=3)) if store == "etcd" else None
+        endpoint = etcd.endpoints if etcd else f"127.0.0.1:{free_port()}"
+        meet = ["--nnodes", "2:3", "--rdzv-backend", store, "--rdzv-endpoint", endpoint]
+        meet += ["--rdzv-conf", "last_call_timeout=60"]
+        out_dir = tmp_path / "run"
+        trainer = [JOBS / "patient_dpo.py", *flags(out_dir, "--step_save_iters", 3)[2:]]
+        job = Job(launcher, meet, trainer)
+        job.start_in_order("abc")
+        reach(job["b"], out_dir, 20)
+        if etcd:
+            etcd.kill(etcd.leader())
+        job.kill("a")  # the leader, and the c10d host
+        reach(job["b"], out_dir, 30, generation=2)
+        job.start("a")
+        for agent in job.nodes.values():
+            assert [(i["cause"], i["node"]) for i in agent.wait().events("incident")] == [
+                ("node_lost", "a")
+            ]
+    assert_follows(out_dir, undisturbed, tolerance=1e-4)
+    assert [size for size, _ in groupby(m["world_size"] for m in metrics(out_dir))] == [3, 2, 3]

@@ -36,6 +36,7 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
         "step": None,
         "restarts": 1,
         "goodput": None,
+        "leader": "[red]a",
     }
     assert (status["schema"], status["checkpoint"]) == (
         1,

@@ -89,3 +89,16 @@ def test_a_syntax_error_is_shown_with_its_line(launcher):
     agent = launcher.start("--max-restarts", 0, launcher.script("def (:", prelude="")).wait(1)
     assert "rank 0 raised SyntaxError" in agent.stderr
     assert 'job.py", line 1' in agent.stderr
+
+
+def test_closed_descriptors_harm_neither_the_agent_nor_the_script(launcher, tmp_path):
+    script = launcher.script("""
+        os.closerange(3, 1000)
+        kept = [open(f"file{n}", "w") for n in range(5)]
+        print("noise", file=sys.stderr)
+        import decimal
+        for file in kept:
+            file.write("mine")
+    """)
+    launcher.start(script, wrapper=["sh", "-c", 'exec "$@" <&- 2>&-', "sh"]).wait()
+    assert [path.read_text() for path in tmp_path.glob("file?")] == ["mine"] * 5

@@ -59,4 +59,4 @@ def test_the_wheel_and_a_git_url_install_the_same_and_the_demo_runs(clone, tmp_p
     assert str(tmp_path / "wheel") in where.stdout
     demo = run(tmp_path / "wheel/bin/elasticd", "demo", cwd=tmp_path)
     assert demo.returncode == 0, demo.stdout + demo.stderr
-    assert "ok     the weights are bit for bit" in demo.stdout
+    assert "ok     the job went from 3 nodes to 2 and back" in demo.stdout

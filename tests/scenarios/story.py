@@ -1,35 +1,58 @@
-"""Plays events to the core on a clock of its own."""
+"""Plays events to the core of a job of one node, on a clock of its own."""
 
-from elasticd.agent.core import events, node
-from elasticd.agent.core.actions import Record, SignalWorkers, StartWorkers
-from elasticd.agent.core.job import Job
+import itertools
+
+from elasticd.agent.core import actions, events
+from elasticd.agent.core.actions import Memory, Note, SignalWorkers, StartWorkers
+from elasticd.agent.core.knowledge import Policy
+from elasticd.agent.core.node import Node
+from elasticd.agent.core.record import Peer, Settings
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+SERIALS = itertools.count(1)
 
 
 class Story:
-    def __init__(self, workers=2, job=None, **policy):
-        self.node = node.Node(node.Policy("a", workers, **policy), job or Job("run"))
+    def __init__(self, workers=2, memory=None, max_restarts=None, **policy):
+        me = Peer("a", "localhost:0", f"run{next(SERIALS)}")
+        settings = Settings(nproc_per_node=workers, max_restarts=max_restarts)
         self.now = 1000.0
+        self.memory = memory or Memory()
+        self.node = Node(Policy(me, settings, **policy), self.memory, self.now)
         self.actions = []
+        self.launched = 0
         self.ranks = range(workers)
-        self.tell(events.Tick())
+        self.tell(events.Seen(0, ""))
 
     def tell(self, *news):
-        for event in news:
-            self.node, actions = node.step(self.node, event, self.now)
-            self.actions += actions
+        news = list(news)
+        while news or (not self.node.finished and self.node.deadline <= self.now):
+            assert len(self.actions) < 1_000_000, "the core does not come to rest"
+            for action in self.node.step(news.pop(0) if news else events.Tick(), self.now):
+                self.actions.append(action)
+                if isinstance(action, actions.Swap):
+                    news.append(events.Swapped(0, str(next(SERIALS))))
+                elif isinstance(action, actions.Prepare):
+                    news.append(events.Prepared(action.generation, 1234))
+                elif isinstance(action, actions.Remember):
+                    self.memory = action.memory
 
-    def wait(self, seconds):
+    def wait(self, seconds, until=lambda: False):
         """Ticks only when the core has asked for it, as the agent does."""
         end = self.now + seconds
-        while not self.node.finished and (due := self.node.deadline) is not None and due <= end:
-            self.now = max(self.now, due)
-            self.tell(events.Tick())
-        self.now = end
+        while not (self.node.finished or until()) and self.now < end:
+            self.now = min(end, self.node.deadline)
+            self.tell()
+
+    def pause(self):
+        """Waits for the next start, and returns how long that took."""
+        began = self.now
+        self.wait(3600, until=lambda: len(self.starts) > self.launched)
+        return round(self.now - began, 1)
 
     def launch(self, warm=False, resume=None, step=None):
-        self.wait((self.node.start_at or self.now) - self.now)
+        self.pause()
+        self.launched += 1
         self.tell(events.Launched(None if warm else "cold"))
         self.tell(*(events.WorkerStarted(rank, 100 + rank) for rank in self.ranks))
         if resume is not None:
@@ -54,7 +77,7 @@ class Story:
             self.exits(rank, -15)
 
     def records(self, kind):
-        return [a.details for a in self.actions if isinstance(a, Record) and a.type == kind]
+        return [a.details for a in self.actions if isinstance(a, Note) and a.type == kind]
 
     @property
     def starts(self):
@@ -66,4 +89,4 @@ class Story:
 
     @property
     def verdict(self):
-        return self.node.job.verdict if self.node.finished else None
+        return self.node.verdict if self.node.finished else None

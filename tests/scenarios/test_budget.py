@@ -1,6 +1,6 @@
 from elasticd.agent.core import events
 from elasticd.agent.core.budget import DAY_S, MAX_BACKOFF_S
-from elasticd.agent.core.job import JobState, carry_on
+from elasticd.agent.core.record import JobState
 from tests.scenarios.story import Story
 
 
@@ -23,7 +23,7 @@ def test_a_job_that_makes_progress_restarts_at_once_for_ever():
     story = Story()
     for step in range(0, 500, 10):
         fail(story, 1, resume=step, step=step + 1)
-        assert story.node.start_at is None
+        assert story.pause() == 0
     assert len(story.starts) == 51
 
 
@@ -51,7 +51,7 @@ def test_unknown_progress_allows_three_restarts_a_day():
     story = Story()
     for _ in range(10):
         story.launch()
-        story.wait(DAY_S / 3 + 1)
+        story.now += DAY_S / 3 + 1
         story.fails()
     fail(story, 1)
     assert "4 failures in 24 hours" in story.verdict.reason
@@ -69,23 +69,23 @@ def test_the_pause_grows_only_while_restarts_keep_failing():
     pauses = []
     for _ in range(8):
         fail(story, 1)
-        pauses.append(round((story.node.start_at or story.now) - story.now, 1))
+        pauses.append(story.pause())
     assert pauses == [0, 0.5, 1, 2, 4, MAX_BACKOFF_S, MAX_BACKOFF_S, MAX_BACKOFF_S]
     story.launch()
     story.tell(events.WorkerCommunicated(0))
     story.fails()
-    assert story.node.start_at is None
+    assert story.pause() == 0
 
 
 def test_the_budget_outlives_the_agent_but_not_the_run():
     first = Story(max_restarts=2)
     fail(first, 2)
-    second = Story(max_restarts=2, job=carry_on(first.node.job, "new", resume=True))
+    second = Story(max_restarts=2, memory=first.memory)
     fail(second, 1)
-    assert (second.verdict.state, second.node.job.run) == (JobState.FAILED, "run")
-    third = Story(max_restarts=2, job=carry_on(second.node.job, "new", resume=True))
+    assert (second.verdict.state, second.starts[0].run) == (JobState.FAILED, first.starts[0].run)
+    third = Story(max_restarts=2, memory=second.memory)
     assert third.starts[0].restarts == 0
-    assert third.starts[0].generation == second.node.job.generation + 1
+    assert third.starts[0].generation == second.starts[-1].generation + 1
     fail(third, 2)
     assert third.verdict is None
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from elasticd.agent.core import events
 from elasticd.agent.core.attempt import KILL_S
-from elasticd.agent.core.job import JobState
+from elasticd.agent.core.record import JobState
 from tests.scenarios.story import LOST_PEER, Story
 
 
@@ -27,7 +27,8 @@ def test_a_worker_that_survives_sigkill_costs_the_node_and_ends_the_job():
     assert story.signals == [signal.SIGTERM, signal.SIGKILL]
     story.wait(KILL_S)
     last = story.records("incident")[-1]
-    assert (last["cause"], last["ranks"], last["action"]) == ("node_fault", [1], "quarantine")
+    assert (last["cause"], last["ranks"], last["action"]) == ("node_fault", [0, 1], "quarantine")
+    assert "processes of rank 1 survived" in last["evidence"]
     assert (story.verdict.exit_status, len(story.starts)) == (1, 1)
 
 

@@ -36,12 +36,12 @@ def test_each_torchrun_flag_parses_as_in_torchrun(action, monkeypatch):
     )
 
 
-def test_only_the_restart_budget_has_another_default():
+def test_only_two_defaults_differ_and_are_unset():
     theirs, ours = (
         vars(get_args_parser().parse_args(["job.py"])),
         vars(Flags().parse(["job.py"], {})),
     )
-    assert {name for name in theirs if ours[name] != theirs[name]} == {"max_restarts"}
+    assert {name for name in theirs if ours[name] != theirs[name]} == {"max_restarts", "node_rank"}
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,17 @@ def test_flags_beat_variables_and_abbreviations_keep_torchruns_meaning():
         ("--master-port 70000", "--master-port"),
         ("--node-rank 1", "--node-rank"),
         ("--rdzv-conf timeout", "--rdzv-conf"),
+        ("--rdzv-conf join_timout=3", "did you mean join_timeout?"),
+        ("--nnodes 1:2", "needs --rdzv-backend c10d or etcd"),
+        ("--nnodes 2 --standalone", "--standalone"),
+        ("--nnodes 2 --node-sizes 3", "--node-sizes"),
+        ("--node-timeout 0", "--node-timeout"),
+        ("--nnodes 2 --secret-file /nowhere", "--secret-file"),
+        ("--nnodes 2 --secret-file /dev/null", "16 bytes or more"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a:0", "a port other than 0"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a:1,,b", "--rdzv-endpoint"),
+        ("--nnodes 2 --rdzv-backend etcd --rdzv-conf user=a", "password_file"),
+        ("--nnodes 2 --rdzv-backend etcd --rdzv-conf ca_cert=/nowhere", "ca_cert=/nowhere"),
         ("--rdzv-backend zookeeper", "--rdzv-backend"),
         ("--numa-binding node", "--numa-binding"),
         ("--logs-specs mine", "--logs-specs"),
@@ -116,9 +127,22 @@ def test_a_module_is_looked_for_without_importing_its_package(tmp_path, monkeypa
 def test_streams_by_rank_and_a_static_address():
     job = config("-t", "0:1,11:3", "--master-addr", "[::1]", "--master-port", "1234", __file__).job
     assert job.logs.tee == {0: Stream.STDOUT, 11: Stream.STDOUT | Stream.STDERR}
-    assert (job.master_addr, job.master_port, job.run_id) == ("::1", 1234, "none")
+    assert (job.master_addr, job.master_port, job.cluster.job_id) == ("::1", 1234, "none")
 
 
 def test_the_node_is_named_by_slurm_unless_a_flag_says():
-    assert config(__file__, SLURMD_NODENAME="n2").job.node_name == "n2"
-    assert config("--node-name", "x", __file__, SLURMD_NODENAME="n2").job.node_name == "x"
+    assert config(__file__, SLURMD_NODENAME="n2").job.cluster.node_name == "n2"
+    assert config("--node-name", "x", __file__, SLURMD_NODENAME="n2").job.cluster.node_name == "x"
+
+
+def test_endpoints_take_names_ipv6_urls_and_default_ports():
+    flags = ["--nnodes", "1:3", "--rdzv-endpoint", "https://a:1/, [::1],[fd00::2]:7,b"]
+    cluster = config(*flags, "--rdzv-backend", "etcd-v3", __file__).job.cluster
+    assert cluster.endpoints == (("a", 1), ("::1", 2379), ("fd00::2", 7), ("b", 2379))
+    assert (cluster.etcd.tls, cluster.settings.rdzv_backend) == (True, "etcd")
+
+
+def test_one_node_has_a_rendezvous_only_where_spares_could_find_it():
+    c10d = ["--rdzv-backend", "c10d", "--rdzv-endpoint"]
+    assert config(*c10d, "localhost:0", __file__).job.cluster.is_alone
+    assert not config(*c10d, "a:29400", __file__).job.cluster.is_alone

@@ -1,12 +1,14 @@
 """The state directory and what is stored in it."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from elasticd import journal, state_dir, storage
+from elasticd.agent.core.actions import Memory
 from elasticd.agent.core.budget import Budget
-from elasticd.agent.core.job import Job, JobState, Verdict
+from elasticd.agent.core.record import Job, JobState, Peer, Settings, Verdict, found
 from elasticd.errors import UsageError
 from elasticd.narrate import narrate
 from elasticd.state_dir import StateDir
@@ -36,7 +38,12 @@ def test_the_journal_is_bounded_and_keeps_the_newest(tmp_path, monkeypatch):
 
 def test_the_job_is_stored_whole_and_a_damaged_record_is_explained(tmp_path):
     home = StateDir(tmp_path)
-    job = Job("run", 4, 3, Budget(2, 10, True, 1, (5.0,)), Verdict(JobState.STOPPED, 75, "\udcff"))
+    record = found(Peer("a", "a:1", "i"), Settings(), after=None)
+    verdict = Verdict(JobState.STOPPED, 75, "\udcff")
+    record = replace(
+        record, job=Job("run", 4, budget=Budget(2, 10, True, 1, (5.0,)), verdict=verdict)
+    )
+    job = storage.JobFile("c10d", 1234, Memory(record, committed=True, promised=7, noted=3))
     storage.save_job(home, job)
     assert storage.load_job(home) == job
     home.job.write_text("{")

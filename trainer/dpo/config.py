@@ -54,6 +54,7 @@ class Config(BaseModel):
     eval_interval: int | None = _flag(None, "steps between evaluations; one at the end", ge=1)
     step_save_iters: int | None = _flag(None, "steps between checkpoints; also every 5 min", ge=1)
     snapshot_every: int | None = _flag(None, "steps between snapshots", ge=1)
+    min_step_seconds: float = _flag(0.0, "slows the steps down, for drills with faults", ge=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -68,6 +69,8 @@ class Config(BaseModel):
             raise ValueError(f"--do_ipo contradicts --loss_type {self.loss_type}: drop one")
         if self.label_smoothing and "ipo" in self.loss:
             raise ValueError("--label_smoothing does not apply to IPO: drop it")
+        if self.eval_interval and not self.val_filename:
+            raise ValueError("--eval_interval needs --val_filename")
         if self.min_lr > self.learning_rate:
             raise ValueError("--min_lr must not be above --learning_rate")
         return self

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -50,6 +51,7 @@ def train(config: Config) -> None:
             report.say(f"resuming from step {done}")
         origin = {"world_size": dist.get_world_size(), "generation": generation()}
         for step in range(done + 1, config.max_iters + 1):
+            began = time.monotonic()
             sample_ids = sampler.global_batch(step - 1)
             metrics = trainer.step([pairs[i] for i in sample_ids], learning_rate(config, step))
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -59,6 +61,7 @@ def train(config: Config) -> None:
             if held_out and every and step % every == 0 and step < config.max_iters:
                 report.evaluation({"step": step, **trainer.evaluate(held_out), **origin})
             checkpointer.step_done(step)
+            time.sleep(max(0, began + config.min_step_seconds - time.monotonic()))
     if held_out:
         report.evaluation({"step": config.max_iters, **trainer.evaluate(held_out), **origin})
     report.export(parallel.whole_weights(trainer.model))

@@ -1,0 +1,1 @@
+"""How agents reach each other and their stores. Nothing here decides."""

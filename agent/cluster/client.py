@@ -1,0 +1,211 @@
+"""Runs the core on real time, sockets and stores. What concerns workers is left to its owner."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from elasticd.agent.cluster import network
+from elasticd.agent.cluster.c10d import C10dStore
+from elasticd.agent.cluster.codec import Query, Reply, Seal
+from elasticd.agent.cluster.discovery import DiscoveryFile
+from elasticd.agent.cluster.etcd import EtcdStore
+from elasticd.agent.cluster.peers import Peers
+from elasticd.agent.cluster.store import MemoryStore, Store
+from elasticd.agent.cluster.watcher import Watcher
+from elasticd.agent.core import actions, events
+from elasticd.agent.core.actions import Memory
+from elasticd.agent.core.knowledge import Policy
+from elasticd.agent.core.messages import Message
+from elasticd.agent.core.node import Node
+from elasticd.agent.core.record import Peer, Verdict
+from elasticd.agent.offload import unix_time
+from elasticd.agent.spec import ClusterSpec
+
+_DISK_S = 1.0
+_QUERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Identity:
+    me: Peer
+    listener: socket.socket | None
+
+    @property
+    def host(self) -> str:
+        return network.split(self.me.address)[0]
+
+
+def identify(spec: ClusterSpec, last_port: int = 0) -> Identity:
+    """Blocks on DNS. Keeping its port lets a restarted agent be found where it was."""
+    instance = secrets.token_hex(6)
+    if spec.is_alone:
+        return Identity(Peer(spec.node_name, "localhost:0", instance), None)
+    host = spec.local_addr or network.own_host(spec.endpoints)
+    try:
+        listener = network.listen(host, spec.peer_port or last_port)
+    except OSError:
+        listener = network.listen(host, spec.peer_port)
+    address = network.join(host, listener.getsockname()[1])
+    return Identity(Peer(spec.node_name, address, instance, spec.node_rank), listener)
+
+
+def stores_for(spec: ClusterSpec) -> list[Store]:
+    if spec.is_alone:
+        return [MemoryStore()]
+    if spec.settings.rdzv_backend == "etcd":
+        return [EtcdStore(spec.endpoints, spec.job_id, spec.etcd, spec.settings.node_timeout)]
+    stores: list[Store] = [C10dStore(endpoint, spec.job_id) for endpoint in spec.endpoints]
+    return stores + ([DiscoveryFile(spec.discovery_file)] if spec.discovery_file else [])
+
+
+class Client:
+    def __init__(
+        self,
+        spec: ClusterSpec,
+        identity: Identity,
+        memory: Memory,
+        act: Callable[[actions.LocalAction], None],
+        remember: Callable[[Memory], Awaitable[None]] | None = None,
+    ) -> None:
+        self.me = identity.me
+        policy = Policy(
+            me=identity.me,
+            settings=spec.settings,
+            store_decides=not spec.is_embedded,
+            last_call_s=spec.last_call_s,
+            join_timeout_s=spec.join_timeout_s,
+            stop_grace_s=spec.stop_grace_s,
+            restart_grace_s=min(spec.stop_grace_s, spec.restart_grace_s),
+        )
+        self.node = Node(policy, memory, unix_time())
+        self.answers: dict[str, Callable[[], dict[str, Any]]] = {}  # to queries, by topic
+        self._listener = identity.listener
+        self._act = act
+        self._remember = remember
+        seal = Seal(spec.job_id, spec.secret)
+        self.watchers = [Watcher(n, s, seal, self.emit) for n, s in enumerate(stores_for(spec))]
+        self.peers = Peers(
+            self.me.address,
+            seal,
+            spec.settings.node_timeout,
+            self._receive,
+            lambda address: self.emit(events.Refused(address)),
+        )
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[events.Event] = deque()
+        self._timer: tuple[float, asyncio.TimerHandle] | None = None
+        self._held: deque[actions.Send] = deque(maxlen=1 << 16)  # until a promise is on disk
+        self._writes: set[asyncio.Task[None]] = set()
+        self._replies: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        self._finished: asyncio.Future[Verdict] = self._loop.create_future()
+        self._closed = False
+
+    async def run(self) -> Verdict:
+        try:
+            if self._listener:
+                await self.peers.serve(self._listener)
+            self.emit(events.Tick())
+            verdict = await self._finished
+            await asyncio.gather(*self._writes)
+            return verdict
+        finally:
+            self._closed = not self.node.finished
+            if self._timer:
+                self._timer[1].cancel()
+            await asyncio.gather(
+                self.peers.close(), *(watcher.close() for watcher in self.watchers)
+            )
+
+    def emit(self, event: events.Event) -> None:
+        if self._closed:
+            return
+        self._events.append(event)
+        if len(self._events) > 1:
+            return  # an action caused it, and the loop below is still at work
+        try:
+            while self._events:
+                for action in self.node.step(self._events[0], unix_time()):
+                    self._do(action)
+                self._events.popleft()
+            self._plan()
+        except Exception as error:
+            self.crash(error)
+
+    def crash(self, error: BaseException) -> None:
+        """A bug in the loop must end the agent, or the job would go on unwatched."""
+        if not self._finished.done():
+            self._finished.set_exception(error)
+
+    async def query(self, address: str, topic: str) -> dict[str, Any] | None:
+        if topic not in self._replies:
+            self._replies[topic] = self._loop.create_future()
+            self.peers.send(address, Query(self.me, topic))
+        reply = self._replies[topic]
+        await asyncio.wait([reply], timeout=_QUERY_S)
+        if self._replies.get(topic) is reply:
+            del self._replies[topic]
+        return reply.result() if reply.done() else None
+
+    def _plan(self) -> None:
+        if self.node.finished:
+            if self.node.verdict and not self._finished.done():
+                self._finished.set_result(self.node.verdict)
+            return
+        due = self.node.deadline
+        if self._timer is None or due < self._timer[0]:
+            if self._timer:
+                self._timer[1].cancel()
+            # Even a tick that is due waits for the sockets' turn, so a burst is decided on once.
+            self._timer = (due, self._loop.call_later(max(0, due - unix_time()), self._tick))
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.emit(events.Tick())
+
+    def _do(self, action: actions.Action) -> None:
+        match action:
+            case actions.Send():
+                self._held.append(action)
+                self._release()
+            case actions.Remember(memory, binding):
+                written = self._remember(memory) if self._remember else None
+                if written and binding:
+                    write = asyncio.create_task(self._await_disk(written))
+                    self._writes.add(write)
+            case actions.Watch(on):
+                for watcher in self.watchers:
+                    watcher.watch(on)
+            case actions.Swap(store):
+                self.watchers[store].swap(action)
+            case actions.Attend():
+                self.watchers[0].attend(self.me.instance)
+            case _:
+                self._act(action)
+
+    async def _await_disk(self, written: Awaitable[None]) -> None:
+        # A promise that is only in memory holds unless this agent crashes too. A node that is
+        # silent because of its disk would cost more.
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(written, min(_DISK_S, self.node.policy.settings.beat_s))
+        self._writes.discard(asyncio.current_task())
+        self._release()
+
+    def _release(self) -> None:
+        while self._held and not self._writes:
+            send = self._held.popleft()
+            self.peers.send(send.address, send.message)
+
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Query):
+            if answer := self.answers.get(message.topic):
+                self.peers.send(message.sender.address, Reply(self.me, message.topic, answer()))
+        elif isinstance(message, Reply):
+            if reply := self._replies.pop(message.topic, None):
+                reply.set_result(message.content)
+        else:
+            self.emit(events.Received(message))

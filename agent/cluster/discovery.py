@@ -1,0 +1,68 @@
+"""A file on shared storage that says where a c10d job is, and how it ended.
+
+Its swap is not atomic between hosts, and need not be: nothing is decided by it.
+"""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+
+from elasticd.agent.cluster import network
+from elasticd.agent.cluster.codec import MAX_BYTES
+from elasticd.agent.cluster.store import Reading, Store, StoreError
+from elasticd.agent.offload import in_thread
+
+T = TypeVar("T")
+
+_TIMEOUT_S = 3.0
+
+
+class DiscoveryFile(Store):
+    def __init__(self, path: Path) -> None:
+        self.name = f"the discovery file {path}"
+        self._path = path
+        self._blocked = False
+
+    async def read(self) -> Reading:
+        return await self._call(self._read)
+
+    async def swap(self, version: str, value: bytes) -> str | None:
+        def write() -> str | None:
+            if self._read().version != version:
+                return None
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            unfinished = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}")
+            try:
+                unfinished.write_bytes(value)
+                unfinished.replace(self._path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+            return xxhash.xxh3_128_hexdigest(value)
+
+        return await self._call(write)
+
+    def _read(self) -> Reading:
+        try:
+            with self._path.open("rb") as file:
+                value = file.read(2 * MAX_BYTES)
+        except FileNotFoundError:
+            value = b""
+        return Reading(value, xxhash.xxh3_128_hexdigest(value)) if value else Reading(None, "")
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        def run() -> T:
+            try:
+                return function()
+            finally:
+                self._blocked = False
+
+        try:
+            if self._blocked:  # one stuck thread is enough
+                raise TimeoutError
+            self._blocked = True
+            return await in_thread(run, _TIMEOUT_S, "the discovery file")
+        except OSError as error:
+            raise StoreError(f"cannot use {self.name} ({network.cause(error)})") from None

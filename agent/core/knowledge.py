@@ -1,0 +1,132 @@
+"""What one agent knows of the job, whichever role it has, and the rule for learning more."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from elasticd.agent.core import events
+from elasticd.agent.core.actions import Action, Memory, Note, Remember, Send, Swap
+from elasticd.agent.core.messages import Beat, Message, Notice, Report
+from elasticd.agent.core.record import Peer, Record, Settings, supersedes
+
+
+@dataclass(frozen=True)
+class Policy:
+    me: Peer
+    settings: Settings
+    # An external store decides who leads and what is committed. An embedded one dies with its
+    # host, so there a majority of the nodes decides, and the stores only tell where the job is.
+    store_decides: bool = True
+    last_call_s: float = 3.0
+    join_timeout_s: float = 600.0
+    stop_grace_s: float = 30.0
+    restart_grace_s: float = 3.0
+
+
+class Knowledge:
+    def __init__(self, policy: Policy, memory: Memory) -> None:
+        self.policy = policy
+        self.me = policy.me
+        self.settings = policy.settings
+        self.accepted = memory.record
+        self.committed = memory.record if memory.committed else None
+        self.promised = memory.promised
+        self.noted = memory.noted
+        # Has it known this run unfinished? Then the verdict is its own, even if it was away.
+        self.involved = bool(memory.record and not (memory.committed and memory.record.job.verdict))
+        self.hosting = False
+        self.report = Report()
+        self.progress_at: float | None = None
+        self.describe: Callable[[], dict[str, Any]] = dict
+        self.sightings: dict[int, events.Seen] = {}
+        self.store_failures: dict[int, str] = {}
+        self.store_failed_at = 0.0
+        self.swapping: dict[int, Notice] = {}
+        self.actions: list[Action] = []
+
+    @property
+    def is_settled(self) -> bool:
+        return self.accepted is self.committed
+
+    def learn(self, record: Record, committed: bool, led: bool, have_leader: bool) -> bool:
+        """Takes a record from anywhere if it is the better one. Returns whether it was new."""
+        old = self.accepted
+        if record.settings != self.settings and not (committed and record.job.verdict):
+            return False
+        if old and old.stamp.lineage == record.stamp.lineage:
+            if committed and record.stamp == old.stamp:
+                self.commit(old)
+            if record.stamp <= old.stamp or (record.stamp.epoch < self.promised and not committed):
+                return False
+        elif old and not supersedes(record, old, led, have_leader):
+            return False
+        self.accept(record, committed)
+        return True
+
+    def accept(self, record: Record, committed: bool) -> None:
+        old = self.accepted
+        if old is None or old.stamp.lineage != record.stamp.lineage:
+            self.promised = 0
+        if old is None or old.job.run != record.job.run:
+            self.noted = 0
+        self.accepted = record
+        self.promised = max(self.promised, record.stamp.epoch)
+        self.involved = self.involved or not record.job.verdict
+        if committed:
+            self.commit(record)
+        else:
+            self._remember(binding=True)
+
+    def commit(self, record: Record) -> None:
+        if self.committed is record:
+            return
+        self.committed = record
+        if self.involved:
+            for entry in record.entries:
+                if entry.number > self.noted:
+                    self.noted = entry.number
+                    self.actions.append(
+                        Note(entry.time, entry.type, entry.generation, entry.details)
+                    )
+        self._remember(binding=False)
+
+    def promise(self, epoch: int) -> None:
+        self.promised = epoch
+        self._remember(binding=True)
+
+    def send(self, address: str, message: Message) -> None:
+        if address != self.me.address:
+            self.actions.append(Send(address, message))
+
+    def beat(self, now: float) -> Beat:
+        stamp = self.accepted.stamp if self.accepted else None
+        quiet_s = None if self.progress_at is None else now - self.progress_at
+        state = (self.is_settled, self.promised, self.report, quiet_s, self.describe())
+        return Beat(self.me, self.settings, stamp, *state)
+
+    def notice(self, led: bool, is_answer: bool = False) -> Notice:
+        return Notice(self.me, self.accepted, self.is_settled, led, is_answer)
+
+    def swap(self, store: int, notice: Notice) -> None:
+        """Does nothing unless it is known what the store holds now."""
+        if store in self.sightings and store not in self.swapping:
+            self.swapping[store] = notice
+            self.actions.append(Swap(store, self.sightings[store].version, notice))
+
+    def observe(self, event: events.Seen | events.Swapped | events.StoreFailed) -> None:
+        store = event.store
+        if isinstance(event, events.Seen):
+            self.sightings[store] = event
+            self.store_failures.pop(store, None)
+        elif isinstance(event, events.StoreFailed):
+            self.sightings.pop(store, None)
+            self.store_failures[store] = event.reason
+        else:
+            written = self.swapping.pop(store)
+            self.sightings.pop(store, None)
+            if event.version is not None:
+                self.sightings[store] = events.Seen(store, event.version, written)
+
+    def _remember(self, binding: bool) -> None:
+        memory = Memory(self.accepted, self.is_settled, self.promised, self.noted)
+        self.actions.append(Remember(memory, binding))

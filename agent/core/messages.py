@@ -1,0 +1,111 @@
+"""What agents say to each other. Any of it may be lost, late or repeated."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from elasticd.agent.core.record import Peer, Record, Settings, Stamp
+
+
+class Phase(str, Enum):
+    """Of a node's part in a generation."""
+
+    IDLE = "idle"  # it has none
+    STARTING = "starting"
+    RUNNING = "running"
+    FAILING = "failing"  # a worker has failed by itself; the evidence is still coming
+    FAILED = "failed"
+    DONE = "done"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    at: float
+    summary: str
+    detail: str = ""
+    # The same for two failures of one kind; empty for a signal from outside, which is of no kind.
+    signature: str = ""
+    lost_peer: bool = False
+    exit_status: int | None = None  # set if a restart cannot help
+
+
+@dataclass(frozen=True)
+class Report:
+    """A node's whole state, not its news, so that a new leader needs only the latest."""
+
+    generation: int = 0
+    phase: Phase = Phase.IDLE
+    failure: Failure | None = None
+    excused: bool = False  # the failure may be the warm start's doing
+    cold_reason: str | None = None
+    under_way: bool = False
+    resumed_from: int | None = None
+    saved_step: int | None = None
+    busy: bool = False  # some process of a worker is left
+    port: int | None = None  # for the next generation's store. Offering one says "I am ready"
+    warming: bool = False
+    leaving: str | None = None
+    broken: bool = False  # it is leaving because it cannot run workers
+
+
+@dataclass(frozen=True)
+class Message:
+    sender: Peer
+
+
+@dataclass(frozen=True)
+class Beat(Message):
+    """To the leader, or to whoever may be. It asks to join, acknowledges and reports."""
+
+    settings: Settings
+    accepted: Stamp | None
+    committed: bool  # does it know that what it has accepted is committed?
+    promised: int
+    report: Report
+    quiet_s: float | None = None  # since its workers last made progress
+    detail: dict[str, Any] = field(default_factory=dict)  # for `status` alone
+
+
+@dataclass(frozen=True)
+class Lead(Message):
+    """From the leader."""
+
+    committed: Stamp | None
+    newest: Stamp
+    record: Record | None  # the newest, for a node that lacks it
+    trouble: str = ""  # why it can commit nothing
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    """The newest record that the sender knows. This is also what a store holds."""
+
+    record: Record | None
+    committed: bool
+    led: bool  # the sender is the leader, or hears from it
+    is_answer: bool = False
+
+
+@dataclass(frozen=True)
+class Canvass(Message):
+    """Asks for a vote. A trial round comes first, so that a lost cause disturbs nobody."""
+
+    accepted: Stamp
+    epoch: int
+    binding: bool
+
+
+@dataclass(frozen=True)
+class Vote(Message):
+    epoch: int
+    binding: bool
+    granted: bool
+    promised: int
+
+
+@dataclass(frozen=True)
+class Refusal(Message):
+    instance: str  # of the node that is refused
+    reason: str

@@ -1,0 +1,208 @@
+"""The record: everything that holds for the job as a whole. Only the leader changes it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from elasticd.agent.core.budget import Budget
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_STOPPED = 75
+
+
+class JobState(str, Enum):
+    WAITING = "waiting"
+    STARTING = "starting"
+    RUNNING = "running"
+    RECOVERING = "recovering"
+    STOPPED = "stopped"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: JobState
+    exit_status: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all nodes must agree on. Each is named after its flag."""
+
+    nnodes: tuple[int, int] = (1, 1)
+    node_sizes: tuple[int, ...] = ()  # the legal numbers of nodes; empty for any
+    nproc_per_node: int = 1
+    max_restarts: int | None = None
+    node_timeout: float = 5.0
+    rdzv_backend: str = "alone"
+
+    @property
+    def min_nodes(self) -> int:
+        return min(self.node_sizes, default=self.nnodes[0])
+
+    @property
+    def max_nodes(self) -> int:
+        return max(self.node_sizes, default=self.nnodes[1])
+
+    @property
+    def beat_s(self) -> float:
+        return min(1.0, self.node_timeout / 10)
+
+    def size_for(self, nodes: int) -> int:
+        """The largest legal size that so many nodes can fill, or 0."""
+        if self.node_sizes:
+            return max((size for size in self.node_sizes if size <= nodes), default=0)
+        return min(nodes, self.max_nodes) if nodes >= self.min_nodes else 0
+
+    def clash(self, job: "Settings") -> str:
+        def show(settings: Settings, name: str) -> str:
+            value = getattr(settings, name)
+            if isinstance(value, tuple):
+                value = (":" if name == "nnodes" else ",").join(map(str, value))
+            return "unset" if value in (None, "") else str(value)
+
+        return "; ".join(
+            f"--{name.replace('_', '-')} is {show(self, name)} here, {show(job, name)} in the job"
+            for name in (one.name for one in fields(self))
+            if getattr(self, name) != getattr(job, name)
+        )
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    address: str  # HOST:PORT, at which other agents reach it
+    instance: str  # new each time that its agent starts
+    wanted_seat: int | None = None
+
+
+@dataclass(frozen=True)
+class Member:
+    peer: Peer
+    seat: int | None = None  # the node rank that it has, or last had
+    active: bool = False  # in the newest generation
+    lost: str | None = None
+    losses: int = 0
+
+
+@dataclass(frozen=True)
+class Electorate:
+    names: tuple[str, ...]
+    chair: str  # breaks a tie
+
+    def is_quorum(self, present: Collection[str]) -> bool:
+        """Any two quorums share a node."""
+        twice = 2 * sum(name in present for name in self.names)
+        has_chair = self.chair in present and self.chair in self.names
+        return twice > len(self.names) or (twice == len(self.names) and has_chair)
+
+
+@dataclass(frozen=True)
+class Job:
+    run: str  # tells this run from earlier ones under the same id
+    generation: int = 0  # the newest that was formed; the first is 1
+    restarts: int = -1  # generations of this run, less the first
+    live: bool = False  # the generation's workers should be running
+    patient: bool = False  # it was halted by plan, so they get the long grace period
+    size: int = 0  # in nodes
+    master: str = ""  # HOST:PORT of the workers' store
+    state: JobState = JobState.STARTING
+    reason: str = "starting"
+    budget: Budget = field(default_factory=Budget)
+    resumed_from: int | None = None
+    durable_step: int | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.restarts >= 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """For every node's journal."""
+
+    number: int
+    time: float
+    type: str
+    generation: int
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True, order=True)
+class Stamp:
+    """A record's place in the order of all records."""
+
+    lineage: str  # a new one begins with each run, and when a majority is overridden
+    epoch: int  # a new one begins with each leader
+    serial: int
+
+
+@dataclass(frozen=True)
+class Record:
+    stamp: Stamp
+    leader: Peer
+    settings: Settings
+    job: Job
+    voters: Electorate
+    former: Electorate | None = None  # set in the record that changes the voters
+    members: tuple[Member, ...] = ()
+    entries: tuple[Entry, ...] = ()  # the last few
+
+    @cached_property
+    def by_name(self) -> dict[str, Member]:
+        return {member.peer.name: member for member in self.members}
+
+    @property
+    def is_vacant(self) -> bool:
+        """The leader has written itself out of the job."""
+        return self.voters.chair == self.leader.name and self.leader.name not in self.voters.names
+
+    def member(self, peer: Peer) -> Member | None:
+        """Only if this very instance is a member, and is not lost."""
+        found = self.by_name.get(peer.name)
+        return found if found and found.peer == peer and not found.lost else None
+
+    def electorates(self, committed: bool) -> list[Electorate]:
+        """Until a change of the voters is known to be committed, both old and new must agree."""
+        return [self.voters] if committed or self.former is None else [self.voters, self.former]
+
+
+def next_lineage(after: Record | None, me: Peer) -> str:
+    number = int(after.stamp.lineage.partition("-")[0]) if after else 0
+    return f"{number + 1:06d}-{me.instance}"
+
+
+def found(me: Peer, settings: Settings, after: Record | None) -> Record:
+    """A new run. Its generations go on counting, so that no number is used twice."""
+    job = Job(run=me.instance, generation=after.job.generation if after else 0)
+    stamp = Stamp(next_lineage(after, me), 1, 1)
+    return Record(stamp, me, settings, job, Electorate((me.name,), me.name))
+
+
+def closed(record: Record) -> Record:
+    """A stored record whose run is not to be taken up again."""
+    verdict = record.job.verdict or Verdict(JobState.STOPPED, EXIT_STOPPED, "abandoned")
+    return replace(record, job=replace(record.job, verdict=verdict, live=False))
+
+
+def supersedes(new: Record, old: Record, new_is_led: bool, old_is_led: bool) -> bool:
+    """Of two records from different lineages, should a node leave the old one for the new?"""
+    ours, theirs = old.job, new.job
+    ahead = (theirs.generation, new.stamp) > (ours.generation, old.stamp)
+    if theirs.run == ours.run:
+        return ahead
+    if ours.verdict:
+        return ahead or (new_is_led and not theirs.verdict)
+    if theirs.verdict:
+        return False
+    if new_is_led:
+        return ahead or (theirs.started and not old_is_led)
+    # A node without a memory may found a run, not knowing of the real one. But what a node
+    # remembers of some dead job never unseats a run that has begun to train.
+    return not ours.started and theirs.generation > ours.generation

@@ -1,0 +1,164 @@
+"""Re-forming a group of real membership clients, without workers: elasticd beside torch.
+
+All the clients of a group share one process. A round of elasticd's runs from one client's report
+of a failed worker until all have their new ranks. One of torch's runs from every client's call of
+`next_rendezvous` until all have returned, so it leaves out the time to notice.
+"""
+
+import argparse
+import asyncio
+import resource
+import statistics
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from torch.distributed import TCPStore
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+
+from elasticd.agent.cluster import network
+from elasticd.agent.cluster.client import Client, identify
+from elasticd.agent.core import actions, events
+from elasticd.agent.core.record import Settings
+from elasticd.agent.offload import unix_time
+from elasticd.agent.spec import ClusterSpec
+from tests.cluster import Etcd
+from tests.simulation.checker import Checker
+from tests.simulation.world import World
+
+PATIENCE_S = 300
+Round = tuple[float, int, int]  # seconds, store operations, messages
+
+
+class Member:
+    """A node whose one worker starts and stops in no time."""
+
+    def __init__(self, spec: ClusterSpec, started: asyncio.Queue[int]) -> None:
+        self.client = Client(spec, identify(spec), actions.Memory(), self._act)
+        self._started = started
+        self._rank = 0
+
+    def end_worker(self) -> None:
+        self.client.emit(events.WorkerExited(self._rank, unix_time(), 1))
+        self.client.emit(events.WorkerGone(self._rank))
+
+    def _act(self, action: actions.LocalAction) -> None:
+        match action:
+            case actions.Prepare(generation):
+                self.client.emit(events.Prepared(generation, 1))
+            case actions.StartWorkers(seat=rank):
+                self._rank = rank
+                self.client.emit(events.WorkerStarted(rank, 1))
+                self.client.emit(events.WorkerCommunicated(rank))
+                self._started.put_nowait(rank)
+            case actions.SignalWorkers():
+                self.end_worker()
+
+
+async def ours(backend: str, address: str, size: int, rounds: int) -> list[Round]:
+    settings = Settings((size, size), max_restarts=rounds, node_timeout=30, rdzv_backend=backend)
+    endpoints, started = (network.split(address),), asyncio.Queue[int]()
+    specs = [ClusterSpec(f"job{size}", f"n{n}", settings, endpoints) for n in range(size)]
+    members = [Member(spec, started) for spec in specs]
+    members[0].client.emit(events.Hosting())
+    tasks = [asyncio.create_task(member.client.run()) for member in members]
+
+    async def formed() -> None:
+        ranks = [await asyncio.wait_for(started.get(), PATIENCE_S) for _ in members]
+        assert sorted(ranks) == list(range(size))
+
+    def totals() -> Round:
+        operations = sum(member.client.watchers[0].operations for member in members)
+        return time.monotonic(), operations, sum(member.client.peers.sent for member in members)
+
+    await formed()
+    results = []
+    for _ in range(rounds):
+        await asyncio.sleep(2)
+        before = totals()
+        members[-1].end_worker()
+        await formed()
+        results.append(tuple(new - old for new, old in zip(totals(), before, strict=True)))
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return results
+
+
+def torchs(port: int, size: int, rounds: int) -> list[Round]:
+    calls: Counter[str] = Counter()
+
+    class Counted(C10dRendezvousBackend):
+        def _call_store(self, operation, *args, **kwargs):
+            calls[operation] += 1
+            return super()._call_store(operation, *args, **kwargs)
+
+    handlers = []
+    for _ in range(size):
+        store, job = TCPStore("127.0.0.1", port), f"torch{size}"
+        handlers.append(
+            DynamicRendezvousHandler.from_backend(
+                job, store, Counted(store, job), size, size, local_addr="127.0.0.1"
+            )
+        )
+    results = []
+    with ThreadPoolExecutor(size) as pool:
+        for _ in range(1 + rounds):
+            began, before = time.monotonic(), calls.total()
+            list(pool.map(DynamicRendezvousHandler.next_rendezvous, handlers, timeout=PATIENCE_S))
+            results.append((time.monotonic() - began, calls.total() - before, 0))
+    for handler in handlers:
+        handler.shutdown()
+    return results[1:]
+
+
+def simulated(backend: str, size: int) -> dict[str, int]:
+    settings = Settings((size - 1, size), rdzv_backend=backend)
+    world = World(0, settings, Checker(), external=backend == "etcd")
+    machines = [world.add(f"n{number}") for number in range(size)]
+    world.endpoints = machines[:1] if backend == "c10d" else []
+    machines[0].start()
+    world.run(1.5)
+    for machine in machines[1:]:
+        machine.start()
+    assert world.run(60, world.training)
+    world.run(0.2)
+    return world.cost_of_losing(machines[-1])
+
+
+def report(name: str, size: int, rounds: list[Round]) -> None:
+    seconds, operations, messages = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{name:<18}{size:>6}{seconds:>10.3f}{operations:>18.0f}{messages:>10.0f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="*", default=[16, 64, 256])
+    parser.add_argument("--torch-sizes", type=int, nargs="*", default=[16, 64])
+    parser.add_argument("--simulated", type=int, nargs="*", default=[2048])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    print(f"{'':<18}{'nodes':>6}{'seconds':>10}{'store operations':>18}{'messages':>10}")
+    with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
+        for backend, address in (("c10d", f"127.0.0.1:{server.port}"), ("etcd", etcd.endpoints)):
+            for size in args.sizes:
+                rounds = asyncio.run(ours(backend, address, size, args.rounds))
+                report(f"elasticd, {backend}", size, rounds)
+    for size in args.torch_sizes:
+        report("torch, c10d", size, torchs(server.port, size, args.rounds))
+    for size in args.simulated:
+        for backend in ("c10d", "etcd"):
+            cost = simulated(backend, size)
+            print(
+                f"{'simulated, ' + backend:<18}{size:>6}{cost['store']:>28}{cost['messages']:>10}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+"""Checks the flags that say how nodes meet, and reads them as torchrun does."""
+
+import argparse
+import math
+import re
+import socket
+import ssl
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from elasticd.agent.core.record import Settings
+from elasticd.agent.spec import ClusterSpec, Endpoint, EtcdSpec
+from elasticd.config import parse_address
+from elasticd.errors import UsageError
+
+_BACKENDS = {"static": "static", "c10d": "c10d", "etcd": "etcd", "etcd-v3": "etcd"}
+_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
+_OWN_KEYS = (
+    *("join_timeout", "timeout", "last_call_timeout", "is_host", "discovery_file", "peer_port"),
+    *("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file", "key_prefix"),
+)
+# torchrun's, for mechanisms that this protocol does not have.
+_IGNORED_KEYS = (
+    *("read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_interval"),
+    *("keep_alive_max_attempt", "store_type", "use_libuv", "rank"),
+)
+_MIN_SECRET_BYTES, _MAX_SECRET_BYTES = 16, 4096
+
+
+def cluster_from(
+    args: argparse.Namespace, env: Mapping[str, str], workers: int, stop_grace_s: float
+) -> ClusterSpec:
+    nnodes = _nnodes(args.nnodes)
+    backend = _BACKENDS.get(args.rdzv_backend)
+    if backend is None and not args.standalone:
+        raise UsageError(f"--rdzv-backend takes static, c10d or etcd (v3), not {args.rdzv_backend}")
+    if args.standalone and nnodes[1] > 1:
+        raise UsageError(f"--standalone is for one node, and --nnodes is {args.nnodes}: drop one")
+    if args.node_rank is not None and not 0 <= args.node_rank < nnodes[1] and backend == "static":
+        raise UsageError(f"--node-rank {args.node_rank} is beyond --nnodes {args.nnodes}")
+    conf = parse_conf(args.rdzv_conf)
+    settings = Settings(
+        nnodes=nnodes,
+        node_sizes=_node_sizes(args.node_sizes, nnodes),
+        nproc_per_node=workers,
+        max_restarts=args.max_restarts,
+        node_timeout=seconds("--node-timeout", args.node_timeout, at_least=0.5),
+    )
+    name = args.node_name or env.get("SLURMD_NODENAME") or socket.gethostname()
+    if len(name) > 255 or not name.isprintable():
+        raise UsageError("--node-name takes up to 255 printable characters")
+    spec = ClusterSpec(args.rdzv_id, name, settings, stop_grace_s=stop_grace_s)
+    unplaced = backend == "static" and not args.rdzv_endpoint and args.master_port is None
+    if args.standalone or (unplaced and nnodes[1] == 1):
+        return replace(spec, job_id=str(uuid.uuid4()))
+    # One node needs a rendezvous only if it may have spares.
+    private = not args.rdzv_endpoint or args.rdzv_endpoint.endswith(":0")
+    if nnodes[1] == 1 and (backend == "static" or (backend == "c10d" and private)):
+        return spec
+    assert backend is not None
+    spec = replace(
+        spec,
+        settings=replace(settings, rdzv_backend=backend),
+        node_rank=args.node_rank,
+        local_addr=args.local_addr and parse_address("--local-addr", f"{args.local_addr}:0")[0],
+        secret=read_secret("--secret-file", args.secret_file, _MIN_SECRET_BYTES),
+    )
+    if backend != "static":
+        return with_conf(spec, args.rdzv_endpoint, conf)
+    if nnodes[0] != nnodes[1]:
+        raise UsageError(f"--nnodes {args.nnodes} needs --rdzv-backend c10d or etcd")
+    spec = with_conf(spec, static_endpoint(args), conf)
+    first = not args.node_rank
+    local_addr = spec.local_addr or (spec.endpoints[0][0] if first else None)
+    return replace(spec, node_rank=args.node_rank or 0, is_host=first, local_addr=local_addr)
+
+
+def static_endpoint(args: argparse.Namespace) -> str:
+    port = _PORTS["static"] if args.master_port is None else args.master_port
+    if not 0 <= port <= 65535:
+        raise UsageError(f"--master-port takes a port up to 65535, not {port}")
+    return str(args.rdzv_endpoint or f"{args.master_addr}:{port}")
+
+
+def parse_conf(text: str) -> dict[str, str]:
+    conf = {}
+    for setting in filter(None, text.strip().split(",")):
+        key, _, value = (part.strip() for part in setting.partition("="))
+        if not value:
+            raise UsageError(f"--rdzv-conf takes KEY=VALUE,...; not {setting!r}")
+        if key not in (*_OWN_KEYS, *_IGNORED_KEYS):
+            near = get_close_matches(key, _OWN_KEYS, n=1) or _OWN_KEYS
+            raise UsageError(f"--rdzv-conf has no {key}: did you mean {' or '.join(near)}?")
+        conf[key] = value
+    return conf
+
+
+def with_conf(spec: ClusterSpec, endpoints: str, conf: Mapping[str, str]) -> ClusterSpec:
+    is_etcd = spec.settings.rdzv_backend == "etcd"
+    if is_etcd and "discovery_file" in conf:
+        raise UsageError("--rdzv-conf discovery_file is for c10d: with etcd, drop it")
+    if conf.get("is_host", "0").lower() not in (
+        "1",
+        "true",
+        "t",
+        "yes",
+        "y",
+        "0",
+        "false",
+        "f",
+        "no",
+        "n",
+    ):
+        raise UsageError(f"--rdzv-conf is_host takes true or false, not {conf['is_host']!r}")
+    join_timeout = conf.get("join_timeout", conf.get("timeout", spec.join_timeout_s))
+    last_call = conf.get("last_call_timeout", spec.last_call_s)
+    return replace(
+        spec,
+        endpoints=_endpoints(endpoints, _PORTS[spec.settings.rdzv_backend]),
+        is_host=conf["is_host"][0].lower() in "1ty" if "is_host" in conf else None,
+        discovery_file=Path(conf["discovery_file"]).absolute()
+        if "discovery_file" in conf
+        else None,
+        peer_port=parse_address("--rdzv-conf peer_port", f"any:{conf.get('peer_port', 0)}")[1],
+        join_timeout_s=seconds("--rdzv-conf join_timeout", join_timeout, at_least=1),
+        last_call_s=seconds("--rdzv-conf last_call_timeout", last_call, at_least=0),
+        etcd=_etcd(conf, "https://" in endpoints) if is_etcd else EtcdSpec(),
+    )
+
+
+def seconds(setting: str, value: str | float, at_least: float) -> float:
+    try:
+        if at_least <= float(value) < math.inf:
+            return float(value)
+    except ValueError:
+        pass
+    raise UsageError(f"{setting} takes seconds, from {at_least:g} up; not {value!r}")
+
+
+def read_secret(setting: str, path: str | None, min_bytes: int) -> bytes:
+    if path is None:
+        return b""
+    try:
+        with open(path, "rb") as file:
+            secret = file.read(_MAX_SECRET_BYTES).strip()
+    except OSError as error:
+        raise UsageError(f"{setting}: cannot read {path} ({error.strerror})") from None
+    if len(secret) < min_bytes:
+        raise UsageError(f"{setting}: {path} must hold a secret of {min_bytes} bytes or more")
+    return secret
+
+
+def _nnodes(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", text.strip())
+    if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+        raise UsageError(f"--nnodes takes N or MIN:MAX, from 1 up; not {text!r}")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _node_sizes(text: str | None, nnodes: tuple[int, int]) -> tuple[int, ...]:
+    items = [item.strip() for item in text.split(",")] if text else []
+    if not all(item.isdecimal() and nnodes[0] <= int(item) <= nnodes[1] for item in items):
+        raise UsageError(f"--node-sizes takes numbers within --nnodes, such as 2,4,8; not {text!r}")
+    return tuple(sorted(set(map(int, items))))
+
+
+def _endpoints(text: str, default_port: int) -> tuple[Endpoint, ...]:
+    endpoints = []
+    for item in (text or "localhost").split(","):
+        item = re.sub(r"^https?://|/$", "", item.strip())
+        has_port = ":" in item and not item.endswith("]")
+        endpoint = parse_address("--rdzv-endpoint", item if has_port else f"{item}:{default_port}")
+        if not endpoint[1]:
+            raise UsageError(f"--rdzv-endpoint {item}: several nodes need a port other than 0")
+        endpoints.append(endpoint)
+    return tuple(dict.fromkeys(endpoints))
+
+
+def _etcd(conf: Mapping[str, str], has_https_url: bool) -> EtcdSpec:
+    from elasticd.agent.cluster.etcd_gateway import tls_context  # aiohttp is slow to import
+
+    files = {key: conf.get(key) for key in ("ca_cert", "ssl_cert", "ssl_cert_key")}
+    protocol = conf.get("protocol", "https" if has_https_url or any(files.values()) else "http")
+    if protocol not in ("http", "https"):
+        raise UsageError(f"--rdzv-conf protocol takes http or https, not {protocol!r}")
+    if ("user" in conf) != ("password_file" in conf):
+        raise UsageError("--rdzv-conf takes user and password_file together")
+    password = read_secret("--rdzv-conf password_file", conf.get("password_file"), 1)
+    spec = EtcdSpec(
+        tls=protocol == "https",
+        user=conf.get("user"),
+        password=password.decode(errors="replace"),
+        key_prefix=conf.get("key_prefix", EtcdSpec.key_prefix),
+        **files,
+    )
+    try:
+        tls_context(spec)
+    except OSError as error:
+        given = ", ".join(f"{key}={path}" for key, path in files.items() if path)
+        why = (
+            "not a matching set of PEM files" if isinstance(error, ssl.SSLError) else error.strerror
+        )
+        raise UsageError(f"--rdzv-conf {given}: {why}") from None
+    return spec

@@ -1,0 +1,171 @@
+"""One seed's story: faults at random, then none, and the job has to resume and finish.
+
+python -m tests.simulation.chaos 10000        so many seeds, on all cores
+python -m tests.simulation.chaos --replay 42  one seed, with a trace
+"""
+
+import argparse
+import multiprocessing
+import random
+import signal
+import sys
+
+from elasticd.agent.core import actions, events
+from elasticd.agent.core.record import JobState, Settings, Verdict
+from tests.simulation.checker import Checker
+from tests.simulation.world import STORE, World
+
+DONE = Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0")
+FAULTS = ("crash", "kill", "power", "freeze", "split", "cut", "leave", "outage", "slow", "join")
+# Long enough for a flapping node's hold and a few rounds of timeouts.
+RESUME_S = 200
+
+
+def build(seed):
+    dice = random.Random(seed)
+    external = dice.random() < 0.4
+    low = dice.randint(1, 3)
+    high = max(2, low + dice.choice([0, 0, 1, 2]))
+    count = high + dice.randint(0, 1 if low == high else 2)
+    static = low == high and not external and dice.random() < 0.3
+    sizes = (low, high) if high > low + 1 and dice.random() < 0.3 else ()
+    backend = "etcd" if external else "static" if static else "c10d"
+    settings = Settings((low, high), sizes, dice.randint(1, 2), 10**6, 5.0, backend)
+    world = World(seed, settings, Checker(), external, join_timeout_s=1e6)
+    for number in range(high if static else count):
+        world.add(f"n{number}", high - 1 - number if static else None)
+    if not external:
+        world.endpoints = list(world.machines.values())[: dice.randint(1, 2)]
+    return world
+
+
+def inject(world, fault, log):
+    dice, machines = world.dice, list(world.machines.values())
+    leaders = [m for m in machines if m.node and type(m.node.membership.role).__name__ == "Leader"]
+    victim = dice.choice(leaders if leaders and dice.random() < 0.4 else machines)
+    lasting_s = dice.choice([0.05, 1, 4, 6, 12, 25]) * dice.uniform(0.8, 1.2)
+    log(f"{fault} {victim.name} for {lasting_s:.2f} s")
+
+    def afterwards(mend):
+        world.at(lasting_s, mend)
+
+    if fault == "crash":
+        victim.end_workers(dice.choice([1, -9]))
+    elif fault in ("kill", "power"):
+        victim.die(powered=fault == "kill")
+    elif fault == "leave":
+        victim.tell(events.StopRequested(signal.SIGTERM))
+    elif fault == "freeze" and victim.node:
+        victim.frozen = True
+        afterwards(victim.thaw)
+    elif fault == "split":
+        world.sides = {place: dice.random() < 0.5 for place in (*machines, STORE)}
+        afterwards(world.sides.clear)
+    elif fault == "cut":
+        link = (victim, dice.choice([*machines, STORE]))
+        world.cut.add(link)
+        afterwards(lambda: world.cut.discard(link))
+    elif fault == "outage":
+        world.store_up = False
+        afterwards(lambda: setattr(world, "store_up", True))
+    elif fault == "slow":
+        world.loss, world.max_delay_s = dice.choice([0, 0.1, 0.3]), dice.choice([0.002, 0.05, 1.5])
+    if fault in ("kill", "power", "leave", "join"):
+        afterwards(lambda: victim.node or victim.verdict == DONE or victim.start())
+
+
+def play(seed, trace=False):
+    world = build(seed)
+    dice, machines = world.dice, list(world.machines.values())
+
+    def log(text):
+        if trace:
+            print(f"{world.now:8.3f}  {text}")
+
+    if trace:
+        world.trace = lambda machine, event, todo: show(machine, todo, log)
+    log(f"{world.policy['settings']}, {len(machines)} machines, {len(world.endpoints)} endpoints")
+    for machine in machines:
+        if dice.random() < 0.85:
+            world.at(dice.uniform(0, 2), lambda machine=machine: machine.node or machine.start())
+    world.run(dice.uniform(0, 8))
+    weights = [dice.random() for _ in FAULTS]
+    for fault in dice.choices(FAULTS, weights, k=dice.randint(1, 8)):
+        inject(world, fault, log)
+        world.run(dice.choice([0.003, 0.05, 1, 6, 12]) * dice.random())
+    world.run(dice.choice([0, 0, 25]))
+
+    log("no more faults")
+    world.sides, world.cut, world.store_up = {}, set(), True
+    world.loss, world.max_delay_s = 0, 0.002
+    full = world.policy["settings"].size_for(len(machines))
+
+    def resumed():
+        for machine in machines:
+            machine.thaw()
+            if machine.node is None:
+                machine.start()
+        records = [m.node.record for m in machines if not m.node.leaving]
+        settled = len(records) == len(machines) and all(
+            r
+            and r.job.state is JobState.RUNNING
+            and r.member(m.node.policy.me)
+            and r.stamp == records[0].stamp
+            for m, r in zip(machines, records, strict=True)
+        )
+        return settled and [len(group) for group in world.training()] == [full]
+
+    while True:
+        assert world.run(RESUME_S, resumed), "the job did not resume"
+        if not world.run(world.timeout_s + 2, lambda: not resumed()):
+            break  # no news of an earlier fault is still on its way
+        assert world.now < 3 * RESUME_S, "the job keeps restarting"
+    for machine in world.training()[0]:
+        machine.end_workers(0, dice.uniform(0, 1))
+    assert world.run(10, lambda: all(m.verdict for m in machines)), "not every node has ended"
+    assert {machine.verdict.exit_status for machine in machines} == {0}
+    return world
+
+
+def show(machine, todo, log):
+    role = type(machine.node.membership.role).__name__
+    if role != getattr(machine, "shown_role", None):
+        machine.shown_role = role
+        log(f"{machine.node.policy.me.instance} is a {role}")
+    for action in todo:
+        if isinstance(action, actions.Remember) and action.memory.record and role == "Leader":
+            record, verb = (
+                action.memory.record,
+                "commits" if action.memory.committed else "proposes",
+            )
+            log(f"{machine.name} {verb} {record.stamp} {record.voters.names}: {record.job.reason}")
+        elif isinstance(action, actions.StartWorkers | actions.SignalWorkers):
+            log(f"{machine.name} {action}")
+    if machine.node.finished:
+        log(f"{machine.name} exits: {machine.node.verdict}")
+
+
+def failure(seed):
+    try:
+        play(seed)
+    except AssertionError as error:
+        return f"seed {seed}: {error}"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", type=int)
+    parser.add_argument("--replay", action="store_true")
+    args = parser.parse_args()
+    if args.replay:
+        play(args.seeds, trace=True)
+        return
+    with multiprocessing.Pool() as pool:
+        failures = list(filter(None, pool.imap(failure, range(args.seeds), chunksize=20)))
+    print(*failures, f"{args.seeds - len(failures)} seeds passed, {len(failures)} failed", sep="\n")
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()

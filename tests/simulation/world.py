@@ -1,0 +1,317 @@
+"""The production core on a simulated clock, network, disk and store. A seed decides everything."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+
+from elasticd.agent.core import actions, events
+from elasticd.agent.core.knowledge import Policy
+from elasticd.agent.core.node import Node
+from elasticd.agent.core.record import Peer
+
+LOST_PEER = "RuntimeError: Connection closed by peer"
+STORE = "store"  # the external store's place in the network
+POLL_S = 0.5
+
+
+class Store:
+    def __init__(self):
+        self.notice, self.version, self.lease = None, "", ("", 0.0)
+
+
+class Workers:
+    """A node's workers in one generation."""
+
+    def __init__(self, order, ranks):
+        self.order, self.ranks = order, ranks
+        self.alive = True
+
+
+class Machine:
+    """It outlives its agents, and so does its disk."""
+
+    def __init__(self, world, name, wanted_seat=None):
+        self.world, self.name, self.wanted_seat = world, name, wanted_seat
+        self.address = f"{name}:1"
+        self.disk = actions.Memory()
+        self.node = self.workers = self.board = self.verdict = None
+        self.powered = True  # a machine without power does not even refuse connections
+        self.frozen = False
+        self.backlog, self.journal = [], []
+        self.watching = False
+        self.tick_at = None
+        self.answered_at = 0
+        self.unsynced = self.disk
+
+    def start(self, **policy):
+        world = self.world
+        me = Peer(self.name, self.address, f"{self.name}.{next(world.serials)}", self.wanted_seat)
+        self.skew = world.dice.uniform(0, 1e4)  # no two clocks agree
+        policy = Policy(me, **{**world.policy, **policy})
+        self.node = Node(policy, self.disk, world.now + self.skew)
+        self.powered, self.verdict, self.tick_at, self.watching = True, None, None, False
+        self.tell(events.Tick())
+        if self in world.endpoints:
+            self.board = Store()
+            if self is world.endpoints[0]:
+                self.tell(events.Hosting())
+
+    def die(self, powered=True):
+        node, self.node, self.board = self.node, None, None
+        self.powered, self.frozen, self.backlog = powered, False, []
+        if self.workers:
+            self.workers.alive = False
+            if powered:
+                self.world.break_collectives(self)
+        if node and powered:  # its connections close, and dialling it again is refused
+            for other in self.world.talked_to.pop(self, {}):
+                self.world.carry(self, other, events.Refused(self.address))
+
+    def thaw(self):
+        self.frozen, backlog, self.backlog = False, self.backlog, []
+        for event in backlog:
+            self.tell(event)
+
+    def later(self, delay_s, event):
+        node = self.node
+        self.world.at(delay_s, lambda: self.node is node and self.tell(event))
+
+    def tell(self, event):
+        node, world = self.node, self.world
+        if node is None:
+            return
+        if self.frozen:
+            self.backlog.append(event)
+            return
+        todo = node.step(event, world.now + self.skew)
+        if world.trace:
+            world.trace(self, event, todo)
+        for action in todo:
+            self.do(action)
+        if node.finished:
+            self.verdict = node.verdict
+            self.disk = self.unsynced
+            self.die()
+            return
+        due = max(node.deadline - self.skew, world.now) + 0.001
+        if self.tick_at is None or due < self.tick_at:
+            self.tick_at = due
+            world.at(
+                due - world.now, lambda: self.node is node and self.tick_at == due and self.tick()
+            )
+
+    def tick(self):
+        self.tick_at = None
+        self.tell(events.Tick())
+
+    def do(self, action):
+        world = self.world
+        match action:
+            case actions.Send(address, message):
+                world.send(self, world.machines[address.partition(":")[0]], message)
+            case actions.Remember(memory, binding):
+                self.unsynced = memory
+                if binding or world.dice.random() < 0.7:  # a crash may lose the others
+                    self.disk = memory
+                world.checker.on_memory(self, memory)
+            case actions.Watch(on):
+                self.watching = on and object()
+                if on:
+                    self.poll(self.watching)
+            case actions.Swap():
+                self.swap(action)
+            case actions.Attend():
+                if world.store and world.reaches_store(self, 0):
+                    world.counts["leases"] += 1
+                    world.store.lease = (
+                        self.node.policy.me.instance,
+                        world.now + world.timeout_s - 1,
+                    )
+            case actions.Prepare(generation):
+                self.later(0.001, events.Prepared(generation, next(world.serials)))
+            case actions.StartWorkers():
+                self.launch(action)
+            case actions.SignalWorkers(number):
+                self.end_workers(-number, delay_s=world.dice.uniform(0.01, 0.1))
+            case actions.Note():
+                self.journal.append(action)
+
+    def launch(self, order):
+        each = self.node.policy.settings.nproc_per_node
+        self.world.checker.on_start(self, order)
+        self.workers = Workers(order, range(order.seat * each, (order.seat + 1) * each))
+        self.later(0.001, events.Launched(None))
+        for rank in self.workers.ranks:
+            self.later(0.002, events.WorkerStarted(rank, rank))
+
+    def end_workers(self, code, delay_s=0.01, last_words=""):
+        workers, node = self.workers, self.node
+
+        def end():
+            if self.node is node and workers.alive:
+                workers.alive = False
+                for rank in workers.ranks:
+                    self.tell(
+                        events.WorkerExited(rank, self.world.now + self.skew, code, last_words)
+                    )
+                    self.tell(events.WorkerGone(rank))
+                if code:
+                    self.world.break_collectives(self, workers)
+
+        if workers and node:
+            self.world.at(delay_s, end)
+
+    def poll(self, watch):
+        if self.node and self.watching is watch:
+            if not self.frozen:
+                for index in range(self.world.store_count):
+                    self.read(index)
+            self.world.at(POLL_S, lambda: self.poll(watch))
+
+    def read(self, index):
+        world = self.world
+        store = world.reaches_store(self, index)
+        world.counts["reads"] += 1
+        if store is None:
+            self.answer(events.StoreFailed(index, "cannot reach the store"))
+        else:
+            attendant = store.lease[0] if world.now < store.lease[1] else ""
+            self.answer(events.Seen(index, store.version, store.notice, "", attendant))
+
+    def swap(self, action):
+        world = self.world
+        store = world.reaches_store(self, action.store)
+        world.counts["writes"] += 1
+        version = None
+        if store and store.version == action.version:
+            store.notice, store.version = action.notice, str(next(world.serials))
+            # The write may get through though its answer is lost.
+            version = None if world.dice.random() < world.loss else store.version
+        self.answer(events.Swapped(action.store, version))
+        if version is None:
+            self.read(action.store)
+
+    def answer(self, event):
+        """A store's answers arrive in order."""
+        at = max(self.answered_at, self.world.now + self.world.delay_s()) + 1e-6
+        self.answered_at = at
+        self.later(at - self.world.now, event)
+
+
+class World:
+    def __init__(self, seed, settings, checker, external, **policy):
+        self.dice = random.Random(seed)
+        self.now = 0.0
+        self.policy = {"settings": settings, "store_decides": external, **policy}
+        self.timeout_s = settings.node_timeout
+        self.checker = checker
+        self.machines, self.endpoints, self.talked_to = {}, [], {}
+        self.store = Store() if external else None
+        self.store_up = True
+        self.sides = {}  # by machine, or STORE. Only those on the same side reach each other
+        self.cut = set()  # single links that are down, one way
+        self.loss, self.max_delay_s = 0.0, 0.002
+        self.counts = Counter()
+        self.serials = itertools.count(1)
+        self.trace = None
+        self._queue = []
+        self.at(0.5, self._train)
+
+    @property
+    def store_count(self):
+        return 1 if self.store else len(self.endpoints)
+
+    def add(self, name, wanted_seat=None):
+        self.machines[name] = Machine(self, name, wanted_seat)
+        return self.machines[name]
+
+    def at(self, delay_s, function):
+        heapq.heappush(self._queue, (self.now + delay_s, next(self.serials), function))
+
+    def run(self, seconds, until=None):
+        """Returns whether `until` came true in that time."""
+        end, check_at = self.now + seconds, self.now
+        while self._queue[0][0] <= end:
+            self.now, _, function = heapq.heappop(self._queue)
+            function()
+            if until and self.now >= check_at:
+                check_at = self.now + 0.02
+                if until():
+                    return True
+        self.now = end
+        return False
+
+    def cost_of_losing(self, machine):
+        """The messages and store operations from its death until the others train again."""
+        before = self.counts.copy()
+        machine.die()
+        assert self.run(60, self.training)
+        spent = self.counts - before
+        return {
+            "messages": spent["messages"],
+            "store": spent["reads"] + spent["writes"] + spent["leases"],
+        }
+
+    def delay_s(self):
+        return self.dice.uniform(0.0005, self.max_delay_s)
+
+    def reaches(self, source, target):
+        return self.sides.get(source) == self.sides.get(target) and (source, target) not in self.cut
+
+    def reaches_store(self, machine, index):
+        if self.store:
+            return self.store if self.store_up and self.reaches(machine, STORE) else None
+        host = self.endpoints[index]
+        return host.board if not host.frozen and self.reaches(machine, host) else None
+
+    def send(self, source, target, message):
+        self.counts["messages"] += 1
+        if self.loss and self.dice.random() < self.loss:
+            return
+        if target.node:
+            self.talked_to.setdefault(target, {})[source] = None
+            self.talked_to.setdefault(source, {})[target] = None
+            self.carry(source, target, events.Received(message))
+        elif target.powered and self.reaches(source, target):
+            self.carry(target, source, events.Refused(target.address))
+
+    def carry(self, source, target, event):
+        if target.node and self.reaches(source, target):
+            target.later(self.delay_s(), event)
+
+    def groups(self):
+        """The machines with live workers, by run and generation."""
+        groups = {}
+        for machine in self.machines.values():
+            if machine.workers and machine.workers.alive:
+                order = machine.workers.order
+                groups.setdefault((order.run, order.generation, order.master), []).append(machine)
+        return groups
+
+    def training(self):
+        """The groups that can take a step."""
+        return [
+            group
+            for group in self.groups().values()
+            if len(group) == group[0].workers.order.size
+            and not any(m.frozen or self.sides.get(m) != self.sides.get(group[0]) for m in group)
+        ]
+
+    def break_collectives(self, source, workers=None):
+        """Once for each generation, so that a large job's failures are not squared."""
+        order = (workers or source.workers).order
+        key = (order.run, order.generation, order.master)
+        if self.counts[key] == 0:
+            self.counts[key] = 1
+            for other in self.groups().get(key, []):
+                if self.reaches(source, other) and not other.frozen:
+                    other.end_workers(1, self.dice.uniform(0.001, 0.3), LOST_PEER)
+
+    def _train(self):
+        training = self.training()
+        self.checker.on_steps(self, training)
+        for group in training:
+            for machine in group:
+                machine.tell(events.WorkerCommunicated(machine.workers.ranks[0]))
+        self.at(0.5, self._train)
