@@ -25,6 +25,7 @@ from elasticd.agent.core import actions, events
 from elasticd.agent.core.record import Settings
 from elasticd.agent.offload import unix_time
 from elasticd.agent.spec import ClusterSpec
+from elasticd.agent.workers.store_server import serve
 from tests.cluster import Etcd
 from tests.simulation.checker import Checker
 from tests.simulation.world import World
@@ -143,7 +144,8 @@ def main() -> None:
     args = parser.parse_args()
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    listener = network.listen("127.0.0.1", 0)
+    server = serve(listener.getsockname()[1], listener.detach())
     print(f"{'':<18}{'nodes':>6}{'seconds':>10}{'store operations':>18}{'messages':>10}")
     with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
         for backend, address in (("c10d", f"127.0.0.1:{server.port}"), ("etcd", etcd.endpoints)):

@@ -8,7 +8,7 @@ import asyncio
 import os
 import struct
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -24,6 +24,9 @@ _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _SIZE = struct.Struct("=Q")
 _READY = b"\0"
 _TIMEOUT_S = 3.0
+# The server looks up each new caller's name, and serves nobody meanwhile. With a slow DNS, callers
+# who hung up and dialled again at each timeout would keep it from ever catching up.
+_HANG_UP_S = 30.0
 _OVERSIZED = b"oversized"
 
 
@@ -37,6 +40,7 @@ class C10dStore(Store):
         self._endpoint = endpoint
         self._key = _sized(b"/elasticd/" + os.fsencode(job_id))  # torch's client adds the slash
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._exchange: asyncio.Task[Any] | None = None
         self._known = b""  # the store compares values, so a version stands for this one
 
     async def read(self) -> Reading:
@@ -53,6 +57,11 @@ class C10dStore(Store):
         return _version(value)
 
     async def close(self) -> None:
+        if self._exchange:
+            self._exchange.cancel()
+        self._hang_up()
+
+    def _hang_up(self) -> None:
         if self._streams:
             self._streams[1].close()
         self._streams = None
@@ -72,7 +81,7 @@ class C10dStore(Store):
     async def _value(self, reader: asyncio.StreamReader) -> bytes:
         (size,) = _SIZE.unpack(await reader.readexactly(_SIZE.size))
         if size > MAX_BYTES:
-            await self.close()
+            self._hang_up()
             return _OVERSIZED
         return await reader.readexactly(size)
 
@@ -85,12 +94,22 @@ class C10dStore(Store):
         return reader
 
     async def _call(self, exchange: Callable[[], Awaitable[T]]) -> T:
+        why = "no answer"
+        if not (self._exchange and (await asyncio.wait([self._exchange], timeout=_TIMEOUT_S))[1]):
+            self._exchange = task = asyncio.create_task(self._see_through(exchange))
+            await asyncio.wait([task], timeout=_TIMEOUT_S)
+            if task.done():
+                if not isinstance(result := task.result(), Exception):
+                    return result
+                why = "it hung up" if isinstance(result, EOFError) else network.cause(result)
+        raise StoreError(f"cannot reach {self.name} ({why})")
+
+    async def _see_through(self, exchange: Callable[[], Awaitable[T]]) -> T | Exception:
         try:
-            return await asyncio.wait_for(exchange(), _TIMEOUT_S)
+            return await asyncio.wait_for(exchange(), _HANG_UP_S)
         except (OSError, EOFError, asyncio.TimeoutError) as error:
-            await self.close()
-            why = "it hung up" if isinstance(error, EOFError) else network.cause(error)
-            raise StoreError(f"cannot reach {self.name} ({why})") from None
+            self._hang_up()
+            return error
 
 
 def _version(value: bytes | None) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import signal
+import socket
 import ssl
 from dataclasses import replace
 
@@ -136,6 +137,17 @@ def test_an_oversized_c10d_value_is_not_read_and_can_be_replaced(call):
         Seal("job", b"").unpack(value)
     call.put(store, b"mended")
     assert server.get("elasticd/job") == b"mended"
+
+
+def test_a_slow_c10d_store_is_not_dialled_again(call):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        store = call.open(lambda: C10dStore(silent.getsockname(), "job"))
+        for _ in range(2):
+            with pytest.raises(StoreError, match="no answer"):
+                call(store.read())
+        silent.setblocking(False)
+        with silent.accept()[0], pytest.raises(BlockingIOError):
+            silent.accept()
 
 
 def test_an_unreachable_store_is_named(call):
