@@ -7,8 +7,10 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/elasticd demo
 
+# The tests start hundreds of agents, which would each compile the source where Python may not cache.
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q elasticd agent trainer
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-unit: $(READY)
 	$(BIN)/pytest tests/unit tests/scenarios
@@ -23,6 +25,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.restart
 	$(BIN)/python -m benchmarks.nodes
 	$(BIN)/python -m benchmarks.rendezvous
+	$(BIN)/python -m benchmarks.detection
+	$(BIN)/python -m benchmarks.overhead
 
 # torch goes first and alone, so that nothing else picks its version.
 $(READY): setup.cfg

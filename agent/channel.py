@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from elasticd.agent.guest import wire
+from elasticd.agent.guest.connection import Connection
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Channel:
         self.receiver: Receiver = receiver or (lambda _, fds: wire.close_all(fds))
         self.on_close: Callable[[], None] = lambda: None
         self.closed = False
-        self._connection = wire.Connection(sock)
+        self._connection = Connection(sock)
         self._unsent: deque[tuple[bytes, list[int]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock, self.read)

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,15 @@ from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.membership import Follower
 from elasticd.agent.core.record import JobState, Verdict
 from elasticd.agent.guest import wire
-from elasticd.agent.health.gpus import job_gpus
+from elasticd.agent.health.inspector import Inspector
+from elasticd.agent.health.monitor import Monitor
+from elasticd.agent.hook import Hook
 from elasticd.agent.offload import happens, in_thread, unix_time
 from elasticd.agent.snapshots.writer import Writer
 from elasticd.agent.spec import JobSpec
+from elasticd.agent.workers import saved
 from elasticd.agent.workers.crew import Crew, Services
-from elasticd.agent.workers.environment import Place, job_variables
+from elasticd.agent.workers.environment import Place, job_variables, nccl_variables
 from elasticd.agent.workers.logs import Consoles, Logs
 from elasticd.agent.workers.store import Stores
 from elasticd.agent.workers.template import Template
@@ -30,9 +34,9 @@ from elasticd.agent.workers.template import Template
 log = logging.getLogger(__name__)
 
 _FOLDERS_S = 2.0
-_NVML_S = 60.0
 _DNS_S = 30.0
 _ENDPOINT_RETRY_S = 1.0
+_GATHER_S, _GATHER_AT_ONCE = 5.0, 256
 _STANDBY_S, _BORROW_AGAIN_S = 0.25, 20.0
 
 
@@ -57,10 +61,17 @@ class Engine:
         self._template = template = Template(spec, switchboard, logs)
         self._writer = Writer(job_variables(spec), switchboard, logs, self._on_saved)
         self._stores = Stores(switchboard, logs, lambda why: self.emit(events.LaunchFailed(why)))
-        self._crew = Crew(Services(spec, switchboard, logs, template, self._writer, self.emit))
+        services = Services(spec, switchboard, logs, template, self._writer, self.emit)
+        self._crew = crew = Crew(services)
+        self._monitor = monitor = Monitor(spec, switchboard, logs, self.emit)
+        self._inspector = Inspector(spec, crew, logs, monitor.is_busy, self.emit)
+        self._hook = Hook(services, crew, monitor)
         self.node.known.describe = self.describe
-        client.answers = {"nodes": self.known_nodes, "imports": template.lend}
-        self._gpus: list[str] | None = None
+        client.answers = {
+            topic: functools.partial(self._answer, topic)
+            for topic in ("nodes", "imports", "stacks", "saved_stacks", "logs")
+        }
+        self._chores: set[asyncio.Task[None]] = set()
         self._preparing: asyncio.Task[None] | None = None
         self._launch: asyncio.Task[None] | None = None
         self._called_off = False
@@ -68,21 +79,21 @@ class Engine:
         self._failed_save: int | None = None
 
     async def run(self) -> Verdict:
-        chores = [self._list_gpus()]
+        self._spawn(self._monitor.watch_gpus())
+        self._spawn(self._monitor.watch_host())
         if not self.spec.cluster.is_alone:
             self.emit(events.Warming(True))
-            chores += [self._stand_by(), self._serve_an_endpoint()]
-        tasks = [asyncio.create_task(chore) for chore in chores]
-        for task in tasks:
-            task.add_done_callback(self._check)
+            self._spawn(self._stand_by())
+            self._spawn(self._serve_an_endpoint())
         try:
             verdict = await self._client.run()
             await self._finish_saves()
+            await self._hook.finish()
             return verdict
         finally:
-            for task in tasks:
+            for task in self._chores:
                 task.cancel()
-            helpers = (self._crew, self._template, self._stores, self._writer)
+            helpers = (self._crew, self._template, self._stores, self._writer, self._monitor)
             await asyncio.gather(*(helper.close() for helper in helpers))
             self._switchboard.close()
 
@@ -99,7 +110,7 @@ class Engine:
         return {
             "workers": [_describe_worker(worker) for worker in attempt.workers] if attempt else [],
             "step": attempt and attempt.step,
-            "gpus": self._gpus and [{"uuid": uuid, "health": "unknown"} for uuid in self._gpus],
+            **self._monitor.describe(self.node.known.quarantine),
             "restart": {"warm": cold_reason is None, "reason": cold_reason, "left_out": left_out},
             "leaving": leaving and leaving.reason,
             "broken": self.node.known.report.broken,
@@ -115,8 +126,39 @@ class Engine:
     async def all_nodes(self) -> dict[str, Any]:
         role, others = self.node.membership.role, None
         if isinstance(role, Follower):
-            others = await self._client.query(role.leader.address, "nodes")
+            others = await self._client.query(role.leader.address, "nodes", {})
         return (others or {}) | self.known_nodes()
+
+    async def gather(self, topic: str, question: dict[str, Any]) -> dict[str, Any]:
+        """Asks every node. The answer of one that is silent is None."""
+        record, me = self.node.record, self._client.me
+        peers = [member.peer for member in record.members if not member.lost] if record else [me]
+        turns = asyncio.Semaphore(_GATHER_AT_ONCE)
+
+        async def ask(address: str) -> dict[str, Any] | None:
+            async with turns:
+                return await self._client.query(address, topic, question, _GATHER_S)
+
+        answers = await asyncio.gather(*(ask(peer.address) for peer in peers))
+        return {peer.name: answer for peer, answer in zip(peers, answers, strict=True)}
+
+    async def _answer(self, topic: str, question: dict[str, Any]) -> dict[str, Any]:
+        if topic == "nodes":
+            return self.known_nodes()
+        if topic == "imports":
+            return self._template.lend()
+        if topic == "stacks":
+            return {"ranks": await self._inspector.stacks()}
+        root = self._logs.root
+        return await in_thread(
+            lambda: saved.answer(root, topic, question), _GATHER_S, "reading logs"
+        )
+
+    def _spawn(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+        task.add_done_callback(self._check)
 
     def _act(self, action: actions.LocalAction) -> None:
         match action:
@@ -141,12 +183,27 @@ class Engine:
                     self._called_off = True  # `wait_for` can swallow a cancellation
                     self._preparing.cancel()
                 self._crew.signal(number)
+            case actions.Inspect():
+                self._spawn(self._inspector.inspect(action))
+            case actions.Examine(number):
+                self._spawn(self._inspector.examine(number))
+            case actions.CheckHealth():
+                self._spawn(self._monitor.check())
+            case actions.SelfTest(number):
+                self._spawn(self._monitor.self_test(number))
             case Note():
                 self._on_note(action)
+                self._hook.hear(action, isinstance(self.node.membership.role, Leader))
 
     async def _start(self, order: actions.StartWorkers, places: list[Place]) -> None:
+        has_gpus, pipes = self._monitor.has_gpus, None
+
+        def make_folders() -> Path | None:
+            self._logs.prepare(places)
+            return self._logs.pipe_folder(places[0]) if has_gpus else None
+
         with contextlib.suppress(TimeoutError):  # training matters more than its logs
-            await in_thread(lambda: self._logs.prepare(places), _FOLDERS_S, "making log folders")
+            pipes = await in_thread(make_folders, _FOLDERS_S, "making log folders")
         if order.seat == 0:
             await self._stores.serve_workers()
         fork = None if order.cold_reason else await self._template.launcher()
@@ -157,7 +214,8 @@ class Engine:
         self._preparing = None  # from here on, the workers report for themselves
         host, port = network.split(order.master)
         host = self._host if self.spec.cluster.is_alone else host
-        await self._crew.start(order.run, places, (host, port), fork)
+        nccl = nccl_variables(self.spec.env, pipes) if has_gpus else {}
+        await self._crew.start(order.run, places, (host, port), fork, nccl)
 
     def _check_launch(self, launch: asyncio.Task[None], places: list[Place]) -> None:
         never_started = launch is self._preparing
@@ -201,7 +259,7 @@ class Engine:
                 continue
             lender = next((member.peer for member in record.members if member.active), None)
             if lender and self.node.attempt is None and unix_time() >= borrow_at:
-                plan = await self._client.query(lender.address, "imports")
+                plan = await self._client.query(lender.address, "imports", {})
                 self._template.borrow(plan or {})
                 borrow_at = unix_time() + (_BORROW_AGAIN_S if plan else 4 * _STANDBY_S)
             if self._template.is_warming != self.node.known.report.warming:
@@ -222,11 +280,6 @@ class Engine:
             draining = asyncio.create_task(self._writer.drain())
             draining.add_done_callback(lambda _: self._hurry.set())
             await happens(self._hurry, within_s=wire.TIMEOUT_S)
-
-    async def _list_gpus(self) -> None:
-        visible = self.spec.env.get("CUDA_VISIBLE_DEVICES")
-        with contextlib.suppress(TimeoutError):
-            self._gpus = await in_thread(lambda: job_gpus(visible), _NVML_S, "asking NVML")
 
 
 def _describe_worker(worker: Worker) -> dict[str, Any]:

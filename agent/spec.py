@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntFlag
 from pathlib import Path
 
+from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.record import Settings
 
@@ -73,6 +74,7 @@ class ClusterSpec:
     join_timeout_s: float = Policy.join_timeout_s
     stop_grace_s: float = Policy.stop_grace_s
     restart_grace_s: float = Policy.restart_grace_s
+    health: HealthPolicy | None = None
 
     @property
     def is_alone(self) -> bool:
@@ -97,6 +99,10 @@ class JobSpec:
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     virtual_local_rank: bool = False
     cold: bool = False
+    kernel_log: Path = Path("/dev/kmsg")
+    # For `sh -c`.
+    self_test: str | None = None
+    on_incident: str | None = None
 
     @property
     def workers(self) -> int:

@@ -9,7 +9,7 @@ from elasticd import journal, state_dir
 from elasticd.narrate import narrate
 from elasticd.state_dir import StateDir
 
-_TIMEOUT_S = 10.0
+_TIMEOUT_S = 60.0
 
 
 class ClientError(Exception):
@@ -56,18 +56,37 @@ def events(home: StateDir) -> list[journal.Entry]:
     return entries
 
 
-def force(home: StateDir) -> None:
-    if _request(home, "POST", "/force") is None:
+def order(home: StateDir, verb: str, details: dict[str, Any]) -> dict[str, Any]:
+    body = _request(home, "POST", f"/orders/{verb}", details)
+    if body is None:
         raise NotRunning(f"no elasticd is running in {home.path}")
+    return dict(json.loads(body))
 
 
-def _request(home: StateDir, method: str, path: str) -> bytes | None:
+def gather(home: StateDir, topic: str, question: dict[str, Any]) -> tuple[list[str], list[Any]]:
+    """Returns the nodes that gave no answer, and what the others have for each rank."""
+    if body := _request(home, "POST", f"/{topic}", question):
+        by_node = json.loads(body)
+    elif topic == "stacks":
+        raise NotRunning(f"no elasticd is running in {home.path}: --saved shows the last hang's")
+    else:
+        from elasticd.agent.workers import saved  # pydantic is slow to import
+
+        by_node = {"": saved.answer(home.logs, topic, question)}
+    answers = [answer for answer in by_node.values() if answer]
+    newest = max((answer.get("generation") or 0 for answer in answers), default=0)
+    ranks = [one for a in answers if (a.get("generation") or 0) == newest for one in a["ranks"]]
+    silent = [name for name, answer in by_node.items() if answer is None]
+    return silent, sorted(ranks, key=lambda one: one["rank"])
+
+
+def _request(home: StateDir, method: str, path: str, body: Any = None) -> bytes | None:
     connection = http.client.HTTPConnection("elasticd")
     try:
         connection.sock = home.connect(_TIMEOUT_S)
         if connection.sock is None:
             return None
-        connection.request(method, path)
+        connection.request(method, path, None if body is None else json.dumps(body))
         response = connection.getresponse()
         if response.status != http.client.OK:
             raise ClientError(response.read().decode(errors="replace"))

@@ -5,19 +5,23 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from elasticd import __version__, client
 from elasticd.narrate import narrate
-from elasticd.state_dir import StateDir
 from elasticd.text import printable
+
+Args = argparse.Namespace
+
+_FOLLOW_S = 0.5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv, argparse.Namespace(state_dir=None, json=False))
+    args = _parser().parse_args(argv, Args(state_dir=None, json=False))
     try:
-        args.verb(client.locate(args.state_dir), args.json)
+        args.verb(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -25,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (client.ClientError, OSError) as error:
         print(f"elasticctl: {printable(str(error))}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     return 0
 
 
@@ -36,22 +42,39 @@ def _parser() -> argparse.ArgumentParser:
     )
     common.add_argument("--json", action="store_true", help="print JSON, for scripts")
     parser = argparse.ArgumentParser(
-        prog="elasticctl", description="Shows what a job under elasticd is doing.", parents=[common]
+        prog="elasticctl", description="Shows and steers a job under elasticd.", parents=[common]
     )
     parser.add_argument("--version", action="version", version=f"elasticctl {__version__}")
     verbs = parser.add_subparsers(required=True, metavar="VERB")
-    for name, verb in (("status", _status), ("events", _events), ("force", _force)):
-        about = verb.__doc__
-        verbs.add_parser(name, help=about, description=about, parents=[common]).set_defaults(
-            verb=verb
-        )
+
+    def add(verb: Callable[[Args], None]) -> Callable[..., object]:
+        name, about = verb.__name__[1:], verb.__doc__
+        one = verbs.add_parser(name, help=about, description=about, parents=[common])
+        one.set_defaults(verb=verb)
+        return one.add_argument
+
+    add(_status)
+    add(_events)
+    add(_why)
+    option = add(_logs)
+    option("--rank", type=int, help="default: all")
+    option("--generation", type=int, help="default: the newest")
+    option("-n", "--lines", type=int, default=20, help="of each stream (default: 20)")
+    option("-f", "--follow", action="store_true", help="go on until the daemon exits")
+    add(_stacks)("--saved", action="store_true", help="those of the last hang")
+    add(_diagnose)("file", metavar="FILE", help="plain or gzipped; - for the standard input")
+    option = add(_quarantine)
+    option("node", nargs="?", metavar="NODE", help="default: this one")
+    option("--reason", default="an operator has said so", help="shown in the status")
+    add(_release)("node", nargs="?", metavar="NODE", help="default: this one")
+    add(_force)
     return parser
 
 
-def _status(home: StateDir, as_json: bool) -> None:
+def _status(args: Args) -> None:
     """The job, its newest checkpoint and its workers."""
-    status = client.status(home)
-    if as_json:
+    status = client.status(client.locate(args.state_dir))
+    if args.json:
         print(json.dumps(status))
     else:
         from elasticd.status_table import print_status  # rich is slow to import
@@ -59,14 +82,87 @@ def _status(home: StateDir, as_json: bool) -> None:
         print_status(status)
 
 
-def _events(home: StateDir, as_json: bool) -> None:
+def _events(args: Args) -> None:
     """What has happened, oldest first. Also works after the daemon has exited."""
-    for entry in client.events(home):
+    for entry in client.events(client.locate(args.state_dir)):
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
-        print(json.dumps(entry) if as_json else f"{when}  {narrate(entry)}")
+        _show(args, entry, [f"{when}  {narrate(entry)}"])
 
 
-def _force(home: StateDir, as_json: bool) -> None:
+def _why(args: Args) -> None:
+    """The last incident: culprit, evidence, action and cost. Also after the daemon has exited."""
+    from elasticd import explain
+
+    incident = explain.last_incident(client.events(client.locate(args.state_dir)))
+    _show(args, incident, explain.why(incident) if incident else ["There has been no incident."])
+
+
+def _logs(args: Args) -> None:
+    """The workers' output, from all nodes; after the daemon has exited, from this one."""
+    home, ends = client.locate(args.state_dir), dict[str, int]()
+    question = {"rank": args.rank, "generation": args.generation, "lines": args.lines}
+    while True:
+        goes_on = args.follow and home.is_live()
+        _, streams = client.gather(home, "logs", question)
+        if not (streams or args.follow):
+            raise client.ClientError("there are no such logs: see --rank and --generation")
+        for stream in streams:
+            ends[stream["key"]] = stream["end"]
+            for line in stream["text"].splitlines():
+                entry = {"rank": stream["rank"], "stream": stream["stream"], "line": line}
+                _show(args, entry, [f"[{stream['rank']}] {line}"])
+        if not goes_on:
+            return
+        sys.stdout.flush()
+        question["after"] = ends = dict(list(ends.items())[-8192:])
+        time.sleep(_FOLLOW_S)
+
+
+def _stacks(args: Args) -> None:
+    """Where every rank is now. Equal stacks are grouped, and the odd one comes first."""
+    from elasticd import explain
+
+    topic = "saved_stacks" if args.saved else "stacks"
+    silent, ranks = client.gather(client.locate(args.state_dir), topic, {})
+    if not ranks:
+        raise client.ClientError("no stacks were saved" if args.saved else "no worker is running")
+    groups = explain.group_stacks(ranks)
+    notes = [f"no answer from {', '.join(silent)}"] if silent else []
+    _show(args, {"groups": groups, "silent_nodes": silent}, [*explain.stacks(groups), *notes])
+
+
+def _diagnose(args: Args) -> None:
+    """The root cause in any saved job or kernel log. It needs no daemon."""
+    from elasticd import diagnose, explain
+
+    found = diagnose.diagnose(args.file)
+    xid = "" if found["xid"] is None else f" (Xid {found['xid']})"
+    lines = [
+        f"{found['cause'].replace('_', ' ')}{xid}; whose fault: {explain.WHOSE[found['blame']]}"
+    ]
+    _show(
+        args, found, lines + ([f"line {found['line']}: {found['text']}"] if found["line"] else [])
+    )
+
+
+def _quarantine(args: Args) -> None:
+    """Keep a node out of the job until it is released, also across its restarts."""
+    order = {"node": args.node, "reason": args.reason}
+    done = client.order(client.locate(args.state_dir), "quarantine", order)
+    _show(args, done, [f"node {done['node']} is quarantined"])
+
+
+def _release(args: Args) -> None:
+    """End a quarantine. The node takes its self-test, and a fault that is still there shows."""
+    done = client.order(client.locate(args.state_dir), "release", {"node": args.node})
+    _show(args, done, [f"node {done['node']} is released"])
+
+
+def _force(args: Args) -> None:
     """Go on without a majority. Only if the missing nodes are down: else two groups train."""
-    client.force(home)
-    print(json.dumps({"forced": True}) if as_json else "this node now leads the job")
+    done = client.order(client.locate(args.state_dir), "force", {})
+    _show(args, done, ["this node now leads the job"])
+
+
+def _show(args: Args, document: Any, lines: Iterable[str]) -> None:
+    print(json.dumps(document) if args.json else printable("\n".join(lines)))

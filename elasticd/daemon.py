@@ -17,7 +17,7 @@ from elasticd import __version__, api, journal, state_dir, storage
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import identify
 from elasticd.agent.core.actions import Memory, Note
-from elasticd.agent.core.events import Forced, StopRequested
+from elasticd.agent.core.events import StopRequested
 from elasticd.agent.core.record import JobState, Verdict, closed
 from elasticd.agent.engine import Engine
 from elasticd.agent.offload import unix_time
@@ -35,6 +35,7 @@ from elasticd.text import printable
 log = logging.getLogger(__name__)
 
 _FLUSH_S = 5.0
+_NO_NEWS = ("channel_cleanup", "xid_notice", "pcie_corrected", "cgroup_oom", "host_oom", "disk_low")
 
 
 def run(config: Config) -> int:
@@ -62,12 +63,13 @@ def run(config: Config) -> int:
 
 def _recall(config: Config, stored: JobFile) -> JobFile:
     cluster, record = config.job.cluster, stored.memory.record
+    fresh = Memory(quarantine=stored.memory.quarantine)  # that is the node's, whatever the job
     if not cluster.is_alone:
         rendezvous = json.dumps([cluster.job_id, cluster.endpoints, vars(cluster.settings)])
-        return stored if stored.rendezvous == rendezvous else JobFile(rendezvous)
+        return stored if stored.rendezvous == rendezvous else JobFile(rendezvous, memory=fresh)
     # Someone who only types the same command again expects a fresh budget, as with torchrun.
     if record and not (config.state_dir and record.settings == cluster.settings):
-        return JobFile(memory=Memory(closed(record), committed=True))
+        return JobFile(memory=replace(fresh, record=closed(record), committed=True))
     return JobFile(memory=stored.memory)
 
 
@@ -98,7 +100,7 @@ class _Daemon:
             config.job, identity, job.memory, home.logs, consoles, self._note, self._remember
         )
         self._metrics = Metrics(
-            lambda: status_of(config.job.name, engine.node, engine.known_nodes())
+            lambda: status_of(config.job.name, engine.node, engine.known_nodes()), identity.me.name
         )
         self._last: dict[str, journal.Entry] = {}  # by type
 
@@ -116,7 +118,7 @@ class _Daemon:
             record = self._job.memory.record
             generation = record.job.generation if record else 0
             self._note(Note(round(unix_time(), 6), "agent_started", generation, started))
-            control = api.control_app(self._status, self._storage.entries, self._force)
+            control = api.control_app(self.engine, self._status, self._storage.entries)
             stack.push_async_callback((await api.serve(control, self._home.listen())).cleanup)
             if listener:
                 metrics = await api.serve(api.metrics_app(self._metrics.registry), listener)
@@ -128,17 +130,6 @@ class _Daemon:
     async def _status(self) -> dict[str, Any]:
         described = await self.engine.all_nodes()
         return status_of(self._config.job.name, self.engine.node, described)
-
-    def _force(self) -> str | None:
-        node = self.engine.node
-        if not self._config.job.cluster.is_embedded:
-            return "only a c10d or static job needs a majority: there is nothing to force"
-        if node.membership.trouble(unix_time()) is None:
-            return "the job has a leader: there is nothing to force"
-        if node.record is None:
-            return "this node knows of no job yet: force a node that was in it"
-        self.engine.emit(Forced())
-        return None
 
     def _remember(self, memory: Memory) -> asyncio.Future[None]:
         return self._storage.set_job(replace(self._job, memory=memory))
@@ -162,6 +153,8 @@ class _Daemon:
         match entry["type"]:
             case "checkpoint":
                 return "checkpoint_failed" in self._last
+            case "finding":  # the kernel's log has many lines about other tenants
+                return entry["kind"] not in _NO_NEWS
             case "checkpoint_failed":
                 return bool(entry["reason"] != last.get("reason"))
             case "incident":  # one that is the verdict is said at the end

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,15 +16,15 @@ from typing import Any
 
 import psutil
 
-from elasticd import client
+from elasticd import client, ctl
 from elasticd.state_dir import StateDir
 from elasticd.status_table import print_status
 from elasticd.text import count
 
 Status = dict[str, Any]
 
-_STEPS = 150
-_STEP_S = 0.3  # or the job would be over before a node could come back
+_STEPS = 100
+_STEP_S = 0.5  # or the job would be over before a node could come back
 _GOOD_ACCURACY = 0.7
 _TOLERANCE = 1e-4
 _PATIENCE_S = 600
@@ -121,10 +120,14 @@ def _disturb(job: _Job) -> None:
     job.start("b", speaks=True)
     job.start("c")
     status = job.wait_for("b", _is_warm)
-    (worker,) = next(node["workers"] for node in status["nodes"] if node["name"] == "c")
     _say(f"Killing the worker on node c at step {status['job']['step']}")
-    psutil.Process(worker["pid"]).send_signal(signal.SIGKILL)
+    _worker_on("c", status).kill()
     status = job.goes_on(status, nodes=3)
+    _say(f"Making the worker on node b hang, with SIGSTOP, at step {status['job']['step']}")
+    _worker_on("b", status).suspend()
+    status = job.goes_on(status, nodes=3)
+    _say("elasticctl why")
+    ctl.main(["--state-dir", str(job.home("b").path), "why"])
     _say(
         f"Killing node a, which leads the job and hosts its store, at step {status['job']['step']}"
     )
@@ -136,6 +139,11 @@ def _disturb(job: _Job) -> None:
     _say("Starting node a again")
     job.start("a")
     job.goes_on(status, nodes=3)
+
+
+def _worker_on(name: str, status: Status) -> psutil.Process:
+    (worker,) = next(node["workers"] for node in status["nodes"] if node["name"] == name)
+    return psutil.Process(worker["pid"])
 
 
 def _is_warm(status: Status) -> bool:
@@ -154,7 +162,7 @@ def _check(disturbed: _Job, undisturbed: _Job) -> bool:
     repeated = count(len(steps) - _STEPS, "repeated step")
     checks = {
         "each fault is one incident, and blames the right node": (
-            blamed == [("crash", "c"), ("node_lost", "a")]
+            blamed == [("crash", "c"), ("hang", "b"), ("node_lost", "a")]
         ),
         f"they cost {', '.join(costs)} and {repeated}": len(costs) == len(blamed),
         "the job went from 3 nodes to 2 and back": [size for size, _ in groupby(sizes)]

@@ -22,9 +22,10 @@ _GAUGES = (
 
 
 class Metrics(Collector):
-    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, status: Callable[[], dict[str, Any]], node: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._status = status
+        self._node = node
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self._incidents = Counter("elasticd_incidents", "Faults.", ["cause"], registry=registry)
@@ -65,3 +66,13 @@ class Metrics(Collector):
         for name in NODE_STATES:
             nodes.add_metric([name], sum(node["state"] == name for node in status["nodes"]))
         yield nodes
+        healthy = GaugeMetricFamily(
+            "elasticd_gpu_healthy",
+            "1 if a GPU of this node is ok, 0 if it is not.",
+            labels=["uuid"],
+        )
+        own = next(node for node in status["nodes"] if node["name"] == self._node)
+        for gpu in own["gpus"] or ():
+            if gpu["health"] != "unknown":
+                healthy.add_metric([gpu["uuid"]], gpu["health"] == "ok")
+        yield healthy

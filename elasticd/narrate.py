@@ -6,8 +6,8 @@ from elasticd.text import count, printable
 _ACTIONS = {
     "restart": "restarting",
     "fail": "ending the job",
-    "quarantine": "giving the node up",
-    "report": "it was a spare",
+    "quarantine": "quarantining the node",
+    "report": "only reported",
 }
 
 
@@ -26,7 +26,8 @@ def _words(entry: Entry) -> str:
             return f"generation {generation}: {count(size, 'worker')} started {start}{where}{why}"
         case {"type": "incident", "evidence": str(evidence), "action": str(action)}:
             summary, *detail = evidence.split("\n")
-            where = f" on {entry.get('node')}" if entry.get("cause") == "crash" else ""
+            is_placed = entry.get("node") and entry.get("cause") != "node_lost"
+            where = f" on {entry['node']}" if is_placed else ""
             head = f"generation {generation}{where}: {summary}; {_ACTIONS.get(action, action)}"
             return "\n    ".join([head, *detail])
         case {"type": "recovered", "seconds": float(seconds)}:
@@ -41,6 +42,12 @@ def _words(entry: Entry) -> str:
             return f"joined: {', '.join(map(str, names))}{more}"
         case {"type": "node_left", "node": node, "reason": reason}:
             return f"node {node} has left: {reason}"
+        case {"type": "finding", "node": node, "text": text}:
+            return f"on {node}: {text}"
+        case {"type": "suspect", "seconds": seconds, "text": text}:
+            return f"no progress for {seconds:.0f} s, which is not yet a hang: {text}"
+        case {"type": "quarantined" | "released" as what, "node": node, "reason": reason}:
+            return f"node {node} is {what}: {reason}"
         case {"type": "growing", "node_count": nodes}:
             return f"growing to {nodes} nodes"
         case {"type": "waiting", "reason": reason, "seconds": float(seconds)}:

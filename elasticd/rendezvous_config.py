@@ -27,6 +27,7 @@ _IGNORED_KEYS = (
     *("read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_interval"),
     *("keep_alive_max_attempt", "store_type", "use_libuv", "rank"),
 )
+_TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 _MIN_SECRET_BYTES, _MAX_SECRET_BYTES = 16, 4096
 
 
@@ -53,6 +54,7 @@ def cluster_from(
     if len(name) > 255 or not name.isprintable():
         raise UsageError("--node-name takes up to 255 printable characters")
     spec = ClusterSpec(args.rdzv_id, name, settings, stop_grace_s=stop_grace_s)
+    spec = replace(spec, join_timeout_s=_join_timeout_s(spec, conf))
     unplaced = backend == "static" and not args.rdzv_endpoint and args.master_port is None
     if args.standalone or (unplaced and nnodes[1] == 1):
         return replace(spec, job_id=str(uuid.uuid4()))
@@ -102,30 +104,18 @@ def with_conf(spec: ClusterSpec, endpoints: str, conf: Mapping[str, str]) -> Clu
     is_etcd = spec.settings.rdzv_backend == "etcd"
     if is_etcd and "discovery_file" in conf:
         raise UsageError("--rdzv-conf discovery_file is for c10d: with etcd, drop it")
-    if conf.get("is_host", "0").lower() not in (
-        "1",
-        "true",
-        "t",
-        "yes",
-        "y",
-        "0",
-        "false",
-        "f",
-        "no",
-        "n",
-    ):
+    if conf.get("is_host", "0").lower() not in (*_TRUE, *_FALSE):
         raise UsageError(f"--rdzv-conf is_host takes true or false, not {conf['is_host']!r}")
-    join_timeout = conf.get("join_timeout", conf.get("timeout", spec.join_timeout_s))
     last_call = conf.get("last_call_timeout", spec.last_call_s)
     return replace(
         spec,
         endpoints=_endpoints(endpoints, _PORTS[spec.settings.rdzv_backend]),
-        is_host=conf["is_host"][0].lower() in "1ty" if "is_host" in conf else None,
+        is_host=conf["is_host"].lower() in _TRUE if "is_host" in conf else None,
         discovery_file=Path(conf["discovery_file"]).absolute()
         if "discovery_file" in conf
         else None,
         peer_port=parse_address("--rdzv-conf peer_port", f"any:{conf.get('peer_port', 0)}")[1],
-        join_timeout_s=seconds("--rdzv-conf join_timeout", join_timeout, at_least=1),
+        join_timeout_s=_join_timeout_s(spec, conf),
         last_call_s=seconds("--rdzv-conf last_call_timeout", last_call, at_least=0),
         etcd=_etcd(conf, "https://" in endpoints) if is_etcd else EtcdSpec(),
     )
@@ -151,6 +141,11 @@ def read_secret(setting: str, path: str | None, min_bytes: int) -> bytes:
     if len(secret) < min_bytes:
         raise UsageError(f"{setting}: {path} must hold a secret of {min_bytes} bytes or more")
     return secret
+
+
+def _join_timeout_s(spec: ClusterSpec, conf: Mapping[str, str]) -> float:
+    given = conf.get("join_timeout", conf.get("timeout", spec.join_timeout_s))
+    return seconds("--rdzv-conf join_timeout", given, at_least=1)
 
 
 def _nnodes(text: str) -> tuple[int, int]:

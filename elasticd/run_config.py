@@ -5,12 +5,14 @@ import os
 import re
 import signal
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from elasticd import interpreter
 from elasticd.agent.spec import ClusterSpec, Command, Entry, JobSpec, LogSpec, Stream
 from elasticd.config import Config, parse_address, parse_size
 from elasticd.errors import UsageError
+from elasticd.health_config import health_from
 from elasticd.rendezvous_config import cluster_from, seconds, static_endpoint
 from elasticd.run_flags import DEFAULT_METRICS_ADDR
 
@@ -24,6 +26,7 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
     command = _command(args, env)
     workers = _workers(args, command.python, env)
     cluster = cluster_from(args, env, workers, _shutdown_timeout_s(args, env))
+    cluster = replace(cluster, health=health_from(args))
     master_addr, master_port = _master(args, cluster)
     job = JobSpec(
         name=_job_name(args, command),
@@ -37,6 +40,9 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
         stop_signals=_signals(args.signals_to_handle),
         virtual_local_rank=args.virtual_local_rank,
         cold=args.cold,
+        kernel_log=Path(args.kernel_log),
+        self_test=args.self_test,
+        on_incident=args.on_incident,
     )
     interpreter.check_target(command, env)
     metrics = args.metrics_addr or DEFAULT_METRICS_ADDR

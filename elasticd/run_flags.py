@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
+from elasticd.agent.core.faults import HealthPolicy
 from elasticd.errors import UsageError
 
 DEFAULT_METRICS_ADDR = "127.0.0.1:9617"
@@ -179,6 +180,24 @@ class Flags:
         )
         add("--node-sizes", "N,...", "the only numbers of nodes to train on (default: any)")
         add("--secret-file", "FILE", "only nodes that have this secret can join")
+        health = HealthPolicy()
+        for flag, default, help in (
+            ("--hang-timeout", health.hang_timeout_s, "others wait so long for a blocked rank"),
+            ("--start-timeout", health.start_timeout_s, "for a rank's first collective or step"),
+            ("--probation", health.probation_s, "a straggler's node stays out so long"),
+        ):
+            add(flag, "SECONDS", f"{help} (default: {default:g})", default=default)
+        add(
+            "--stragglers",
+            "MODE",
+            "off; report, and replace on hardware evidence (default); or replace",
+            default=health.stragglers,
+            choices=["off", "report", "replace"],
+        )
+        add("--on-fault", "KIND=ACTION,...", "as in xid_13=ignore,hot=quarantine", action="append")
+        add("--on-incident", "COMMAND", "a shell command to run at each incident")
+        add("--self-test", "COMMAND", "a shell command that must succeed before this node joins")
+        add("--kernel-log", "FILE", "a device or pipe (default: /dev/kmsg)", default="/dev/kmsg")
         add("--python", "PATH", "the job's interpreter (default: elasticd's own)")
         add("--cold", None, "never fork workers from the template")
         add(

@@ -29,6 +29,7 @@ def status_of(name: str, node: Node, described: dict[str, Any]) -> dict[str, Any
             "restarts": max(0, job.restarts),
             "goodput": None,
             "leader": record and record.leader.name,
+            "suspect": job.suspect,
         },
         "checkpoint": {"memory_step": None, "durable_step": job.durable_step},
         "nodes": [_node(member, described.get(member.peer.name, {})) for member in in_order],
@@ -46,8 +47,11 @@ def _state(node: Node, job: Job) -> tuple[JobState, str]:
 
 def _node(member: Member, described: dict[str, Any]) -> dict[str, Any]:
     described = {} if member.lost else described
+    quarantine = member.quarantine and member.quarantine.reason
     if member.lost:
         state = "lost"
+    elif member.quarantine:
+        state = "quarantined"
     elif described.get("leaving"):
         state = "quarantined" if described.get("broken") else "draining"
     else:
@@ -55,9 +59,11 @@ def _node(member: Member, described: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": member.peer.name,
         "state": state,
-        "reason": member.lost or described.get("leaving"),
+        "reason": member.lost or quarantine or described.get("leaving"),
         "node_rank": member.seat if member.active else None,
         "workers": described.get("workers", []) if member.active else [],
         "gpus": described.get("gpus"),
+        "findings": described.get("findings", []),
+        "kernel_log": described.get("kernel_log"),
         "restart": described.get("restart"),
     }

@@ -10,7 +10,6 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
 from datetime import timedelta
 from queue import Empty, SimpleQueue
 
@@ -28,11 +27,6 @@ from elasticd.rendezvous_config import read_secret, seconds, with_conf
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 _LEAVE_S = 30.0
-
-
-def creator() -> Callable[[rendezvous.RendezvousParameters], rendezvous.RendezvousHandler]:
-    """The `torchrun.handlers` entry point."""
-    return Handler
 
 
 class Handler(rendezvous.RendezvousHandler):

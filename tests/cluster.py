@@ -155,3 +155,8 @@ def kill_worker(agent):
     status = agent.status(lambda s: s["job"]["state"] == "running" and agent.node(s)["workers"])
     os.kill(agent.node(status)["workers"][0]["pid"], signal.SIGKILL)
     return status["job"]["generation"]
+
+
+def c10d(*endpoints):
+    endpoints = endpoints or [f"127.0.0.1:{free_port()}"]
+    return ["--rdzv-backend", "c10d", "--rdzv-endpoint", ",".join(endpoints), "--rdzv-id", "job"]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -54,8 +55,11 @@ def need_program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It lies below the ports that the kernel hands out, so that nothing takes it by chance."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def is_alive(pid):
@@ -69,6 +73,31 @@ def read_lines(path):
     """The whole lines of a JSON Lines file that may be being written."""
     text = path.read_text() if path.exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def replace_text(path, value):
+    """A reader sees the old text or the new."""
+    path.with_name("new").write_text(f"{value}\n")
+    path.with_name("new").rename(path)
+
+
+def order_fault(folder, kind, rank, attempt):
+    """To jobs/faulty.py."""
+    replace_text(folder / "fault", f"{kind} {rank} {attempt}")
+
+
+def set_pace(folder, **pace):
+    """Of jobs/paced.py."""
+    replace_text(folder / "pace", json.dumps(pace))
+
+
+@contextlib.contextmanager
+def busy_host():
+    argv = [sys.executable, "-c", "while True: pass"]
+    with contextlib.ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            stack.callback(stack.enter_context(subprocess.Popen(argv)).kill)
+        yield
 
 
 def run(*argv, cwd=None, env=None):
@@ -141,6 +170,16 @@ class Agent:
 
     def events(self, kind):
         return [entry for entry in journal.read(self.home.journal) if entry["type"] == kind]
+
+    def nth(self, kind, number):
+        """Waits for that event, counting from 1."""
+        self.until(lambda: len(self.events(kind)) >= number, f"{kind} {number}")
+        return self.events(kind)[number - 1]
+
+    def ctl(self, *args):
+        done = ctl("--state-dir", self.home.path, *args)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     def descendants(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]

@@ -3,6 +3,7 @@
 from elasticd.trainer.checkpoint.checkpointer import Checkpointer
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.link import generation, give_up
+from elasticd.trainer.phases import phase
 from elasticd.trainer.sampler import ElasticSampler
 
-__all__ = ["CheckpointError", "Checkpointer", "ElasticSampler", "generation", "give_up"]
+__all__ = ["CheckpointError", "Checkpointer", "ElasticSampler", "generation", "give_up", "phase"]

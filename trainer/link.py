@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from elasticd.agent.guest import wire
+from elasticd.agent.guest.connection import Connection
 
 
 @dataclass(frozen=True)
 class Link:
-    connection: wire.Connection
+    connection: Connection
     run: str
     generation: int
 
@@ -29,7 +30,7 @@ def connect() -> Link | None:
     if wire.ADDRESS_VARIABLE not in os.environ:
         return None
     try:
-        connection = wire.Connection.to_agent()
+        connection = Connection.to_agent()
         assignment, _ = connection.receive()
     except OSError:  # the variables came from a job that has ended, or that runs on another host
         return None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import socket
 from collections import deque
@@ -27,7 +28,9 @@ from elasticd.agent.offload import unix_time
 from elasticd.agent.spec import ClusterSpec
 
 _DISK_S = 1.0
-_QUERY_S = 1.0
+_MAX_ANSWERING = 16
+
+Answer = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,10 @@ class Client:
             join_timeout_s=spec.join_timeout_s,
             stop_grace_s=spec.stop_grace_s,
             restart_grace_s=min(spec.stop_grace_s, spec.restart_grace_s),
+            health=spec.health,
         )
         self.node = Node(policy, memory, unix_time())
-        self.answers: dict[str, Callable[[], dict[str, Any]]] = {}  # to queries, by topic
+        self.answers: dict[str, Answer] = {}  # to queries, by topic
         self._listener = identity.listener
         self._act = act
         self._remember = remember
@@ -101,7 +105,9 @@ class Client:
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self._held: deque[actions.Send] = deque(maxlen=1 << 16)  # until a promise is on disk
         self._writes: set[asyncio.Task[None]] = set()
-        self._replies: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._tickets = itertools.count()
+        self._answering: set[asyncio.Task[None]] = set()
         self._finished: asyncio.Future[Verdict] = self._loop.create_future()
         self._closed = False
 
@@ -141,14 +147,18 @@ class Client:
         if not self._finished.done():
             self._finished.set_exception(error)
 
-    async def query(self, address: str, topic: str) -> dict[str, Any] | None:
-        if topic not in self._replies:
-            self._replies[topic] = self._loop.create_future()
-            self.peers.send(address, Query(self.me, topic))
-        reply = self._replies[topic]
-        await asyncio.wait([reply], timeout=_QUERY_S)
-        if self._replies.get(topic) is reply:
-            del self._replies[topic]
+    async def query(
+        self, address: str, topic: str, question: dict[str, Any], timeout_s: float = 1.0
+    ) -> dict[str, Any] | None:
+        if address == self.me.address:
+            return await self._own_answer(topic, question)
+        ticket = next(self._tickets)
+        reply = self._replies[ticket] = self._loop.create_future()
+        self.peers.send(address, Query(self.me, ticket, topic, question))
+        try:
+            await asyncio.wait([reply], timeout=timeout_s)
+        finally:
+            self._replies.pop(ticket, None)
         return reply.result() if reply.done() else None
 
     def _plan(self) -> None:
@@ -200,12 +210,23 @@ class Client:
             send = self._held.popleft()
             self.peers.send(send.address, send.message)
 
+    async def _own_answer(self, topic: str, question: dict[str, Any]) -> dict[str, Any] | None:
+        with contextlib.suppress(ValueError, OSError):
+            return await self.answers[topic](question)
+        return None
+
+    async def _answer(self, query: Query) -> None:
+        if (content := await self._own_answer(query.topic, query.question)) is not None:
+            self.peers.send(query.sender.address, Reply(self.me, query.ticket, content))
+
     def _receive(self, message: Message) -> None:
         if isinstance(message, Query):
-            if answer := self.answers.get(message.topic):
-                self.peers.send(message.sender.address, Reply(self.me, message.topic, answer()))
+            if message.topic in self.answers and len(self._answering) < _MAX_ANSWERING:
+                task = asyncio.create_task(self._answer(message))
+                self._answering.add(task)
+                task.add_done_callback(self._answering.discard)
         elif isinstance(message, Reply):
-            if reply := self._replies.pop(message.topic, None):
+            if reply := self._replies.pop(message.ticket, None):
                 reply.set_result(message.content)
         else:
             self.emit(events.Received(message))

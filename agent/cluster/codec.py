@@ -26,18 +26,20 @@ class Malformed(ValueError):
 class Query(Message):
     """Between engines, past the core."""
 
+    ticket: int
     topic: str
+    question: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Reply(Message):
-    topic: str
+    ticket: int
     content: dict[str, Any]
 
 
 _KINDS = (messages.Beat, messages.Lead, Notice, messages.Canvass, messages.Vote, messages.Refusal)
 _ADAPTERS: dict[str, TypeAdapter[Any]] = {
-    k.__name__: TypeAdapter(k) for k in (*_KINDS, Query, Reply)
+    k.__name__: TypeAdapter(k) for k in (*_KINDS, messages.Order, Query, Reply)
 }
 
 

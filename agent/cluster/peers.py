@@ -46,7 +46,10 @@ class _Line:
 
     def send(self, data: bytes) -> None:
         transport = self.writer.transport
-        if transport.is_closing() or transport.get_write_buffer_size() > codec.MAX_BYTES:
+        if (
+            transport.is_closing()
+            or max(len(data), transport.get_write_buffer_size()) > codec.MAX_BYTES
+        ):
             return
         signature = self._seal.sign(self._ours + self._theirs + _LENGTH.pack(self._sent), data)
         self._sent = (self._sent + 1) % 2**32

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from elasticd.agent.core.faults import Quarantine
 from elasticd.agent.core.messages import Message, Notice
 from elasticd.agent.core.record import Record
 
@@ -31,6 +32,33 @@ class SignalWorkers:
 
 
 @dataclass(frozen=True)
+class Inspect:
+    """Look at quiet workers. Answered by `WorkerSampled` and, if it can, `WorkerLooked`."""
+
+    ranks: tuple[int, ...]
+    deep: tuple[int, ...]  # read these ranks' flight recorders too
+
+
+@dataclass(frozen=True)
+class Examine:
+    """Save every worker's stack and flight record. Answered by `Examined`."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class CheckHealth:
+    """Have the detectors look now. Answered by `Checked`."""
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """Tell of all that is wrong with the node, known or not. Answered by `Tested`."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Note:
     """An entry for the journal."""
 
@@ -54,6 +82,7 @@ class Memory:
     committed: bool = False
     promised: int = 0  # it follows no leader of a lower epoch
     noted: int = 0  # the number of the last entry in its journal
+    quarantine: Quarantine | None = None
 
 
 @dataclass(frozen=True)
@@ -84,5 +113,6 @@ class Attend:
 
 
 ClusterAction = Send | Remember | Watch | Swap | Attend
-LocalAction = Prepare | StartWorkers | SignalWorkers | Note
+HealthAction = Inspect | Examine | CheckHealth | SelfTest
+LocalAction = Prepare | StartWorkers | SignalWorkers | Note | HealthAction
 Action = ClusterAction | LocalAction

@@ -14,6 +14,8 @@ SETTLE_S = 5.0
 KILL_S = 30.0
 # A script that shows no sign of progress is taken to be past its start-up after this.
 START_UP_S = 30.0
+# News of progress may be so much older than it seems.
+_LAG_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ def begin(generation: int, ranks: range, now: float) -> Attempt:
 
 def step(attempt: Attempt, event: events.Event, now: float) -> tuple[Attempt, list[Action]]:
     attempt = _observe(attempt, event)
+    if isinstance(event, events.WorkerStepped | events.WorkerCommunicated):
+        # A worker that goes on has caught the error, or has only quoted it.
+        for worker in attempt.workers:
+            if worker.rank == event.rank and worker.logged and now > worker.logged.at + _LAG_S:
+                attempt = _update(attempt, worker.rank, logged=None)
     if attempt.signal is None:
         return _judge(attempt, now), []
     if attempt.deadline is None or now < attempt.deadline:
@@ -105,7 +112,7 @@ def _observe(attempt: Attempt, event: events.Event) -> Attempt:
             return replace(attempt, cold_reason=cold_reason)
         case events.Committed(done):
             return replace(attempt, saved_step=done)
-        case events.WorkerCommunicated():
+        case events.WorkerCommunicated(completed=True):
             return replace(attempt, communicated=True)
         case events.WorkerResumed(step=done):
             return replace(attempt, resumed_from=done, step=max(done, attempt.step or 0))
@@ -116,6 +123,9 @@ def _observe(attempt: Attempt, event: events.Event) -> Attempt:
             return _update(attempt, rank, pid=pid)
         case events.WorkerRaised(rank):
             return _update(attempt, rank, raised=event)
+        case events.WorkerLogged(rank):
+            if not any(worker.rank == rank and worker.logged for worker in attempt.workers):
+                return _update(attempt, rank, logged=event)
         case events.WorkerGaveUp(rank):
             return _update(attempt, rank, gave_up=event)
         case events.WorkerExited(rank):

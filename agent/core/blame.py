@@ -9,13 +9,14 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from elasticd.agent.core.events import WorkerExited, WorkerGaveUp, WorkerRaised
+from elasticd.agent.core.events import WorkerExited, WorkerGaveUp, WorkerLogged, WorkerRaised
 from elasticd.agent.core.messages import Failure
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|gloo/transport|DistNetworkError"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
-    r"|collective operation timeout"
+    r"|collective operation timeout|watchdog got stuck|dump signal"
+    r"|Got completion .*with (error|status)"
 )
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
@@ -25,6 +26,7 @@ class Worker:
     rank: int
     pid: int | None = None
     raised: WorkerRaised | None = None
+    logged: WorkerLogged | None = None
     gave_up: WorkerGaveUp | None = None
     exited: WorkerExited | None = None
     gone: bool = False
@@ -34,6 +36,9 @@ def failure_of(worker: Worker) -> Failure | None:
     rank, raised, exited = worker.rank, worker.raised, worker.exited
     if exited and exited.code == 0:
         return None
+    if (logged := worker.logged) and not (raised and raised.at < logged.at):
+        summary = f"rank {rank} logged: {logged.line}"
+        return Failure(rank, logged.at, summary, "", "logged", bool(_LOST_PEER.search(logged.line)))
     at = raised.at if raised else exited.at if exited else None
     if at is None:
         return None

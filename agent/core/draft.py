@@ -1,18 +1,38 @@
 """The next record, while the leader is making up its mind."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
-from elasticd.agent.core.record import Electorate, Entry, JobState, Member, Record, Verdict
+from elasticd.agent.core.messages import Phase, Report
+from elasticd.agent.core.record import Electorate, Entry, Halt, JobState, Member, Record, Verdict
+from elasticd.agent.core.roster import Contact, Roster
+from elasticd.agent.core.signs import Blame
 
 _KEPT_ENTRIES = 32
 _KEPT_LOST = 64
 _MAX_EVIDENCE = 8_000
+_MAX_RANKS = 1024
+
+Seated = list[tuple[Member, Contact, Report]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: str
+    node: str | None
+    ranks: list[int]
+    evidence: str
+    blame: Blame | None = None
+    gpu: str | None = None
 
 
 class Draft:
-    def __init__(self, record: Record, now: float) -> None:
+    def __init__(self, record: Record, roster: Roster, now: float) -> None:
         self._base = record
+        self._roster = roster
+        self.settings = record.settings
+        self.wake_at = math.inf
         self.now = now
         self.job = record.job
         self.members = dict(record.by_name)
@@ -22,28 +42,79 @@ class Draft:
     def present(self) -> list[Member]:
         return [member for member in self.members.values() if not member.lost]
 
+    def reporting(self, members: list[Member]) -> Seated:
+        contacts = ((member, self._roster.of(member.peer)) for member in members)
+        return [(member, c, c.report) for member, c in contacts if c and c.report]
+
+    def seated(self) -> Seated:
+        """The nodes that have begun this generation."""
+        return [
+            (member, contact, report)
+            for member, contact, report in self.reporting([m for m in self.present if m.active])
+            if report.generation == self.job.generation and report.phase is not Phase.IDLE
+        ]
+
+    def holder_of(self, rank: int) -> Member | None:
+        seat = rank // self.settings.nproc_per_node
+        return next((m for m in self.members.values() if m.active and m.seat == seat), None)
+
+    def wait(self, since: float | None, seconds: float) -> bool:
+        """Is it too early? Then the leader is woken when it no longer is."""
+        if since is None or self.now >= since + seconds:
+            return False
+        self.wake_at = min(self.wake_at, since + seconds)
+        return True
+
     def ranks_of(self, member: Member) -> list[int]:
-        workers = self._base.settings.nproc_per_node
+        workers = self.settings.nproc_per_node
         first = (member.seat or 0) * workers
         return list(range(first, first + workers)) if member.active else []
 
     def update(self, **changes: Any) -> None:
         self.job = replace(self.job, **changes)
 
+    def change(self, name: str, /, **changes: Any) -> None:
+        self.members[name] = replace(self.members[name], **changes)
+
     def note(self, kind: str, /, **details: Any) -> None:
         number = self._entries[-1].number + 1 if self._entries else 1
         entry = Entry(number, round(self.now, 6), kind, self.job.generation, details)
         self._entries = (*self._entries[1 - _KEPT_ENTRIES :], entry)
 
-    def incident(self, cause: str, node: str, ranks: list[int], action: str, evidence: str) -> None:
+    def incident(self, fault: Fault, action: str) -> None:
+        evidence = fault.evidence
         if len(evidence) > _MAX_EVIDENCE:
             half = _MAX_EVIDENCE // 2
             evidence = f"{evidence[:half]}\n[...]\n{evidence[-half:]}"
-        self.note("incident", cause=cause, node=node, ranks=ranks, action=action, evidence=evidence)
+        steps = [c.vitals.step for _, c, _ in self.seated() if c.vitals.step is not None]
+        self.note(
+            "incident",
+            cause=fault.cause,
+            node=fault.node,
+            ranks=fault.ranks[:_MAX_RANKS],
+            action=action,
+            evidence=evidence,
+            blame=fault.blame and fault.blame.value,
+            gpu=fault.gpu,
+            step=max(steps, default=None),
+        )
 
-    def halt(self, reason: str, patient: bool = False) -> None:
+    def announce(self) -> None:
+        why_cold = next((r.cold_reason for _, _, r in self.seated() if r.cold_reason), None)
+        self.note(
+            "generation",
+            world_size=self.job.size * self.settings.nproc_per_node,
+            node_count=self.job.size,
+            start="cold" if why_cold else "warm",
+            cold_reason=why_cold if self.job.restarts else None,
+        )
+        self.update(state=JobState.RUNNING, reason="the workers are running")
+
+    def halt(self, reason: str, how: Halt) -> None:
         if self.job.live:
-            self.update(live=False, patient=patient, state=JobState.RECOVERING, reason=reason)
+            self.update(
+                live=False, halt=how, state=JobState.RECOVERING, reason=reason, suspect=None
+            )
 
     def end(self, verdict: Verdict) -> None:
         self.update(live=False, verdict=verdict, state=verdict.state, reason=verdict.reason)

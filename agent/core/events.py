@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from elasticd.agent.core.faults import Finding
 from elasticd.agent.core.messages import Message, Notice
+from elasticd.agent.core.vitals import Group
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,73 @@ class WorkerStarted(WorkerEvent):
 
 @dataclass(frozen=True)
 class WorkerCommunicated(WorkerEvent):
-    """It has completed another collective."""
+    """It has begun another collective or transfer."""
+
+    completed: bool = True
+
+
+@dataclass(frozen=True)
+class WorkerFinished(WorkerEvent):
+    """Its script has ended well. Its threads and exit handlers may still be running."""
+
+
+@dataclass(frozen=True)
+class PhaseBegan(WorkerEvent):
+    token: int
+    name: str
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class PhaseEnded(WorkerEvent):
+    token: int
+
+
+@dataclass(frozen=True)
+class WorkerLooked(WorkerEvent):
+    """Its probe's answer."""
+
+    waiting: bool
+    place: str
+    debugged: bool = False
+    groups: tuple[Group, ...] | None = None
+
+
+@dataclass(frozen=True)
+class WorkerLocated(WorkerEvent):
+    """Its stack was read from outside."""
+
+    place: str
+
+
+@dataclass(frozen=True)
+class WorkerSampled(WorkerEvent):
+    """Its process tree, as the kernel and NVML see it."""
+
+    cpu_s: float
+    io_bytes: int = 0
+    in_io: bool = False
+    stopped: bool = False
+    traced: bool = False
+    gpu_busy: bool | None = None
+    has_probe: bool = True
+
+
+@dataclass(frozen=True)
+class WorkerPaced(WorkerEvent):
+    """The shares of a second or more that it spent outside collectives, and waiting for a CPU."""
+
+    outside: float
+    starved: float
+    groups: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class WorkerLogged(WorkerEvent):
+    """NCCL has said that it is giving up. The process would take a minute to follow."""
+
+    at: float
+    line: str
 
 
 @dataclass(frozen=True)
@@ -98,6 +166,33 @@ class WorkerExited(WorkerEvent):
 @dataclass(frozen=True)
 class WorkerGone(WorkerEvent):
     """Nothing is left of its process tree."""
+
+
+@dataclass(frozen=True)
+class Found:
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Ailing:
+    """All the findings that still hold."""
+
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Checked:
+    pass
+
+
+@dataclass(frozen=True)
+class Tested:
+    number: int
+
+
+@dataclass(frozen=True)
+class Examined:
+    number: int
 
 
 @dataclass(frozen=True)
@@ -147,5 +242,15 @@ class Forced:
 
 
 ClusterEvent = Received | Refused | Seen | Swapped | StoreFailed | Hosting | Forced
-LocalEvent = StopRequested | Prepared | Warming | Launched | LaunchFailed | Committed | WorkerEvent
+HealthEvent = Found | Ailing | Checked | Tested | Examined
+LocalEvent = (
+    StopRequested
+    | Prepared
+    | Warming
+    | Launched
+    | LaunchFailed
+    | Committed
+    | WorkerEvent
+    | HealthEvent
+)
 Event = Tick | ClusterEvent | LocalEvent

@@ -6,8 +6,10 @@ from typing import Any
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Action, Memory, Note, Remember, Send, Swap
+from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.messages import Beat, Message, Notice, Report
 from elasticd.agent.core.record import Peer, Record, Settings, supersedes
+from elasticd.agent.core.vitals import Vitals
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Policy:
     join_timeout_s: float = 600.0
     stop_grace_s: float = 30.0
     restart_grace_s: float = 3.0
+    health: HealthPolicy | None = None  # None where another launcher owns the workers
 
 
 class Knowledge:
@@ -32,11 +35,12 @@ class Knowledge:
         self.committed = memory.record if memory.committed else None
         self.promised = memory.promised
         self.noted = memory.noted
+        self.quarantine = memory.quarantine
         # Has it known this run unfinished? Then the verdict is its own, even if it was away.
         self.involved = bool(memory.record and not (memory.committed and memory.record.job.verdict))
         self.hosting = False
         self.report = Report()
-        self.progress_at: float | None = None
+        self.vitals: Callable[[float], Vitals] = lambda now: Vitals()
         self.describe: Callable[[], dict[str, Any]] = dict
         self.sightings: dict[int, events.Seen] = {}
         self.store_failures: dict[int, str] = {}
@@ -81,6 +85,8 @@ class Knowledge:
         if self.committed is record:
             return
         self.committed = record
+        if member := record.member(self.me):
+            self.quarantine = member.quarantine
         if self.involved:
             for entry in record.entries:
                 if entry.number > self.noted:
@@ -100,8 +106,7 @@ class Knowledge:
 
     def beat(self, now: float) -> Beat:
         stamp = self.accepted.stamp if self.accepted else None
-        quiet_s = None if self.progress_at is None else now - self.progress_at
-        state = (self.is_settled, self.promised, self.report, quiet_s, self.describe())
+        state = (self.is_settled, self.promised, self.report, self.vitals(now), self.describe())
         return Beat(self.me, self.settings, stamp, *state)
 
     def notice(self, led: bool, is_answer: bool = False) -> Notice:
@@ -128,5 +133,5 @@ class Knowledge:
                 self.sightings[store] = events.Seen(store, event.version, written)
 
     def _remember(self, binding: bool) -> None:
-        memory = Memory(self.accepted, self.is_settled, self.promised, self.noted)
+        memory = Memory(self.accepted, self.is_settled, self.promised, self.noted, self.quarantine)
         self.actions.append(Remember(memory, binding))

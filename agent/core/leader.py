@@ -7,7 +7,7 @@ from elasticd.agent.core import events
 from elasticd.agent.core.actions import Attend
 from elasticd.agent.core.coordinator import Coordinator
 from elasticd.agent.core.knowledge import Knowledge
-from elasticd.agent.core.messages import Beat, Lead, Notice, Refusal
+from elasticd.agent.core.messages import Beat, Lead, Notice, Order, Refusal
 from elasticd.agent.core.record import JobState, Record
 from elasticd.agent.core.roster import Roster
 
@@ -84,6 +84,10 @@ class Leader:
         lacks_record = beat.accepted != self._shared().stamp
         if is_new or lacks_record:
             known.send(peer.address, self._lead(lacks_record, now))
+
+    def obey(self, order: Order, now: float) -> None:
+        self._coordinator.orders.append(order)
+        self.due = now
 
     def see(self, seen: events.Seen, now: float) -> None:
         """Another leader's record either deposes this one, or gets written over."""

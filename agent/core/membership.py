@@ -10,7 +10,17 @@ from elasticd.agent.core import events
 from elasticd.agent.core.actions import Watch
 from elasticd.agent.core.knowledge import Knowledge
 from elasticd.agent.core.leader import Leader
-from elasticd.agent.core.messages import Beat, Canvass, Lead, Message, Notice, Refusal, Report, Vote
+from elasticd.agent.core.messages import (
+    Beat,
+    Canvass,
+    Lead,
+    Message,
+    Notice,
+    Order,
+    Refusal,
+    Report,
+    Vote,
+)
 from elasticd.agent.core.record import Peer
 from elasticd.agent.core.seeker import Seeker
 
@@ -52,7 +62,11 @@ class Membership:
         since = role.heard_at if isinstance(role, Seeker) else role.pending_since
         if (isinstance(role, Leader) and not role.pending) or now < since + 2 * self._timeout_s:
             return False
-        idle = [member.peer for member in record.members if not (member.active or member.lost)]
+        idle = [
+            member.peer
+            for member in record.members
+            if not (member.active or member.lost or member.quarantine)
+        ]
         if isinstance(role, Leader):
             contacts = map(role.roster.of, idle)
             return (
@@ -137,6 +151,10 @@ class Membership:
                     self._answer(message)
             case Vote() if isinstance(role, Seeker):
                 role.count(message)
+            case Order() if isinstance(role, Leader):
+                role.obey(message, now)
+            case Order() if isinstance(role, Follower) and message.sender == known.me:
+                known.send(role.leader.address, message)
             case Refusal() if message.instance == known.me.instance:
                 self.refusal = f"the job refused this node: {message.reason}"
 

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
+from elasticd.agent.core.faults import Alarm, Quarantine
 from elasticd.agent.core.record import Peer, Record, Settings, Stamp
+from elasticd.agent.core.signs import Blame
+from elasticd.agent.core.vitals import Vitals
 
 
 class Phase(str, Enum):
@@ -29,6 +32,7 @@ class Failure:
     signature: str = ""
     lost_peer: bool = False
     exit_status: int | None = None  # set if a restart cannot help
+    blame: Blame | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,9 @@ class Report:
     warming: bool = False
     leaving: str | None = None
     broken: bool = False  # it is leaving because it cannot run workers
+    quarantine: Quarantine | None = None  # as it remembers it, for a job that does not
+    alarms: tuple[Alarm, ...] = ()  # the last few
+    examined: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Beat(Message):
     committed: bool  # does it know that what it has accepted is committed?
     promised: int
     report: Report
-    quiet_s: float | None = None  # since its workers last made progress
+    vitals: Vitals = field(default_factory=Vitals)
     detail: dict[str, Any] = field(default_factory=dict)  # for `status` alone
 
 
@@ -103,6 +110,15 @@ class Vote(Message):
     binding: bool
     granted: bool
     promised: int
+
+
+@dataclass(frozen=True)
+class Order(Message):
+    """An operator's, to the leader. Carrying it out twice changes nothing."""
+
+    verb: Literal["quarantine", "release"]
+    node: str
+    reason: str = ""
 
 
 @dataclass(frozen=True)

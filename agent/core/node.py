@@ -4,27 +4,32 @@ A node stops its own workers as soon as one has failed. Everything else, from wh
 to the next generation, is the leader's to say, even in a job of one node that leads itself.
 """
 
+import math
 import signal
 from dataclasses import replace
 from typing import Any
 
 from elasticd.agent.core import attempt as attempts
 from elasticd.agent.core import events, warmth
-from elasticd.agent.core.actions import Action, Memory, Note, Prepare, StartWorkers
+from elasticd.agent.core.actions import Action, Examine, Memory, Note, Prepare, StartWorkers
 from elasticd.agent.core.attempt import Attempt
 from elasticd.agent.core.blame import signal_name
+from elasticd.agent.core.condition import Condition
 from elasticd.agent.core.knowledge import Knowledge, Policy
 from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.membership import Follower, Membership
-from elasticd.agent.core.messages import Report
+from elasticd.agent.core.messages import Phase, Report
 from elasticd.agent.core.record import (
     EXIT_FAILED,
     EXIT_STOPPED,
     EXIT_USAGE,
+    Halt,
     JobState,
     Record,
     Verdict,
 )
+from elasticd.agent.core.vigil import Vigil
+from elasticd.agent.core.vitals import Vitals
 from elasticd.agent.core.warmth import Warmth
 
 _MAX_DETAIL = 8_000
@@ -38,6 +43,11 @@ class Node:
         self.membership = Membership(self.known, now)
         self.attempt: Attempt | None = None
         self.warmth = Warmth()
+        self.condition = Condition(policy.health) if policy.health else None
+        self.known.vitals = self._vitals
+        self._vigil: Vigil | None = None
+        self._progress_at: float | None = None
+        self._examination = self._examined = 0
         self.leaving: Verdict | None = None  # this node's own end, while the job may go on
         self.verdict: Verdict | None = None
         self.finished = False
@@ -58,8 +68,10 @@ class Node:
     @property
     def deadline(self) -> float:
         """When the next `Tick` is due."""
-        own = self.attempt.deadline if self.attempt else None
-        return min(self.membership.role.due, own) if own is not None else self.membership.role.due
+        attempt = self.attempt
+        own = attempt.deadline if attempt else None
+        look = self._vigil.due if self._vigil and attempt and not attempt.signal else math.inf
+        return min(self.membership.role.due, look, math.inf if own is None else own)
 
     @property
     def is_busy(self) -> bool:
@@ -86,7 +98,9 @@ class Node:
     def _observe(self, event: events.Tick | events.LocalEvent) -> None:
         match event:
             case events.WorkerStepped() | events.WorkerCommunicated():
-                self.known.progress_at = self._now
+                self._progress_at = self._now
+            case events.Examined(number):
+                self._examined = number
             case events.Prepared(generation, port) if generation == self._seen[1]:
                 self._port = port
             case events.Warming(busy):
@@ -100,8 +114,20 @@ class Node:
                 self._leave(
                     Verdict(JobState.STOPPED, EXIT_STOPPED, f"stopped by {signal_name(number)}")
                 )
+        if self.condition:
+            was_checking = self.condition.is_checking
+            self.condition.observe(event, self._seen[1], self._now)
+            if was_checking and not self.condition.is_checking:
+                self._explain(self.condition)
+        if self._vigil and self.attempt and not self.attempt.signal:
+            self.known.actions += self._vigil.step(event, self._now)
         if self.attempt:
             self._watch(self.attempt, event)
+
+    def _explain(self, condition: Condition) -> None:
+        if self.attempt and self.attempt.failure:
+            failure = condition.explain(self.attempt.failure, self._now)
+            self.attempt = replace(self.attempt, failure=failure)
 
     def _watch(self, before: Attempt, event: events.Event) -> None:
         self.attempt, actions = attempts.step(before, event, self._now)
@@ -114,6 +140,8 @@ class Node:
                     self.warmth, attempt.failure, attempt.warm, under_way
                 )
                 self._excused = self.warmth.retry_cold
+            if self.condition:
+                self.known.actions += self.condition.check()
             self._stop(signal.SIGTERM, self.policy.restart_grace_s)
         elif attempt.done:
             self._stop(signal.SIGTERM, self.policy.restart_grace_s)  # whatever they left running
@@ -133,23 +161,35 @@ class Node:
         job, member = record.job, record.member(self.policy.me)
         is_mine = bool(member and member.active)
         is_new = self._seen != (job.run, job.generation)
+        if self.condition and (member is None or member.quarantine):
+            self.condition.doubt()
+            self._port, self._asked_for_port = None, False
         if is_new or not is_mine:
             # The job has gone on without these workers. They must not get to save anything.
             self._kill()
+        elif not job.live and job.halt is Halt.HANG:
+            self._kill()
         elif not job.live:
-            grace_s = self.policy.stop_grace_s if job.patient else self.policy.restart_grace_s
+            is_planned = job.halt is Halt.PLANNED
+            grace_s = self.policy.stop_grace_s if is_planned else self.policy.restart_grace_s
             self._stop(signal.SIGTERM, grace_s)
+        elif job.examination != self._examination:
+            self._examination = job.examination
+            self.known.actions.append(Examine(job.examination))
         elif self.is_busy and self.membership.may_have_a_rival(self._now):
             self._stop(signal.SIGTERM, self.policy.restart_grace_s)
         if self.is_busy or self.leaving or self.verdict or job.verdict:
             return
         if is_new:
             self._seen, self._port, self._asked_for_port = (job.run, job.generation), None, False
-            self.attempt, self._excused = None, False
+            self.attempt, self._vigil, self._excused = None, None, False
+            self._examination = job.examination
             if member and member.seat is not None and is_mine and job.live:
                 self._start(record, member.seat)
                 return
-        if not self._asked_for_port:
+        if self.condition and member and not member.quarantine:
+            self.known.actions += self.condition.prove()
+        if not self._asked_for_port and (self.condition is None or self.condition.is_fit):
             self._asked_for_port = True
             self.known.actions.append(Prepare(job.generation))
 
@@ -157,6 +197,8 @@ class Node:
         job, workers = record.job, record.settings.nproc_per_node
         ranks = range(seat * workers, (seat + 1) * workers)
         self.attempt = attempts.begin(job.generation, ranks, self._now)
+        if self.policy.health:
+            self._vigil = Vigil(self.policy.health, ranks, self._now)
         place = (seat, job.size, job.master, self.warmth.cold_reason)
         self.known.actions.append(StartWorkers(job.run, job.generation, job.restarts, *place))
         self.warmth = replace(self.warmth, retry_cold=False)
@@ -169,13 +211,18 @@ class Node:
             warming=self._warming,
             leaving=leaving.reason if leaving else None,
             broken=leaving is not None and leaving.state is JobState.FAILED,
+            quarantine=self.known.quarantine,
+            alarms=self.condition.alarms if self.condition else (),
+            examined=self._examined,
         )
         if attempt is None:
             return report
-        failure = attempt.failure
+        phase, failure = attempt.phase, attempt.failure
+        if failure and self.condition and self.condition.is_checking:
+            phase, failure = Phase.RUNNING if failure.lost_peer else Phase.FAILING, None
         return replace(
             report,
-            phase=attempt.phase,
+            phase=phase,
             failure=failure and replace(failure, detail=failure.detail[-_MAX_DETAIL:]),
             excused=self._excused,
             cold_reason=attempt.cold_reason,
@@ -183,6 +230,15 @@ class Node:
             resumed_from=attempt.resumed_from,
             saved_step=attempt.saved_step,
             busy=not attempt.gone,
+        )
+
+    def _vitals(self, now: float) -> Vitals:
+        return Vitals(
+            quiet_s=None if self._progress_at is None else now - self._progress_at,
+            step=self.attempt.step if self.attempt else None,
+            quiet=self._vigil.quiet(now) if self._vigil else (),
+            paces=self._vigil.paces() if self._vigil else (),
+            ailments=self.condition.ailments if self.condition else (),
         )
 
     def _conclude(self) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from elasticd.agent.core.budget import Budget
+from elasticd.agent.core.faults import Quarantine
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -21,6 +22,14 @@ class JobState(str, Enum):
     STOPPED = "stopped"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
+
+
+class Halt(str, Enum):
+    """Why a generation was halted, which decides how long its workers get to exit."""
+
+    PLANNED = "planned"
+    FAULT = "fault"
+    HANG = "hang"
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,9 @@ class Member:
     active: bool = False  # in the newest generation
     lost: str | None = None
     losses: int = 0
+    quarantine: Quarantine | None = None
+    strikes: tuple[float, ...] = ()  # when it was last blamed
+    alarms_heard: int = 0
 
 
 @dataclass(frozen=True)
@@ -103,17 +115,31 @@ class Electorate:
 
 
 @dataclass(frozen=True)
+class Lessons:
+    """What the job has shown of itself, in all its generations."""
+
+    has_progressed: bool = False
+    longest_pause_s: float = 0.0  # that it came back from
+    place: str | None = None  # of the last hang
+    verdicts: int = 0  # in a row at that place
+    cursed: tuple[int, ...] = ()  # ranks whose fault has followed them to another node
+
+
+@dataclass(frozen=True)
 class Job:
     run: str  # tells this run from earlier ones under the same id
     generation: int = 0  # the newest that was formed; the first is 1
     restarts: int = -1  # generations of this run, less the first
     live: bool = False  # the generation's workers should be running
-    patient: bool = False  # it was halted by plan, so they get the long grace period
+    halt: Halt = Halt.FAULT  # why not
     size: int = 0  # in nodes
     master: str = ""  # HOST:PORT of the workers' store
     state: JobState = JobState.STARTING
     reason: str = "starting"
     budget: Budget = field(default_factory=Budget)
+    lessons: Lessons = Lessons()
+    suspect: str | None = None  # what may turn out to be a hang
+    examination: int = 0  # rises when every node is to save its workers' stacks
     resumed_from: int | None = None
     durable_step: int | None = None
     verdict: Verdict | None = None

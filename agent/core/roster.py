@@ -5,6 +5,7 @@ from typing import Any
 
 from elasticd.agent.core.messages import Beat, Phase, Report
 from elasticd.agent.core.record import Peer, Settings, Stamp
+from elasticd.agent.core.vitals import Vitals
 
 MAX_NODES = 16_384
 
@@ -17,6 +18,7 @@ class Contact:
     report: Report | None = None
     accepted: Stamp | None = None
     knows_commit: bool = False
+    vitals: Vitals = field(default_factory=Vitals)
     detail: dict[str, Any] = field(default_factory=dict)
     gone: str | None = None  # why it is known to have exited
     troubled_at: float | None = None  # when it first told of its present failure
@@ -86,8 +88,8 @@ class Roster:
         contact = self.of(beat.sender) or self.add(beat.sender, now)
         report = beat.report
         news = (contact.report, contact.accepted, contact.knows_commit)
-        if beat.quiet_s is not None:
-            self.progress_at = max(self.progress_at, now - max(0, beat.quiet_s))
+        if beat.vitals.quiet_s is not None:
+            self.progress_at = max(self.progress_at, now - max(0, beat.vitals.quiet_s))
         if report.phase not in (Phase.FAILING, Phase.FAILED):
             contact.troubled_at = None
         elif contact.troubled_at is None:
@@ -96,7 +98,7 @@ class Roster:
             contact.leaving_at = now
         contact.heard_at, contact.report = now, report
         contact.accepted, contact.knows_commit = beat.accepted, beat.committed
-        contact.detail = beat.detail
+        contact.vitals, contact.detail = beat.vitals, beat.detail
         return news != (report, beat.accepted, beat.committed)
 
     def refused(self, address: str) -> None:

@@ -21,6 +21,8 @@ from .script import Script
 _PAUSE_S = 0.2
 _MAX_NOTES = 20_000
 _MAX_WATCHED = 5_000
+# torch imports these through an entry point, and must not be left out of the template for that.
+_OUR_PLUG_IN = ("elasticd", "elasticd.torchrun_plugin")
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, Any]:
@@ -48,6 +50,8 @@ def _library_folders() -> tuple[str, ...]:
 
 def _is_own(name: str, file: str, script: Script) -> bool:
     """Is this the job's own code, which may be edited while it runs?"""
+    if name in _OUR_PLUG_IN:
+        return False
     if script.module and name.partition(".")[0] == script.module.partition(".")[0]:
         return True
     return not file.startswith(_library_folders())

@@ -21,6 +21,7 @@ import time
 from typing import NoReturn
 
 from . import wire
+from .connection import Connection
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -49,7 +50,7 @@ def main() -> NoReturn:
 
 def fork_kept(agent_fd: int) -> wire.Spawn:
     """Turns this process into a keeper. Returns only in its new child."""
-    agent = wire.Connection(socket.socket(fileno=agent_fd))
+    agent = Connection(socket.socket(fileno=agent_fd))
     try:
         spawn, outputs = agent.receive()
     except OSError:
@@ -80,7 +81,7 @@ def _prctl(option: int, value: int | bytes) -> None:
 
 
 class _Keeper:
-    def __init__(self, agent: wire.Connection, pid: int) -> None:
+    def __init__(self, agent: Connection, pid: int) -> None:
         self._agent = agent
         self._pid = pid
         self._signal = 0

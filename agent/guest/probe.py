@@ -5,37 +5,50 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
+import ctypes
 import faulthandler
 import io
 import os
+import random
+import select
 import signal
+import socket
+import struct
 import sys
 import threading
 import time
 import traceback
 from types import TracebackType
 
-from . import torch_private, wire
+from . import pace, wire
+from .connection import Connection
 from .imports import ImportLog
+from .lookout import Lookout
 from .script import Script
 
 # The probe looks often at first, when the agent is waiting to hear that a restart has worked.
 _MIN_TICK_S = 0.01
-_MAX_TICK_S = 0.5
+_MAX_TICK_S = 0.25
+_PR_SET_PTRACER = 0x59616D61
 _MAX_TEXT = 32_000
 
 
 class Probe:
-    def __init__(self, agent: wire.Connection, script: Script) -> None:
+    def __init__(self, agent: Connection, script: Script, paces: bool) -> None:
         self._agent = agent
         self._pid = os.getpid()
         self._inode = os.fstat(agent.socket.fileno()).st_ino
         self._imports = ImportLog(script)
-        self._collectives = 0
+        self._lookout = Lookout(agent, paces)
         self._looking = threading.Lock()
 
     def start(self) -> None:
         faulthandler.enable()  # a crash in native code then leaves a Python stack in the log
+        # Where only ancestors may read a process, let the agent's py-spy do so too.
+        peer = self._agent.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        ctypes.CDLL(None).prctl(
+            _PR_SET_PTRACER, ctypes.c_ulong(struct.unpack("3i", peer)[0]), 0, 0, 0
+        )
         sys.meta_path.insert(0, self._imports)
         atexit.register(self._stop)
         # A bare thread stays out of `threading.enumerate()`. It inherits the mask, and so never
@@ -48,9 +61,11 @@ class Probe:
         at = time.monotonic()
         if not self._is_connected():
             return
+        if isinstance(error, SystemExit) and not error.code:
+            with contextlib.suppress(OSError):
+                self._agent.send(wire.Finished())
+            return
         if isinstance(error, SystemExit):
-            if not error.code:
-                return
             report = wire.Raised(at, "", "", "", "")
         else:
             report = _describe(error, at)
@@ -61,11 +76,26 @@ class Probe:
             sys.stderr.write(report.printed)
 
     def _watch(self) -> None:
-        began = time.monotonic()
+        began = look_at = time.monotonic()
+        dice = random.Random()  # or the samples could fall in step with the training loop
+        poller = select.poll()
+        poller.register(self._agent.socket, select.POLLIN)
+        is_asked = False
         with contextlib.suppress(OSError):
-            while self._is_connected():
-                self._look(final=False)
-                time.sleep(min(_MAX_TICK_S, _MIN_TICK_S + (time.monotonic() - began) / 50))
+            while True:
+                now = time.monotonic()
+                with self._looking:
+                    paced = self._lookout.sample(now)
+                if is_asked or paced or now >= look_at:
+                    if not self._is_connected():
+                        return
+                    if paced:
+                        self._agent.offer(paced)
+                    self._look(final=False)
+                    look_at = now + min(_MAX_TICK_S, _MIN_TICK_S + (now - began) / 20)
+                sample_s = pace.SAMPLE_S * dice.uniform(0.8, 1.2)
+                wait_s = sample_s if self._lookout.is_sampling else look_at - now
+                is_asked = bool(poller.poll(max(0, wait_s) * 1000))
 
     def _is_connected(self) -> bool:
         """Not in a fork of the script, nor once the script has closed our descriptor."""
@@ -80,10 +110,12 @@ class Probe:
             # Imports are reported once they pause, so that warming up does not compete with them.
             if self._imports.has_news() and (final or self._imports.is_paused()):
                 self._agent.send(self._imports.report())
-            collectives = torch_private.completed_collectives()
-            if collectives != self._collectives:
-                self._collectives = collectives
-                self._agent.offer(wire.Communicated())
+            if final:
+                self._lookout.sample(time.monotonic())
+            self._lookout.pulse(time.monotonic(), at_once=final)
+            while not final and (packet := self._agent.poll()):
+                if isinstance(packet[0], wire.Look):
+                    self._lookout.answer(packet[0])
 
     def _stop(self) -> None:
         # A thread that is inside torch when the interpreter ends aborts the process.

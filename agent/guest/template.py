@@ -10,12 +10,13 @@ import sys
 from typing import Any
 
 from . import fork_safety, imports, keeper, wire
+from .connection import Connection
 
 # Lets `torch.cuda.is_available()` answer without starting CUDA.
 _WHILE_IMPORTING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-def serve(agent: wire.Connection, first: wire.Preload) -> tuple[wire.Spawn, dict[str, Any]]:
+def serve(agent: Connection, first: wire.Preload) -> tuple[wire.Spawn, dict[str, Any]]:
     """Returns only in a new worker, with what the imports would have done to its environment."""
     template = _Template()
     order: wire.Message = first

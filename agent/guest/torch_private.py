@@ -1,25 +1,88 @@
-"""All that the guest needs of torch's private API. It never imports torch itself."""
+"""All that the guest needs of torch's private API. It never imports torch itself.
+
+Another torch may have another layout. Each function then says less, and raises nothing.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
+from dataclasses import dataclass
+from typing import Any
 
 # gloo and NCCL have a flight recorder each, and a CPU build lacks the second.
-_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+_RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_OTHER_LAYOUT = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError)
+_DEFAULT_TIMEOUT_S = 1800.0
 
 
-def completed_collectives() -> int:
-    """A number that changes with each. It is 0 without torch, or without a flight recorder."""
-    total = 0
-    c10d = sys.modules.get("torch._C._distributed_c10d")
-    for name in _RECORDERS:
-        dump = getattr(c10d, name, None)
-        if dump is None:
-            continue
-        try:
-            groups = json.loads(dump(False, False)).get("pg_status", {})
-            total += sum(int(group["last_completed_collective"]) + 1 for group in groups.values())
-        except (KeyError, TypeError, ValueError, RuntimeError):
-            continue  # another torch, with another layout
-    return total
+@dataclass(frozen=True)
+class LiveGroup:
+    name: str
+    ranks: list[int]
+    timeout_s: float
+    operations: int
+
+
+def records(with_entries: bool) -> dict[str, Any]:
+    """By backend. The counters take microseconds, and the entries a tenth of a second."""
+    c10d, found = sys.modules.get("torch._C._distributed_c10d"), {}
+    for backend, name in _RECORDERS.items():
+        if dump := getattr(c10d, name, None):
+            with contextlib.suppress(*_OTHER_LAYOUT):
+                found[backend] = json.loads(dump(with_entries, False))
+    return found
+
+
+def counters() -> dict[tuple[str, str], tuple[int, int]]:
+    """The last enqueued and completed collective, by backend and by this process's group id."""
+    with contextlib.suppress(*_OTHER_LAYOUT):
+        return {
+            (backend, group): (
+                int(s["last_enqueued_collective"]),
+                int(s["last_completed_collective"]),
+            )
+            for backend, record in records(with_entries=False).items()
+            for group, s in record.get("pg_status", {}).items()
+        }
+    return {}
+
+
+def operations() -> int:
+    """A number that changes with each collective. It needs no recorder, and on gloo it counts
+    sends and receives too."""
+    return sum(_operations(group) for group in _names())
+
+
+def live_groups() -> list[LiveGroup]:
+    """Destroyed groups linger in the recorder, but not here."""
+    groups = []
+    for group, name in _names().items():
+        with contextlib.suppress(*_OTHER_LAYOUT):
+            ranks = sorted(_world().pg_group_ranks[group])
+            groups.append(LiveGroup(str(name), ranks, _timeout_s(group), _operations(group)))
+    return groups
+
+
+def _world() -> Any:
+    return sys.modules["torch.distributed.distributed_c10d"]._world
+
+
+def _names() -> dict[Any, str]:
+    with contextlib.suppress(*_OTHER_LAYOUT):
+        return dict(_world().pg_names)
+    return {}
+
+
+def _operations(group: Any) -> int:
+    with contextlib.suppress(*_OTHER_LAYOUT):
+        return int(group._get_sequence_number_for_group())
+    return 0
+
+
+def _timeout_s(group: Any) -> float:
+    with contextlib.suppress(*_OTHER_LAYOUT):
+        backends = map(group._get_backend, group._device_types)
+        return float(min(backend.options._timeout.total_seconds() for backend in backends))
+    return _DEFAULT_TIMEOUT_S

@@ -9,12 +9,7 @@ from __future__ import annotations
 
 import json
 import os
-import select
-import socket
 import struct
-import threading
-import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -26,7 +21,7 @@ MAX_BODY_BYTES = 8 << 20
 MAX_FDS = 8
 TIMEOUT_S = 600.0
 
-_HEADER = struct.Struct("!IB")
+HEADER = struct.Struct("!IB")
 _TYPES: dict[str, type[Message]] = {}
 _JSON_TYPES: dict[str, Any] = {
     "str": str,
@@ -97,6 +92,7 @@ class Assign(Message):
     run: str
     generation: int
     env: dict[str, str]
+    paces: bool = False  # whether to measure its time outside collectives
 
 
 @dataclass(frozen=True)
@@ -110,7 +106,53 @@ class Imported(Message):
 
 @dataclass(frozen=True)
 class Communicated(Message):
-    """The worker has completed another collective."""
+    """The worker has begun or completed another collective."""
+
+    completed: bool  # any at all
+
+
+@dataclass(frozen=True)
+class Paced(Message):
+    outside: float
+    starved: float
+    groups: list[str]
+
+
+@dataclass(frozen=True)
+class Look(Message):
+    """To a probe. With a ticket other than 0, the answer has the stacks of all threads."""
+
+    ticket: int
+    deep: bool  # read the flight recorder
+    record_file: str  # and save it here
+
+
+@dataclass(frozen=True)
+class Looked(Message):
+    ticket: int
+    waiting: bool
+    debugged: bool
+    deep: bool
+    groups: list[dict[str, Any]]
+    threads: list[dict[str, Any]]
+    blind: bool  # it has had collectives, and the flight recorder knows of none
+
+
+@dataclass(frozen=True)
+class PhaseBegan(Message):
+    token: int
+    name: str
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class PhaseEnded(Message):
+    token: int
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    """The script has ended well."""
 
 
 @dataclass(frozen=True)
@@ -219,11 +261,31 @@ class StoreReady(Message):
     pass
 
 
+# Between the agent and the GPU sensor.
+
+
+@dataclass(frozen=True)
+class ReadGpus(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class GpuReadings(Message):
+    readings: list[dict[str, Any]]
+    problem: str  # why there are none
+
+
+@dataclass(frozen=True)
+class GpuEvent(Message):
+    uuid: str
+    xid: int
+
+
 def encode(message: Message, fd_count: int = 0) -> bytes:
     body = json.dumps({"type": type(message).__name__, **vars(message)}).encode()
     if len(body) > MAX_BODY_BYTES:
         raise WireError(f"a {type(message).__name__} of {len(body)} bytes is over the limit")
-    return _HEADER.pack(len(body), fd_count) + body
+    return HEADER.pack(len(body), fd_count) + body
 
 
 def decode(body: bytes) -> Message | None:
@@ -244,98 +306,3 @@ def decode(body: bytes) -> Message | None:
 def close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
-
-
-class Connection:
-    """Messages and descriptors over a Unix stream socket."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        sock.setblocking(False)
-        sock.set_inheritable(False)
-        self.socket = sock
-        self._buffer = bytearray()
-        self._fds: deque[int] = deque()
-        self._sending = threading.Lock()
-
-    @classmethod
-    def to_agent(cls) -> Connection:
-        """Connects as the process that the environment names."""
-        sock = socket.socket(socket.AF_UNIX)
-        sock.settimeout(TIMEOUT_S)
-        try:
-            sock.connect("\0" + os.environ[ADDRESS_VARIABLE])
-        except OSError:
-            sock.close()
-            raise
-        connection = cls(sock)
-        connection.send(Hello(os.environ[PROCESS_VARIABLE]))
-        return connection
-
-    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
-        data = encode(message, len(fds))
-        with self._sending:
-            while data:
-                if not self._wait(select.POLLOUT, TIMEOUT_S):
-                    raise TimeoutError(f"the other end read nothing for {TIMEOUT_S:.0f} s")
-                data, fds = data[self.write(data, fds) :], ()
-
-    def offer(self, message: Message) -> None:
-        """Sends a short message unless the other end has fallen behind."""
-        if self._wait(select.POLLOUT, 0):
-            self.send(message)
-
-    def write(self, data: bytes, fds: Sequence[int]) -> int:
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
-        return self.socket.sendmsg([data], rights if fds else [], socket.MSG_NOSIGNAL)
-
-    def receive(self, timeout_s: float | None = TIMEOUT_S) -> tuple[Message, list[int]]:
-        """Waits for a message. Only a server, which ends with its client, waits without limit."""
-        began = time.monotonic()
-        while (packet := self.poll()) is None:
-            left_s = None if timeout_s is None else max(0, began + timeout_s - time.monotonic())
-            if not self._wait(select.POLLIN, left_s):
-                raise TimeoutError(f"no answer within {timeout_s:.0f} s")
-        return packet
-
-    def poll(self) -> tuple[Message, list[int]] | None:
-        """Returns the next message if it has arrived. Raises ConnectionError at the end."""
-        while (packet := self._take()) is None:
-            try:
-                data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, MAX_FDS)
-            except BlockingIOError:
-                return None
-            for fd in fds:
-                os.set_inheritable(fd, False)
-            self._fds.extend(fds)
-            if not data:
-                raise ConnectionError("the connection was closed")
-            if len(self._fds) > 2 * MAX_FDS:
-                raise WireError("descriptors arrived without a message")
-            self._buffer += data
-        return packet
-
-    def close(self) -> None:
-        self.socket.close()
-        while self._fds:
-            os.close(self._fds.pop())
-
-    def _take(self) -> tuple[Message, list[int]] | None:
-        while len(self._buffer) >= _HEADER.size:
-            length, fd_count = _HEADER.unpack_from(self._buffer)
-            if length > MAX_BODY_BYTES or fd_count > len(self._fds):
-                raise WireError(f"a frame claims {length} bytes and {fd_count} descriptors")
-            end = _HEADER.size + length
-            if len(self._buffer) < end:
-                break
-            message = decode(bytes(self._buffer[_HEADER.size : end]))
-            del self._buffer[:end]
-            fds = [self._fds.popleft() for _ in range(fd_count)]
-            if message is not None:
-                return message, fds
-            close_all(fds)
-        return None
-
-    def _wait(self, event: int, timeout_s: float | None) -> bool:
-        poller = select.poll()
-        poller.register(self.socket, event)
-        return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from . import template, wire
+from .connection import Connection
 from .probe import Probe
 from .script import Script
 
@@ -17,7 +18,7 @@ def main() -> None:
     script = Script(sys.argv[1:])
     script.set_argv()
     script.set_path()
-    agent = wire.Connection.to_agent()
+    agent = Connection.to_agent()
     order, _ = agent.receive()
     import_effects: dict[str, Any] = {}
     if isinstance(order, wire.Preload):
@@ -26,11 +27,11 @@ def main() -> None:
         script.set_argv()
         os.environ.clear()
         os.environ.update(spawn.env)
-        agent = wire.Connection.to_agent()
+        agent = Connection.to_agent()
         order, _ = agent.receive()
     assert isinstance(order, wire.Assign)
     os.environ.update(order.env)
-    probe = Probe(agent, script)
+    probe = Probe(agent, script, order.paces)
     template.apply_changes(import_effects)
     probe.start()
     try:
@@ -38,3 +39,4 @@ def main() -> None:
     except BaseException as error:
         probe.report_end(error)
         raise  # the interpreter picks the exit status and runs the exit handlers
+    probe.report_end(SystemExit())

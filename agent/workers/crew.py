@@ -2,30 +2,50 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import json
+import logging
+import re
 import signal
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from elasticd.agent.channel import Channel, Switchboard
 from elasticd.agent.core import events
+from elasticd.agent.core.vitals import Group
 from elasticd.agent.guest import wire
+from elasticd.agent.health.processes import place_of
 from elasticd.agent.offload import in_thread, unix_time
 from elasticd.agent.snapshots.writer import Writer
-from elasticd.agent.spec import JobSpec
+from elasticd.agent.spec import Entry, JobSpec
 from elasticd.agent.workers import environment
 from elasticd.agent.workers.environment import Place
 from elasticd.agent.workers.logs import Logs
 from elasticd.agent.workers.process import Launcher, Process, launch_by_exec
 from elasticd.agent.workers.template import Template
 
+log = logging.getLogger(__name__)
+
+_ANSWER_S = 1.0
 _FILE_S = 2.0
 _OUTPUT_S = 0.1
 _FLUSH_S = 10.0
 _LAST_LINES = 20
+_MAX_GROUPS = 64
 _MAX_ERROR_FILE_BYTES = 1 << 20
+_GROUPS = TypeAdapter(tuple[Group, ...])
+# After one of these, NCCL's watchdog sleeps for a minute before it ends the process.
+_NCCL_GIVES_UP = re.compile(
+    rb"Watchdog caught collective operation timeout|found async exception|watchdog got stuck"
+    rb"|(Exception \(either an error or timeout\)|failure) detected by watchdog"
+    rb"|(Observed flight recorder|Received a) dump signal|NCCL WARN NET/IB ?:.*Got completion"
+)
 
 
 @dataclass(frozen=True)
@@ -49,9 +69,41 @@ class Worker(Process):
         self.assignment = assignment
         self._services = services
         self._emit = services.emit
+        self._loop = asyncio.get_running_loop()
+        self._tickets = itertools.count(1)
+        self._answers: dict[int, asyncio.Future[wire.Looked]] = {}
+        self._asked_at: float | None = None  # while the probe owes an answer
+        self._logged_at = 0.0
         self._explained = False
         self._exit_report: asyncio.Task[None] | None = None
         self._logging: threading.Thread | None = None
+
+    def look(self, deep: bool) -> None:
+        if self._asked_at is None and self._has_probe():
+            self._asked_at = time.monotonic()
+            self.send(wire.Look(0, deep, ""))
+
+    async def ask(self, record_file: Path | None) -> wire.Looked | None:
+        """For all its stacks. A probe that is known to be silent is not waited for."""
+        if not self._has_probe() or (self._asked_at and time.monotonic() > self._asked_at + 1):
+            return None
+        ticket, self._asked_at = next(self._tickets), self._asked_at or time.monotonic()
+        answer = self._answers[ticket] = self._loop.create_future()
+        self.send(wire.Look(ticket, record_file is not None, str(record_file or "")))
+        await asyncio.wait([answer], timeout=_ANSWER_S)
+        self._answers.pop(ticket, None)
+        return answer.result() if answer.done() else None
+
+    def scan(self, output: bytes) -> None:
+        """Runs in the threads that carry the output."""
+        found = b"NCCL" in output and _NCCL_GIVES_UP.search(output)
+        if found and time.monotonic() > self._logged_at + 1:
+            self._logged_at = time.monotonic()
+            line = output[output.rfind(b"\n", 0, found.start()) + 1 :].partition(b"\n")[0]
+            text = line[:1000].decode(errors="replace").strip()
+            event = events.WorkerLogged(self.place.rank, unix_time(), text)
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(lambda: self.exit or self._emit(event))
 
     def on_start(self, pid: int) -> None:
         self._emit(events.WorkerStarted(self.place.rank, pid))
@@ -66,8 +118,18 @@ class Worker(Process):
                 self._emit(events.WorkerStepped(rank, step))
             case wire.Resumed(step):
                 self._emit(events.WorkerResumed(rank, step))
-            case wire.Communicated():
-                self._emit(events.WorkerCommunicated(rank))
+            case wire.Communicated(completed):
+                self._emit(events.WorkerCommunicated(rank, completed))
+            case wire.Paced(outside, starved, groups):
+                self._emit(events.WorkerPaced(rank, outside, starved, tuple(groups)))
+            case wire.Looked():
+                self._hear_probe(message)
+            case wire.PhaseBegan(token, name, timeout_s):
+                self._emit(events.PhaseBegan(rank, token, name[:100], timeout_s))
+            case wire.PhaseEnded(token):
+                self._emit(events.PhaseEnded(rank, token))
+            case wire.Finished():
+                self._emit(events.WorkerFinished(rank))
             case wire.GaveUp(reason, status):
                 self._emit(events.WorkerGaveUp(rank, reason[:4000], status))
             case wire.Raised(at, summary, place, traceback, printed):
@@ -101,6 +163,25 @@ class Worker(Process):
         if self._logging:
             self._logging.join(_FLUSH_S)
 
+    def _has_probe(self) -> bool:
+        """It is the first to connect."""
+        is_python = self._services.spec.command.entry is not Entry.PROGRAM
+        return is_python and bool(self.channels) and not self.channels[0].closed
+
+    def _hear_probe(self, looked: wire.Looked) -> None:
+        self._asked_at = None
+        if answer := self._answers.pop(looked.ticket, None):
+            answer.set_result(looked)
+        if looked.deep or not looked.ticket:
+            place = place_of(looked.threads[0]["frames"]) if looked.threads else ""
+            groups = _GROUPS.validate_python(looked.groups[:_MAX_GROUPS]) if looked.deep else None
+            rank = self.place.rank
+            self._emit(events.WorkerLooked(rank, looked.waiting, place, looked.debugged, groups))
+        if looked.blind:
+            _warn_once(
+                "torch's flight recorder is off or missing: hangs are judged by stacks alone"
+            )
+
     def _log(self, text: str) -> None:
         if text and self._logging is None:
             self._logging = threading.Thread(target=self.outputs[1].log_only, args=[text])
@@ -124,34 +205,53 @@ class Worker(Process):
 class Crew:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._workers: list[Worker] = []
+        self.workers: list[Worker] = []
+
+    @property
+    def live(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.pid and not worker.exit]
 
     async def start(
-        self, run: str, places: list[Place], store: tuple[str, int], fork: Launcher | None
+        self,
+        run: str,
+        places: list[Place],
+        store: tuple[str, int],
+        fork: Launcher | None,
+        nccl: dict[str, str],
     ) -> None:
         """Every worker is reported gone in the end, even if this raises."""
         spec, logs = self._services.spec, self._services.logs
-        self._workers, starts = [], []
+        self.workers, starts = [], []
+        health = spec.cluster.health
+        paces = bool(health and health.stragglers != "off") and places[0].world_size > 1
         for place, routes in zip(places, logs.worker_routes(places), strict=True):
-            variables = environment.rank_variables(spec, place, store, logs.error_file(place))
-            worker = Worker(self._services, place, wire.Assign(run, place.generation, variables))
-            self._workers.append(worker)
+            variables = (
+                environment.rank_variables(spec, place, store, logs.error_file(place)) | nccl
+            )
+            assignment = wire.Assign(run, place.generation, variables, paces)
+            self.workers.append(worker := Worker(self._services, place, assignment))
+            routes = [replace(route, scan=worker.scan) for route in routes]
             argv = environment.argv(spec.command, place.local_rank)
             env = environment.job_variables(spec) | variables
             starts.append(worker.start(argv, env, routes, fork or launch_by_exec))
         await asyncio.gather(*starts)
 
     def signal(self, number: int) -> None:
-        for worker in self._workers:
+        for worker in self.workers:
             worker.signal(number)
 
     async def close(self) -> None:
         """Waits for the last of the workers' output."""
         self.signal(signal.SIGKILL)
-        for worker in self._workers:
+        for worker in self.workers:
             if worker.gone.is_set():
                 with contextlib.suppress(TimeoutError):
                     await in_thread(worker.wait_for_logs, _FLUSH_S, "writing the logs")
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
 
 
 def _recorded_traceback(error_file: Path | None) -> str:

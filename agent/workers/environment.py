@@ -1,5 +1,7 @@
 """The command line and the variables that a worker gets: torchrun's contract."""
 
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,8 @@ RANK_VARIABLES = (
     "TORCHELASTIC_ERROR_FILE",
     "ELASTICD_GENERATION",
 )
+# `-m` would put the job's folder first on the path, where a torch.py or a random.py may lie.
+_HELPER = "import sys; sys.path[0] = sys.argv[1]; from {} import main; main()"
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,32 @@ def argv(command: Command, local_rank: int) -> list[str]:
     return [command.python, "-u", BOOT, *flag, command.target, *args]
 
 
+def helper_argv(module: str) -> list[str]:
+    """Runs the `main` of one of the agent's own modules."""
+    package_parent = __file__.rsplit("/", __name__.count(".") + 1)[0]
+    return [sys.executable, "-c", _HELPER.format(module), package_parent]
+
+
+def nccl_variables(env: Mapping[str, str], folder: Path | None) -> dict[str, str]:
+    """For workers with GPUs. `folder` takes dumps and pipes. What the user has set stays."""
+    size = env.get("TORCH_FR_BUFFER_SIZE", env.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))
+    defaults = {
+        "TORCH_FR_BUFFER_SIZE": size,
+        "TORCH_NCCL_TRACE_BUFFER_SIZE": size,  # the dump pipe knows only this older name
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+        "NCCL_DEBUG": "WARN",
+    }
+    if folder:
+        defaults["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = str(folder / "nccl-dump-")
+        if "TORCH_NCCL_DEBUG_INFO_TEMP_FILE" not in env:
+            defaults["TORCH_FR_DUMP_TEMP_FILE"] = str(folder / "nccl-trace-")
+    return {name: env.get(name, value) for name, value in defaults.items()}
+
+
 def job_variables(spec: JobSpec) -> dict[str, str]:
     """What is the same for all ranks in all generations."""
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    older_name = spec.env.get("NCCL_ASYNC_ERROR_HANDLING", "1")
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": older_name}
     if spec.workers > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     limit = spec.cluster.settings.max_restarts

@@ -18,6 +18,7 @@ from elasticd.agent.workers.environment import Place
 from elasticd.agent.workers.output import CappedFile, Route
 
 KEPT_GENERATIONS = 20
+STACKS = "stacks.json"
 STREAMS = (Stream.STDOUT, Stream.STDERR)
 _NAMES = {Stream.STDOUT: "stdout.log", Stream.STDERR: "stderr.log"}
 _HELPER_LOG_BYTES = 1 << 20
@@ -36,7 +37,7 @@ class Consoles:
 class Logs:
     def __init__(self, spec: JobSpec, root: Path, consoles: Consoles) -> None:
         self._spec = spec
-        self._root = root
+        self.root = root
         self._consoles = consoles
         log_dir = spec.logs.log_dir
         self._discard = log_dir == Path(os.devnull)
@@ -48,7 +49,7 @@ class Logs:
     def error_file(self, place: Place) -> Path | None:
         if self._discard:
             return None
-        return (self._torchrun_folder(place) or self._folder(place)) / "error.json"
+        return (self._torchrun_folder(place) or self.folder(place)) / "error.json"
 
     def prepare(self, places: list[Place]) -> None:
         """Makes a generation's folders and removes the oldest. Blocks."""
@@ -56,20 +57,31 @@ class Logs:
             if error_file := self.error_file(place):
                 with contextlib.suppress(OSError):  # the log files will say what is wrong
                     error_file.parent.mkdir(parents=True, exist_ok=True)
-        for folder in self._root.glob("generation-*"):
+        for folder in self.root.glob("generation-*"):
             number = folder.name.partition("-")[2]
             if number.isdigit() and int(number) <= places[0].generation - KEPT_GENERATIONS:
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def pipe_folder(self, place: Place) -> Path | None:
+        """The generation's folder, if it can hold a named pipe: torch fails where not. Blocks."""
+        folder = self.folder(place).parent
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            os.mkfifo(folder / "trial.pipe")
+            (folder / "trial.pipe").unlink()
+        except OSError:
+            return None
+        return folder
+
     def worker_routes(self, places: list[Place]) -> list[list[Route]]:
-        folder = (self._torchrun_folder(places[0]) or self._folder(places[0])).parent
+        folder = (self._torchrun_folder(places[0]) or self.folder(places[0])).parent
         filtered = {
             s: self._file(folder / f"filtered_{_NAMES[s]}") for s in self._spec.logs.filters
         }
         return [[self._route(place, s, filtered.get(s)) for s in STREAMS] for place in places]
 
     def helper_routes(self, name: str, like_a_worker: bool = False) -> list[Route]:
-        file = CappedFile(self._root / f"{name}.log", _HELPER_LOG_BYTES)
+        file = CappedFile(self.root / f"{name}.log", _HELPER_LOG_BYTES)
         return [
             Route([file], terminal_fd=self._terminal_fd(0, stream) if like_a_worker else None)
             for stream in STREAMS
@@ -79,7 +91,7 @@ class Logs:
         logs = self._spec.logs
         tee = stream in logs.tee.get(place.local_rank, Stream.NONE)
         redirected = self._is_redirected(place.local_rank, stream)
-        files = [self._file(self._folder(place) / _NAMES[stream])]
+        files = [self._file(self.folder(place) / _NAMES[stream])]
         if redirected and (folder := self._torchrun_folder(place)):
             files.append(self._file(folder / _NAMES[stream]))
         hidden = logs.console_ranks is not None and place.local_rank not in logs.console_ranks
@@ -106,8 +118,8 @@ class Logs:
     def _file(self, path: Path) -> CappedFile:
         return CappedFile(path, self._spec.logs.max_bytes)
 
-    def _folder(self, place: Place) -> Path:
-        return self._root / f"generation-{place.generation}" / f"rank-{place.rank}"
+    def folder(self, place: Place) -> Path:
+        return self.root / f"generation-{place.generation}" / f"rank-{place.rank}"
 
     def _torchrun_folder(self, place: Place) -> Path | None:
         root = self._torchrun_root

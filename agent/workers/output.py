@@ -79,6 +79,7 @@ class Route:
     filtered: CappedFile | None = None
     needles: Sequence[bytes] = ()
     terminal_fd: int | None = None  # the process should see a terminal like this one
+    scan: Callable[[bytes], None] | None = None  # gets whole lines, in the thread
 
 
 class Output:
@@ -132,6 +133,8 @@ class Output:
 
     def _show(self, data: bytes) -> None:
         route = self._route
+        if data and route.scan:
+            route.scan(data)
         if not data or route.show is None:
             return
         if route.prefix:

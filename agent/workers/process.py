@@ -137,3 +137,26 @@ class Process:
             channel.close()
         self.gone.set()
         self.on_gone()
+
+
+async def run_command(
+    switchboard: Switchboard,
+    command: str,
+    env: Mapping[str, str],
+    routes: Sequence[Route],
+    timeout_s: float,
+) -> str | None:
+    """Runs an operator's command through the shell, and returns what went wrong."""
+    process = Process(switchboard)
+    try:
+        await process.start(["/bin/sh", "-c", command], env, routes)
+        if not await happens(process.gone, timeout_s):
+            return f"took more than {timeout_s:.0f} s"
+    except OSError as error:
+        return f"cannot start: {error}"
+    finally:
+        process.signal(signal.SIGKILL)
+    if process.exit is None or process.exit.code == 0:
+        return None
+    await in_thread(lambda: process.outputs[1].ended.wait(1), _KILL_S, "reading its output")
+    return f"failed with status {process.exit.code} ({process.last_line()[:300]})"

@@ -8,22 +8,17 @@ where a refused one would back off for half a second.
 import asyncio
 import os
 import socket
-import sys
 from collections.abc import Callable
 
 from elasticd.agent.channel import Channel, Switchboard
 from elasticd.agent.cluster import network
 from elasticd.agent.guest import wire
 from elasticd.agent.offload import happens
+from elasticd.agent.workers.environment import helper_argv
 from elasticd.agent.workers.logs import Logs
 from elasticd.agent.workers.process import Process
 
 _READY_S = 300.0
-# `-m` would put the job's folder first on the path, where a torch.py or a random.py may lie.
-_MAIN = (
-    "import sys; sys.path[0] = sys.argv[1];"
-    "from elasticd.agent.workers.store_server import main; main()"
-)
 
 
 class _Host(Process):
@@ -106,8 +101,7 @@ class Stores:
         host = self._host
         if host is None or host.gone.is_set():
             self._host = host = _Host(self._switchboard, self._on_failure)
-            package_parent = __file__.rsplit("/", __name__.count(".") + 1)[0]
-            argv = [sys.executable, "-c", _MAIN, package_parent]
+            argv = helper_argv("elasticd.agent.workers.store_server")
             # A launch that is called off must not take the store host with it.
             await asyncio.shield(host.start(argv, os.environ, self._logs.helper_routes("store")))
         return host

@@ -7,10 +7,11 @@ import socket
 from torch.distributed import TCPStore
 
 from elasticd.agent.guest import wire
+from elasticd.agent.guest.connection import Connection
 
 
 def main() -> None:
-    agent = wire.Connection.to_agent()
+    agent = Connection.to_agent()
     stores: dict[str, TCPStore] = {}
     with contextlib.suppress(ConnectionError):
         while True:

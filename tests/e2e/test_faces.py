@@ -37,6 +37,7 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
         "restarts": 1,
         "goodput": None,
         "leader": "[red]a",
+        "suspect": None,
     }
     assert (status["schema"], status["checkpoint"]) == (
         1,

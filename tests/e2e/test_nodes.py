@@ -6,17 +6,12 @@ import socket
 
 import pytest
 
-from tests.cluster import ALL_REDUCES, WAITS, Etcd, Job, b64, kill_worker, ranks, send
+from tests.cluster import ALL_REDUCES, WAITS, Etcd, Job, b64, c10d, kill_worker, ranks, send
 from tests.harness import ctl, free_port, is_alive, wait_until
 
 
 def make_job(launcher, rendezvous, nnodes, *flags, script=WAITS):
     return Job(launcher, [*rendezvous, "--nnodes", nnodes, *flags], [launcher.script(script)])
-
-
-def c10d(*endpoints):
-    endpoints = endpoints or [f"127.0.0.1:{free_port()}"]
-    return ["--rdzv-backend", "c10d", "--rdzv-endpoint", ",".join(endpoints), "--rdzv-id", "job"]
 
 
 def finish(launcher, *agents):

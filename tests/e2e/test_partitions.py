@@ -5,8 +5,15 @@ import os
 
 import pytest
 
-from tests.cluster import ALL_REDUCES, Etcd, Job, ranks
+from tests.cluster import ALL_REDUCES, Etcd, Job, c10d, ranks
 from tests.harness import need, need_program, run
+
+FABRIC = "eth0:fabric"
+
+
+def on_fabric(address):
+    """Each host has a second address, as if on a network for the workers alone."""
+    return address.replace("10.0.0.", "10.0.1.")
 
 
 class Network(contextlib.AbstractContextManager):
@@ -25,6 +32,7 @@ class Network(contextlib.AbstractContextManager):
             peer = f"peer name eth0 netns {self._space(host)}"
             self._run("switch", f"ip link add to-{host} up master bridge0 type veth {peer}")
             self._run(host, f"ip address add {address}/24 dev eth0")
+            self._run(host, f"ip address add {on_fabric(address)}/24 dev eth0 label {FABRIC}")
             self._run(host, "ip link set eth0 up")
             self._run(host, "ip link set lo up")
 
@@ -32,10 +40,10 @@ class Network(contextlib.AbstractContextManager):
         return ["ip", "netns", "exec", self._space(host)]
 
     @contextlib.contextmanager
-    def split(self, side):
+    def split(self, side, on=str):
         others = [host for host in self.addresses if host not in side]
         for hosts, blocked in ((side, others), (others, side)):
-            addresses = ",".join(self.addresses[host] for host in blocked)
+            addresses = ",".join(on(self.addresses[host]) for host in blocked)
             for host in hosts:
                 self._run(host, "nft add table ip split")
                 self._run(host, "nft add chain ip split in { type filter hook input priority 0; }")
@@ -85,3 +93,24 @@ def test_of_two_halves_that_could_both_train_one_does(launcher, tmp_path, store,
         launcher.touch("finish")
         for agent in job.nodes.values():
             assert {i["node"] for i in agent.wait().events("incident")} == set(losers)
+
+
+def test_when_all_ranks_wait_and_none_is_behind_the_network_is_the_suspect(launcher):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        note()
+        until_file("cut")
+        dist.all_reduce(torch.zeros(1))
+    """
+    with Network("abc") as network:
+        flags = [*c10d(network.addresses["a"]), "--nnodes", 3, "--max-restarts", 0]
+        job = Job(launcher, [*flags, "--hang-timeout", 2], [launcher.script(script)])
+        for name in "abc":
+            job.start(name, wrapper=network.enter(name), env={"GLOO_SOCKET_IFNAME": FABRIC})
+        launcher.notes(3)
+        with network.split("c", on=on_fabric):
+            launcher.touch("cut")
+            (incident,) = job["b"].wait(1).events("incident")
+    assert [incident[key] for key in ("cause", "blame", "ranks")] == ["hang", "network", []]

@@ -21,6 +21,7 @@ class Story:
         self.node = Node(Policy(me, settings, **policy), self.memory, self.now)
         self.actions = []
         self.launched = 0
+        self.inspect = lambda rank: []  # what a look at a quiet worker shows
         self.ranks = range(workers)
         self.tell(events.Seen(0, ""))
 
@@ -34,6 +35,14 @@ class Story:
                     news.append(events.Swapped(0, str(next(SERIALS))))
                 elif isinstance(action, actions.Prepare):
                     news.append(events.Prepared(action.generation, 1234))
+                elif isinstance(action, actions.SelfTest):
+                    news.append(events.Tested(action.number))
+                elif isinstance(action, actions.CheckHealth):
+                    news.append(events.Checked())
+                elif isinstance(action, actions.Examine):
+                    news.append(events.Examined(action.number))
+                elif isinstance(action, actions.Inspect):
+                    news += [answer for rank in action.ranks for answer in self.inspect(rank)]
                 elif isinstance(action, actions.Remember):
                     self.memory = action.memory
 
@@ -41,7 +50,7 @@ class Story:
         """Ticks only when the core has asked for it, as the agent does."""
         end = self.now + seconds
         while not (self.node.finished or until()) and self.now < end:
-            self.now = min(end, self.node.deadline)
+            self.now = max(self.now, min(end, self.node.deadline))
             self.tell()
 
     def pause(self):

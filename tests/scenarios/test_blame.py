@@ -33,6 +33,9 @@ def test_a_killed_rank_is_blamed_in_whatever_order_the_news_arrives(story, order
         "ranks": [1],
         "action": "restart",
         "evidence": "rank 1 was killed by SIGKILL",
+        "blame": None,
+        "gpu": None,
+        "step": None,
     }
 
 

@@ -16,7 +16,19 @@ from tests.simulation.checker import Checker
 from tests.simulation.world import STORE, World
 
 DONE = Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0")
-FAULTS = ("crash", "kill", "power", "freeze", "split", "cut", "leave", "outage", "slow", "join")
+FAULTS = [
+    "crash",
+    "kill",
+    "power",
+    "freeze",
+    "split",
+    "cut",
+    "leave",
+    "outage",
+    "slow",
+    "join",
+    "gpu",
+]
 # Long enough for a flapping node's hold and a few rounds of timeouts.
 RESUME_S = 200
 
@@ -53,6 +65,8 @@ def inject(world, fault, log):
         victim.end_workers(dice.choice([1, -9]))
     elif fault in ("kill", "power"):
         victim.die(powered=fault == "kill")
+    elif fault == "gpu":
+        victim.finds(dice.choice(["gpu_lost", "mmu_fault", "nvlink_down"]))
     elif fault == "leave":
         victim.tell(events.StopRequested(signal.SIGTERM))
     elif fault == "freeze" and victim.node:
@@ -105,6 +119,8 @@ def play(seed, trace=False):
             machine.thaw()
             if machine.node is None:
                 machine.start()
+            if machine.node.known.quarantine:
+                machine.orders("release")
         records = [m.node.record for m in machines if not m.node.leaving]
         settled = len(records) == len(machines) and all(
             r

@@ -27,6 +27,7 @@ class Checker:
         shape, seats = self.orders.setdefault(key, ((order.master, order.size), {}))
         assert shape == (order.master, order.size), f"two groups are generation {key}"
         assert seats.setdefault(order.seat, machine) is machine, "two nodes have one rank"
+        assert not machine.node.known.quarantine, "a quarantined node trains"
         settings = machine.node.policy.settings
         low, high = settings.nnodes
         assert order.size in (settings.node_sizes or range(low, high + 1)), "an illegal size"

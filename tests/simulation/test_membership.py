@@ -2,39 +2,10 @@
 
 import pytest
 
-from elasticd.agent.core.record import Settings
-from tests.simulation.checker import Checker
-from tests.simulation.world import STORE, World
+from tests.simulation.jobs import form, generation, notes, seats
+from tests.simulation.world import STORE
 
 pytestmark = pytest.mark.parametrize("store", ["c10d", "etcd"])
-
-
-def form(store, nodes, nnodes, seed=0, **settings):
-    """A job that trains. Its first machine leads."""
-    settings = Settings(nnodes, rdzv_backend=store, max_restarts=1000, **settings)
-    world = World(seed, settings, Checker(), external=store == "etcd")
-    machines = [world.add(f"n{number}") for number in range(nodes)]
-    world.endpoints = machines[:2] if store == "c10d" else []
-    machines[0].start()
-    world.run(1.5)
-    for machine in machines[1:]:
-        machine.start()
-    assert world.run(30, world.training)
-    world.run(1)
-    return world, machines
-
-
-def seats(world):
-    (group,) = world.training()
-    return {machine.name: machine.workers.order.seat for machine in group}
-
-
-def generation(world):
-    return max((group[0].workers.order.generation for group in world.training()), default=0)
-
-
-def notes(machine, kind):
-    return [note.details for note in machine.journal if note.type == kind]
 
 
 def test_joiners_who_come_close_together_cost_one_restart(store):

@@ -6,9 +6,12 @@ import random
 from collections import Counter
 
 from elasticd.agent.core import actions, events
+from elasticd.agent.core.faults import Finding, HealthPolicy
 from elasticd.agent.core.knowledge import Policy
+from elasticd.agent.core.messages import Order
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Peer
+from elasticd.agent.core.signs import Blame
 
 LOST_PEER = "RuntimeError: Connection closed by peer"
 STORE = "store"  # the external store's place in the network
@@ -73,6 +76,13 @@ class Machine:
         for event in backlog:
             self.tell(event)
 
+    def finds(self, kind, blame=Blame.GPU, **details):
+        self.tell(events.Found(Finding(kind, blame, kind, f"GPU-{self.name}", **details)))
+
+    def orders(self, verb):
+        if self.node:
+            self.tell(events.Received(Order(self.node.policy.me, verb, self.name)))
+
     def later(self, delay_s, event):
         node = self.node
         self.world.at(delay_s, lambda: self.node is node and self.tell(event))
@@ -134,6 +144,12 @@ class Machine:
                 self.launch(action)
             case actions.SignalWorkers(number):
                 self.end_workers(-number, delay_s=world.dice.uniform(0.01, 0.1))
+            case actions.SelfTest(number):
+                self.later(0.001, events.Tested(number))
+            case actions.CheckHealth():
+                self.later(0.001, events.Checked())
+            case actions.Examine(number):
+                self.later(0.1, events.Examined(number))
             case actions.Note():
                 self.journal.append(action)
 
@@ -203,7 +219,11 @@ class World:
     def __init__(self, seed, settings, checker, external, **policy):
         self.dice = random.Random(seed)
         self.now = 0.0
-        self.policy = {"settings": settings, "store_decides": external, **policy}
+        self.policy = {
+            "settings": settings,
+            "store_decides": external,
+            "health": HealthPolicy(),
+        } | policy
         self.timeout_s = settings.node_timeout
         self.checker = checker
         self.machines, self.endpoints, self.talked_to = {}, [], {}
@@ -313,5 +333,6 @@ class World:
         self.checker.on_steps(self, training)
         for group in training:
             for machine in group:
-                machine.tell(events.WorkerCommunicated(machine.workers.ranks[0]))
+                for rank in machine.workers.ranks:
+                    machine.tell(events.WorkerCommunicated(rank))
         self.at(0.5, self._train)

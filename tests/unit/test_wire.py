@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elasticd.agent.guest import wire
+from elasticd.agent.guest.connection import Connection
 
 
 def deliver(data, piece=1 << 16):
     sender, receiver = socket.socketpair()
-    connection = wire.Connection(receiver)
+    connection = Connection(receiver)
     with sender, receiver:
         messages = []
         for start in range(0, len(data), piece):
@@ -31,7 +32,7 @@ def test_messages_arrive_whole_however_they_are_cut(texts, piece):
 
 
 def test_descriptors_stay_with_their_message():
-    sender, receiver = map(wire.Connection, socket.socketpair())
+    sender, receiver = map(Connection, socket.socketpair())
     read_end, write_end = os.pipe()
     sender.send(wire.Stepped(1))
     sender.send(wire.Save(7, 2), [write_end])
@@ -65,7 +66,7 @@ def test_what_is_not_a_message_is_refused(data):
 
 
 def test_progress_is_dropped_rather_than_waited_for():
-    sender, receiver = map(wire.Connection, socket.socketpair())
+    sender, receiver = map(Connection, socket.socketpair())
     for step in range(20_000):
         sender.offer(wire.Stepped(step))
     steps = [message.step for message, _ in iter(receiver.poll, None)]

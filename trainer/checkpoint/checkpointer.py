@@ -21,8 +21,11 @@ from elasticd.trainer.checkpoint.ranks import Ranks
 from elasticd.trainer.checkpoint.saver import AgentSaver, ThreadSaver
 from elasticd.trainer.checkpoint.snapshot import Label, Slot
 from elasticd.trainer.checkpoint.stateful import State
+from elasticd.trainer.phases import phase
 
 log = logging.getLogger("elasticd")
+
+_PHASE_S = 3600.0  # storage may be slow, and that is no hang
 
 
 class Checkpointer:
@@ -76,7 +79,8 @@ class Checkpointer:
         self._link = link.connect()
         self._run = self._link.run if self._link else "alone"
         self._generation = self._link.generation if self._link else 0
-        self._saver = AgentSaver(self._link) if self._link else ThreadSaver()
+        with phase("waiting for an earlier save", _PHASE_S):
+            self._saver = AgentSaver(self._link) if self._link else ThreadSaver()
         self._slot = Slot()
         self._staging: Path | None = None
         self._saves = 0
@@ -102,6 +106,7 @@ class Checkpointer:
         """Saves the last step and waits for it, as the end of a `with` block does."""
         self.__exit__(None, None, None)
 
+    @phase("restoring a checkpoint", _PHASE_S)
     def restore(self) -> int:
         """Loads the newest good checkpoint, and returns its step: 0 if there never was one."""
         self._saver.wait()
@@ -202,6 +207,7 @@ class Checkpointer:
         save_now, self._next_look = self._ranks.gather(astuple(own))[0]
         return bool(save_now)
 
+    @phase("saving a checkpoint", _PHASE_S)
     def _save(self) -> None:
         assert self._staging is not None
         self._saver.wait()  # the writer is reading the slot. If it failed, this is the next try
@@ -222,6 +228,7 @@ class Checkpointer:
         self._saver.start(self._slot.fd, self._step)
         self._saved_step, self._saved_at = self._step, time.monotonic()
 
+    @phase("saving the last step", _PHASE_S)
     def _save_last_step(self) -> None:
         if self._closed or self._staging is None:
             return

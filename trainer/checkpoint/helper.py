@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from elasticd.agent.guest import wire
+from elasticd.agent.guest.connection import Connection
 from elasticd.trainer.checkpoint import writer
 
 _THREADS = 8
@@ -19,7 +20,7 @@ def argv() -> list[str]:
 
 
 def main() -> None:
-    agent = wire.Connection.to_agent()
+    agent = Connection.to_agent()
 
     def save(order: wire.Save, fd: int) -> None:
         outcome = writer.write(fd)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-_TINY = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "learning_rate": 2e-3}
+_TINY = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "learning_rate": 1e-3}
 
 
 class InputError(Exception):

@@ -1,0 +1,167 @@
+"""Reads a line of a job's output or of the kernel's log for a sign of a fault, and says whose."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+MAX_LINE = 2_000
+
+
+class Blame(str, Enum):
+    GPU = "gpu"
+    NODE = "node"
+    NETWORK = "network"
+    STORAGE = "storage"
+    USER = "user"
+    PEER = "peer"  # a symptom of something on another rank
+    NONE = "none"
+
+
+GPU, NODE, NETWORK, STORAGE, USER, PEER, NONE = Blame
+
+
+@dataclass(frozen=True)
+class Sign:
+    cause: str
+    blame: Blame
+    xid: int | None = None
+
+
+def _xids(cause: str, blame: Blame, *codes: int) -> dict[int, Sign]:
+    return {code: Sign(cause, blame, code) for code in codes}
+
+
+# The facts are from NVIDIA's Xid catalog.
+XIDS = {
+    **_xids("graphics_exception", USER, 13),
+    **_xids("mmu_fault", USER, 31),
+    **_xids("channel_stopped", USER, 43),
+    **_xids("channel_error", USER, 8, 11, 25, 32, 39, 40, 41, 68, 69, 80),
+    **_xids("channel_cleanup", NONE, 45),
+    **_xids("ecc_uncorrectable", GPU, 48, 171, 172),
+    **_xids("ecc_contained", GPU, 94),
+    **_xids("ecc_uncontained", GPU, 95, 140),
+    **_xids("ecc_corrected", NONE, 92),
+    **_xids("row_remap_pending", NONE, 63),
+    **_xids("row_remap_failure", GPU, 64),
+    **_xids("ctx_switch_timeout", GPU, 109),
+    **_xids("gsp_timeout", GPU, 119, 120),
+    **_xids("gpu_reset_required", GPU, 46, 62, 110, 143, 156, 158),
+    **_xids("fallen_off_bus", GPU, 79),
+    **_xids("power_connector", NODE, 54),
+    **_xids("nvlink_error", GPU, 74, 136, 155),
+    # Only the text tells how bad these are. NVML's event has none, but its recovery action does.
+    **_xids("nvlink_nonfatal", NONE, 137, *range(144, 151)),
+    **_xids("recovery_action_changed", NONE, 154),
+    **_xids(
+        "xid_notice", NONE, 37, 38, 44, 66, 67, 93, 106, 107, 121, 141, 152, 153, 157, 160, 161
+    ),
+}
+_XID = re.compile(r"NVRM: Xid \([^)]*\): (\d{1,4})\b")
+_NEW_ACTION = re.compile(r"\bto 0x([0-9a-f]+)", re.IGNORECASE)
+_BUS = re.compile(r"\b([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})\b", re.IGNORECASE)
+_WARNING = re.compile(r"\bWARNING\b|\w*Warning\b|\bRetrying\b|^\W*(\[rank\d+\]: ?)?\[?W\d{3,4} ")
+
+# The first that matches counts.
+_KERNEL = (
+    ("fallen_off_bus", GPU, r"fallen off the bus"),
+    ("gpu_init_failed", GPU, r"RmInitAdapter failed"),
+    ("driver_mismatch", NODE, r"NVRM: API mismatch|Driver/library version mismatch"),
+    ("nvswitch_nonfatal", NONE, r"SXid .*Non-?fatal"),
+    ("nvswitch_fatal", NODE, r"SXid .*\bFatal"),
+    ("cgroup_oom", USER, r"cgroup out of memory|CONSTRAINT_MEMCG|Detected \d+ oom.kill event"),
+    ("host_oom", NODE, r"Out of memory: Kill"),
+    ("host_memory_error", NODE, r"EDAC .* \d+ UE |Uncorrected hardware memory error|MCE: Killing"),
+    ("host_memory_corrected", NONE, r"EDAC .* \d+ CE "),
+    ("pcie_error", NODE, r"AER: (Multiple )?Uncorrect|severity=Uncorrect"),
+    ("pcie_corrected", NONE, r"AER: (Multiple )?Correct"),
+    ("ib_module_error", NETWORK, r"Port module event\[error\]|mlx5_core .*(Link down|Fatal error)"),
+    ("fs_read_only", STORAGE, r"Remounting filesystem read-only|Read-only file system"),
+    ("disk_error", STORAGE, r"I/O error, dev |EXT4-fs error|nfs: server \S+ not responding"),
+)
+_JOB = (
+    ("collective_timeout", PEER, r"caught collective operation timeout|Timed out waiting \d+ms"),
+    ("watchdog_stuck", PEER, r"watchdog got stuck"),
+    ("peer_dump_signal", PEER, r"(Observed flight recorder|Received a) dump signal"),
+    ("ecc_uncorrectable", GPU, r"uncorrectable ECC error"),
+    ("nvlink_peer_access", GPU, r"Invalid access of peer GPU memory|uncorrectable NVLink error"),
+    ("gpu_lost", GPU, r"Unable to determine the device handle|GPU is lost|GPU requires reset"),
+    ("ib_completion_error", NETWORK, r"NET/IB ?:.*Got completion .*with (error|status)"),
+    ("ib_port_error", NETWORK, r"NET/IB ?:.*async .*event ?:.*(port error|fatal)"),
+    ("no_route_to_host", NETWORK, r"No route to host|Network is unreachable"),
+    ("shm_exhausted", NODE, r"/dev/shm\S* .*No space left|(insufficient|out of) shared memory"),
+    ("duplicate_gpu", USER, r"Duplicate GPU detected"),
+    ("fabric_not_ready", NODE, r"Failed to bind NVLink SHARP|system not yet initialized"),
+    ("cuda_oom", USER, r"CUDA (error: )?out of memory"),
+    ("illegal_memory_access", USER, r"illegal memory access|CUDA error: misaligned address"),
+    ("device_side_assert", USER, r"device-side assert triggered"),
+    ("invalid_device", USER, r"invalid device ordinal"),
+    ("cuda_after_fork", USER, r"Cannot re-initialize CUDA in forked"),
+    ("dataloader_killed", USER, r"DataLoader worker \(pid.*(is killed|exited unexpectedly)"),
+    ("nccl_remote_error", PEER, r"ncclRemoteError|remote process exited|communicator was aborted"),
+    ("gloo_peer_closed", PEER, r"gloo/transport|Connection closed by (remote )?peer"),
+    ("store_closed", PEER, r"DistNetworkError|DistStoreError|Failed to recv, got 0 bytes"),
+    ("disk_full", STORAGE, r"No space left on device|Disk quota exceeded"),
+    ("checkpoint_write_failed", STORAGE, r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed"),
+    ("stale_file_handle", STORAGE, r"Stale file handle"),
+    ("disk_error", STORAGE, r"\[Errno 5\] Input/output error"),
+    ("nan_loss", USER, r"Error.*(non-finite|not finite|\b(nan|NaN)\b)"),
+    ("launcher_exit", PEER, r"\b(ChildFailedError|SignalException|Rendezvous\w+Error)\b"),
+    ("python_exception", USER, r"(^|[\]:|] ?)[\w.]*[a-z](Error|Exception)(: |\s*$)|\bOSError: "),
+    ("segfault", USER, r"Segmentation fault|\bSIGSEGV\b"),
+)
+_KERNEL_RULES, _JOB_RULES = (
+    [(re.compile(pattern), Sign(cause, blame)) for cause, blame, pattern in rules]
+    for rules in (_KERNEL, _JOB)
+)
+_HARDWARE_FIRST = {GPU: 0, NODE: 0, NETWORK: 1, STORAGE: 1, USER: 1, PEER: 2, NONE: 3}
+# Anyone's passing remark may look like these, so a more specific line comes first.
+_VAGUE = ("python_exception", "launcher_exit", "channel_stopped")
+
+
+def of_xid(code: int, text: str = "") -> Sign:
+    if 144 <= code <= 150 and re.search(r"\bFatal\b", text):
+        return Sign("nvlink_error", GPU, code)
+    if code == 154 and (action := _NEW_ACTION.search(text)):
+        return of_recovery_action(int(action[1], 16), code)
+    return XIDS.get(code, Sign("xid_unknown", NONE, code))
+
+
+def of_recovery_action(action: int, xid: int | None = None) -> Sign:
+    if action in (2, 7):
+        return Sign("node_reboot_required", NODE, xid)
+    return (
+        Sign("gpu_reset_required", GPU, xid)
+        if action
+        else Sign("recovery_action_cleared", NONE, xid)
+    )
+
+
+def of_kernel_line(line: str) -> Sign | None:
+    if xid := _XID.search(line):
+        return of_xid(int(xid[1]), line)
+    return next((sign for rule, sign in _KERNEL_RULES if rule.search(line)), None)
+
+
+def of_line(line: str) -> Sign | None:
+    line = line[:MAX_LINE]
+    if sign := of_kernel_line(line):
+        return sign
+    if _WARNING.search(line):
+        return None
+    return next((sign for rule, sign in _JOB_RULES if rule.search(line)), None)
+
+
+def bus_in(text: str) -> tuple[int, ...] | None:
+    """A PCI address as numbers, since NVML and the kernel write it in different widths."""
+    found = _BUS.search(text)
+    return tuple(int(part, 16) for part in found.groups()) if found else None
+
+
+def root_cause(lines: Iterable[tuple[int, str]]) -> tuple[Sign, int, str] | None:
+    """Broken hardware comes first, then any other cause, then symptoms. Of equals, the earliest."""
+    found = ((sign, number, line) for number, line in lines if (sign := of_line(line)))
+    return min(
+        found, key=lambda one: (_HARDWARE_FIRST[one[0].blame], one[0].cause in _VAGUE), default=None
+    )

@@ -1,0 +1,41 @@
+"""`elasticctl diagnose`: the root cause in any saved job or kernel log."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, cast
+
+from elasticd.agent.core import signs
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+def diagnose(name: str) -> dict[str, Any]:
+    """`-` is the standard input. Lines count from 1."""
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+            found = signs.root_cause(_lines(cast(io.BufferedReader, file)))
+    except (OSError, zlib.error) as error:
+        raise OSError(f"cannot read {name} ({getattr(error, 'strerror', None) or error})") from None
+    sign, number, line = found or (signs.Sign("no_fault_found", signs.NONE), None, None)
+    where = {"line": number, "text": line and line.strip()}
+    return {"blame": sign.blame.value, "cause": sign.cause, "xid": sign.xid, **where}
+
+
+def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
+    """Numbered as an editor would. Only so much of a line is ever in memory."""
+    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    is_wide = source.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_wide else "utf-8-sig"
+    text = io.TextIOWrapper(cast(BinaryIO, source), encoding, errors="replace", newline="\n")
+    number = 1
+    with contextlib.suppress(EOFError):  # an archive that was cut short
+        while piece := text.readline(1 << 16):
+            for part in _COLOUR.sub("", piece).rstrip("\r\n").split("\r"):  # progress bars
+                yield number, part[: signs.MAX_LINE]
+            number += piece.endswith("\n")

@@ -1,0 +1,197 @@
+"""GPU and node faults. The GPUs are a stand-in library's, read through the real pynvml."""
+
+import json
+import urllib.request
+
+import pytest
+
+from tests.cluster import WAITS, Job, c10d, kill_worker, ranks
+from tests.dpo_runs import assert_follows, flags, metrics
+from tests.hardware import GPU_IS_LOST, Hardware
+from tests.harness import ctl, free_port, read_lines
+
+XID = "NVRM: Xid (PCI:0000:{bus}:00): {code}, pid=77, name=python, something has happened"
+SXID = "nvidia-nvswitch2: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 7 LTSSM Fault Up"
+# How the second GPU, or the node, is made to fail; the incident's cause and action; its words.
+MATRIX = [
+    (lambda node: node.xid(1, 31), "gpu_fault", "restart", "Xid 31"),
+    (lambda node: node.xid(1, 79), "gpu_fault", "quarantine", "Xid 79"),
+    (lambda node: node.xid(1, 94), "gpu_fault", "restart", "Xid 94"),
+    (lambda node: node.set(1, error=GPU_IS_LOST), "gpu_fault", "quarantine", "does not answer"),
+    (lambda node: node.set(1, recovery_action=1), "gpu_fault", "quarantine", "asks for a reset"),
+    (lambda node: node.set(1, ecc_uncorrected=1), "gpu_fault", "quarantine", "ECC errors"),
+    (lambda node: node.set(1, remap_failed=1), "gpu_fault", "quarantine", "could not remap"),
+    (lambda node: node.set(1, celsius=89), "gpu_fault", "quarantine", "89 °C"),
+    (lambda node: node.log(XID.format(bus="3c", code=119)), "gpu_fault", "quarantine", "119"),
+    (lambda node: node.log(SXID), "node_fault", "quarantine", "SXid"),
+]
+
+
+def start(job, tmp_path, names, *flags, gpus=1):
+    hardware = {name: Hardware(tmp_path, name, gpus) for name in names}
+    for name, own in hardware.items():
+        job.start(name, *own.flags, *flags, env=own.env).status(lambda s: s["job"]["leader"])
+    return hardware
+
+
+def health(agent, status):
+    return [gpu["health"] for gpu in agent.node(status)["gpus"] or ()]
+
+
+def scrape(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return opener.open(f"http://127.0.0.1:{port}/metrics", timeout=60).read().decode()
+
+
+@pytest.mark.parametrize("names", ["a", "abc"], ids=["1 node", "3 nodes"])
+def test_every_kind_of_fault_has_its_gpu(launcher, tmp_path, names):
+    meet = [*c10d(), "--nnodes", 3] if names == "abc" else []
+    own = ["--nproc-per-node", 2, "--on-fault", "hot=quarantine"]
+    job = Job(launcher, [*meet, *own], [launcher.script(WAITS)])
+    hardware = start(job, tmp_path, names, gpus=2)
+    generation = 0
+    for number, (strike, cause, action, words) in enumerate(MATRIX, 1):
+        name = names[number % len(names)]
+        status = job.reaches("a", after=generation, **dict.fromkeys(names, "active"))
+        generation, first = status["job"]["generation"], 2 * ranks(status)[name]
+        strike(hardware[name])
+        incident = job["a"].nth("incident", number)
+        culprit = ([first + 1], f"GPU-{name}1")
+        culprit = culprit if cause == "gpu_fault" else ([first, first + 1], None)
+        assert (incident["ranks"], incident["gpu"]) == culprit, incident
+        assert (incident["cause"], incident["node"], incident["action"]) == (cause, name, action)
+        assert words in incident["evidence"]
+        if action == "quarantine":
+            status = job[name].status(lambda status: status["job"]["state"] == "waiting")
+            assert job[name].node(status)["state"] == "quarantined"
+            assert health(job[name], status) == ["ok", "failed" if culprit[1] else "ok"]
+            hardware[name].mend()
+            job["a"].ctl("release", name)
+    launcher.touch("finish")
+    assert all(len(agent.wait().events("incident")) == len(MATRIX) for agent in job.nodes.values())
+
+
+def test_a_lost_gpu_moves_the_dpo_job_to_a_spare(launcher, tmp_path, undisturbed):
+    out_dir = tmp_path / "run"
+    hook = ["--on-incident", 'echo "$ELASTICD_INCIDENT" >> incidents']
+    job = Job(launcher, [*c10d(), "--nnodes", 2, *hook], flags(out_dir, "--step_save_iters", 5))
+    hardware = start(job, tmp_path, "abc")
+    job["a"].until(lambda: len(metrics(out_dir)) >= 20)
+    assert ranks(job.reaches("a", c="spare")) == {"a": 0, "b": 1}
+    hardware["b"].set(0, error=GPU_IS_LOST)
+    assert ranks(job.reaches("a", after=1, b="quarantined")) == {"a": 0, "c": 1}
+    for agent in job.nodes.values():
+        (incident,) = agent.wait().events("incident")
+        assert (incident["cause"], incident["gpu"]) == ("gpu_fault", "GPU-b0")
+    assert_follows(out_dir, undisturbed, tolerance=0)
+    assert [told["evidence"] for told in read_lines(tmp_path / "incidents")] == [
+        incident["evidence"]
+    ]
+    why = json.loads(job["c"].ctl("why", "--json"))
+    assert why["resumed_from"] >= 15 and why["steps_lost"] <= 10 and why["seconds_lost"] > 0
+
+
+def test_soft_signals_move_a_job_but_never_starve_it(launcher, tmp_path):
+    job = Job(launcher, [*c10d(), "--nnodes", 2], [launcher.script(WAITS)])
+    hardware = start(job, tmp_path, "abc")
+    job.reaches("a", c="spare")
+    hardware["b"].port("1: DOWN")
+    incident = job["a"].nth("incident", 1)
+    assert (incident["cause"], incident["node"], incident["blame"]) == (
+        "node_fault",
+        "b",
+        "network",
+    )
+    job.reaches("a", after=1, b="quarantined", c="active")
+    hardware["c"].set(0, nvlinks_up=3)
+    assert "only 3 of its 4 NVLinks" in job["a"].nth("finding", 1)["text"]
+    job.kill("c")
+    assert set(ranks(job.reaches("a", after=2))) == {"a", "b"}
+    assert job["a"].events("released")[0]["reason"] == "the job cannot go on without it"
+
+
+def test_a_quarantine_outlives_the_daemon_and_a_release_does_not_hide_a_fault(launcher, tmp_path):
+    hardware, script = Hardware(tmp_path, "a"), launcher.script(WAITS)
+    options = {"env": hardware.env, "state_dir": tmp_path / "state"}
+    agent = launcher.start(*hardware.flags, script, **options)
+    launcher.notes(1)
+    hardware.xid(0, 48)
+    agent.status(lambda status: status["job"]["state"] == "waiting")
+    agent.process.terminate()
+    agent.wait(75)
+    agent = launcher.start(*hardware.flags, script, **options)
+    (node,) = agent.status(lambda status: "quarantined" in status["job"]["reason"])["nodes"]
+    assert (node["state"], node["reason"]) == ("quarantined", "GPU-a0: Xid 48 (ecc uncorrectable)")
+    hardware.set(0, remap_failed=1)
+    agent.ctl("release")
+    assert "could not remap" in agent.nth("incident", 2)["evidence"]
+    assert len(launcher.notes()) == 1
+    hardware.mend()
+    agent.ctl("release")
+    agent.running(2)
+
+
+def test_what_is_not_the_jobs_never_restarts_it(launcher, tmp_path):
+    hardware = Hardware(tmp_path, "a", gpus=2)
+    script = "note(size=os.environ['TORCH_NCCL_TRACE_BUFFER_SIZE'], debug=os.environ['NCCL_DEBUG'])"
+    env = hardware.env | {"CUDA_VISIBLE_DEVICES": "1", "NCCL_DEBUG": "INFO"}
+    agent = launcher.start(*hardware.flags, launcher.script(f"{script}\nuntil_file('x')"), env=env)
+    assert [(note["size"], note["debug"]) for note in launcher.notes(1)] == [("2000", "INFO")]
+    hardware.set(0, error=GPU_IS_LOST)
+    hardware.xid(0, 79)
+    hardware.log(XID.format(bus="3c", code=79), priority=12)  # some program's, not the kernel's
+    hardware.log(XID.format(bus="3b", code=79))
+    hardware.xid(1, 63)
+    agent.nth("finding", 2)
+    hardware.log("Out of memory: Killed process 77 (python) total-vm:9kB")
+    kill_worker(agent)
+    incident = agent.nth("incident", 1)
+    assert (incident["cause"], incident["generation"]) == ("node_fault", 1)
+    assert "Out of memory" in incident["evidence"]
+    assert health(agent, agent.status()) == ["ok"]
+
+
+def test_a_blocked_driver_is_a_finding_and_freezes_nothing(launcher, tmp_path):
+    hardware, port = Hardware(tmp_path, "a"), free_port()
+    metrics_addr = ["--metrics-addr", f"127.0.0.1:{port}"]
+    agent = launcher.start(*metrics_addr, launcher.script(WAITS), env=hardware.env)
+    agent.running()
+    assert 'elasticd_gpu_healthy{uuid="GPU-a0"} 1.0' in scrape(port)
+    hardware.set(None, block=1)
+    agent.running(kill_worker(agent) + 1)
+    assert agent.nth("finding", 1)["kind"] == "driver_blocked"
+    assert health(agent, agent.status()) == ["unknown"]
+    assert "GPU-a0" not in scrape(port)
+    hardware.set(None, block=0)
+    agent.status(lambda status: health(agent, status) == ["ok"])
+    hardware.set(None, block=1)
+    launcher.touch("finish")
+    agent.wait()
+
+
+@pytest.mark.parametrize("driver", ["old", "not loaded"])
+def test_what_cannot_be_read_is_unknown(launcher, tmp_path, driver):
+    hardware = Hardware(tmp_path, "a", old_driver=True)
+    hardware.set(None, error=0 if driver == "old" else 9)
+    agent = launcher.start("--kernel-log", "missing", launcher.script(WAITS), env=hardware.env)
+    agent.running()
+    (node,) = agent.status()["nodes"]
+    assert node["kernel_log"] == "unknown"
+    assert (node["gpus"] and node["gpus"][0]["health"]) == ("unknown" if driver == "old" else None)
+
+
+def test_an_operator_and_a_self_test_keep_a_node_out(launcher):
+    job = Job(launcher, [*c10d(), "--nnodes", "1:2"], [launcher.script(WAITS)])
+    job.start_in_order("a")
+    job.start("b", "--self-test", "test -e mended || { echo no link >&2; exit 3; }")
+    status = job.reaches("b", a="active", b="quarantined")
+    assert "no link" in job["b"].node(status)["reason"]
+    launcher.touch("mended")
+    job["a"].ctl("release", "b")
+    generation = job.reaches("b", a="active", b="active")["job"]["generation"]
+    job["b"].ctl("quarantine", "a", "--reason", "[red]new fans")
+    job.reaches("b", after=generation, a="quarantined")
+    assert "a: [red]new fans" in job["b"].ctl("status")
+    refused = ctl("--state-dir", job["a"].home.path, "release", "aa")
+    assert "no node aa: did you mean a?" in refused.stderr
+    assert len(job["a"].events("incident")) == 1

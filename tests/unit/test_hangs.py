@@ -1,0 +1,63 @@
+"""What only NCCL shows. The records are made up, after the layout of torch's flight recorder."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elasticd.agent.core.faults import HealthPolicy
+from elasticd.agent.core.hangs import suspect
+from elasticd.agent.core.record import Lessons
+from elasticd.agent.core.vitals import Group, Quiet
+from elasticd.agent.guest import flight
+from elasticd.agent.guest.torch_private import LiveGroup
+
+
+def entry(number, state="completed", group="0", **more):
+    return {
+        "process_group": [group, "default_pg"],
+        "collective_seq_id": number,
+        "profiling_name": "nccl:all_gather",
+        "state": state,
+        **more,
+    }
+
+
+def suspects(entries_by_rank, gpus_busy=(None,) * 3):
+    quiet = {}
+    for rank, entries in enumerate(entries_by_rank):
+        (seen,) = flight.standing([LiveGroup("0", [0, 1, 2], 600, 0)], entries)
+        group = Group(**seen | {"members": tuple(map(tuple, seen["members"]))})
+        waiting = group.pending is not None
+        quiet[rank] = Quiet(rank, 99, 99, 0, waiting, (group,), gpu_busy=gpus_busy[rank])
+    found = suspect(quiet, 3, HealthPolicy(), Lessons())
+    return "network" if found.network else found.ranks
+
+
+def test_sends_and_destroyed_groups_do_not_move_a_rank_ahead():
+    waits = [entry(1), entry(2, "started")]
+    behind = [entry(1), entry(7, is_p2p=True), entry(50, "started", group="destroyed")]
+    assert suspects([waits, behind, waits]) == [1]
+
+
+def test_with_equal_counts_the_idle_gpu_is_the_culprit():
+    enqueued = [[entry(1), entry(2, "scheduled")]] * 3
+    assert suspects(enqueued, gpus_busy=(True, True, False)) == [2]
+    assert suspects(enqueued, gpus_busy=(True, True, True)) == "network"
+
+
+def test_with_timing_a_collective_that_is_only_enqueued_is_not_entered():
+    done = entry(1, duration_ms=2.0)
+    assert suspects([[done, entry(2, state)] for state in ("scheduled", "started", "started")]) == [
+        0
+    ]
+
+
+def test_the_share_outside_comes_from_the_devices_timing():
+    entries = [entry(n, duration_ms=25.0, time_created_ns=n * 100_000_000) for n in range(20)]
+    assert flight.outside_share(entries, since_ns=0) == 0.75
+    assert flight.outside_share(entries, since_ns=1_500_000_000) is None
+
+
+@given(st.sets(st.integers(0, 60)))
+def test_ranks_survive_being_written_as_ranges(ranks):
+    ranges = flight.as_ranges(sorted(ranks))
+    assert [rank for numbers in ranges for rank in range(*numbers)] == sorted(ranks)

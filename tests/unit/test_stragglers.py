@@ -1,0 +1,36 @@
+import random
+
+from elasticd.agent.core import events
+from elasticd.agent.core.faults import HealthPolicy
+from elasticd.agent.core.stragglers import stragglers
+from elasticd.agent.core.vigil import Vigil
+
+
+def named(work, readings=100, groups=lambda rank: ("0",), starved=lambda rank: 0):
+    """`work` gives a rank's time for a step. Returns the ranks that were ever named."""
+    vigil, found = Vigil(HealthPolicy(), range(4), 0), set()
+    for _ in range(readings):
+        steps = [[work(rank) for rank in range(4)] for _ in range(20)]
+        for rank in range(4):
+            outside = sum(step[rank] for step in steps) / sum(map(max, steps))
+            vigil.step(events.WorkerPaced(rank, outside, starved(rank), groups(rank)), 0)
+        found |= {slow.rank for slow in stragglers(vigil.paces())}
+    return found
+
+
+def test_a_slow_rank_shows_through_uneven_batches():
+    dice = random.Random(0)
+    assert named(lambda rank: dice.uniform(0.5, 1.5) * (1.3 if rank == 2 else 1)) == {2}
+
+
+def test_uneven_batches_alone_name_nobody():
+    dice = random.Random(0)
+    assert named(lambda rank: dice.lognormvariate(0, 0.6), readings=1000) == set()
+
+
+def test_a_heavier_pipeline_stage_is_no_straggler():
+    assert named(lambda rank: 1 + rank // 2, groups=lambda rank: (f"stage {rank // 2}",)) == set()
+
+
+def test_a_rank_that_waits_for_a_cpu_is_no_straggler():
+    assert named(lambda rank: 1 + (rank == 1), starved=lambda rank: 0.5 * (rank == 1)) == set()

@@ -1,0 +1,44 @@
+"""`phase`: tells the agent that a stretch of the script keeps its own time."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+from elasticd.agent.guest import wire
+from elasticd.trainer import link
+
+_FOR_EVER_S = 1e12
+_tokens = itertools.count()
+
+
+@functools.cache
+def _link_of(pid: int) -> link.Link | None:
+    return link.connect()
+
+
+@contextlib.contextmanager
+def phase(name: str, timeout: float | timedelta | None) -> Iterator[None]:
+    """Within the block, no pause is a hang, but taking longer than `timeout` seconds is.
+
+        with phase("evaluation", timeout=1800):
+            evaluate()
+
+    None sets no deadline. It also works as a decorator, and does nothing without an agent.
+    """
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"the timeout of the phase {name!r} must be above 0, not {timeout!r}")
+    agent = _link_of(os.getpid())
+    token = os.getpid() << 32 | next(_tokens) % 2**32
+    if agent:
+        agent.tell(
+            wire.PhaseBegan(token, str(name)[:100], min(float(seconds or "inf"), _FOR_EVER_S))
+        )
+    try:
+        yield
+    finally:
+        if agent:
+            agent.tell(wire.PhaseEnded(token))
