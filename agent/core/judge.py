@@ -209,7 +209,8 @@ class Judge:
 
     def _warn(self, draft: Draft, found: hangs.Suspicion) -> None:
         known_s = 1.5 * draft.job.lessons.longest_pause_s
-        if found.stalled_s >= min(_SUSPECT_S, (found.stalled_s + found.left_s) / 2):
+        halfway_s = (found.stalled_s + found.left_s) / 2
+        if found.stalled_s >= min(_SUSPECT_S, self._policy.hang_timeout_s, halfway_s):
             draft.update(suspect=found.text)
         if not self._warned and found.stalled_s >= max(self._policy.hang_timeout_s, known_s):
             self._warned = True

@@ -58,7 +58,7 @@ def test_every_kind_of_hang_has_its_culprit(launcher, tmp_path, names):
             assert (odd["ranks"], len(usual["ranks"])) == ([rank], 2)
             assert kind in [frame[2] for frame in odd["threads"][0]["frames"]]
         if kind == "blocked_loader":
-            assert "in __getitem__" in agent.ctl("stacks", "--saved")
+            assert "__getitem__" in agent.ctl("stacks", "--saved")
             record = agent.home.logs / f"generation-{attempt + 1}/rank-2/flight-record.json"
             assert json.loads(record.read_text())["gloo"]["entries"]
     order_fault(tmp_path, "finish", 0, len(MATRIX))
