@@ -17,16 +17,16 @@ from elasticd.agent.core.blame import Worker, failure_of
 from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.membership import Follower
 from elasticd.agent.core.record import JobState, Verdict
-from elasticd.agent.guest import wire
 from elasticd.agent.health.inspector import Inspector
 from elasticd.agent.health.monitor import Monitor
 from elasticd.agent.hook import Hook
 from elasticd.agent.offload import happens, in_thread, unix_time
+from elasticd.agent.snapshots.steward import Steward
 from elasticd.agent.snapshots.writer import Writer
 from elasticd.agent.spec import JobSpec
 from elasticd.agent.workers import saved
 from elasticd.agent.workers.crew import Crew, Services
-from elasticd.agent.workers.environment import Place, job_variables, nccl_variables
+from elasticd.agent.workers.environment import Place, nccl_variables
 from elasticd.agent.workers.logs import Consoles, Logs
 from elasticd.agent.workers.store import Stores
 from elasticd.agent.workers.template import Template
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _FOLDERS_S = 2.0
 _DNS_S = 30.0
+_LAST_PART_S = 60.0
 _ENDPOINT_RETRY_S = 1.0
 _GATHER_S, _GATHER_AT_ONCE = 5.0, 256
 _STANDBY_S, _BORROW_AGAIN_S = 0.25, 20.0
@@ -59,15 +60,16 @@ class Engine:
         self._switchboard = switchboard = Switchboard()
         self._logs = logs = Logs(spec, log_root, consoles)
         self._template = template = Template(spec, switchboard, logs)
-        self._writer = Writer(job_variables(spec), switchboard, logs, self._on_saved)
+        self._writer = Writer(spec, switchboard, logs, template)
+        self._steward = steward = Steward(spec, client, self._writer, self.gather, self._spawn)
         self._stores = Stores(switchboard, logs, lambda why: self.emit(events.LaunchFailed(why)))
-        services = Services(spec, switchboard, logs, template, self._writer, self.emit)
+        services = Services(spec, switchboard, logs, template, steward, self.emit)
         self._crew = crew = Crew(services)
         self._monitor = monitor = Monitor(spec, switchboard, logs, self.emit)
         self._inspector = Inspector(spec, crew, logs, monitor.is_busy, self.emit)
         self._hook = Hook(services, crew, monitor)
         self.node.known.describe = self.describe
-        client.answers = {
+        client.answers |= {
             topic: functools.partial(self._answer, topic)
             for topic in ("nodes", "imports", "stacks", "saved_stacks", "logs")
         }
@@ -76,7 +78,6 @@ class Engine:
         self._launch: asyncio.Task[None] | None = None
         self._called_off = False
         self._hurry = asyncio.Event()
-        self._failed_save: int | None = None
 
     async def run(self) -> Verdict:
         self._spawn(self._monitor.watch_gpus())
@@ -111,6 +112,7 @@ class Engine:
             "workers": [_describe_worker(worker) for worker in attempt.workers] if attempt else [],
             "step": attempt and attempt.step,
             **self._monitor.describe(self.node.known.quarantine),
+            "snapshot_bytes": self._steward.vault.size,
             "restart": {"warm": cold_reason is None, "reason": cold_reason, "left_out": left_out},
             "leaving": leaving and leaving.reason,
             "broken": self.node.known.report.broken,
@@ -154,11 +156,12 @@ class Engine:
             lambda: saved.answer(root, topic, question), _GATHER_S, "reading logs"
         )
 
-    def _spawn(self, chore: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(chore)
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
         task.add_done_callback(self._check)
+        return task
 
     def _act(self, action: actions.LocalAction) -> None:
         match action:
@@ -182,7 +185,10 @@ class Engine:
                 if self._preparing:
                     self._called_off = True  # `wait_for` can swallow a cancellation
                     self._preparing.cancel()
+                self._steward.dismiss()
                 self._crew.signal(number)
+            case actions.Direct(directive):
+                self._steward.obey(directive)
             case actions.Inspect():
                 self._spawn(self._inspector.inspect(action))
             case actions.Examine(number):
@@ -265,21 +271,12 @@ class Engine:
             if self._template.is_warming != self.node.known.report.warming:
                 self.emit(events.Warming(self._template.is_warming))
 
-    def _on_saved(self, result: wire.Saved) -> None:
-        if result.committed:
-            self.emit(events.Committed(result.step))
-        elif result.error and self._failed_save != result.step:  # every rank's part fails alike
-            self._failed_save = result.step
-            details = {"step": result.step, "reason": result.error}
-            generation = self.node.known.report.generation
-            self._on_note(Note(round(unix_time(), 6), "checkpoint_failed", generation, details))
-
     async def _finish_saves(self) -> None:
-        if self._writer.busy:
+        """The job may have gone on without this node, but not its save without this node's part."""
+        if (saving := self._steward.saving) and not self.node.known.report.hurried:
             log.info("finishing a checkpoint; a further signal skips it")
-            draining = asyncio.create_task(self._writer.drain())
-            draining.add_done_callback(lambda _: self._hurry.set())
-            await happens(self._hurry, within_s=wire.TIMEOUT_S)
+            saving[1].add_done_callback(lambda _: self._hurry.set())
+            await happens(self._hurry, within_s=_LAST_PART_S)
 
 
 def _describe_worker(worker: Worker) -> dict[str, Any]:

@@ -100,9 +100,15 @@ class JobSpec:
     virtual_local_rank: bool = False
     cold: bool = False
     kernel_log: Path = Path("/dev/kmsg")
+    snapshot_memory: int | None = None  # bytes on this node; None for what is free
+    replica_rate: int = 1 << 30  # bytes a second from this node; 0 for no replicas
     # For `sh -c`.
     self_test: str | None = None
     on_incident: str | None = None
+
+    @property
+    def sysfs(self) -> Path:
+        return Path(self.env.get("ELASTICD_SYSFS", "/sys"))
 
     @property
     def workers(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from elasticd import __version__, client
 from elasticd.narrate import narrate
+from elasticd.steer import steer
 from elasticd.text import printable
 
 Args = argparse.Namespace
@@ -68,6 +69,18 @@ def _parser() -> argparse.ArgumentParser:
     option("--reason", default="an operator has said so", help="shown in the status")
     add(_release)("node", nargs="?", metavar="NODE", help="default: this one")
     add(_force)
+    for verb in (_checkpoint, _drain, _pause, _resume, _restart, _stop):
+        option = add(verb)
+        help = "to wait until it is done; 0 only gives the order (default: 900)"
+        option("--timeout", type=float, default=900, metavar="SECONDS", help=help)
+        if verb is _drain:
+            option("node", nargs="?", metavar="NODE", help="default: this one")
+    option = add(_checkpoints)
+    option("directory", nargs="?", metavar="DIR", help="default: the job's")
+    option("--step", type=int, help="default: all, or the newest good one to export")
+    option("--verify", action="store_true", help="read every file; exit with 1 if one is damaged")
+    option("--export", metavar="FILE", help="write one object's tensors, whole, as safetensors")
+    option("--object", default="model", metavar="NAME", help="the one to export (default: model)")
     return parser
 
 
@@ -162,6 +175,56 @@ def _force(args: Args) -> None:
     """Go on without a majority. Only if the missing nodes are down: else two groups train."""
     done = client.order(client.locate(args.state_dir), "force", {})
     _show(args, done, ["this node now leads the job"])
+
+
+def _checkpoint(args: Args) -> None:
+    """Save the next step to disk."""
+    _steer(args, "checkpoint", "step {step} is on disk")
+
+
+def _drain(args: Args) -> None:
+    """Have a node hand its shards over and exit with 75. The job goes on without losing a step."""
+    _steer(args, "drain", "node {node} has left the job")
+
+
+def _pause(args: Args) -> None:
+    """Save, and stop the workers until `resume`. Their GPUs are free meanwhile."""
+    _steer(args, "pause", "the job is paused")
+
+
+def _resume(args: Args) -> None:
+    """Go on after `pause`."""
+    _steer(args, "resume", "the job is running")
+
+
+def _restart(args: Args) -> None:
+    """Start the workers anew, as after a change of the code. It costs no step and no budget."""
+    _steer(args, "restart", "the job is running")
+
+
+def _stop(args: Args) -> None:
+    """Save, and have every node exit with 75. The same command line resumes the job."""
+    _steer(args, "stop", "the job has stopped")
+
+
+def _steer(args: Args, verb: str, outcome: str) -> None:
+    done = steer(
+        client.locate(args.state_dir), verb, {"node": vars(args).get("node")}, args.timeout
+    )
+    _show(args, done, [outcome.format(**done) if args.timeout else "the job has the order"])
+
+
+def _checkpoints(args: Args) -> None:
+    """List, verify or export the checkpoints on disk. Given a directory, it needs no daemon."""
+    from elasticd import checkpoints
+
+    directory = args.directory or checkpoints.directory_of(client.locate(args.state_dir))
+    request = {key: vars(args)[key] for key in ("step", "verify", "export", "object")}
+    entries = checkpoints.ask(request | {"directory": directory})
+    lines = [*map(checkpoints.line, entries)] or [f"{directory} has no checkpoints"]
+    _show(args, {"checkpoints": entries}, lines)
+    if args.verify and (damaged := sum(bool(entry["problem"]) for entry in entries)):
+        raise client.ClientError(f"{damaged} of {len(entries)} checkpoints cannot be restored")
 
 
 def _show(args: Args, document: Any, lines: Iterable[str]) -> None:

@@ -75,7 +75,7 @@ def _recall(config: Config, stored: JobFile) -> JobFile:
 
 async def _supervise(config: Config, home: StateDir, job: JobFile, consoles: Consoles) -> int:
     daemon = _Daemon(config, home, job, consoles)
-    for name in config.job.stop_signals:
+    for name in {*config.job.stop_signals, "SIGUSR1"}:  # schedulers warn of preemption with that
         number = signal.Signals[name]
         if number is signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
             continue  # under nohup
@@ -153,13 +153,15 @@ class _Daemon:
         match entry["type"]:
             case "checkpoint":
                 return "checkpoint_failed" in self._last
+            case "restored":  # after a fault, `recovered` says the same
+                return "incident" not in self._last
             case "finding":  # the kernel's log has many lines about other tenants
                 return entry["kind"] not in _NO_NEWS
             case "checkpoint_failed":
                 return bool(entry["reason"] != last.get("reason"))
             case "incident":  # one that is the verdict is said at the end
                 record = self.engine.node.record
-                verdict = record.job.verdict if record else None
+                verdict = record.job.ending if record else None
                 return verdict is None or entry.get("evidence") != verdict.reason
         return entry["type"] not in ("job_ended", "agent_ended")
 

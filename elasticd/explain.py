@@ -7,7 +7,7 @@ from typing import Any
 
 from elasticd.agent.core.hangs import name_ranks
 from elasticd.journal import Entry
-from elasticd.text import count
+from elasticd.text import count, tier_words
 
 WHOSE = {
     "gpu": "a GPU's",
@@ -40,13 +40,14 @@ def last_incident(entries: Sequence[Entry]) -> dict[str, Any] | None:
     if at is None:
         return None
     incident = entries[at]
-    cost: dict[str, Any] = dict.fromkeys(("seconds_lost", "steps_lost", "resumed_from"))
+    cost: dict[str, Any] = dict.fromkeys(("seconds_lost", "steps_lost", "resumed_from", "tier"))
     later = (entry for entry in entries[at:] if entry["type"] in ("recovered", "job_ended"))
     recovery = next(later, None)
     if recovery and recovery["type"] == "recovered" and incident.get("action") != "report":
         step, resumed = incident.get("step"), recovery.get("step")
         steps = None if step is None or resumed is None else max(0, step - resumed)
         cost = {"seconds_lost": recovery["seconds"], "steps_lost": steps, "resumed_from": resumed}
+        cost["tier"] = recovery.get("tier")
     return incident | cost
 
 
@@ -69,6 +70,8 @@ def why(incident: dict[str, Any]) -> Iterator[str]:
         steps = incident["steps_lost"]
         repeated = "an unknown number of steps" if steps is None else count(steps, "step")
         yield f"cost      {seconds:.1f} s and {repeated}"
+        if incident["tier"]:
+            yield f"resumed   step {incident['resumed_from']}, {tier_words(incident['tier'])}"
     elif incident["action"] == "restart":
         yield "cost      not known: the job has not been seen to go on since"
     if incident["cause"] == "hang":

@@ -17,6 +17,8 @@ _GAUGES = (
     ("generation", "job", "generation", "Number of the current generation."),
     ("world_size", "job", "world_size", "Ranks in the current generation."),
     ("step", "job", "step", "Newest step that a worker has finished."),
+    ("memory_step", "checkpoint", "memory_step", "Step of the newest whole snapshot."),
+    ("replica_step", "checkpoint", "replica_step", "Newest step that outlives any one node."),
     ("durable_step", "checkpoint", "durable_step", "Step of the newest checkpoint on disk."),
 )
 

@@ -1,7 +1,7 @@
 """Journal entries in plain words, for the daemon's console and `elasticctl events`."""
 
 from elasticd.journal import Entry
-from elasticd.text import count, printable
+from elasticd.text import count, printable, tier_words
 
 _ACTIONS = {
     "restart": "restarting",
@@ -31,8 +31,11 @@ def _words(entry: Entry) -> str:
             head = f"generation {generation}{where}: {summary}; {_ACTIONS.get(action, action)}"
             return "\n    ".join([head, *detail])
         case {"type": "recovered", "seconds": float(seconds)}:
-            resumed = "" if entry.get("step") is None else f", from step {entry['step']}"
+            resumed = "" if entry.get("step") is None else f", at step {entry['step']}"
+            resumed += f" {tier_words(entry['tier'])}" if entry.get("tier") else ""
             return f"generation {generation}: under way {seconds:.2f} s after the fault{resumed}"
+        case {"type": "restored", "step": step, "tier": str(tier)}:
+            return f"generation {generation}: restored step {step} {tier_words(tier)}"
         case {"type": "checkpoint", "step": step}:
             return f"saved the checkpoint of step {step}"
         case {"type": "checkpoint_failed", "step": step, "reason": reason}:

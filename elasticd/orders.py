@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, get_args
 
 from elasticd.agent.core.events import Forced, Received
-from elasticd.agent.core.messages import Order
-from elasticd.agent.core.record import Record
+from elasticd.agent.core.messages import Order, Verb
+from elasticd.agent.core.record import Job, Member, Record
 from elasticd.agent.engine import Engine
 from elasticd.agent.offload import unix_time
 
@@ -19,41 +19,65 @@ class Refused(Exception):
     pass
 
 
-async def carry_out(engine: Engine, verb: str, order: dict[str, Any]) -> dict[str, Any]:
+async def carry_out(engine: Engine, verb: Any, details: dict[str, Any]) -> dict[str, Any]:
+    """Returns once the job has accepted it. Stopping or saving may take longer."""
     if verb == "force":
         return _force(engine)
+    if verb not in get_args(Verb):
+        raise Refused(f"there is no order {verb}")
     record, me = engine.node.record, engine.node.policy.me
     if record is None:
         raise Refused("this node has not joined a job yet")
-    name, reason = str(order.get("node") or me.name), str(order.get("reason") or "")[:1000]
+    if record.job.ending:
+        raise Refused("the job is ending")
+    name = str(details.get("node") or me.name)
     if name not in record.by_name:
         near = get_close_matches(name, record.by_name, n=1)
         mend = f"did you mean {near[0]}?" if near else "see elasticctl status"
         raise Refused(f"the job has no node {name}: {mend}")
+    reason = str(details.get("reason") or f"`elasticctl {verb}` on {me.name}")[:1000]
+    order = Order(me, verb, name, reason, record.job.generation)
+    if objection := _objection(engine, order, record):
+        raise Refused(objection)
+    if verb == "checkpoint":
+        step = max(node.get("step") or 0 for node in (await engine.all_nodes()).values())
+        engine.emit(Received(order))
+        return {"order": verb, "step": step}
+    await _insist(engine, order, lambda now: _has_happened(order, record, now))
+    return {"order": verb, "node": name, "generation": record.job.generation}
 
-    def quarantine_of(record: Record) -> str | None:
-        member = record.by_name.get(name)
-        return member.quarantine.reason if member and member.quarantine else None
 
-    if verb == "quarantine":
-        confine = Order(me, "quarantine", name, reason)
-        await _insist(engine, confine, lambda record: quarantine_of(record) == reason)
-    elif verb != "release":
-        raise Refused(f"there is no order {verb}")
-    elif quarantine_of(record) is None:
-        raise Refused(f"node {name} is not quarantined")
-    else:
-        # A fault that is still there brings a new quarantine at once, so look for the release.
-        last = record.entries[-1].number if record.entries else 0
-        await _insist(
-            engine,
-            Order(me, "release", name),
-            lambda record: any(
-                entry.number > last and entry.type == "released" and entry.details["node"] == name
-                for entry in record.entries
-            ),
-        )
-    return {"order": verb, "node": name}
+def _objection(engine: Engine, order: Order, record: Record) -> str | None:
+    job, member = record.job, record.by_name[order.node]
+    match order.verb:
+        case "release" if not member.quarantine:
+            return f"node {order.node} is not quarantined"
+        case "drain" if member.lost:
+            return f"node {order.node} is lost"
+        case "resume" if not job.paused:
+            return "the job is not paused"
+        case "restart" if not job.live:
+            return f"no workers are running: the job is {job.state.value}"
+        case "checkpoint" if engine.node.known.directive.series is None:
+            return "the job has no Checkpointer, or has not got to it yet"
+    return None
+
+
+def _has_happened(order: Order, before: Record, record: Record) -> bool:
+    job: Job = record.job
+    member: Member | None = record.by_name.get(order.node)
+    match order.verb:
+        case "quarantine":
+            return bool(member and member.quarantine and member.quarantine.reason == order.reason)
+        case "release":  # a fault that is still there brings a new quarantine at once
+            last = before.entries[-1].number if before.entries else 0
+            news = (entry for entry in record.entries if entry.number > last)
+            return any(e.type == "released" and e.details["node"] == order.node for e in news)
+        case "drain" | "stop":
+            return member is None or member.draining is not None
+        case "restart":
+            return bool(job.winding_down) or not job.live or job.generation > order.generation
+    return job.paused == (order.verb == "pause")
 
 
 def _force(engine: Engine) -> dict[str, Any]:

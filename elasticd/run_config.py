@@ -28,6 +28,7 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
     cluster = cluster_from(args, env, workers, _shutdown_timeout_s(args, env))
     cluster = replace(cluster, health=health_from(args))
     master_addr, master_port = _master(args, cluster)
+    memory = args.snapshot_memory
     job = JobSpec(
         name=_job_name(args, command),
         cluster=cluster,
@@ -41,6 +42,8 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
         virtual_local_rank=args.virtual_local_rank,
         cold=args.cold,
         kernel_log=Path(args.kernel_log),
+        snapshot_memory=None if memory is None else _size_or_0("--snapshot-memory", memory),
+        replica_rate=_size_or_0("--replica-rate", args.replica_rate),
         self_test=args.self_test,
         on_incident=args.on_incident,
     )
@@ -53,6 +56,10 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
         metrics_required=args.metrics_addr is not None,
         print_events=args.event_log_handler == "console",
     )
+
+
+def _size_or_0(flag: str, text: str) -> int:
+    return 0 if text.strip() == "0" else parse_size(flag, text)
 
 
 def _refuse_unsupported(args: argparse.Namespace) -> None:

@@ -198,6 +198,10 @@ class Flags:
         add("--on-incident", "COMMAND", "a shell command to run at each incident")
         add("--self-test", "COMMAND", "a shell command that must succeed before this node joins")
         add("--kernel-log", "FILE", "a device or pipe (default: /dev/kmsg)", default="/dev/kmsg")
+        add("--snapshot-memory", "SIZE", "the most for snapshots on a node (default: what is free)")
+        add(
+            "--replica-rate", "SIZE", "sent to a peer in a second, or 0 (default: 1G)", default="1G"
+        )
         add("--python", "PATH", "the job's interpreter (default: elasticd's own)")
         add("--cold", None, "never fork workers from the template")
         add(

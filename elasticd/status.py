@@ -4,6 +4,7 @@ from typing import Any
 
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Job, JobState, Member
+from elasticd.agent.core.stock import Directive
 from elasticd.agent.offload import unix_time
 
 SCHEMA = 1
@@ -31,8 +32,21 @@ def status_of(name: str, node: Node, described: dict[str, Any]) -> dict[str, Any
             "leader": record and record.leader.name,
             "suspect": job.suspect,
         },
-        "checkpoint": {"memory_step": None, "durable_step": job.durable_step},
+        "checkpoint": _checkpoint(job, node.known.directive),
         "nodes": [_node(member, described.get(member.peer.name, {})) for member in in_order],
+    }
+
+
+def _checkpoint(job: Job, directive: Directive) -> dict[str, Any]:
+    return {
+        "memory_step": directive.newest and directive.newest.step,
+        "replica_step": directive.safe and directive.safe.step,
+        "durable_step": job.durable_step,
+        "snapshot_every": directive.every,
+        "directory": directive.series and directive.series.directory,
+        "problem": job.save_problem,
+        "resumed_from": job.resumed_from,
+        "restored_from": job.restored_from,
     }
 
 
@@ -65,5 +79,6 @@ def _node(member: Member, described: dict[str, Any]) -> dict[str, Any]:
         "gpus": described.get("gpus"),
         "findings": described.get("findings", []),
         "kernel_log": described.get("kernel_log"),
+        "snapshot_bytes": described.get("snapshot_bytes"),
         "restart": described.get("restart"),
     }

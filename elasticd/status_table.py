@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from elasticd.text import printable
+from elasticd.text import printable, tier_words
 
 _GOOD = ("running", "succeeded", "active", "ok")
 _BAD = ("failed", "quarantined", "lost")
@@ -24,7 +24,16 @@ def print_status(status: dict[str, Any]) -> None:
     summary.add_row("restarts", _text(job["restarts"]))
     summary.add_row("world size", _text(job["world_size"]))
     summary.add_row("step", _text(job["step"]))
-    summary.add_row("saved step", _text(status["checkpoint"]["durable_step"]))
+    saved = status["checkpoint"]
+    tiers = {"in memory": "memory_step", "replicated": "replica_step", "on disk": "durable_step"}
+    steps = [f"{saved[key]} {tier}" for tier, key in tiers.items() if saved[key] is not None]
+    summary.add_row("saved step", _text(", ".join(steps) or None))
+    if saved["restored_from"]:
+        summary.add_row(
+            "resumed", _text(f"step {saved['resumed_from']}, {tier_words(saved['restored_from'])}")
+        )
+    if saved["problem"]:
+        summary.add_row("saving", _state("failed") + _text(f": {saved['problem']}"))
 
     nodes = Table(
         "NODE", "STATE", "RANK", "PID", "WORKER", "GPUS", "NEXT RESTART", box=None, pad_edge=False

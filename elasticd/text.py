@@ -12,3 +12,7 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def tier_words(tier: str) -> str:
+    return "from a peer's memory" if tier == "peer" else f"from {tier}"

@@ -124,10 +124,10 @@ class Job:
     def tree(self, name):
         return [psutil.Process(pid) for pid in (self[name].process.pid, *self[name].descendants())]
 
-    def kill(self, name):
-        tree = self.tree(name)
-        send(tree, signal.SIGKILL)
-        self[name].process.wait()
+    def kill(self, *names):
+        send([process for name in names for process in self.tree(name)], signal.SIGKILL)
+        for name in names:
+            self[name].process.wait()
 
     @contextlib.contextmanager
     def frozen(self, name):

@@ -1,5 +1,7 @@
 """Runs of the built-in trainer."""
 
+from itertools import pairwise
+
 import pytest
 
 from tests.harness import SAMPLE, read_lines
@@ -17,6 +19,13 @@ def flags(out_dir, *more):
 
 def metrics(out_dir):
     return read_lines(out_dir / "metrics.jsonl")
+
+
+def repeats(out_dir):
+    """For each restart that got to a step, how many were done again."""
+    lines = metrics(out_dir)
+    pairs = [(a, b) for a, b in pairwise(lines) if a["generation"] != b["generation"]]
+    return [before["step"] + 1 - after["step"] for before, after in pairs]
 
 
 def weights(out_dir):

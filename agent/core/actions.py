@@ -6,6 +6,7 @@ from typing import Any
 from elasticd.agent.core.faults import Quarantine
 from elasticd.agent.core.messages import Message, Notice
 from elasticd.agent.core.record import Record
+from elasticd.agent.core.stock import Directive
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,13 @@ class SelfTest:
     """Tell of all that is wrong with the node, known or not. Answered by `Tested`."""
 
     number: int
+
+
+@dataclass(frozen=True)
+class Direct:
+    """Do with the snapshots as the leader says."""
+
+    directive: Directive
 
 
 @dataclass(frozen=True)
@@ -114,5 +122,5 @@ class Attend:
 
 ClusterAction = Send | Remember | Watch | Swap | Attend
 HealthAction = Inspect | Examine | CheckHealth | SelfTest
-LocalAction = Prepare | StartWorkers | SignalWorkers | Note | HealthAction
+LocalAction = Prepare | StartWorkers | SignalWorkers | Direct | Note | HealthAction
 Action = ClusterAction | LocalAction

@@ -26,7 +26,7 @@ class Attempt:
     cold_reason: str | None = None
     resumed_from: int | None = None
     step: int | None = None
-    saved_step: int | None = None
+    restored_from: str | None = None
     communicated: bool = False
     stepped: bool = False
     settle_by: float | None = None
@@ -110,12 +110,11 @@ def _observe(attempt: Attempt, event: events.Event) -> Attempt:
     match event:
         case events.Launched(cold_reason):
             return replace(attempt, cold_reason=cold_reason)
-        case events.Committed(done):
-            return replace(attempt, saved_step=done)
         case events.WorkerCommunicated(completed=True):
             return replace(attempt, communicated=True)
-        case events.WorkerResumed(step=done):
-            return replace(attempt, resumed_from=done, step=max(done, attempt.step or 0))
+        case events.WorkerResumed(_, done, tier):
+            attempt = replace(attempt, resumed_from=done, restored_from=tier)
+            return replace(attempt, step=max(done, attempt.step or 0))
         case events.WorkerStepped(rank, done):
             attempt = replace(attempt, stepped=True, step=max(done, attempt.step or 0))
             return _update(attempt, rank, gave_up=None)  # the script caught it and went on

@@ -20,7 +20,7 @@ class Budget:
 
 
 def reach(budget: Budget, step: int) -> Budget:
-    """A checkpoint of this step was committed or restored."""
+    """This step was restored, or could be."""
     if budget.safe_step is None:
         return replace(budget, safe_step=step)
     if step > budget.safe_step:
@@ -47,7 +47,7 @@ def exhausted(budget: Budget, max_restarts: int | None) -> str | None:
         return f"all restarts are used up (--max-restarts {max_restarts})" if spent else None
     mend = "--max-restarts allows more"
     if budget.safe_step is not None:
-        stalled = f"{STRIKES} failures in a row without a checkpoint past step {budget.safe_step}"
+        stalled = f"{STRIKES} failures in a row without getting past step {budget.safe_step}"
         return f"{stalled} ({mend})" if budget.strikes >= STRIKES else None
     times = budget.failed_at
     if len(times) > RESTARTS_A_DAY and times[-1] - times[0] < DAY_S:

@@ -11,14 +11,14 @@ from dataclasses import replace
 from elasticd.agent.core import budget as budgets
 from elasticd.agent.core import custody, seating
 from elasticd.agent.core.draft import Draft, Fault, Seated
-from elasticd.agent.core.faults import HealthPolicy, Quarantine
+from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.judge import Judge, Timeline
 from elasticd.agent.core.knowledge import Policy
-from elasticd.agent.core.messages import Order, Phase, Report
+from elasticd.agent.core.ledger import Ledger
+from elasticd.agent.core.messages import Order, Phase
+from elasticd.agent.core.plans import Plans
 from elasticd.agent.core.record import (
     EXIT_FAILED,
-    EXIT_STOPPED,
-    Halt,
     JobState,
     Member,
     Record,
@@ -27,8 +27,6 @@ from elasticd.agent.core.record import (
 from elasticd.agent.core.roster import Contact, Roster
 from elasticd.agent.core.signs import Blame
 
-# A leader that is leaving waits so long for the others, in case the whole job is being stopped.
-HANDOVER_S = 0.3
 # A joiner may keep a larger generation waiting while it warms up, or while more keep coming.
 MAX_BATCH_S = 60.0
 FIRST_HOLD_S, MAX_HOLD_S, FORGIVEN_S = 10.0, 600.0, 3600.0
@@ -36,29 +34,34 @@ _NAMES_SHOWN = 16
 
 
 class Coordinator:
-    def __init__(self, policy: Policy, roster: Roster) -> None:
+    def __init__(self, policy: Policy, roster: Roster, ledger: Ledger) -> None:
         self._policy = policy
         self._settings = policy.settings
         self._roster = roster
+        self._ledger = ledger
+        self._plans = Plans(policy, ledger)
         self.wake_at = math.inf
         self.orders: deque[Order] = deque(maxlen=256)
         self._health = policy.health or HealthPolicy()
         self._timeline = Timeline(formed_at=roster.began_at)
-        self._judge = Judge(self._health, self._timeline)
+        self._judge = Judge(self._health, self._timeline, ledger)
         self._confined_at: dict[str, float] = {}
         self._short_since: float | None = None
 
     def decide(self, record: Record, now: float) -> Record | None:
         """Returns the next record, if one is called for."""
-        draft, judge = Draft(record, self._roster, now), self._judge
-        for rule in (
-            *(self._lose, self._admit, self._follow_progress, self._part, self._obey),
-            # A cause comes before its symptoms, since the first to halt the job has the incident.
-            *(judge.hear_alarms, judge.find_hang, judge.find_crash, self._finish),
-            *(judge.find_straggler, self._keep_out, self._grow, self._form),
-        ):
+        draft, judge, plans = Draft(record, self._roster, now), self._judge, self._plans
+        for rule in (self._lose, self._admit, self._follow_progress, plans.part, self._obey):
             if not draft.job.verdict:
                 rule(draft)
+        for rule in (
+            # A cause comes before its symptoms, since the first to halt the job has the incident.
+            *(judge.hear_alarms, judge.find_hang, judge.find_crash, self._finish),
+            *(judge.find_straggler, self._keep_out, self._grow, plans.wind_down, self._form),
+        ):
+            if not draft.job.ending:
+                rule(draft)
+        plans.conclude(draft)
         self.wake_at = draft.wake_at
         return draft.finish()
 
@@ -101,7 +104,7 @@ class Coordinator:
                 known = known or Member(contact.peer, quarantine=contact.report.quarantine)
                 heard = known.alarms_heard if known.peer == contact.peer else 0
                 draft.members[name] = replace(
-                    known, peer=contact.peer, lost=None, alarms_heard=heard
+                    known, peer=contact.peer, lost=None, alarms_heard=heard, draining=None
                 )
                 joined.append(name)
         if joined and draft.job.started and self._settings.rdzv_backend != "alone":
@@ -116,11 +119,26 @@ class Coordinator:
         for report in reports:
             if report.resumed_from is not None and draft.job.resumed_from is None:
                 self._reach(draft, report.resumed_from)
-                draft.update(resumed_from=report.resumed_from)
-        saved = max((report.saved_step or 0 for report in reports), default=0)
-        if saved > (draft.job.durable_step or 0):
-            self._reach(draft, saved)
-            draft.note("checkpoint", step=saved)
+                draft.update(resumed_from=report.resumed_from, restored_from=report.restored_from)
+                if report.restored_from:
+                    draft.note("restored", step=report.resumed_from, tier=report.restored_from)
+        directive = self._ledger.directive
+        series, saved = directive.series, directive.durable_step
+        if (
+            series
+            and series.start is not None
+            and series.staging
+            and saved != draft.job.durable_step
+        ):
+            draft.update(durable_step=saved)
+            if saved and saved != series.disk_step:
+                self._reach(draft, saved)
+                draft.note("checkpoint", step=saved, directory=series.directory)
+        setback = directive.setback
+        if (setback and setback.reason) != draft.job.save_problem:
+            draft.update(save_problem=setback and setback.reason)
+            if setback:
+                draft.note("checkpoint_failed", step=setback.key.step, reason=setback.reason)
         under_way = any(report.under_way for report in reports)
         if (
             self._timeline.failed_at is not None
@@ -128,55 +146,16 @@ class Coordinator:
             and under_way
         ):
             seconds = round(draft.now - self._timeline.failed_at, 4)
-            draft.note("recovered", seconds=seconds, step=draft.job.resumed_from)
+            job = draft.job
+            draft.note("recovered", seconds=seconds, step=job.resumed_from, tier=job.restored_from)
             self._timeline.failed_at = None
 
     def _reach(self, draft: Draft, step: int) -> None:
-        draft.update(budget=budgets.reach(draft.job.budget, step), durable_step=step or None)
-
-    def _part(self, draft: Draft) -> None:
-        leavers = [(m, c, r) for m, c, r in draft.reporting(draft.present) if r.leaving]
-        everyone = len(leavers) == len(draft.present)
-        for member, contact, report in leavers:
-            name = member.peer.name
-            if member.active and report.phase is not Phase.DONE:
-                how = Halt.FAULT if report.broken else Halt.PLANNED
-                draft.halt(f"node {name} is leaving: {report.leaving}", how)
-            if everyone or (report.busy and not report.broken):
-                continue
-            if member.peer == self._policy.me and draft.wait(contact.leaving_at, HANDOVER_S):
-                continue
-            if member.active and draft.job.live:
-                continue  # it is done, and the job is about to be
-            del draft.members[name]
-            self._note_leaving(draft, member, report)
-        if everyone and not any(r.busy and not r.broken for _, _, r in leavers):
-            broken = [(member, report) for member, _, report in leavers if report.broken]
-            for member, report in broken:
-                self._note_leaving(draft, member, report)
-            if broken:
-                draft.end(Verdict(JobState.FAILED, EXIT_FAILED, str(broken[0][1].leaving)))
-            elif not draft.job.live:
-                reason = leavers[0][2].leaving if leavers else "every node has left"
-                draft.end(Verdict(JobState.STOPPED, EXIT_STOPPED, str(reason)))
-
-    def _note_leaving(self, draft: Draft, member: Member, report: Report) -> None:
-        name, reason = member.peer.name, str(report.leaving)
-        if report.broken:
-            fault = Fault("node_fault", name, draft.ranks_of(member), reason, Blame.NODE)
-            draft.incident(fault, "quarantine")
-        else:
-            draft.note("node_left", node=name, reason=reason)
+        draft.update(budget=budgets.reach(draft.job.budget, step))
 
     def _obey(self, draft: Draft) -> None:
         while self.orders:
-            order = self.orders.popleft()
-            member, quarantine = draft.members.get(order.node), Quarantine(order.reason[:1000])
-            if member and order.verb == "release":
-                custody.release(draft, order.node, "an operator has said so")
-            elif member and member.quarantine != quarantine:
-                custody.confine(draft, order.node, quarantine)
-                draft.note("quarantined", node=order.node, reason=quarantine.reason)
+            self._plans.obey(draft, self.orders.popleft())
 
     def _keep_out(self, draft: Draft) -> None:
         confined = [one for one in draft.reporting(draft.present) if one[0].quarantine]
@@ -186,7 +165,7 @@ class Coordinator:
             name = member.peer.name
             is_on_probation = member.quarantine and member.quarantine.probation
             if member.active and draft.job.live:
-                draft.halt(f"node {name} is quarantined", Halt.PLANNED)
+                self._plans.halt(draft, f"node {name} is quarantined")
             elif member.active and not report.busy:
                 draft.change(name, active=False)
             elif is_on_probation and not draft.wait(since[name], self._health.probation_s):
@@ -209,7 +188,11 @@ class Coordinator:
 
     def _grow(self, draft: Draft) -> None:
         job = draft.job
-        if job.state is not JobState.RUNNING or job.size == self._settings.max_nodes:
+        if (
+            job.state is not JobState.RUNNING
+            or job.winding_down
+            or job.size == self._settings.max_nodes
+        ):
             return
         if any(report.phase is not Phase.RUNNING for _, _, report in draft.seated()):
             return  # it is about to end, one way or the other
@@ -217,7 +200,7 @@ class Coordinator:
         size = self._settings.size_for(job.size + len(joiners))
         if size > job.size and not self._is_batching(draft, joiners, size):
             draft.note("growing", node_count=size)
-            draft.halt(f"growing from {job.size} to {size} nodes", Halt.PLANNED)
+            self._plans.halt(draft, f"growing from {job.size} to {size} nodes")
 
     def _form(self, draft: Draft) -> None:
         job = draft.job
@@ -235,6 +218,9 @@ class Coordinator:
                 )
             ):
                 return
+        if job.paused:
+            draft.update(state=JobState.PAUSED, reason="`elasticctl resume` goes on")
+            return
         steady = [one for one in ready if not self._is_held(draft, *one[:2])]
         ready = steady if self._settings.size_for(len(steady)) else ready
         size = self._settings.size_for(len(ready))
@@ -264,6 +250,7 @@ class Coordinator:
             state=JobState.RECOVERING if job.started else JobState.STARTING,
             reason="starting the workers",
             resumed_from=None,
+            restored_from=None,
         )
         self._timeline.formed_at = draft.now
 
@@ -307,7 +294,8 @@ class Coordinator:
             for member, contact, report in draft.reporting(draft.present)
             if report.port is not None
             and report.generation == draft.job.generation
-            and not (report.leaving or member.quarantine)
+            and not (report.leaving or member.draining or member.quarantine)
+            and not report.stock.is_sealing
             and not (member.active and draft.job.live)
             and contact.heard_at > recently
         ]

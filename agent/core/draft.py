@@ -112,12 +112,12 @@ class Draft:
 
     def halt(self, reason: str, how: Halt) -> None:
         if self.job.live:
-            self.update(
-                live=False, halt=how, state=JobState.RECOVERING, reason=reason, suspect=None
-            )
+            self.update(live=False, halt=how, state=JobState.RECOVERING, reason=reason)
+            self.update(suspect=None, winding_down=None)
 
     def end(self, verdict: Verdict) -> None:
-        self.update(live=False, verdict=verdict, state=verdict.state, reason=verdict.reason)
+        """It becomes the verdict once nothing is left to save."""
+        self.update(live=False, winding_down=None, ending=self.job.ending or verdict)
 
     def finish(self) -> Record | None:
         """Returns None if nothing has changed."""

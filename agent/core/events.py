@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from elasticd.agent.core.faults import Finding
 from elasticd.agent.core.messages import Message, Notice
+from elasticd.agent.core.stock import Stock
 from elasticd.agent.core.vitals import Group
 
 
@@ -45,8 +46,10 @@ class LaunchFailed:
 
 
 @dataclass(frozen=True)
-class Committed:
-    step: int
+class Stocked:
+    """The snapshots in this node's memory have changed."""
+
+    stock: Stock
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,7 @@ class WorkerLogged(WorkerEvent):
 @dataclass(frozen=True)
 class WorkerResumed(WorkerEvent):
     step: int
+    tier: str | None = None
 
 
 @dataclass(frozen=True)
@@ -249,7 +253,7 @@ LocalEvent = (
     | Warming
     | Launched
     | LaunchFailed
-    | Committed
+    | Stocked
     | WorkerEvent
     | HealthEvent
 )

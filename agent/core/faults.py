@@ -30,6 +30,8 @@ _KINDS = {
         power_brake thermal_slowdown hot power_limit_low clock_low gpu_memory_full driver_blocked
         driver_mismatch no_driver cgroup_oom host_oom host_memory_corrected host_memory_low disk_low
         disk_error fs_read_only ib_module_error ib_link_flap
+        snapshot_memory_short snapshot_damaged replica_failed weights_not_finite storage_slow
+        checkpoint_damaged
     """,
 }
 REMEDIES = {kind: remedy for remedy, kinds in _KINDS.items() for kind in kinds.split()}

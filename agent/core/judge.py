@@ -8,6 +8,7 @@ from elasticd.agent.core import custody, hangs
 from elasticd.agent.core.attempt import SETTLE_S, START_UP_S
 from elasticd.agent.core.draft import Draft, Fault
 from elasticd.agent.core.faults import SLOWING, Alarm, HealthPolicy, Quarantine, Remedy
+from elasticd.agent.core.ledger import Ledger
 from elasticd.agent.core.messages import Failure, Phase, Report
 from elasticd.agent.core.record import EXIT_FAILED, Halt, JobState, Member, Verdict
 from elasticd.agent.core.signs import Blame
@@ -36,7 +37,8 @@ class Timeline:
 
 
 class Judge:
-    def __init__(self, policy: HealthPolicy, timeline: Timeline) -> None:
+    def __init__(self, policy: HealthPolicy, timeline: Timeline, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._policy = policy
         self._timeline = timeline
         self._suspicion: hangs.Suspicion | None = None
@@ -179,7 +181,9 @@ class Judge:
             under_way = draft.now > self._timeline.formed_at + START_UP_S or any(
                 report.under_way for _, _, report in draft.seated()
             )
-            budget = budgets.charge(draft.job.budget, under_way, draft.now)
+            budget, newest = draft.job.budget, self._ledger.directive.newest
+            budget = budgets.reach(budget, newest.step) if newest else budget
+            budget = budgets.charge(budget, under_way, draft.now)
             draft.update(budget=budget)
             self._timeline.start_at = draft.now + budgets.backoff_s(budget)
             if why := budgets.exhausted(budget, draft.settings.max_restarts):

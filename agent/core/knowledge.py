@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from elasticd.agent.core import events
-from elasticd.agent.core.actions import Action, Memory, Note, Remember, Send, Swap
+from elasticd.agent.core.actions import Action, Direct, Memory, Note, Remember, Send, Swap
 from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.messages import Beat, Message, Notice, Report
 from elasticd.agent.core.record import Peer, Record, Settings, supersedes
+from elasticd.agent.core.stock import Directive
 from elasticd.agent.core.vitals import Vitals
 
 
@@ -40,6 +41,7 @@ class Knowledge:
         self.involved = bool(memory.record and not (memory.committed and memory.record.job.verdict))
         self.hosting = False
         self.report = Report()
+        self.directive = Directive()
         self.vitals: Callable[[float], Vitals] = lambda now: Vitals()
         self.describe: Callable[[], dict[str, Any]] = dict
         self.sightings: dict[int, events.Seen] = {}
@@ -95,6 +97,11 @@ class Knowledge:
                         Note(entry.time, entry.type, entry.generation, entry.details)
                     )
         self._remember(binding=False)
+
+    def obey(self, directive: Directive | None) -> None:
+        if directive and directive != self.directive:
+            self.directive = directive
+            self.actions.append(Direct(directive))
 
     def promise(self, epoch: int) -> None:
         self.promised = epoch

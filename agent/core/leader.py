@@ -7,7 +7,8 @@ from elasticd.agent.core import events
 from elasticd.agent.core.actions import Attend
 from elasticd.agent.core.coordinator import Coordinator
 from elasticd.agent.core.knowledge import Knowledge
-from elasticd.agent.core.messages import Beat, Lead, Notice, Order, Refusal
+from elasticd.agent.core.ledger import Ledger, Scene
+from elasticd.agent.core.messages import Beat, Lead, Notice, Order, Phase, Refusal
 from elasticd.agent.core.record import JobState, Record
 from elasticd.agent.core.roster import Roster
 
@@ -21,7 +22,8 @@ class Leader:
             if not member.lost:
                 self.roster.add(member.peer, now)
         self.roster.add(known.me, now)
-        self._coordinator = Coordinator(known.policy, self.roster)
+        self._ledger = Ledger(first.stamp, now)
+        self._coordinator = Coordinator(known.policy, self.roster, self._ledger)
         self.record: Record | None = None  # the last that this leader got committed
         self.pending: Record | None = None
         self.pending_since = now
@@ -86,7 +88,10 @@ class Leader:
             known.send(peer.address, self._lead(lacks_record, now))
 
     def obey(self, order: Order, now: float) -> None:
-        self._coordinator.orders.append(order)
+        if order.verb == "checkpoint":
+            self._ledger.want_save()
+        else:
+            self._coordinator.orders.append(order)
         self.due = now
 
     def see(self, seen: events.Seen, now: float) -> None:
@@ -116,6 +121,7 @@ class Leader:
         self.roster.hear(known.beat(now), now)
         if self.pending and not known.policy.store_decides:
             self._count_acks(now)
+        self._review_snapshots(now)
         if self.pending is None and self.record and self._ended_at is None:
             decided = self._coordinator.decide(self.record, now)
             if decided is None and known.policy.store_decides and self._is_outdated(0):
@@ -131,7 +137,32 @@ class Leader:
             if self.record and self.record.job.state is not JobState.WAITING:
                 known.actions.append(Attend())
         wake_at = self._beat_at if self.pending else min(self._beat_at, self._coordinator.wake_at)
-        self.due = wake_at if self.record is before else now
+        self.due = min(wake_at, self._ledger.wake_at) if self.record is before else now
+
+    def _review_snapshots(self, now: float) -> None:
+        record, ledger = self.record, self._ledger
+        if record is None or record.job.verdict:
+            return
+        present = [(m, self.roster.of(m.peer)) for m in record.members if not m.lost]
+        reports = {
+            m.peer.name: contact.report for m, contact in present if contact and contact.report
+        }
+        ledger.wake_at = math.inf
+        if len(reports) < len(present):
+            return  # what the silent ones hold is not known, rather than gone
+        job = record.job
+        training = {
+            name
+            for name, report in reports.items()
+            if job.live and (report.generation, report.phase) == (job.generation, Phase.RUNNING)
+        }
+        stocks = {name: report.stock for name, report in reports.items()}
+        leavers = tuple(n for n in reports if reports[n].leaving or record.by_name[n].draining)
+        before = ledger.directive
+        ledger.review(Scene(job, stocks, training, leavers), now)
+        if ledger.directive != before:
+            self._known.obey(ledger.directive)
+            self._broadcast(now, with_record=False)
 
     def _propose(self, record: Record, now: float) -> None:
         self.pending, self.pending_since = record, now
@@ -187,7 +218,9 @@ class Leader:
         shared, committed = self._shared(), self.record.stamp if self.record else None
         trouble = self.trouble(now)
         record = shared if with_record else None
-        return Lead(self._known.me, committed, shared.stamp, record, trouble[1] if trouble else "")
+        why, directive = trouble[1] if trouble else "", self._ledger.directive
+        news = directive if directive.series else None
+        return Lead(self._known.me, committed, shared.stamp, record, why, news)
 
     def _broadcast(self, now: float, with_record: bool) -> None:
         if self.record is None and self._known.policy.store_decides:

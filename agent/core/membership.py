@@ -197,6 +197,7 @@ class Membership:
                 known.sightings.clear()
             role = self.role = Follower(lead.sender, now, now)
         role.heard_at = now
+        known.obey(lead.directive)
         since = role.trouble[0] if role.trouble else now
         role.trouble = (since, lead.trouble) if lead.trouble else None
         if (

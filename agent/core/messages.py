@@ -7,7 +7,10 @@ from typing import Any, Literal
 from elasticd.agent.core.faults import Alarm, Quarantine
 from elasticd.agent.core.record import Peer, Record, Settings, Stamp
 from elasticd.agent.core.signs import Blame
+from elasticd.agent.core.stock import Directive, Stock
 from elasticd.agent.core.vitals import Vitals
+
+Verb = Literal["quarantine", "release", "drain", "pause", "resume", "restart", "stop", "checkpoint"]
 
 
 class Phase(str, Enum):
@@ -46,15 +49,17 @@ class Report:
     cold_reason: str | None = None
     under_way: bool = False
     resumed_from: int | None = None
-    saved_step: int | None = None
+    restored_from: str | None = None
     busy: bool = False  # some process of a worker is left
     port: int | None = None  # for the next generation's store. Offering one says "I am ready"
     warming: bool = False
     leaving: str | None = None
+    hurried: bool = False  # it will not wait for its snapshots to be saved
     broken: bool = False  # it is leaving because it cannot run workers
     quarantine: Quarantine | None = None  # as it remembers it, for a job that does not
     alarms: tuple[Alarm, ...] = ()  # the last few
     examined: int = 0
+    stock: Stock = field(default_factory=Stock)
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class Lead(Message):
     newest: Stamp
     record: Record | None  # the newest, for a node that lacks it
     trouble: str = ""  # why it can commit nothing
+    directive: Directive | None = None
 
 
 @dataclass(frozen=True)
@@ -116,9 +122,10 @@ class Vote(Message):
 class Order(Message):
     """An operator's, to the leader. Carrying it out twice changes nothing."""
 
-    verb: Literal["quarantine", "release"]
+    verb: Verb
     node: str
     reason: str = ""
+    generation: int = 0  # the one to restart
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from elasticd.agent.core.record import (
     Record,
     Verdict,
 )
+from elasticd.agent.core.stock import Stock
 from elasticd.agent.core.vigil import Vigil
 from elasticd.agent.core.vitals import Vitals
 from elasticd.agent.core.warmth import Warmth
@@ -56,6 +57,9 @@ class Node:
         self._port: int | None = None
         self._warming = False
         self._excused = False
+        self._stock = Stock()
+        self._held_signal: tuple[int, float] | None = None  # and until when
+        self._hurried = False
         self._idle_since = now
         self._last_trouble = ""
         self._now = now
@@ -71,7 +75,8 @@ class Node:
         attempt = self.attempt
         own = attempt.deadline if attempt else None
         look = self._vigil.due if self._vigil and attempt and not attempt.signal else math.inf
-        return min(self.membership.role.due, look, math.inf if own is None else own)
+        grace = self._held_signal[1] if self._held_signal else math.inf
+        return min(self.membership.role.due, look, grace, math.inf if own is None else own)
 
     @property
     def is_busy(self) -> bool:
@@ -79,9 +84,7 @@ class Node:
 
     def step(self, event: events.Event, now: float) -> list[Action]:
         self._now = now
-        if self.finished:
-            self._note_late_checkpoint(event)
-        else:
+        if not self.finished:
             before = self.known.committed
             if isinstance(event, events.Tick | events.ClusterEvent):
                 self.membership.handle(event, now)
@@ -108,12 +111,15 @@ class Node:
             case events.LaunchFailed(reason):
                 self._leave(Verdict(JobState.FAILED, EXIT_FAILED, reason))
             case events.StopRequested() if self.leaving or self.verdict:
-                self._kill()  # asked again: no more patience
+                self._hurried = True  # asked again: no more patience
+                self._kill()
             case events.StopRequested(number):
-                self._stop(number, self.policy.stop_grace_s)
-                self._leave(
-                    Verdict(JobState.STOPPED, EXIT_STOPPED, f"stopped by {signal_name(number)}")
-                )
+                self._drain(number, f"stopped by {signal_name(number)}")
+            case events.Stocked(stock):
+                self._stock = stock
+        if self._held_signal and self._now >= self._held_signal[1]:
+            self._held_signal = None
+            self._kill()
         if self.condition:
             was_checking = self.condition.is_checking
             self.condition.observe(event, self._seen[1], self._now)
@@ -164,6 +170,8 @@ class Node:
         if self.condition and (member is None or member.quarantine):
             self.condition.doubt()
             self._port, self._asked_for_port = None, False
+        if member and member.draining and not self.leaving:
+            self._drain(signal.SIGTERM, member.draining)
         if is_new or not is_mine:
             # The job has gone on without these workers. They must not get to save anything.
             self._kill()
@@ -172,13 +180,13 @@ class Node:
         elif not job.live:
             is_planned = job.halt is Halt.PLANNED
             grace_s = self.policy.stop_grace_s if is_planned else self.policy.restart_grace_s
-            self._stop(signal.SIGTERM, grace_s)
+            self._stop(self._held_signal[0] if self._held_signal else signal.SIGTERM, grace_s)
         elif job.examination != self._examination:
             self._examination = job.examination
             self.known.actions.append(Examine(job.examination))
         elif self.is_busy and self.membership.may_have_a_rival(self._now):
             self._stop(signal.SIGTERM, self.policy.restart_grace_s)
-        if self.is_busy or self.leaving or self.verdict or job.verdict:
+        if self.is_busy or self.leaving or self.verdict or job.verdict or job.ending:
             return
         if is_new:
             self._seen, self._port, self._asked_for_port = (job.run, job.generation), None, False
@@ -210,10 +218,12 @@ class Node:
             port=self._port,
             warming=self._warming,
             leaving=leaving.reason if leaving else None,
+            hurried=self._hurried,
             broken=leaving is not None and leaving.state is JobState.FAILED,
             quarantine=self.known.quarantine,
             alarms=self.condition.alarms if self.condition else (),
             examined=self._examined,
+            stock=self._stock,
         )
         if attempt is None:
             return report
@@ -228,7 +238,7 @@ class Node:
             cold_reason=attempt.cold_reason,
             under_way=attempt.stepped or (attempt.communicated and not self._reports_steps()),
             resumed_from=attempt.resumed_from,
-            saved_step=attempt.saved_step,
+            restored_from=attempt.restored_from,
             busy=not attempt.gone,
         )
 
@@ -298,6 +308,14 @@ class Node:
             JobState.FAILED, EXIT_FAILED, f"gave up after {waited_s:.0f} s: {trouble[1]}"
         )
 
+    def _drain(self, number: int, reason: str) -> None:
+        """Workers that have steps to save get the signal once they have agreed on the last."""
+        self.leaving = Verdict(JobState.STOPPED, EXIT_STOPPED, reason)
+        if self._stock.is_open and self.attempt and self.attempt.stepped:
+            self._held_signal = (number, self._now + self.policy.stop_grace_s)
+        else:
+            self._stop(number, self.policy.stop_grace_s)
+
     def _leave(self, verdict: Verdict) -> None:
         self.leaving = self.leaving or verdict
         self._stop(signal.SIGTERM, self.policy.restart_grace_s)
@@ -315,10 +333,6 @@ class Node:
     def _reports_steps(self) -> bool:
         resumed = self.attempt is not None and self.attempt.resumed_from is not None
         return resumed or bool(self.record and self.record.job.budget.safe_step is not None)
-
-    def _note_late_checkpoint(self, event: events.Event) -> None:
-        if isinstance(event, events.Committed):  # the writer may outlast the job
-            self._note("checkpoint", {"step": event.step})
 
     def _note(self, kind: str, details: dict[str, Any]) -> None:
         self.known.actions.append(Note(round(self._now, 6), kind, self._seen[1], details))

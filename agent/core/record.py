@@ -19,6 +19,7 @@ class JobState(str, Enum):
     STARTING = "starting"
     RUNNING = "running"
     RECOVERING = "recovering"
+    PAUSED = "paused"
     STOPPED = "stopped"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -100,6 +101,7 @@ class Member:
     quarantine: Quarantine | None = None
     strikes: tuple[float, ...] = ()  # when it was last blamed
     alarms_heard: int = 0
+    draining: str | None = None  # why it is to leave
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,8 @@ class Job:
     restarts: int = -1  # generations of this run, less the first
     live: bool = False  # the generation's workers should be running
     halt: Halt = Halt.FAULT  # why not
+    winding_down: str | None = None  # why they are to stop, at a step that they agree on
+    paused: bool = False
     size: int = 0  # in nodes
     master: str = ""  # HOST:PORT of the workers' store
     state: JobState = JobState.STARTING
@@ -141,7 +145,10 @@ class Job:
     suspect: str | None = None  # what may turn out to be a hang
     examination: int = 0  # rises when every node is to save its workers' stacks
     resumed_from: int | None = None
+    restored_from: str | None = None  # the farthest tier that a rank read
     durable_step: int | None = None
+    save_problem: str | None = None
+    ending: Verdict | None = None  # the verdict, while the last snapshot is being saved
     verdict: Verdict | None = None
 
     @property

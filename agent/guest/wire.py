@@ -30,6 +30,7 @@ _JSON_TYPES: dict[str, Any] = {
     "bool": bool,
     "list": list,
     "dict": dict,
+    "None": type(None),
 }
 
 
@@ -177,42 +178,12 @@ class GaveUp(Message):
 @dataclass(frozen=True)
 class Resumed(Message):
     step: int
+    tier: str | None
 
 
 @dataclass(frozen=True)
 class Stepped(Message):
     step: int
-
-
-# From a worker, through the agent, to the checkpoint writer, and back.
-
-
-@dataclass(frozen=True)
-class NeedWriter(Message):
-    """Answered by `WriterIdle` once the saves of earlier generations have ended."""
-
-    argv: list[str]
-
-
-@dataclass(frozen=True)
-class WriterIdle(Message):
-    pass
-
-
-@dataclass(frozen=True)
-class Save(Message):
-    """Carries the descriptor of one rank's snapshot."""
-
-    ticket: int
-    step: int
-
-
-@dataclass(frozen=True)
-class Saved(Message):
-    ticket: int
-    step: int
-    committed: bool  # this part was the last, and completed the checkpoint
-    error: str  # empty if the part was written
 
 
 # Between the agent and the template.
@@ -298,9 +269,12 @@ def decode(body: bytes) -> Message | None:
     if kind is None:
         return None
     for field in fields(kind):
-        if not isinstance(values.get(field.name), _JSON_TYPES[str(field.type).split("[")[0]]):
+        names = str(field.type).split(" | ")
+        if not isinstance(
+            values.get(field.name), tuple(_JSON_TYPES[n.split("[")[0]] for n in names)
+        ):
             raise WireError(f"{kind.__name__}.{field.name} is not a {field.type}")
-    return kind(**{field.name: values[field.name] for field in fields(kind)})
+    return kind(**{field.name: values.get(field.name) for field in fields(kind)})
 
 
 def close_all(fds: Sequence[int]) -> None:

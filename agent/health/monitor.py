@@ -6,7 +6,6 @@ import ctypes
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -74,7 +73,7 @@ class Monitor:
         self._logs = logs
         self._emit = emit
         self._gpus = GpuDetector(spec.workers)
-        self._host = HostDetector(logs.root, Path(spec.env.get("ELASTICD_SYSFS", "/sys")))
+        self._host = HostDetector(logs.root, spec.sysfs)
         self._kernel = KernelLog(spec.kernel_log, self._hear_kernel)
         self._sensor: _Sensor | None = None
         self._has_nvml = spec.env.get("CUDA_VISIBLE_DEVICES") != "" and _has_nvml()

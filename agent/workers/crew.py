@@ -22,7 +22,7 @@ from elasticd.agent.core.vitals import Group
 from elasticd.agent.guest import wire
 from elasticd.agent.health.processes import place_of
 from elasticd.agent.offload import in_thread, unix_time
-from elasticd.agent.snapshots.writer import Writer
+from elasticd.agent.snapshots.steward import Steward
 from elasticd.agent.spec import Entry, JobSpec
 from elasticd.agent.workers import environment
 from elasticd.agent.workers.environment import Place
@@ -56,7 +56,7 @@ class Services:
     switchboard: Switchboard
     logs: Logs
     template: Template
-    writer: Writer
+    steward: Steward
     emit: Callable[[events.Event], None]
 
 
@@ -116,8 +116,9 @@ class Worker(Process):
         match message:
             case wire.Stepped(step):
                 self._emit(events.WorkerStepped(rank, step))
-            case wire.Resumed(step):
-                self._emit(events.WorkerResumed(rank, step))
+            case wire.Resumed(step, tier):
+                self._emit(events.WorkerResumed(rank, step, tier))
+                self._services.steward.hear(self.place, channel, message, fds)
             case wire.Communicated(completed):
                 self._emit(events.WorkerCommunicated(rank, completed))
             case wire.Paced(outside, starved, groups):
@@ -138,10 +139,8 @@ class Worker(Process):
                 self._emit(events.WorkerRaised(rank, unix_time(at), summary, place, traceback))
             case wire.Imported():
                 self._services.template.learn(message)
-            case wire.NeedWriter(argv):
-                self._services.writer.prepare(argv, channel)
-            case wire.Save() if len(fds) == 1:
-                self._services.writer.save(message, fds.pop(), channel)
+            case _:
+                self._services.steward.hear(self.place, channel, message, fds)
         wire.close_all(fds)
 
     def on_exit(self, exit: wire.Exited) -> None:

@@ -22,12 +22,12 @@ def assert_same(first, second, rank=0):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_a_save_ends_after_its_workers_have_died_and_torchrun_agrees(launcher, tmp_path):
+def test_a_snapshot_outlives_its_workers_and_torchrun_agrees(launcher, tmp_path):
     assert torchrun(2, tmp_path / "straight", 30, "ddp").returncode == 0
-    # At the first step the writer is still importing torch, and cannot have saved anything.
+    # At the first step the writer has yet to start, and cannot have saved anything.
     agent = launcher.start(SCRIPT, tmp_path / "a", 30, "ddp", workers=2, env={"DIE_AT": "1"}).wait()
     assert agent.stdout.count("starts at step 1\n") == 2
-    assert [event["step"] for event in agent.events("checkpoint")] == list(range(1, 31))
+    assert sorted(os.listdir(tmp_path / "a")) == [f"step-{step:08d}" for step in (28, 29, 30)]
     for rank in (0, 1):
         assert_same(tmp_path / "a", tmp_path / "straight", rank)
 

@@ -1,4 +1,5 @@
 import contextlib
+import operator
 import os
 import random
 import signal
@@ -6,11 +7,10 @@ import sys
 import time
 from itertools import groupby
 
-import psutil
 import pytest
 
-from tests.cluster import Etcd, Job
-from tests.dpo_runs import STEPS, assert_follows, flags, metrics, weights
+from tests.cluster import Etcd, Job, kill_worker
+from tests.dpo_runs import assert_follows, flags, metrics, repeats, weights
 from tests.harness import JOBS, fill, free_port, read_lines, run, small_disk
 
 
@@ -21,50 +21,26 @@ def reach(agent, out_dir, step, generation=1):
     agent.until(reached, f"step {step}")
 
 
-def freeze_writer_in_mid_save(agent, out_dir):
-    (writer,) = (
-        process
-        for process in map(psutil.Process, agent.descendants())
-        if process.status() != psutil.STATUS_ZOMBIE
-        and "checkpoint.helper" in str(process.cmdline())
-    )
-
-    def caught():
-        with contextlib.suppress(FileNotFoundError):
-            if any(out_dir.glob("checkpoints/.staging-*/save-*/*.distcp")):
-                writer.suspend()
-                agent.until(lambda: writer.status() == psutil.STATUS_STOPPED)
-                if any(out_dir.glob("checkpoints/.staging-*/save-*/*.distcp")):
-                    return True
-                writer.resume()
-        return False
-
-    agent.until(caught, "a save")
-    return writer
-
-
 def test_a_run_killed_at_random_moments_ends_bit_for_bit(launcher, tmp_path, undisturbed):
     out_dir, dice = tmp_path / "run", random.Random(0)
-    agent = launcher.start("--max-restarts", 20, *flags(out_dir, "--step_save_iters", 3), workers=2)
-    moments = ["step", "save", "step", "restart", "writer", "step", "save", "step"]
+    saves = ["--step_save_iters", 3, "--snapshot_every", 1]
+    agent = launcher.start("--max-restarts", 20, *flags(out_dir, *saves), workers=2)
+    moments = ["step", "step", "step", "restart", "step", "step", "restart", "step"]
     victims = []
     for generation, moment in enumerate(moments, 1):
-        pids, writer = agent.running(generation), None
+        pids = agent.running(generation)
         if moment != "restart":
             done = max((line["step"] for line in metrics(out_dir)), default=0)
             reach(agent, out_dir, done + dice.randint(1, 6), generation)
-        if moment in ("save", "writer"):
-            writer = freeze_writer_in_mid_save(agent, out_dir)
         time.sleep(dice.random() / 20)  # to land anywhere within a step
         victims.append([dice.randrange(2)])
         os.kill(pids[victims[-1][0]], signal.SIGKILL)
-        if writer:
-            writer.kill() if moment == "writer" else writer.resume()
     agent.wait()
     assert weights(out_dir) == weights(undisturbed)
     assert_follows(out_dir, undisturbed, tolerance=0)
     assert [incident["ranks"] for incident in agent.events("incident")] == victims
-    assert len(metrics(out_dir)) <= STEPS + 6 * len(moments)
+    assert max(repeats(out_dir)) <= 1
+    assert {event["tier"] for event in agent.events("restored")} == {"memory"}
     assert read_lines(out_dir / "eval.jsonl")[-1]["rewards/accuracies"] >= 0.75
 
 
@@ -75,6 +51,7 @@ def test_a_run_goes_from_2_ranks_to_3_and_to_1(launcher, tmp_path, undisturbed):
     for workers, step in ((2, 23), (3, 53)):
         agent = launcher.start(*command, workers=workers)
         reach(agent, out_dir, step)
+        agent.nth("checkpoint", 1)
         agent.process.send_signal(signal.SIGKILL if workers == 2 else signal.SIGTERM)
         agent.process.wait()
     alone = run(sys.executable, *command)
@@ -116,7 +93,7 @@ def test_a_full_disk_is_one_message_and_loses_no_checkpoint(launcher, tmp_path, 
     with small_disk(tmp_path / "disk", "16m") as disk:
         out_dir = disk / "run"
         agent = launcher.start(*flags(out_dir, "--step_save_iters", 5), workers=2)
-        agent.until(lambda: len(agent.events("checkpoint")) >= 2)
+        agent.nth("checkpoint", 1)
         fill(disk)
         agent.wait(1)
         assert "Traceback" not in agent.stderr
@@ -138,18 +115,22 @@ def test_a_run_goes_from_3_nodes_to_2_and_back(launcher, tmp_path, undisturbed, 
         meet = ["--nnodes", "2:3", "--rdzv-backend", store, "--rdzv-endpoint", endpoint]
         meet += ["--rdzv-conf", "last_call_timeout=60"]
         out_dir = tmp_path / "run"
-        trainer = [JOBS / "patient_dpo.py", *flags(out_dir, "--step_save_iters", 3)[2:]]
+        saves = ["--snapshot_every", 1, "--step_save_iters", 10**6]
+        trainer = [JOBS / "patient_dpo.py", *flags(out_dir, *saves)[2:]]
         job = Job(launcher, meet, trainer)
         job.start_in_order("abc")
+        reach(job["b"], out_dir, 10)
+        kill_worker(job["c"])
         reach(job["b"], out_dir, 20)
         if etcd:
             etcd.kill(etcd.leader())
         job.kill("a")  # the leader, and the c10d host
-        reach(job["b"], out_dir, 30, generation=2)
+        reach(job["b"], out_dir, 30, generation=3)
         job.start("a")
         for agent in job.nodes.values():
-            assert [(i["cause"], i["node"]) for i in agent.wait().events("incident")] == [
-                ("node_lost", "a")
-            ]
+            blamed = [(i["cause"], i["node"]) for i in agent.wait().events("incident")]
+            assert blamed == [("crash", "c"), ("node_lost", "a")]
+    assert [event["tier"] for event in job["b"].events("restored")] == ["memory", "peer", "peer"]
+    assert all(map(operator.le, repeats(out_dir), (1, 2, 0)))
     assert_follows(out_dir, undisturbed, tolerance=1e-4)
     assert [size for size, _ in groupby(m["world_size"] for m in metrics(out_dir))] == [3, 2, 3]

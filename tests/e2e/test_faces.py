@@ -39,10 +39,7 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
         "leader": "[red]a",
         "suspect": None,
     }
-    assert (status["schema"], status["checkpoint"]) == (
-        1,
-        {"memory_step": None, "durable_step": None},
-    )
+    assert (status["schema"], set(status["checkpoint"].values())) == (1, {None})
     (node,) = status["nodes"]
     assert (node["name"], node["state"], node["reason"]) == ("[red]a", "active", None)
     assert node["workers"] == [{"rank": r, "pid": pids[r], "state": "running"} for r in (0, 1)]

@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.cluster import Job, c10d, send
+from tests.cluster import Job, c10d, ranks, send
 from tests.harness import JOBS, order_fault
 
 # The fault, the rank that has it, and what the evidence must say.
@@ -48,10 +48,11 @@ def test_every_kind_of_hang_has_its_culprit(launcher, tmp_path, names):
         node.warm()
     for attempt, (kind, rank, words) in enumerate(MATRIX):
         agent.until((tmp_path / f"trained-{rank}-{attempt}").exists)
+        holders = {seat: name for name, seat in ranks(agent.status()).items()}
         order_fault(tmp_path, kind, rank, attempt)
         incident = agent.nth("incident", attempt + 1)
         culprit = [incident[key] for key in ("cause", "ranks", "node", "action")]
-        assert culprit == ["hang", [rank], names[rank % len(names)], "restart"], incident
+        assert culprit == ["hang", [rank], holders[rank % len(names)], "restart"], incident
         assert words in incident["evidence"]
         if kind in ("stopped", "blocked_loader", "held_gil"):
             odd, usual = json.loads(agent.ctl("stacks", "--saved", "--json"))["groups"]
@@ -59,7 +60,8 @@ def test_every_kind_of_hang_has_its_culprit(launcher, tmp_path, names):
             assert kind in [frame[2] for frame in odd["threads"][0]["frames"]]
         if kind == "blocked_loader":
             assert "__getitem__" in agent.ctl("stacks", "--saved")
-            record = agent.home.logs / f"generation-{attempt + 1}/rank-2/flight-record.json"
+            logs = job[incident["node"]].home.logs
+            record = logs / f"generation-{attempt + 1}/rank-2/flight-record.json"
             assert json.loads(record.read_text())["gloo"]["entries"]
     order_fault(tmp_path, "finish", 0, len(MATRIX))
     for node in job.nodes.values():

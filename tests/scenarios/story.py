@@ -7,6 +7,7 @@ from elasticd.agent.core.actions import Memory, Note, SignalWorkers, StartWorker
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Peer, Settings
+from elasticd.agent.core.stock import Series, Stock
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 SERIALS = itertools.count(1)
@@ -68,6 +69,12 @@ class Story:
             self.tell(*(events.WorkerResumed(rank, resume) for rank in self.ranks))
         if step is not None:
             self.tell(*(events.WorkerStepped(rank, step) for rank in self.ranks))
+
+    def saves(self, step, resumed_from):
+        generation = self.starts[-1].generation
+        staging = f"staging-{generation}"
+        series = Series(generation, 1, 0, "run", staging, 3, None, resumed_from, resumed_from)
+        self.tell(events.Stocked(Stock(series=series, committed=(staging, step))))
 
     def raises(self, rank, error="ValueError: bad", place="job.py:1"):
         self.now += 0.001

@@ -15,7 +15,7 @@ def test_three_failures_without_progress_end_the_job():
     story = Story()
     fail(story, 3, resume=40, step=45)
     assert story.verdict.exit_status == 1
-    assert "3 failures in a row without a checkpoint past step 40" in story.verdict.reason
+    assert "3 failures in a row without getting past step 40" in story.verdict.reason
     assert [i["action"] for i in story.records("incident")] == ["restart", "restart", "fail"]
 
 
@@ -31,7 +31,7 @@ def test_a_checkpoint_counts_as_progress_before_anyone_has_resumed_from_it():
     story = Story()
     fail(story, 2, resume=0)
     story.launch(resume=0, step=10)
-    story.tell(events.Committed(10))
+    story.saves(10, resumed_from=0)
     story.fails()
     fail(story, 3, resume=10)
     assert story.verdict.state is JobState.FAILED
@@ -42,7 +42,7 @@ def test_checkpoints_that_never_restore_are_not_progress_twice():
     for _ in range(4):
         assert story.verdict is None
         story.launch(resume=10, step=20)
-        story.tell(events.Committed(20))
+        story.saves(20, resumed_from=10)
         story.fails()
     assert story.verdict.state is JobState.FAILED
 

@@ -92,7 +92,7 @@ def test_five_steps_and_five_more_equal_ten(tmp_path, leftover_gradients):
 def test_a_save_holds_its_own_step_while_training_goes_on(tmp_path, monkeypatch):
     expected = Training().run(tmp_path / "expected", 2)
     release, write = threading.Event(), writer.write
-    monkeypatch.setattr(writer, "write", lambda fd: release.wait(60) and write(fd))
+    monkeypatch.setattr(writer, "write", lambda *args: release.wait(60) and write(*args))
     training = Training()
     with (
         pytest.raises(KeyboardInterrupt),
@@ -214,7 +214,7 @@ def test_a_superseded_writer_can_neither_commit_nor_delete(tmp_path, monkeypatch
     stale.restore()
     entered, release, write = threading.Event(), threading.Event(), writer.write
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "write", lambda fd: entered.set() or (release.wait(60) and write(fd)))
+        patch.setattr(writer, "write", lambda *a: entered.set() or (release.wait(60) and write(*a)))
         stale.step_done(9)
         assert entered.wait(60)
     Training().run(tmp_path, 4)

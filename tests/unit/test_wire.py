@@ -35,11 +35,15 @@ def test_descriptors_stay_with_their_message():
     sender, receiver = map(Connection, socket.socketpair())
     read_end, write_end = os.pipe()
     sender.send(wire.Stepped(1))
-    sender.send(wire.Save(7, 2), [write_end])
+    sender.send(wire.HostStore("x", 2), [write_end])
     assert receiver.receive() == (wire.Stepped(1), [])
     message, (fd,) = receiver.receive()
     os.write(fd, b"x")
-    assert (message, os.read(read_end, 1), os.get_inheritable(fd)) == (wire.Save(7, 2), b"x", False)
+    assert (message, os.read(read_end, 1), os.get_inheritable(fd)) == (
+        wire.HostStore("x", 2),
+        b"x",
+        False,
+    )
 
 
 def test_a_later_releases_types_and_fields_are_skipped():

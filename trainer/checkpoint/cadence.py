@@ -1,8 +1,13 @@
-"""Turns a period in seconds into steps, so that ranks can agree on them ahead of time."""
+"""Turns periods in seconds into steps, so that ranks can agree on them ahead of time."""
 
+import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-DEFAULT_PERIOD_S = 300.0
+DEFAULT_PERIOD_S = 300.0  # between checkpoints, without an agent
+OVERHEAD = 0.02
+_MIN_PERIOD_S = 0.1  # between snapshots: each costs the agents a round of messages
 
 
 @dataclass(frozen=True)
@@ -17,3 +22,11 @@ def plan(step: int, steps_timed: int, step_s: float, unsaved_s: float, period_s:
     # Go half way, and no further than the pace has been watched for: it may change.
     ahead = min(steps_timed * 2, int(left_s / max(step_s, 1e-6) / 2))
     return Plan(save_now, step + max(1, ahead))
+
+
+def snapshot_every(costs_s: Sequence[float], step_s: float) -> int:
+    """The fewest steps between snapshots that the budget allows, rounded so that it stays put."""
+    if len(costs_s) < 2:  # the first also sets things up
+        return 1
+    steps = max(statistics.median_low(costs_s) / OVERHEAD, _MIN_PERIOD_S) / max(step_s, 1e-6)
+    return math.ceil(steps if steps <= 4 else 2 ** (math.ceil(4 * math.log2(steps)) / 4))

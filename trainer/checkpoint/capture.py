@@ -1,10 +1,13 @@
 """Decides what of the live state goes into this rank's snapshot.
 
-a DTensor's shard              saved by the first rank that holds it
-a weight that all ranks have   saved by rank 0
-anything else                  saved by every rank, since it may differ: buffers, small state
+a DTensor's shard              taken by one of the ranks that hold it, on each node that does
+a weight that all ranks have   taken by one rank on each node
+anything else                  taken by every rank, since it may differ: buffers, small state
+
+Ranks that have the same tensors take turns, so that they all copy about as much.
 """
 
+import os
 import pickle
 from collections import defaultdict
 from typing import Any
@@ -17,112 +20,139 @@ from torch.distributed.tensor import DTensor, Replicate
 from elasticd.trainer.checkpoint import snapshot, tree
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.ranks import Ranks
-from elasticd.trainer.checkpoint.snapshot import Chunk
+from elasticd.trainer.checkpoint.snapshot import Chunk, Contents, Label, Layout, Piece
 from elasticd.trainer.checkpoint.stateful import State, get_generators
-from elasticd.trainer.checkpoint.torch_private import shard_offsets
+from elasticd.trainer.checkpoint.torch_private import local_shard, shard_offsets
+
+_PLAIN = (int, float, bool, str, type(None))
 
 
 class Capturer:
-    def __init__(self, state: State, ranks: Ranks) -> None:
+    def __init__(
+        self, state: State, ranks: Ranks, origin: tuple[str, int], check_finite: bool
+    ) -> None:
+        """`origin` is the run and the generation."""
         self._state = state
         self._ranks = ranks
-        self._checked = False
+        self._origin = origin
+        self._check_finite = check_finite
+        self._node_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
+        self._weight_digests: dict[str, str] | None = None  # by object, at the first capture
         self._saved_by_each: list[str] = []
-        self.weight_digests: dict[str, str] = {}  # by object, as they were at the first save
+        self._form: object = None  # of the state that the layout is for
+        self._layout = Layout([], check_finite)
+        self._taken: list[tree.Path] = []
 
-    def capture(self) -> tuple[list[tuple[Chunk, torch.Tensor]], bytes]:
-        """Returns the live tensors to copy, and the small state. The first call is collective."""
-        states = {name: self._state.get(name) for name in self._state.objects}
-        _check_leaves(states)  # every time: a schedule may turn a float into numpy's after warm-up
-        if not self._checked:
-            self.weight_digests = self._digest_weights(states)
-            self._saved_by_each = self._find_unequal_weights()
-            self._checked = True
-        tensors: list[tuple[Chunk, torch.Tensor]] = []
+    def capture(self, step: int) -> Contents:
+        """The first call is collective."""
+        tensors: dict[tree.Path, torch.Tensor] = {}
+        paths, forms = [], []
 
-        def take(path: tree.Path, value: Any) -> Any:
-            if isinstance(value, DTensor):
-                shard_dims = _shard_dims(path, value)
-                if _is_first_holder(value):
-                    shard = value.to_local()
-                    tensors.append((_chunk(path, value, shard, shard_offsets(value), False), shard))
-                return tree.marker(shard_dims)
-            if isinstance(value, torch.Tensor):
-                personal = path[0] in self._saved_by_each or not self._state.is_weight(path)
-                if personal or self._ranks.rank == 0:
-                    tensors.append((_chunk(path, value, value, [0] * value.dim(), personal), value))
-                return tree.marker(None)
-            return value
+        def note(path: tree.Path, value: Any) -> Any:
+            paths.append(path)
+            if not _can_be_restored(value):  # a schedule may turn a float into numpy's at any step
+                raise CheckpointError(
+                    f"{tree.key_of(path)} holds a {type(value).__module__}.{type(value).__name__} "
+                    "that cannot be restored safely: have state_dict() return dense tensors, "
+                    "numbers, strings, and lists and dicts of those"
+                )
+            if not isinstance(value, torch.Tensor):
+                return value
+            tensors[path], placements = value, getattr(value, "placements", None)
+            forms.append((value.dtype, value.shape, placements))
+            return tree.marker(placements and [getattr(one, "dim", None) for one in placements])
 
-        with torch.no_grad():
-            skeleton = tree.map_leaves(states, take)
-        return tensors, snapshot.dump({"skeleton": skeleton, "generators": get_generators()})
+        states = {name: self._state.peek(name) for name in self._state.objects}
+        skeleton = tree.map_leaves(states, note)
+        if self._weight_digests is None:
+            self._weight_digests = self._digest_weights(tensors)
+            self._saved_by_each = self._find_unequal_weights(self._weight_digests)
+        if (form := (paths, list(tensors), forms)) != self._form:
+            _check_names(paths)
+            pieces = self._share_out(tensors)
+            self._form, self._layout = form, Layout(pieces, self._check_finite)
+            self._taken = [piece.chunk.path for piece in pieces]
+        place = (step, self._ranks.rank, self._ranks.size)
+        label = Label(*self._origin, *place, self._weight_digests, self._saved_by_each)
+        small = snapshot.dump({"skeleton": skeleton, "generators": get_generators()})
+        own = [local_shard(tensors[path]) for path in self._taken]
+        return Contents(self._layout, own, small, self._layout.manifest(label, small))
 
-    def _digest_weights(self, states: dict[str, Any]) -> dict[str, str]:
+    def _share_out(self, tensors: dict[tree.Path, torch.Tensor]) -> list[Piece]:
+        rank, pieces = self._ranks.rank, []
+        node, everyone = rank // self._node_size, tuple(range(self._ranks.size))
+        loads: dict[tuple[int, ...], dict[int, int]] = {}  # by the ranks that have the same tensors
+        for path, tensor in tensors.items():
+            is_weight, holders = self._state.is_weight(path), everyone
+            offsets, personal = [0] * tensor.dim(), path[0] in self._saved_by_each or not is_weight
+            if isinstance(tensor, DTensor):
+                holders, personal = _holders(path, tensor), False
+                offsets = shard_offsets(tensor) if holders else offsets
+            if not holders:
+                continue
+            dtype, sizes = str(tensor.dtype).removeprefix("torch."), list(local_shard(tensor).shape)
+            chunk = Chunk(path, dtype, list(tensor.shape), offsets, sizes, personal)
+            if personal:
+                pieces.append(Piece(chunk, is_weight))
+                continue
+            if holders not in loads:
+                loads[holders] = {other: 0 for other in holders if other // self._node_size == node}
+            taker = min(loads[holders], key=loads[holders].__getitem__)
+            loads[holders][taker] += chunk.nbytes
+            if taker == rank:
+                pieces.append(Piece(chunk, is_weight, holders[0] // self._node_size != node))
+        return pieces
+
+    def _digest_weights(self, tensors: dict[tree.Path, torch.Tensor]) -> dict[str, str]:
         """Tensor and pipeline parallelism by hand look like replicas, but are not."""
         if self._ranks.size == 1:
             return {}
         digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-        for path, value in tree.leaves(states).items():
-            plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-            if plain and self._state.is_weight(path):
+        for path, value in tensors.items():
+            if not isinstance(value, DTensor) and self._state.is_weight(path):
                 data = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
                 digests[str(path[0])].update(tree.key_of(path).encode())
-                digests[str(path[0])].update(data.numpy())
+                digests[str(path[0])].update(data.numpy().data)
         return {name: digest.hexdigest() for name, digest in digests.items()}
 
-    def _find_unequal_weights(self) -> list[str]:
+    def _find_unequal_weights(self, digests: dict[str, str]) -> list[str]:
         if not self._ranks.can_talk:  # each saves its own, and the writer finds out if they differ
-            return list(self.weight_digests)
-        return snapshot.differing(self._ranks.gather(self.weight_digests))
+            return list(digests)
+        return snapshot.differing(self._ranks.gather(digests))
 
 
-def _chunk(
-    path: tree.Path, whole: torch.Tensor, part: torch.Tensor, offsets: list[int], personal: bool
-) -> Chunk:
-    dtype = str(whole.dtype).removeprefix("torch.")
-    return Chunk(path, dtype, list(whole.shape), offsets, list(part.shape), personal)
-
-
-def _shard_dims(path: tree.Path, tensor: DTensor) -> list[int | None]:
+def _holders(path: tree.Path, tensor: DTensor) -> tuple[int, ...]:
+    """The ranks that have the same shard as this one, in order."""
     if any(placement.is_partial() for placement in tensor.placements):
         raise CheckpointError(
             f"{tree.key_of(path)} is a partial sum: redistribute it before saving"
         )
-    return [getattr(placement, "dim", None) for placement in tensor.placements]
-
-
-def _is_first_holder(tensor: DTensor) -> bool:
     coordinate = tensor.device_mesh.get_coordinate()
-    return coordinate is not None and not any(
-        index and isinstance(placement, Replicate)
-        for index, placement in zip(coordinate, tensor.placements, strict=True)
-    )
+    if coordinate is None:
+        return ()
+    axes = zip(coordinate, tensor.placements, strict=True)
+    place = tuple(slice(None) if isinstance(how, Replicate) else index for index, how in axes)
+    return tuple(sorted(tensor.device_mesh.mesh[place].flatten().tolist()))
 
 
-def _check_leaves(states: dict[str, Any]) -> None:
-    """Refuses now what could not be restored later."""
+def _check_names(paths: list[tree.Path]) -> None:
     keys = set()
-    for path, value in tree.leaves(states).items():
-        key = tree.key_of(path)
+    for key in map(tree.key_of, paths):
         if key in keys:
             raise CheckpointError(f"two entries of the state are both called {key}: rename one")
         keys.add(key)
-        if not _can_be_restored(value):
-            raise CheckpointError(
-                f"{key} holds a {type(value).__module__}.{type(value).__name__} that cannot be "
-                "restored safely: have state_dict() return dense tensors, numbers, strings, and "
-                "lists and dicts of those"
-            )
 
 
 def _can_be_restored(value: Any) -> bool:
+    if type(value) in _PLAIN or (
+        type(value) in (list, tuple) and all(type(item) in _PLAIN for item in value)
+    ):
+        return True
     if isinstance(value, torch.Tensor):
         plain = type(value) in (torch.Tensor, nn.Parameter, DTensor)
         return plain and value.layout == torch.strided and not (value.is_quantized or value.is_meta)
     try:
-        if type(value) not in (int, float, bool, str, type(None)):
-            snapshot.load(snapshot.dump(value))
+        snapshot.load(snapshot.dump(value))
     except (pickle.PickleError, TypeError, AttributeError):
         return False
     return True

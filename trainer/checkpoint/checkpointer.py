@@ -1,31 +1,34 @@
 """`Checkpointer`: what a training loop calls."""
 
-import logging
 import operator
 import os
 import shutil
-import time
+import threading
 from collections.abc import Mapping
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch.optim import Optimizer
 
 from elasticd.agent.guest import wire
+from elasticd.agent.snapshots import messages
 from elasticd.trainer import link
-from elasticd.trainer.checkpoint import cadence, folder, reader, shelf
+from elasticd.trainer.checkpoint import helper
 from elasticd.trainer.checkpoint.capture import Capturer
-from elasticd.trainer.checkpoint.errors import CheckpointError, Damaged
+from elasticd.trainer.checkpoint.copier import Copier
+from elasticd.trainer.checkpoint.desk import Desk
+from elasticd.trainer.checkpoint.errors import CheckpointError
+from elasticd.trainer.checkpoint.fence import Fence
 from elasticd.trainer.checkpoint.ranks import Ranks
-from elasticd.trainer.checkpoint.saver import AgentSaver, ThreadSaver
-from elasticd.trainer.checkpoint.snapshot import Label, Slot
+from elasticd.trainer.checkpoint.restorer import Restored, Restorer
+from elasticd.trainer.checkpoint.saver import ThreadSaver
+from elasticd.trainer.checkpoint.snapshotter import Snapshotter
 from elasticd.trainer.checkpoint.stateful import State
 from elasticd.trainer.phases import phase
 
-log = logging.getLogger("elasticd")
-
 _PHASE_S = 3600.0  # storage may be slow, and that is no hang
+_STORAGE_S = 5.0  # a job that has its state in memory waits no longer for it
 
 
 class Checkpointer:
@@ -39,12 +42,11 @@ class Checkpointer:
     Every rank makes the same calls, once the process group exists. The values of `state` are
     modules, optimizers, or anything with `state_dict` and `load_state_dict`.
 
-    A checkpoint is written every `checkpoint_every` steps, every `checkpoint_seconds`, and when
-    the block ends without an exception. With neither given, it is every five minutes. Every
-    snapshot goes to disk, so `snapshot_every` adds checkpoints too. The newest `keep` stay.
+    Under elasticd, a snapshot goes to memory every `snapshot_every` steps, or else as often as 2%
+    of the time allows. A checkpoint goes to disk every `checkpoint_every` steps and every
+    `checkpoint_seconds`, or else at an automatic interval, and when the block ends without an
+    exception. The newest `keep` stay. Weights that are not finite are refused, if `check_finite`.
     """
-
-    _step: int
 
     def __init__(
         self,
@@ -55,37 +57,33 @@ class Checkpointer:
         checkpoint_every: int | None = None,
         checkpoint_seconds: float | None = None,
         keep: int = 3,
+        check_finite: bool = True,
     ) -> None:
-        counts = {
-            "snapshot_every": snapshot_every,
-            "checkpoint_every": checkpoint_every,
-            "keep": keep,
-        }
-        for name, count in counts.items():
-            if count is not None and (not isinstance(count, int) or count < 1):
-                raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")
+        _check_counts(snapshot_every=snapshot_every, checkpoint_every=checkpoint_every, keep=keep)
         if checkpoint_seconds is not None and not checkpoint_seconds > 0:
             raise ValueError(f"checkpoint_seconds must be above 0, not {checkpoint_seconds!r}")
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise CheckpointError("call init_process_group before making a Checkpointer")
         self.directory = Path(directory).absolute()
         self._state = State(state)
-        self._intervals = [every for every in (snapshot_every, checkpoint_every) if every]
-        default_s = None if checkpoint_every else cadence.DEFAULT_PERIOD_S
-        self._period_s = checkpoint_seconds or default_s
-        self._keep = keep
-        self._ranks = Ranks()
-        self._capturer = Capturer(self._state, self._ranks)
+        self._checkpoint_every = checkpoint_every
+        self._period_s = checkpoint_seconds or (None if checkpoint_every else 0)  # 0: automatic
+        self._ranks = ranks = Ranks()
         self._link = link.connect()
-        self._run = self._link.run if self._link else "alone"
-        self._generation = self._link.generation if self._link else 0
-        with phase("waiting for an earlier save", _PHASE_S):
-            self._saver = AgentSaver(self._link) if self._link else ThreadSaver()
-        self._slot = Slot()
-        self._staging: Path | None = None
-        self._saves = 0
+        self._origin = (self._link.run, self._link.generation) if self._link else ("alone", 0)
+        self._copier = copier = Copier(o for o in state.values() if isinstance(o, Optimizer))
+        self._desk = self._open_desk(keep)
+        capturer = Capturer(self._state, ranks, self._origin, check_finite)
+        self._saver = (
+            Snapshotter(capturer, copier, self._desk, snapshot_every)
+            if self._desk
+            else ThreadSaver(capturer, copier, ranks, keep, self._period_s)
+        )
+        self._fence: Fence | None = None
+        self._start: int | None = None  # the step that it resumed from
+        self._describing = threading.Lock()
+        self._step = 0
         self._closed = False
-        self._begin_at(0)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -108,148 +106,120 @@ class Checkpointer:
 
     @phase("restoring a checkpoint", _PHASE_S)
     def restore(self) -> int:
-        """Loads the newest good checkpoint, and returns its step: 0 if there never was one."""
+        """Loads the newest good state, and returns its step: 0 if there never was one."""
         self._saver.wait()
-        steps = self._take_over()
-        passed_over: dict[int, str] = {}
-        for step in steps:
-            problems = self._ranks.on_each(lambda: self._check(step))  # noqa: B023
-            if not any(problems):
-                self._ranks.on_each(lambda: self._load(step))  # noqa: B023
-                self._ranks.on_first(lambda: self._set_aside(passed_over))
-                return self._resume(step)
-            passed_over[step] = next(filter(None, problems))
-        if passed_over:
+        snapshots, steps = self._take_over()
+        restorer = Restorer(self._state, self._ranks, self._desk)
+        restored = restorer.restore(snapshots, self.directory, steps or [])
+        if restored is None and steps is None:
+            restored = restorer.restore([], self.directory, self._take_over(False)[1] or [])
+        if restored is None and restorer.damaged:
             self._ranks.on_first(self._remove_staging)
-            self._staging = None
-            found = "; ".join(f"step {step}: {why}" for step, why in list(passed_over.items())[:5])
-            raise CheckpointError(
-                f"no checkpoint in {self.directory} is good ({found}). Put a good one back, or "
-                "move them away to start from step 0"
-            )
-        return self._resume(0)
+            restorer.refuse_a_fresh_start(self.directory)
+        if restorer.damaged:
+            self._ranks.on_first(lambda: self._set_aside(restorer))
+        self._begin(restored)
+        return self._step
 
     def step_done(self, step: int) -> None:
-        """Reports that `step` steps are done, and saves if it is time."""
+        """Reports that `step` steps are done, and takes a snapshot if it is time.
+
+        At a planned stop it does not return: the worker is signalled, or exits with status 75.
+        """
         step = operator.index(step)  # numpy's and torch's integers would not go into JSON
         if self._closed:
             raise CheckpointError("this Checkpointer is closed")
-        if self._staging is None and self._take_over():
-            self._staging = None
-            raise CheckpointError(f"{self.directory} has checkpoints: call restore() first")
+        if self._start is None:
+            if any(self._take_over()):
+                raise CheckpointError(f"{self.directory} has checkpoints: call restore() first")
+            self._begin(None)
         if step <= self._step:
             raise ValueError(
                 f"step_done({step}) after step {self._step}: pass the steps done so far"
             )
-        due = any(step // every > self._step // every for every in self._intervals)
-        self._step = step
+        every, last, self._step = self._checkpoint_every, self._step, step
         if self._link:
             self._link.offer(wire.Stepped(step))
-        if self._is_time() or due:
-            self._save()
+        self._saver.step_done(step, is_due=bool(every and step // every > last // every))
 
-    def _begin_at(self, step: int) -> None:
-        self._step = self._first_step = self._saved_step = step
-        self._began_at = self._saved_at = time.monotonic()
-        self._next_look = step + 1
+    def _open_desk(self, keep: int) -> Desk | None:
+        if self._link is None:
+            return None
+        place = (self._ranks.rank, self._ranks.size)
+        self._link.tell(messages.Open(str(self.directory), *place, keep, helper.args()))
+        opened, _ = self._link.connection.receive()
+        assert isinstance(opened, messages.Opened)
+        return Desk(self._link, opened.node, self._copier) if opened.is_admitted else None
 
-    def _resume(self, step: int) -> int:
-        self._begin_at(step)
+    def _take_over(self, from_memory: bool = True) -> tuple[list[dict[str, Any]], list[int] | None]:
+        """Returns the whole snapshots, and the steps on disk: None if the disk does not answer."""
+        if self._fence:
+            self._fence.close()
+        self._start, self._fence = None, (fence := Fence(self.directory, *self._origin))
+        fence.on_up = self._describe
+
+        def survey() -> tuple[str, list[dict[str, Any]], list[int] | None]:
+            snapshots = self._desk.find() if self._desk and from_memory else []
+            fence.put_up(_STORAGE_S if snapshots else _PHASE_S, is_needed=not snapshots)
+            return fence.staging.name, snapshots, fence.steps
+
+        name, snapshots, steps = self._ranks.on_first(survey)
+        fence.staging = self.directory / name
+        return snapshots, steps
+
+    def _set_aside(self, restorer: Restorer) -> None:
+        assert self._fence is not None and self._fence.steps is not None
+        restorer.set_aside(self._fence.staging)
+        self._fence.steps = [step for step in self._fence.steps if step not in restorer.damaged]
+
+    def _begin(self, restored: Restored | None) -> None:
+        assert self._fence is not None
+        self._start = self._step = restored.step if restored else 0
+        self._saver.begin(self._step, self._fence)
+        if self._ranks.rank == 0:
+            self._describe()
         if self._link:
-            self._link.tell(wire.Resumed(step))
-        return step
+            self._link.tell(wire.Resumed(self._step, restored.tier if restored else None))
 
-    def _take_over(self) -> list[int]:
-        def fence() -> tuple[str, list[int]]:
-            try:
-                staging = shelf.take_over(self.directory, self._run, self._generation)
-                return staging.name, shelf.steps_in(self.directory)
-            except OSError as error:
-                cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-                raise CheckpointError(
-                    f"cannot keep checkpoints in {self.directory} ({cause}): mend that, or choose "
-                    "another directory"
-                ) from None
-
-        name, steps = self._ranks.on_first(fence)
-        self._staging = self.directory / name
-        return list(steps)
-
-    def _check(self, step: int) -> str:
-        path = shelf.step_folder(self.directory, step)
-        try:
-            folder.verify(path, folder.read_seal(path, step), self._ranks.rank, self._ranks.size)
-        except Damaged as damage:
-            return str(damage)
-        return ""
-
-    def _load(self, step: int) -> None:
-        path = shelf.step_folder(self.directory, step)
-        seal = folder.read_seal(path, step)
-        reader.load(path, seal, self._state, self._ranks.rank, self._ranks.size)
-
-    def _set_aside(self, passed_over: dict[int, str]) -> None:
-        """Or retention would count them, and delete good ones in their favour."""
-        assert self._staging is not None
-        for step, problem in passed_over.items():
-            log.warning("passed over the checkpoint of step %d: %s", step, problem)
-            if (shelf.step_folder(self.directory, step) / folder.SEAL).exists():
-                shelf.set_aside(self._staging, step)
-
-    def _is_time(self) -> bool:
-        period_s, step = self._period_s, self._step
-        if period_s is None or step < self._next_look:
-            return False
-        now, steps = time.monotonic(), step - self._first_step
-        own = cadence.plan(
-            step, steps, (now - self._began_at) / steps, now - self._saved_at, period_s
-        )
-        save_now, self._next_look = self._ranks.gather(astuple(own))[0]
-        return bool(save_now)
-
-    @phase("saving a checkpoint", _PHASE_S)
-    def _save(self) -> None:
-        assert self._staging is not None
-        self._saver.wait()  # the writer is reading the slot. If it failed, this is the next try
-        shelf.check_held(self._staging)
-        tensors, small = self._capturer.capture()
-        self._saves += 1
-        label = Label(
-            run=self._run,
-            generation=self._generation,
-            step=self._step,
-            rank=self._ranks.rank,
-            world_size=self._ranks.size,
-            folder=str(self._staging / f"save-{self._saves:012d}"),
-            keep=self._keep,
-            weight_digests=self._capturer.weight_digests,
-        )
-        self._slot.fill(label, tensors, small)
-        self._saver.start(self._slot.fd, self._step)
-        self._saved_step, self._saved_at = self._step, time.monotonic()
+    def _describe(self) -> None:
+        """Also from the fence's thread."""
+        with self._describing:
+            if self._desk and self._fence:
+                steps = self._fence.steps
+                staging = None if steps is None else str(self._fence.staging)
+                disk_step = max(steps or (), default=None)
+                self._desk.tell(messages.Describe(staging, self._period_s, self._start, disk_step))
 
     @phase("saving the last step", _PHASE_S)
     def _save_last_step(self) -> None:
-        if self._closed or self._staging is None:
+        if self._closed or self._start is None:
             return
-        if self._saved_step != self._step:
-            self._save()
-        errors = self._ranks.gather(self._saver.wait())
-        if self._ranks.rank == 0 and (self._ranks.can_talk or self._ranks.size == 1):
+        errors = self._ranks.gather(self._saver.finish(self._step))
+        # Under an agent, a save that has failed is tried once more before the job ends.
+        is_over = not any(errors) if self._desk else self._ranks.can_talk or self._ranks.size == 1
+        if self._ranks.rank == 0 and is_over:
             self._remove_staging()
         if any(errors):
             raise CheckpointError(f"step {self._step} was not saved: {next(filter(None, errors))}")
 
     def _remove_staging(self) -> None:
-        if self._staging:
-            shutil.rmtree(self._staging, ignore_errors=True)
+        if self._fence:
+            shutil.rmtree(self._fence.staging, ignore_errors=True)
 
     def _release(self) -> None:
         if self._closed:
             return
         self._closed = True
+        if self._fence:
+            self._fence.close()
+        self._copier.close()
         self._saver.close()
-        self._slot.close()
         self._ranks.close()
         if self._link:
             self._link.connection.close()
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")

@@ -1,4 +1,4 @@
-"""The process in which an agent runs the writer."""
+"""The process in which an agent runs the writer. Its argument is the worker's `sys.path`."""
 
 import contextlib
 import json
@@ -6,29 +6,34 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from elasticd.agent.guest import wire
-from elasticd.agent.guest.connection import Connection
-from elasticd.trainer.checkpoint import writer
-
 _THREADS = 8
-_MAIN = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as h; h.main()"
 
 
-def argv() -> list[str]:
-    """Starts it with this process's interpreter and packages."""
-    return [sys.executable, "-c", _MAIN, json.dumps([os.path.abspath(entry) for entry in sys.path])]
+def args() -> list[str]:
+    return [os.path.abspath(__file__), json.dumps([os.path.abspath(entry) for entry in sys.path])]
 
 
 def main() -> None:
+    if sys.argv[1:]:
+        sys.path[:] = json.loads(sys.argv[1])
+    from elasticd.agent.guest.connection import Connection
+    from elasticd.agent.snapshots.messages import Write, WriterReady
+    from elasticd.trainer.checkpoint import writer
+
     agent = Connection.to_agent()
 
-    def save(order: wire.Save, fd: int) -> None:
-        outcome = writer.write(fd)
+    def save(order: Write, fd: int) -> None:
+        written = writer.write(fd, order)
         os.close(fd)
-        agent.send(wire.Saved(order.ticket, order.step, outcome.committed, outcome.error))
+        agent.send(written)
 
     with ThreadPoolExecutor(_THREADS) as pool, contextlib.suppress(ConnectionError):
+        agent.send(WriterReady())
         while True:
             order, fds = agent.receive(None)
-            if isinstance(order, wire.Save):
+            if isinstance(order, Write):
                 pool.submit(save, order, fds[0])
+
+
+if __name__ == "__main__":
+    main()

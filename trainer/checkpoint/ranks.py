@@ -31,30 +31,50 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         if not self.can_talk:
             return [value]
-        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        data = _encode(value)
         longest = torch.tensor(len(data))
         dist.all_reduce(longest, dist.ReduceOp.MAX, group=self._group)
         padded = torch.nn.functional.pad(data, (0, int(longest) - len(data)), value=ord(" "))
         everyone = [torch.empty_like(padded) for _ in range(self.size)]
         dist.all_gather(everyone, padded, group=self._group)
-        return [json.loads(one.numpy().tobytes()) for one in everyone]
+        return [_decode(one) for one in everyone]
 
     def on_each(self, work: Callable[[], Any]) -> list[Any]:
         """Gathers the results. A `CheckpointError` on any rank is raised on all."""
-        try:
-            outcome = {"result": work()}
-        except CheckpointError as error:
-            outcome = {"error": str(error)}
-        outcomes = self.gather(outcome)
-        for one in outcomes:
-            if "error" in one:
-                raise CheckpointError(one["error"])
-        return [one["result"] for one in outcomes]
+        return [_result(outcome) for outcome in self.gather(_attempt(work))]
 
     def on_first(self, work: Callable[[], Any]) -> Any:
-        return self.on_each(work if self.rank == 0 else lambda: None)[0]
+        """Every rank gets the first one's result, or its `CheckpointError`."""
+        data = _encode(_attempt(work) if self.rank == 0 else None)
+        if self.can_talk:
+            length = torch.tensor(len(data))
+            dist.broadcast(length, 0, group=self._group)
+            data = data if self.rank == 0 else torch.empty(int(length), dtype=torch.uint8)
+            dist.broadcast(data, 0, group=self._group)
+        return _result(_decode(data) or {"result": None})
 
     def close(self) -> None:
         if self.can_talk:
             dist.destroy_process_group(self._group)
         self._group = self._world = None
+
+
+def _attempt(work: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"result": work()}
+    except CheckpointError as error:
+        return {"error": str(error)}
+
+
+def _result(outcome: dict[str, Any]) -> Any:
+    if "error" in outcome:
+        raise CheckpointError(outcome["error"])
+    return outcome["result"]
+
+
+def _encode(value: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def _decode(data: torch.Tensor) -> Any:
+    return json.loads(data.numpy().tobytes())

@@ -1,9 +1,11 @@
-"""Loads a verified checkpoint into the live objects, at any world size."""
+"""Loads a snapshot or a checkpoint into the live objects, at any world size."""
 
+import functools
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,17 +14,24 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import Optimizer
 
-from elasticd.trainer.checkpoint import folder as files
-from elasticd.trainer.checkpoint import snapshot, tree
+from elasticd.trainer.checkpoint import tree
 from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.folder import Part, Seal
-from elasticd.trainer.checkpoint.snapshot import Chunk, Span
+from elasticd.trainer.checkpoint.snapshot import Chunk, Range
+from elasticd.trainer.checkpoint.sources import Source
 from elasticd.trainer.checkpoint.stateful import State, set_generators
-from elasticd.trainer.checkpoint.torch_private import shard_offsets
+from elasticd.trainer.checkpoint.torch_private import local_shard, shard_offsets
 
 log = logging.getLogger("elasticd")
 
 Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class _Copy:
+    rank: int
+    chunk: Chunk
+    box: Box  # within the chunk
+    target: torch.Tensor
 
 
 def overlap(chunk: Chunk, offsets: list[int], sizes: list[int]) -> tuple[Box, Box] | None:
@@ -39,62 +48,67 @@ def overlap(chunk: Chunk, offsets: list[int], sizes: list[int]) -> tuple[Box, Bo
     return tuple(source), tuple(target)
 
 
-def load(folder: Path, seal: Seal, state: State, rank: int, world_size: int) -> None:
-    with torch.no_grad():
-        reader = _Reader(folder, seal, rank % seal.world_size)
-        small = reader.small_state()
-        for name in state.objects:
+class Reader:
+    """Making one checks all that this rank will read, and raises `Damaged`. It changes nothing, so
+    that the ranks can still agree on another source."""
+
+    def __init__(self, source: Source, state: State, rank: int, world_size: int) -> None:
+        self._source, self._state = source, state
+        self._rank, self._is_resized = rank, world_size != source.world_size
+        self._home = rank % source.world_size  # the saved rank whose personal state this one takes
+        middle = (rank + 0.5) * source.world_size / world_size - 0.5
+        self._ranks = sorted(
+            range(source.world_size),
+            key=lambda saved: (not source.is_near(saved), abs(saved - middle)),
+        )
+        self._chunks_of = functools.cache(source.chunks)
+        self._small = source.small_state(self._home)
+        self._copies: dict[str, list[_Copy]] = defaultdict(list)  # by object
+        # A misfit is raised in its turn, since an earlier object may have a better explanation.
+        self._states: dict[str, Any] = {}
+        with torch.no_grad():
+            for name in state.objects:
+                try:
+                    self._states[name] = self._plan(name)
+                except CheckpointError as misfit:
+                    self._states[name] = misfit
+        ranges = defaultdict(list)
+        for copy in (copy for copies in self._copies.values() for copy in copies):
+            ranges[copy.rank].append(_bytes_of(copy.chunk, copy.box))
+        for saved, wanted in ranges.items():
+            source.check(saved, wanted)
+
+    def load(self) -> None:
+        for name, state in self._states.items():
             try:
-                if name not in small["skeleton"]:
-                    raise CheckpointError(f"it holds only {', '.join(small['skeleton'])}")
-                if world_size != seal.world_size:
-                    _check_portable(name, seal, state, rank)
-                state.set(name, reader.restore(name, small["skeleton"][name], state))
+                if isinstance(state, CheckpointError):
+                    raise state
+                with torch.no_grad():
+                    for copy in self._copies.pop(name, ()):
+                        copy.target.copy_(self._source.tensor(copy.rank, copy.chunk)[copy.box])
+                    self._state.set(name, state)
             except (CheckpointError, ValueError) as error:
                 raise CheckpointError(
-                    f"cannot restore {name!r} from {folder}: {error}. Undo the change, or use "
-                    "another directory"
+                    f"cannot restore {name!r} from {self._source.name}: {error}. Undo the change, "
+                    "or use another directory"
                 ) from error
-    if rank < seal.world_size:  # a new rank keeps its own, rather than mirror another's
-        set_generators(small["generators"])
+        if self._rank == self._home:  # a new rank keeps its own, rather than mirror another's
+            set_generators(self._small["generators"])
 
-
-def _check_portable(name: str, seal: Seal, state: State, rank: int) -> None:
-    if name in seal.unportable:
-        raise CheckpointError(
-            f"its weights differ between ranks but are not DTensors, so they fit only a world "
-            f"size of {seal.world_size}"
-        )
-    if name in seal.rank_specific and rank == 0 and not isinstance(state.objects[name], nn.Module):
-        log.warning(
-            "%r differed between the %d ranks that saved it, and cannot be shared out anew: rank "
-            "R gets the state of rank R mod %d. For a position in the data, use ElasticSampler",
-            name,
-            seal.world_size,
-            seal.world_size,
-        )
-
-
-class _Reader:
-    def __init__(self, folder: Path, seal: Seal, home: int) -> None:
-        self._folder = folder
-        self._home = home  # the saved rank whose personal state this rank takes
-        # At an unchanged world size, the first two have all that this rank needs.
-        self._ranks = list(dict.fromkeys([home, *range(seal.world_size)]))
-        self._parts: dict[int, tuple[Part, dict[tree.Path, Chunk]]] = {}
-
-    def small_state(self) -> Any:
-        return self._load(self._home, self._part(self._home)[0].small)
-
-    def restore(self, name: str, skeleton: Any, state: State) -> Any:
-        owner = state.objects[name]
-        live = tree.leaves(state.get(name), (name,))
+    def _plan(self, name: str) -> Any:
+        """Returns the object's state, with tensors that are still to be filled."""
+        skeletons, owner = self._small["skeleton"], self._state.objects[name]
+        if name not in skeletons:
+            raise CheckpointError(f"it holds only {', '.join(skeletons)}")
+        if self._is_resized:
+            self._check_portable(name)
+        live = tree.leaves(self._state.peek(name), (name,))
         in_place = isinstance(owner, nn.Module)
         if in_place:
-            _check_keys(tree.leaves(skeleton, (name,)), live)
-        parameters = state.parameters_of(owner) if isinstance(owner, Optimizer) else {}
+            _check_keys(tree.leaves(skeletons[name], (name,)), live)
+        parameters = self._state.parameters_of(owner) if isinstance(owner, Optimizer) else {}
 
-        def restore_leaf(path: tree.Path, leaf: Any) -> Any:
+        def plan_leaf(path: tree.Path, leaf: Any) -> Any:
             if not tree.is_marker(leaf):
                 return leaf
             _, first = next(self._chunks(path), (0, None))
@@ -104,15 +118,14 @@ class _Reader:
             like = parameters.get(str(path[2])) if len(path) > 3 and path[1] == "state" else None
             like = live.get(path) if like is None else like
             if in_place and isinstance(like, torch.Tensor):
-                return self._fill(_checked(like, first), path)
-            return self._fill(_allocate(first, leaf[1], like), path)
+                return self._plan_tensor(_checked(like, first), path)
+            return self._plan_tensor(_allocate(first, leaf[1], like), path)
 
-        return tree.map_leaves(skeleton, restore_leaf, (name,))
+        return tree.map_leaves(skeletons[name], plan_leaf, (name,))
 
-    def _fill(self, tensor: torch.Tensor, path: tree.Path) -> torch.Tensor:
-        local, offsets = tensor, [0] * tensor.dim()
-        if isinstance(tensor, DTensor):
-            local, offsets = tensor.to_local(), shard_offsets(tensor)
+    def _plan_tensor(self, tensor: torch.Tensor, path: tree.Path) -> torch.Tensor:
+        local = local_shard(tensor)
+        offsets = shard_offsets(tensor) if isinstance(tensor, DTensor) else [0] * tensor.dim()
         missing = local.numel()
         chunks = self._chunks(path)
         while missing:
@@ -120,31 +133,46 @@ class _Reader:
             if chunk is None:
                 raise CheckpointError(f"it has only a part of {tree.key_of(path)}")
             if boxes := overlap(chunk, offsets, list(local.shape)):
-                local[boxes[1]].copy_(self._load(rank, chunk.span)[boxes[0]])
+                self._copies[str(path[0])].append(_Copy(rank, chunk, boxes[0], local[boxes[1]]))
                 missing -= math.prod(side.stop - side.start for side in boxes[1])
         return tensor
 
     def _chunks(self, path: tree.Path) -> Iterator[tuple[int, Chunk]]:
+        """The nearest come first, so that a part is opened only if it is needed."""
+        own = self._chunks_of(self._home).get(path)
+        if own and own.personal:
+            yield self._home, own
+            return
         seen = set()
         for rank in self._ranks:
-            chunk = self._part(rank)[1].get(path)
-            if chunk is None or (chunk.personal and rank != self._home):
-                continue
-            box = (*chunk.offsets, *chunk.sizes)
-            if box not in seen:  # two meshes may each hold the same shard
-                seen.add(box)
+            chunk = self._chunks_of(rank).get(path)
+            if chunk and not chunk.personal and (box := (*chunk.offsets, *chunk.sizes)) not in seen:
+                seen.add(box)  # several nodes, or two meshes, may each hold the same shard
                 yield rank, chunk
 
-    def _part(self, rank: int) -> tuple[Part, dict[tree.Path, Chunk]]:
-        if rank not in self._parts:
-            part = files.PART.validate_json((self._folder / files.part_name(rank)).read_bytes())
-            self._parts[rank] = part, {chunk.path: chunk for chunk in part.chunks}
-        return self._parts[rank]
+    def _check_portable(self, name: str) -> None:
+        size = self._source.world_size
+        if self._source.is_unportable(name, self._home):
+            raise CheckpointError(
+                "its weights differ between ranks but are not DTensors, so they fit only a world "
+                f"size of {size}"
+            )
+        is_module = isinstance(self._state.objects[name], nn.Module)
+        if self._rank == 0 and not is_module and self._source.is_rank_specific(name):
+            log.warning(
+                "%r differed between the %d ranks that saved it, and cannot be shared out anew: "
+                "rank R gets the state of rank R mod %d. For a position in the data, use "
+                "ElasticSampler",
+                *(name, size, size),
+            )
 
-    def _load(self, rank: int, span: Span) -> Any:
-        with (self._folder / files.data_name(rank)).open("rb") as file:
-            file.seek(span.start)
-            return snapshot.load(file.read(span.length))
+
+def _bytes_of(chunk: Chunk, box: Box) -> Range:
+    """The rows that the box touches."""
+    if not box:
+        return chunk.span.start, chunk.nbytes
+    row_bytes = chunk.nbytes // chunk.sizes[0]
+    return chunk.span.start + box[0].start * row_bytes, (box[0].stop - box[0].start) * row_bytes
 
 
 def _check_keys(saved: dict[tree.Path, Any], live: dict[tree.Path, Any]) -> None:

@@ -1,70 +1,105 @@
-"""Gets a snapshot to the writer: through the agent if there is one, else in a thread."""
+"""Without an agent: every snapshot goes to disk, from a thread. Ranks agree by collectives."""
 
 import logging
+import os
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import TimeoutError as FutureTimeout
+from dataclasses import astuple
+from pathlib import Path
 
-from elasticd.agent.guest import wire
-from elasticd.trainer.checkpoint import helper, writer
-from elasticd.trainer.link import Link
+from elasticd.agent.snapshots import blocks
+from elasticd.agent.snapshots.messages import Write
+from elasticd.trainer.checkpoint import cadence, shelf, writer
+from elasticd.trainer.checkpoint.capture import Capturer
+from elasticd.trainer.checkpoint.copier import Copier
+from elasticd.trainer.checkpoint.fence import Fence
+from elasticd.trainer.checkpoint.ranks import Ranks
+from elasticd.trainer.checkpoint.snapshot import Slot
+from elasticd.trainer.phases import phase
 
 log = logging.getLogger("elasticd")
 
 SAVE_S = 1800.0
-_TOO_SLOW = f"a checkpoint has been on its way to disk for {SAVE_S / 60:.0f} minutes"
-
-
-class AgentSaver:
-    def __init__(self, link: Link) -> None:
-        self._connection = link.connection
-        self._in_flight = False
-        # An earlier generation's last save may be the one to resume from.
-        self._connection.send(wire.NeedWriter(helper.argv()))
-        self._connection.receive()
-
-    def start(self, fd: int, step: int) -> None:
-        self._connection.send(wire.Save(0, step), [fd])
-        self._in_flight = True
-
-    def wait(self) -> str:
-        """Returns what went wrong with the save in flight, which the agent has reported."""
-        if not self._in_flight:
-            return ""
-        try:
-            result, _ = self._connection.receive(SAVE_S)
-        except TimeoutError:
-            raise TimeoutError(_TOO_SLOW) from None
-        assert isinstance(result, wire.Saved)
-        self._in_flight = False
-        return result.error
-
-    def close(self) -> None:
-        """The agent sees a save through without us."""
 
 
 class ThreadSaver:
-    def __init__(self) -> None:
+    def __init__(
+        self, capturer: Capturer, copier: Copier, ranks: Ranks, keep: int, period_s: float | None
+    ) -> None:
+        self._capturer = capturer
+        self._copier = copier
+        self._ranks = ranks
+        self._keep = keep
+        self._period_s = cadence.DEFAULT_PERIOD_S if period_s == 0 else period_s
+        self._fd = os.memfd_create("elasticd-snapshot")
+        self._slot: Slot | None = None
         self._thread = ThreadPoolExecutor(1, "checkpoint-writer")
         self._in_flight: Future[str] | None = None
         self._last_error = ""
+        self._saves = 0
 
-    def start(self, fd: int, step: int) -> None:
-        self._in_flight = self._thread.submit(self._write, fd, step)
+    def begin(self, step: int, fence: Fence) -> None:
+        self._staging = fence.staging
+        self._first_step = self._saved_step = step
+        self._began_at = self._saved_at = time.monotonic()
+        self._next_look = step + 1
+
+    def step_done(self, step: int, is_due: bool) -> None:
+        if self._is_time(step) or is_due:
+            self._save(step)
+
+    def finish(self, step: int) -> str:
+        """Returns why the step is not on disk."""
+        if self._saved_step != step:
+            self._save(step)
+        return self.wait()
 
     def wait(self) -> str:
         try:
             error = self._in_flight.result(SAVE_S) if self._in_flight else ""
         except FutureTimeout:
-            raise TimeoutError(_TOO_SLOW) from None
+            minutes = SAVE_S / 60
+            raise TimeoutError(f"a checkpoint has taken {minutes:.0f} minutes to write") from None
         self._in_flight = None
         return error
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
         self.wait()
+        self._slot = None
+        os.close(self._fd)
 
-    def _write(self, fd: int, step: int) -> str:
-        error = writer.write(fd).error
+    def _is_time(self, step: int) -> bool:
+        if self._period_s is None or step < self._next_look:
+            return False
+        now, steps = time.monotonic(), step - self._first_step
+        step_s = (now - self._began_at) / steps
+        own = cadence.plan(step, steps, step_s, now - self._saved_at, self._period_s)
+        save_now, self._next_look = self._ranks.on_first(lambda: astuple(own))
+        return bool(save_now)
+
+    @phase("saving a checkpoint", 2 * SAVE_S)
+    def _save(self, step: int) -> None:
+        self.wait()  # the writer is reading the slot. If it failed, this is the next try
+        shelf.check_held(self._staging)
+        contents = self._capturer.capture(step)
+        if self._slot is None or len(self._slot.memory) < blocks.sealed_size(contents.size):
+            os.ftruncate(self._fd, contents.slot_size)
+            self._slot = Slot(self._fd)
+        self._copier.copy(contents, self._slot, publish=lambda: None)
+        self._saves += 1
+        folder = Path(self._staging, f"save-{self._saves:012d}")
+        order = Write(0, contents.size, str(folder), self._keep)
+        self._in_flight = self._thread.submit(self._write, order, contents.layout.floats, step)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _write(self, order: Write, floats: list[list[int]], step: int) -> str:
+        if blocks.seal(self._fd, order.size, floats):
+            error = writer.write(self._fd, order).error
+        else:
+            error = f"rank {self._ranks.rank}'s weights are not finite"
+            writer.mark_failure(Path(order.folder), self._ranks.rank, self._ranks.size)
         if error and error != self._last_error:
             log.warning("step %d was not saved: %s", step, error)
         self._last_error = error

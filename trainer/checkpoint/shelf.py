@@ -15,8 +15,8 @@ import secrets
 import shutil
 from pathlib import Path
 
-from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.folder import DCP_METADATA, SEAL
+from elasticd.trainer.checkpoint.errors import CheckpointError, Damaged
+from elasticd.trainer.checkpoint.folder import DCP_METADATA, SEAL, read_seal, verify
 
 KEPT_DAMAGED = 3
 _STEP = re.compile(r"step-(\d{8,})")
@@ -40,9 +40,13 @@ def steps_in(directory: Path) -> list[int]:
     return sorted(steps, reverse=True)
 
 
-def take_over(directory: Path, run: str, generation: int) -> Path:
-    """Fences every earlier writer off, and returns the new staging folder."""
-    directory.mkdir(parents=True, exist_ok=True)
+def staging_folder(directory: Path, run: str, generation: int) -> Path:
+    return directory / f".staging-{run}-{generation}-{secrets.token_hex(4)}"
+
+
+def take_over(staging: Path, run: str, generation: int) -> None:
+    """Fences every earlier writer off, and makes the new staging folder."""
+    directory = staging.parent
     earlier = [found for name in os.listdir(directory) if (found := _STAGING.fullmatch(name))]
     for found in earlier:
         if found[1] == run and int(found[2]) > generation:
@@ -53,30 +57,33 @@ def take_over(directory: Path, run: str, generation: int) -> Path:
             (directory / found[0]).rename(directory / f".fenced{found[0]}")
     for fenced in directory.glob(".fenced.staging-*"):
         shutil.rmtree(fenced, ignore_errors=True)
-    staging = directory / f".staging-{run}-{generation}-{secrets.token_hex(4)}"
     staging.mkdir()
-    return staging
 
 
 def check_held(staging: Path) -> None:
     """Raises if this generation is fenced off, after which none of its saves can succeed."""
-    try:
-        staging.stat()
-    except FileNotFoundError:
-        raise CheckpointError(why_fenced(staging)) from None
-    except OSError:
-        pass  # a file server's trouble may pass, and the writer reports it
+    if is_fenced(staging):
+        raise CheckpointError(why_fenced(staging))
+
+
+def is_fenced(staging: Path) -> bool:
+    """A file server's trouble, or a directory that has gone with its mount, may pass."""
+    with contextlib.suppress(OSError):
+        return staging.name not in os.listdir(staging.parent)
+    return False
 
 
 def why_fenced(staging: Path) -> str:
-    return f"{staging.parent} was removed, or another job or a later generation has taken it over"
+    return f"{staging.parent} was emptied, or another job or a later generation has taken it over"
 
 
-def commit(folder: Path, step: int) -> None:
+def commit(folder: Path, step: int, run: str) -> None:
     """Turns a finished folder in staging into the checkpoint of its step."""
     staging = folder.parent
     target = step_folder(staging.parent, step)
     sync(folder)
+    if _is_by(run, target, step):  # a new leader has ordered the same save again
+        return
     if target.exists():  # nothing that could be restored, or the job would be past this step
         set_aside(staging, step)
     folder.rename(target)
@@ -107,6 +114,13 @@ def sync(directory: Path) -> None:
             os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def _is_by(run: str, folder: Path, step: int) -> bool:
+    with contextlib.suppress(Damaged, CheckpointError):
+        verify(folder, seal := read_seal(folder, step))
+        return seal.run == run != "alone"
+    return False
 
 
 def _is_ours(folder: Path) -> bool:

@@ -1,6 +1,6 @@
-"""A snapshot: one rank's state at one step, as bytes and a JSON manifest in a memfd.
+"""A snapshot: one rank's state at one step, as bytes and a JSON manifest in a slot of memory.
 
-    header (where the manifest is) | tensors | small state, from torch.save | manifest
+    header (where the manifest is) | tensors | small state, from torch.save | manifest | checksums
 
 It is a copy, so training can go on while it is written, and it outlives the worker.
 """
@@ -8,19 +8,33 @@ It is a copy, so training can go on while it is written, and it outlives the wor
 import io
 import json
 import mmap
-import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from pydantic import TypeAdapter
 
+from elasticd.agent.snapshots import blocks
+from elasticd.trainer.checkpoint.errors import Damaged
 from elasticd.trainer.checkpoint.tree import Path
 
 _HEADER = struct.Struct("<QQ")
 _ALIGNMENT = 64
+# A float is not finite if all these bits are set. A complex number is two floats.
+_EXPONENTS = {
+    "float64": (8, 0x7FF << 52),
+    "complex128": (8, 0x7FF << 52),
+    "float32": (4, 0xFF << 23),
+    "complex64": (4, 0xFF << 23),
+    "float16": (2, 0x7C00),
+    "bfloat16": (2, 0x7F80),
+    "float8_e5m2": (1, 0x7C),
+    "float8_e4m3fn": (1, 0x7F),
+}
+
+Range = tuple[int, int]  # start and length
 
 
 @dataclass(frozen=True)
@@ -46,26 +60,39 @@ class Chunk:
         dtype: torch.dtype = getattr(torch, self.dtype)
         return dtype
 
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.sizes).numel() * self.torch_dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A chunk, and what the rank that takes it knows of it."""
+
+    chunk: Chunk
+    is_weight: bool
+    is_spare: bool = False  # a rank of an earlier node has the same, and writes it to disk
+
 
 @dataclass(frozen=True)
 class Label:
-    """Whose snapshot this is, and where it is to go."""
+    """Whose snapshot this is."""
 
     run: str
     generation: int
     step: int
     rank: int
     world_size: int
-    folder: str  # in this generation's staging folder; the same on every rank
-    keep: int
     weight_digests: dict[str, str]  # by object. They differ where weights were split by hand
+    unportable: list[str]  # the objects for which they may
 
 
 @dataclass(frozen=True)
 class Manifest:
     label: Label
-    chunks: list[Chunk]
     small: Span
+    chunks: list[Chunk]
+    spares: list[int]  # indices of chunks
     format: Literal[1] = 1
 
 
@@ -88,52 +115,122 @@ def load(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
+class Layout:
+    """Where each tensor goes. It holds from step to step, so it is worked out once."""
+
+    def __init__(self, pieces: Sequence[Piece], check_finite: bool) -> None:
+        self.pieces = pieces
+        self.chunks = [piece.chunk for piece in pieces]
+        self.floats: list[list[int]] = []  # the runs of weights: see `blocks.seal`
+        self.end = _ALIGNMENT
+        kinds = [(piece.is_weight, piece.chunk.dtype) for piece in pieces]
+        for is_weight, dtype in sorted(set(kinds)):
+            start = self.end
+            for index in (n for n, kind in enumerate(kinds) if kind == (is_weight, dtype)):
+                chunk = self.chunks[index]
+                self.chunks[index] = replace(chunk, span=Span(self.end, chunk.nbytes))
+                self.end += chunk.nbytes
+            if check_finite and is_weight and dtype in _EXPONENTS:
+                self.floats.append([start, self.end - start, *_EXPONENTS[dtype]])
+            self.end += -self.end % _ALIGNMENT
+        spares = [index for index, piece in enumerate(pieces) if piece.is_spare]
+        self._constant = _json({"format": 1, "chunks": self.chunks, "spares": spares})
+
+    def manifest(self, label: Label, small: bytes) -> bytes:
+        head = _json({"label": label, "small": Span(self.end, len(small))})
+        return b"%s,%s" % (head[:-1], self._constant[1:])
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that goes into a slot. The tensors are still the live ones."""
+
+    layout: Layout
+    tensors: list[torch.Tensor]
+    small: bytes
+    manifest: bytes
+
+    @property
+    def size(self) -> int:
+        return self.layout.end + len(self.small) + len(self.manifest)
+
+    @property
+    def slot_size(self) -> int:
+        """With room for the small state to grow."""
+        return blocks.sealed_size(self.size + len(self.small) + (1 << 14))
+
+
 class Slot:
     """The memory for one snapshot, used again and again."""
 
-    def __init__(self) -> None:
-        self.fd = os.memfd_create("elasticd-snapshot")
-        self._memory: mmap.mmap | None = None
+    def __init__(self, fd: int) -> None:
+        """Maps all its pages now, which is slow, so that filling it is not."""
+        self.memory = mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.memory.madvise(mmap.MADV_DONTFORK)  # or each loader process would keep it alive
+        self._views: tuple[Layout | None, list[torch.Tensor]] = (None, [])
 
-    def fill(
-        self, label: Label, tensors: Sequence[tuple[Chunk, torch.Tensor]], small: bytes
-    ) -> None:
-        chunks, end = [], _ALIGNMENT
-        for chunk, tensor in tensors:
-            chunks.append(replace(chunk, span=Span(end, tensor.nbytes)))
-            end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        manifest = json.dumps(Manifest(label, chunks, Span(end, len(small))), default=vars).encode()
-        memory = self._reserve(end + len(small) + len(manifest))
-        for chunk, (_, tensor) in zip(chunks, tensors, strict=True):
-            _view(memory, chunk).copy_(tensor.detach())
-        memory[end : end + len(small) + len(manifest)] = small + manifest
-        _HEADER.pack_into(memory, 0, end + len(small), len(manifest))
-
-    def close(self) -> None:
-        self._memory = None
-        os.close(self.fd)
-
-    def _reserve(self, size: int) -> mmap.mmap:
-        if self._memory is None or len(self._memory) < size:
-            size += 1 << 16  # the small state and the manifest grow a little
-            os.ftruncate(self.fd, size)
-            self._memory = mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        return self._memory
+    def prepare(self, contents: Contents) -> list[torch.Tensor]:
+        """Writes all but the tensors, and returns where those go."""
+        layout, manifest_at = contents.layout, contents.size - len(contents.manifest)
+        _HEADER.pack_into(self.memory, 0, manifest_at, len(contents.manifest))
+        self.memory[layout.end : manifest_at] = contents.small
+        self.memory[manifest_at : contents.size] = contents.manifest
+        if self._views[0] is not layout:
+            with torch.inference_mode(False):
+                self._views = (layout, [_view(self.memory, chunk) for chunk in layout.chunks])
+        return self._views[1]
 
 
 class Snapshot:
-    """The reading side."""
+    """The reading side. Nothing is used before its checksum has been compared."""
 
-    def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
-        manifest = self.read(Span(*_HEADER.unpack_from(self._memory)))
+    def __init__(
+        self, fd: int, size: int, fetch: Callable[[list[Range]], object] = lambda ranges: None
+    ) -> None:
+        """If the file is still empty, `fetch` brings ranges of it from another node."""
+        self._memory = mmap.mmap(fd, blocks.sealed_size(size))
+        self._size = size
+        self._fetch = fetch
+        self._checked: set[int] = set()
+        fetch([(size, blocks.sums_length(size))])
+        manifest = self.read(Span(*_HEADER.unpack(self.read(Span(0, _HEADER.size)))))
         self.manifest = _MANIFEST.validate_python(json.loads(manifest))
 
+    def check(self, ranges: Iterable[Range]) -> None:
+        """Raises `Damaged`."""
+        numbers = sorted(blocks.numbers(ranges) - self._checked)
+        starts = [number * blocks.BLOCK_BYTES for number in numbers]
+        wanted = [(start, min(blocks.BLOCK_BYTES, self._size - start)) for start in starts]
+        if wanted:
+            self._fetch(_merged(wanted))
+        view = memoryview(self._memory)
+        for number, (start, length) in zip(numbers, wanted, strict=True):
+            at = self._size + number * blocks.SUM_BYTES
+            if blocks.checksum(view[start : start + length]) != view[at : at + blocks.SUM_BYTES]:
+                raise Damaged(f"its bytes from {start} on have a wrong checksum")
+        self._checked.update(numbers)
+
     def read(self, span: Span) -> bytes:
+        self.check([(span.start, span.length)])
         return self._memory[span.start : span.start + span.length]
 
     def tensor(self, chunk: Chunk) -> torch.Tensor:
+        """The caller checks the part of it that it uses."""
         return _view(self._memory, chunk)
+
+
+def _merged(ranges: list[Range]) -> list[Range]:
+    merged = ranges[:1]
+    for start, length in ranges[1:]:
+        if start == sum(merged[-1]):
+            merged[-1] = (merged[-1][0], merged[-1][1] + length)
+        else:
+            merged.append((start, length))
+    return merged
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, default=vars, separators=(",", ":")).encode()
 
 
 def _view(memory: mmap.mmap, chunk: Chunk) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import set_model_state_dict
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -34,16 +34,18 @@ class State:
                     "load_state_dict: wrap it in an object that has"
                 )
         self.objects = dict(objects)
+        self._names: dict[str, dict[str, str]] = {}  # by object: its own keys, and DCP's
         self._parameters = {
             name: dict(_named_parameters(value))
             for name, value in objects.items()
             if isinstance(value, nn.Module)
         }
 
-    def get(self, name: str) -> Any:
+    def peek(self, name: str) -> Any:
+        """Its tensors are the live ones."""
         value = self.objects[name]
         if isinstance(value, nn.Module):
-            return get_model_state_dict(value)
+            return self._module_state(name, value)
         if isinstance(value, Optimizer):
             return _rename(value.state_dict(), dict(enumerate(self.parameters_of(value))))
         return value.state_dict()
@@ -61,6 +63,14 @@ class State:
             value.load_state_dict(_rename(state, numbers))
         else:
             value.load_state_dict(state)
+
+    def _module_state(self, name: str, module: nn.Module) -> dict[str, Any]:
+        """As from `get_model_state_dict`, which takes longer than a small snapshot."""
+        own = module.state_dict(keep_vars=True)
+        names = self._names.get(name, {})
+        if names.keys() != own.keys():
+            names = self._names[name] = {key: _unwrapped(module, key) for key in own}
+        return {names[key]: value for key, value in own.items()}
 
     def parameters_of(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
         """By name, in the optimizer's own order."""
@@ -89,8 +99,20 @@ def _named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str
     for name, parameter in module.named_parameters(recurse=False):
         yield prefix + name, parameter
     for name, child in module.named_children():
-        wraps = name in WRAPPER_ATTRIBUTES or isinstance(module, DistributedDataParallel)
-        yield from _named_parameters(child, prefix if wraps else f"{prefix}{name}.")
+        yield from _named_parameters(child, prefix if _wraps(module, name) else f"{prefix}{name}.")
+
+
+def _unwrapped(module: object, key: str) -> str:
+    words = []
+    for word in key.split("."):
+        words += [] if _wraps(module, word) else [word]
+        module = getattr(module, word, None)
+    return ".".join(words)
+
+
+def _wraps(module: object, child: str) -> bool:
+    is_ddp = isinstance(module, DistributedDataParallel)
+    return child in WRAPPER_ATTRIBUTES or (is_ddp and child == "module")
 
 
 def _rename(state: dict[str, Any], names: Mapping[Any, Any]) -> dict[str, Any]:

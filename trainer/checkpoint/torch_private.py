@@ -1,10 +1,16 @@
 """All that the library needs of torch's private API."""
 
+import torch
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.tensor import DTensor
 
 # Attributes under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `to_local`, this costs nothing."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def shard_offsets(tensor: DTensor) -> list[int]:

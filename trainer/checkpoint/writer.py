@@ -11,15 +11,17 @@ import os
 import pickle
 import shutil
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import xxhash
 from torch.distributed.checkpoint import metadata as dcp
 
+from elasticd.agent.snapshots.messages import Write, Written
 from elasticd.trainer.checkpoint import folder as files
 from elasticd.trainer.checkpoint import shelf, snapshot, tree
+from elasticd.trainer.checkpoint.errors import Damaged
 from elasticd.trainer.checkpoint.folder import Part, Seal, Value
 from elasticd.trainer.checkpoint.snapshot import Label, Snapshot, Span
 from elasticd.trainer.checkpoint.torch_private import storage_info
@@ -27,33 +29,56 @@ from elasticd.trainer.checkpoint.torch_private import storage_info
 _DCP_VERSION = "1.0.0"
 
 
-@dataclass(frozen=True)
-class Outcome:
-    committed: bool = False
-    error: str = ""
-
-
-def write(fd: int) -> Outcome:
+def write(fd: int, order: Write) -> Written:
     """Never raises, since whoever waits for the outcome is elsewhere."""
+    folder = Path(order.folder)
     try:
-        return _write(Snapshot(fd))
-    except Exception as error:
-        return Outcome(error=f"the checkpoint writer failed: {type(error).__name__}: {error}")
-
-
-def _write(source: Snapshot) -> Outcome:
-    label = source.manifest.label
-    folder = Path(label.folder)
-    try:
-        try:
-            folder.mkdir(exist_ok=True)  # without parents: a fenced staging folder must stay gone
-            _write_part(source, folder)
-        except Exception:
-            _mark_failure(folder, label)
-            raise
-        return Outcome(committed=_finish(folder, label))
+        return Written(order.ticket, committed=_write(Snapshot(fd, order.size), folder, order.keep))
+    except Damaged as damage:
+        return Written(order.ticket, error=f"a snapshot is damaged: {damage}", is_damaged=True)
     except OSError as error:
-        return Outcome(error=_explain(error, folder.parent))
+        if shelf.is_fenced(folder.parent):
+            return Written(order.ticket, error=shelf.why_fenced(folder.parent), is_fenced=True)
+        return Written(order.ticket, error=_explain(error, folder.parent.parent))
+    except Exception as error:
+        reason = f"the checkpoint writer failed: {type(error).__name__}: {error}"
+        return Written(order.ticket, error=reason)
+
+
+def mark_failure(folder: Path, rank: int, world_size: int) -> None:
+    try:
+        folder.mkdir(exist_ok=True)
+        (folder / files.data_name(rank)).unlink(missing_ok=True)
+        (folder / f"failed-{rank}").touch()
+        if claimed := _claim(folder, world_size):
+            shutil.rmtree(claimed)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write(source: Snapshot, folder: Path, keep: int) -> bool:
+    """Returns whether this call committed the checkpoint."""
+    label = source.manifest.label
+    try:
+        _remove_abandoned(folder)  # first, since that makes room
+        folder.mkdir(exist_ok=True)  # without parents: a fenced staging folder must stay gone
+        _write_part(source, folder)
+    except Exception:
+        mark_failure(folder, label.rank, label.world_size)
+        raise
+    claimed = _claim(folder, label.world_size)
+    if claimed is None:
+        return False
+    try:
+        if any(claimed.glob("failed-*")):
+            return False
+        _seal(claimed, label)
+        shelf.commit(claimed, label.step, label.run)
+    finally:
+        shutil.rmtree(claimed, ignore_errors=True)
+    with contextlib.suppress(OSError):  # the next commit tries again
+        shelf.retain(folder.parent, label.step, keep)
+    return True
 
 
 def _write_part(source: Snapshot, folder: Path) -> None:
@@ -61,9 +86,10 @@ def _write_part(source: Snapshot, folder: Path) -> None:
     rank = manifest.label.rank
     small = source.read(manifest.small)
     digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-    chunks, values = [], []
+    chunks, values, spares = [], [], set(manifest.spares)
     with files.create(folder / files.data_name(rank)) as data:
-        for chunk in manifest.chunks:
+        for chunk in (chunk for n, chunk in enumerate(manifest.chunks) if n not in spares):
+            source.check([(chunk.span.start, chunk.span.length)])
             chunks.append(replace(chunk, span=data.append(snapshot.dump(source.tensor(chunk)))))
             if chunk.personal:
                 digests[str(chunk.path[0])].update(source.read(chunk.span))
@@ -81,50 +107,22 @@ def _write_part(source: Snapshot, folder: Path) -> None:
     unfinished.rename(folder / files.part_name(rank))
 
 
-def _mark_failure(folder: Path, label: Label) -> None:
-    try:
-        (folder / files.data_name(label.rank)).unlink(missing_ok=True)
-        (folder / f"failed-{label.rank}").touch()
-        _finish(folder, label)
-    except OSError:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _finish(folder: Path, label: Label) -> bool:
-    """Returns whether this call committed the checkpoint."""
-    ranks = range(label.world_size)
-    claimed = folder.with_name(f"{folder.name}-claimed")
+def _claim(folder: Path, world_size: int) -> Path | None:
+    """If all ranks are accounted for, one writer gets the folder."""
     try:
         names = set(os.listdir(folder))
-        if not all(files.part_name(r) in names or f"failed-{r}" in names for r in ranks):
-            return False
-        folder.rename(claimed)
-    except FileNotFoundError:
-        if folder.parent.exists():
-            return False  # another writer was quicker
-        raise
-    try:
-        if any(name.startswith("failed-") for name in names):
-            return False
-        _seal(claimed, label)
-        shelf.commit(claimed, label.step)
-    finally:
-        shutil.rmtree(claimed, ignore_errors=True)
-    with contextlib.suppress(OSError):  # the next commit tries again
-        shelf.retain(folder.parent, label.step, label.keep)
-        _remove_abandoned(folder)
-    return True
+        if all(files.part_name(r) in names or f"failed-{r}" in names for r in range(world_size)):
+            return folder.rename(folder.with_name(f"{folder.name}-claimed"))
+    except FileNotFoundError:  # if another writer was quicker, all is well
+        if not folder.parent.exists():
+            raise
+    return None
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Each rank writes its saves in order, so none is still at work on an earlier one."""
-    for other in folder.parent.iterdir():
-        if (
-            other.name.startswith("save-")
-            and other.name < folder.name
-            and "claimed" not in other.name
-        ):
-            shutil.rmtree(other)
+    """A slow rank may still be at work on the last save, but not on one before it."""
+    for other in sorted(path for path in folder.parent.glob("save-*") if path < folder)[:-1]:
+        shutil.rmtree(other, ignore_errors=True)
 
 
 def _seal(folder: Path, label: Label) -> None:
@@ -163,7 +161,7 @@ def _dcp_metadata(parts: list[Part]) -> dcp.Metadata:
     for rank, part in enumerate(parts):
         for chunk in part.chunks:
             # An empty shard would share its offsets with a neighbour.
-            if rank and (chunk.personal or 0 in chunk.sizes):
+            if (rank and chunk.personal) or (0 in chunk.sizes and 0 not in chunk.shape):
                 continue
             properties = dcp.TensorProperties(dtype=chunk.torch_dtype)
             entry = metadata.state_dict_metadata.setdefault(
@@ -176,10 +174,7 @@ def _dcp_metadata(parts: list[Part]) -> dcp.Metadata:
     return metadata
 
 
-def _explain(error: OSError, staging: Path) -> str:
-    directory = staging.parent
-    if isinstance(error, FileNotFoundError) and not os.path.exists(staging):
-        return shelf.why_fenced(staging)
+def _explain(error: OSError, directory: Path) -> str:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     mend = "free some space, or keep fewer checkpoints" if full else "check that file system"
     return f"cannot write in {directory} ({error.strerror}): {mend}"

@@ -52,8 +52,8 @@ class Config(BaseModel):
     seed: int = _flag(0, "for the first weights and the order of the data", ge=0, lt=2**63)
 
     eval_interval: int | None = _flag(None, "steps between evaluations; one at the end", ge=1)
-    step_save_iters: int | None = _flag(None, "steps between checkpoints; also every 5 min", ge=1)
-    snapshot_every: int | None = _flag(None, "steps between snapshots", ge=1)
+    step_save_iters: int | None = _flag(None, "steps between checkpoints (automatic)", ge=1)
+    snapshot_every: int | None = _flag(None, "steps between snapshots (automatic)", ge=1)
     min_step_seconds: float = _flag(0.0, "slows the steps down, for drills with faults", ge=0)
 
     @model_validator(mode="before")

@@ -42,7 +42,7 @@ def train(config: Config) -> None:
         state,
         snapshot_every=config.snapshot_every,
         checkpoint_every=config.step_save_iters,
-        checkpoint_seconds=_CHECKPOINT_SECONDS,
+        checkpoint_seconds=_CHECKPOINT_SECONDS if config.step_save_iters else None,
     ) as checkpointer:
         done = checkpointer.restore()
         if done > config.max_iters:

@@ -1,16 +1,23 @@
-"""The DPO trainer. Past step 30 it dawdles on 2 ranks, so that a third has the time to join."""
+"""The DPO trainer. Around step 20 it waits for its replicas, as a real model's slow steps would.
+Past step 30 it dawdles on 2 ranks, so that a third has the time to join."""
 
 import os
 import runpy
 import time
+from pathlib import Path
 
+from elasticd import client
+from elasticd.state_dir import StateDir
 from elasticd.trainer import Checkpointer
 
+HOME = StateDir(Path("b.state"))
 step_done = Checkpointer.step_done
 
 
 def dawdle(self, step):
     step_done(self, step)
+    while 15 < step < 30 and (client.status(HOME)["checkpoint"]["replica_step"] or 0) < step - 1:
+        time.sleep(0.01)
     if step > 30 and os.environ["WORLD_SIZE"] == "2":
         time.sleep(1)
 

@@ -1,0 +1,45 @@
+"""`elasticctl checkpoints`. The work needs torch, and so has a process of its own."""
+
+import contextlib
+import json
+import subprocess
+import time
+from typing import Any
+
+from elasticd import client
+from elasticd.agent.snapshots.memory import show
+from elasticd.agent.workers.environment import helper_argv
+from elasticd.state_dir import StateDir
+
+
+def directory_of(home: StateDir) -> str:
+    with contextlib.suppress(client.NotRunning):
+        if directory := client.status(home)["checkpoint"]["directory"]:
+            return str(directory)
+    saves = [entry for entry in client.events(home) if entry["type"] == "checkpoint"]
+    if not saves:
+        raise client.ClientError("the job has saved no checkpoint: name a directory")
+    return str(saves[-1]["directory"])
+
+
+def ask(request: dict[str, Any]) -> list[dict[str, Any]]:
+    argv = [*helper_argv("elasticd.trainer.checkpoint.catalog"), json.dumps(request)]
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise client.ClientError(f"reading the checkpoints failed: {done.stderr[-500:].strip()}")
+    answer = json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise client.ClientError(answer["error"])
+    return list(answer["checkpoints"])
+
+
+def line(entry: dict[str, Any]) -> str:
+    if "exported" in entry:
+        return (
+            f"wrote the {entry['tensors']} tensors of step {entry['step']} to {entry['exported']}"
+        )
+    if entry["problem"]:
+        return f"step {entry['step']:<10}damaged: {entry['problem']}"
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
+    about = f"{when}  {show(entry['bytes']):>10}  world size {entry['world_size']}"
+    return f"step {entry['step']:<10}{about}{'  verified' if entry['verified'] else ''}"

@@ -1,0 +1,72 @@
+"""Strikes a process of elasticd's in the middle of its work, once, on a file's order.
+
+With this folder on PYTHONPATH, the file that TRIPWIRE names holds: STAGE WHEN ACTION. The action is
+`die`, `block` (until the file `unblock` exists), or the id of another process to kill first.
+"""
+
+import functools
+import importlib.machinery
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+STAGES = {
+    "elasticd.trainer.checkpoint.snapshot": ["Slot.prepare"],
+    "elasticd.trainer.checkpoint.copier": ["Copier.copy"],
+    "elasticd.trainer.checkpoint.reader": ["Reader.load"],
+    "elasticd.trainer.checkpoint.writer": ["_write_part", "_seal"],
+    "elasticd.trainer.checkpoint.shelf": ["commit", "take_over"],
+    "elasticd.agent.snapshots.blocks": ["seal"],
+    "elasticd.agent.snapshots.courier": ["_send", "_receive"],
+}
+
+
+def trip(stage, when):
+    order = Path(os.environ["TRIPWIRE"])
+    try:
+        *wanted, action = order.read_text().split()
+        if wanted != [stage, when]:
+            return
+        order.unlink()
+    except FileNotFoundError:
+        return
+    if action == "block":
+        while not os.path.exists("unblock"):
+            time.sleep(0.01)
+        return
+    if action != "die":
+        os.kill(int(action), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def wired(function, stage):
+    @functools.wraps(function)
+    def call(*args, **keywords):
+        trip(stage, "before")
+        result = function(*args, **keywords)
+        trip(stage, "after")
+        return result
+
+    return call
+
+
+class Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module):
+        super().exec_module(module)
+        for stage in STAGES[self.name]:
+            *owners, name = stage.split(".")
+            owner = functools.reduce(getattr, owners, module)
+            setattr(owner, name, wired(getattr(owner, name), stage))
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name in STAGES:
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            spec.loader = Loader(name, spec.origin)
+            return spec
+        return None
+
+
+sys.meta_path.insert(0, Loader)

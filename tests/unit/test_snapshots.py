@@ -1,0 +1,218 @@
+"""Snapshots of real DTensors. The ranks take turns in this process, in a fake group."""
+
+import contextlib
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from elasticd.agent.snapshots import blocks, memory
+from elasticd.trainer.checkpoint import cadence, sources
+from elasticd.trainer.checkpoint.capture import Capturer
+from elasticd.trainer.checkpoint.copier import Copier
+from elasticd.trainer.checkpoint.errors import Damaged
+from elasticd.trainer.checkpoint.reader import Reader
+from elasticd.trainer.checkpoint.snapshot import Slot
+from elasticd.trainer.checkpoint.stateful import State
+
+NODE_SIZE = 2
+GIB = 1 << 30
+
+
+@contextlib.contextmanager
+def as_rank(rank, shape, whole, dim):
+    """Yields its share of a tensor, on a mesh of replicas and shards."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=shape[0] * shape[1])
+    try:
+        mesh = init_device_mesh("cpu", shape)
+        yield distribute_tensor(whole.clone(), mesh, [Replicate(), Shard(dim)], src_data_rank=None)
+    finally:
+        dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # it holds this rank's mesh
+
+
+def state_of(**tensors):
+    weights = {name: nn.Parameter(t, requires_grad=False) for name, t in tensors.items()}
+    return State({"model": nn.ParameterDict(weights)})
+
+
+def capture(state, rank=0, size=1):
+    ranks = SimpleNamespace(rank=rank, size=size, can_talk=True, gather=lambda value: [value])
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(NODE_SIZE)):
+        return Capturer(state, ranks, ("run", 1), check_finite=True).capture(5)
+
+
+class Nodes(contextlib.ExitStack):
+    """Their memory, with a snapshot of `whole` and of a weight that all ranks have."""
+
+    def __init__(self, shape, whole, dim):
+        super().__init__()
+        self.size, self.parts, self.fetched = shape[0] * shape[1], [], 0
+        for rank in range(self.size):
+            with as_rank(rank, shape, whole, dim) as sharded:
+                contents = capture(state_of(sharded=sharded, shared=whole[:1]), rank, self.size)
+            self.parts.append((self.enter_context(filled(contents)), contents))
+
+    def restore(self, rank, shape, whole, dim):
+        sizes = {}
+        for saved, (_, contents) in enumerate(self.parts):
+            sizes.setdefault(str(saved // NODE_SIZE), {})[saved] = contents.size
+        found = {"key": {"step": 5, "world_size": self.size}, "sizes": sizes}
+        source = sources.Memory(found, str(rank // NODE_SIZE), self._fetch, lambda spoilt: None)
+        with as_rank(rank, shape, whole, dim) as expected, contextlib.closing(source):
+            sharded, shared = torch.zeros_like(expected), torch.zeros_like(whole[:1])
+            Reader(
+                source, state_of(sharded=sharded, shared=shared), rank, shape[0] * shape[1]
+            ).load()
+            assert sharded.to_local().equal(expected.to_local()) and shared.equal(whole[:1])
+
+    def _fetch(self, order, into):
+        fd = self.parts[order.rank][0]
+        for start, length in order.ranges:
+            self.fetched += os.pwrite(into, os.pread(fd, length, start), start)
+        return os.dup(fd) if into is None else None
+
+
+@contextlib.contextmanager
+def filled(contents, is_finite=True):
+    with open(os.memfd_create("test"), "wb") as file:
+        file.truncate(contents.slot_size)
+        Copier([]).copy(contents, Slot(file.fileno()), publish=lambda: None)
+        assert blocks.seal(file.fileno(), contents.size, contents.layout.floats) == is_finite
+        yield file.fileno()
+
+
+MESHES = st.tuples(st.integers(1, 2), st.integers(1, 5))
+DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int8, torch.bool, torch.complex64]
+
+
+@settings(max_examples=40)
+@given(MESHES, MESHES, st.integers(1, 11), st.sampled_from(DTYPES), *[st.integers(0, 1)] * 2)
+def test_any_world_size_restores_any_other(old, new, rows, dtype, old_dim, new_dim):
+    whole = torch.arange(1, rows * 3 + 1).view(rows, 3).to(dtype)
+    with Nodes(old, whole, old_dim) as nodes:
+        for rank in range(new[0] * new[1]):
+            nodes.restore(rank, new, whole, new_dim)
+
+
+def test_what_ranks_share_is_kept_once_a_node_and_written_once():
+    whole = torch.ones(4, 8)
+    with Nodes((4, 1), whole, 0) as nodes:
+        pieces = [contents.layout.pieces for _, contents in nodes.parts]
+    for node in (pieces[0] + pieces[1], pieces[2] + pieces[3]):
+        assert sorted(piece.chunk.path[1] for piece in node) == ["sharded", "shared"]
+    assert [[piece.is_spare for piece in own] for own in pieces] == [[False]] * 2 + [[True]] * 2
+
+
+def test_a_rank_fetches_little_more_than_its_own_range():
+    whole = torch.rand(64, 1 << 16)
+    with Nodes((1, 1), whole, 0) as nodes:
+        nodes.restore(5, (1, 8), whole, 0)
+    assert whole.nbytes / 8 <= nodes.fetched <= whole.nbytes / 8 + 6 * blocks.BLOCK_BYTES
+
+
+def test_no_flipped_byte_goes_unnoticed():
+    whole = torch.rand(2, 2)
+    with Nodes((1, 1), whole, 0) as nodes:
+        fd, contents = nodes.parts[0]
+        for at in (*range(0, contents.size, 499), contents.size - 1, contents.size + 7):
+            good = os.pread(fd, 1, at)
+            os.pwrite(fd, bytes([good[0] ^ 4]), at)
+            assert not blocks.is_intact(fd, contents.size)
+            with pytest.raises(Damaged):
+                nodes.restore(0, (1, 1), whole, 0)
+            os.pwrite(fd, good, at)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e5m2]
+)
+def test_a_weight_must_be_finite_and_a_buffer_need_not(dtype):
+    for value in (torch.finfo(dtype).max, -torch.inf, torch.nan):
+        weight = torch.zeros(300_001, dtype=torch.float64).index_fill(
+            0, torch.tensor(300_000), value
+        )
+        state = state_of(odd=torch.ones(3, dtype=torch.int8), weight=weight.to(dtype))
+        state.objects["model"].register_buffer("mask", torch.full([3], -torch.inf).to(dtype))
+        with filled(capture(state), is_finite=value > 0):
+            pass
+
+
+def test_on_a_gpu_buffers_are_guarded_at_once_and_weights_at_the_optimizers_step():
+    """Against a stand-in for CUDA's streams, which shows the order of calls and no more."""
+    model = nn.BatchNorm1d(2)
+    optimizer, calls = torch.optim.SGD(model.parameters()), mock.MagicMock()
+    contents, copier = capture(State({"model": model})), Copier([optimizer])
+    contents.tensors[:] = [mock.Mock(device="gpu", is_cuda=True) for _ in contents.tensors]
+    kinds = [calls.weight if p.is_weight else calls.buffer for p in contents.layout.pieces]
+    calls.cuda.Stream().record_event.side_effect = [calls.buffers_copied, calls.weights_copied]
+    with mock.patch("elasticd.trainer.checkpoint.copier.torch.cuda", calls.cuda):
+        copier.notice(contents)
+        copier.copy(contents, SimpleNamespace(prepare=lambda _: kinds), calls.publish)
+        copier.wait()
+        training = calls.cuda.current_stream.return_value
+        training.wait_event.assert_called_once_with(calls.buffers_copied)
+        optimizer._optimizer_step_pre_hooks.popitem()[1](optimizer, (), {})
+        training.wait_event.assert_called_with(calls.weights_copied)
+    order = [name.rpartition(").")[2] for name, _, _ in calls.mock_calls]
+    assert [n for n in order if n.endswith(("copy_", "event", "synchronize", "publish"))] == [
+        *["buffer.copy_"] * 3,
+        *["record_event", "wait_event"],
+        *["weight.copy_"] * 2,
+        *["record_event", "weights_copied.synchronize", "publish", "wait_event"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("usable_gib", "slots", "replicates"),
+    [
+        (1000, 4, True),
+        (350, 3, True),
+        (349, 3, False),
+        (140, 2, False),
+        (70, 1, False),
+        (9, 0, False),
+    ],
+)
+def test_70_gib_of_state_get_the_tiers_that_fit(usable_gib, slots, replicates):
+    share = memory.share_out(usable_gib * GIB, 70 * GIB // 8, 8, has_peers=True, keep=3)
+    assert (share.slots, share.replicates) == (slots, replicates)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "files", "cache"),
+    [
+        ("0::/job/step", "job", ("memory.max", "memory.current"), "inactive_file"),
+        (
+            "4:memory:/job/step",
+            "memory/job",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+            "total_inactive_file",
+        ),
+    ],
+)
+def test_a_cgroup_further_up_limits_the_budget(tmp_path, line, folder, files, cache):
+    group = tmp_path / "fs" / "cgroup" / folder
+    (group / "step").mkdir(parents=True)
+    (group / "step" / files[0]).write_text("max\n")
+    for name, text in zip((*files, "memory.stat"), ("1000", "700", f"{cache} 300"), strict=True):
+        (group / name).write_text(f"{text}\n")
+    (tmp_path / "cgroup").write_text(f"{line}\n")
+    assert memory.free_bytes(tmp_path, tmp_path / "cgroup") == 500
+
+
+@given(st.floats(1e-3, 10), st.floats(0.1, 100))
+def test_the_cadence_keeps_the_budget_and_wastes_little_of_it(cost_s, step_s):
+    every = cadence.snapshot_every([100, cost_s, cost_s], step_s)
+    assert cost_s / (every * step_s) <= 0.02 + 1e-9
+    assert every <= 1.2 * cost_s / (0.02 * step_s) + 1
