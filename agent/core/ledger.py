@@ -94,6 +94,8 @@ class Ledger:
             k: census.copies(k) for k in sorted(census.holders) if not self._last_sweep.drops(k)
         }
         whole = [key for key in copies if copies[key] and not series.has_left(key)]
+        elsewhere = [key for key in whole if key.directory != series.directory]
+        whole = [key for key in whole if key.directory == series.directory]
         newest = whole[-1] if whole else None
         self._saving.follow(series, scene.stocks, now)
         self._follow_rest(scene, newest, now)
@@ -105,6 +107,9 @@ class Ledger:
         active = [scene.stocks[name] for name in scene.training]
         slots = min((stock.slots for stock in active if stock.slots), default=None)
         keep = self._plan_slots(scene, whole, safe, slots, now)
+        # After a restart, a script may pass through one Checkpointer on its way to the next.
+        if slots != 1 and not any(series.has(key) and not key.final for key in whole):
+            keep += tuple(key for key in elsewhere if key.generation < series.generation)[-1:]
         self.can_park = scene.is_open
         self.is_parked = scene.is_open and all(stock.is_parked for stock in active)
         self.directive = Directive(
@@ -132,7 +137,7 @@ class Ledger:
         else:
             self._saving.retry_at = min(self._saving.retry_at, now + 1)
         if newest and (scene.is_resting or (self._wants_save and not scene.is_open)):
-            self._saving.owe(newest.step)
+            self._saving.settle_for(newest.step)
             self._wants_save = False
 
     def _plan_call(self, scene: Scene, series: Series, newest: Key | None, now: float) -> None:
@@ -154,7 +159,8 @@ class Ledger:
                 self._call, self._called_at = Call(next(self._tokens), stop=True), now
         elif call is None or call.step is not None:
             due_at = now if self._wants_save else self._next_save_at(series, now)
-            is_open = call and not (newest and newest.step >= (call.step or 0))
+            reached = _settled(scene, series)
+            is_open = call and not (reached and reached.step >= (call.step or 0))
             if not self._wake(max(due_at, self._call_at), now) and (
                 self._wants_save or not is_open
             ):
@@ -216,7 +222,9 @@ class Ledger:
             if whole and not (slots == 1 and self._is_spent(whole[-1])):
                 keys.add(whole[-1])
             if scene.is_stopping and slots and len(keys - {None}) >= slots:
-                keys = {order and order.key, whole[-1] if whole and slots > 1 else None}
+                last_step = self._call.step if self._call and self._call.stop else None
+                has_room = whole and (slots > 1 or whole[-1].step >= (last_step or math.inf))
+                keys = {order and order.key, whole[-1] if has_room else None}
             return {key for key in keys if key}
 
         room = (slots or math.inf) - 1 - len(needed())

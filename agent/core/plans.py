@@ -93,7 +93,7 @@ class Plans:
         if verdict is None or draft.job.verdict:
             return
         reports = [report for _, _, report in draft.reporting(draft.present)]
-        if verdict.state is not JobState.SUCCEEDED and not all(r.hurried for r in reports):
+        if verdict.state is not JobState.SUCCEEDED and not any(r.hurried for r in reports):
             # A worker that is being stopped may still add its part of a later step.
             is_coming = any(
                 r.stock.is_sealing or (r.stock.is_open and not r.broken) for r in reports

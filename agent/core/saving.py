@@ -42,6 +42,10 @@ class Saving:
     def owe(self, step: int) -> None:
         self._owed = max(step, self._owed or 0)
 
+    def settle_for(self, step: int) -> None:
+        """No later step is to be expected, even if one was called for."""
+        self._owed = step
+
     def follow(self, series: Series, stocks: Mapping[str, Stock], now: float) -> None:
         before, self._series = self._series, series
         if before is None or before.directory != series.directory:
@@ -68,8 +72,8 @@ class Saving:
         self.owe(max((key.step for key in queue), default=0))
         if self.order:
             queue = [key for key in queue if key.step > self.order.key.step]
-        # Retention would delete all but the last few at once.
-        queue = queue[-series.keep :]
+        # Retention would delete all but the last few at once. After a failure, one has to do.
+        queue = queue[-1:] if self.failures else queue[-series.keep :]
         is_owed = (self.durable_step or 0) < (self._owed or 0) <= waiting[-1].step
         if self.order is None and (queue or is_owed) and now >= self.retry_at:
             self._begin(series, queue.pop(0) if queue else waiting[-1], census, now)

@@ -133,6 +133,12 @@ class Directive:
     def drops(self, key: Key) -> bool:
         return self.settled is not None and key <= self.settled and key not in self.keep
 
+    def drops_replica(self, key: Key) -> bool:
+        """A later step is safe, so this one is kept only to be saved, by its own node."""
+        is_only_copy = self.save and self.save.key == key and self.save.stand_ins
+        is_outdated = self.settled and self.safe and key < self.safe and not is_only_copy
+        return bool(is_outdated) or self.drops(key)
+
 
 class Census:
     """Which nodes have which parts."""

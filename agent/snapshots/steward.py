@@ -54,7 +54,9 @@ class Steward:
     def hear(self, place: Place, channel: Channel, message: wire.Message, fds: list[int]) -> None:
         """Takes the descriptors that it needs out of the list."""
         tenant = self._tenants.get(place.local_rank)
-        if isinstance(message, messages.Open):
+        if isinstance(message, messages.Open) and tenant and tenant.channel is channel:
+            self._spawn(self._readmit(place, tenant))
+        elif isinstance(message, messages.Open):
             self._admit(place, channel, message)
         elif tenant is None or tenant.channel is not channel:
             return
@@ -89,6 +91,13 @@ class Steward:
         tenant = Tenant(self.vault, channel, place.local_rank, opened, first)
         self._tenants[place.local_rank], self._writer.args = tenant, opened.writer_args
         channel.on_close = lambda: self._part_with(tenant)
+
+    async def _readmit(self, place: Place, tenant: Tenant) -> None:
+        """It is about to go back to an earlier step, so what follows is another series."""
+        async with tenant.sealing:
+            if not tenant.channel.closed:
+                self._part_with(tenant)
+                self._admit(place, tenant.channel, tenant.opened)
 
     def _part_with(self, tenant: Tenant) -> None:
         del self._tenants[tenant.local_rank]
@@ -144,13 +153,16 @@ class Steward:
         return share
 
     async def _seal(self, tenant: Tenant, slot: Slot, filled: messages.Filled) -> None:
-        def refuse(key: Key) -> None:
-            reason = f"rank {tenant.opened.rank}'s weights are not finite at step {key.step}"
-            self._stock = replace(self._stock, refused=(key, reason))
-            self._warn("weights_not_finite", f"{reason}: the last good snapshot is kept")
-
         try:
-            await tenant.seal(slot, filled, refuse)
+            key, is_finite = await tenant.seal(slot, filled)
+            if not is_finite:
+                reason = f"rank {tenant.opened.rank}'s weights are not finite at step {key.step}"
+                self._stock = replace(self._stock, refused=(key, reason))
+                self._warn("weights_not_finite", f"{reason}: the last good snapshot is kept")
+        except OSError as error:
+            reason = f"cannot read the snapshot of step {filled.step} ({error})"
+            self._stock = replace(self._stock, refused=(tenant.seen or tenant.first, reason))
+            self._warn("snapshot_damaged", reason)
         finally:
             self._sealing -= 1
             self._changed()
@@ -159,10 +171,11 @@ class Steward:
         share = tenant.share
         try:
             await self.vault.allocate(slot, tenant.first.directory)
+            tenant.is_starved = False
         except OSError as error:
             text = f"cannot allocate {memory.show(slot.capacity)} for a snapshot ({error})"
             self._warn("snapshot_memory_short", text)
-            tenant.share = None
+            tenant.share, tenant.is_starved = None, True
             await asyncio.sleep(_ALLOCATE_AGAIN_S)
             tenant.share = tenant.share or share
             self._changed()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 
 from elasticd.agent.channel import Channel
@@ -29,6 +28,7 @@ class Tenant:
         self.every = 1
         self.holding: tuple[int, int] | None = None
         self.is_parked = self.is_dismissed = False
+        self.is_starved = False  # the last allocation has failed
         self.fatal: str | None = None
         self.reading = contextlib.ExitStack()  # the slots that it is restoring from
         self.sealing = asyncio.Lock()
@@ -69,22 +69,18 @@ class Tenant:
         self.every = max(1, filled.every)
         return self._lent.pop(filled.slot)
 
-    async def seal(
-        self, slot: Slot, filled: messages.Filled, refuse: Callable[[Key], None]
-    ) -> None:
+    async def seal(self, slot: Slot, filled: messages.Filled) -> tuple[Key, bool]:
+        """Returns its key, and whether its weights are finite. A file may raise OSError."""
         key = replace(self.first, step=filled.step, final=filled.final)
-        try:
-            async with self.sealing:  # in the order in which they were filled
+        async with self.sealing:  # in the order in which they were filled
+            try:
                 is_finite = await in_thread(
                     lambda: blocks.seal(slot.fd, filled.size, filled.floats), SLOW_S, "sealing"
                 )
-                self.seen = key
-                if is_finite:
-                    slot.part = Part(key, self.opened.rank, filled.size, filled.due)
-                else:
-                    refuse(key)
-        finally:
-            slot.users -= 1
+            finally:
+                self.seen, slot.users = key, slot.users - 1
+            slot.part = Part(key, self.opened.rank, filled.size, filled.due) if is_finite else None
+        return key, is_finite
 
     async def skip(self, step: int) -> None:
         async with self.sealing:
@@ -95,10 +91,11 @@ class Tenant:
         if series is None or not series.has(self.first):
             directive, call, setback = Directive(), None, None
         kept = [slot.part and slot.part.key in (*directive.keep, saving) for slot in self._slots]
+        is_complete = self.is_starved or bool(self.share and len(kept) >= max(1, self.share.slots))
         is_last = setback and setback.key.final and (setback.final or setback.tries >= _LAST_TRIES)
         orders = messages.Orders(
             every=directive.every,
-            is_full=bool(self.share and len(kept) >= max(1, self.share.slots) and all(kept)),
+            is_full=is_complete and all(kept),
             call=call.token if call else 0,
             call_step=call.step if call else None,
             call_stops=bool(call and call.stop),

@@ -140,7 +140,8 @@ class Vault:
 
     def drop_unwanted(self, directive: Directive) -> None:
         for slot in self.slots:
-            if slot.part and directive.drops(slot.part.key):
+            drops = directive.drops_replica if slot.owner is None else directive.drops
+            if slot.part and drops(slot.part.key):
                 slot.part = None
 
     def remove(self, slot: Slot) -> None:

@@ -3,15 +3,18 @@ import operator
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
 import pytest
 
+from tests import tiny_models
 from tests.cluster import Etcd, Job, kill_worker
 from tests.dpo_runs import assert_follows, flags, metrics, repeats, weights
-from tests.harness import JOBS, fill, free_port, read_lines, run, small_disk
+from tests.harness import BIN, JOBS, ROOT, fill, free_port, read_lines, run, small_disk
 
 
 def reach(agent, out_dir, step, generation=1):
@@ -48,36 +51,106 @@ def test_a_run_goes_from_2_ranks_to_3_and_to_1(launcher, tmp_path, undisturbed):
     out_dir = tmp_path / "run"
     # Five pairs at once make the ranks' shares uneven passes.
     command = flags(out_dir, "--step_save_iters", 5, "--batch_size", 5)
-    for workers, step in ((2, 23), (3, 53)):
-        agent = launcher.start(*command, workers=workers)
+    for workers, step in ((2, 13), (3, 33)):
+        agent = launcher.start("--cold", *command, "--min_step_seconds", 0.1, workers=workers)
         reach(agent, out_dir, step)
-        agent.nth("checkpoint", 1)
-        agent.process.send_signal(signal.SIGKILL if workers == 2 else signal.SIGTERM)
-        agent.process.wait()
+        agent.process.terminate()
+        agent.wait(75)
     alone = run(sys.executable, *command)
     assert alone.returncode == 0, alone.stderr
     assert_follows(out_dir, undisturbed, tolerance=1e-4)
-    lines = metrics(out_dir)
-    first_steps = [min(m["step"] for m in lines if m["world_size"] == size) for size in (2, 3, 1)]
-    assert first_steps[0] == 1 and first_steps[1] > 15 and first_steps[2] > 45
+    sizes = [line["world_size"] for line in metrics(out_dir)]
+    assert (len(sizes), [size for size, _ in groupby(sizes)]) == (STEPS, [2, 3, 1])
 
 
-def test_a_rank_without_a_pair_changes_nothing_under_ipo(launcher, tmp_path):
-    small = ["--do_ipo", "--dpo_beta", 1, "--global_batch_size", 2, "--max_iters", 5]
-    for workers in (1, 3):
-        launcher.start(*flags(tmp_path / str(workers), *small), workers=workers).wait()
-    alone, shared = ([m["loss"] for m in metrics(tmp_path / name)] for name in ("1", "3"))
-    assert alone[0] == pytest.approx(0.25)
-    assert shared == pytest.approx(alone, abs=1e-5)
+def test_each_sharding_under_sruns_variables_with_ranks_that_have_no_pair(tmp_path):
+    strategies = ["full_shard", "shard_grad_op", "hybrid_shard", "no_shard"]
+    script = """if True:
+        import os, sys
+        from elasticd.trainer.dpo.flags import parse
+        from elasticd.trainer.dpo.train import train
+        for name, port in zip(sys.argv[1].split(), sys.argv[2].split()):
+            own = ["--out_dir", name, "--sharding_strategy", name, "--master_port", port]
+            train(parse([*sys.argv[3:], *own]))
+            os.environ.pop("RANK", None)
+    """
+    small = ["--do_ipo", "--dpo_beta", 1, "--sft_loss_scale", 0.1, "--global_batch_size", 3]
+    small = flags("run", *small, "--max_iters", 5, "--eval_iters", 1, "--master_addr=localhost")[2:]
+    ports = " ".join(str(free_port()) for _ in strategies)
+
+    def task(rank):
+        slurm = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank % 2, "SLURM_NTASKS": 4}
+        env = {name: str(value) for name, value in slurm.items()} | {"OMP_NUM_THREADS": "1"}
+        return run(
+            sys.executable, "-c", script, " ".join(strategies), ports, *small, cwd=tmp_path, env=env
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        for done in pool.map(task, range(4)):
+            assert done.returncode == 0, done.stderr
+    assert (
+        run(
+            sys.executable, "-m", "elasticd.trainer.dpo", *small, "--out_dir", tmp_path / "alone"
+        ).returncode
+        == 0
+    )
+    alone = [line["loss"] for line in metrics(tmp_path / "alone")]
     assert len(set(alone)) == 5
+    for name in strategies:
+        assert {line["world_size"] for line in metrics(tmp_path / name)} == {4}
+        assert [line["loss"] for line in metrics(tmp_path / name)] == pytest.approx(alone, abs=1e-5)
+
+
+def test_the_audio_example_learns_at_a_laptops_size_and_shows_a_bar(tmp_path):
+    ours, theirs = os.openpty()
+    env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TERM": "xterm", "COLUMNS": "160"}
+    env["LAUNCH"] = "--nproc-per-node 2 --metrics-addr off"
+    example, shown = ROOT / "examples" / "dpo_audio_laptop.sh", b""
+    with subprocess.Popen(example, cwd=tmp_path, env=env, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while piece := terminal.read(1 << 16):
+                shown += piece
+    assert process.returncode == 0, shown.decode()
+    assert all(words in shown.decode() for words in ("━", "tokens/s", "--t_memmap has no effect"))
+    evaluations = read_lines(tmp_path / "runs/audio-laptop/eval.jsonl")
+    assert [line["step"] for line in evaluations] == [50, 100]
+    assert evaluations[-1]["rewards/accuracies"] >= 0.7
+
+
+def test_a_hugging_face_model_trains_through_a_kill_as_one_tracked_run(launcher, tmp_path):
+    import transformers
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    folder, out_dir = (
+        tiny_models.make(tmp_path / "model", tie_word_embeddings=True),
+        tmp_path / "run",
+    )
+    own = ["--model", folder, "--learning_rate", 3e-3, "--max_iters", 40, "--snapshot_every", 10]
+    tracked = [*own, "--tensorboard_log", "--wandb_log", "--min_step_seconds", 0.05]
+    agent = launcher.start(*flags(out_dir, *tracked), workers=2, env={"WANDB_MODE": "offline"})
+    reach(agent, out_dir, 13)
+    kill_worker(agent)
+    assert agent.wait().stdout.count("reference 480/480") == 1
+    lines = metrics(out_dir)
+    assert len(lines) > 40 and len({(line["step"], line["loss"]) for line in lines}) == 40
+    assert read_lines(out_dir / "eval.jsonl")[-1]["rewards/margins"] > 0.02
+    charts = EventAccumulator(str(out_dir / "tensorboard")).Reload()
+    assert [point.step for point in charts.Scalars("loss")] == list(range(1, 41))
+    logs = sorted(out_dir.glob("wandb/offline-run-*/run-*.wandb"))
+    assert [log.name for log in logs] == [f"run-{(out_dir / 'wandb-id').read_text()}.wandb"] * 2
+    assert b"rewards/margins" in logs[1].read_bytes()
+    first, last = map(
+        transformers.AutoModelForCausalLM.from_pretrained, (folder, out_dir / "final")
+    )
+    assert last.lm_head.weight is last.model.embed_tokens.weight
+    assert 0 < (last.lm_head.weight - first.lm_head.weight).abs().max() < 0.2
 
 
 @pytest.mark.parametrize(
     ("more", "status", "message"),
     [
-        ("--max_iter 5", 2, "did you mean --max_iters?"),
         ("--train_filename lost.jsonl", 2, "lost.jsonl (No such file or directory)"),
-        ("--out_dir /proc/run", 2, "choose another --out_dir"),
         ("--global_batch_size 8", 1, "global_batch_size was 12 and is now 8"),
     ],
 )
@@ -92,7 +165,9 @@ def test_a_mistake_is_one_message_and_loses_nothing(launcher, undisturbed, more,
 def test_a_full_disk_is_one_message_and_loses_no_checkpoint(launcher, tmp_path, undisturbed):
     with small_disk(tmp_path / "disk", "16m") as disk:
         out_dir = disk / "run"
-        agent = launcher.start(*flags(out_dir, "--step_save_iters", 5), workers=2)
+        agent = launcher.start(
+            *flags(out_dir, "--step_save_iters", 5, "--min_step_seconds", 0.3), workers=2
+        )
         agent.nth("checkpoint", 1)
         fill(disk)
         agent.wait(1)

@@ -104,3 +104,81 @@ def test_partners_are_on_other_hosts_and_each_keeps_one_nodes_copies():
 )
 def test_the_period_follows_the_cost_and_the_rate_of_faults(cost_s, faults_a_day, period_s):
     assert saving.period_s(cost_s, 24 * 3600, faults_a_day) == period_s
+
+
+class Alone:
+    """One node that takes every order at once."""
+
+    def __init__(self, slots, series=SERIES):
+        self.ledger, self.now = Ledger(Stamp("1-a", 1, 1), 0), 0
+        self.stock = Stock(series=series, is_open=True, slots=slots)
+
+    def review(self, job=None, **changes):
+        self.stock, self.now = replace(self.stock, **changes), self.now + 0.01
+        job = job or Job("run", self.stock.series.generation, live=True, size=1)
+        self.ledger.review(Scene(job, {"a": self.stock}, ["a"] * job.live, ()), self.now)
+        directive = self.ledger.directive
+        held = tuple(one for one in self.stock.held if not directive.drops(one.key))
+        self.stock = replace(self.stock, held=held)
+        return directive
+
+    def takes(self, step, due=False, job=None, final=False):
+        series = self.stock.series
+        key = Key(series.generation, series.serial, step, final, series.directory, 1)
+        return self.review(job, held=(*self.stock.held, Held(key, (0,), (0,), due)), seen=key)
+
+    def answers(self, passed, job=None):
+        return self.review(job, holding=(self.review(job).call.token, passed))
+
+    def writes(self, error=""):
+        save = self.review().save
+        committed = self.stock.committed if error else (save.staging, save.key.step)
+        return self.review(written=Outcome(save.token, error), committed=committed)
+
+
+STOPPING = Job("run", 1, live=True, size=1, winding_down="asked")
+PAUSED = Job("run", 1, size=1, paused=True)
+
+
+def test_the_last_snapshot_stands_in_for_a_called_step_that_never_comes():
+    node = Alone(slots=3)
+    node.takes(100)
+    assert node.answers(100, STOPPING).call.step == 101
+    assert node.review(PAUSED, is_open=False).save.key.step == 100
+
+
+def test_with_one_slot_the_clock_keeps_calling():
+    node = Alone(slots=1, series=replace(SERIES, period_s=60))
+    node.review()
+    for step in (10, 20, 30):
+        node.now += 61
+        assert node.answers(step - 1).call.step == step
+        node.takes(step, due=True)
+        assert node.writes().keep == ()
+
+
+def test_with_one_slot_a_stop_keeps_its_step_while_the_disk_is_failing():
+    node = Alone(slots=1)
+    node.takes(10, due=True)
+    node.writes("full")
+    assert node.answers(14, STOPPING).keep == ()
+    node.takes(15, due=True, job=STOPPING)
+    assert node.review(PAUSED, is_open=False).save.key.step == 15
+
+
+def test_after_a_failure_the_newest_that_is_due_comes_first():
+    node = Alone(slots=7)
+    node.takes(90, due=True)
+    node.takes(100, due=True, final=True)
+    node.writes("full")
+    node.now += 2
+    assert node.review().save.key.final
+
+
+def test_a_later_checkpointers_snapshot_outlasts_the_replay_of_an_earlier_one():
+    node = Alone(slots=3, series=replace(SERIES, serial=2, directory="second"))
+    wanted = node.takes(50).newest
+    node.review(series=replace(SERIES, generation=2, start=9, disk_step=9))
+    assert wanted in node.takes(9, final=True).keep
+    second = replace(SERIES, generation=2, serial=2, directory="second", start=50)
+    assert node.review(series=second).newest == wanted

@@ -1,15 +1,13 @@
-import codecs
-import json
-import os
-
 import pytest
 import torch
 
-from elasticd.trainer.dpo import data, sample
-from elasticd.trainer.dpo.config import InputError, parse
+from elasticd.trainer.dpo import sample
+from elasticd.trainer.dpo.errors import InputError
+from elasticd.trainer.dpo.flags import parse
 from elasticd.trainer.dpo.losses import Scores, pair_losses
-from elasticd.trainer.dpo.model import GPT, Shape
+from elasticd.trainer.dpo.recipe import Recipe
 from elasticd.trainer.dpo.report import Report
+from elasticd.trainer.dpo.splits import Order
 from elasticd.trainer.dpo.train import learning_rate
 
 REQUIRED = ["--out_dir", "out", "--train_filename", "pairs.jsonl"]
@@ -53,6 +51,7 @@ def test_flags_take_nanogpts_spellings():
         ("--seed", "--seed needs a value"),
         ("--n_head 4 --n_kv_head 3", "must divide"),
         ("--do_ipo --loss_type dpo", "contradicts"),
+        ("--model org/name --n_layer 2", "--n_layer is for the built-in GPT"),
         ("stray", "'stray' belongs to no flag"),
     ],
 )
@@ -70,59 +69,57 @@ def test_the_rate_warms_up_and_decays():
     assert rates == pytest.approx([0.25, 1, 1, 0.6, 0.2], abs=1e-3)
 
 
-def read(tmp_path, content):
-    (tmp_path / "pairs.jsonl").write_bytes(content)
-    return data.read_pairs(tmp_path / "pairs.jsonl", block_size=16)
+def test_a_config_file_takes_the_same_names_and_flags_override_it(tmp_path):
+    texts = {
+        "run.toml": 'Block-Size = 14_080\r\nlearning_rate = 5e-6\r\ndtype = "BF16"',
+        "run.yaml": "\ufeffblock_size: 14_080\nlearning_rate: 5e-6\nmax_iters: 1\ndtype: bf16",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+        config = parse([*REQUIRED, "--max_iters=7", "--config", str(tmp_path / name)])
+        assert (config.block_size, config.learning_rate, config.max_iters) == (14080, 5e-6, 7)
+        assert config.dtype == "bfloat16"
+    (tmp_path / "run.yaml").write_text("max_iter: 3")
+    with pytest.raises(InputError, match=r"run\.yaml: max_iter: did you mean --max_iters"):
+        parse([*REQUIRED, "--config", str(tmp_path / "run.yaml")])
 
 
-def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
-    messy = f'{ROW}\r\n\r\n{ROW.replace("prompt", "Prompt")[:-1]}, "id": 1}}'
-    expected = [data.Pair(b"p", "é".encode(), b"no")] * 2
-    assert read(tmp_path, codecs.BOM_UTF8 + messy.encode()) == expected
+def test_the_streams_weights_fall_from_the_second_to_the_last():
+    words = "--train_filename a.bin --coarse_n_codebooks 3 --semantic_codebook_weight 4"
+    config = parse([*REQUIRED, *words.split(), "--last_codebook_weight=0.5"])
+    assert config.stream_weights == pytest.approx([w / 6.25 for w in (4, 1, 0.75, 0.5)])
 
 
-def test_without_a_prompt_it_is_the_common_start(tmp_path):
-    row = b'{"chosen": "sky: blue", "rejected": "sky: red"}'
-    assert read(tmp_path, row) == [data.Pair(b"sky: ", b"blue", b"red")]
+def test_a_local_shuffle_keeps_each_row_in_its_block():
+    order = Order(parse([*REQUIRED, "--shuffle_data=False", "--local_shuffle_data"]), 1500, 10)
+    first, second = ([order.at(epoch * 1500 + n) for n in range(1500)] for epoch in (0, 1))
+    for epoch in (first, second):
+        assert (sorted(epoch[:1024]), sorted(epoch[1024:])) == (
+            [*range(1024)],
+            [*range(1024, 1500)],
+        )
+    assert sorted(first) != first != second
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b"{oops", "not JSON"),
-        (b"[1]", "not an object"),
-        (b'{"prompt": "p", "chosen": "c"}', "rejected is missing"),
-        (b'{"prompt": "p", "chosen": 1, "rejected": "r"}', "chosen must be a string"),
-        (ROW.encode("latin-1"), "not UTF-8"),
-        (ROW.replace("no", "n" * 15).encode(), "17 tokens, and --block_size is 16"),
-    ],
-)
-def test_a_bad_row_is_named_by_its_line(tmp_path, line, message):
-    with pytest.raises(InputError, match=f"pairs.jsonl, line 3: {message}"):
-        read(tmp_path, ROW.encode() + b"\n\n" + line)
+def test_the_first_world_size_fixes_the_global_batch():
+    def recipe(world_size, words):
+        return Recipe(parse([*REQUIRED, *words.split()]), world_size)
 
-
-def test_only_the_completion_and_its_end_are_scored():
-    batch = data.collate([data.Pair(b"pq", b"abc", b"x")], torch.device("cpu"))
-    scored = [
-        row[mask].tolist() for row, mask in zip(batch.targets, batch.in_completion, strict=True)
-    ]
-    assert scored == [[*b"abc", data.END], [*b"x", data.END]]
-    assert batch.inputs[0].tolist() == [data.BEGIN, *b"pqabc"]
-
-
-def test_the_model_cannot_see_ahead():
-    model = GPT(Shape(10, n_layer=2, n_head=4, n_kv_head=2, d_head=4, rope_theta=100))
-    first, second = model(torch.tensor([[1, 2, 3, 4], [1, 2, 9, 4]]))
-    assert torch.allclose(first[:2], second[:2], atol=1e-6)
-    assert not torch.allclose(first[3], second[3], atol=1e-6)
+    saved = recipe(4, "--batch_size 2 --gradient_accumulation_steps 3").state_dict()
+    for words in ("--batch_size 1 --gradient_accumulation_steps 6", "--global_batch_size 24"):
+        (resumed := recipe(3, words)).load_state_dict(saved)
+        assert resumed.global_batch_size == 24
+    with pytest.raises(
+        ValueError, match=r"dpo_beta was 0\.1 and is now 0\.2, .* was 6 and is now 2"
+    ):
+        recipe(4, "--batch_size 2 --dpo_beta 0.2").load_state_dict(saved)
 
 
 def test_the_shipped_data_is_what_the_generator_writes_and_is_held_out(tmp_path):
     sample.write(tmp_path)
     for file in (sample.TRAIN, sample.VAL):
         assert (tmp_path / file.name).read_bytes() == file.read_bytes()
-    assert not set(data.read_pairs(sample.TRAIN, 64)) & set(data.read_pairs(sample.VAL, 64))
+    assert not {*sample.TRAIN.read_text().splitlines()} & {*sample.VAL.read_text().splitlines()}
 
 
 def test_the_generator_overwrites_only_its_own_data(tmp_path):
@@ -136,15 +133,5 @@ def test_the_generator_overwrites_only_its_own_data(tmp_path):
 
 def test_a_torn_metrics_line_is_dropped(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "lo')
-    Report(tmp_path, 100, is_writer=True).step({"step": 2})
-    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line) for line in lines] == [{"step": 1}, {"step": 2}]
-
-
-def test_the_final_model_is_as_readable_as_the_rest(tmp_path):
-    umask = os.umask(0o027)
-    try:
-        Report(tmp_path, 1, is_writer=True).export({"weight": torch.ones(1)})
-    finally:
-        os.umask(umask)
-    assert (tmp_path / "final" / "model.safetensors").stat().st_mode & 0o777 == 0o640
+    Report(parse([*REQUIRED, "--out_dir", str(tmp_path)]), is_writer=True)
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'

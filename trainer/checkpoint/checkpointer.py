@@ -72,7 +72,10 @@ class Checkpointer:
         self._link = link.connect()
         self._origin = (self._link.run, self._link.generation) if self._link else ("alone", 0)
         self._copier = copier = Copier(o for o in state.values() if isinstance(o, Optimizer))
-        self._desk = self._open_desk(keep)
+        self._request = messages.Open(
+            str(self.directory), ranks.rank, ranks.size, keep, helper.args()
+        )
+        self._desk = self._open_desk()
         capturer = Capturer(self._state, ranks, self._origin, check_finite)
         self._saver = (
             Snapshotter(capturer, copier, self._desk, snapshot_every)
@@ -108,6 +111,8 @@ class Checkpointer:
     def restore(self) -> int:
         """Loads the newest good state, and returns its step: 0 if there never was one."""
         self._saver.wait()
+        if (desk := self._desk) and self._start is not None:
+            self._ranks.on_each(lambda: desk.reopen(self._request))
         snapshots, steps = self._take_over()
         restorer = Restorer(self._state, self._ranks, self._desk)
         restored = restorer.restore(snapshots, self.directory, steps or [])
@@ -142,11 +147,10 @@ class Checkpointer:
             self._link.offer(wire.Stepped(step))
         self._saver.step_done(step, is_due=bool(every and step // every > last // every))
 
-    def _open_desk(self, keep: int) -> Desk | None:
+    def _open_desk(self) -> Desk | None:
         if self._link is None:
             return None
-        place = (self._ranks.rank, self._ranks.size)
-        self._link.tell(messages.Open(str(self.directory), *place, keep, helper.args()))
+        self._link.tell(self._request)
         opened, _ = self._link.connection.receive()
         assert isinstance(opened, messages.Opened)
         return Desk(self._link, opened.node, self._copier) if opened.is_admitted else None

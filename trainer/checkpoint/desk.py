@@ -37,6 +37,12 @@ class Desk:
         self._thread = threading.Thread(target=self._listen, name="elasticd-desk", daemon=True)
         self._thread.start()
 
+    def reopen(self, request: messages.Open) -> None:
+        """Begins a new series, once the agent has all of this one's snapshots."""
+        self._copier.wait()
+        self._give_slots_back(0)
+        self._ask(request, [])
+
     def find(self) -> list[dict[str, Any]]:
         found, _ = self._ask(messages.Find(), [])
         assert isinstance(found, messages.Found)
@@ -63,11 +69,7 @@ class Desk:
             self._changed.wait_for(lambda: condition() or self._is_cut_off, timeout_s)
 
     def need_slots(self, size: int) -> None:
-        with self._changed:
-            self.slot_size, self._free, old, self._slots = size, [], self._slots, {}
-        self._copier.wait()
-        for slot in old.values():
-            self._copier.unpin(slot)
+        self._give_slots_back(size)
         self.tell(messages.NeedSlots(size))
 
     @property
@@ -84,6 +86,13 @@ class Desk:
             self._connection.socket.shutdown(socket.SHUT_RDWR)
         self._thread.join(_HOLD_S)
         self._slots.clear()
+
+    def _give_slots_back(self, next_size: int) -> None:
+        with self._changed:
+            self.slot_size, self._free, old, self._slots = next_size, [], self._slots, {}
+        self._copier.wait()
+        for slot in old.values():
+            self._copier.unpin(slot)
 
     def _is_holding(self) -> bool:
         return bool(self.orders.call) and self.orders.call_step is None
@@ -105,6 +114,8 @@ class Desk:
                 elif isinstance(message, messages.Lend):
                     self._borrow(message, fds[0])
                 else:
+                    if isinstance(message, messages.Opened):
+                        self._obey(messages.Orders())
                     self._answers.put_nowait((message, fds))
         except ConnectionError:
             pass

@@ -32,7 +32,7 @@ class Snapshotter:
         self._is_allocating = self._is_late = False
 
     def begin(self, step: int, fence: Fence) -> None:
-        self._step = self._first_step = step
+        self._step = step
         self._timed: deque[tuple[int, float]] = deque(maxlen=9)  # at the last snapshots
         self._desk.pass_step(step)
 
@@ -62,6 +62,8 @@ class Snapshotter:
         def is_saved() -> bool:
             return (desk.orders.durable_step or 0) >= step
 
+        if not desk.slot_size:
+            self._capturer.capture(step)  # the first is collective, and ranks hear news unevenly
         if not is_saved():
             self._is_due = True
             self._take(step, _ALLOCATE_S, final=True)

@@ -1,17 +1,28 @@
-"""The trainer's flags: `--name=value` or `--name value`, with underscores or hyphens."""
+"""The trainer's settings. Each is a flag, and a key of the file that --config names."""
 
-from collections.abc import Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-_TINY = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "learning_rate": 1e-3}
+TINY = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "learning_rate": 1e-3}
+_ONLY_BUILT_IN = (
+    *(
+        "n_layer",
+        "n_head",
+        "n_kv_head",
+        "d_head",
+        "use_rotary_pos_emb",
+        "rope_theta",
+        "use_qk_norm",
+    ),
+    *("activation_f", "embed_scale_factor", "global_every_n_layers", "window_size"),
+    *("train_metas_filename", "train_info_filename", "coarse_n_codebooks"),
+)
 
-
-class InputError(Exception):
-    """A flag or a data file is wrong. The message names the cause and the mend."""
+Loss = Literal["dpo", "robust", "ipo", "ipo_sum"]
+Sharding = Literal["full_shard", "shard_grad_op", "hybrid_shard", "no_shard"]
+Kernel = Literal["auto", "torch", "tao", "flash", "math"]
 
 
 def _flag(default: Any, help: str, **limits: Any) -> Any:
@@ -19,53 +30,103 @@ def _flag(default: Any, help: str, **limits: Any) -> Any:
 
 
 class Config(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+    )
 
     out_dir: Path = _flag(..., "the run's folder; running again resumes from it")
-    train_filename: Path = _flag(..., "JSON Lines with prompt, chosen and rejected")
-    val_filename: Path | None = _flag(None, "held-out pairs, in the same form")
     data_dir: Path = _flag(Path(), "the base for relative data file names")
+    cache_dir: Path | None = _flag(None, "for tokenised data and the reference; else in out_dir")
+    local_cache_dir: Path | None = _flag(None, "each node copies the weights and the data here")
+    master_addr: str | None = _flag(None, "rank 0's host, under srun without a launcher")
+    master_port: int = _flag(29500, "and its port", ge=1, le=65535)
 
-    model: Literal["tiny"] | None = _flag(None, "tiny: a GPT that trains on a laptop")
-    n_layer: int = _flag(12, "transformer blocks", ge=1)
-    n_head: int = _flag(12, "attention heads", ge=1)
-    n_kv_head: int | None = _flag(None, "key and value heads; by default n_head", ge=1)
-    d_head: int = _flag(64, "width of a head", ge=2, multiple_of=2)
-    rope_theta: float = _flag(10_000.0, "base of the rotary position embedding", gt=0)
+    train_filename: Path = _flag(..., "pairs in JSON Lines, JSON, CSV or Parquet; or a .bin")
+    train_metas_filename: Path | None = _flag(None, "for a .bin: each row's text and length")
+    train_info_filename: Path | None = _flag(None, "for a .bin: dtype, vocabulary and pairs")
+    val_filename: Path | None = _flag(None, "held-out pairs, in the same form")
+    val_metas_filename: Path | None = _flag(None, "as for training")
+    val_info_filename: Path | None = _flag(None, "as for training")
     block_size: int = _flag(1024, "the most tokens of a prompt and its completion", ge=2)
+    t_text: int | None = _flag(None, "the most tokens of a prompt; its end is kept", ge=1)
+    t_audio: int | None = _flag(None, "the most tokens of a completion; its start is kept", ge=1)
+    t_data_memmap: int | None = _flag(None, "a stored row's length; else the info file's", ge=1)
+    data_coarse_n_codebooks: int | None = _flag(None, "its streams beyond the first", ge=0)
+    t_memmap: int | None = _flag(None, "has no effect")
+    shuffle_data: bool = _flag(True, "a new order in each epoch")
+    local_shuffle_data: bool = _flag(False, "else: a new order within each 1024 rows")
+    seed: int = _flag(0, "for the first weights and the order of the data", ge=0, lt=2**62)
+    custom_seed_offset: int = _flag(0, "added to seed", ge=0, lt=2**62)
 
-    loss_type: Literal["dpo", "robust", "ipo", "ipo_sum"] = _flag(
-        "dpo", "dpo, robust, ipo, ipo_sum"
-    )
+    model: str | None = _flag(None, "tiny, or a Hugging Face name or folder; else the built-in GPT")
+    preload_checkpoint: Path | None = _flag(None, "first weights, and so the reference")
+    preload_strict: bool = _flag(True, "refuse first weights that do not all fit")
+    model_cache_loss_name: str = _flag("reference", "a label for its cache", max_length=100)
+    n_layer: int = _flag(12, "transformer blocks", ge=1, le=4096)
+    n_head: int = _flag(12, "attention heads", ge=1, le=4096)
+    n_kv_head: int | None = _flag(None, "key and value heads; else n_head", ge=1)
+    d_head: int = _flag(64, "width of a head", ge=2, le=4096, multiple_of=2)
+    use_rotary_pos_emb: bool = _flag(True, "else positions have learned embeddings")
+    rope_theta: float = _flag(10_000.0, "base of the rotary position embedding", gt=0)
+    use_qk_norm: bool = _flag(False, "normalise each head's queries and keys")
+    activation_f: Literal["silu", "gelu", "relu"] = _flag("silu", "silu, gelu or relu")
+    embed_scale_factor: float = _flag(1.0, "multiplies the token embeddings", gt=0)
+    global_every_n_layers: int = _flag(1, "the other layers attend only to a window", ge=1)
+    window_size: int = _flag(1024, "of that window, in tokens", ge=1)
+    coarse_n_codebooks: int = _flag(0, "streams to model beyond the first", ge=0)
+    semantic_codebook_weight: float = _flag(1.0, "the first stream's weight", gt=0)
+    last_codebook_weight: float = _flag(1.0, "the others' weights fall from 1 to this", ge=0)
+
+    loss_type: Loss = _flag("dpo", "dpo, robust, ipo or ipo_sum")
     do_ipo: bool = _flag(False, "short for --loss_type ipo")
     dpo_beta: float = _flag(0.1, "how strongly to stay near the reference", gt=0)
     label_smoothing: float = _flag(0.0, "the share of labels taken to be wrong", ge=0, lt=0.5)
+    sft_loss_scale: float = _flag(0.0, "the weight of the chosen tokens' cross-entropy", ge=0)
 
     max_iters: int = _flag(100, "steps in all", ge=1)
-    global_batch_size: int = _flag(12, "pairs a step, over all ranks", ge=1)
+    global_batch_size: int = _flag(12, "pairs a step; else the next two, times the ranks", ge=1)
     batch_size: int = _flag(16, "the most pairs that a rank takes at once", ge=1)
+    gradient_accumulation_steps: int = _flag(1, "passes a step, at the first world size", ge=1)
     learning_rate: float = _flag(1e-4, "AdamW's, at the end of the warm-up", gt=0)
     min_lr: float = _flag(0.0, "where the cosine decay ends", ge=0)
     warmup_iters: int = _flag(10, "steps of linear warm-up", ge=0)
     grad_clip: float = _flag(1.0, "the largest gradient norm; 0 for no limit", ge=0)
-    shuffle_data: bool = _flag(True, "a new order in each epoch")
-    seed: int = _flag(0, "for the first weights and the order of the data", ge=0, lt=2**63)
+
+    fsdp: bool = _flag(True, "False is --sharding_strategy no_shard")
+    sharding_strategy: Sharding = _flag("full_shard", "or shard_grad_op, hybrid_shard, no_shard")
+    grad_checkpointing: bool = _flag(False, "compute each block again rather than keep its values")
+    dtype: Literal["float32", "bfloat16"] = _flag("float32", "bfloat16 is mixed precision")
+    compile: bool = _flag(False, "torch.compile each block")
+    attention_type: Kernel = _flag("auto", "tao or flash prefer flash attention; math is plain")
 
     eval_interval: int | None = _flag(None, "steps between evaluations; one at the end", ge=1)
-    step_save_iters: int | None = _flag(None, "steps between checkpoints (automatic)", ge=1)
-    snapshot_every: int | None = _flag(None, "steps between snapshots (automatic)", ge=1)
+    eval_iters: int | None = _flag(None, "global batches in one; else all pairs", ge=1)
+    eval_loss_batch_size: int | None = _flag(None, "batch_size there and for the reference", ge=1)
+    step_save_iters: int | None = _flag(None, "steps between checkpoints; else automatic", ge=1)
+    snapshot_every: int | None = _flag(None, "steps between snapshots; else automatic", ge=1)
     min_step_seconds: float = _flag(0.0, "slows the steps down, for drills with faults", ge=0)
+    tensorboard_log: bool = _flag(False, "write out_dir/tensorboard")
+    wandb_log: bool = _flag(False, "log to Weights & Biases")
+    wandb_project: str = _flag("elasticd", "its project")
+    wandb_run_name: str | None = _flag(None, "its run's name; else that of out_dir")
 
     @model_validator(mode="before")
     @classmethod
     def _apply_presets(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {**_TINY, **values} if values.get("model") == "tiny" else values
+        return {**TINY, **values} if values.get("model") == "tiny" else values
 
     @model_validator(mode="after")
     def _check_together(self) -> "Config":
+        given = self.model_fields_set
+        if self.is_hugging_face and (odd := [name for name in _ONLY_BUILT_IN if name in given]):
+            raise ValueError(f"--{odd[0]} is for the built-in GPT, not --model {self.model}")
         if self.n_head % self.kv_heads:
             raise ValueError(f"--n_kv_head {self.kv_heads} must divide --n_head {self.n_head}")
-        if self.do_ipo and "loss_type" in self.model_fields_set and "ipo" not in self.loss_type:
+        if self.do_ipo and "loss_type" in given and "ipo" not in self.loss_type:
             raise ValueError(f"--do_ipo contradicts --loss_type {self.loss_type}: drop one")
         if self.label_smoothing and "ipo" in self.loss:
             raise ValueError("--label_smoothing does not apply to IPO: drop it")
@@ -73,7 +134,21 @@ class Config(BaseModel):
             raise ValueError("--eval_interval needs --val_filename")
         if self.min_lr > self.learning_rate:
             raise ValueError("--min_lr must not be above --learning_rate")
+        if self.val_filename and _is_bin(self.val_filename) != self.has_token_pairs:
+            raise ValueError("--val_filename and --train_filename must both be a .bin, or neither")
+        if self.has_token_pairs and self.is_hugging_face:
+            raise ValueError("token pairs in a .bin are for the built-in GPT: drop --model")
+        if self.coarse_n_codebooks and not self.has_token_pairs:
+            raise ValueError("--coarse_n_codebooks needs token pairs: text has one stream")
         return self
+
+    @property
+    def is_hugging_face(self) -> bool:
+        return self.model not in (None, "tiny")
+
+    @property
+    def has_token_pairs(self) -> bool:
+        return _is_bin(self.train_filename) or self.train_info_filename is not None
 
     @property
     def kv_heads(self) -> int:
@@ -83,52 +158,32 @@ class Config(BaseModel):
     def loss(self) -> str:
         return "ipo" if self.do_ipo and self.loss_type == "dpo" else self.loss_type
 
+    @property
+    def full_seed(self) -> int:
+        return self.seed + self.custom_seed_offset
 
-def parse(argv: Sequence[str]) -> Config:
-    if "--help" in argv or "-h" in argv:
-        print(usage())
-        raise SystemExit(0)
-    try:
-        return Config.model_validate(_read_flags(list(argv)))
-    except ValidationError as invalid:
-        raise InputError("; ".join(map(_explain, invalid.errors()))) from None
+    @property
+    def cache(self) -> Path:
+        return self.cache_dir or self.out_dir / "cache"
 
+    @property
+    def pairs_a_rank(self) -> int | None:
+        """Set if it is this that fixes the global batch, with the run's first world size."""
+        given = self.model_fields_set
+        if "global_batch_size" in given or not given & {
+            "batch_size",
+            "gradient_accumulation_steps",
+        }:
+            return None
+        return self.batch_size * self.gradient_accumulation_steps
 
-def usage() -> str:
-    lines = ["usage: elasticd run [OPTIONS] -m elasticd.trainer.dpo [--NAME VALUE]...\n"]
-    for name, field in Config.model_fields.items():
-        default = "required" if field.is_required() else f"default: {field.default}"
-        default += f"; tiny: {_TINY[name]}" if name in _TINY else ""
-        lines.append(f"  --{name:<19}{field.description} ({default})")
-    return "\n".join(lines)
-
-
-def _read_flags(words: list[str]) -> dict[str, str]:
-    values = {}
-    while words:
-        word = words.pop(0)
-        if not word.startswith("--"):
-            raise InputError(f"{word!r} belongs to no flag: write --NAME VALUE (see --help)")
-        flag, has_value, value = word[2:].partition("=")
-        name = flag.replace("-", "_")
-        if name not in Config.model_fields:
-            near = get_close_matches(name, Config.model_fields, n=1)
-            mend = f"did you mean --{near[0]}?" if near else "see --help"
-            raise InputError(f"unknown flag --{flag}: {mend}")
-        if has_value:
-            values[name] = value
-        elif words and not words[0].startswith("--"):
-            values[name] = words.pop(0)
-        elif Config.model_fields[name].annotation is bool:
-            values[name] = "True"
-        if not values.get(name):
-            raise InputError(f"--{flag} needs a value")
-    return values
+    @property
+    def stream_weights(self) -> tuple[float, ...]:
+        others, fall = self.coarse_n_codebooks, 1 - self.last_codebook_weight
+        weights = [self.semantic_codebook_weight]
+        weights += [1 - fall * stream / max(1, others - 1) for stream in range(others)]
+        return tuple(weight / sum(weights) for weight in weights)
 
 
-def _explain(error: Any) -> str:
-    if not error["loc"]:
-        return str(error["msg"]).removeprefix("Value error, ")
-    if error["type"] == "missing":
-        return f"--{error['loc'][0]} is required"
-    return f"--{error['loc'][0]} {error['input']}: {error['msg'].replace('Input', 'it', 1)}"
+def _is_bin(path: Path) -> bool:
+    return path.suffix.lower() == ".bin"

@@ -1,22 +1,45 @@
-"""The built-in GPT: pre-norm blocks, rotary positions and grouped-query attention."""
+"""The built-in GPT: pre-norm blocks and grouped-query attention, over one or more token streams."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 import xxhash
 from torch import nn
 from torch.nn import functional
 
+from elasticd.trainer.dpo.config import Config
+from elasticd.trainer.dpo.logits import log_probabilities
+from elasticd.trainer.dpo.packing import Batch
+
 
 @dataclass(frozen=True)
 class Shape:
-    vocabulary: int
+    """Each is named after its flag, where it has one."""
+
+    vocabularies: tuple[int, ...]
     n_layer: int
     n_head: int
     n_kv_head: int
     d_head: int
     rope_theta: float
+    use_qk_norm: bool
+    activation_f: str
+    embed_scale_factor: float
+    global_every_n_layers: int
+    window_size: int
+    learned_positions: int  # 0 for rotary ones
+    stream_weights: tuple[float, ...]
+
+    @classmethod
+    def of(cls, config: Config, vocabularies: tuple[int, ...]) -> "Shape":
+        learned = 0 if config.use_rotary_pos_emb else config.block_size
+        own = {
+            "vocabularies": vocabularies,
+            "n_kv_head": config.kv_heads,
+            "learned_positions": learned,
+        }
+        return cls(**{f.name: getattr(config, f.name, None) for f in fields(cls)} | own)  # type: ignore[arg-type]
 
     @property
     def width(self) -> int:
@@ -24,55 +47,71 @@ class Shape:
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, window: int | None) -> None:
         super().__init__()
+        self.window = window
         self.heads = [shape.n_head, shape.n_kv_head, shape.n_kv_head]
         self.qkv = nn.Linear(shape.width, sum(self.heads) * shape.d_head, bias=False)
+        self.query_norm, self.key_norm = (
+            nn.RMSNorm(shape.d_head, eps=1e-6) if shape.use_qk_norm else nn.Identity() for _ in "qk"
+        )
         self.out = nn.Linear(shape.width, shape.width, bias=False)
 
-    def forward(self, x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, angles: torch.Tensor | None, batch: Batch) -> torch.Tensor:
         heads = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).transpose(1, 2)
         query, key, value = heads.split(self.heads, dim=1)
-        mixed = functional.scaled_dot_product_attention(
-            _rotate(query, angles), _rotate(key, angles), value, is_causal=True, enable_gqa=True
-        )
+        query, key = _rotate(self.query_norm(query), angles), _rotate(self.key_norm(key), angles)
+        mixed = batch.attend(query, key, value, self.window)
         result: torch.Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return result
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, number: int) -> None:
+        """Blocks count from 1."""
         super().__init__()
         self.attention_norm = nn.RMSNorm(shape.width, eps=1e-6)
-        self.attention = Attention(shape)
+        is_local = number % shape.global_every_n_layers
+        self.attention = Attention(shape, shape.window_size if is_local else None)
         self.mlp_norm = nn.RMSNorm(shape.width, eps=1e-6)
         self.up = nn.Linear(shape.width, 4 * shape.width, bias=False)
+        self.activation = getattr(functional, shape.activation_f)
         self.down = nn.Linear(4 * shape.width, shape.width, bias=False)
 
-    def forward(self, x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-        x = x + self.attention(self.attention_norm(x), angles)
-        result: torch.Tensor = x + self.down(functional.silu(self.up(self.mlp_norm(x))))
+    def forward(self, x: torch.Tensor, angles: torch.Tensor | None, batch: Batch) -> torch.Tensor:
+        x = x + self.attention(self.attention_norm(x), angles, batch)
+        result: torch.Tensor = x + self.down(self.activation(self.up(self.mlp_norm(x))))
         return result
 
 
 class GPT(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.shape = shape
-        self.embedding = nn.Embedding(shape.vocabulary, shape.width)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.n_layer))
+        self.shape, sizes = shape, shape.vocabularies
+        self.embeddings = nn.ModuleList(nn.Embedding(size, shape.width) for size in sizes)
+        if shape.learned_positions:
+            self.positions = nn.Embedding(shape.learned_positions, shape.width)
+        self.blocks = nn.ModuleList(Block(shape, n + 1) for n in range(shape.n_layer))
         self.norm = nn.RMSNorm(shape.width, eps=1e-6)
-        self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
+        self.heads = nn.ModuleList(nn.Linear(shape.width, size, bias=False) for size in sizes)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        half = self.shape.d_head // 2
-        rates = self.shape.rope_theta ** -(torch.arange(half, device=tokens.device) / half)
-        angles = torch.outer(torch.arange(tokens.shape[1], device=tokens.device), rates)
-        x = self.embedding(tokens)
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """Returns each target's log-probability: a weighted mean over its streams."""
+        shape, angles = self.shape, None
+        streams = zip(self.embeddings, batch.tokens.T, strict=True)
+        x = torch.stack([table(tokens) for table, tokens in streams]).sum(0, keepdim=True)
+        x = x * shape.embed_scale_factor
+        if shape.learned_positions:
+            x = x + self.positions(batch.positions)
+        else:
+            half = shape.d_head // 2
+            rates = shape.rope_theta ** -(torch.arange(half, device=x.device) / half)
+            angles = torch.outer(batch.positions, rates)
         for block in self.blocks:
-            x = block(x, angles)
-        logits: torch.Tensor = self.head(self.norm(x))
-        return logits
+            x = block(x, angles, batch)
+        hidden = self.norm(x[0, batch.sources])
+        heads = zip(shape.stream_weights, self.heads, batch.targets.T, strict=True)
+        return torch.stack([w * log_probabilities(hidden, head, t) for w, head, t in heads]).sum(0)
 
     def first_value(self, name: str, size: torch.Size, seed: int) -> torch.Tensor:
         """A parameter's start. It has a generator of its own, so sharding cannot change it."""
@@ -84,7 +123,9 @@ class GPT(nn.Module):
         return torch.randn(size, generator=generator) * deviation
 
 
-def _rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def _rotate(x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
+    if angles is None:
+        return x
     first, second = x.chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)

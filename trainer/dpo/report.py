@@ -1,31 +1,30 @@
-"""What a run leaves in its folder, beside the checkpoints. Rank 0 alone writes."""
+"""What a run says and leaves in its folder, beside the checkpoints. Rank 0 alone does."""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from elasticd.trainer.dpo.config import Config
+from elasticd.trainer.dpo.errors import InputError, writing
+from elasticd.trainer.dpo.progress import Progress
+from elasticd.trainer.dpo.trackers import trackers_for
 
-from elasticd.trainer.dpo.config import InputError
-
-_PRINT_EVERY = 10
+_LINE_EVERY = 10
 _BLOCK_BYTES = 1 << 16
 
 
-class OutputError(Exception):
-    pass
-
-
-class Report:
-    def __init__(self, out_dir: Path, max_iters: int, is_writer: bool) -> None:
-        self._out_dir = out_dir
-        self._max_iters = max_iters
+class Report(contextlib.ExitStack):
+    def __init__(self, config: Config, is_writer: bool) -> None:
+        super().__init__()
+        self._out_dir = out_dir = config.out_dir
+        self._max_iters = config.max_iters
         self._is_writer = is_writer
+        self._trackers = trackers_for(config) if is_writer else []
+        self._progress: Progress | None = None
+        self._origin: dict[str, int] = {}
         try:
             out_dir.mkdir(parents=True, exist_ok=True)
             if is_writer:
@@ -37,60 +36,63 @@ class Report:
             raise InputError(
                 f"cannot write in {out_dir} ({cause}): choose another --out_dir"
             ) from None
+        if config.t_memmap is not None:
+            self.say("warning: --t_memmap has no effect")
 
     def say(self, text: str) -> None:
         if self._is_writer:
             print(text, flush=True)
 
-    def step(self, line: dict[str, Any]) -> None:
-        self._append("metrics.jsonl", line)
-        if line["step"] % _PRINT_EVERY == 0 or line["step"] in (1, self._max_iters):
-            self.say(f"step {line['step']}/{self._max_iters}: {_headline(line)}")
-
-    def evaluation(self, line: dict[str, Any]) -> None:
-        self._append("eval.jsonl", line)
-        self.say(f"held-out pairs at step {line['step']}: {_headline(line)}")
-
-    def export(self, weights: dict[str, torch.Tensor]) -> None:
+    @contextlib.contextmanager
+    def counting(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
         if not self._is_writer:
+            yield lambda done: None
             return
-        target = self._out_dir / "final" / "model.safetensors"
-        unfinished = target.with_suffix(".unfinished")
-        with _writing(target):
-            target.parent.mkdir(exist_ok=True)
-            try:
-                unfinished.touch()
-                mode = unfinished.stat().st_mode
-                save_file(weights, unfinished)
-                with contextlib.suppress(OSError):  # some file systems have no modes
-                    unfinished.chmod(mode)  # safetensors makes it private, whatever the umask
-                with unfinished.open("rb") as file:
-                    os.fsync(file.fileno())
-                unfinished.replace(target)
-            finally:
-                unfinished.unlink(missing_ok=True)
-        self.say(f"wrote {target}")
+        with Progress(name, 0, total) as progress:
 
-    def _append(self, name: str, line: dict[str, Any]) -> None:
+            def tell(done: int) -> None:
+                progress.advance(done)
+                progress.show()
+
+            yield tell
+
+    def begin(self, done: int, origin: dict[str, int]) -> None:
+        self._origin = origin
+        if done:
+            self.say(f"resuming from step {done}")
+        for tracker in self._trackers:
+            tracker.begin(done)
+            self.callback(tracker.close)
         if self._is_writer:
-            with _writing(self._out_dir / name), (self._out_dir / name).open("a") as file:
-                file.write(json.dumps(line) + "\n")
+            self._progress = self.enter_context(
+                Progress("step", done, self._max_iters, _LINE_EVERY)
+            )
+
+    def step(self, step: int, metrics: dict[str, float], samples: list[int], tokens: int) -> None:
+        if self._progress:
+            metrics = metrics | {"tokens_per_second": self._progress.advance(step, tokens)}
+            self._record("metrics.jsonl", step, metrics, "", sample_ids=samples)
+            self._progress.show(_headline(metrics))
+
+    def evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        if self._is_writer:
+            self._record("eval.jsonl", step, metrics, "eval_")
+            self.say(f"held-out pairs at step {step}: {_headline(metrics)}")
+
+    def _record(
+        self, name: str, step: int, metrics: dict[str, float], prefix: str, **more: Any
+    ) -> None:
+        with writing(self._out_dir / name), (self._out_dir / name).open("a") as file:
+            file.write(json.dumps({"step": step, **metrics, **more, **self._origin}) + "\n")
+        for tracker in self._trackers:
+            tracker.log(
+                step, {prefix + key: value for key, value in metrics.items()} | self._origin
+            )
 
 
-def _headline(line: dict[str, Any]) -> str:
-    accuracy, margin = line["rewards/accuracies"], line["rewards/margins"]
-    return f"loss {line['loss']:.4f}, accuracy {accuracy:.2f}, margin {margin:.3f}"
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", error)
-        raise OutputError(
-            f"cannot write {path} ({cause}): mend that, and run the same command to resume"
-        ) from None
+def _headline(metrics: dict[str, float]) -> str:
+    accuracy, margin = metrics["rewards/accuracies"], metrics["rewards/margins"]
+    return f"loss {metrics['loss']:.4f}, accuracy {accuracy:.2f}, margin {margin:.3f}"
 
 
 def _drop_torn_line(path: Path) -> None:

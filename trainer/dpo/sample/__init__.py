@@ -11,6 +11,7 @@ import itertools
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 FOLDER = Path(__file__).parent
 TRAIN = FOLDER / "train.jsonl"
@@ -23,19 +24,24 @@ _KINDS = {
 }
 _QUESTIONS = ("Name one {}:", "Pick any {}:", "Tell me which {}:")
 _HELD_OUT = 120
+_WORDS = [word for words in _KINDS.values() for word in words]
 
 
-def write(folder: Path) -> None:
-    rows = [
+def write(folder: Path, as_tokens: bool = False) -> None:
+    """As tokens, an answer is 3 streams of numbers below 32, and the files are named *-tokens."""
+    rows: list[dict[str, Any]] = [
         {"prompt": question.format(kind), "chosen": f" {right}", "rejected": f" {wrong}"}
         for kind, other in itertools.permutations(_KINDS, 2)
         for question, right, wrong in itertools.product(_QUESTIONS, _KINDS[kind], _KINDS[other])
     ]
     random.Random(0).shuffle(rows)
+    if as_tokens:
+        rows = [row | {side: _tokens(row[side]) for side in ("chosen", "rejected")} for row in rows]
+    suffix = "-tokens.jsonl" if as_tokens else ".jsonl"
     lines = [json.dumps(row).encode() + b"\n" for row in rows]
     files = {
-        folder / VAL.name: b"".join(lines[:_HELD_OUT]),
-        folder / TRAIN.name: b"".join(lines[_HELD_OUT:]),
+        folder / f"val{suffix}": b"".join(lines[:_HELD_OUT]),
+        folder / f"train{suffix}": b"".join(lines[_HELD_OUT:]),
     }
     for path, content in files.items():
         # Users' own data has these names too. One byte more tells a longer file from ours.
@@ -45,3 +51,8 @@ def write(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in files.items():
         path.write_bytes(content)
+
+
+def _tokens(answer: str) -> list[list[int]]:
+    word = answer.strip()
+    return [[_WORDS.index(word), ord(letter) - ord("a"), at] for at, letter in enumerate(word)]

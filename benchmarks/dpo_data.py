@@ -1,0 +1,30 @@
+"""How the time to prepare data and the memory to train grow with the file."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.dpo import MIXES, trainer_argv, watch, write_pairs
+from elasticd.trainer.dpo import data
+from elasticd.trainer.dpo.texts import ByteTokenizer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, nargs="+", default=[20_000, 200_000])
+    for count in parser.parse_args().pairs:
+        with tempfile.TemporaryDirectory() as name:
+            source, run = Path(name, "pairs.jsonl"), Path(name, "run")
+            write_pairs(source, count, MIXES["even"])
+            began = time.monotonic()
+            data.prepare_texts(source, ByteTokenizer(), data.Limits(1024), Path(name, "cache"))
+            seconds = time.monotonic() - began
+            # This run prepares the data again, so that the peak covers that too.
+            _, peak = watch(trainer_argv(run, "--model tiny --block_size 1024 --max_iters 20"), run)
+            size = source.stat().st_size
+        print(f"{count} pairs, {size >> 20} MiB: {seconds:.2f} s, {peak >> 20} MiB at the peak")
+
+
+if __name__ == "__main__":
+    main()

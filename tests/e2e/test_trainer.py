@@ -1,0 +1,241 @@
+"""The trainer in this process, as under plain python."""
+
+import json
+import math
+import os
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+
+from elasticd.trainer import Checkpointer, CheckpointError
+from elasticd.trainer.dpo.errors import InputError, RunError
+from elasticd.trainer.dpo.flags import parse
+from elasticd.trainer.dpo.parallel import World
+from elasticd.trainer.dpo.report import Report
+from elasticd.trainer.dpo.run import Run
+from elasticd.trainer.dpo.train import train
+from elasticd.trainer.dpo.trainer import Trainer
+from tests import tiny_models
+from tests.dpo_runs import flags, metrics, weights
+from tests.harness import SAMPLE, read_lines
+
+
+@pytest.fixture(autouse=True)
+def one_thread_and_no_group_left():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+    leave()
+
+
+def leave():
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def config(out_dir, *more):
+    return parse([*map(str, flags(out_dir, "--max_iters", 4, "--warmup_iters", 8, *more)[2:])])
+
+
+def go(out_dir, *more):
+    leave()
+    train(config(out_dir, *more))
+    return [line["loss"] for line in metrics(out_dir)]
+
+
+def conversation(row):
+    turns = [("prompt", "user"), ("chosen", "assistant"), ("rejected", "assistant")]
+    return {name: [{"role": role, "content": row[name]}] for name, role in turns}
+
+
+@pytest.mark.parametrize(("loss", "shape"), [("dpo", dict), ("ipo", conversation)])
+def test_losses_and_gradients_are_trls(tmp_path, loss, shape):
+    import datasets
+    import transformers
+    import trl
+
+    folder = tiny_models.make(tmp_path / "model", tie_word_embeddings=True)
+    table = [shape(row) for row in read_lines(SAMPLE / "train.jsonl")[:6]]
+    (tmp_path / "pairs.json").write_text(json.dumps(table))
+    ours = config(tmp_path, "--model", folder, "--train_filename", tmp_path / "pairs.json")
+    ours = ours.model_copy(
+        update={"loss_type": loss, "grad_clip": 0, "batch_size": 4, "dpo_beta": 0.5}
+    )
+    run = Run(ours, World(ours), Report(ours, is_writer=True))
+    run.resume(Checkpointer(tmp_path / "checkpoints", run.state))
+    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(folder) for _ in "pr")
+    own = dict(run.trainer.policy.model.named_parameters())
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():  # away from the reference
+            own[name].to_local().copy_(parameter.add_(torch.randn_like(parameter) / 50))
+    gradients = {}
+    run.trainer.optimizer.register_step_pre_hook(
+        lambda *_: gradients.update({name: p.grad.full_tensor() for name, p in own.items()})
+    )
+    found = run.trainer.step(run.training, range(6), rate=0)
+    leave()
+
+    settings = {"use_cpu": True, "bf16": False, "beta": 0.5, "report_to": "none"}
+    arguments = trl.DPOConfig(
+        tmp_path / "trl", loss_type=loss.replace("dpo", "sigmoid"), **settings
+    )
+    theirs = trl.DPOTrainer(
+        model, reference, arguments, train_dataset=datasets.Dataset.from_list(table)
+    )
+    expected = theirs.compute_loss(model.train(), theirs.data_collator(list(theirs.train_dataset)))
+    expected.backward()
+    assert abs(expected.item() - {"dpo": math.log(2), "ipo": 1}[loss]) > 0.01
+    assert found["loss"] == pytest.approx(expected.item(), abs=1e-4)
+    for name in ("rewards/margins", "rewards/accuracies", "logps/chosen"):
+        assert found[name] == pytest.approx(theirs._metrics["train"][name][0], abs=1e-4)
+    wanted = {name: parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(gradients, wanted, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "is_packed"),
+    [
+        ("mistral", {"sliding_window": 4}, True),
+        ("qwen3", {}, True),
+        ("gpt2", {"n_positions": 64}, True),
+        ("gemma2", {}, False),
+        ("granite", {"logits_scaling": 4.0}, False),
+        ("bloom", {}, False),
+    ],
+)
+def test_other_classes_score_as_they_do_themselves(tmp_path, capsys, kind, settings, is_packed):
+    import transformers
+
+    folder = tiny_models.make(tmp_path / "model", kind, **settings)
+    go(
+        tmp_path / "run",
+        "--model",
+        folder,
+        "--max_iters",
+        1,
+        "--global_batch_size",
+        1,
+        "--eval_iters",
+        1,
+    )
+    assert ("padding" not in capsys.readouterr().out) == is_packed
+    (line,) = metrics(tmp_path / "run")
+    row = read_lines(SAMPLE / "train.jsonl")[line["sample_ids"][0]]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run" / "final")
+    tokens = tokenizer(f"{row['prompt']}{row['rejected']}</s>", return_tensors="pt").input_ids
+    logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
+    scores = logits[0, :-1].log_softmax(-1).gather(-1, tokens[0, 1:, None])
+    start = len(tokenizer(row["prompt"]).input_ids) - 1
+    assert line["logps/rejected"] == pytest.approx(scores[start:].sum().item(), abs=1e-3)
+    _, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "run" / "final", output_loading_info=True
+    )
+    assert not (report["missing_keys"] or report["unexpected_keys"])
+
+
+def test_ways_to_compute_agree_and_the_sft_term_is_per_token(tmp_path):
+    plain = go(tmp_path / "plain")
+    other = "--grad_checkpointing --attention_type math --fsdp False --batch_size 5"
+    assert go(tmp_path / "other", *other.split()) == pytest.approx(plain, abs=1e-5)
+    assert plain != go(tmp_path / "mixed", "--dtype", "bfloat16") == pytest.approx(plain, abs=0.01)
+    first = go(tmp_path / "sft", "--sft_loss_scale", 2)[0]
+    line, table = metrics(tmp_path / "sft")[0], read_lines(SAMPLE / "train.jsonl")
+    tokens = sum(len(table[sample]["chosen"]) + 1 for sample in line["sample_ids"])
+    assert first == pytest.approx(math.log(2) - 2 * line["logps/chosen"] * 12 / tokens, abs=1e-4)
+    names = ("metrics.jsonl", "final/model.safetensors")
+    assert len({os.stat(tmp_path / "sft" / name).st_mode for name in names}) == 1
+
+
+def test_the_reference_is_the_first_weights_whatever_becomes_of_its_cache(tmp_path):
+    go(tmp_path / "base", "--learning_rate", 0.01)
+    shutil.copy(tmp_path / "base/final/model.safetensors", first := tmp_path / "first.safetensors")
+    preload = ["--preload_checkpoint", first, "--local_cache_dir", tmp_path / "local"]
+    straight = go(tmp_path / "a", *preload, "--max_iters", 8)
+    assert straight[0] == pytest.approx(math.log(2), abs=1e-6)
+    assert (
+        metrics(tmp_path / "a")[0]["logps/chosen"]
+        > metrics(tmp_path / "base")[0]["logps/chosen"] + 0.1
+    )
+    go(tmp_path / "b", *preload)
+    shutil.rmtree(tmp_path / "b/cache")
+    assert go(tmp_path / "b", *preload, "--max_iters", 8) == pytest.approx(straight, abs=1e-5)
+    save_file({name: tensor + 1 for name, tensor in load_file(first).items()}, first)
+    go(tmp_path / "b", *preload, "--max_iters", 8)  # a resume does not read them
+    with pytest.raises(InputError, match="first weights, and these are others"):
+        go(tmp_path / "b", *preload, "--max_iters", 9)
+
+
+def test_the_reference_pass_goes_on_where_it_was_cut_off(tmp_path, monkeypatch):
+    scored, score, limit = [], Trainer.score, 2
+    shared = [
+        "--cache_dir",
+        tmp_path / "cache",
+        "--eval_loss_batch_size",
+        3,
+        "--val_filename",
+        "None",
+    ]
+
+    def counting(self, pairs, samples):
+        assert len(scored) < limit, "cut off"
+        scored.append(len(samples))
+        return score(self, pairs, samples)
+
+    monkeypatch.setattr(Trainer, "score", counting)
+    with pytest.raises(AssertionError, match="cut off"):
+        go(tmp_path / "a", *shared)
+    limit = 99
+    go(tmp_path / "a", *shared)
+    go(tmp_path / "b", *shared, "--dpo_beta", 1)
+    assert scored == [12] * 4
+    edited = (SAMPLE / "train.jsonl").read_text().replace("cat", "cot", 1)
+    (tmp_path / "edited.jsonl").write_text(edited)
+    go(tmp_path / "c", *shared, "--train_filename", tmp_path / "edited.jsonl")
+    assert scored == [12] * 8
+    with pytest.raises(CheckpointError, match="training_data was 528 pairs with checksum"):
+        go(tmp_path / "a", *shared, "--train_filename", tmp_path / "edited.jsonl")
+
+
+def test_preloaded_weights_must_fit_unless_that_is_waived(tmp_path, capsys):
+    go(tmp_path / "base", "--max_iters", 1)
+    saved = {
+        f"_orig_mod.{k}": v for k, v in load_file(tmp_path / "base/final/model.safetensors").items()
+    }
+    torch.save({"model": saved, "iter_num": 9}, tmp_path / "ckpt.pt")
+    deeper = ["--preload_checkpoint", tmp_path / "ckpt.pt", "--n_layer", 3]
+    with pytest.raises(InputError, match=r"blocks\.2\.attention_norm\.weight is missing"):
+        go(tmp_path / "a", *deeper)
+    go(tmp_path / "a", *deeper, "--preload_strict=False")
+    assert "not preloaded: blocks.2." in capsys.readouterr().out
+    with pytest.raises(InputError, match="has no weights that can be read safely"):
+        go(tmp_path / "b", "--preload_checkpoint", SAMPLE / "val.jsonl")
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_step_that_is_not_finite_is_tried_again_and_then_named(tmp_path, monkeypatch, times):
+    from elasticd.trainer.dpo.packing import Batch
+
+    go(tmp_path / "straight")
+    calls, sums = [], Batch.sums
+
+    def spoilt(self, scores):
+        calls.extend([1] * scores.requires_grad)
+        is_spoilt = scores.requires_grad and 3 <= len(calls) < 3 + times
+        return sums(
+            self,
+            scores + torch.tensor([torch.nan] + [0] * (len(scores) - 1)) if is_spoilt else scores,
+        )
+
+    monkeypatch.setattr(Batch, "sums", spoilt)
+    if times == 2:
+        with pytest.raises(
+            RunError, match=r"loss of sample \d+ \(.*train\.jsonl, line \d+\) is not"
+        ):
+            go(tmp_path / "a")
+        assert os.listdir(tmp_path / "a/checkpoints") == ["step-00000002"]
+    go(tmp_path / "a")
+    assert weights(tmp_path / "a") == weights(tmp_path / "straight")

@@ -1,0 +1,34 @@
+"""Hugging Face models of a few thousand random weights, with a tokenizer made on the spot."""
+
+import torch
+
+from tests.harness import SAMPLE
+
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+
+
+def make(folder, kind="llama", **settings):
+    import tokenizers
+    import transformers  # it would add seconds to every run of the tests
+
+    rules = tokenizers.ByteLevelBPETokenizer()
+    rules.train([str(SAMPLE / "val.jsonl")], 301, special_tokens=["</s>"], show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=rules._tokenizer,
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=TEMPLATE,
+    )
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(kind, **SIZES | ids | settings)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
+        folder, max_shard_size="60KB"
+    )
+    tokenizer.save_pretrained(folder)
+    return folder

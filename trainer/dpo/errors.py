@@ -1,0 +1,41 @@
+"""What ends a run with one message rather than a traceback. No restart would mend either."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+class InputError(Exception):
+    """A flag or a file is wrong. The message names the cause and the mend."""
+
+
+class RunError(Exception):
+    """The run cannot go on, and has lost nothing."""
+
+
+def extra(module: str, name: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{purpose} needs {error.name}: pip install 'elasticd[{name}]'") from None
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"cannot read {path} ({cause}): check the file name") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write {path} ({error.strerror}): mend that, and run the same command to resume"
+        ) from None

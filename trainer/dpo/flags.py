@@ -1,0 +1,111 @@
+"""Reads `--name=value` or `--name value`, with underscores or hyphens, and the file of --config."""
+
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from elasticd.trainer.dpo.config import TINY, Config
+from elasticd.trainer.dpo.errors import InputError, reading
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_MAX_FILE_BYTES = 1 << 20
+_ANY_CASE = ("loss_type", "sharding_strategy", "activation_f", "attention_type", "dtype")
+_DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+
+
+def parse(argv: Sequence[str]) -> Config:
+    if "--help" in argv or "-h" in argv:
+        print(usage())
+        raise SystemExit(0)
+    values = _read_flags(list(argv))
+    if "config" in values:
+        values = _read_file(Path(values.pop("config"))) | values
+    values = {name: _tidy(name, v) for name, v in values.items() if v not in (None, "None")}
+    try:
+        return Config.model_validate(values)
+    except ValidationError as invalid:
+        raise InputError("; ".join(map(_explain, invalid.errors()))) from None
+
+
+def usage() -> str:
+    lines = ["usage: elasticd run [OPTIONS] -m elasticd.trainer.dpo [--NAME VALUE]...\n"]
+    lines.append(f"  --{'config':<28}a TOML or YAML file with any of these; flags override it")
+    for name, field in Config.model_fields.items():
+        default = "required" if field.is_required() else f"default: {field.default}"
+        default += f"; tiny: {TINY[name]}" if name in TINY else ""
+        shown = "" if field.default is None else f" ({default})"
+        lines.append(f"  --{name:<28}{field.description}{shown}")
+    return "\n".join(lines)
+
+
+def _read_flags(words: list[str]) -> dict[str, Any]:
+    values = {}
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--"):
+            raise InputError(f"{word!r} belongs to no flag: write --NAME VALUE (see --help)")
+        flag, has_value, value = word[2:].partition("=")
+        name = flag if flag == "config" else _known(flag, "flag --")
+        if has_value:
+            values[name] = value
+        elif words and not words[0].startswith("--"):
+            values[name] = words.pop(0)
+        elif name != "config" and Config.model_fields[name].annotation is bool:
+            values[name] = "True"
+        # A launcher's variables make these two idle, so a script may well leave them empty.
+        if not values.get(name) and name in ("master_addr", "master_port"):
+            values.pop(name, None)
+        elif not values.get(name):
+            raise InputError(f"--{flag} needs a value")
+    return values
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    import yaml
+
+    with reading(path), path.open("rb") as file:
+        data = file.read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MiB: is it the right file for --config?")
+    is_toml = path.suffix.lower() == ".toml"
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        values = tomllib.loads(text) if is_toml else yaml.safe_load(text) or {}
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{path} is not {'TOML' if is_toml else 'YAML'}: {cause}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must give names and values, as in max_iters: 100")
+    return {_known(str(key), f"key in {path}: "): value for key, value in values.items()}
+
+
+def _known(word: str, kind: str) -> str:
+    name = word.strip().lower().replace("-", "_")
+    if name not in Config.model_fields:
+        near = get_close_matches(name, Config.model_fields, n=1)
+        mend = f"did you mean --{near[0]}?" if near else "see --help"
+        raise InputError(f"unknown {kind}{word}: {mend}")
+    return name
+
+
+def _tidy(name: str, value: Any) -> Any:
+    if name in _ANY_CASE and isinstance(value, str):
+        return _DTYPES.get(value.lower(), value.lower())
+    return value
+
+
+def _explain(error: Any) -> str:
+    if not error["loc"]:
+        return str(error["msg"]).removeprefix("Value error, ")
+    if error["type"] == "missing":
+        return f"--{error['loc'][0]} is required"
+    value = error["input"] if isinstance(error["input"], str | int | float) else "..."
+    return f"--{error['loc'][0]} {value}: {error['msg'].replace('Input', 'it', 1)}"

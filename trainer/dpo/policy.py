@@ -1,0 +1,54 @@
+"""What the trainer needs of a model, and the built-in GPT in that form."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from elasticd.trainer.dpo.model import GPT, Shape
+from elasticd.trainer.dpo.packing import Batch
+
+
+class Policy(nn.Module):
+    """It is built with its parameters on the meta device."""
+
+    model: nn.Module  # whose names the checkpoints and the export have
+    blocks: Sequence[nn.Module]
+    description: dict[str, Any]  # what a resume must not change
+    streams = 1
+    weights_folder: Path | None = None  # of its own first weights
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """Returns each target's log-probability."""
+        result: torch.Tensor = self.model(batch)
+        return result
+
+    def first_value(self, name: str, size: torch.Size, seed: int) -> torch.Tensor | None:
+        """For a parameter that no file has."""
+        return None
+
+    def find_shortcuts(self, device: torch.device, tolerance: float) -> bool:
+        """Does it give the same results on packed pairs? Collective, and needs real weights."""
+        return True
+
+    def take_shortcuts(self, allowed: bool) -> None:
+        pass
+
+    def export_extras(self, folder: Path) -> None:
+        """Writes what it takes to use the weights."""
+
+
+class BuiltIn(Policy):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            self.model = gpt = GPT(shape)
+        self.blocks, self.description = list(gpt.blocks), asdict(shape)
+        self.streams = len(shape.vocabularies)
+        self._first_value = gpt.first_value
+
+    def first_value(self, name: str, size: torch.Size, seed: int) -> torch.Tensor:
+        return self._first_value(name, size, seed)

@@ -1,0 +1,180 @@
+"""Reads the rows of a JSON Lines, JSON, CSV or Parquet file, one at a time."""
+
+import codecs
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from elasticd.trainer.dpo.errors import InputError, extra, reading
+
+MAX_ROW_CHARS = 4 << 20
+TOO_LONG = f"over {MAX_ROW_CHARS:,} characters: shorten it, or put each row on a line of its own"
+_PIECE_CHARS = 1 << 16
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_BETWEEN_ROWS = re.compile(r"[\s,]*")
+_PARQUET = b"PAR1"
+
+Rows = Iterator[tuple[int, Any]]  # with the line that each begins on
+
+
+class BadRow(InputError):
+    def __init__(self, path: Path, number: int, problem: object) -> None:
+        super().__init__(f"{place(path, number)}: {problem}")
+
+
+def place(path: Path, number: int) -> str:
+    return f"{path}, {'row' if path.suffix.lower() == '.parquet' else 'line'} {number}"
+
+
+def read(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row has those of the columns that the file has, however it spells them."""
+    for number, row in _rows(path, columns):
+        if not isinstance(row, dict):
+            raise BadRow(path, number, "not an object: each row must name its columns")
+        names = {key: name for key in row if (name := _name(key)) in columns}
+        if len(set(names.values())) < len(names):
+            raise BadRow(path, number, f"a column is there twice ({', '.join(names)}): drop one")
+        yield number, {name: row[key] for key, name in names.items()}
+
+
+def _name(key: object) -> str:
+    return str(key).strip().lower()
+
+
+def _rows(path: Path, columns: Collection[str]) -> Rows:
+    with reading(path), path.open("rb") as raw:
+        if raw.peek(4)[:4] == _PARQUET:
+            yield from _parquet(path, columns)
+            return
+        source: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        try:
+            is_wide = source.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            file = io.TextIOWrapper(source, "utf-16" if is_wide else "utf-8-sig", "surrogateescape")
+            kind = Path(path.name.lower().removesuffix(".gz")).suffix
+            if kind in (".csv", ".tsv"):
+                yield from _csv(path, file, columns)
+            else:
+                yield from (_json if kind == ".json" else _json_lines)(path, file)
+        except (EOFError, zlib.error, UnicodeError) as error:
+            raise InputError(f"{path} is damaged ({error}): copy it again") from None
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        _check_text(path, number, line)
+        yield number, line
+
+
+def _check_text(path: Path, number: int, text: str) -> None:
+    if len(text) > MAX_ROW_CHARS:
+        raise BadRow(path, number, TOO_LONG)
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        number += text.count("\n", 0, found.start())
+        raise BadRow(path, number, "not UTF-8: save the file as UTF-8")
+
+
+def _json_lines(path: Path, file: TextIO) -> Rows:
+    for number, line in _lines(path, file):
+        if line := line.strip().removeprefix("\ufeff"):  # files that were joined have several
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "too deep or too long")
+                mend = "put each row on a line, or name the file .json, .csv or .parquet"
+                raise BadRow(path, number, f"not JSON ({cause}): {mend}") from None
+
+
+def _json(path: Path, file: TextIO) -> Rows:
+    """An array of objects, or one object after another."""
+    decoder, text, at, number = json.JSONDecoder(), "", 0, 1
+    closer: str | None = None  # what must still come: "]", or "" if there is no array
+
+    def read_on() -> bool:
+        nonlocal text, at
+        more = file.read(max(_PIECE_CHARS, len(text) - at))
+        text, at = text[at:] + more, 0
+        return bool(more)
+
+    while True:
+        gap = _BETWEEN_ROWS.match(text, at)
+        assert gap is not None
+        at, number = gap.end(), number + gap[0].count("\n")
+        if at == len(text):
+            if read_on():
+                continue
+            if closer:
+                raise BadRow(path, number, "the array does not end: is the file cut short?")
+            return
+        if (closer is None and text[at] == "[") or text[at] == closer:
+            closer, at = "]" if closer is None else "", at + 1
+            continue
+        try:
+            row, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            inside = text.count("\n", at, getattr(error, "pos", at))
+            is_at_end = getattr(error, "pos", 0) > len(text) - 16 or "Unterminated" in str(error)
+            if is_at_end and len(text) - at > MAX_ROW_CHARS:
+                raise BadRow(path, number, TOO_LONG) from None
+            if is_at_end and read_on():
+                continue
+            cause = getattr(error, "msg", "too deep or too long")
+            raise BadRow(path, number + inside, f"not JSON ({cause})") from None
+        _check_text(path, number, text[at:end])
+        yield number, row
+        closer, at, number = closer or "", end, number + text.count("\n", at, end)
+
+
+def _csv(path: Path, file: TextIO, columns: Collection[str]) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    lines = itertools.dropwhile(
+        lambda one: not one[1].strip() or one[1].lower().startswith("sep="), _lines(path, file)
+    )
+    first, line = next(lines, (1, ""))
+    headers = {mark: next(csv.reader([line], delimiter=mark), []) for mark in ",;\t|"}
+    mark = max(headers, key=lambda mark: sum(_name(cell) in columns for cell in headers[mark]))
+    header, number = headers[mark], first + 1
+    if twice := [name for name in columns if [*map(_name, header)].count(name) > 1]:
+        raise BadRow(path, first, f"the column {twice[0]} is there twice: drop one")
+    records = csv.reader((line for _, line in lines), delimiter=mark, strict=True)
+    try:
+        for cells in records:
+            if any(cell.strip() for cell in cells):
+                if len(cells) != len(header):
+                    problem = f"{len(cells)} fields, and the header has {len(header)}"
+                    raise BadRow(path, number, f"{problem}: put text with {mark!r} in quotes")
+                yield number, dict(zip(header, map(_unpacked, cells), strict=True))
+            number = first + records.line_num + 1
+    except csv.Error as error:
+        raise BadRow(path, number, f"not CSV ({error}): check its quotes") from None
+
+
+def _unpacked(cell: str) -> Any:
+    """A conversation in a cell is written as JSON."""
+    if cell.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            items = json.loads(cell)
+            if items and all(isinstance(one, dict) and "role" in map(_name, one) for one in items):
+                return items
+    return cell
+
+
+def _parquet(path: Path, columns: Collection[str]) -> Rows:
+    parquet = extra("pyarrow.parquet", "parquet", "a Parquet file")
+    try:
+        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            wanted = [name for name in file.schema_arrow.names if _name(name) in columns]
+            batches = file.iter_batches(64, columns=wanted, use_threads=False)
+            for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+                if sum(len(str(value)) for value in row.values()) > MAX_ROW_CHARS:
+                    raise BadRow(path, number, TOO_LONG)
+                yield number, row
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(f"{path} is damaged ({error}): copy it again") from None

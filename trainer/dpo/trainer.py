@@ -1,0 +1,134 @@
+"""One step, one evaluation, one share of the reference pass. Each is collective, and gives the
+same result at any world size."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from elasticd.trainer.dpo import parallel
+from elasticd.trainer.dpo.config import Config
+from elasticd.trainer.dpo.data import Pairs
+from elasticd.trainer.dpo.errors import RunError
+from elasticd.trainer.dpo.losses import Scores, pair_losses, pair_metrics
+from elasticd.trainer.dpo.packing import FILLER, Batch
+from elasticd.trainer.dpo.policy import Policy
+from elasticd.trainer.dpo.reference import Reference
+
+_FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_KERNELS = {"tao": _FLASH_FIRST, "flash": _FLASH_FIRST, "math": [SDPBackend.MATH]}
+_EVALUATED_AT_ONCE = 4096
+
+
+class NotFinite(RunError):
+    """The weights are still those of the step before."""
+
+
+class Trainer:
+    def __init__(self, config: Config, policy: Policy, world: parallel.World) -> None:
+        self._config, self.policy, self._world = config, policy, world
+        parallel.shard(policy, config, world)
+        self.optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
+        self.eval_batch_size = config.eval_loss_batch_size or config.batch_size
+
+    def step(self, data: Reference, samples: Sequence[int], rate: float) -> dict[str, float]:
+        """A step that is not finite is tried once more, since hardware can err too."""
+        for _ in range(2):
+            self.optimizer.zero_grad()
+            values = self._run(data, samples, self._config.batch_size)
+            limit = self._config.grad_clip or math.inf
+            norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), limit, foreach=True)
+            metrics = {name: row.mean().item() for name, row in values.items()}
+            if math.isfinite(metrics["loss"] + norm.item()):
+                for group in self.optimizer.param_groups:
+                    group["lr"] = rate
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                return {**metrics, "grad_norm": norm.item(), "learning_rate": rate}
+        odd = [n for n, loss in zip(samples, values["loss"], strict=True) if not loss.isfinite()]
+        what = (
+            f"the loss of {data.pairs.name(odd)}"
+            if odd
+            else f"the gradient of {data.pairs.name(samples)}"
+        )
+        raise NotFinite(f"{what} is not finite, twice in a row: check the data and --learning_rate")
+
+    @torch.no_grad()
+    def evaluate(self, data: Reference) -> dict[str, float]:
+        count, at_once = data.need.count, _EVALUATED_AT_ONCE
+        totals: dict[str, float] = {}
+        for start in range(0, count, at_once):
+            samples = range(start, min(start + at_once, count))
+            for name, row in self._run(data, samples, self.eval_batch_size).items():
+                totals[name] = totals.get(name, 0) + row.sum().item() / count
+        return totals
+
+    @torch.no_grad()
+    def score(self, pairs: Pairs, samples: Sequence[int]) -> torch.Tensor:
+        sums = torch.zeros(2, len(samples), device=self._world.device)
+        for places, batch in self._passes(pairs, samples, self.eval_batch_size):
+            sums[:, places] = batch.sums(self.policy(batch))[:, : len(places)]
+        dist.all_reduce(sums)
+        return sums.cpu()
+
+    def release(self) -> None:
+        """A pass without gradients leaves the outer weights gathered."""
+        assert isinstance(self.policy, FSDPModule)
+        for module in self.policy.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _run(
+        self, data: Reference, samples: Sequence[int], at_once: int
+    ) -> dict[str, torch.Tensor]:
+        """Returns the loss and the metrics of each sample. Their means are the step's."""
+        config, device = self._config, self._world.device
+        reference = data.of(samples).to(device)
+        records = map(data.pairs.record, samples)
+        lengths = torch.tensor(
+            [(r.chosen_length, r.rejected_length) for r in records], device=device
+        ).T
+        sums, mean_length = torch.zeros_like(reference), lengths[0].float().mean()
+
+        def losses_of(scores: Scores) -> torch.Tensor:
+            losses = pair_losses(scores, config.loss, config.dpo_beta, config.label_smoothing)
+            return losses - config.sft_loss_scale * scores.policy[0] / mean_length
+
+        for places, batch in self._passes(data.pairs, samples, at_once):
+            own = batch.sums(self.policy(batch))[:, : len(places)]
+            if own.requires_grad:
+                losses = losses_of(Scores(own, reference[:, places], lengths[:, places]))
+                # FSDP averages gradients over the ranks, and we want the mean over the pairs.
+                (losses.sum() * self._world.size / len(samples)).backward()
+            sums[:, places] = own.detach()
+        dist.all_reduce(sums)
+        scores = Scores(sums, reference, lengths)
+        return {"loss": losses_of(scores), **pair_metrics(scores, config.dpo_beta)}
+
+    def _passes(
+        self, pairs: Pairs, samples: Sequence[int], at_once: int
+    ) -> Iterator[tuple[list[int], Batch]]:
+        """This rank's share, by place in `samples`. Every rank must make every FSDP call, so one
+        that has run out takes a filler, which counts for nothing."""
+        world, kernels = self._world, _KERNELS.get(self._config.attention_type)
+        share = _share_out([pairs.tokens_in([n]) for n in samples], world.size)[world.rank]
+        with sdpa_kernel(kernels, set_priority=True) if kernels else contextlib.nullcontext():
+            for start in range(0, math.ceil(len(samples) / world.size), at_once):
+                places = share[start : start + at_once]
+                own = [pairs[samples[place]] for place in places] or [FILLER]
+                yield places, Batch(own, self.policy.streams, world.device)
+        if not torch.is_grad_enabled():
+            self.release()
+
+
+def _share_out(lengths: Sequence[int], ranks: int) -> list[list[int]]:
+    """Deals the longest first, back and forth, so that no rank waits long for another."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    for turn, place in enumerate(sorted(range(len(lengths)), key=lambda place: -lengths[place])):
+        lap, seat = divmod(turn, ranks)
+        shares[ranks - 1 - seat if lap % 2 else seat].append(place)
+    return shares

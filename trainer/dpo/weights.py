@@ -1,0 +1,159 @@
+"""Loads the first weights and exports the last. No rank holds more than one whole tensor."""
+
+import contextlib
+import json
+import pickle
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from elasticd.trainer.dpo import files
+from elasticd.trainer.dpo.config import Config
+from elasticd.trainer.dpo.errors import InputError, RunError, reading
+from elasticd.trainer.dpo.parallel import World
+from elasticd.trainer.dpo.policy import Policy
+
+_RESAVE = "load it with transformers, and save it with save_pretrained(save_original_format=False)"
+_WRAPPERS = ("_orig_mod.", "module.")
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.float64: "F64"}
+_DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
+
+
+def first_files(config: Config, policy: Policy) -> list[Path]:
+    path = config.preload_checkpoint or policy.weights_folder
+    if path is None or not path.is_dir():
+        return [path] if path else []
+    if found := sorted(path.glob("model*.safetensors")) or sorted(path.glob("*.safetensors")):
+        return found
+    raise InputError(
+        f"{path} has no .safetensors files: if it is a checkpoint of elasticd's, export it with "
+        "`elasticctl checkpoints --export`"
+    )
+
+
+def first_digest(config: Config, policy: Policy) -> str:
+    """Of the first weights' content."""
+    contents = [files.content_digest(path, config.cache) for path in first_files(config, policy)]
+    is_seeded = not (contents and config.preload_strict)
+    return files.digest_of(contents, is_seeded and config.full_seed)
+
+
+@torch.no_grad()
+def load_first(config: Config, policy: Policy) -> list[str]:
+    """Returns what did not fit, where that is allowed."""
+    paths = [files.staged(path, config.local_cache_dir) for path in first_files(config, policy)]
+    stored = {_bare(name): source for path in paths for name, source in _open(path)}
+    prefix, misfits = f"{getattr(policy.model, 'base_model_prefix', '')}.", []
+    for names, tensor in _tensors(policy.model):
+        keys = [key for name in names for key in (name, name.removeprefix(prefix)) if key in stored]
+        (shape, read), *_ = [stored.pop(key) for key in dict.fromkeys(keys)] or [(None, None)]
+        if read is None or shape != list(tensor.shape):
+            if not isinstance(tensor, nn.Parameter):
+                continue  # a buffer has the value that the model gave it
+            misfit = f"{names[0]} has the shape {shape}, not {list(tensor.shape)}"
+            misfits += [misfit if shape else f"{names[0]} is missing"] * bool(paths)
+            value = policy.first_value(names[0], tensor.shape, config.full_seed)
+            if value is None or (paths and config.preload_strict):
+                mend = "check the model's flags, or set --preload_strict=False"
+                raise InputError(
+                    f"in {paths[0]}, {misfits[-1]}: {mend if value is not None else _RESAVE}"
+                )
+            read = value.__getitem__
+        if isinstance(tensor, DTensor):
+            local, ranks = tensor.to_local(), tensor.device_mesh.size(-1)
+            start = -(-len(tensor) // ranks) * tensor.device_mesh.get_local_rank(
+                tensor.device_mesh.ndim - 1
+            )
+            if len(local):
+                local.copy_(read(slice(start, start + len(local))))
+        else:
+            tensor.copy_(read(...))
+    # Published models often have weights to spare, such as another head's.
+    if stored and config.preload_checkpoint:
+        misfits += [f"{name} is not in the model" for name in stored]
+        if config.preload_strict:
+            raise InputError(f"in {paths[0]}, {misfits[0]}: set --preload_strict=False to skip it")
+    return misfits
+
+
+def export(policy: Policy, target: Path, world: World) -> None:
+    """Collective. safetensors' own writer wants all tensors at once, so this writes its format."""
+    tensors = {names[0]: tensor for names, tensor in _tensors(policy.model)}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end, failure = 0, None
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.numel() * tensor.itemsize
+        about = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape)}
+        header[name] = about | {"data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    wholes = (t.detach().full_tensor() if isinstance(t, DTensor) else t for t in tensors.values())  # type: ignore[attr-defined]
+    if world.rank == 0:
+        try:
+            with files.replacing(target) as file:
+                policy.export_extras(target.parent)
+                file.write(struct.pack("<Q", len(text)) + text)
+                for whole in wholes:
+                    file.write(whole.cpu().reshape(-1).view(torch.uint8).numpy().data)
+        except RunError as error:
+            failure = error
+    for _ in wholes:  # every rank takes part in gathering each
+        pass
+
+    def report() -> None:
+        if failure:
+            raise failure
+
+    world.on_first(report)
+
+
+def _tensors(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:
+    """Tied weights come once, with all their names."""
+    found: dict[int, tuple[list[str], torch.Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        found.setdefault(id(tensor), ([], tensor))[0].append(name)
+    return list(found.values())
+
+
+def _open(path: Path) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    """Each tensor's name, its shape, and what reads some rows of it."""
+    with reading(path), _explained(path):
+        if path.suffix != ".safetensors":
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            for name, tensor in saved.get("model", saved.get("state_dict", saved)).items():
+                if isinstance(tensor, torch.Tensor):
+                    yield name, (list(tensor.shape), tensor.__getitem__)
+            return
+        with safe_open(path, "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+    def read(name: str, rows: Any) -> torch.Tensor:
+        with safe_open(path, "pt") as file:  # anew each time, so that its pages do not add up
+            return file.get_tensor(name) if rows is ... else file.get_slice(name)[rows]  # type: ignore[no-any-return]
+
+    for name, shape in shapes.items():
+        yield name, (shape, lambda rows, name=name: read(name, rows))
+
+
+def _bare(name: str) -> str:
+    while name.startswith(_WRAPPERS):
+        name = name.partition(".")[2]
+    return name
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, RuntimeError, pickle.PickleError, EOFError, AttributeError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(
+            f"{path} has no weights that can be read safely ({cause}): give a .safetensors file, "
+            "or a torch.save of a state dict"
+        ) from None
