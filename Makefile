@@ -27,6 +27,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.rendezvous
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.snapshots
+	$(BIN)/python -m benchmarks.dpo
+	$(BIN)/python -m benchmarks.dpo_data
 
 # torch goes first and alone, so that nothing else picks its version.
 $(READY): setup.cfg

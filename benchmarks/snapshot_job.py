@@ -40,7 +40,7 @@ def record(name: str, value: float) -> None:
 
 def timed(name: str, work: Callable[[], object]) -> object:
     """The slower rank counts."""
-    time.sleep(max(1, GIB))  # for what the last one does in the background
+    time.sleep(0.5 + GIB / 2)  # for what the last one does in the background
     dist.barrier()
     began = time.perf_counter()
     result = work()
@@ -66,11 +66,12 @@ def time_saving() -> None:
     record("state bytes", sum(tensor.nbytes for tensor in live) * dist.get_world_size())
     for step in range(1, 4):
         checkpointer.step_done(step)
-        time.sleep(max(1, GIB))
+        time.sleep(4 * GIB)  # until all slots are allocated and mapped
     record("memory bytes", shared_bytes() - before)
     for step in range(4, 4 + 2 * ROUNDS):
         timed("bare copy", lambda: [a.copy_(b) for a, b in zip(copies, live, strict=True)])
         timed("snapshot", lambda: checkpointer.step_done(step))  # noqa: B023
+    copies.clear()
     for _ in range(ROUNDS):
         if dist.get_rank() == 0:
             shutil.rmtree("dcp", ignore_errors=True)

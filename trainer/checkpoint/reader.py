@@ -1,8 +1,10 @@
 """Loads a snapshot or a checkpoint into the live objects, at any world size."""
 
+import ctypes
 import functools
 import logging
 import math
+import mmap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +26,9 @@ from elasticd.trainer.checkpoint.torch_private import local_shard, shard_offsets
 log = logging.getLogger("elasticd")
 
 Box = tuple[slice, ...]
+
+_HUGE_BYTES = 4 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True)
@@ -116,10 +121,13 @@ class Reader:
                 raise CheckpointError(f"it has no data for {tree.key_of(path)}")
             # An optimizer makes its state at its first step, in the image of the parameter.
             like = parameters.get(str(path[2])) if len(path) > 3 and path[1] == "state" else None
-            like = live.get(path) if like is None else like
+            own = live.get(path)
+            if like is not None and isinstance(own, torch.Tensor) and _is_like(own, first):
+                return self._plan_tensor(own, path)
+            like = own if like is None else like
             if in_place and isinstance(like, torch.Tensor):
                 return self._plan_tensor(_checked(like, first), path)
-            return self._plan_tensor(_allocate(first, leaf[1], like), path)
+            return self._plan_tensor(_in_huge_pages(_allocate(first, leaf[1], like)), path)
 
         return tree.map_leaves(skeletons[name], plan_leaf, (name,))
 
@@ -188,6 +196,20 @@ def _checked(tensor: torch.Tensor, chunk: Chunk) -> torch.Tensor:
     if list(tensor.shape) != chunk.shape:
         key = tree.key_of(chunk.path)
         raise CheckpointError(f"{key} was saved with shape {chunk.shape}, not {list(tensor.shape)}")
+    return tensor
+
+
+def _is_like(tensor: torch.Tensor, chunk: Chunk) -> bool:
+    return (list(tensor.shape), tensor.dtype) == (chunk.shape, chunk.torch_dtype)
+
+
+def _in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """Touching new memory 4 KiB at a time would take most of a restore. This is only advice."""
+    local = local_shard(tensor)
+    if local.is_cpu and local.nbytes >= _HUGE_BYTES:
+        gap = -local.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(local.data_ptr() + gap), ctypes.c_size_t(local.nbytes - gap)
+        _LIBC.madvise(start, length, mmap.MADV_HUGEPAGE)
     return tensor
 
 

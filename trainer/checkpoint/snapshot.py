@@ -5,6 +5,7 @@
 It is a copy, so training can go on while it is written, and it outlives the worker.
 """
 
+import contextlib
 import io
 import json
 import mmap
@@ -22,6 +23,7 @@ from elasticd.trainer.checkpoint.tree import Path
 
 _HEADER = struct.Struct("<QQ")
 _ALIGNMENT = 64
+_POPULATE_READ = 22
 # A float is not finite if all these bits are set. A complex number is two floats.
 _EXPONENTS = {
     "float64": (8, 0x7FF << 52),
@@ -201,8 +203,11 @@ class Snapshot:
         numbers = sorted(blocks.numbers(ranges) - self._checked)
         starts = [number * blocks.BLOCK_BYTES for number in numbers]
         wanted = [(start, min(blocks.BLOCK_BYTES, self._size - start)) for start in starts]
-        if wanted:
-            self._fetch(_merged(wanted))
+        if runs := _merged(wanted):
+            self._fetch(runs)
+        with contextlib.suppress(OSError, ValueError):  # an old kernel maps page by page
+            for start, length in runs:
+                self._memory.madvise(_POPULATE_READ, start, length)
         view = memoryview(self._memory)
         for number, (start, length) in zip(numbers, wanted, strict=True):
             at = self._size + number * blocks.SUM_BYTES

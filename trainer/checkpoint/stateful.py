@@ -122,18 +122,20 @@ def _rename(state: dict[str, Any], names: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def get_generators() -> dict[str, Any]:
-    kind, words, *rest = np.random.get_state()
+    """Words are kept as tensors, since a thousand numbers are slow to load safely."""
+    (version, own, gauss), (kind, words, *rest) = random.getstate(), np.random.get_state()
     return {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(words).tolist(), *rest),
+        "python": (version, torch.from_numpy(np.array(own, np.int64)), gauss),
+        "numpy": (kind, torch.from_numpy(np.array(words, np.int64)), *rest),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
     }
 
 
 def set_generators(states: dict[str, Any]) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
+    (version, own, gauss), (kind, words, *rest) = states["python"], states["numpy"]
+    random.setstate((version, tuple(own.tolist()), gauss))
+    np.random.set_state((kind, words.numpy(), *rest))
     torch.set_rng_state(states["torch"])
     if states["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])
