@@ -21,7 +21,10 @@ def main() -> None:
             data.prepare_texts(source, ByteTokenizer(), data.Limits(1024), Path(name, "cache"))
             seconds = time.monotonic() - began
             # This run prepares the data again, so that the peak covers that too.
-            _, peak = watch(trainer_argv(run, "--model tiny --block_size 1024 --max_iters 20"), run)
+            _, peak = watch(
+                trainer_argv(run, "--model tiny --block_size 1024 --max_iters 20 --shuffle_data 0"),
+                run,
+            )
             size = source.stat().st_size
         print(f"{count} pairs, {size >> 20} MiB: {seconds:.2f} s, {peak >> 20} MiB at the peak")
 

@@ -47,7 +47,9 @@ def failure_of(worker: Worker) -> Failure | None:
     if raised and raised.summary:
         lost_peer = bool(_LOST_PEER.search(raised.traceback))
         summary = f"rank {rank} raised {raised.summary}"
-        return Failure(rank, at, summary, raised.traceback, raised.place, lost_peer)
+        return Failure(
+            rank, at, summary, raised.traceback, raised.place, lost_peer, is_exception=True
+        )
     if exited is None:
         return Failure(rank, at, f"rank {rank} asked to exit with an error, and hung on the way")
     how = _how(exited.code)

@@ -57,7 +57,14 @@ class Coordinator:
         for rule in (
             # A cause comes before its symptoms, since the first to halt the job has the incident.
             *(judge.hear_alarms, judge.find_hang, judge.find_crash, self._finish),
-            *(judge.find_straggler, self._keep_out, self._grow, plans.wind_down, self._form),
+            *(
+                judge.sideline_the_cut_off,
+                judge.find_straggler,
+                self._keep_out,
+                self._grow,
+                plans.wind_down,
+                self._form,
+            ),
         ):
             if not draft.job.ending:
                 rule(draft)

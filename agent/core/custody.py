@@ -22,9 +22,11 @@ def size_without_one(draft: Draft) -> int:
 
 def confine(draft: Draft, name: str, quarantine: Quarantine) -> bool:
     """Returns whether it did."""
+    if quarantine.soft and draft.members[name].quarantine:
+        return False
     if quarantine.rank is not None and _follows_the_rank(draft, quarantine.rank):
         return False
-    if quarantine.soft and (draft.members[name].quarantine or not size_without_one(draft)):
+    if quarantine.soft and not size_without_one(draft):
         return False
     draft.change(name, quarantine=quarantine, strikes=())
     return True

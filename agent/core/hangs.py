@@ -140,7 +140,8 @@ def _of_waits(quiet: Ranks, world: int) -> _Case | None:
 
 
 def _of_nobody_waiting(quiet: Ranks, live: list[Quiet], world: int) -> _Case | None:
-    if odd := [one for one in live if one.overdue] or [one for one in live if one.exiting]:
+    is_over = len(quiet) == world and all(one.exiting for one in live)
+    if odd := [one for one in live if one.overdue] or live * is_over:
         return _Case(odd, [], _describe(odd), evident=False)
     if len(quiet) < world or any(one.waiting for one in live):
         return None
@@ -154,9 +155,11 @@ def _of_nobody_waiting(quiet: Ranks, live: list[Quiet], world: int) -> _Case | N
 def _weigh(case: _Case, live: list[Quiet], policy: HealthPolicy, lessons: Lessons) -> Suspicion:
     waiters = case.waiters
     suspects = case.culprits or waiters or live
-    involved = [*suspects, *waiters]
+    involved = [*suspects, *waiters] if waiters else [*suspects, *live]
     stalled_s = min(
-        [*(s.quiet_s for s in suspects), max(one.quiet_s for one in waiters or suspects)]
+        [*(s.quiet_s for s in suspects), max(w.quiet_s for w in waiters)]
+        if waiters
+        else (one.quiet_s for one in involved)
     )
     place = suspects[0].place
     doubling = 2.0 ** min(10, max(0, lessons.verdicts - 1)) if place == lessons.place else 1.0
@@ -173,9 +176,13 @@ def _weigh(case: _Case, live: list[Quiet], policy: HealthPolicy, lessons: Lesson
         text += ", during start-up" if is_due else ": the job has never shown a sign of progress"
     else:
         excused = False
-        timeouts = [group.timeout_s for one in involved for group in one.groups or ()]
-        stuck_s = stalled_s if case.evident else min(stalled_s, *(s.stuck_s for s in suspects))
-        # Without a process group, work is all the progress that there can be.
+        timeouts = [group.timeout_s for wait in case.waits for group in wait.groups.values()]
+        if not timeouts and len(live) > 1:  # the default group's
+            timeouts = [one.groups[0].timeout_s for one in involved if one.groups]
+        # A rank with a transfer under way may still be computing.
+        signs = [s.moved_s if case.evident else s.stuck_s for s in suspects]
+        stuck_s = min([stalled_s, *(seconds for seconds in signs if seconds is not None)])
+        # Without a peer, work is all the progress that there can be.
         left_s = max(min(timeouts), short_s) * doubling - stalled_s if timeouts else math.inf
         is_urgent = waiters or case.evident or all(one.exiting for one in suspects)
         if stuck_s >= min(stalled_s, STOPPED_S):

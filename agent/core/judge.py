@@ -7,7 +7,7 @@ from elasticd.agent.core import budget as budgets
 from elasticd.agent.core import custody, hangs
 from elasticd.agent.core.attempt import SETTLE_S, START_UP_S
 from elasticd.agent.core.draft import Draft, Fault
-from elasticd.agent.core.faults import SLOWING, Alarm, HealthPolicy, Quarantine, Remedy
+from elasticd.agent.core.faults import SLOWING, Alarm, Finding, HealthPolicy, Quarantine, Remedy
 from elasticd.agent.core.ledger import Ledger
 from elasticd.agent.core.messages import Failure, Phase, Report
 from elasticd.agent.core.record import EXIT_FAILED, Halt, JobState, Member, Verdict
@@ -58,6 +58,16 @@ class Judge:
                     about = {"kind": finding.kind, "gpu": finding.gpu, "text": finding.text}
                     draft.note("finding", node=member.peer.name, **about)
 
+    def sideline_the_cut_off(self, draft: Draft) -> None:
+        """Once the job has failed, a port that is down is one that it may have needed."""
+        if draft.job.live or draft.job.halt is Halt.PLANNED:
+            return
+        for member, contact, _ in draft.reporting([m for m in draft.present if m.active]):
+            for ailment in filter(self._can_wait, contact.vitals.ailments):
+                quarantine = Quarantine(ailment.text, soft=True, probation=True)
+                if custody.confine(draft, member.peer.name, quarantine):
+                    draft.note("quarantined", node=member.peer.name, reason=ailment.text)
+
     def find_crash(self, draft: Draft) -> None:
         """Hosts' clocks differ, so "first" is the order in which this one heard of it."""
         seated = draft.seated()
@@ -88,7 +98,9 @@ class Judge:
         cause = _CAUSES.get(failure.blame or Blame.NONE, "crash")
         fault = Fault(cause, member.peer.name, [failure.rank], evidence, failure.blame)
         doubtful = any(name in failure.signature for name in _SIGNALS_OF_BAD_HARDWARE)
-        self._convict(draft, fault, at, doubtful, report.excused, failure.exit_status)
+        # A download that finds no route, say, is no fault of the node's.
+        is_hardware = failure.blame in ((Blame.GPU,) if failure.is_exception else _HARDWARE)
+        self._convict(draft, fault, at, is_hardware, doubtful, report.excused, failure.exit_status)
 
     def find_hang(self, draft: Draft) -> None:
         job, seated, before = draft.job, draft.seated(), self._suspicion
@@ -120,6 +132,7 @@ class Judge:
     def find_straggler(self, draft: Draft) -> None:
         if (
             not draft.job.live
+            or draft.job.winding_down
             or self._policy.stragglers == "off"
             or draft.now < self._paced_at + 0.4
         ):
@@ -129,6 +142,9 @@ class Judge:
         for slow in stragglers(paces)[:8]:
             if draft.job.live and (member := draft.holder_of(slow.rank)):
                 self._handle_straggler(draft, member, slow)
+
+    def _can_wait(self, finding: Finding) -> bool:
+        return finding.blame is Blame.NETWORK and self._policy.remedy(finding) is Remedy.SIDELINE
 
     def _act_on(self, draft: Draft, member: Member, report: Report, alarm: Alarm) -> bool:
         finding, name, job = alarm.finding, member.peer.name, draft.job
@@ -142,11 +158,14 @@ class Judge:
         fault = Fault(cause, name, ranks, evidence, finding.blame, finding.gpu)
         trains = member.active and job.live
         if alarm.remedy is Remedy.RESTART and trains and alarm.generation == job.generation:
-            self._convict(draft, fault, draft.now)
+            self._convict(draft, fault, draft.now, is_hardware=finding.blame in _HARDWARE)
             return True
         if alarm.remedy < Remedy.SIDELINE or (member.quarantine and not member.quarantine.soft):
             return False
-        quarantine = Quarantine(finding.text, finding.gpu, soft=alarm.remedy is Remedy.SIDELINE)
+        if trains and self._can_wait(finding):
+            return False
+        soft, may_pass = alarm.remedy is Remedy.SIDELINE, self._can_wait(finding)
+        quarantine = Quarantine(finding.text, finding.gpu, soft, probation=may_pass)
         if not custody.confine(draft, name, quarantine):
             return False
         draft.incident(fault, "quarantine")
@@ -160,6 +179,7 @@ class Judge:
         draft: Draft,
         fault: Fault,
         at: float,
+        is_hardware: bool = False,
         doubtful: bool = False,
         excused: bool = False,
         exit_status: int | None = None,
@@ -168,7 +188,6 @@ class Judge:
         summary, action, verdict = fault.evidence.partition("\n")[0], "restart", None
         if draft.job.state is not JobState.RUNNING:
             draft.announce()
-        is_hardware = fault.blame in _HARDWARE and fault.node is not None
         free = excused or is_hardware
         if fault.node and (is_hardware or doubtful) and custody.strike(draft, fault.node):
             reason = f"blamed {custody.STRIKES} times in a day, last for: {summary}"
@@ -209,7 +228,7 @@ class Judge:
         fault = Fault("hang", names[0] if names else None, found.ranks, "\n".join(lines), blame)
         self._suspicion, self._examined_at, self._warned = None, None, False
         doubtful = len(names) == 1 and not found.stopped
-        self._convict(draft, fault, draft.now - found.stalled_s, doubtful)
+        self._convict(draft, fault, draft.now - found.stalled_s, doubtful=doubtful)
 
     def _warn(self, draft: Draft, found: hangs.Suspicion) -> None:
         known_s = 1.5 * draft.job.lessons.longest_pause_s

@@ -36,6 +36,7 @@ class Failure:
     lost_peer: bool = False
     exit_status: int | None = None  # set if a restart cannot help
     blame: Blame | None = None
+    is_exception: bool = False
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,8 @@ class Node:
         self._now = now
         if not self.finished:
             before = self.known.committed
+            if self._vigil:
+                self._vigil.wake(now)
             if isinstance(event, events.Tick | events.ClusterEvent):
                 self.membership.handle(event, now)
             if not isinstance(event, events.ClusterEvent):

@@ -32,6 +32,7 @@ class _Rank:
     asked_at: float | None = None  # the first question that is still open
     look: events.WorkerLooked | None = None
     place: str = ""
+    moved_at: float | None = None
     samples: deque[tuple[float, events.WorkerSampled]] = field(default_factory=deque)
     cpu_at: float = -math.inf  # when it was last seen at work
     io_at: float = -math.inf
@@ -43,8 +44,11 @@ class _Rank:
 
     def begin_anew(self, now: float) -> None:
         self.progress_at = self.heard_at = now
-        self.look, self.asked_at, self.place = None, None, ""
+        self.look, self.asked_at, self.place, self.moved_at = None, None, "", None
         self.samples.clear()
+
+    def extend_phases(self, seconds: float) -> None:
+        self.phases = {token: (end + seconds, name) for token, (end, name) in self.phases.items()}
 
 
 class Vigil:
@@ -58,15 +62,14 @@ class Vigil:
         live = [rank.progress_at for rank in self._ranks.values() if not rank.ended]
         return max(self._look_at, min(live, default=math.inf) + QUIET_S)
 
-    def step(self, event: events.Event, now: float) -> list[Action]:
+    def wake(self, now: float) -> None:
         if now - self._awake_at > _SUSPENDED_S:  # this agent was, and blames nobody for that time
             for rank in self._ranks.values():
                 rank.begin_anew(now)
-                rank.phases = {
-                    token: (deadline + now - self._awake_at, name)
-                    for token, (deadline, name) in rank.phases.items()
-                }
+                rank.extend_phases(now - self._awake_at)
         self._awake_at = now
+
+    def step(self, event: events.Event, now: float) -> list[Action]:
         if isinstance(event, events.WorkerEvent) and event.rank in self._ranks:
             self._observe(self._ranks[event.rank], event, now)
         if not isinstance(event, events.Tick) or now < self.due:
@@ -113,8 +116,12 @@ class Vigil:
                 rank.ended = True
                 rank.phases.clear()
             case events.WorkerLooked() if not rank.ended:
-                if rank.look and rank.look.debugged and not event.debugged:
-                    rank.begin_anew(now)
+                if rank.look and rank.look.debugged:
+                    rank.extend_phases(now - rank.heard_at)
+                    if not event.debugged:
+                        rank.begin_anew(now)
+                elif rank.look and rank.look.place != event.place:
+                    rank.moved_at = now
                 rank.look, rank.heard_at, rank.asked_at, rank.place = event, now, None, event.place
             case events.WorkerLocated(_, place):
                 rank.place = place
@@ -125,8 +132,10 @@ class Vigil:
 
 
 def _sample(rank: _Rank, sample: events.WorkerSampled, now: float) -> None:
-    if rank.samples and rank.samples[-1][1].traced and not sample.traced:
-        rank.begin_anew(now)
+    if rank.samples and ((last := rank.samples[-1])[1].traced or last[1].stopped):
+        rank.extend_phases(now - last[0])
+        if not (sample.traced or sample.stopped):
+            rank.begin_anew(now)
     while len(rank.samples) > 1 and rank.samples[0][0] < now - _WORK_WINDOW_S:
         rank.samples.popleft()
     if rank.samples:
@@ -171,6 +180,7 @@ def _sum_up(number: int, rank: _Rank, now: float) -> Quiet:
     return Quiet(
         rank=number,
         quiet_s=now - rank.progress_at,
+        moved_s=None if rank.moved_at is None else now - rank.moved_at,
         stuck_s=max(idle_s, min(silent_s, no_io_s)) if len(rank.samples) > 1 or rank.ended else 0,
         silent_s=silent_s,
         waiting=bool(look and look.waiting),

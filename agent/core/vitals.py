@@ -24,6 +24,7 @@ class Quiet:
     rank: int
     quiet_s: float
     stuck_s: float = 0.0  # without work of any kind, or with the GIL held
+    moved_s: float | None = None  # since it was last seen to go from one line to another
     silent_s: float = 0.0  # its probe has not answered
     waiting: bool = False  # for other ranks
     groups: tuple[Group, ...] | None = None  # None until they have been read

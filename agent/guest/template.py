@@ -34,6 +34,7 @@ def serve(agent: Connection, first: wire.Preload) -> tuple[wire.Spawn, dict[str,
             order, fds = agent.receive(None)
     except OSError:
         os._exit(0)  # the exit handlers of the imports belong to the workers
+    gc.enable()
     agent.close()
     os.setsid()
     spawn = keeper.fork_kept(fds[0])
@@ -59,6 +60,7 @@ class _Template:
         for path, mtime_ns in order.watched.items():
             self._watched.setdefault(path, imports.mtime_ns(path) if mtime_ns < 0 else mtime_ns)
         loaded = len(sys.modules)
+        gc.disable()  # it would take a sixth of the time, and one collection at the end will do
         for module in order.modules:
             # Another node's report names variables but gives no values. It is followed only where
             # the imports so far have set them, and not the script.

@@ -11,7 +11,10 @@ from elasticd.agent.core.signs import Blame
 
 _POWER_BRAKE, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x80, 0x48, 0x20
 # These flicker while clocks change, and count only in so many readings in a row.
-_FLICKERING = ("hardware_slowdown", "power_brake", "thermal_slowdown", "clock_low", "pcie_narrow")
+_FLICKERING = (
+    *("hardware_slowdown", "power_brake", "thermal_slowdown"),
+    *("clock_low", "pcie_narrow", "nvlink_down"),
+)
 _IN_A_ROW = 3
 # By counter: how much it must rise from one reading to the next, and what that means.
 _RISES = {
@@ -71,11 +74,20 @@ class GpuDetector:
     def finding(self, uuid: str, sign: signs.Sign, text: str) -> Finding:
         index = [reading.uuid for reading in self.readings].index(uuid)
         rank = index if index < self._workers else None
-        return Finding(sign.cause, sign.blame, f"{uuid}: {text}", uuid, rank, sign.xid)
+        # A worker that has caused such an Xid itself fails by itself.
+        foreign = rank is None and sign.blame is Blame.USER
+        return Finding(sign.cause, sign.blame, f"{uuid}: {text}", uuid, rank, sign.xid, foreign)
 
     def update(self, readings: Sequence[Reading]) -> list[Finding]:
         """Returns what holds now. Counters that were high to begin with are no news."""
-        last, self.readings = {old.uuid: old for old in self.readings}, list(readings)
+        last, listed = {old.uuid: old for old in self.readings}, {new.uuid for new in readings}
+        if len(readings) < len(last):
+            gone = [old for old in last.values() if old.uuid not in listed]
+            readings = [
+                *readings,
+                *(Reading(old.uuid, old.bus, "no longer listed") for old in gone),
+            ]
+        self.readings = list(readings)
         found = []
         for new in readings:
             peers = [other for other in readings if other is not new and not other.lost]

@@ -162,7 +162,8 @@ class Monitor:
         if sensor is None or sensor.gone.is_set():  # one that is stuck is never replaced
             self._sensor = sensor = _Sensor(self._switchboard, self._hear_sensor)
             argv = environment.helper_argv("elasticd.agent.health.sensor")
-            await sensor.start(argv, self._spec.env, self._logs.helper_routes("sensor"))
+            with contextlib.suppress(OSError):  # it then shows as one that has died
+                await sensor.start(argv, self._spec.env, self._logs.helper_routes("sensor"))
         sensor.ask()
         await happens(sensor.answered, patience_s)
         if sensor.exit and sensor is self._sensor:

@@ -12,7 +12,7 @@ from elasticd.agent.health.gpus import Reading, select
 T = TypeVar("T")
 
 XID, DOUBLE_BIT_ECC = 0x8, 0x2
-_UNKNOWN = 999
+_INVALID_ARGUMENT, _UNKNOWN = 2, 999
 _LOST = (6, 8, 11, 15, 16, 28)  # not found, no power, no interrupts, lost, and needs a reset
 _UNSUPPORTED = (3, 4, 13, 25, 26)
 _LOST_AFTER_UNKNOWNS = 3
@@ -31,7 +31,8 @@ class Gpu:
         self.uuid = self._get("UUID") or f"index-{index}"
         pci = self._get("PciInfo")
         self._bus = (pci.domain, pci.bus, pci.device) if pci else None
-        self._stillborn = self._loss() if self.handle is None else None
+        self.is_forbidden = "handle" in self._unsupported
+        self._stillborn = self._loss(answers=False) if self.handle is None else None
 
     def read(self) -> Reading:
         """What a GPU does not tell is None, and never a 0 that would look healthy."""
@@ -41,6 +42,9 @@ class Gpu:
         fields = self._fields(_RECOVERY_ACTION, _NVLINK_COUNT, *_NVLINK_ERRORS)
         link_errors = [fields[field] for field in _NVLINK_ERRORS if field in fields]
         links = range(min(64, fields.get(_NVLINK_COUNT, 0)))
+        before = len(self._errors)
+        states = [get("NvLinkState", link) for link in links]
+        failed = any(error.value != _INVALID_ARGUMENT for error in self._errors[before:])
         rows, memory, load = get("RemappedRows"), get("MemoryInfo"), get("UtilizationRates")
         power_mw, limit_mw = get("PowerUsage"), get("EnforcedPowerLimit")
         sram = self._fill("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
@@ -54,7 +58,7 @@ class Gpu:
             sram_exceeded=sram and bool(sram.bThresholdExceeded),
             remap_pending=rows and bool(rows[2]),
             remap_failed=rows and bool(rows[3]),
-            nvlinks_up=sum(bool(get("NvLinkState", link)) for link in links) if links else None,
+            nvlinks_up=sum(map(bool, states)) if states and not failed else None,
             nvlink_errors=sum(link_errors) if link_errors else None,
             fabric_failed=fabric and fabric.state == _FABRIC_DONE and fabric.status != 0,
             pcie_replays=get("PcieReplayCounter"),
@@ -71,12 +75,12 @@ class Gpu:
             memory_total=memory and memory.total,
             utilization=load and load.gpu / 100,
         )
-        loss = self._loss()
+        loss = self._loss(answers=memory is not None)
         return Reading(self.uuid, self._bus, loss) if loss else reading
 
-    def _loss(self) -> str | None:
+    def _loss(self, answers: bool) -> str | None:
         has_unknown = any(error.value == _UNKNOWN for error in self._errors)
-        self._unknowns = self._unknowns + 1 if len(self._errors) > 2 and has_unknown else 0
+        self._unknowns = self._unknowns + 1 if has_unknown and not answers else 0
         is_repeated = self._unknowns >= _LOST_AFTER_UNKNOWNS
         return next((_words(e) for e in self._errors if e.value in _LOST or is_repeated), None)
 
@@ -124,6 +128,16 @@ def job_gpus(visible_devices: str | None) -> list[Gpu]:
         gpus = [Gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError as error:
         raise OSError(_words(error)) from None
+    # The count includes GPUs that this process may not open, which CUDA does not number.
+    gpus = [gpu for gpu in gpus if not gpu.is_forbidden]
+    wanted = [
+        name
+        for name in map(str.strip, (visible_devices or "").split(","))
+        if name.startswith("GPU-")
+    ]
+    unknown = [name for name in wanted if not any(gpu.uuid.startswith(name) for gpu in gpus)]
+    for gpu, name in zip((g for g in gpus if g.uuid.startswith("index-")), unknown, strict=False):
+        gpu.uuid = name
     by_uuid = {gpu.uuid: gpu for gpu in gpus}
     return [by_uuid[uuid] for uuid in select(list(by_uuid), visible_devices)]
 

@@ -33,7 +33,7 @@ def sample(pids: Mapping[int, int]) -> list[WorkerSampled]:
         tree, cpu_s, io_bytes, states, traced = [root], 0.0, 0, {}, False
         for pid in tree:
             tree += children.pop(pid, [])
-            with contextlib.suppress(psutil.Error, OSError):
+            with contextlib.suppress(psutil.Error, OSError, AttributeError):  # I/O may be uncounted
                 process = psutil.Process(pid)
                 with process.oneshot():
                     states[pid] = process.status()

@@ -15,18 +15,24 @@ _WAIT_MS = 5000
 
 def main() -> None:
     agent = Connection.to_agent()
-    gpus, problem = [], ""
-    try:
-        gpus = nvml.job_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    except OSError as error:
-        problem = str(error)
-    if gpus and (events := nvml.Events(gpus)):
-        threading.Thread(target=_relay, args=(events, agent), daemon=True).start()
+    gpus: list[nvml.Gpu] | None = None
     with contextlib.suppress(ConnectionError):
         while True:
             agent.receive(None)
-            agent.send(wire.GpuReadings([asdict(gpu.read()) for gpu in gpus], problem))
+            try:
+                gpus = _open(agent) if gpus is None else gpus
+            except OSError as error:  # as just after a reset, so it is tried again
+                agent.send(wire.GpuReadings([], str(error)))
+            else:
+                agent.send(wire.GpuReadings([asdict(gpu.read()) for gpu in gpus], ""))
     os._exit(0)
+
+
+def _open(agent: Connection) -> list[nvml.Gpu]:
+    gpus = nvml.job_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if gpus and (events := nvml.Events(gpus)):
+        threading.Thread(target=_relay, args=(events, agent), daemon=True).start()
+    return gpus
 
 
 def _relay(events: nvml.Events, agent: Connection) -> None:

@@ -13,7 +13,7 @@ import pytest
 
 from tests import tiny_models
 from tests.cluster import Etcd, Job, kill_worker
-from tests.dpo_runs import assert_follows, flags, metrics, repeats, weights
+from tests.dpo_runs import STEPS, assert_follows, flags, metrics, repeats, weights
 from tests.harness import BIN, JOBS, ROOT, fill, free_port, read_lines, run, small_disk
 
 

@@ -96,15 +96,11 @@ def test_soft_signals_move_a_job_but_never_starve_it(launcher, tmp_path):
     hardware = start(job, tmp_path, "abc")
     job.reaches("a", c="spare")
     hardware["b"].port("1: DOWN")
-    incident = job["a"].nth("incident", 1)
-    assert (incident["cause"], incident["node"], incident["blame"]) == (
-        "node_fault",
-        "b",
-        "network",
-    )
-    job.reaches("a", after=1, b="quarantined", c="active")
+    assert job["a"].nth("finding", 1)["text"] == "InfiniBand port mlx5_0:1 is down"
+    assert job["a"].status()["job"]["generation"] == 1
+    job.reaches("a", after=kill_worker(job["a"]), b="quarantined", c="active")
     hardware["c"].set(0, nvlinks_up=3)
-    assert "only 3 of its 4 NVLinks" in job["a"].nth("finding", 1)["text"]
+    assert "only 3 of its 4 NVLinks" in job["a"].nth("finding", 2)["text"]
     job.kill("c")
     assert set(ranks(job.reaches("a", after=2))) == {"a", "b"}
     assert job["a"].events("released")[0]["reason"] == "the job cannot go on without it"

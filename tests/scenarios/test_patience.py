@@ -106,6 +106,22 @@ def test_start_up_has_half_an_hour():
     assert story.records("incident")[0]["ranks"] == [1]
 
 
+def test_a_suspension_counts_neither_as_a_stall_nor_against_a_phase():
+    story = training()
+    story.tell(events.PhaseBegan(1, 7, "evaluation", 100))
+    story.inspect = lambda rank: [events.WorkerSampled(rank, 0, stopped=True)]
+    story.wait(700)
+    assert stall(story, cores=1) == pytest.approx(100, abs=12)
+
+
+def test_a_scripts_network_error_is_charged_and_is_no_strike_against_its_node():
+    story = training()
+    story.raises(0, "URLError: [Errno 101] Network is unreachable")
+    story.exits(0, 1)
+    record = story.node.record
+    assert (record.job.budget.failures, record.members[0].strikes) == (1, ())
+
+
 def test_an_agent_that_was_suspended_blames_nobody_for_that_time():
     story = training()
     stall(story, seconds=5)

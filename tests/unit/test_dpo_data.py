@@ -102,6 +102,7 @@ def test_every_shape_of_a_conversation_gives_the_same_pair(tmp_path, row):
     ]
     cells = {key: v if isinstance(v, str) else json.dumps(v) for key, v in row.items()}
     forms = {"a.jsonl": as_lines([row]), "a.csv": as_csv([cells]), "a.parquet": as_parquet([row])}
+    forms |= {"pandas.csv": as_csv([row]), "numpy.csv": as_csv([row]).replace("}, {", "}\n {")}
     assert len({prepare(tmp_path, *form).digest for form in forms.items()}) == 1
 
 
@@ -126,6 +127,7 @@ def test_without_a_prompt_it_is_the_common_start():
         ("a.json", f"[{ROW},\n{ROW}", "line 2: the array does not end"),
         ("a.csv", as_csv(ROWS) + "a,b,c,d", "line 5: 4 fields"),
         ("a.csv", as_csv(ROWS) + 'a,"b\n\n', "line 5: not CSV"),
+        ("a.csv", as_csv([ROWS[1] | {"chosen": '[{"role": cut'}]), "line 2: not CSV"),
         ("a.parquet", as_parquet([ROWS[0], {"prompt": "p"}]), "row 2: chosen is missing"),
         ("a.parquet", as_parquet(ROWS)[:-9], "is damaged"),
         ("a.jsonl", "\n", "it has no rows"),

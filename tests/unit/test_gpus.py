@@ -84,6 +84,15 @@ def test_a_slowdown_that_flickers_is_no_finding():
         assert detector.update([Reading("GPU-a", clock_reasons=reasons)]) == []
 
 
+def test_a_gpu_that_drops_off_the_list_is_lost():
+    detector = GpuDetector(workers=2)
+    detector.update([Reading("GPU-a"), Reading("GPU-b")])
+    for _ in range(2):
+        assert [(f.kind, f.gpu) for f in detector.update([Reading("GPU-a")])] == [
+            ("gpu_lost", "GPU-b")
+        ]
+
+
 def test_what_a_gpu_does_not_tell_is_unknown_rather_than_0(node, tmp_path):
     hardware, process = node
     hardware.mend()

@@ -1,5 +1,6 @@
-"""What only NCCL shows. The records are made up, after the layout of torch's flight recorder."""
+"""Verdicts on the ranks. NCCL's records are made up, in the layout of torch's flight recorder."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,7 +28,9 @@ def suspects(entries_by_rank, gpus_busy=(None,) * 3):
         (seen,) = flight.standing([LiveGroup("0", [0, 1, 2], 600, 0)], entries)
         group = Group(**seen | {"members": tuple(map(tuple, seen["members"]))})
         waiting = group.pending is not None
-        quiet[rank] = Quiet(rank, 99, 99, 0, waiting, (group,), gpu_busy=gpus_busy[rank])
+        quiet[rank] = Quiet(
+            rank, 99, 99, waiting=waiting, groups=(group,), gpu_busy=gpus_busy[rank]
+        )
     found = suspect(quiet, 3, HealthPolicy(), Lessons())
     return "network" if found.network else found.ranks
 
@@ -61,3 +64,30 @@ def test_the_share_outside_comes_from_the_devices_timing():
 def test_ranks_survive_being_written_as_ranges(ranks):
     ranges = flight.as_ranges(sorted(ranks))
     assert [rank for numbers in ranges for rank in range(*numbers)] == sorted(ranks)
+
+
+def group(name, timeout_s, pending=None):
+    return Group(name, ((0, 2, 1),), pending or 0, pending, "barrier", timeout_s)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        # It waits in a patient group of the script's, for a rank that is busy.
+        ({}, {"waiting": True, "groups": (group("0", 600), group("1", 7200, pending=1))}),
+        # One is still at work after the other's script has ended, or its process.
+        ({"phase": "export"}, {"exiting": True, "stuck_s": 700}),
+        ({}, {"ended": True}),
+        # Nobody waits, and the other takes long steps in a group of its own.
+        ({}, {"quiet_s": 2}),
+        # It computes, with a transfer under way.
+        (
+            {"waiting": True, "moved_s": 5},
+            {"waiting": True, "groups": (group("1", 7200, pending=1),)},
+        ),
+    ],
+)
+def test_a_busy_rank_is_left_alone(first, second):
+    usual = {"quiet_s": 700, "groups": (group("0", 600),)}
+    quiet = {rank: Quiet(rank, **usual | own) for rank, own in enumerate((first, second))}
+    assert suspect(quiet, 2, HealthPolicy(), Lessons(has_progressed=True)).left_s > 0

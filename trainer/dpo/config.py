@@ -134,8 +134,11 @@ class Config(BaseModel):
             raise ValueError("--eval_interval needs --val_filename")
         if self.min_lr > self.learning_rate:
             raise ValueError("--min_lr must not be above --learning_rate")
-        if self.val_filename and _is_bin(self.val_filename) != self.has_token_pairs:
-            raise ValueError("--val_filename and --train_filename must both be a .bin, or neither")
+        is_val_stored = self.val_filename and (_is_bin(self.val_filename) or self.val_info_filename)
+        if self.val_filename and bool(is_val_stored) != self.has_token_pairs:
+            raise ValueError(
+                "the held-out and the training data must both be token pairs, or neither"
+            )
         if self.has_token_pairs and self.is_hugging_face:
             raise ValueError("token pairs in a .bin are for the built-in GPT: drop --model")
         if self.coarse_n_codebooks and not self.has_token_pairs:
@@ -181,7 +184,9 @@ class Config(BaseModel):
     def stream_weights(self) -> tuple[float, ...]:
         others, fall = self.coarse_n_codebooks, 1 - self.last_codebook_weight
         weights = [self.semantic_codebook_weight]
-        weights += [1 - fall * stream / max(1, others - 1) for stream in range(others)]
+        weights += [
+            1 - fall * (stream / (others - 1) if others > 1 else 1) for stream in range(others)
+        ]
         return tuple(weight / sum(weights) for weight in weights)
 
 

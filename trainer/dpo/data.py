@@ -146,7 +146,7 @@ def prepare(
 ) -> Summary:
     """`origin` has all that the entries depend on. They are not read if the cache has them."""
     folder = cache / f"pairs-{files.digest_of(FORMAT, origin, asdict(limits))}"
-    names = {"folder": str(folder), "source": str(source)}
+    names: dict[str, Any] = {"folder": str(folder), "source": str(source)}
     with contextlib.suppress(OSError, ValueError, TypeError):
         summary = Summary(**json.loads((folder / "summary").read_bytes()) | names)
         sizes = [(folder / name).stat().st_size for name in ("tokens", "index")]

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -14,14 +15,18 @@ import xxhash
 
 from elasticd.trainer.dpo.errors import InputError, reading, writing
 
+_ABANDONED_S = 3600
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     unfinished = path.with_name(f".{path.name}.{secrets.token_hex(4)}.unfinished")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        for abandoned in path.parent.glob(f".{path.name}.*.unfinished"):
-            abandoned.unlink(missing_ok=True)
+        for other in path.parent.glob(f".{path.name}.*.unfinished"):
+            with contextlib.suppress(FileNotFoundError):  # a newer one may be another run's
+                if other.stat().st_mtime < time.time() - _ABANDONED_S:
+                    other.unlink()
         try:
             with unfinished.open("wb") as file:
                 yield file

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from elasticd.trainer.dpo.texts import Messages
 
 transformers = extra("transformers", "huggingface", "a Hugging Face model")
 
+_TODAY = datetime(2025, 1, 1)  # for templates that tell the date: tokens must not change with it
 _PACKED = "elasticd_pairs"
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 _FILES = [*_SETTINGS, "model*.safetensors"]
@@ -59,7 +61,10 @@ class Tokenizer:
             raise ValueError("this is a conversation, and the model has no chat template")
         try:
             text = self.inner.apply_chat_template(
-                messages, add_generation_prompt=not ends, tokenize=False, **options
+                messages,
+                add_generation_prompt=not ends,
+                tokenize=False,
+                **{"strftime_now": _TODAY.strftime, **options},
             )
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refuses it ({error})") from None
@@ -77,6 +82,8 @@ class Pretrained(Policy):
         ):
             config = transformers.AutoConfig.from_pretrained(folder)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"--model {name} is quantised: use the model that it was made from")
         self.model = model.eval()  # dropout is off
         self.weights_folder, self._tokenizer = folder, tokenizer
         kinds = model._no_split_modules or ()

@@ -8,6 +8,7 @@ last token predicts nothing, and is left out.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,6 +67,11 @@ class Batch:
     ) -> torch.Tensor:
         """Each has the shape 1, heads, tokens, width."""
         self.windows.add(window)
+        if query.is_cuda and (window or query.dtype == torch.float32):
+            # Only flash attention takes grouped heads there, and it takes no mask and no float32.
+            key, value = (
+                x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value)
+            )
         if len(self.positions) <= _MASKED_TOKENS:
             return _attention(query, key, value, attn_mask=self._mask(window), scale=scale)
         queries, keys, values = (x.split(self.spans, dim=2) for x in (query, key, value))
@@ -87,7 +93,9 @@ class Batch:
         return is_near & ((others == own) | (others == own - own % 3))
 
 
-_attention = functools.partial(functional.scaled_dot_product_attention, enable_gqa=True)
+def _attention(query: torch.Tensor, key: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
+    options["enable_gqa"] = query.shape[1] != key.shape[1]
+    return functional.scaled_dot_product_attention(query, key, *rest, **options)
 
 
 def _causal(

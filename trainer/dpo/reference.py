@@ -73,7 +73,7 @@ class Reference:
             raise FileNotFoundError(
                 f"{self._path} is damaged, and will be mended at the next start"
             )
-        return torch.tensor(sums).T
+        return torch.tensor(sums).T.contiguous()  # NCCL would refuse what is made in its image
 
     def _missing(self, samples: list[int]) -> list[int]:
         return [n for n, sums in zip(samples, self._read(samples), strict=True) if sums is None]

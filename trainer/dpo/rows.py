@@ -1,5 +1,6 @@
 """Reads the rows of a JSON Lines, JSON, CSV or Parquet file, one at a time."""
 
+import ast
 import codecs
 import contextlib
 import csv
@@ -20,6 +21,7 @@ TOO_LONG = f"over {MAX_ROW_CHARS:,} characters: shorten it, or put each row on a
 _PIECE_CHARS = 1 << 16
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
+_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", re.IGNORECASE)
 _PARQUET = b"PAR1"
 
 Rows = Iterator[tuple[int, Any]]  # with the line that each begins on
@@ -157,13 +159,22 @@ def _csv(path: Path, file: TextIO, columns: Collection[str]) -> Rows:
 
 
 def _unpacked(cell: str) -> Any:
-    """A conversation in a cell is written as JSON."""
-    if cell.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            items = json.loads(cell)
-            if items and all(isinstance(one, dict) and "role" in map(_name, one) for one in items):
-                return items
-    return cell
+    """A conversation in a cell is JSON, or as pandas prints it: at times with no commas."""
+    if not _CONVERSATION.match(cell):
+        return cell
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    try:
+        return ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", cell.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise csv.Error("a conversation in it is not valid JSON") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that any in its column has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _parquet(path: Path, columns: Collection[str]) -> Rows:
@@ -175,6 +186,6 @@ def _parquet(path: Path, columns: Collection[str]) -> Rows:
             for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
                 if sum(len(str(value)) for value in row.values()) > MAX_ROW_CHARS:
                     raise BadRow(path, number, TOO_LONG)
-                yield number, row
+                yield number, _without_nulls(row)
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"{path} is damaged ({error}): copy it again") from None

@@ -1,9 +1,10 @@
 """Puts a run's parts together: its data, its model, and its reference."""
 
+import contextlib
 import functools
 
-from elasticd.trainer import Checkpointer, phase
-from elasticd.trainer.dpo import weights
+from elasticd.trainer import Checkpointer, generation, phase
+from elasticd.trainer.dpo import files, weights
 from elasticd.trainer.dpo.config import Config
 from elasticd.trainer.dpo.data import Limits
 from elasticd.trainer.dpo.errors import InputError
@@ -36,7 +37,10 @@ class Run:
         self.trainer = Trainer(config, policy, world)
         summary = self._splits[0].pairs.summary
         data = f"{summary.pairs} pairs with checksum {summary.digest}"
-        self._recipe = Recipe(config, world.size, **policy.description, training_data=data)
+        first_size = (
+            world.on_first(lambda: _first_world_size(config, world)) if config.pairs_a_rank else 0
+        )
+        self._recipe = Recipe(config, first_size, **policy.description, training_data=data)
         # The recipe comes first, since it explains a mismatch best.
         self.state = {"recipe": self._recipe, "model": policy.model}
         self.state["optimizer"] = self.trainer.optimizer
@@ -55,6 +59,7 @@ class Run:
                 self._report.say(
                     "this model cannot share a prompt between two completions: padding"
                 )
+        self._report.say(f"each step takes {recipe.global_batch_size} pairs")
         policy.take_shortcuts(recipe.is_packed)
         references = self._open_references()
         is_complete = world.on_first(lambda: [one.is_complete() for one in references])
@@ -104,6 +109,17 @@ class Run:
             more = f", and {len(misfits) - 3} more" if misfits[3:] else ""
             self._report.say(f"not preloaded: {'; '.join(misfits[:3])}{more}")
         self._world.meet()
+
+
+def _first_world_size(config: Config, world: World) -> int:
+    """A node may be lost before there is a snapshot to remember it."""
+    path = config.out_dir / "first-world-size"
+    if generation() > 1:
+        with contextlib.suppress(OSError, ValueError):
+            return int(path.read_text())
+    with files.replacing(path) as file:
+        file.write(b"%d" % world.size)
+    return world.size
 
 
 def _open(config: Config, world: World) -> tuple[Policy, list[Split]]:

@@ -85,7 +85,6 @@ def _field(row: dict[str, Any], name: str) -> Any:
         return _checked(name, value)
     if not (isinstance(value, list) and value and all(isinstance(one, dict) for one in value)):
         raise ValueError(f"{name} must be a string, or a list of messages")
-    # Parquet gives every message each key that any has.
     messages = [{k.lower(): v for k, v in one.items() if v is not None} for one in value]
     for message in messages:
         if not (isinstance(message.get("role"), str) and {"content", "tool_calls"} & {*message}):

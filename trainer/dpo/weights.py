@@ -61,9 +61,11 @@ def load_first(config: Config, policy: Policy) -> list[str]:
             value = policy.first_value(names[0], tensor.shape, config.full_seed)
             if value is None or (paths and config.preload_strict):
                 mend = "check the model's flags, or set --preload_strict=False"
-                raise InputError(
-                    f"in {paths[0]}, {misfits[-1]}: {mend if value is not None else _RESAVE}"
-                )
+                if value is None:
+                    mend = (
+                        "this model needs all its weights" if config.preload_checkpoint else _RESAVE
+                    )
+                raise InputError(f"in {paths[0]}, {misfits[-1]}: {mend}")
             read = value.__getitem__
         if isinstance(tensor, DTensor):
             local, ranks = tensor.to_local(), tensor.device_mesh.size(-1)
