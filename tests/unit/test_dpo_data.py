@@ -59,7 +59,7 @@ FORMS = {
     "lines.json": as_lines(ROWS),
     "plain.csv": as_csv(ROWS),
     "excel.CSV": "\ufeffsep=;\r\n" + as_csv(MESSY, ";").replace(";\n", ";\r\n") + ";;;\r\n\r\n",
-    "tabs.tsv": as_csv(MESSY, "\t"),
+    "titled.tsv": "Pairs, as exported\n\n" + as_csv(MESSY, "\t"),
     "table.parquet": as_parquet(MESSY),
 }
 

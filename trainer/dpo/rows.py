@@ -19,6 +19,7 @@ from elasticd.trainer.dpo.errors import InputError, extra, reading
 MAX_ROW_CHARS = 4 << 20
 TOO_LONG = f"over {MAX_ROW_CHARS:,} characters: shorten it, or put each row on a line of its own"
 _PIECE_CHARS = 1 << 16
+_MAX_TITLE_LINES = 100
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _CONVERSATION = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", re.IGNORECASE)
@@ -136,13 +137,9 @@ def _json(path: Path, file: TextIO) -> Rows:
 
 def _csv(path: Path, file: TextIO, columns: Collection[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    lines = itertools.dropwhile(
-        lambda one: not one[1].strip() or one[1].lower().startswith("sep="), _lines(path, file)
-    )
-    first, line = next(lines, (1, ""))
-    headers = {mark: next(csv.reader([line], delimiter=mark), []) for mark in ",;\t|"}
-    mark = max(headers, key=lambda mark: sum(_name(cell) in columns for cell in headers[mark]))
-    header, number = headers[mark], first + 1
+    lines = _lines(path, file)
+    first, mark, header = _header(path, lines, columns)
+    number = first + 1
     if twice := [name for name in columns if [*map(_name, header)].count(name) > 1]:
         raise BadRow(path, first, f"the column {twice[0]} is there twice: drop one")
     records = csv.reader((line for _, line in lines), delimiter=mark, strict=True)
@@ -156,6 +153,19 @@ def _csv(path: Path, file: TextIO, columns: Collection[str]) -> Rows:
             number = first + records.line_num + 1
     except csv.Error as error:
         raise BadRow(path, number, f"not CSV ({error}): check its quotes") from None
+
+
+def _header(
+    path: Path, lines: Iterator[tuple[int, str]], columns: Collection[str]
+) -> tuple[int, str, list[str]]:
+    """Returns its line, the separator and the names. A spreadsheet may put a title above it."""
+    for number, line in itertools.islice(lines, _MAX_TITLE_LINES):
+        for mark in ",;\t|":
+            with contextlib.suppress(csv.Error):
+                names = next(csv.reader([line], delimiter=mark), [])
+                if sum(_name(cell) in columns for cell in names) > 1:
+                    return number, mark, names
+    raise BadRow(path, 1, f"no header: name the columns, from {', '.join(columns)}")
 
 
 def _unpacked(cell: str) -> Any:
