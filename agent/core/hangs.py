@@ -184,7 +184,9 @@ def _weigh(case: _Case, live: list[Quiet], policy: HealthPolicy, lessons: Lesson
         stuck_s = min([stalled_s, *(seconds for seconds in signs if seconds is not None)])
         # Without a peer, work is all the progress that there can be.
         left_s = max(min(timeouts), short_s) * doubling - stalled_s if timeouts else math.inf
-        is_urgent = waiters or case.evident or all(one.exiting for one in suspects)
+        if is_over := all(one.exiting for one in suspects):
+            left_s = min(left_s, max(_NO_GROUP_S, short_s) - stalled_s)
+        is_urgent = waiters or case.evident or is_over
         if stuck_s >= min(stalled_s, STOPPED_S):
             left_s = min(left_s, (short_s if is_urgent else max(_NO_GROUP_S, short_s)) - stuck_s)
     # The waiters give up at their own timeout, and the fault is not theirs.
@@ -205,7 +207,7 @@ def _describe(ranks: Sequence[Quiet]) -> str:
     first = ranks[0]
     if first.ended:
         return f"{_name(ranks)} exited"
-    if first.silent_s and not first.stopped:
+    if first.silent_s and not (first.stopped or first.exiting):
         state = "holding the GIL"
     else:
         state = "blocked" if first.stuck_s >= min(first.quiet_s, STOPPED_S) else "busy"

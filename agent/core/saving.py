@@ -68,7 +68,7 @@ class Saving:
         waiting = [key for key in whole if not self.has(key)]
         if series is None or not waiting:
             return []
-        queue = [key for key in waiting if key in census.due]
+        queue = list({key.step: key for key in waiting if key in census.due}.values())
         self.owe(max((key.step for key in queue), default=0))
         if self.order:
             queue = [key for key in queue if key.step > self.order.key.step]

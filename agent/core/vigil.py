@@ -176,12 +176,13 @@ def _sum_up(number: int, rank: _Rank, now: float) -> Quiet:
     look = None if silent_s else rank.look
     no_io_s = now - max(rank.progress_at, rank.io_at)
     idle_s = min(no_io_s, now - rank.cpu_at)
+    gil_s = 0 if rank.exiting else min(silent_s, no_io_s)  # a probe ends before its interpreter
     deadline, phase = min(rank.phases.values(), default=(math.inf, None))
     return Quiet(
         rank=number,
         quiet_s=now - rank.progress_at,
         moved_s=None if rank.moved_at is None else now - rank.moved_at,
-        stuck_s=max(idle_s, min(silent_s, no_io_s)) if len(rank.samples) > 1 or rank.ended else 0,
+        stuck_s=max(idle_s, gil_s) if len(rank.samples) > 1 or rank.ended else 0,
         silent_s=silent_s,
         waiting=bool(look and look.waiting),
         groups=look.groups if look else None,

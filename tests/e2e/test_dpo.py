@@ -169,7 +169,7 @@ def test_a_full_disk_is_one_message_and_loses_no_checkpoint(launcher, tmp_path, 
             *flags(out_dir, "--step_save_iters", 5, "--min_step_seconds", 0.3), workers=2
         )
         agent.nth("checkpoint", 1)
-        fill(disk)
+        agent.until(lambda: fill(disk) or agent.process.poll())  # a failed save frees some space
         agent.wait(1)
         assert "Traceback" not in agent.stderr
         assert agent.stderr.count("was not saved") <= 1

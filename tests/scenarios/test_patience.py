@@ -122,6 +122,16 @@ def test_a_scripts_network_error_is_charged_and_is_no_strike_against_its_node():
     assert (record.job.budget.failures, record.members[0].strikes) == (1, ())
 
 
+def test_an_interpreter_that_is_slow_to_end_does_not_hold_the_gil():
+    story = training()
+    story.tell(*map(events.WorkerFinished, story.ranks))
+    story.inspect = lambda rank: [events.WorkerSampled(rank, cpu_s=story.now)]
+    story.wait(1799)
+    assert story.records("incident") == []
+    story.wait(2)
+    assert story.records("incident")[0]["cause"] == "hang"
+
+
 def test_an_agent_that_was_suspended_blames_nobody_for_that_time():
     story = training()
     stall(story, seconds=5)

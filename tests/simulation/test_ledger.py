@@ -182,3 +182,10 @@ def test_a_later_checkpointers_snapshot_outlasts_the_replay_of_an_earlier_one():
     assert wanted in node.takes(9, final=True).keep
     second = replace(SERIES, generation=2, serial=2, directory="second", start=50)
     assert node.review(series=second).newest == wanted
+
+
+def test_the_last_steps_second_snapshot_takes_no_place_in_the_queue():
+    node = Alone(slots=6)
+    for step in range(1, 7):
+        node.takes(step, due=True)
+    assert [key.step for key in node.takes(6, due=True, final=True).keep] == [1, 4, 5, 6]
