@@ -213,8 +213,9 @@ def next_lineage(after: Record | None, me: Peer) -> str:
 
 def found(me: Peer, settings: Settings, after: Record | None) -> Record:
     """A new run. Its generations go on counting, so that no number is used twice."""
-    job = Job(run=me.instance, generation=after.job.generation if after else 0)
     stamp = Stamp(next_lineage(after, me), 1, 1)
+    # One agent may found two: the others can stop the first without it.
+    job = Job(stamp.lineage.replace("-", "_"), generation=after.job.generation if after else 0)
     return Record(stamp, me, settings, job, Electorate((me.name,), me.name))
 
 

@@ -1,12 +1,18 @@
 import pytest
 
-from elasticd.agent.core.record import Electorate
+from elasticd.agent.core.record import Electorate, Peer, Settings, closed, found
 from tests.simulation import chaos
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))
 def test_random_faults_break_no_rule_and_the_job_resumes(first):
     assert list(filter(None, map(chaos.failure, range(first, first + 100)))) == []
+
+
+def test_an_agent_that_founds_a_second_run_gives_it_another_name():
+    me = Peer("a", "a:1", "instance")
+    first = found(me, Settings(), None)
+    assert found(me, Settings(), closed(first)).job.run != first.job.run
 
 
 def test_a_seed_replays_exactly(capsys):

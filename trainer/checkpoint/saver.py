@@ -1,5 +1,7 @@
 """Without an agent: every snapshot goes to disk, from a thread. Ranks agree by collectives."""
 
+import contextlib
+import ctypes
 import logging
 import os
 import time
@@ -85,6 +87,7 @@ class ThreadSaver:
         shelf.check_held(self._staging)
         contents = self._capturer.capture(step)
         if self._slot is None or len(self._slot.memory) < blocks.sealed_size(contents.size):
+            _trim_heap()
             os.ftruncate(self._fd, contents.slot_size)
             self._slot = Slot(self._fd)
         self._copier.copy(contents, self._slot, publish=lambda: None)
@@ -104,3 +107,9 @@ class ThreadSaver:
             log.warning("step %d was not saved: %s", step, error)
         self._last_error = error
         return error
+
+
+def _trim_heap() -> None:
+    """glibc keeps what a step's activations have freed, and the slot would come on top of that."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
