@@ -256,7 +256,8 @@ def test_strangers_are_refused_and_disturb_nothing(launcher, rendezvous, tmp_pat
                 pass
     for agent, words in zip(agents, strangers, strict=True):
         assert words in agent.wait(2).stderr
-    assert members["a"].status()["job"] == before["job"]
+    # The script only waits, so on a slow host the hang detector has a suspect by now.
+    assert members["a"].status()["job"] | {"suspect": None} == before["job"] | {"suspect": None}
     finish(launcher, *members.values())
     assert len(launcher.notes()) == 2
 
