@@ -1,4 +1,4 @@
-"""The DPO trainer. Around step 20 it waits for its replicas, as a real model's slow steps would.
+"""The DPO trainer. Before step 30 it waits for its replicas, as a real model's slow steps would.
 Past step 30 it dawdles on 2 ranks, so that a third has the time to join."""
 
 import os
@@ -16,7 +16,7 @@ step_done = Checkpointer.step_done
 
 def dawdle(self, step):
     step_done(self, step)
-    while 15 < step < 30 and (client.status(HOME)["checkpoint"]["replica_step"] or 0) < step - 1:
+    while step < 30 and (client.status(HOME)["checkpoint"]["replica_step"] or 0) < step - 1:
         time.sleep(0.01)
     if step > 30 and os.environ["WORLD_SIZE"] == "2":
         time.sleep(1)
