@@ -117,6 +117,9 @@ class Judge:
             self._acquit(draft, before, len(fresh) == job.size)
         if found is None:
             return
+        if before and self._examined_at is not None and found.left_s > 0 and not found.excused:
+            # Saving its flight record makes a rank look busy. Only progress clears it now.
+            self._suspicion = found = replace(before, stalled_s=found.stalled_s)
         if found.left_s > 0:
             self._examined_at = None
             self._warn(draft, found)

@@ -66,6 +66,8 @@ while True:
     kind, culprit = ordered() if is_due else (None, None)
     if kind in ("exit", "finish"):
         break
+    for _ in range(500 if kind == "deadlock" else 0):  # a flight record that is work to save
+        dist.all_reduce(torch.zeros(1))
     if culprit == RANK and kind in globals():
         globals()[kind]()
     if kind == "no_send":
