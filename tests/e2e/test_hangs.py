@@ -12,7 +12,7 @@ from tests.harness import JOBS, order_fault
 MATRIX = [
     ("stopped", 1, "rank 1 is stopped"),
     ("blocked_loader", 2, "rank 2 is blocked at faulty.py"),
-    ("deadlock", 0, "rank 0 is blocked at faulty.py"),
+    ("late_deadlock", 0, "rank 0 is blocked at faulty.py"),
     ("held_gil", 1, "rank 1 is holding the GIL at faulty.py"),
     ("skip", 2, "rank 2 skipped a collective"),
     ("mismatch", 0, "rank 0 called broadcast"),

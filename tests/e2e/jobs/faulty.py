@@ -41,6 +41,10 @@ def deadlock():
         pass
 
 
+def late_deadlock():
+    deadlock()
+
+
 def held_gil():
     re.match("(a+)+$", "a" * 99 + "b")
 
@@ -66,7 +70,7 @@ while True:
     kind, culprit = ordered() if is_due else (None, None)
     if kind in ("exit", "finish"):
         break
-    for _ in range(500 if kind == "deadlock" else 0):  # a flight record that is work to save
+    for _ in range(500 if kind == "late_deadlock" else 0):  # a flight record that is work to save
         dist.all_reduce(torch.zeros(1))
     if culprit == RANK and kind in globals():
         globals()[kind]()
