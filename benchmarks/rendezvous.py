@@ -145,7 +145,7 @@ def main() -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     listener = network.listen("127.0.0.1", 0)
-    server = serve(listener.getsockname()[1], listener.detach())
+    server = serve(TCPStore, listener.getsockname()[1], listener.detach())
     print(f"{'':<18}{'nodes':>6}{'seconds':>10}{'store operations':>18}{'messages':>10}")
     with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
         for backend, address in (("c10d", f"127.0.0.1:{server.port}"), ("etcd", etcd.endpoints)):

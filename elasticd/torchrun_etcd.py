@@ -148,7 +148,7 @@ class Handler(rendezvous.RendezvousHandler):
             case actions.StartWorkers(seat=seat):
                 if seat == 0 and self._listener:
                     port, fd = self._listener.getsockname()[1], self._listener.detach()
-                    self._server = serve(port, fd)
+                    self._server = serve(TCPStore, port, fd)
                 self._order = action
                 self._news.put(action)
             case actions.SignalWorkers():

@@ -1,4 +1,4 @@
-"""All that the guest needs of torch's private API. It never imports torch itself.
+"""All that the guest needs of torch's private API. A probe never imports torch itself.
 
 Another torch may have another layout. Each function then says less, and raises nothing.
 """
@@ -6,8 +6,12 @@ Another torch may have another layout. Each function then says less, and raises 
 from __future__ import annotations
 
 import contextlib
+import importlib
+import importlib.util
 import json
+import runpy
 import sys
+import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +19,7 @@ from typing import Any
 _RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _OTHER_LAYOUT = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError)
 _DEFAULT_TIMEOUT_S = 1800.0
+_LOADS_BARE = ("2.13.",)  # where it is known to work: a wrong guess aborts the process
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,26 @@ def live_groups() -> list[LiveGroup]:
             ranks = sorted(_world().pg_group_ranks[group])
             groups.append(LiveGroup(str(name), ranks, _timeout_s(group), _operations(group)))
     return groups
+
+
+def store_class() -> Any:
+    """TCPStore, for a process that needs no more of torch. The extension alone loads in a fifth
+    of the time and half the memory."""
+    spec = importlib.util.find_spec("torch")
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    with contextlib.suppress(ImportError, OSError, IndexError):
+        if runpy.run_path(f"{folders[0]}/version.py")["__version__"].startswith(_LOADS_BARE):
+            try:
+                for name in ("torch", "torch.distributed"):
+                    sys.modules[name] = types.ModuleType(name)
+                sys.modules["torch"].__path__ = folders
+                extension = importlib.import_module("torch._C")
+            except ImportError:  # as where the package has to find CUDA's libraries for it
+                del sys.modules["torch"], sys.modules["torch.distributed"]
+            else:
+                extension._c10d_init()
+                return extension._distributed_c10d.TCPStore
+    return importlib.import_module("torch.distributed").TCPStore
 
 
 def _world() -> Any:

@@ -3,30 +3,30 @@
 import contextlib
 import os
 import socket
+from typing import Any
 
-from torch.distributed import TCPStore
-
-from elasticd.agent.guest import wire
+from elasticd.agent.guest import torch_private, wire
 from elasticd.agent.guest.connection import Connection
 
 
 def main() -> None:
+    store_class = torch_private.store_class()
     agent = Connection.to_agent()
-    stores: dict[str, TCPStore] = {}
+    stores = {}
     with contextlib.suppress(ConnectionError):
         while True:
             order, fds = agent.receive(None)
             if isinstance(order, wire.HostStore):
                 stores.pop(order.purpose, None)
-                stores[order.purpose] = serve(order.port, fds[0])
+                stores[order.purpose] = serve(store_class, order.port, fds[0])
                 agent.send(wire.StoreReady())
     os._exit(0)
 
 
-def serve(port: int, listener: int) -> TCPStore:
+def serve(store_class: Any, port: int, listener: int) -> object:
     """Takes the descriptor over."""
     with socket.fromfd(listener, socket.AF_INET6, socket.SOCK_STREAM) as sock:
         host = sock.getsockname()[0]
     # The server is its own first client.
     host = "127.0.0.1" if host in ("::", "0.0.0.0") else host
-    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    return store_class(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
