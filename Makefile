@@ -28,6 +28,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.detection
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.snapshots
+	$(BIN)/python -m benchmarks.status
 	$(BIN)/python -m benchmarks.dpo
 	$(BIN)/python -m benchmarks.dpo_data
 

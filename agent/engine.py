@@ -21,6 +21,7 @@ from elasticd.agent.health.inspector import Inspector
 from elasticd.agent.health.monitor import Monitor
 from elasticd.agent.hook import Hook
 from elasticd.agent.offload import happens, in_thread, unix_time
+from elasticd.agent.snapshots.depot import Depot
 from elasticd.agent.snapshots.steward import Steward
 from elasticd.agent.snapshots.writer import Writer
 from elasticd.agent.spec import JobSpec
@@ -38,6 +39,7 @@ _DNS_S = 30.0
 _LAST_PART_S = 60.0
 _ENDPOINT_RETRY_S = 1.0
 _GATHER_S, _GATHER_AT_ONCE = 5.0, 256
+_STALE_S = 10.0  # the core ticks at least once a second
 _STANDBY_S, _BORROW_AGAIN_S = 0.25, 20.0
 
 
@@ -51,6 +53,7 @@ class Engine:
         consoles: Consoles,
         on_note: Callable[[Note], None],
         remember: Callable[[Memory], Awaitable[None]],
+        depot: Depot | None = None,
     ) -> None:
         self.spec = spec
         self._host = spec.master_addr if spec.cluster.is_alone else identity.host
@@ -65,7 +68,7 @@ class Engine:
         self._stores = Stores(switchboard, logs, lambda why: self.emit(events.LaunchFailed(why)))
         services = Services(spec, switchboard, logs, template, steward, self.emit)
         self._crew = crew = Crew(services)
-        self._monitor = monitor = Monitor(spec, switchboard, logs, self.emit)
+        self.monitor = monitor = Monitor(spec, switchboard, logs, self.emit)
         self._inspector = Inspector(spec, crew, logs, monitor.is_busy, self.emit)
         self._hook = Hook(services, crew, monitor)
         self.node.known.describe = self.describe
@@ -78,10 +81,18 @@ class Engine:
         self._launch: asyncio.Task[None] | None = None
         self._called_off = False
         self._hurry = asyncio.Event()
+        if depot:
+            steward.vault.inherit(depot, memory.record.job.generation if memory.record else 0)
+
+    @property
+    def is_alive(self) -> bool:
+        """Is the core deciding? All that follows its last decision has a deadline."""
+        ticked_at = self._client.ticked_at
+        return self.node.finished or (ticked_at is not None and unix_time() < ticked_at + _STALE_S)
 
     async def run(self) -> Verdict:
-        self._spawn(self._monitor.watch_gpus())
-        self._spawn(self._monitor.watch_host())
+        self._spawn(self.monitor.watch_gpus())
+        self._spawn(self.monitor.watch_host())
         if not self.spec.cluster.is_alone:
             self.emit(events.Warming(True))
             self._spawn(self._stand_by())
@@ -94,14 +105,21 @@ class Engine:
         finally:
             for task in self._chores:
                 task.cancel()
-            helpers = (self._crew, self._template, self._stores, self._writer, self._monitor)
+            helpers = (self._crew, self._template, self._stores, self._writer, self.monitor)
             await asyncio.gather(*(helper.close() for helper in helpers))
             self._switchboard.close()
+            self._steward.vault.close()
 
     def emit(self, event: events.Event) -> None:
         if self.node.finished and isinstance(event, events.StopRequested):
             self._hurry.set()
         self._client.emit(event)
+
+    def retune(self, spec: JobSpec) -> None:
+        """Takes over the health policy and the hook."""
+        if self.spec.cluster.health and spec.cluster.health:
+            vars(self.spec.cluster.health).update(vars(spec.cluster.health))
+        self._hook.command = spec.on_incident
 
     def describe(self) -> dict[str, Any]:
         """This node's part of the status."""
@@ -111,7 +129,7 @@ class Engine:
         return {
             "workers": [_describe_worker(worker) for worker in attempt.workers] if attempt else [],
             "step": attempt and attempt.step,
-            **self._monitor.describe(self.node.known.quarantine),
+            **self.monitor.describe(self.node.known.quarantine),
             "snapshot_bytes": self._steward.vault.size,
             "restart": {"warm": cold_reason is None, "reason": cold_reason, "left_out": left_out},
             "leaving": leaving and leaving.reason,
@@ -194,15 +212,15 @@ class Engine:
             case actions.Examine(number):
                 self._spawn(self._inspector.examine(number))
             case actions.CheckHealth():
-                self._spawn(self._monitor.check())
+                self._spawn(self.monitor.check())
             case actions.SelfTest(number):
-                self._spawn(self._monitor.self_test(number))
+                self._spawn(self.monitor.self_test(number))
             case Note():
                 self._on_note(action)
                 self._hook.hear(action, isinstance(self.node.membership.role, Leader))
 
     async def _start(self, order: actions.StartWorkers, places: list[Place]) -> None:
-        has_gpus, pipes = self._monitor.has_gpus, None
+        has_gpus, pipes = self.monitor.has_gpus, None
 
         def make_folders() -> Path | None:
             self._logs.prepare(places)

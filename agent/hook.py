@@ -24,19 +24,20 @@ class Hook:
         self._services = services
         self._crew = crew
         self._monitor = monitor
+        self.command = services.spec.on_incident
         self._waiting: deque[Note] = deque(maxlen=_MAX_WAITING)
         self._task: asyncio.Task[None] | None = None
 
     def hear(self, note: Note, leads: bool) -> None:
         """The blamed node runs it, or the leader if that node is lost or there is none."""
         spec, node = self._services.spec, note.details.get("node")
-        if note.type != "incident" or spec.on_incident is None:
+        if note.type != "incident" or self.command is None:
             return
         is_gone = node is None or note.details.get("cause") == "node_lost"
         if leads if is_gone else node == spec.cluster.node_name:
             self._waiting.append(note)
             if self._task is None or self._task.done():
-                self._task = asyncio.create_task(self._run_all(spec.on_incident))
+                self._task = asyncio.create_task(self._run_all(self.command))
 
     async def finish(self) -> None:
         if self._task:

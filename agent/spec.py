@@ -75,6 +75,7 @@ class ClusterSpec:
     stop_grace_s: float = Policy.stop_grace_s
     restart_grace_s: float = Policy.restart_grace_s
     health: HealthPolicy | None = None
+    is_idle: bool = False
 
     @property
     def is_alone(self) -> bool:

@@ -1,10 +1,12 @@
 """The daemon's two HTTP faces: the owner's control socket, and the read-only metrics port."""
 
+import asyncio
 import contextlib
 import json
 import socket
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry
@@ -15,31 +17,46 @@ from elasticd.agent.engine import Engine
 from elasticd.journal import Entry
 from elasticd.text import printable
 
+MAX_CONNECTIONS = 64
+_MAX_BODY_BYTES = 1 << 20
+_SCRAPING_SHARE = 0.05  # of the loop's time, however many ask
 
-def control_app(
-    engine: Engine, status: Callable[[], Awaitable[dict[str, Any]]], entries: Iterable[Entry]
-) -> web.Application:
+
+class Subject(Protocol):
+    engine: Engine
+
+    async def status(self) -> dict[str, Any]: ...
+    async def order(self, verb: str, details: dict[str, Any]) -> dict[str, Any]: ...
+    def events(self) -> list[Entry]: ...
+    def history(self) -> Sequence[Any]: ...
+
+
+def control_app(daemon: Subject) -> web.Application:
     async def get_status(_: web.Request) -> web.Response:
-        return web.json_response(await status())
+        return web.json_response(await daemon.status())
+
+    async def get_history(_: web.Request) -> web.Response:
+        return web.json_response(daemon.history())
 
     async def post_question(request: web.Request) -> web.Response:
-        return web.json_response(await engine.gather(request.path[1:], await _body(request)))
+        question = await _body(request)
+        return web.json_response(await daemon.engine.gather(request.path[1:], question))
 
     async def post_order(request: web.Request) -> web.Response:
         try:
-            done = await orders.carry_out(engine, request.match_info["verb"], await _body(request))
+            done = await daemon.order(request.match_info["verb"], await _body(request))
         except orders.Refused as refusal:
             raise web.HTTPConflict(text=printable(str(refusal))) from None
         return web.json_response(done)
 
     async def get_events(_: web.Request) -> web.Response:
-        lines = "".join(json.dumps(entry) + "\n" for entry in entries)
+        lines = "".join(json.dumps(entry) + "\n" for entry in daemon.events())
         return web.Response(text=lines, content_type="application/x-ndjson")
 
-    app = web.Application()
+    app = web.Application(client_max_size=_MAX_BODY_BYTES)
     app.add_routes([web.get("/status", get_status), web.get("/events", get_events)])
     app.add_routes(web.post(f"/{t}", post_question) for t in ("logs", "stacks", "saved_stacks"))
-    app.add_routes([web.post("/orders/{verb}", post_order)])
+    app.add_routes([web.get("/history", get_history), web.post("/orders/{verb}", post_order)])
     return app
 
 
@@ -50,18 +67,66 @@ async def _body(request: web.Request) -> dict[str, Any]:
     raise web.HTTPBadRequest(text="the body must be a JSON object")
 
 
-def metrics_app(registry: CollectorRegistry) -> web.Application:
-    async def get_metrics(request: web.Request) -> web.Response:
-        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(registry), headers={"Content-Type": content_type})
+def metrics_app(
+    registry: CollectorRegistry, is_alive: Callable[[], bool], objection: Callable[[], str | None]
+) -> web.Application:
+    scrapes: dict[bool, tuple[float, bytes, str]] = {}  # good until, body and type
 
-    app = web.Application()
+    async def get_metrics(request: web.Request) -> web.Response:
+        is_open = "application/openmetrics-text" in request.headers.get("Accept", "")
+        began = time.monotonic()
+        if is_open not in scrapes or began > scrapes[is_open][0]:
+            encode, kind = choose_encoder("application/openmetrics-text" if is_open else "")
+            body = encode(registry)
+            scrapes[is_open] = (began + (time.monotonic() - began) / _SCRAPING_SHARE, body, kind)
+        return web.Response(body=scrapes[is_open][1], headers={"Content-Type": scrapes[is_open][2]})
+
+    async def get_health(request: web.Request) -> web.Response:
+        problem = None if is_alive() else "the control loop has stalled"
+        problem = problem or (objection() if request.path == "/readyz" else None)
+        return web.Response(text=f"{printable(problem or 'ok')}\n", status=503 if problem else 200)
+
+    async def hang_up(_: web.Request, response: web.StreamResponse) -> None:
+        response.force_close()  # or one client could keep the loop busy with a queue of requests
+
+    app = web.Application(client_max_size=1)
     app.add_routes([web.get("/metrics", get_metrics)])
+    app.add_routes(web.get(path, get_health) for path in ("/healthz", "/readyz"))
+    app.on_response_prepare.append(hang_up)
     return app
 
 
-async def serve(app: web.Application, listener: socket.socket) -> web.AppRunner:
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, keepalive_timeout=75)
-    await runner.setup()
-    await web.SockSite(runner, listener).start()
-    return runner
+class Server:
+    """When it is full, the oldest connection goes: slow clients cannot lock a quick one out."""
+
+    def __init__(self, app: web.Application, listener: socket.socket) -> None:
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, lingering_time=0)
+        self._listener = listener
+        self._open: dict[asyncio.Transport, None] = {}  # the oldest first
+        self._accepting = asyncio.create_task(self._accept())
+
+    def stop_listening(self) -> None:
+        self._accepting.cancel()
+        if self._listener.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._listener.close()
+
+    async def close(self) -> None:
+        self.stop_listening()
+        await self._runner.cleanup()
+
+    async def _accept(self) -> None:
+        await self._runner.setup()
+        loop, protocol = asyncio.get_running_loop(), self._runner.server
+        assert protocol is not None
+        self._listener.setblocking(False)
+        while True:
+            try:
+                sock, _ = await loop.sock_accept(self._listener)
+                transport, _ = await loop.connect_accepted_socket(protocol, sock)
+            except OSError:
+                await asyncio.sleep(0.1)  # out of descriptors, most likely
+                continue
+            self._open = {one: None for one in (*self._open, transport) if not one.is_closing()}
+            if len(self._open) > MAX_CONNECTIONS:
+                next(iter(self._open)).abort()

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import subprocess
-import time
 from typing import Any
 
 from elasticd import client
 from elasticd.agent.snapshots.memory import show
 from elasticd.agent.workers.environment import helper_argv
 from elasticd.state_dir import StateDir
+from elasticd.text import moment
 
 
 def directory_of(home: StateDir) -> str:
@@ -40,6 +40,6 @@ def line(entry: dict[str, Any]) -> str:
         )
     if entry["problem"]:
         return f"step {entry['step']:<10}damaged: {entry['problem']}"
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
+    when = moment(entry["time"])
     about = f"{when}  {show(entry['bytes']):>10}  world size {entry['world_size']}"
     return f"step {entry['step']:<10}{about}{'  verified' if entry['verified'] else ''}"

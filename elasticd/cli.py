@@ -1,8 +1,10 @@
 """The `elasticd` command."""
 
+import argparse
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from elasticd import __version__
 from elasticd.agent.core.record import EXIT_USAGE
@@ -15,6 +17,8 @@ _HELP = """\
 usage: elasticd COMMAND ...
 
   run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]   supervise a job, in place of torchrun
+  serve --config FILE [--check]                  the same as a service, from a TOML file
+  install-service                                install the units for systemd
   demo                                           train a small model through faults
   --version
 
@@ -44,9 +48,15 @@ def _dispatch(words: list[str]) -> int:
     match words:
         case ["run", *rest]:
             config = config_from(Flags().parse(rest, os.environ), os.environ)
-            from elasticd import daemon
+            from elasticd import foreground
 
-            return daemon.run(config)
+            return foreground.run(config)
+        case ["serve", *rest]:
+            return _serve(rest)
+        case ["install-service", *rest]:
+            from elasticd import units
+
+            units.main(rest)
         case ["demo", *rest]:
             from elasticd import demo
 
@@ -59,5 +69,25 @@ def _dispatch(words: list[str]) -> int:
             print(_HELP, file=sys.stderr)
             return EXIT_USAGE
         case _:
-            raise UsageError(f"unknown command {words[0]}: use run or demo (see elasticd --help)")
+            raise UsageError(f"unknown command {words[0]}: see elasticd --help")
+    return 0
+
+
+def _serve(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="elasticd serve",
+        description="Runs the configured job, and watches the node when there is none. SIGHUP "
+        "reloads the config, and SIGTERM drains the node.",
+    )
+    parser.add_argument("--config", type=Path, required=True, metavar="FILE", help="in TOML")
+    parser.add_argument("--check", action="store_true", help="only say whether the file is good")
+    args = parser.parse_args(words)
+    if not args.check:
+        from elasticd import service
+
+        return service.serve(args.config.absolute())
+    from elasticd import config_file
+
+    name = config_file.load(args.config, os.environ).job.name
+    print(printable(f"{args.config} is good: {f'the job is {name}' if name else 'it has no job'}"))
     return 0

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ def locate(chosen: Path | None) -> StateDir:
         choices = "".join(f"\n  --state-dir {candidate.path}" for candidate in live)
         raise ClientError(f"{len(live)} daemons are running; choose one:{choices}")
     if not known:
+        if theirs := [path for path in state_dir.services() if not os.access(path, os.X_OK)]:
+            raise ClientError(f"{theirs[0]} belongs to another user: ask with sudo")
         raise NotRunning("no elasticd is running: start one, or name its folder with --state-dir")
     return (live or known)[0]
 
@@ -38,7 +41,7 @@ def status(home: StateDir) -> dict[str, Any]:
     body = _request(home, "GET", "/status")
     if body is None:
         ends = [
-            entry for entry in journal.read(home.journal)[-5:] if entry["type"].endswith("_ended")
+            entry for entry in journal.tail(home.journal)[-5:] if entry["type"].endswith("_ended")
         ]
         last_words = f" ({narrate(ends[-1])})" if ends else ""
         raise NotRunning(f"no elasticd is running in {home.path}{last_words}")
@@ -54,6 +57,11 @@ def events(home: StateDir) -> list[journal.Entry]:
     if not entries:
         raise NotRunning(f"there is no journal in {home.path}: check --state-dir")
     return entries
+
+
+def history(home: StateDir) -> list[Any] | None:
+    body = _request(home, "GET", "/history")
+    return None if body is None else list(json.loads(body))
 
 
 def order(home: StateDir, verb: str, details: dict[str, Any]) -> dict[str, Any]:

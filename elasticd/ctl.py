@@ -1,231 +1,174 @@
-"""The `elasticctl` command."""
+"""The command line of `elasticctl`."""
 
 import argparse
-import json
 import signal
 import sys
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from elasticd import __version__, client
-from elasticd.narrate import narrate
-from elasticd.steer import steer
+from elasticd import __version__, client, verbs
+from elasticd.errors import UsageError
 from elasticd.text import printable
 
 Args = argparse.Namespace
 
-_FOLLOW_S = 0.5
+_FILE = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
+_FOLDER = {"bash": "_shtab_compgen_dirs", "zsh": "_files -/", "tcsh": "d"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("argument VERB: invalid choice"):
+            given = message.split("'")[1] if "'" in message else ""
+            near = get_close_matches(given, _verb_names(), n=1)
+            message = f"there is no verb {given}" + (f": did you mean {near[0]}?" if near else "")
+        raise UsageError(f"{message} (see {self.prog} --help)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv, Args(state_dir=None, json=False))
     try:
+        args = _parser().parse_args(argv, Args(state_dir=None, json=False))
         args.verb(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
-    except (client.ClientError, OSError) as error:
+    except (client.ClientError, OSError, UsageError) as error:
         print(f"elasticctl: {printable(str(error))}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
     return 0
 
 
+def completion(args: Args) -> None:
+    """Print a script that completes verbs and options in a shell."""
+    import json
+
+    import shtab
+
+    script = shtab.complete(_parser(), args.shell)
+    print(json.dumps({"shell": args.shell, "script": script}) if args.json else script)
+
+
+def _verb_names() -> list[str]:
+    functions = vars(verbs).items()
+    return [name for name, f in functions if getattr(f, "__module__", "") == verbs.__name__]
+
+
+def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) < 1e9:
+            raise argparse.ArgumentTypeError(f"it takes a number from {least:g} up, not {text}")
+        return kind(text)
+
+    return number
+
+
 def _parser() -> argparse.ArgumentParser:
     # These are accepted before the verb and after it.
-    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
-    common.add_argument(
-        "--state-dir", type=Path, metavar="DIR", help="the daemon's, if several are running"
-    )
+    common = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    help = "the daemon's, if several are running"
+    action = common.add_argument("--state-dir", type=Path, metavar="DIR", help=help)
+    vars(action)["complete"] = _FOLDER
     common.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    parser = argparse.ArgumentParser(
-        prog="elasticctl", description="Shows and steers a job under elasticd.", parents=[common]
+    parser = _Parser(
+        prog="elasticctl",
+        description="Shows and steers a job under elasticd.",
+        epilog="Each verb has a --help with examples.",
+        parents=[common],
     )
     parser.add_argument("--version", action="version", version=f"elasticctl {__version__}")
-    verbs = parser.add_subparsers(required=True, metavar="VERB")
+    subparsers = parser.add_subparsers(required=True, metavar="VERB")
 
-    def add(verb: Callable[[Args], None]) -> Callable[..., object]:
-        name, about = verb.__name__[1:], verb.__doc__
-        one = verbs.add_parser(name, help=about, description=about, parents=[common])
+    def add(verb: Callable[[Args], None], *examples: str) -> Callable[..., None]:
+        name, about = verb.__name__, verb.__doc__
+        lines = (f"\n  elasticctl {name} {example}".rstrip() for example in examples or [""])
+        one = subparsers.add_parser(
+            name,
+            help=about,
+            description=about,
+            epilog=f"examples:{''.join(lines)}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            parents=[common],
+        )
         one.set_defaults(verb=verb)
-        return one.add_argument
 
-    add(_status)
-    add(_events)
-    add(_why)
-    option = add(_logs)
+        def option(*flags: str, **settings: Any) -> None:
+            action = one.add_argument(*flags, **settings)
+            if paths := {"FILE": _FILE, "SCRIPT": _FILE, "DIR": _FOLDER}.get(str(action.metavar)):
+                vars(action)["complete"] = paths
+
+        return option
+
+    _add_watching(add)
+    _add_steering(add)
+    _add_checking(add)
+    option = add(
+        completion, "bash > /etc/bash_completion.d/elasticctl", "zsh > ~/.zfunc/_elasticctl"
+    )
+    option("shell", choices=["bash", "zsh", "tcsh"])
+    return parser
+
+
+def _add_watching(add: Callable[..., Callable[..., None]]) -> None:
+    option = add(verbs.status, "", "--json | jq .job.goodput")
+    option("--all", action="store_true", help="list the healthy nodes of a large job too")
+    option = add(verbs.top, "", "--json --interval 10")
+    seconds = {"type": _at_least(0.1, float), "metavar": "SECONDS"}
+    option("--interval", default=1.0, help="between updates (default: 1)", **seconds)
+    option("--count", type=_at_least(1, int), metavar="N", help="stop after so many")
+    add(verbs.events, "", """--json | jq 'select(.type == "incident")'""")
+    add(verbs.why, "", "--json | jq -r .node")
+    option = add(verbs.logs, "--rank 0 -f", "--generation 3 -n 200")
     option("--rank", type=int, help="default: all")
     option("--generation", type=int, help="default: the newest")
     option("-n", "--lines", type=int, default=20, help="of each stream (default: 20)")
     option("-f", "--follow", action="store_true", help="go on until the daemon exits")
-    add(_stacks)("--saved", action="store_true", help="those of the last hang")
-    add(_diagnose)("file", metavar="FILE", help="plain or gzipped; - for the standard input")
-    option = add(_quarantine)
-    option("node", nargs="?", metavar="NODE", help="default: this one")
+    add(verbs.stacks, "", "--saved")("--saved", action="store_true", help="those of the last hang")
+    option = add(verbs.report, "", "-o night.html")
+    help = "or - for the standard output (default: elasticd-report.html)"
+    option("-o", "--output", default="elasticd-report.html", metavar="FILE", help=help)
+
+
+def _add_steering(add: Callable[..., Callable[..., None]]) -> None:
+    node = {"nargs": "?", "metavar": "NODE", "help": "default: this one"}
+    option = add(verbs.quarantine, "gpu17 --reason 'its fan has failed'")
+    option("node", **node)
     option("--reason", default="an operator has said so", help="shown in the status")
-    add(_release)("node", nargs="?", metavar="NODE", help="default: this one")
-    add(_force)
-    for verb in (_checkpoint, _drain, _pause, _resume, _restart, _stop):
-        option = add(verb)
+    add(verbs.release, "gpu17")("node", **node)
+    add(verbs.force)
+    for verb in (
+        verbs.checkpoint,
+        verbs.drain,
+        verbs.pause,
+        verbs.resume,
+        verbs.restart,
+        verbs.stop,
+    ):
+        option = add(verb, "gpu17" if verb is verbs.drain else "", "--timeout 0")
         help = "to wait until it is done; 0 only gives the order (default: 900)"
-        option("--timeout", type=float, default=900, metavar="SECONDS", help=help)
-        if verb is _drain:
-            option("node", nargs="?", metavar="NODE", help="default: this one")
-    option = add(_checkpoints)
+        option("--timeout", type=_at_least(0, float), default=900, metavar="SECONDS", help=help)
+        if verb is verbs.drain:
+            option("node", **node)
+
+
+def _add_checking(add: Callable[..., Callable[..., None]]) -> None:
+    option = add(verbs.checkpoints, "--verify", "runs/a --export model.safetensors")
     option("directory", nargs="?", metavar="DIR", help="default: the job's")
     option("--step", type=int, help="default: all, or the newest good one to export")
     option("--verify", action="store_true", help="read every file; exit with 1 if one is damaged")
     option("--export", metavar="FILE", help="write one object's tensors, whole, as safetensors")
     option("--object", default="model", metavar="NAME", help="the one to export (default: model)")
-    return parser
-
-
-def _status(args: Args) -> None:
-    """The job, its newest checkpoint and its workers."""
-    status = client.status(client.locate(args.state_dir))
-    if args.json:
-        print(json.dumps(status))
-    else:
-        from elasticd.status_table import print_status  # rich is slow to import
-
-        print_status(status)
-
-
-def _events(args: Args) -> None:
-    """What has happened, oldest first. Also works after the daemon has exited."""
-    for entry in client.events(client.locate(args.state_dir)):
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
-        _show(args, entry, [f"{when}  {narrate(entry)}"])
-
-
-def _why(args: Args) -> None:
-    """The last incident: culprit, evidence, action and cost. Also after the daemon has exited."""
-    from elasticd import explain
-
-    incident = explain.last_incident(client.events(client.locate(args.state_dir)))
-    _show(args, incident, explain.why(incident) if incident else ["There has been no incident."])
-
-
-def _logs(args: Args) -> None:
-    """The workers' output, from all nodes; after the daemon has exited, from this one."""
-    home, ends = client.locate(args.state_dir), dict[str, int]()
-    question = {"rank": args.rank, "generation": args.generation, "lines": args.lines}
-    while True:
-        goes_on = args.follow and home.is_live()
-        _, streams = client.gather(home, "logs", question)
-        if not (streams or args.follow):
-            raise client.ClientError("there are no such logs: see --rank and --generation")
-        for stream in streams:
-            ends[stream["key"]] = stream["end"]
-            for line in stream["text"].splitlines():
-                entry = {"rank": stream["rank"], "stream": stream["stream"], "line": line}
-                _show(args, entry, [f"[{stream['rank']}] {line}"])
-        if not goes_on:
-            return
-        sys.stdout.flush()
-        question["after"] = ends = dict(list(ends.items())[-8192:])
-        time.sleep(_FOLLOW_S)
-
-
-def _stacks(args: Args) -> None:
-    """Where every rank is now. Equal stacks are grouped, and the odd one comes first."""
-    from elasticd import explain
-
-    topic = "saved_stacks" if args.saved else "stacks"
-    silent, ranks = client.gather(client.locate(args.state_dir), topic, {})
-    if not ranks:
-        raise client.ClientError("no stacks were saved" if args.saved else "no worker is running")
-    groups = explain.group_stacks(ranks)
-    notes = [f"no answer from {', '.join(silent)}"] if silent else []
-    _show(args, {"groups": groups, "silent_nodes": silent}, [*explain.stacks(groups), *notes])
-
-
-def _diagnose(args: Args) -> None:
-    """The root cause in any saved job or kernel log. It needs no daemon."""
-    from elasticd import diagnose, explain
-
-    found = diagnose.diagnose(args.file)
-    xid = "" if found["xid"] is None else f" (Xid {found['xid']})"
-    lines = [
-        f"{found['cause'].replace('_', ' ')}{xid}; whose fault: {explain.WHOSE[found['blame']]}"
-    ]
-    _show(
-        args, found, lines + ([f"line {found['line']}: {found['text']}"] if found["line"] else [])
+    option = add(
+        verbs.doctor,
+        "--config /etc/elasticd/elasticd.toml --checkpoint-dir /shared/runs/a",
+        "-- --nnodes 4 --nproc-per-node 8 --rdzv-backend etcd --rdzv-endpoint etcd1",
     )
-
-
-def _quarantine(args: Args) -> None:
-    """Keep a node out of the job until it is released, also across its restarts."""
-    order = {"node": args.node, "reason": args.reason}
-    done = client.order(client.locate(args.state_dir), "quarantine", order)
-    _show(args, done, [f"node {done['node']} is quarantined"])
-
-
-def _release(args: Args) -> None:
-    """End a quarantine. The node takes its self-test, and a fault that is still there shows."""
-    done = client.order(client.locate(args.state_dir), "release", {"node": args.node})
-    _show(args, done, [f"node {done['node']} is released"])
-
-
-def _force(args: Args) -> None:
-    """Go on without a majority. Only if the missing nodes are down: else two groups train."""
-    done = client.order(client.locate(args.state_dir), "force", {})
-    _show(args, done, ["this node now leads the job"])
-
-
-def _checkpoint(args: Args) -> None:
-    """Save the next step to disk."""
-    _steer(args, "checkpoint", "step {step} is on disk")
-
-
-def _drain(args: Args) -> None:
-    """Have a node hand its shards over and exit with 75. The job goes on without losing a step."""
-    _steer(args, "drain", "node {node} has left the job")
-
-
-def _pause(args: Args) -> None:
-    """Save, and stop the workers until `resume`. Their GPUs are free meanwhile."""
-    _steer(args, "pause", "the job is paused")
-
-
-def _resume(args: Args) -> None:
-    """Go on after `pause`."""
-    _steer(args, "resume", "the job is running")
-
-
-def _restart(args: Args) -> None:
-    """Start the workers anew, as after a change of the code. It costs no step and no budget."""
-    _steer(args, "restart", "the job is running")
-
-
-def _stop(args: Args) -> None:
-    """Save, and have every node exit with 75. The same command line resumes the job."""
-    _steer(args, "stop", "the job has stopped")
-
-
-def _steer(args: Args, verb: str, outcome: str) -> None:
-    done = steer(
-        client.locate(args.state_dir), verb, {"node": vars(args).get("node")}, args.timeout
-    )
-    _show(args, done, [outcome.format(**done) if args.timeout else "the job has the order"])
-
-
-def _checkpoints(args: Args) -> None:
-    """List, verify or export the checkpoints on disk. Given a directory, it needs no daemon."""
-    from elasticd import checkpoints
-
-    directory = args.directory or checkpoints.directory_of(client.locate(args.state_dir))
-    request = {key: vars(args)[key] for key in ("step", "verify", "export", "object")}
-    entries = checkpoints.ask(request | {"directory": directory})
-    lines = [*map(checkpoints.line, entries)] or [f"{directory} has no checkpoints"]
-    _show(args, {"checkpoints": entries}, lines)
-    if args.verify and (damaged := sum(bool(entry["problem"]) for entry in entries)):
-        raise client.ClientError(f"{damaged} of {len(entries)} checkpoints cannot be restored")
-
-
-def _show(args: Args, document: Any, lines: Iterable[str]) -> None:
-    print(json.dumps(document) if args.json else printable("\n".join(lines)))
+    option("--config", type=Path, metavar="FILE", help="check for this service's job")
+    option("--checkpoint-dir", type=Path, metavar="DIR", help="where the job would save")
+    option("flags", nargs="*", metavar="FLAG", help="after --, the options of `elasticd run`")
+    option = add(verbs.diagnose, "slurm-4242.out", "- < /var/log/kern.log")
+    option("file", metavar="FILE", help="plain or gzipped; - for the standard input")

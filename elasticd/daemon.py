@@ -1,69 +1,226 @@
-"""Puts the agent together with its faces: journal, console, control socket and metrics."""
+"""Puts the agent together with its faces: journal, console, control socket and metrics.
+
+The faces outlive an engine, so that a service can go from one job to the next.
+"""
 
 import asyncio
 import contextlib
 import json
 import logging
 import os
-import signal
 import socket
 import tempfile
 import threading
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from elasticd import __version__, api, journal, state_dir, storage
+from elasticd import __version__, api, chronicle, journal, orders, state_dir, storage
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import identify
+from elasticd.agent.core import goodput
 from elasticd.agent.core.actions import Memory, Note
-from elasticd.agent.core.events import StopRequested
-from elasticd.agent.core.record import JobState, Verdict, closed
+from elasticd.agent.core.record import Job, JobState, Verdict, closed
 from elasticd.agent.engine import Engine
-from elasticd.agent.offload import unix_time
-from elasticd.agent.workers.console import Console
-from elasticd.agent.workers.logs import Consoles
+from elasticd.agent.offload import in_thread, unix_time
+from elasticd.agent.snapshots.depot import Depot
 from elasticd.config import Config
 from elasticd.errors import UsageError
 from elasticd.metrics import Metrics
-from elasticd.narrate import narrate
 from elasticd.state_dir import StateDir
-from elasticd.status import status_of
+from elasticd.status import readiness, status_of
 from elasticd.storage import JobFile
-from elasticd.text import printable
+from elasticd.voice import Voice
 
 log = logging.getLogger(__name__)
 
 _FLUSH_S = 5.0
-_NO_NEWS = ("channel_cleanup", "xid_notice", "pcie_corrected", "cgroup_oom", "host_oom", "disk_low")
+_CHRONICLE_S, _STUCK_DISK_S = 0.5, 600.0
+_OF_THE_NODE = ("incident", "finding", "quarantined", "released")
 
 
-def run(config: Config) -> int:
-    """Supervises the job to its end, and returns the exit status."""
-    spec = config.job
-    command = repr((os.getcwd(), spec.cluster.node_name, spec.command))
-    home = state_dir.claim(config.state_dir, spec.name, command)
-    job = _recall(config, storage.load_job(home))
-    _check_folders(config, home)
-    threading.Thread(target=state_dir.prune, name="prune", daemon=True).start()
-    stdout = Console(1)
-    consoles = Consoles(stdout, stdout if os.path.sameopenfile(1, 2) else Console(2))
-    logger = logging.getLogger("elasticd")
-    logger.addHandler(_ConsoleHandler(consoles.stderr))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # a client's bad request is not news
-    try:
-        return asyncio.run(_supervise(config, home, job, consoles))
-    finally:
-        home.remove_socket()
-        consoles.stdout.flush(_FLUSH_S)
-        consoles.stderr.flush(_FLUSH_S)
+class Daemon:
+    engine: Engine
+
+    def __init__(self, config: Config, is_service: bool = False) -> None:
+        spec = config.job
+        command = repr((os.getcwd(), spec.cluster.node_name, spec.command))
+        self.home = home = state_dir.claim(config.state_dir, spec.name, command)
+        self.config = config
+        self.stored = storage.load_job(home)
+        check_folders(config, home)
+        threading.Thread(target=state_dir.prune, name="prune", daemon=True).start()
+        self.voice = Voice(config.print_events, use_journal=is_service)
+        self.rest: Job | None = None  # what an idle engine's status shows as the job
+        self.config_problem: str | None = None
+        self.intercept: Callable[[str], dict[str, Any] | None] = lambda verb: None
+        self._storage = storage.Storage(home)
+        self._chronicle = chronicle.Chronicle(home)
+        self._kept = chronicle.read_account(home)
+        self._metrics = Metrics(lambda: self.engine, self.known_status)
+        self._port: api.Server | None = None
+
+    @contextlib.asynccontextmanager
+    async def faces(self) -> AsyncIterator[None]:
+        """An engine has to be made before anything is awaited within."""
+        listener, control = _listen_for_metrics(self.config), self.home.listen()
+        started = {
+            "job": self.config.job.name,
+            "version": __version__,
+            "pid": os.getpid(),
+            "state_dir": str(self.home.path),
+            "metrics_port": listener and listener.getsockname()[1],
+        }
+        self.note("agent_started", started)
+        server = api.Server(api.control_app(self), control)
+        self._serve_metrics(listener)
+        keeping = asyncio.create_task(self._keep_chronicle())
+        try:
+            yield
+        finally:
+            keeping.cancel()
+            await asyncio.gather(*(one.close() for one in (server, self._port) if one))
+            self._storage.flush(_FLUSH_S)
+
+    def close(self) -> None:
+        self.home.remove_socket()
+        self.voice.drain(_FLUSH_S)
+
+    def engage(self, config: Config, depot: Depot | None = None) -> Engine:
+        spec, job = config.job, _recall(config, self.stored)
+        try:
+            identity = identify(spec.cluster, job.peer_port)
+        except OSError as error:
+            raise UsageError(f"--rdzv-conf peer_port: {error}") from None
+        job = replace(job, peer_port=network.split(identity.me.address)[1])
+
+        def remember(memory: Memory) -> asyncio.Future[None]:
+            if spec.cluster.is_idle:
+                memory = replace(self.stored.memory, quarantine=memory.quarantine)
+                self.stored = replace(self.stored, memory=memory)
+            else:
+                verdict = engine.node.record and engine.node.record.job.verdict
+                is_over = verdict and verdict.state is not JobState.STOPPED
+                self.stored = replace(job, memory=memory, finished=config.digest if is_over else "")
+            return self._storage.set_job(self.stored)
+
+        self.config = config
+        self.voice.last.clear()
+        self.engine = engine = Engine(
+            spec,
+            identity,
+            job.memory,
+            self.home.logs,
+            self.voice.consoles,
+            self._hear,
+            remember,
+            depot,
+        )
+        if self._kept and self._kept[0] == config.digest and config.state_dir:
+            engine.node.known.account = goodput.interrupted(self._kept[1])
+        return engine
+
+    async def supervise(self) -> Verdict:
+        verdict = await self.engine.run()
+        await self._write_chronicle(_FLUSH_S, is_last=True)
+        if not self.config.job.cluster.is_idle:
+            self.voice.conclude()
+        return verdict
+
+    def move_metrics(self, config: Config) -> None:
+        """Raises UsageError, and then nothing has changed."""
+        old = self.config.metrics_addr
+        if config.metrics_addr != old:
+            same_port = old and config.metrics_addr and old[1] == config.metrics_addr[1]
+            if same_port and self._port:  # the old socket would be in the way
+                self._port.stop_listening()
+            try:
+                self._serve_metrics(_listen_for_metrics(config))
+            except UsageError:
+                if same_port:
+                    self._serve_metrics(_listen_for_metrics(self.config))
+                raise
+
+    def note(self, kind: str, details: dict[str, Any]) -> None:
+        self._write(Note(round(unix_time(), 6), kind, self._generation(), details), None)
+
+    def known_status(self) -> dict[str, Any]:
+        return self._status(self.engine.known_nodes())
+
+    async def status(self) -> dict[str, Any]:
+        return self._status(await self.engine.all_nodes())
+
+    async def order(self, verb: str, details: dict[str, Any]) -> dict[str, Any]:
+        return self.intercept(verb) or await orders.carry_out(self.engine, verb, details)
+
+    def events(self) -> list[journal.Entry]:
+        return list(self._storage.entries)
+
+    def history(self) -> list[chronicle.Point]:
+        return self._chronicle.points
+
+    def _status(self, described: dict[str, Any]) -> dict[str, Any]:
+        account = self.engine.node.known.account
+        if self.rest:
+            account = self._kept[1] if self._kept and self.rest.verdict else None
+        status = status_of(self.config.job.name, self.engine.node, described, account, self.rest)
+        status["daemon"]["config_problem"] = self.config_problem
+        return status
+
+    def _generation(self) -> int:
+        record = self.stored.memory.record
+        return record.job.generation if record else 0
+
+    def _hear(self, note: Note) -> None:
+        record = self.engine.node.record
+        if self.config.job.cluster.is_idle:
+            if note.type in _OF_THE_NODE:
+                self._write(replace(note, generation=self._generation()), None)
+            return
+        if note.type == "generation" and record and record.job.generation == note.generation:
+            names = [member.peer.name for member in record.members if member.active]
+            note = replace(note, details=note.details | {"nodes": names})
+        self._write(note, record.job.ending if record else None)
+
+    def _write(self, note: Note, ending: Verdict | None) -> None:
+        head = {"time": note.time, "type": note.type, "generation": note.generation}
+        entry = {**head, "schema": journal.SCHEMA, **note.details} | head
+        self._storage.add(entry)
+        self._metrics.note(entry)
+        self.voice.tell(entry, ending.reason if ending else None)
+
+    def _serve_metrics(self, listener: socket.socket | None) -> None:
+        if self._port:
+            self._port.stop_listening()
+        app = api.metrics_app(
+            self._metrics.registry,
+            lambda: self.engine.is_alive,
+            lambda: readiness(self.engine.node),
+        )
+        self._port = api.Server(app, listener) if listener else None
+
+    async def _keep_chronicle(self) -> None:
+        while True:
+            await asyncio.sleep(_CHRONICLE_S)
+            await self._write_chronicle(_STUCK_DISK_S, is_last=False)
+
+    async def _write_chronicle(self, patience_s: float, is_last: bool) -> None:
+        account = self.engine.node.known.account
+        if account and not self.config.job.cluster.is_idle:
+            self._kept = kept = (self.config.digest, account.until(unix_time()))
+            self._chronicle.add(kept[1])
+            with contextlib.suppress(TimeoutError):
+                await in_thread(
+                    lambda: self._chronicle.write(*kept, is_last), patience_s, "saving goodput"
+                )
 
 
 def _recall(config: Config, stored: JobFile) -> JobFile:
     cluster, record = config.job.cluster, stored.memory.record
     fresh = Memory(quarantine=stored.memory.quarantine)  # that is the node's, whatever the job
+    if cluster.is_idle:
+        return JobFile(memory=fresh)
     if not cluster.is_alone:
         rendezvous = json.dumps([cluster.job_id, cluster.endpoints, vars(cluster.settings)])
         return stored if stored.rendezvous == rendezvous else JobFile(rendezvous, memory=fresh)
@@ -73,121 +230,7 @@ def _recall(config: Config, stored: JobFile) -> JobFile:
     return JobFile(memory=stored.memory)
 
 
-async def _supervise(config: Config, home: StateDir, job: JobFile, consoles: Consoles) -> int:
-    daemon = _Daemon(config, home, job, consoles)
-    for name in {*config.job.stop_signals, "SIGUSR1"}:  # schedulers warn of preemption with that
-        number = signal.Signals[name]
-        if number is signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-            continue  # under nohup
-        asyncio.get_running_loop().add_signal_handler(
-            number, daemon.engine.emit, StopRequested(number)
-        )
-    return await daemon.run()
-
-
-class _Daemon:
-    def __init__(self, config: Config, home: StateDir, job: JobFile, consoles: Consoles) -> None:
-        self._config = config
-        self._home = home
-        self._consoles = consoles
-        self._storage = storage.Storage(home)
-        try:
-            identity = identify(config.job.cluster, job.peer_port)
-        except OSError as error:
-            raise UsageError(f"--rdzv-conf peer_port: {error}") from None
-        self._job = replace(job, peer_port=network.split(identity.me.address)[1])
-        self.engine = engine = Engine(
-            config.job, identity, job.memory, home.logs, consoles, self._note, self._remember
-        )
-        self._metrics = Metrics(
-            lambda: status_of(config.job.name, engine.node, engine.known_nodes()), identity.me.name
-        )
-        self._last: dict[str, journal.Entry] = {}  # by type
-
-    async def run(self) -> int:
-        async with contextlib.AsyncExitStack() as stack:
-            stack.callback(self._storage.flush, _FLUSH_S)
-            listener = _listen_for_metrics(self._config)
-            started = {
-                "job": self._config.job.name,
-                "version": __version__,
-                "pid": os.getpid(),
-                "state_dir": str(self._home.path),
-                "metrics_port": listener and listener.getsockname()[1],
-            }
-            record = self._job.memory.record
-            generation = record.job.generation if record else 0
-            self._note(Note(round(unix_time(), 6), "agent_started", generation, started))
-            control = api.control_app(self.engine, self._status, self._storage.entries)
-            stack.push_async_callback((await api.serve(control, self._home.listen())).cleanup)
-            if listener:
-                metrics = await api.serve(api.metrics_app(self._metrics.registry), listener)
-                stack.push_async_callback(metrics.cleanup)
-            verdict = await self.engine.run()
-            self._close_with(verdict)
-            return verdict.exit_status
-
-    async def _status(self) -> dict[str, Any]:
-        described = await self.engine.all_nodes()
-        return status_of(self._config.job.name, self.engine.node, described)
-
-    def _remember(self, memory: Memory) -> asyncio.Future[None]:
-        return self._storage.set_job(replace(self._job, memory=memory))
-
-    def _note(self, note: Note) -> None:
-        head = {"time": note.time, "type": note.type, "generation": note.generation}
-        entry = {**head, "schema": journal.SCHEMA, **note.details} | head
-        self._storage.add(entry)
-        self._metrics.note(entry)
-        if self._config.print_events:
-            self._consoles.stderr.say(json.dumps(entry) + "\n")
-        elif self._is_news(entry):
-            log.info("%s", narrate(entry))
-        self._last[note.type] = entry
-        if note.type == "checkpoint":
-            self._last.pop("checkpoint_failed", None)
-
-    def _is_news(self, entry: journal.Entry) -> bool:
-        """The console hears of each trouble once. The journal has everything."""
-        last = self._last.get(entry["type"], {})
-        match entry["type"]:
-            case "checkpoint":
-                return "checkpoint_failed" in self._last
-            case "restored":  # after a fault, `recovered` says the same
-                return "incident" not in self._last
-            case "finding":  # the kernel's log has many lines about other tenants
-                return entry["kind"] not in _NO_NEWS
-            case "checkpoint_failed":
-                return bool(entry["reason"] != last.get("reason"))
-            case "incident":  # one that is the verdict is said at the end
-                record = self.engine.node.record
-                verdict = record.job.ending if record else None
-                return verdict is None or entry.get("evidence") != verdict.reason
-        return entry["type"] not in ("job_ended", "agent_ended")
-
-    def _close_with(self, verdict: Verdict) -> None:
-        """Said after the workers' last output, so that it is the last line."""
-        log.info("%s", narrate(self._last.get("job_ended") or self._last["agent_ended"]))
-        error_file = self._config.job.env.get("TORCHELASTIC_ERROR_FILE")
-        if error_file and verdict.state is JobState.FAILED:
-            # A platform that wraps torchrun reads the root cause from here.
-            evidence = self._last.get("incident", {}).get("evidence", verdict.reason)
-            extra = {"py_callstack": evidence, "timestamp": str(int(unix_time()))}
-            message = {"message": evidence.partition("\n")[0], "extraInfo": extra}
-            with contextlib.suppress(OSError):
-                Path(error_file).write_text(json.dumps({"message": message}))
-
-
-class _ConsoleHandler(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._console = console
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._console.say(f"elasticd: {printable(self.format(record))}\n")
-
-
-def _check_folders(config: Config, home: StateDir) -> None:
+def check_folders(config: Config, home: StateDir) -> None:
     folders = {"--state-dir": home.logs, "--log-dir": config.job.logs.log_dir}
     for flag, folder in folders.items():
         if folder is None or folder == Path(os.devnull):

@@ -1,13 +1,12 @@
 """`elasticctl why` and `elasticctl stacks`, for people."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from elasticd.agent.core.hangs import name_ranks
 from elasticd.journal import Entry
-from elasticd.text import count, tier_words
+from elasticd.text import count, moment, tier_words
 
 WHOSE = {
     "gpu": "a GPU's",
@@ -35,10 +34,12 @@ _DONE = {
 
 
 def last_incident(entries: Sequence[Entry]) -> dict[str, Any] | None:
-    """With what it cost, as far as that is known."""
     at = max((n for n, entry in enumerate(entries) if entry["type"] == "incident"), default=None)
-    if at is None:
-        return None
+    return None if at is None else with_cost(entries, at)
+
+
+def with_cost(entries: Sequence[Entry], at: int) -> dict[str, Any]:
+    """The incident at that place, and what it cost as far as that is known."""
     incident = entries[at]
     cost: dict[str, Any] = dict.fromkeys(("seconds_lost", "steps_lost", "resumed_from", "tier"))
     later = (entry for entry in entries[at:] if entry["type"] in ("recovered", "job_ended"))
@@ -52,7 +53,7 @@ def last_incident(entries: Sequence[Entry]) -> dict[str, Any] | None:
 
 
 def why(incident: dict[str, Any]) -> Iterator[str]:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident["time"]))
+    when = moment(incident["time"])
     step = "" if incident.get("step") is None else f", after step {incident['step']}"
     what = _WHAT.get(incident["cause"], incident["cause"])
     yield f"{what} at {when}, in generation {incident['generation']}{step}.\n"

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 from elasticd.agent.spec import Command, Entry
 from elasticd.errors import UsageError
@@ -47,21 +48,22 @@ def find(name: str | None, env: Mapping[str, str]) -> str:
     return python
 
 
-def check_target(command: Command, env: Mapping[str, str]) -> None:
+def check_target(command: Command, env: Mapping[str, str], directory: Path | None) -> None:
     target = command.target
+    path = os.path.join(directory or "", target)
     if command.entry is Entry.MODULE:
-        if _ask(command.python, _FIND_MODULE, env, target) == "missing":
+        if _ask(command.python, _FIND_MODULE, env, target, cwd=directory) == "missing":
             raise UsageError(
                 f"{command.python} finds no module {target}: install it there, or use --python"
             )
     elif command.entry is Entry.PROGRAM:
-        if not shutil.which(target, path=env.get("PATH")):
+        if not shutil.which(path if "/" in target else target, path=env.get("PATH")):
             raise UsageError(f"{target} is not an executable program: check its path and its mode")
-    elif not os.path.exists(target):
-        raise UsageError(f"there is no script {target} (looked from {os.getcwd()})")
-    elif not os.access(target, os.R_OK):
+    elif not os.path.exists(path):
+        raise UsageError(f"there is no script {target} (looked from {directory or os.getcwd()})")
+    elif not os.access(path, os.R_OK):
         raise UsageError(f"cannot read the script {target}: check its permissions")
-    elif os.path.isdir(target) and not os.path.exists(os.path.join(target, "__main__.py")):
+    elif os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
         raise UsageError(f"{target} is a folder without a __main__.py: name the script in it")
 
 
@@ -75,11 +77,14 @@ def count_devices(kind: str, python: str, env: Mapping[str, str]) -> int:
     return devices or cpus
 
 
-def _ask(python: str, code: str, env: Mapping[str, str], *args: str) -> str:
+def _ask(
+    python: str, code: str, env: Mapping[str, str], *args: str, cwd: Path | None = None
+) -> str:
     try:
         answer = subprocess.run(
             [python, "-c", code, *args],
             env=env,
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ Entry = dict[str, Any]
 
 SCHEMA = 1
 MAX_FILE_BYTES = 8 << 20
+_TAIL_BYTES = 1 << 17
 
 
 def append(path: Path, entry: Entry) -> None:
@@ -24,21 +26,29 @@ def append(path: Path, entry: Entry) -> None:
 
 
 def read(path: Path) -> list[Entry]:
+    return [*_entries(_older(path), MAX_FILE_BYTES), *_entries(path, MAX_FILE_BYTES)]
+
+
+def tail(path: Path) -> list[Entry]:
+    return list(_entries(path, _TAIL_BYTES))
+
+
+def _entries(path: Path, last_bytes: int) -> Iterator[Entry]:
     """Passes over a line that a crash or a full disk cut short."""
-    entries = []
-    for file in (_older(path), path):
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
+            lines = file.read().splitlines()
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for line in lines:
         try:
-            lines = file.read_bytes().splitlines()
-        except (FileNotFoundError, NotADirectoryError):
+            entry = json.loads(line)
+        except (ValueError, RecursionError):
             continue
-        for line in lines:
-            try:
-                entry = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(entry, dict) and {"time", "type", "generation"} <= entry.keys():
-                entries.append(entry)
-    return entries
+        match entry:
+            case {"time": int() | float(), "type": str(), "generation": int()}:
+                yield entry
 
 
 def _older(path: Path) -> Path:

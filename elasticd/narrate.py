@@ -19,7 +19,7 @@ def _words(entry: Entry) -> str:
     generation = entry["generation"]
     match entry:
         case {"type": "agent_started", "job": job, "state_dir": state_dir}:
-            return f"job {job}: logs and journal are in {state_dir}"
+            return f"{f'job {job}' if job else 'no job'}: logs and journal are in {state_dir}"
         case {"type": "generation", "world_size": size, "start": start}:
             why = f" ({entry['cold_reason']})" if entry.get("cold_reason") else ""
             where = f" on {entry['node_count']} nodes" if entry.get("node_count", 1) != 1 else ""
@@ -55,6 +55,12 @@ def _words(entry: Entry) -> str:
             return f"growing to {nodes} nodes"
         case {"type": "waiting", "reason": reason, "seconds": float(seconds)}:
             return f"waiting up to {seconds:g} s: the job {reason}"
+        case {"type": "config_reloaded", "restarts": restarts}:
+            return "the config is reloaded" + (": this node restarts for it" if restarts else "")
+        case {"type": "config_refused", "reason": reason}:
+            return f"keeping the old config: {reason}"
+        case {"type": "paused", "reason": reason}:
+            return f"paused by {reason}"
         case {"type": "trouble", "reason": reason}:
             return str(reason)
         case {"type": "agent_ended", "reason": reason}:

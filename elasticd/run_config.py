@@ -19,7 +19,9 @@ from elasticd.run_flags import DEFAULT_METRICS_ADDR
 _MAX_WORKERS = 1024
 
 
-def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
+def config_from(
+    args: argparse.Namespace, env: Mapping[str, str], directory: Path | None = None
+) -> Config:
     _refuse_unsupported(args)
     if args.max_restarts is not None and args.max_restarts < 0:
         raise UsageError(f"--max-restarts must be 0 or more, not {args.max_restarts}")
@@ -47,7 +49,8 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
         self_test=args.self_test,
         on_incident=args.on_incident,
     )
-    interpreter.check_target(command, env)
+    if args.training_script is not None:
+        interpreter.check_target(command, env, directory)
     metrics = args.metrics_addr or DEFAULT_METRICS_ADDR
     return Config(
         job=job,
@@ -55,6 +58,7 @@ def config_from(args: argparse.Namespace, env: Mapping[str, str]) -> Config:
         metrics_addr=None if metrics == "off" else parse_address("--metrics-addr", metrics),
         metrics_required=args.metrics_addr is not None,
         print_events=args.event_log_handler == "console",
+        directory=directory,
     )
 
 
@@ -81,10 +85,12 @@ def _command(args: argparse.Namespace, env: Mapping[str, str]) -> Command:
     if not args.run_path:
         entry = Entry.PROGRAM if args.no_python else Entry.MODULE if args.module else Entry.SCRIPT
     python = interpreter.find(args.python or env.get("PYTHON_EXEC"), env)
-    return Command(entry, args.training_script, tuple(args.training_script_args), python)
+    return Command(entry, args.training_script or "", tuple(args.training_script_args), python)
 
 
 def _job_name(args: argparse.Namespace, command: Command) -> str:
+    if args.training_script is None:
+        return ""
     if args.rdzv_id not in ("none", ""):
         return str(args.rdzv_id)
     if command.entry is Entry.MODULE:

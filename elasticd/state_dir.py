@@ -20,6 +20,7 @@ from pathlib import Path
 from elasticd.errors import UsageError
 
 KEPT_JOBS = 100
+SERVICES = Path("/var/lib/elasticd")  # where the shipped units keep theirs
 _SOCKET = "control.sock"
 
 
@@ -34,6 +35,14 @@ class StateDir:
     @property
     def job(self) -> Path:
         return self.path / "job.json"
+
+    @property
+    def goodput(self) -> Path:
+        return self.path / "goodput.json"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.json"
 
     @property
     def logs(self) -> Path:
@@ -118,7 +127,8 @@ def claim(chosen: Path | None, job_name: str, identity: str) -> StateDir:
                 f"another elasticd is using {chosen}: give this one its own --state-dir"
             )
         with contextlib.suppress(OSError):  # only `elasticctl` without --state-dir needs the link
-            (_root() / _entry_name(chosen.name, str(chosen))).symlink_to(chosen)
+            if chosen.parent != SERVICES and chosen.parent != _root():
+                (_root() / _entry_name(chosen.name, str(chosen))).symlink_to(chosen)
         return StateDir(chosen)
     try:
         name = _entry_name(job_name, identity)
@@ -131,9 +141,22 @@ def claim(chosen: Path | None, job_name: str, identity: str) -> StateDir:
         ) from None
 
 
+def default(job_name: str, identity: str) -> Path:
+    try:
+        return _root() / _entry_name(job_name, identity)
+    except OSError as error:
+        raise UsageError(f"cannot write in {error.filename}: choose a --state-dir") from None
+
+
+def services() -> list[Path]:
+    with contextlib.suppress(OSError):
+        return list(SERVICES.iterdir())
+    return []
+
+
 def known() -> list[StateDir]:
-    """This user's state directories, the most recently used first."""
-    found = {StateDir(entry.resolve()) for entry in _entries()}
+    """This user's state directories and the services', the most recently used first."""
+    found = {StateDir(entry.resolve()) for entry in (*_entries(), *services())}
     return sorted(filter(StateDir.last_used, found), key=StateDir.last_used, reverse=True)
 
 

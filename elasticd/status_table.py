@@ -1,77 +1,157 @@
-"""`elasticctl status` for people."""
+"""`elasticctl status` for people. Problems come first, and many healthy nodes are counted."""
 
+import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from elasticd.text import printable, tier_words
+from elasticd.text import count, duration, printable, tier_words
+
+Status = dict[str, Any]
 
 _GOOD = ("running", "succeeded", "active", "ok")
-_BAD = ("failed", "quarantined", "lost")
+_BAD = ("failed", "quarantined", "lost", "error")
+_URGENCY = ("lost", "quarantined", "draining")
+_MAX_ROWS = 16
+_MAX_REMARK = 200
 
 
-def print_status(status: dict[str, Any]) -> None:
-    job = status["job"]
+def print_status(status: Status, everything: bool = False) -> None:
+    _print(view(status, everything))
+
+
+def print_checks(checks: Sequence[tuple[str, str, str, str | None]]) -> None:
+    """Each has a level, a name, a text and a mend."""
+    grid = Table.grid(padding=(0, 2))
+    for level, name, text, mend in checks:
+        grid.add_row(_state(level), _text(name), _text(f"{text}\n→ {mend}" if mend else text))
+    _print(grid)
+
+
+def view(status: Status, everything: bool = False) -> Group:
     summary = Table.grid(padding=(0, 2))
-    summary.add_row("job", _text(job["name"]))
-    summary.add_row("state", _state(job["state"]) + _text(f": {job['reason']}"))
+    summary.add_column(style="bold", no_wrap=True)
+    summary.add_column(overflow="fold")
+    for name, text in (*_job(status), *_saves(status["checkpoint"])):
+        summary.add_row(name, text)
+    nodes = status["nodes"]
+    sick = sorted(filter(_is_sick, nodes), key=lambda n: (*_URGENCY, n["state"]).index(n["state"]))
+    well = [node for node in nodes if not _is_sick(node)]
+    states = Counter(node["state"] for node in nodes)
+    summary.add_row("nodes", _counts(states))
+    shown = sick + well if everything or len(nodes) <= _MAX_ROWS else sick[:_MAX_ROWS]
+    parts: list[Any] = [summary, *(["", _nodes(shown)] if shown else [])]
+    if remarks := [remark for node in shown for remark in _remarks(node)]:
+        parts += ["", *remarks]
+    if len(shown) < len(nodes):
+        more = f"{len(sick) - len(shown)} more with problems, and " * (len(sick) > len(shown))
+        parts += ["", Text(f"{more}{count(len(well), 'healthy node')}: --all lists them", "dim")]
+    return Group(*parts)
+
+
+def _print(content: Any) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:  # whole lines, for grep
+        console.width = 1000
+    with console.capture() as capture:
+        console.print(content)
+    text = "\n".join(line.rstrip() for line in capture.get().splitlines())
+    print(text.encode(console.encoding, "replace").decode(console.encoding))
+
+
+def _job(status: Status) -> Iterator[tuple[str, Text]]:
+    job, spent = status["job"], status.get("time")
+    if job["name"]:
+        restarts = count(job["restarts"], "restart")
+        size = f", world size {job['world_size']}" if job["world_size"] else ""
+        yield "job", _text(f"{job['name']}: generation {job['generation']}{size}, {restarts}")
+    yield "state", _state(job["state"]) + _text(f": {job['reason']}")
     if job["suspect"]:
-        summary.add_row("suspect", _text(job["suspect"]))
-    summary.add_row("generation", _text(job["generation"]))
-    summary.add_row("restarts", _text(job["restarts"]))
-    summary.add_row("world size", _text(job["world_size"]))
-    summary.add_row("step", _text(job["step"]))
-    saved = status["checkpoint"]
+        yield "suspect", _text(job["suspect"], "yellow")
+    if problem := status.get("daemon", {}).get("config_problem"):
+        yield "config", _state("failed") + _text(f": {problem}")
+    if job["step"] is not None:
+        pace = f", {duration(job['step_seconds'])} each" if job.get("step_seconds") else ""
+        yield "step", _text(f"{job['step']}{pace}")
+    if spent and job["goodput"] is None:
+        yield "goodput", _text("unknown: the script has reported no steps")
+    elif spent:
+        seconds = spent["seconds"]
+        lost = sorted(seconds.keys() - {"training", "paused"}, key=seconds.get, reverse=True)[:3]
+        why = ", ".join(f"{k.replace('_', ' ')} {duration(seconds[k])}" for k in lost if seconds[k])
+        total = duration(sum(seconds.values()) - seconds["paused"])
+        yield "goodput", _text(f"{job['goodput']:.1%} of {total}") + _text(f"  ({why})", "dim")
+
+
+def _saves(saved: dict[str, Any]) -> Iterator[tuple[str, Text]]:
     tiers = {"in memory": "memory_step", "replicated": "replica_step", "on disk": "durable_step"}
-    steps = [f"{saved[key]} {tier}" for tier, key in tiers.items() if saved[key] is not None]
-    summary.add_row("saved step", _text(", ".join(steps) or None))
+    if steps := [f"{saved[key]} {tier}" for tier, key in tiers.items() if saved[key] is not None]:
+        at = saved.get("saved_at")
+        age = f" ({duration(max(0, time.time() - at))} ago)" if at and saved["durable_step"] else ""
+        yield "saved step", _text(", ".join(steps) + age)
+    if unsaved := saved.get("unsaved_steps"):
+        work = f" ({duration(saved['unsaved_seconds'])})" if saved["unsaved_seconds"] else ""
+        yield "at risk", _text(f"{count(unsaved, 'step')}{work} not yet on disk")
     if saved["restored_from"]:
-        summary.add_row(
-            "resumed", _text(f"step {saved['resumed_from']}, {tier_words(saved['restored_from'])}")
+        yield (
+            "resumed",
+            _text(f"step {saved['resumed_from']}, {tier_words(saved['restored_from'])}"),
         )
     if saved["problem"]:
-        summary.add_row("saving", _state("failed") + _text(f": {saved['problem']}"))
+        yield "saving", _state("failed") + _text(f": {saved['problem']}")
 
-    nodes = Table(
-        "NODE", "STATE", "RANK", "PID", "WORKER", "GPUS", "NEXT RESTART", box=None, pad_edge=False
-    )
-    notes = []
-    for node in status["nodes"]:
-        restart = node["restart"] or {"warm": None, "reason": None, "left_out": {}}
+
+def _is_sick(node: dict[str, Any]) -> bool:
+    bad_gpu = any(gpu["health"] in ("degraded", "failed") for gpu in node["gpus"] or ())
+    bad_worker = any(worker["state"] == "failed" for worker in node["workers"])
+    return bool(node["state"] in _URGENCY or node["findings"] or bad_gpu or bad_worker)
+
+
+def _nodes(nodes: Sequence[dict[str, Any]]) -> Table:
+    titles = ("NODE", "STATE", "RANK", "PID", "WORKER", "GPUS", "NEXT RESTART")
+    table = Table(*titles, box=None, pad_edge=False)
+    lists_workers = sum(len(node["workers"]) for node in nodes) <= _MAX_ROWS
+    for node in nodes:
+        workers, warm = node["workers"], (node["restart"] or {}).get("warm")
+        rows = [[_text(w["rank"]), _text(w["pid"]), _state(w["state"])] for w in workers]
+        if workers[1:] and not lists_workers:
+            ranks = f"{workers[0]['rank']}-{workers[-1]['rank']}"
+            rows = [[_text(ranks), _text(None), _counts(Counter(w["state"] for w in workers))]]
+        gpus = _counts(Counter(gpu["health"] for gpu in node["gpus"] or ()))
         first = [_text(node["name"]), _state(node["state"])]
-        start = _text({True: "warm", False: "cold", None: None}[restart["warm"]])
-        last = [_gpus(node["gpus"]), start]
-        for worker in node["workers"] or [{"rank": None, "pid": None, "state": None}]:
-            cells = [_text(worker["rank"]), _text(worker["pid"]), _state(worker["state"])]
-            nodes.add_row(*first, *cells, *last)
+        last = [gpus or _text("unknown" if node["gpus"] is None else "none")]
+        last.append(_text({True: "warm", False: "cold", None: None}[warm]))
+        for row in rows or [[_text(None)] * 3]:
+            table.add_row(*first, *row, *last)
             first = last = [Text(), Text()]
-        remarks = [node["reason"], restart["reason"] and f"cold, because {restart['reason']}"]
-        remarks += [finding for finding in node["findings"] if finding != node["reason"]]
-        remarks += [
-            f"{name} is not preloaded: it {why}" for name, why in restart["left_out"].items()
-        ]
-        notes += [_text(f"{node['name']}: {remark}") for remark in remarks if remark]
-
-    console = Console(highlight=False)
-    for part in (summary, "", nodes, *([""] if notes else []), *notes):
-        console.print(part)
+    return table
 
 
-def _gpus(gpus: list[dict[str, Any]] | None) -> Text:
-    counts = Counter(gpu["health"] for gpu in gpus or ())
-    parts = [_text(f"{number} ") + _state(health) for health, number in counts.items()]
-    return Text(", ").join(parts) if parts else _text("unknown" if gpus is None else "none")
+def _remarks(node: dict[str, Any]) -> Iterator[Text]:
+    restart = node["restart"] or {"reason": None, "left_out": {}}
+    problems = dict.fromkeys(filter(None, [node["reason"], *node["findings"]]))
+    notes = [f"{name} is not preloaded: it {why}" for name, why in restart["left_out"].items()]
+    if restart["reason"] and node["workers"]:
+        notes.insert(0, f"cold, because {restart['reason']}")
+    for texts, style in ((problems, "yellow"), (notes, "dim")):
+        for text in texts:
+            yield _text(f"{node['name']}: {text[:_MAX_REMARK]}", style)
 
 
-def _text(value: object) -> Text:
+def _counts(states: Counter[str]) -> Text:
+    return Text(", ").join(_text(f"{number} ") + _state(state) for state, number in states.items())
+
+
+def _text(value: object, style: str = "") -> Text:
     """A `Text` is never read as markup."""
-    return Text("-" if value is None else printable(str(value)))
-
-
-def _state(state: str | None) -> Text:
-    text = _text(state)
-    text.stylize("green" if state in _GOOD else "red" if state in _BAD else "yellow")
+    text = Text("-" if value is None else printable(str(value)))
+    text.stylize(style)
     return text
+
+
+def _state(state: str) -> Text:
+    return _text(state, "green" if state in _GOOD else "red" if state in _BAD else "yellow")

@@ -29,6 +29,7 @@ class JobFile:
     rendezvous: str = ""  # the memory holds only for a job that meets in the same way
     peer_port: int = 0
     memory: Memory = field(default_factory=Memory)
+    finished: str = ""  # the digest of a service's job that has succeeded or failed
     format: Literal[1] = 1
 
 

@@ -12,13 +12,13 @@ class Counter(Job):
         super().__init__(launcher, flags, [JOBS / "counter.py", json.dumps(options)])
         self.folder = launcher.folder
 
-    def start(self, name, *flags, **options):
+    def start(self, name, *flags, env=None, **options):
         path = [
             str(ROOT / "tests" / "stand_in" / "tripwire"),
             *os.environ.get("PYTHONPATH", "").split(":"),
         ]
-        env = {"PYTHONPATH": ":".join(filter(None, path)), "TRIPWIRE": f"{name}.trip"}
-        return super().start(name, *flags, env=env, **options)
+        own = {"PYTHONPATH": ":".join(filter(None, path)), "TRIPWIRE": f"{name}.trip"}
+        return super().start(name, *flags, env=own | (env or {}), **options)
 
     def tell(self, name, text):
         replace_text(self.folder / name, text)

@@ -85,6 +85,7 @@ class Client:
             stop_grace_s=spec.stop_grace_s,
             restart_grace_s=min(spec.stop_grace_s, spec.restart_grace_s),
             health=spec.health,
+            is_idle=spec.is_idle,
         )
         self.node = Node(policy, memory, unix_time())
         self.answers: dict[str, Answer] = {}  # to queries, by topic
@@ -110,6 +111,7 @@ class Client:
         self._answering: set[asyncio.Task[None]] = set()
         self._finished: asyncio.Future[Verdict] = self._loop.create_future()
         self._closed = False
+        self.ticked_at: float | None = None
 
     async def run(self) -> Verdict:
         try:
@@ -139,6 +141,7 @@ class Client:
                     self._do(action)
                 self._events.popleft()
             self._plan()
+            self.ticked_at = unix_time()
         except Exception as error:
             self.crash(error)
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Action, SignalWorkers
 from elasticd.agent.core.blame import Worker, failure_of, root_cause
+from elasticd.agent.core.goodput import START_UP_S
 from elasticd.agent.core.messages import Failure, Phase
 
 # From the first failure to the verdict, at the most.
 SETTLE_S = 5.0
 # From SIGKILL to giving a process up for stuck. Releasing a GPU's memory can take a while.
 KILL_S = 30.0
-# A script that shows no sign of progress is taken to be past its start-up after this.
-START_UP_S = 30.0
 # News of progress may be so much older than it seems.
 _LAG_S = 1.0
 

@@ -43,8 +43,8 @@ class Coordinator:
         self.wake_at = math.inf
         self.orders: deque[Order] = deque(maxlen=256)
         self._health = policy.health or HealthPolicy()
-        self._timeline = Timeline(formed_at=roster.began_at)
-        self._judge = Judge(self._health, self._timeline, ledger)
+        self.timeline = Timeline(formed_at=roster.began_at)
+        self._judge = Judge(self._health, self.timeline, ledger)
         self._confined_at: dict[str, float] = {}
         self._short_since: float | None = None
 
@@ -96,7 +96,7 @@ class Coordinator:
                     draft.incident(fault, action)
             if training:
                 silent_since = contact.heard_at if contact and "silent" in why else draft.now
-                self._timeline.halt(draft, f"node {name} is lost", silent_since)
+                self.timeline.halt(draft, f"node {name} is lost", silent_since)
 
     def _admit(self, draft: Draft) -> None:
         joined = []
@@ -140,6 +140,7 @@ class Coordinator:
             draft.update(durable_step=saved)
             if saved and saved != series.disk_step:
                 self._reach(draft, saved)
+                draft.update(saved_at=round(draft.now, 3))
                 draft.note("checkpoint", step=saved, directory=series.directory)
         setback = directive.setback
         if (setback and setback.reason) != draft.job.save_problem:
@@ -148,14 +149,14 @@ class Coordinator:
                 draft.note("checkpoint_failed", step=setback.key.step, reason=setback.reason)
         under_way = any(report.under_way for report in reports)
         if (
-            self._timeline.failed_at is not None
+            self.timeline.failed_at is not None
             and draft.job.state is JobState.RUNNING
             and under_way
         ):
-            seconds = round(draft.now - self._timeline.failed_at, 4)
+            seconds = round(draft.now - self.timeline.failed_at, 4)
             job = draft.job
             draft.note("recovered", seconds=seconds, step=job.resumed_from, tier=job.restored_from)
-            self._timeline.failed_at = None
+            self.timeline.failed_at = None
 
     def _reach(self, draft: Draft, step: int) -> None:
         draft.update(budget=budgets.reach(draft.job.budget, step))
@@ -189,7 +190,7 @@ class Coordinator:
             draft.end(Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0"))
         elif Phase.STOPPED in phases:
             name = seated[phases.index(Phase.STOPPED)][0].peer.name
-            self._timeline.halt(
+            self.timeline.halt(
                 draft, f"node {name} was cut off, and stopped its workers", draft.now
             )
 
@@ -211,7 +212,7 @@ class Coordinator:
 
     def _form(self, draft: Draft) -> None:
         job = draft.job
-        if job.live:
+        if job.live or self._policy.is_idle:
             return
         ready = self._ready(draft)
         answered = {member.peer.name for member, _, _ in ready}
@@ -238,7 +239,7 @@ class Coordinator:
         gathering = job.state is JobState.WAITING or not job.started
         if gathering and self._is_batching(draft, ready, size):
             draft.update(state=JobState.WAITING, reason="giving more nodes a moment to join")
-        elif not draft.wait(self._timeline.start_at, 0):
+        elif not draft.wait(self.timeline.start_at, 0):
             self._start(draft, ready, size)
 
     def _start(self, draft: Draft, ready: Seated, size: int) -> None:
@@ -259,7 +260,7 @@ class Coordinator:
             resumed_from=None,
             restored_from=None,
         )
-        self._timeline.formed_at = draft.now
+        self.timeline.formed_at = draft.now
 
     def _wait_for_nodes(self, draft: Draft, ready: int) -> None:
         if self._short_since is None:

@@ -142,6 +142,7 @@ class WorkerResumed(WorkerEvent):
 @dataclass(frozen=True)
 class WorkerStepped(WorkerEvent):
     step: int
+    stalled_s: float = 0.0  # by snapshots and saves, in all
 
 
 @dataclass(frozen=True)

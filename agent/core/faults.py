@@ -74,8 +74,10 @@ class Quarantine:
     rank: int | None = None  # set if the fault may be this rank's rather than the node's
 
 
-@dataclass(frozen=True)
+@dataclass
 class HealthPolicy:
+    """All parts of an agent share one, so that a change applies at once."""
+
     hang_timeout_s: float = 60.0
     start_timeout_s: float = 1800.0
     stragglers: Literal["off", "report", "replace"] = "report"

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from elasticd.agent.core import budget as budgets
 from elasticd.agent.core import custody, hangs
-from elasticd.agent.core.attempt import SETTLE_S, START_UP_S
+from elasticd.agent.core.attempt import SETTLE_S
 from elasticd.agent.core.draft import Draft, Fault
 from elasticd.agent.core.faults import SLOWING, Alarm, Finding, HealthPolicy, Quarantine, Remedy
+from elasticd.agent.core.goodput import START_UP_S
 from elasticd.agent.core.ledger import Ledger
 from elasticd.agent.core.messages import Failure, Phase, Report
 from elasticd.agent.core.record import EXIT_FAILED, Halt, JobState, Member, Verdict
@@ -29,10 +30,12 @@ class Timeline:
     formed_at: float
     start_at: float = 0.0  # the end of the pause before the next generation
     failed_at: float | None = None  # until the job is under way again
+    last_fault: tuple[int, float] = (0, 0.0)  # generation and time
 
     def halt(self, draft: Draft, reason: str, at: float, how: Halt = Halt.FAULT) -> None:
         if self.failed_at is None or draft.now > self.formed_at + START_UP_S:
             self.failed_at = at
+        self.last_fault = (draft.job.generation, at)
         draft.halt(reason, how)
 
 

@@ -1,12 +1,13 @@
 """What one agent knows of the job, whichever role it has, and the rule for learning more."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Action, Direct, Memory, Note, Remember, Send, Swap
 from elasticd.agent.core.faults import HealthPolicy
+from elasticd.agent.core.goodput import Account
 from elasticd.agent.core.messages import Beat, Message, Notice, Report
 from elasticd.agent.core.record import Peer, Record, Settings, supersedes
 from elasticd.agent.core.stock import Directive
@@ -25,6 +26,7 @@ class Policy:
     stop_grace_s: float = 30.0
     restart_grace_s: float = 3.0
     health: HealthPolicy | None = None  # None where another launcher owns the workers
+    is_idle: bool = False  # there is nothing to run, only the node to watch
 
 
 class Knowledge:
@@ -42,6 +44,7 @@ class Knowledge:
         self.hosting = False
         self.report = Report()
         self.directive = Directive()
+        self.account: Account | None = None
         self.vitals: Callable[[float], Vitals] = lambda now: Vitals()
         self.describe: Callable[[], dict[str, Any]] = dict
         self.sightings: dict[int, events.Seen] = {}
@@ -103,6 +106,10 @@ class Knowledge:
             self.directive = directive
             self.actions.append(Direct(directive))
 
+    def copy_account(self, account: Account | None, now: float) -> None:
+        if account:
+            self.account = replace(account, at=now)
+
     def promise(self, epoch: int) -> None:
         self.promised = epoch
         self._remember(binding=True)
@@ -114,7 +121,7 @@ class Knowledge:
     def beat(self, now: float) -> Beat:
         stamp = self.accepted.stamp if self.accepted else None
         state = (self.is_settled, self.promised, self.report, self.vitals(now), self.describe())
-        return Beat(self.me, self.settings, stamp, *state)
+        return Beat(self.me, self.settings, stamp, *state, self.account and self.account.until(now))
 
     def notice(self, led: bool, is_answer: bool = False) -> Notice:
         return Notice(self.me, self.accepted, self.is_settled, led, is_answer)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from elasticd.agent.core import events
+from elasticd.agent.core import events, goodput
 from elasticd.agent.core.actions import Attend
 from elasticd.agent.core.coordinator import Coordinator
 from elasticd.agent.core.knowledge import Knowledge
@@ -80,6 +80,8 @@ class Leader:
             known.promise(max(known.promised, beat.promised))
             self.deposed = True
             return
+        if beat.account and not (known.account and known.account.age >= beat.account.age):
+            known.copy_account(beat.account, now)
         is_new = self.roster.of(peer) is None
         if self.roster.hear(beat, now):
             self.due = now
@@ -129,6 +131,7 @@ class Leader:
                 decided = replace(self.record, stamp=stamp)
             if decided:
                 self._propose(decided, now)
+        self._keep_account(now)
         self._write()
         if now >= self._beat_at:
             self._beat_at = now + known.settings.beat_s
@@ -164,6 +167,26 @@ class Leader:
             self._known.obey(ledger.directive)
             self._broadcast(now, with_record=False)
 
+    def _keep_account(self, now: float) -> None:
+        job = self.newest.job
+        timed = [
+            (now - contact.heard_at, laps)
+            for contact in self.roster.contacts.values()
+            if (laps := contact.vitals.laps)
+            and contact.report
+            and contact.report.generation == job.generation
+        ]
+        timed.sort(key=lambda one: one[0])
+        fresh = [replace(laps, tail_s=laps.tail_s + age_s) for age_s, laps in timed[:1]]
+        generation, at = self._coordinator.timeline.last_fault
+        self._known.account = goodput.follow(
+            self._known.account,
+            job,
+            [*fresh, *(laps for _, laps in timed[1:])],
+            at if generation == job.generation else None,
+            now,
+        )
+
     def _propose(self, record: Record, now: float) -> None:
         self.pending, self.pending_since = record, now
         if not self._known.policy.store_decides:
@@ -188,6 +211,7 @@ class Leader:
         was_member = bool(self.record and self.record.member(known.me))
         self.record, self.pending = record, None
         known.accept(record, committed=True)
+        self._keep_account(now)
         self._broadcast(now, with_record=known.policy.store_decides)
         if record.job.verdict or (was_member and not record.member(known.me)):
             self._ended_at = now
@@ -220,7 +244,8 @@ class Leader:
         record = shared if with_record else None
         why, directive = trouble[1] if trouble else "", self._ledger.directive
         news = directive if directive.series else None
-        return Lead(self._known.me, committed, shared.stamp, record, why, news)
+        account = self._known.account and self._known.account.until(now)
+        return Lead(self._known.me, committed, shared.stamp, record, why, news, account)
 
     def _broadcast(self, now: float, with_record: bool) -> None:
         if self.record is None and self._known.policy.store_decides:

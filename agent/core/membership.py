@@ -198,6 +198,7 @@ class Membership:
             role = self.role = Follower(lead.sender, now, now)
         role.heard_at = now
         known.obey(lead.directive)
+        known.copy_account(lead.account, now)
         since = role.trouble[0] if role.trouble else now
         role.trouble = (since, lead.trouble) if lead.trouble else None
         if (

@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any, Literal
 
 from elasticd.agent.core.faults import Alarm, Quarantine
+from elasticd.agent.core.goodput import Account
 from elasticd.agent.core.record import Peer, Record, Settings, Stamp
 from elasticd.agent.core.signs import Blame
 from elasticd.agent.core.stock import Directive, Stock
@@ -79,6 +80,7 @@ class Beat(Message):
     report: Report
     vitals: Vitals = field(default_factory=Vitals)
     detail: dict[str, Any] = field(default_factory=dict)  # for `status` alone
+    account: Account | None = None  # for a leader that has an older one
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Lead(Message):
     record: Record | None  # the newest, for a node that lacks it
     trouble: str = ""  # why it can commit nothing
     directive: Directive | None = None
+    account: Account | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from elasticd.agent.core import attempt as attempts
-from elasticd.agent.core import events, warmth
+from elasticd.agent.core import events, goodput, warmth
 from elasticd.agent.core.actions import Action, Examine, Memory, Note, Prepare, StartWorkers
 from elasticd.agent.core.attempt import Attempt
 from elasticd.agent.core.blame import signal_name
@@ -29,6 +29,7 @@ from elasticd.agent.core.record import (
     Verdict,
 )
 from elasticd.agent.core.stock import Stock
+from elasticd.agent.core.stopwatch import Stopwatch
 from elasticd.agent.core.vigil import Vigil
 from elasticd.agent.core.vitals import Vitals
 from elasticd.agent.core.warmth import Warmth
@@ -47,6 +48,7 @@ class Node:
         self.condition = Condition(policy.health) if policy.health else None
         self.known.vitals = self._vitals
         self._vigil: Vigil | None = None
+        self._stopwatch: Stopwatch | None = None
         self._progress_at: float | None = None
         self._examination = self._examined = 0
         self.leaving: Verdict | None = None  # this node's own end, while the job may go on
@@ -129,6 +131,9 @@ class Node:
                 self._explain(self.condition)
         if self._vigil and self.attempt and not self.attempt.signal:
             self.known.actions += self._vigil.step(event, self._now)
+        if self._stopwatch:
+            account = self.known.account
+            self._stopwatch.observe(event, account.reached if account else None, self._now)
         if self.attempt:
             self._watch(self.attempt, event)
 
@@ -192,7 +197,7 @@ class Node:
             return
         if is_new:
             self._seen, self._port, self._asked_for_port = (job.run, job.generation), None, False
-            self.attempt, self._vigil, self._excused = None, None, False
+            self.attempt, self._vigil, self._stopwatch, self._excused = None, None, None, False
             self._examination = job.examination
             if member and member.seat is not None and is_mine and job.live:
                 self._start(record, member.seat)
@@ -207,6 +212,7 @@ class Node:
         job, workers = record.job, record.settings.nproc_per_node
         ranks = range(seat * workers, (seat + 1) * workers)
         self.attempt = attempts.begin(job.generation, ranks, self._now)
+        self._stopwatch = Stopwatch(ranks[0], goodput.launching(job), self._now)
         if self.policy.health:
             self._vigil = Vigil(self.policy.health, ranks, self._now)
         place = (seat, job.size, job.master, self.warmth.cold_reason)
@@ -251,6 +257,7 @@ class Node:
             quiet=self._vigil.quiet(now) if self._vigil else (),
             paces=self._vigil.paces() if self._vigil else (),
             ailments=self.condition.ailments if self.condition else (),
+            laps=self._stopwatch.laps(now) if self._stopwatch else None,
         )
 
     def _conclude(self) -> None:

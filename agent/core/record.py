@@ -147,6 +147,7 @@ class Job:
     resumed_from: int | None = None
     restored_from: str | None = None  # the farthest tier that a rank read
     durable_step: int | None = None
+    saved_at: float | None = None
     save_problem: str | None = None
     ending: Verdict | None = None  # the verdict, while the last snapshot is being saved
     verdict: Verdict | None = None

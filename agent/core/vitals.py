@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from elasticd.agent.core.faults import Finding
+from elasticd.agent.core.goodput import Laps
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,4 @@ class Vitals:
     quiet: tuple[Quiet, ...] = ()
     paces: tuple[Pace, ...] = ()
     ailments: tuple[Finding, ...] = ()  # the findings that still hold
+    laps: Laps | None = None

@@ -184,6 +184,7 @@ class Resumed(Message):
 @dataclass(frozen=True)
 class Stepped(Message):
     step: int
+    stalled_s: float | None = None  # by snapshots and saves, in all
 
 
 # Between the agent and the template.

@@ -20,17 +20,21 @@ class HostDetector:
         self._infiniband = sysfs / "class" / "infiniband"
         self._down: dict[Path, int] = {}  # readings in a row, for each port that was ever active
         self._flaps: dict[Path, int] = {}
+        self.figures: dict[str, float] = {}  # at the last reading
 
     def read(self) -> list[Finding]:
         return [*self._resources(), *self._ports()]
 
     def _resources(self) -> Iterator[Finding]:
         memory = psutil.virtual_memory()
+        self.figures["memory_available_bytes"] = memory.available
+        self.figures["memory_total_bytes"] = memory.total
         if memory.available < _LOW_MEMORY * memory.total:
             text = f"{memory.available >> 20} of the host's {memory.total >> 20} MiB are available"
             yield Finding("host_memory_low", Blame.NODE, text)
         with contextlib.suppress(OSError):
-            if (free := psutil.disk_usage(str(self._disk)).free) < _LOW_DISK_BYTES:
+            self.figures["disk_free_bytes"] = free = psutil.disk_usage(str(self._disk)).free
+            if free < _LOW_DISK_BYTES:
                 yield Finding("disk_low", Blame.STORAGE, f"{self._disk} has {free >> 20} MiB free")
 
     def _ports(self) -> Iterator[Finding]:

@@ -76,7 +76,7 @@ class Monitor:
         self._host = HostDetector(logs.root, spec.sysfs)
         self._kernel = KernelLog(spec.kernel_log, self._hear_kernel)
         self._sensor: _Sensor | None = None
-        self._has_nvml = spec.env.get("CUDA_VISIBLE_DEVICES") != "" and _has_nvml()
+        self._has_nvml = spec.env.get("CUDA_VISIBLE_DEVICES") != "" and has_nvml()
         self._is_listed = not self._has_nvml
         self._sensor_wanted = asyncio.Lock()
         self._standing: dict[str, list[Finding]] = {"gpus": [], "driver": [], "host": []}
@@ -85,6 +85,15 @@ class Monitor:
     @property
     def has_gpus(self) -> bool:
         return bool(self._gpus.readings)
+
+    @property
+    def readings(self) -> list[Reading]:
+        """None while the driver does not answer: the last ones would pass for new."""
+        return [] if self._standing["driver"] else self._gpus.readings
+
+    @property
+    def host_figures(self) -> dict[str, float]:
+        return dict(self._host.figures)
 
     async def watch_gpus(self) -> None:
         while self._has_nvml:
@@ -223,7 +232,7 @@ class Monitor:
         return [finding for findings in self._standing.values() for finding in findings]
 
 
-def _has_nvml() -> bool:
+def has_nvml() -> bool:
     """Loading the library does not yet touch the driver."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")

@@ -129,7 +129,7 @@ class Courier:
             line.send(b"")
             await _transfer(sock.dup(), receive)
             if not vault.find(part.key, part.rank):
-                slot.part = part
+                slot.hold(part)
             sock.send(_YES)
 
     async def _give(self, line: Line, request: _Request) -> None:

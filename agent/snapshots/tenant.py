@@ -79,7 +79,7 @@ class Tenant:
                 )
             finally:
                 self.seen, slot.users = key, slot.users - 1
-            slot.part = Part(key, self.opened.rank, filled.size, filled.due) if is_finite else None
+            slot.hold(Part(key, self.opened.rank, filled.size, filled.due) if is_finite else None)
         return key, is_finite
 
     async def skip(self, step: int) -> None:

@@ -114,8 +114,8 @@ class Worker(Process):
     def on_message(self, channel: Channel, message: wire.Message, fds: list[int]) -> None:
         rank = self.place.rank
         match message:
-            case wire.Stepped(step):
-                self._emit(events.WorkerStepped(rank, step))
+            case wire.Stepped(step, stalled_s):
+                self._emit(events.WorkerStepped(rank, step, stalled_s or 0))
             case wire.Resumed(step, tier):
                 self._emit(events.WorkerResumed(rank, step, tier))
                 self._services.steward.hear(self.place, channel, message, fds)

@@ -109,6 +109,8 @@ class Stores:
     async def close(self) -> None:
         if self._host:
             await self._host.kill()
+        if self._offered:
+            self._offered.close()
 
     def _is_serving(self, listener: socket.socket) -> bool:
         return self._host is not None and listener in self._host.listeners.values()

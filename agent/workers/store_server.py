@@ -12,7 +12,7 @@ from elasticd.agent.guest.connection import Connection
 def main() -> None:
     store_class = torch_private.store_class()
     agent = Connection.to_agent()
-    stores = {}
+    stores: dict[str, object] = {}
     with contextlib.suppress(ConnectionError):
         while True:
             order, fds = agent.receive(None)
@@ -23,10 +23,12 @@ def main() -> None:
     os._exit(0)
 
 
-def serve(store_class: Any, port: int, listener: int) -> object:
+def serve(store_class: Any, port: int, listener: int) -> Any:
     """Takes the descriptor over."""
     with socket.fromfd(listener, socket.AF_INET6, socket.SOCK_STREAM) as sock:
         host = sock.getsockname()[0]
     # The server is its own first client.
     host = "127.0.0.1" if host in ("::", "0.0.0.0") else host
-    return store_class(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    return store_class(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
+    )

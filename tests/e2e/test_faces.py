@@ -34,6 +34,7 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
         "generation": 2,
         "world_size": 2,
         "step": None,
+        "step_seconds": None,
         "restarts": 1,
         "goodput": None,
         "leader": "[red]a",

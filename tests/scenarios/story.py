@@ -14,12 +14,15 @@ SERIALS = itertools.count(1)
 
 
 class Story:
-    def __init__(self, workers=2, memory=None, max_restarts=None, **policy):
+    def __init__(
+        self, workers=2, memory=None, max_restarts=None, now=1000.0, account=None, **policy
+    ):
         me = Peer("a", "localhost:0", f"run{next(SERIALS)}")
         settings = Settings(nproc_per_node=workers, max_restarts=max_restarts)
-        self.now = 1000.0
+        self.now = now
         self.memory = memory or Memory()
         self.node = Node(Policy(me, settings, **policy), self.memory, self.now)
+        self.node.known.account = account
         self.actions = []
         self.launched = 0
         self.inspect = lambda rank: []  # what a look at a quiet worker shows

@@ -14,6 +14,6 @@ def test_the_guest_needs_only_the_standard_library_of_python_3_9():
 
 
 def test_neither_elasticctl_nor_the_daemon_loads_torch():
-    modules = "elasticd.ctl, elasticd.status_table, elasticd.cli, elasticd.daemon"
+    modules = "elasticd.ctl, elasticd.status_table, elasticd.cli, elasticd.service"
     result = run(sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)")
     assert result.stdout == "False\n"

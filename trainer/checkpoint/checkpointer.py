@@ -4,6 +4,7 @@ import operator
 import os
 import shutil
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,7 @@ class Checkpointer:
         self._start: int | None = None  # the step that it resumed from
         self._describing = threading.Lock()
         self._step = 0
+        self._stalled_s = 0.0
         self._closed = False
 
     def __enter__(self) -> "Checkpointer":
@@ -144,8 +146,10 @@ class Checkpointer:
             )
         every, last, self._step = self._checkpoint_every, self._step, step
         if self._link:
-            self._link.offer(wire.Stepped(step))
+            self._link.offer(wire.Stepped(step, self._stalled_s))
+        began = time.monotonic()
         self._saver.step_done(step, is_due=bool(every and step // every > last // every))
+        self._stalled_s += time.monotonic() - began
 
     def _open_desk(self) -> Desk | None:
         if self._link is None:

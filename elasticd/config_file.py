@@ -1,0 +1,256 @@
+"""The TOML file of `elasticd serve`. Each key stands for a flag, and is checked as that is."""
+
+import argparse
+import codecs
+import contextlib
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from elasticd import state_dir
+from elasticd.agent.spec import JobSpec
+from elasticd.config import Config
+from elasticd.errors import UsageError
+from elasticd.run_config import config_from
+from elasticd.run_flags import Flags
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT = 1
+_MAX_BYTES = 1 << 20
+_JOIN_TIMEOUT_S = 7 * 24 * 3600  # a service waits for its peers, where a shell would give up
+
+
+@dataclass(frozen=True)
+class _Kind:
+    words: str
+    types: tuple[type, ...]
+    items: tuple[type, ...] = ()  # of a list or a table
+
+    def admits(self, value: Any) -> bool:
+        inner = value.values() if isinstance(value, dict) else value if self.items else [value]
+        if type(value) not in self.types:
+            return False
+        return all(
+            type(one) in (self.items or self.types) and "\0" not in str(one) for one in inner
+        )
+
+
+_TEXT = _Kind("text in quotes", (str,))
+_PATH = _Kind("a path in quotes", (str,))
+_WHOLE = _Kind("a whole number", (int,))
+_SECONDS = _Kind("seconds, as a number", (int, float))
+_SWITCH = _Kind("true or false", (bool,))
+_EITHER = _Kind("a whole number, or text in quotes", (int, str))
+_WORDS = _Kind('a list such as ["a", "b"]', (list,), (str, int, float))
+_WHOLES = _Kind("a list of whole numbers", (list,), (int,))
+_TABLE = _Kind('a table such as { a = "b" }', (dict,), (str, int, float))
+
+# With the flag that it stands for, if that is not named like it.
+_CONF = "--rdzv-conf"
+KEYS: dict[str, tuple[_Kind, str | None]] = {
+    "node.name": (_TEXT, "--node-name"),
+    "node.rank": (_WHOLE, "--node-rank"),
+    "node.address": (_TEXT, "--local-addr"),
+    "node.state_dir": (_PATH, None),
+    "node.metrics_addr": (_TEXT, None),
+    "node.snapshot_memory": (_EITHER, None),
+    "node.replica_rate": (_EITHER, None),
+    "node.max_log_size": (_EITHER, None),
+    "node.kernel_log": (_PATH, None),
+    "node.self_test": (_TEXT, None),
+    "job.name": (_TEXT, "--rdzv-id"),
+    "job.script": (_TEXT, ""),
+    "job.module": (_TEXT, ""),
+    "job.program": (_TEXT, ""),
+    "job.args": (_WORDS, ""),
+    "job.directory": (_PATH, ""),
+    "job.env": (_TABLE, ""),
+    "job.console_ranks": (_WHOLES, "--local-ranks-filter"),
+    "job.python": (_TEXT, None),
+    "job.nproc_per_node": (_EITHER, None),
+    "job.max_restarts": (_WHOLE, None),
+    "job.shutdown_timeout": (_SECONDS, None),
+    "job.role": (_TEXT, None),
+    "job.cold": (_SWITCH, None),
+    "job.virtual_local_rank": (_SWITCH, None),
+    "rendezvous.backend": (_TEXT, "--rdzv-backend"),
+    "rendezvous.endpoints": (_WORDS, "--rdzv-endpoint"),
+    "rendezvous.nnodes": (_EITHER, None),
+    "rendezvous.node_sizes": (_WHOLES, None),
+    "rendezvous.node_timeout": (_SECONDS, None),
+    "rendezvous.secret_file": (_PATH, None),
+    "rendezvous.join_timeout": (_SECONDS, _CONF),
+    "rendezvous.last_call_timeout": (_SECONDS, _CONF),
+    "rendezvous.is_host": (_SWITCH, _CONF),
+    "rendezvous.peer_port": (_WHOLE, _CONF),
+    **{f"rendezvous.{key}": (_TEXT, _CONF) for key in ("protocol", "user", "key_prefix")},
+    **{
+        f"rendezvous.{key}": (_PATH, _CONF)
+        for key in ("discovery_file", "ca_cert", "ssl_cert", "ssl_cert_key", "password_file")
+    },
+    "health.hang_timeout": (_SECONDS, None),
+    "health.start_timeout": (_SECONDS, None),
+    "health.probation": (_SECONDS, None),
+    "health.stragglers": (_TEXT, None),
+    "health.on_fault": (_TABLE, None),
+    "health.on_incident": (_TEXT, None),
+}
+_ENTRIES = ("job.script", "job.module", "job.program")
+_OF_THE_RUN = (*_ENTRIES, "job.name", "job.args")  # another value makes it another job
+
+
+def load(path: Path, env: Mapping[str, str]) -> Config:
+    """A config without a job has a command without a target."""
+    with naming_keys(path):
+        values = _flatten(_parse(path))
+        if problems := list(_problems(values)):
+            raise UsageError("".join(f"\n  {p}" for p in problems) if problems[1:] else problems[0])
+        folder = path.absolute().parent
+        for key in values:
+            if KEYS[key][0] is _PATH:
+                values[key] = os.path.normpath(folder / os.path.expanduser(values[key]))
+        directory = Path(values.get("job.directory", folder))
+        if not directory.is_dir():
+            raise UsageError(f"job.directory: there is no folder {directory}")
+        if "/" in values.get("job.python", ""):
+            values["job.python"] = str(folder / os.path.expanduser(values["job.python"]))
+        if "node.state_dir" not in values:
+            given = env.get("STATE_DIRECTORY", "").split(":")[0]
+            values["node.state_dir"] = given or state_dir.default(path.stem, str(path.absolute()))
+        variables = {name: str(value) for name, value in values.get("job.env", {}).items()}
+        config = config_from(_arguments(values), {**env, **variables}, directory)
+        _check_timeouts(config.job)
+    of_job = sorted((key, value) for key, value in values.items() if key in _OF_THE_RUN)
+    digest = hashlib.sha256(json.dumps([of_job, str(directory)]).encode()).hexdigest()[:16]
+    return replace(config, digest=digest)
+
+
+@contextlib.contextmanager
+def naming_keys(path: Path) -> Iterator[None]:
+    """Errors within speak of keys, where they would of flags."""
+    try:
+        yield
+    except UsageError as error:
+        keys = {_flag(key): key for key in KEYS}
+        text = re.sub(rf"{_CONF} (?=\w)", "rendezvous.", str(error))
+        text = re.sub(r"--[a-z-]+", lambda flag: keys.get(flag[0], flag[0]), text)
+        raise UsageError(f"{path}:{'' if text.startswith(chr(10)) else ' '}{text}") from None
+
+
+def _flag(key: str) -> str:
+    flag = KEYS[key][1]
+    return "--" + key.partition(".")[2].replace("_", "-") if flag is None else flag
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise UsageError("it is over 1 MiB, and so is hardly a config")
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n"))
+    except OSError as error:
+        raise UsageError(f"cannot read it ({error.strerror})") from None
+    except UnicodeError:
+        raise UsageError("it is not text in UTF-8: save it as that") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"it is not TOML: {error}") from None
+
+
+def _flatten(document: dict[str, Any]) -> dict[str, Any]:
+    if (given := document.pop("format", FORMAT)) != FORMAT:
+        raise UsageError(f"format = {given!r} is not one that this release reads: it has {FORMAT}")
+    values: dict[str, Any] = {}
+    for name, content in document.items():
+        if isinstance(content, dict):
+            values |= {f"{name}.{key}": value for key, value in content.items()}
+        else:
+            values[name] = content
+    return values
+
+
+def _problems(values: dict[str, Any]) -> Iterator[str]:
+    for key, value in values.items():
+        if key not in KEYS:
+            yield f"there is no key {key}: did you mean {_nearest(key)}?"
+        elif not KEYS[key][0].admits(value):
+            yield f"{key} takes {KEYS[key][0].words}, not {str(value)[:60]!r}"
+        elif value == "":
+            yield f"{key} is empty: give it a value, or leave it out"
+        elif _flag(key) == _CONF and "," in str(value):
+            yield f"{key} cannot have a comma in it"
+        elif key == "job.env" and any(not name or set(name) & set("=\0") for name in value):
+            yield "job.env has a name that no variable can have"
+    if values.get("health.stragglers", "off") not in ("off", "report", "replace"):
+        yield "health.stragglers takes off, report or replace"
+    if "rendezvous.endpoints" not in values and str(values.get("rendezvous.nnodes", 1)) != "1":
+        yield "a job of several nodes needs rendezvous.endpoints"
+    entries = sum(key in values for key in _ENTRIES)
+    if entries > 1 or ("job.args" in values and not entries):
+        yield f"a job takes one of {', '.join(_ENTRIES)}"
+
+
+def _nearest(key: str) -> str:
+    """It may be in the wrong table, or have its flag's name."""
+    name = key.rpartition(".")[2].replace("-", "_").lower()
+    names = {_flag(known)[2:].replace("-", "_"): known for known in KEYS}
+    names |= {known.partition(".")[2]: known for known in KEYS}
+    if near := get_close_matches(key, KEYS, n=1, cutoff=0.85):
+        return near[0]
+    return names[get_close_matches(name, names, n=1, cutoff=0)[0]]
+
+
+def _arguments(values: dict[str, Any]) -> argparse.Namespace:
+    flags = Flags()
+    args, conf = flags.parser.parse_args([]), {"join_timeout": _JOIN_TIMEOUT_S}
+    args.rdzv_backend = "c10d" if "rendezvous.endpoints" in values else args.rdzv_backend
+    for key, value in values.items():
+        flag, kind = _flag(key), KEYS[key][0]
+        if flag == _CONF:
+            conf[key.partition(".")[2]] = value
+        elif flag:
+            if isinstance(value, dict):
+                value = [f"{name}={item}" for name, item in value.items()]
+            elif isinstance(value, list):
+                value = ",".join(map(str, value))
+            setattr(args, flags.actions[flag].dest, str(value) if kind is _EITHER else value)
+    args.rdzv_conf = ",".join(f"{key}={value}" for key, value in conf.items())
+    args.module, args.no_python = "job.module" in values, "job.program" in values
+    args.training_script = next((values[key] for key in _ENTRIES if key in values), None)
+    args.training_script_args = [str(word) for word in values.get("job.args", ())]
+    # The journal gets the daemon's words, and a worker's only on request, with its rank.
+    args.redirects, args.tee = ("0", "3") if args.local_ranks_filter else ("3", "0")
+    return args
+
+
+def _check_timeouts(spec: JobSpec) -> None:
+    cluster, health = spec.cluster, spec.cluster.health
+    assert health is not None
+    hang = ("health.hang_timeout", health.hang_timeout_s)
+    join = ("rendezvous.join_timeout", cluster.join_timeout_s)
+    node = ("rendezvous.node_timeout", cluster.settings.node_timeout)
+    rules = [
+        (hang, ("health.start_timeout", health.start_timeout_s), "a start is slower than a step")
+    ]
+    if not cluster.is_alone:
+        rules += [
+            (node, hang, "a lost node would be taken for a hang"),
+            (node, join, "the job would give up before it knew who is missing"),
+            (("rendezvous.last_call_timeout", cluster.last_call_s), join, "no job would form"),
+        ]
+    for (short, short_s), (long, long_s), why in rules:
+        if short_s > long_s:
+            raise UsageError(f"{short} ({short_s:g} s) is above {long} ({long_s:g} s): {why}")

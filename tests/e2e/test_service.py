@@ -1,0 +1,174 @@
+"""`elasticd serve`, by itself and under real systemd."""
+
+import json
+import os
+import signal
+import urllib.error
+import urllib.request
+
+import psutil
+import pytest
+
+from tests.counters import Counter
+from tests.hardware import Hardware
+from tests.harness import BIN, JOBS, Agent, ctl, free_port, is_alive, need_program, run
+from tests.systemd import Systemd, write_config
+
+
+@pytest.fixture
+def systemd(tmp_path):
+    with Systemd(tmp_path) as systemd:
+        yield systemd
+
+
+def serve(launcher, config, name="agent", **env):
+    argv, home = [BIN / "elasticd", "serve", "--config", config], launcher.folder / f"{name}.state"
+    env["STATE_DIRECTORY"] = str(home)
+    launcher.agents.append(Agent(argv, launcher.folder, name, home, env))
+    return launcher.agents[-1]
+
+
+def get(port, path):
+    try:
+        answer = urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=60)
+    except urllib.error.HTTPError as error:
+        answer = error
+    return answer.status, answer.read().decode()
+
+
+def test_the_installed_units_verify_and_an_edited_config_stays(tmp_path):
+    install = [BIN / "elasticd", "install-service", "--root", tmp_path, "--user", "root"]
+    assert run(*install).returncode == 0
+    units = tmp_path / "etc/systemd/system"
+    names = [units / "elasticd.service", units / "elasticd@a.service"]
+    verified = run(need_program("systemd-analyze"), "verify", *names)
+    assert (verified.returncode, verified.stdout + verified.stderr) == (0, "")
+    config = tmp_path / "etc/elasticd/elasticd.toml"
+    assert "it has no job" in run(BIN / "elasticd", "serve", "--check", "--config", config).stdout
+    config.write_text("# mine")
+    assert (run(*install).returncode, config.read_text()) == (0, "# mine")
+
+
+def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(systemd, launcher):
+    service, job = systemd.service("a", "WatchdogSec=4\nRestartSec=0"), Counter(launcher)
+    job.nodes["a"] = service
+    options = json.dumps({"snapshot_every": 1, "checkpoint_every": 10**6})
+    work = {"script": JOBS / "counter.py", "args": [options], "directory": launcher.folder}
+    write_config(service.config, job=work, node={"metrics_addr": "off"})
+    service.do("start")
+    assert ctl("--state-dir", service.home.path, "status").returncode == 0  # so it was ready
+    generation = job.steady("a", 1)["job"]["generation"]
+    service.until(lambda: service.show("StatusText").startswith("running: generation 1"))
+    worker = psutil.Process(service.running()[0])
+    assert not {"NOTIFY_SOCKET", "WATCHDOG_USEC"} & worker.environ().keys()
+
+    for restarts, number in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
+        before, saved = systemd.processes(service.unit), service.status()["checkpoint"]
+        os.kill(int(service.show("MainPID")), number)
+        service.until(lambda: not any(map(is_alive, before)), "the end of every process")  # noqa: B023
+        status = job.steady("a", 1, after=generation)
+        generation, resumed = status["job"]["generation"], status["checkpoint"]
+        assert (resumed["restored_from"], service.show("NRestarts")) == ("memory", str(restarts))
+        assert resumed["resumed_from"] >= saved["memory_step"]
+        assert job.on_disk() == []
+
+    service.do("restart")
+    status = job.steady("a", 1, after=generation)
+    assert (status["checkpoint"]["restored_from"], job.repeats()[-1]) == ("memory", 0)
+    assert int(service.show("NFileDescriptorStore")) <= 6
+    spent, began = status["time"]["seconds"], service.events("agent_started")[0]["time"]
+    assert status["time"]["began_at"] == pytest.approx(began, abs=1)
+    assert spent["waiting_for_nodes"] > 3  # the watchdog's time
+
+    service.do("stop")
+    assert (service.show("Result"), systemd.processes(service.unit)) == ("success", [])
+    assert job.on_disk()[-1] == job.last_step()
+
+
+def test_under_systemd_reloads_and_a_finished_job(systemd, launcher):
+    service, port = systemd.service("a"), free_port()
+    script = launcher.script("note(args=sys.argv[1:], pid=os.getpid()); until_file('finish')")
+    node, work = {"metrics_addr": f"127.0.0.1:{port}"}, {"directory": launcher.folder}
+    write_config(service.config, node={"metrics": "off"})
+    service.do("start", succeeds=False)
+    assert "there is no key node.metrics: did you mean node.metrics_addr?" in service.stderr
+    assert service.show("NRestarts") == "0"
+    write_config(service.config, node=node)
+    service.do("start")
+    assert service.status()["job"]["reason"] == "no job is configured"
+    service.until(lambda: get(port, "/readyz") == (200, "ok\n"))
+    launcher.agents.append(service)
+
+    work["script"] = script
+    write_config(service.config, node=node, job=work)
+    service.do("reload")
+    (first,) = launcher.notes(1)
+    write_config(service.config, node=node, job=work, health={"hang_timeout": "soon"})
+    service.do("reload", succeeds=False)
+    assert "health.hang_timeout takes seconds" in service.nth("config_refused", 1)["reason"]
+    service.until(lambda: "elasticd_config_ok 0.0" in get(port, "/metrics")[1])
+
+    node = {"metrics_addr": f"127.0.0.1:{(port := free_port())}"}
+    health = {"on_incident": f"touch {launcher.folder}/hooked"}
+    write_config(service.config, node=node, job=work, health=health)
+    service.do("reload")
+    assert not service.nth("config_reloaded", 2)["restarts"]
+    assert "elasticd_config_ok 1.0" in get(port, "/metrics")[1]
+    os.kill(first["pid"], signal.SIGKILL)
+    service.until((launcher.folder / "hooked").exists)
+    launcher.notes(2)
+
+    launcher.touch("finish")
+    service.status(lambda status: "runs it again" in status["job"]["reason"])
+    service.do("restart")
+    service.until(lambda: get(port, "/readyz")[0] == 200)
+    assert (service.status()["job"]["state"], len(launcher.notes())) == ("succeeded", 2)
+    service.ctl("restart", "--timeout", 0)
+    service.nth("job_ended", 2)
+    write_config(service.config, node=node, job=work | {"args": ["new"]})
+    service.do("reload")
+    assert [note["args"] for note in launcher.notes(4)].count(["new"]) == 1
+    launcher.agents.clear()
+
+
+def test_an_idle_daemon_watches_its_gpus_and_remembers_a_quarantine(launcher, tmp_path):
+    hardware, port = Hardware(tmp_path, "a"), free_port()
+    node = {"metrics_addr": f"127.0.0.1:{port}", "kernel_log": hardware.flags[1]}
+    config = write_config(tmp_path / "a.toml", node=node)
+    agent = serve(launcher, config, **hardware.env)
+    agent.status(lambda status: status["nodes"][0]["gpus"])
+    hardware.xid(0, 79)
+    assert agent.nth("incident", 1)["action"] == "quarantine"
+    assert (get(port, "/healthz")[0], get(port, "/readyz")[0]) == (200, 503)
+    assert "no job is running" in ctl("pause").stderr
+    agent.process.terminate()
+    agent.wait(75)
+
+    write_config(config, node=node, job={"script": launcher.script("note()")})
+    agent = serve(launcher, config, **hardware.env)
+    agent.status(lambda status: "quarantined" in status["job"]["reason"])
+    agent.ctl("release")
+    agent.status(lambda status: status["job"]["state"] == "succeeded")
+    agent.ctl("stop")
+    agent.wait(75)
+
+
+def test_a_service_that_the_job_refuses_tries_again_and_joins_once_mended(launcher, tmp_path):
+    meeting = {"endpoints": [f"127.0.0.1:{free_port()}"], "nnodes": 2}
+    work = {"script": launcher.script("note(size=os.environ['WORLD_SIZE'])"), "name": "pair"}
+
+    def configure(name, **job):
+        node = {"name": name, "metrics_addr": "off"}
+        return write_config(
+            tmp_path / f"{name}.toml", job=work | job, rendezvous=meeting, node=node
+        )
+
+    first = serve(launcher, configure("a"), "a")
+    first.status(lambda status: status["job"]["leader"])
+    second = serve(launcher, configure("b", max_restarts=1), "b")
+    assert "--max-restarts is 1 here" in second.nth("agent_ended", 2)["reason"]
+    configure("b")
+    second.process.send_signal(signal.SIGHUP)
+    for agent in (first, second):
+        agent.status(lambda status: "runs it again" in status["job"]["reason"])
+    assert [note["size"] for note in launcher.notes()] == ["2", "2"]

@@ -1,0 +1,77 @@
+import re
+
+import pytest
+
+from elasticd import config_file
+from elasticd.agent.core.faults import Remedy
+from elasticd.errors import UsageError
+from tests.harness import ROOT
+
+SAMPLE = (ROOT / "systemd" / "elasticd.toml").read_text()
+PAIR = '[rendezvous]\nendpoints = ["localhost"]\nnnodes = 2\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "a.toml").write_bytes(text.encode(encoding))
+        return config_file.load(tmp_path / "a.toml", {"PATH": "/usr/bin"})
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_every_key_of_the_sample_works_also_as_windows_saves_it(load, tmp_path, encoding):
+    text = re.sub(r"(?m)^#(?=\w)(?!python)", "", SAMPLE).replace("\n", "\r\n")
+    config = load(text, encoding)
+    job, cluster = config.job, config.job.cluster
+    assert (job.name, job.command.args[:2]) == ("dpo", ("--model", "tiny"))
+    assert (config.directory, config.state_dir) == (tmp_path, tmp_path / "state")
+    assert (cluster.settings.nnodes, cluster.settings.node_sizes) == ((2, 4), (2, 4))
+    assert cluster.endpoints == (("node1", 29400), ("node2", 29400))
+    assert (job.env["OMP_NUM_THREADS"], job.snapshot_memory) == ("8", 200 << 30)
+    assert cluster.health.remedies == {"xid_13": Remedy.IGNORE, "hot": Remedy.QUARANTINE}
+
+
+def test_the_sample_names_every_key():
+    assert [key for key in config_file.KEYS if key.partition(".")[2] not in SAMPLE] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "[health]\nhang_timout = 5",
+            "no key health.hang_timout: did you mean health.hang_timeout?",
+        ),
+        ("[job]\nhang-timeout = 5", "did you mean health.hang_timeout?"),
+        ("rdzv_endpoint = 'a'", "did you mean rendezvous.endpoints?"),
+        (
+            "[job]\ncold = 1\nmax_restarts = true",
+            "job.cold takes true or false, not '1'\n  job.max",
+        ),
+        ("[job]\nscript = 'a'\nargs = '--lr 1'", "job.args takes a list"),
+        ("[job]\nscript = 'a'\nmodule = 'b'", "a job takes one of job.script"),
+        ("[job]\nscript = 'a.py'", "there is no script a.py (looked from /"),
+        ("[job]\ndirectory = 'gone'", "job.directory: there is no folder /"),
+        ('[job]\nenv = {a = "\\u0000"}', "job.env takes a table"),
+        ("[health]\nhang_timeout = nan", "health.hang_timeout takes seconds, from 1 up"),
+        ("[health]\non_fault = {hott = 'ignore'}", "health.on_fault: there is no fault hott"),
+        ("[health]\nstart_timeout = 10", "(60 s) is above health.start_timeout (10 s)"),
+        (PAIR + "node_timeout = 90", "rendezvous.node_timeout (90 s) is above health.hang_timeout"),
+        (PAIR + "join_timeout = 0", "rendezvous.join_timeout takes seconds"),
+        ("[rendezvous]\nnnodes = 2", "needs rendezvous.endpoints"),
+        ("[node]\nmetrics_addr = '9617'", "node.metrics_addr: '9617' is not HOST:PORT"),
+        ("format = 2", "not one that this release reads"),
+        ("[job\n", "it is not TOML: Expected ']'"),
+    ],
+)
+def test_an_error_names_the_key(load, text, message):
+    with pytest.raises(UsageError, match=rf"(?s)a\.toml:.*{re.escape(message)}"):
+        load(text)
+
+
+def test_only_what_is_run_makes_it_another_job(load):
+    job = "[job]\nprogram = 'true'\n"
+    assert load(job).digest == load(job + "max_restarts = 3\n[node]\nname = 'b'").digest
+    assert load(job).digest != load(job + "args = [1]").digest
