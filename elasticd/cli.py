@@ -11,7 +11,7 @@ from elasticd.agent.core.record import EXIT_USAGE
 from elasticd.errors import UsageError
 from elasticd.run_config import config_from
 from elasticd.run_flags import Flags
-from elasticd.text import printable
+from elasticd.text import printable, spell_out_the_unencodable
 
 _HELP = """\
 usage: elasticd COMMAND ...
@@ -27,6 +27,7 @@ Each command has a --help. elasticctl shows what a running job is doing."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     _fill_standard_descriptors()
+    spell_out_the_unencodable()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:

@@ -161,7 +161,7 @@ def _parse(path: Path) -> dict[str, Any]:
             raise UsageError("it is over 1 MiB, and so is hardly a config")
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n"))
+        return tomllib.loads(re.sub("\r\n?", "\n", text))
     except OSError as error:
         raise UsageError(f"cannot read it ({error.strerror})") from None
     except UnicodeError:
@@ -171,6 +171,8 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _flatten(document: dict[str, Any]) -> dict[str, Any]:
+    if not document:  # as a failed export leaves it, and a reload would then stop the job
+        raise UsageError(f"it is empty: a config without a job has at least `format = {FORMAT}`")
     if (given := document.pop("format", FORMAT)) != FORMAT:
         raise UsageError(f"format = {given!r} is not one that this release reads: it has {FORMAT}")
     values: dict[str, Any] = {}

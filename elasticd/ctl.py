@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from elasticd import __version__, client, verbs
 from elasticd.errors import UsageError
-from elasticd.text import printable
+from elasticd.text import printable, spell_out_the_unencodable
 
 Args = argparse.Namespace
 
@@ -28,6 +28,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    spell_out_the_unencodable()
     try:
         args = _parser().parse_args(argv, Args(state_dir=None, json=False))
         args.verb(args)

@@ -59,8 +59,7 @@ def _print(content: Any) -> None:
         console.width = 1000
     with console.capture() as capture:
         console.print(content)
-    text = "\n".join(line.rstrip() for line in capture.get().splitlines())
-    print(text.encode(console.encoding, "replace").decode(console.encoding))
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
 def _job(status: Status) -> Iterator[tuple[str, Text]]:

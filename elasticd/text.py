@@ -1,6 +1,8 @@
 """Makes text from workers safe and short enough for a terminal."""
 
+import io
 import re
+import sys
 import time
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,3 +33,9 @@ def duration(seconds: float) -> str:
 
 def moment(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+
+
+def spell_out_the_unencodable() -> None:
+    """For a terminal whose encoding lacks a character, as stderr does by itself."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

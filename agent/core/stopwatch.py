@@ -21,6 +21,7 @@ class Stopwatch:
         self._steps: deque[tuple[int, float]] = deque(maxlen=_TIMED_STEPS + 1)
         self._step: int | None = None
         self._stalled_s = 0.0
+        self._first: tuple[Category, float] = (launching, 0.0)  # the first step's time
         self._saving: int | None = None  # the token of that phase
 
     def observe(self, event: events.Event, reached: int | None, now: float) -> None:
@@ -48,6 +49,7 @@ class Stopwatch:
                 self._seconds["checkpoint_stall"] += stall_s
                 self._stalled_s, self._lap_at = stalled_s, self._lap_at + stall_s
                 self._steps.append((step, now))
+                self._discount_warm_up(now - self._lap_at)
                 self._reach(step, reached, now)
 
     def laps(self, now: float) -> Laps:
@@ -59,6 +61,15 @@ class Stopwatch:
     def _reach(self, step: int, reached: int | None, now: float) -> None:
         self._step = step
         self._lap("repeated_steps" if step < (reached or 0) else "training", now)
+
+    def _discount_warm_up(self, lap_s: float) -> None:
+        """What the first step took beyond the second, as for compiling, belongs to the start."""
+        if len(self._steps) == 1:
+            self._first = (self._doing, lap_s)
+        elif len(self._steps) == 2:
+            excess_s = max(0, self._first[1] - lap_s)
+            self._seconds[self._first[0]] -= excess_s
+            self._seconds[self._launching] += excess_s
 
     def _take_back(self) -> None:
         """The script has steps after all, so its collectives so far were only preparations."""

@@ -34,7 +34,8 @@ def train(story, first, last, stall_s=0.0):
 
 def test_a_crash_costs_the_restart_the_restore_and_the_steps_that_are_done_again():
     story = Story()
-    start(story, importing_s=6, restoring_s=0, step=0)
+    start(story, importing_s=4, restoring_s=0, step=0)
+    story.wait(2)  # the first step compiles
     train(story, 1, 11, stall_s=0.2)
     story.wait(0.5)
     story.fails()

@@ -62,6 +62,7 @@ def test_the_sample_names_every_key():
         (PAIR + "join_timeout = 0", "rendezvous.join_timeout takes seconds"),
         ("[rendezvous]\nnnodes = 2", "needs rendezvous.endpoints"),
         ("[node]\nmetrics_addr = '9617'", "node.metrics_addr: '9617' is not HOST:PORT"),
+        ("# nothing", "it is empty"),
         ("format = 2", "not one that this release reads"),
         ("[job\n", "it is not TOML: Expected ']'"),
     ],
