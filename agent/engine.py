@@ -17,6 +17,8 @@ from elasticd.agent.core.blame import Worker, failure_of
 from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.membership import Follower
 from elasticd.agent.core.record import JobState, Verdict
+from elasticd.agent.core.scout import Purpose, Survey
+from elasticd.agent.foreign.surveyor import Surveyor
 from elasticd.agent.health.inspector import Inspector
 from elasticd.agent.health.monitor import Monitor
 from elasticd.agent.hook import Hook
@@ -25,7 +27,7 @@ from elasticd.agent.snapshots.depot import Depot
 from elasticd.agent.snapshots.steward import Steward
 from elasticd.agent.snapshots.writer import Writer
 from elasticd.agent.spec import JobSpec
-from elasticd.agent.workers import saved
+from elasticd.agent.workers import arguments, saved
 from elasticd.agent.workers.crew import Crew, Services
 from elasticd.agent.workers.environment import Place, nccl_variables
 from elasticd.agent.workers.logs import Consoles, Logs
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _FOLDERS_S = 2.0
 _DNS_S = 30.0
+_SURVEY_S = 120.0
 _LAST_PART_S = 60.0
 _ENDPOINT_RETRY_S = 1.0
 _GATHER_S, _GATHER_AT_ONCE = 5.0, 256
@@ -71,6 +74,10 @@ class Engine:
         self.monitor = monitor = Monitor(spec, switchboard, logs, self.emit)
         self._inspector = Inspector(spec, crew, logs, monitor.is_busy, self.emit)
         self._hook = Hook(services, crew, monitor)
+        rules = spec.resumption
+        self._surveyor = rules and Surveyor(
+            rules.directory, rules.layout, log_root.parent, rules.fresh
+        )
         self.node.known.describe = self.describe
         client.answers |= {
             topic: functools.partial(self._answer, topic)
@@ -100,6 +107,10 @@ class Engine:
         try:
             verdict = await self._client.run()
             await self._finish_saves()
+            if self._surveyor and isinstance(self.node.membership.role, Leader):
+                # The claim has to know of the last save, and whether the run is over.
+                has_won = verdict.state is JobState.SUCCEEDED
+                await self._survey(self._surveyor, "succeeded" if has_won else "watch")
             await self._hook.finish()
             return verdict
         finally:
@@ -207,6 +218,8 @@ class Engine:
                 self._crew.signal(number)
             case actions.Direct(directive):
                 self._steward.obey(directive)
+            case actions.TakeSurvey(purpose) if self._surveyor:
+                self._spawn(self._survey(self._surveyor, purpose))
             case actions.Inspect():
                 self._spawn(self._inspector.inspect(action))
             case actions.Examine(number):
@@ -239,7 +252,15 @@ class Engine:
         host, port = network.split(order.master)
         host = self._host if self.spec.cluster.is_alone else host
         nccl = nccl_variables(self.spec.env, pipes) if has_gpus else {}
-        await self._crew.start(order.run, places, (host, port), fork, nccl)
+        args = arguments.of_generation(self.spec, order.resume)
+        await self._crew.start(order.run, args, places, (host, port), fork, nccl)
+
+    async def _survey(self, surveyor: Surveyor, purpose: Purpose) -> None:
+        try:
+            survey = await in_thread(lambda: surveyor.survey(purpose), _SURVEY_S, "that")
+        except OSError as error:
+            survey = Survey(error=f"cannot look at the checkpoints: {error}")
+        self.emit(events.Surveyed(survey))
 
     def _check_launch(self, launch: asyncio.Task[None], places: list[Place]) -> None:
         never_started = launch is self._preparing

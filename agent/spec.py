@@ -8,6 +8,7 @@ from pathlib import Path
 from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.record import Settings
+from elasticd.agent.foreign.layouts import Layout
 
 Endpoint = tuple[str, int]
 
@@ -32,6 +33,18 @@ class Command:
     target: str
     args: tuple[str, ...]
     python: str
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """Where another trainer saves, and how its arguments change once it has."""
+
+    directory: Path
+    layout: Layout
+    # Each is a flag, and a word for each of its values.
+    drop: tuple[tuple[str, ...], ...] = ()
+    add: tuple[tuple[str, ...], ...] = ()
+    fresh: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,8 @@ class ClusterSpec:
     restart_grace_s: float = Policy.restart_grace_s
     health: HealthPolicy | None = None
     is_idle: bool = False
+    surveys: bool = False
+    last_step: int | None = None
 
     @property
     def is_alone(self) -> bool:
@@ -103,6 +118,7 @@ class JobSpec:
     kernel_log: Path = Path("/dev/kmsg")
     snapshot_memory: int | None = None  # bytes on this node; None for what is free
     replica_rate: int = 1 << 30  # bytes a second from this node; 0 for no replicas
+    resumption: Resumption | None = None
     # For `sh -c`.
     self_test: str | None = None
     on_incident: str | None = None
@@ -110,6 +126,10 @@ class JobSpec:
     @property
     def sysfs(self) -> Path:
         return Path(self.env.get("ELASTICD_SYSFS", "/sys"))
+
+    @property
+    def is_under_slurm(self) -> bool:
+        return "SLURM_JOB_ID" in self.env or "SLURM_PROCID" in self.env
 
     @property
     def workers(self) -> int:

@@ -17,6 +17,7 @@ def directory_of(home: StateDir) -> str:
         if directory := client.status(home)["checkpoint"]["directory"]:
             return str(directory)
     saves = [entry for entry in client.events(home) if entry["type"] == "checkpoint"]
+    saves = [entry for entry in saves if entry["directory"]]
     if not saves:
         raise client.ClientError("the job has saved no checkpoint: name a directory")
     return str(saves[-1]["directory"])

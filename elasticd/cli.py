@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from elasticd import __version__
+from elasticd import __version__, slurm, slurm_tasks
 from elasticd.agent.core.record import EXIT_USAGE
 from elasticd.errors import UsageError
 from elasticd.run_config import config_from
@@ -48,10 +48,7 @@ def _dispatch(words: list[str]) -> int:
     # The imports are late so that help and usage errors come at once.
     match words:
         case ["run", *rest]:
-            config = config_from(Flags().parse(rest, os.environ), os.environ)
-            from elasticd import foreground
-
-            return foreground.run(config)
+            return _run(Flags().parse(rest, os.environ))
         case ["serve", *rest]:
             return _serve(rest)
         case ["install-service", *rest]:
@@ -72,6 +69,27 @@ def _dispatch(words: list[str]) -> int:
         case _:
             raise UsageError(f"unknown command {words[0]}: see elasticd --help")
     return 0
+
+
+def _run(args: argparse.Namespace) -> int:
+    def as_agent() -> int:
+        if step:
+            slurm.fill_in(step, args)
+        config = config_from(args, os.environ)
+        if not args.dry_run:
+            from elasticd import foreground
+
+            return foreground.run(config)
+        from elasticd import dry_run
+
+        print(printable("\n".join(dry_run.lines(config))))
+        return 0
+
+    step = None if args.standalone else slurm.step_from(os.environ)
+    if step is None:
+        return as_agent()
+    slurm.check(step, args, os.environ)
+    return slurm_tasks.share(step, as_agent)
 
 
 def _serve(words: list[str]) -> int:

@@ -17,6 +17,7 @@ class Config:
     metrics_addr: tuple[str, int] | None = None
     metrics_required: bool = False  # the user chose the address, so it must work
     print_events: bool = False
+    requeue: bool = False
     directory: Path | None = None  # the job's, where that is not the daemon's own
     digest: str = ""  # tells one job of a service from the next
 

@@ -53,6 +53,7 @@ _SECONDS = _Kind("seconds, as a number", (int, float))
 _SWITCH = _Kind("true or false", (bool,))
 _EITHER = _Kind("a whole number, or text in quotes", (int, str))
 _WORDS = _Kind('a list such as ["a", "b"]', (list,), (str, int, float))
+_RULES = _Kind('a list such as ["--resume ${checkpoint}"]', (list,), (str,))
 _WHOLES = _Kind("a list of whole numbers", (list,), (int,))
 _TABLE = _Kind('a table such as { a = "b" }', (dict,), (str, int, float))
 
@@ -81,6 +82,14 @@ KEYS: dict[str, tuple[_Kind, str | None]] = {
     "job.nproc_per_node": (_EITHER, None),
     "job.max_restarts": (_WHOLE, None),
     "job.shutdown_timeout": (_SECONDS, None),
+    "job.profile": (_TEXT, None),
+    "job.checkpoint_dir": (_TEXT, None),
+    "job.checkpoint_glob": (_TEXT, None),
+    "job.checkpoint_marker": (_TEXT, None),
+    "job.resume_add": (_RULES, None),
+    "job.resume_drop": (_RULES, None),
+    "job.last_step": (_WHOLE, None),
+    "job.fresh": (_SWITCH, None),
     "job.role": (_TEXT, None),
     "job.cold": (_SWITCH, None),
     "job.virtual_local_rank": (_SWITCH, None),
@@ -226,7 +235,7 @@ def _arguments(values: dict[str, Any]) -> argparse.Namespace:
         elif flag:
             if isinstance(value, dict):
                 value = [f"{name}={item}" for name, item in value.items()]
-            elif isinstance(value, list):
+            elif isinstance(value, list) and kind is not _RULES:
                 value = ",".join(map(str, value))
             setattr(args, flags.actions[flag].dest, str(value) if kind is _EITHER else value)
     args.rdzv_conf = ",".join(f"{key}={value}" for key, value in conf.items())

@@ -171,5 +171,7 @@ def _add_checking(add: Callable[..., Callable[..., None]]) -> None:
     option("--config", type=Path, metavar="FILE", help="check for this service's job")
     option("--checkpoint-dir", type=Path, metavar="DIR", help="where the job would save")
     option("flags", nargs="*", metavar="FLAG", help="after --, the options of `elasticd run`")
+    add(verbs.lint, "train.sbatch")("script", metavar="SCRIPT", help="- for the standard input")
+    add(verbs.exclude, "   # as in: sbatch $(elasticctl exclude) train.sbatch")
     option = add(verbs.diagnose, "slurm-4242.out", "- < /var/log/kern.log")
     option("file", metavar="FILE", help="plain or gzipped; - for the standard input")

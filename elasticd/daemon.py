@@ -107,6 +107,8 @@ class Daemon:
 
         self.config = config
         self.voice.last.clear()
+        if spec.cluster.settings.max_restarts == 0:
+            log.warning("recovery is off, since --max-restarts is 0: the first crash ends the job")
         self.engine = engine = Engine(
             spec,
             identity,

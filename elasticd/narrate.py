@@ -36,6 +36,8 @@ def _words(entry: Entry) -> str:
             return f"generation {generation}: under way {seconds:.2f} s after the fault{resumed}"
         case {"type": "restored", "step": step, "tier": str(tier)}:
             return f"generation {generation}: restored step {step} {tier_words(tier)}"
+        case {"type": "checkpoint", "step": None, "directory": path}:
+            return f"saved {path}"
         case {"type": "checkpoint", "step": step}:
             return f"saved the checkpoint of step {step}"
         case {"type": "checkpoint_failed", "step": step, "reason": reason}:
@@ -45,6 +47,8 @@ def _words(entry: Entry) -> str:
             return f"joined: {', '.join(map(str, names))}{more}"
         case {"type": "node_left", "node": node, "reason": reason}:
             return f"node {node} has left: {reason}"
+        case {"type": "finding", "node": None, "text": text}:
+            return f"set aside the half-written checkpoint {text}"
         case {"type": "finding", "node": node, "text": text}:
             return f"on {node}: {text}"
         case {"type": "suspect", "seconds": seconds, "text": text}:

@@ -59,7 +59,7 @@ def _objection(engine: Engine, order: Order, record: Record) -> str | None:
         case "restart" if not job.live:
             return f"no workers are running: the job is {job.state.value}"
         case "checkpoint" if engine.node.known.directive.series is None:
-            return "the job has no Checkpointer, or has not got to it yet"
+            return "the job has no Checkpointer or callback, or has not got to it yet"
     return None
 
 

@@ -53,7 +53,7 @@ def cluster_from(
     name = args.node_name or env.get("SLURMD_NODENAME") or socket.gethostname()
     if len(name) > 255 or not name.isprintable():
         raise UsageError("--node-name takes up to 255 printable characters")
-    spec = ClusterSpec(args.rdzv_id, name, settings, stop_grace_s=stop_grace_s)
+    spec = ClusterSpec(args.job_id or args.rdzv_id, name, settings, stop_grace_s=stop_grace_s)
     spec = replace(spec, join_timeout_s=_join_timeout_s(spec, conf))
     unplaced = backend == "static" and not args.rdzv_endpoint and args.master_port is None
     if args.standalone or (unplaced and nnodes[1] == 1):

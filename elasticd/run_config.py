@@ -14,6 +14,7 @@ from elasticd.config import Config, parse_address, parse_size
 from elasticd.errors import UsageError
 from elasticd.health_config import health_from
 from elasticd.rendezvous_config import cluster_from, seconds, static_endpoint
+from elasticd.resume_config import last_step_from, resumption_from
 from elasticd.run_flags import DEFAULT_METRICS_ADDR
 
 _MAX_WORKERS = 1024
@@ -25,15 +26,19 @@ def config_from(
     _refuse_unsupported(args)
     if args.max_restarts is not None and args.max_restarts < 0:
         raise UsageError(f"--max-restarts must be 0 or more, not {args.max_restarts}")
+    if args.requeue and "SLURM_JOB_ID" not in env and not args.dry_run:
+        raise UsageError("--requeue is for a job under Slurm: drop it")
     command = _command(args, env)
     workers = _workers(args, command.python, env)
     cluster = cluster_from(args, env, workers, _shutdown_timeout_s(args, env))
-    cluster = replace(cluster, health=health_from(args))
+    cluster = replace(cluster, health=health_from(args), last_step=last_step_from(args))
+    resumption = resumption_from(args, directory)
     master_addr, master_port = _master(args, cluster)
     memory = args.snapshot_memory
     job = JobSpec(
         name=_job_name(args, command),
-        cluster=cluster,
+        cluster=replace(cluster, surveys=resumption is not None),
+        resumption=resumption,
         command=command,
         env=dict(env),
         logs=_logs(args, workers, env),
@@ -59,6 +64,7 @@ def config_from(
         metrics_required=args.metrics_addr is not None,
         print_events=args.event_log_handler == "console",
         directory=directory,
+        requeue=args.requeue,
     )
 
 

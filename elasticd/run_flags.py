@@ -10,6 +10,7 @@ from elasticd.errors import UsageError
 
 DEFAULT_METRICS_ADDR = "127.0.0.1:9617"
 _WITHOUT_VARIABLE = ("logs_specs", "numa_binding")  # as in torchrun
+_TAKE_FLAGS = ("--resume-add", "--resume-drop")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,10 +35,15 @@ class Flags:
         self._torchrun = list(dict.fromkeys(self.actions.values()))
         self._group = self.parser.add_argument_group("elasticd's options")
         self._add_own_flags()
+        self._group = self.parser.add_argument_group("for a trainer that has its own checkpoints")
+        self._add_resume_flags()
+        self.parser.set_defaults(job_id=None)
 
     def parse(self, argv: Sequence[str], env: Mapping[str, str]) -> argparse.Namespace:
         ours, script = self._split(list(argv))
-        args = self.parser.parse_args([*self._from_variables(env), *ours])
+        words = [*self._from_variables(env), *ours]
+        args = self.parser.parse_args(words)
+        args.given = {self.actions[word.partition("=")[0]].dest for word in words}
         if not script:
             raise UsageError("name the script to run: elasticd run [OPTIONS] SCRIPT [ARGS...]")
         args.training_script, *args.training_script_args = script
@@ -56,7 +62,8 @@ class Flags:
                 name, has_value, value = word[:2], word[2:], word[2:].removeprefix("=")
             action = self._find(name)
             flag = action.option_strings[-1]
-            if not has_value and action.nargs != 0 and rest and not rest[0].startswith("--"):
+            is_value = rest and (flag in _TAKE_FLAGS or not rest[0].startswith("--"))
+            if not has_value and action.nargs != 0 and is_value:
                 has_value, value = "=", rest.pop(0)
             ours.append(f"{flag}={value}" if has_value else flag)
         return ours, rest
@@ -207,7 +214,22 @@ class Flags:
         add(
             "--max-log-size", "SIZE", "for each stream of each rank (default: 128M)", default="128M"
         )
+        add("--requeue", None, "under Slurm: once SIGUSR1 has stopped the job, requeue it")
+        add("--dry-run", None, "only show the first command, and the one for a restart")
         add("-h --help", None, "show this help", action="help")
+
+    def _add_resume_flags(self) -> None:
+        add = self._add
+        add("--profile", "NAME", "megatron, lightning, huggingface or deepspeed")
+        add("--checkpoint-dir", "DIR", "where it saves (default: the profile finds that)")
+        add("--checkpoint-glob", "PATTERN", "its checkpoints there, as in 'step-*.pt'")
+        add("--checkpoint-marker", "FILE", "one that is written last into a checkpoint's folder")
+        help = "once this run has saved: a flag to add, as in '--resume ${checkpoint}'"
+        add("--resume-add", "WORDS", help, action="append")
+        help = "and one to drop, with a word for each of its values: '--init-from PATH'"
+        add("--resume-drop", "WORDS", help, action="append")
+        add("--last-step", "N", "exit status 0 before this step is a failure", type=int)
+        add("--fresh", None, "start from zero if this run's checkpoints have vanished")
 
 
 def _comma_list(text: str) -> list[str]:

@@ -178,7 +178,7 @@ class _Service:
 def _idle(spec: JobSpec) -> JobSpec:
     old, settings = spec.cluster, Settings(nproc_per_node=spec.workers)
     cluster = ClusterSpec(old.job_id, old.node_name, settings, health=old.health, is_idle=True)
-    return replace(spec, cluster=cluster, master_addr="localhost", master_port=0)
+    return replace(spec, cluster=cluster, resumption=None, master_addr="localhost", master_port=0)
 
 
 def _fixed(spec: JobSpec) -> JobSpec:

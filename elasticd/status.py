@@ -41,7 +41,8 @@ def status_of(
             "leader": record and record.leader.name,
             "suspect": job.suspect,
         },
-        "checkpoint": _checkpoint(job, node.known.directive) | _risk(job, step, step_s),
+        "checkpoint": _checkpoint(job, node.known.directive)
+        | _risk(job, step, account, node.policy.surveys),
         "time": account and time_of(account),
         "daemon": {"node": me.name, "version": __version__, "config_problem": None},
         "nodes": [_node(member, described.get(member.peer.name, {})) for member in in_order],
@@ -82,9 +83,12 @@ def readiness(node: Node) -> str | None:
     return "the self-test is running" if node.condition and not node.condition.is_fit else None
 
 
-def _risk(job: Job, step: int | None, step_s: float | None) -> dict[str, Any]:
+def _risk(job: Job, step: int | None, account: Account | None, surveys: bool) -> dict[str, Any]:
+    step_s = account.open.step_s if account else None
     steps = None if step is None else max(0, step - (job.durable_step or 0))
     seconds = None if steps is None or step_s is None else round(steps * step_s, 3)
+    if steps is None and surveys and account and account.is_live:
+        seconds = round(min(account.open.total_s, max(0, account.at - (job.saved_at or 0))), 3)
     return {"saved_at": job.saved_at, "unsaved_steps": steps, "unsaved_seconds": seconds}
 
 
@@ -94,7 +98,8 @@ def _checkpoint(job: Job, directive: Directive) -> dict[str, Any]:
         "replica_step": directive.safe and directive.safe.step,
         "durable_step": job.durable_step,
         "snapshot_every": directive.every,
-        "directory": directive.series and directive.series.directory,
+        "directory": (directive.series and directive.series.directory) or None,
+        "path": job.resume and job.resume.path,
         "problem": job.save_problem,
         "resumed_from": job.resumed_from,
         "restored_from": job.restored_from,

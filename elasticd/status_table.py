@@ -88,10 +88,14 @@ def _job(status: Status) -> Iterator[tuple[str, Text]]:
 
 def _saves(saved: dict[str, Any]) -> Iterator[tuple[str, Text]]:
     tiers = {"in memory": "memory_step", "replicated": "replica_step", "on disk": "durable_step"}
+    at = saved.get("saved_at")
+    age = f" ({duration(max(0, time.time() - at))} ago)" if at else ""
     if steps := [f"{saved[key]} {tier}" for tier, key in tiers.items() if saved[key] is not None]:
-        at = saved.get("saved_at")
-        age = f" ({duration(max(0, time.time() - at))} ago)" if at and saved["durable_step"] else ""
         yield "saved step", _text(", ".join(steps) + age)
+    if saved.get("path"):
+        yield "checkpoint", _text(saved["path"] + age * (not steps))
+    if saved.get("unsaved_steps") is None and saved.get("unsaved_seconds") is not None:
+        yield "at risk", _text(f"{duration(saved['unsaved_seconds'])} of work not yet on disk")
     if unsaved := saved.get("unsaved_steps"):
         work = f" ({duration(saved['unsaved_seconds'])})" if saved["unsaved_seconds"] else ""
         yield "at risk", _text(f"{count(unsaved, 'step')}{work} not yet on disk")

@@ -85,7 +85,8 @@ def _exists(user: str) -> bool:
 
 def _warn_if_hidden(user: str) -> None:
     uid = pwd.getpwnam(user).pw_uid
-    for folder in (*Path(sys.executable).parents, *SHIPPED.parents):
+    python = Path(sys.executable)
+    for folder in (*python.parents, *python.resolve().parents, *SHIPPED.parents):
         if not (folder.stat().st_mode & 0o001 or folder.stat().st_uid == uid or uid == 0):
             print(f"warning: {user} may not enter {folder}: install elsewhere, or use --user")
             return

@@ -129,6 +129,28 @@ def stacks(args: Args) -> None:
     _show(args, {"groups": groups, "silent_nodes": silent}, [*explain.stacks(groups), *notes])
 
 
+def lint(args: Args) -> None:
+    """Read a launch script, and give the line and mend of each trap. It never runs the script."""
+    from dataclasses import asdict
+
+    from elasticd.lint import rules, shell
+
+    traps = rules.find(shell.read(args.script))
+    lines = [f"{args.script}:{t.line}: {t.level}: {t.text} [{t.rule}]\n    {t.mend}" for t in traps]
+    _show(args, {"findings": [asdict(trap) for trap in traps]}, lines or ["no traps found"])
+    if warnings := sum(trap.level == "warning" for trap in traps):
+        raise client.ClientError(count(warnings, "warning"))
+
+
+def exclude(args: Args) -> None:
+    """The quarantined nodes, as an option for sbatch. Also works after the daemon has exited."""
+    from elasticd import storage
+
+    record = storage.load_job(client.locate(args.state_dir)).memory.record
+    names = sorted(m.peer.name for m in record.members if m.quarantine) if record else []
+    _show(args, {"nodes": names}, [f"--exclude={','.join(names)}"] if names else [])
+
+
 def diagnose(args: Args) -> None:
     """The root cause in any saved job or kernel log. It needs no daemon."""
     from elasticd import diagnose, explain

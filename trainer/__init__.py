@@ -4,6 +4,15 @@ from elasticd.trainer.checkpoint.checkpointer import Checkpointer
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.link import generation, give_up
 from elasticd.trainer.phases import phase
+from elasticd.trainer.progress import Progress
 from elasticd.trainer.sampler import ElasticSampler
 
-__all__ = ["CheckpointError", "Checkpointer", "ElasticSampler", "generation", "give_up", "phase"]
+__all__ = [
+    "CheckpointError",
+    "Checkpointer",
+    "ElasticSampler",
+    "Progress",
+    "generation",
+    "give_up",
+    "phase",
+]

@@ -86,6 +86,8 @@ class Client:
             restart_grace_s=min(spec.stop_grace_s, spec.restart_grace_s),
             health=spec.health,
             is_idle=spec.is_idle,
+            surveys=spec.surveys,
+            last_step=spec.last_step,
         )
         self.node = Node(policy, memory, unix_time())
         self.answers: dict[str, Answer] = {}  # to queries, by topic

@@ -5,7 +5,8 @@ from typing import Any
 
 from elasticd.agent.core.faults import Quarantine
 from elasticd.agent.core.messages import Message, Notice
-from elasticd.agent.core.record import Record
+from elasticd.agent.core.record import Record, Resume
+from elasticd.agent.core.scout import Purpose
 from elasticd.agent.core.stock import Directive
 
 
@@ -25,6 +26,7 @@ class StartWorkers:
     size: int
     master: str
     cold_reason: str | None  # set if they must not be forked from the template
+    resume: Resume | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,13 @@ class SelfTest:
     """Tell of all that is wrong with the node, known or not. Answered by `Tested`."""
 
     number: int
+
+
+@dataclass(frozen=True)
+class TakeSurvey:
+    """Look at another trainer's checkpoints. Answered by `Surveyed`."""
+
+    purpose: Purpose
 
 
 @dataclass(frozen=True)
@@ -122,5 +131,5 @@ class Attend:
 
 ClusterAction = Send | Remember | Watch | Swap | Attend
 HealthAction = Inspect | Examine | CheckHealth | SelfTest
-LocalAction = Prepare | StartWorkers | SignalWorkers | Direct | Note | HealthAction
+LocalAction = Prepare | StartWorkers | SignalWorkers | TakeSurvey | Direct | Note | HealthAction
 Action = ClusterAction | LocalAction

@@ -26,6 +26,7 @@ class Attempt:
     resumed_from: int | None = None
     step: int | None = None
     restored_from: str | None = None
+    saved_step: int | None = None
     communicated: bool = False
     stepped: bool = False
     settle_by: float | None = None
@@ -117,6 +118,8 @@ def _observe(attempt: Attempt, event: events.Event) -> Attempt:
         case events.WorkerStepped(rank, done):
             attempt = replace(attempt, stepped=True, step=max(done, attempt.step or 0))
             return _update(attempt, rank, gave_up=None)  # the script caught it and went on
+        case events.WorkerSaved(_, done):
+            return replace(attempt, saved_step=done)
         case events.WorkerStarted(rank, pid):
             return _update(attempt, rank, pid=pid)
         case events.WorkerRaised(rank):

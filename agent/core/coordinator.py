@@ -25,6 +25,7 @@ from elasticd.agent.core.record import (
     Verdict,
 )
 from elasticd.agent.core.roster import Contact, Roster
+from elasticd.agent.core.scout import Scout
 from elasticd.agent.core.signs import Blame
 
 # A joiner may keep a larger generation waiting while it warms up, or while more keep coming.
@@ -45,6 +46,7 @@ class Coordinator:
         self._health = policy.health or HealthPolicy()
         self.timeline = Timeline(formed_at=roster.began_at)
         self._judge = Judge(self._health, self.timeline, ledger)
+        self.scout = Scout(policy.surveys)
         self._confined_at: dict[str, float] = {}
         self._short_since: float | None = None
 
@@ -60,6 +62,7 @@ class Coordinator:
             *(
                 judge.sideline_the_cut_off,
                 judge.find_straggler,
+                self.scout.watch,
                 self._keep_out,
                 self._grow,
                 plans.wind_down,
@@ -126,9 +129,15 @@ class Coordinator:
         for report in reports:
             if report.resumed_from is not None and draft.job.resumed_from is None:
                 self._reach(draft, report.resumed_from)
+                draft.update(lessons=replace(draft.job.lessons, has_steps=True))
                 draft.update(resumed_from=report.resumed_from, restored_from=report.restored_from)
                 if report.restored_from:
                     draft.note("restored", step=report.resumed_from, tier=report.restored_from)
+        own_save = max((report.saved_step or 0 for report in reports), default=0)
+        if own_save > (draft.job.durable_step or 0) and not self._policy.surveys:
+            self._reach(draft, own_save)
+            draft.update(durable_step=own_save, saved_at=round(draft.now, 3))
+            draft.note("checkpoint", step=own_save, directory=None)
         directive = self._ledger.directive
         series, saved = directive.series, directive.durable_step
         if (
@@ -187,12 +196,24 @@ class Coordinator:
         seated = draft.seated()
         phases = [report.phase for _, _, report in seated]
         if phases.count(Phase.DONE) == draft.job.size:
-            draft.end(Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0"))
+            self._judge_the_finish(draft, seated)
         elif Phase.STOPPED in phases:
             name = seated[phases.index(Phase.STOPPED)][0].peer.name
             self.timeline.halt(
                 draft, f"node {name} was cut off, and stopped its workers", draft.now
             )
+
+    def _judge_the_finish(self, draft: Draft, seated: Seated) -> None:
+        if not self.scout.is_current(draft, "finish"):
+            return
+        job, last_step = draft.job, self._policy.last_step
+        steps = [job.durable_step, *(contact.vitals.step for _, contact, _ in seated)]
+        steps += [0] if self._policy.surveys and job.resume is None else []
+        step = max((step for step in steps if step is not None), default=None)
+        if last_step and step is not None and step < last_step:
+            self._judge.convict_of_quitting(draft, step, last_step)
+        else:
+            draft.end(Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0"))
 
     def _grow(self, draft: Draft) -> None:
         job = draft.job
@@ -205,7 +226,7 @@ class Coordinator:
         if any(report.phase is not Phase.RUNNING for _, _, report in draft.seated()):
             return  # it is about to end, one way or the other
         joiners = [one for one in self._ready(draft) if not self._is_held(draft, *one[:2])]
-        size = self._settings.size_for(job.size + len(joiners))
+        size = draft.size_for(job.size + len(joiners))
         if size > job.size and not self._is_batching(draft, joiners, size):
             draft.note("growing", node_count=size)
             self._plans.halt(draft, f"growing from {job.size} to {size} nodes")
@@ -229,9 +250,11 @@ class Coordinator:
         if job.paused:
             draft.update(state=JobState.PAUSED, reason="`elasticctl resume` goes on")
             return
+        if ready and not self.scout.is_current(draft, "launch"):
+            return
         steady = [one for one in ready if not self._is_held(draft, *one[:2])]
-        ready = steady if self._settings.size_for(len(steady)) else ready
-        size = self._settings.size_for(len(ready))
+        ready = steady if draft.size_for(len(steady)) else ready
+        size = draft.size_for(len(ready))
         if not size:
             self._wait_for_nodes(draft, len(ready))
             return
@@ -267,6 +290,9 @@ class Coordinator:
             self._short_since = draft.now
         lost = [name for name, member in draft.members.items() if member.lost][-_NAMES_SHOWN:]
         have = f"{ready} of the {self._settings.min_nodes} nodes that the job needs"
+        if (resume := draft.job.resume) and resume.world_size:
+            workers = f"{ready * self._settings.nproc_per_node} workers"
+            have = f"{workers}, and the ZeRO shards of {resume.path} need {resume.world_size}"
         have += f" (lost: {', '.join(lost)})" if lost else ""
         confined = [member.peer.name for member in draft.present if member.quarantine]
         have += f" (quarantined: {', '.join(confined[:_NAMES_SHOWN])})" if confined else ""

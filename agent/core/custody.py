@@ -17,7 +17,7 @@ def usable(draft: Draft) -> list[Member]:
 
 
 def size_without_one(draft: Draft) -> int:
-    return draft.settings.size_for(len(usable(draft)) - 1)
+    return draft.size_for(len(usable(draft)) - 1)
 
 
 def confine(draft: Draft, name: str, quarantine: Quarantine) -> bool:

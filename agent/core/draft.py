@@ -54,6 +54,14 @@ class Draft:
             if report.generation == self.job.generation and report.phase is not Phase.IDLE
         ]
 
+    def size_for(self, nodes: int) -> int:
+        """As the settings allow, and the checkpoint that the job would resume from."""
+        size, resume = self.settings.size_for(nodes), self.job.resume
+        if not (resume and resume.world_size):
+            return size
+        needed, rest = divmod(resume.world_size, self.settings.nproc_per_node)
+        return needed if needed <= size and not rest else 0
+
     def holder_of(self, rank: int) -> Member | None:
         seat = rank // self.settings.nproc_per_node
         return next((m for m in self.members.values() if m.active and m.seat == seat), None)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from elasticd.agent.core.faults import Finding
 from elasticd.agent.core.messages import Message, Notice
+from elasticd.agent.core.scout import Survey
 from elasticd.agent.core.stock import Stock
 from elasticd.agent.core.vitals import Group
 
@@ -146,6 +147,11 @@ class WorkerStepped(WorkerEvent):
 
 
 @dataclass(frozen=True)
+class WorkerSaved(WorkerEvent):
+    step: int
+
+
+@dataclass(frozen=True)
 class WorkerRaised(WorkerEvent):
     """Its script has ended badly. The process is still running its exit handlers."""
 
@@ -237,6 +243,11 @@ class StoreFailed:
 
 
 @dataclass(frozen=True)
+class Surveyed:
+    survey: Survey
+
+
+@dataclass(frozen=True)
 class Hosting:
     """This node serves the first c10d endpoint, and so may found a run."""
 
@@ -246,7 +257,7 @@ class Forced:
     """An operator vouches that the missing nodes are not training."""
 
 
-ClusterEvent = Received | Refused | Seen | Swapped | StoreFailed | Hosting | Forced
+ClusterEvent = Received | Refused | Seen | Swapped | StoreFailed | Surveyed | Hosting | Forced
 HealthEvent = Found | Ailing | Checked | Tested | Examined
 LocalEvent = (
     StopRequested

@@ -105,6 +105,10 @@ class Judge:
         is_hardware = failure.blame in ((Blame.GPU,) if failure.is_exception else _HARDWARE)
         self._convict(draft, fault, at, is_hardware, doubtful, report.excused, failure.exit_status)
 
+    def convict_of_quitting(self, draft: Draft, step: int, last_step: int) -> None:
+        evidence = f"every worker exited with status 0 at step {step}, short of step {last_step}"
+        self._convict(draft, Fault("crash", None, [], evidence, Blame.USER), draft.now)
+
     def find_hang(self, draft: Draft) -> None:
         job, seated, before = draft.job, draft.seated(), self._suspicion
         if not job.live or any(r.phase is Phase.FAILING for _, _, r in seated):

@@ -27,6 +27,8 @@ class Policy:
     restart_grace_s: float = 3.0
     health: HealthPolicy | None = None  # None where another launcher owns the workers
     is_idle: bool = False  # there is nothing to run, only the node to watch
+    surveys: bool = False  # another trainer's checkpoints are followed
+    last_step: int | None = None  # an exit before it is no success
 
 
 class Knowledge:

@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 
 from elasticd.agent.core import events, goodput
-from elasticd.agent.core.actions import Attend
+from elasticd.agent.core.actions import Attend, TakeSurvey
 from elasticd.agent.core.coordinator import Coordinator
 from elasticd.agent.core.knowledge import Knowledge
 from elasticd.agent.core.ledger import Ledger, Scene
 from elasticd.agent.core.messages import Beat, Lead, Notice, Order, Phase, Refusal
 from elasticd.agent.core.record import JobState, Record
 from elasticd.agent.core.roster import Roster
+from elasticd.agent.core.scout import Survey
 
 
 class Leader:
@@ -96,6 +97,10 @@ class Leader:
             self._coordinator.orders.append(order)
         self.due = now
 
+    def surveyed(self, survey: Survey, now: float) -> None:
+        self._coordinator.scout.hear(survey, now)
+        self.due = now
+
     def see(self, seen: events.Seen, now: float) -> None:
         """Another leader's record either deposes this one, or gets written over."""
         known, self.due = self._known, now
@@ -126,6 +131,8 @@ class Leader:
         self._review_snapshots(now)
         if self.pending is None and self.record and self._ended_at is None:
             decided = self._coordinator.decide(self.record, now)
+            if purpose := self._coordinator.scout.take_question():
+                known.actions.append(TakeSurvey(purpose))
             if decided is None and known.policy.store_decides and self._is_outdated(0):
                 stamp = replace(self.record.stamp, serial=self.record.stamp.serial + 1)
                 decided = replace(self.record, stamp=stamp)

@@ -93,6 +93,8 @@ class Membership:
                 self._refused(address, now)
             case events.Seen() | events.Swapped() | events.StoreFailed():
                 self._observe(event, now)
+            case events.Surveyed(survey) if isinstance(role, Leader):
+                role.surveyed(survey, now)
             case events.Hosting():
                 known.hosting = True
                 role.due = now

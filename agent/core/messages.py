@@ -52,6 +52,8 @@ class Report:
     under_way: bool = False
     resumed_from: int | None = None
     restored_from: str | None = None
+    saved_step: int | None = None  # by a trainer that has its own checkpoints
+    is_saving: bool = False  # for a planned stop
     busy: bool = False  # some process of a worker is left
     port: int | None = None  # for the next generation's store. Offering one says "I am ready"
     warming: bool = False

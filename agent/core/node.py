@@ -84,6 +84,10 @@ class Node:
     def is_busy(self) -> bool:
         return self.attempt is not None and not self.attempt.gone
 
+    @property
+    def _is_saving(self) -> bool:
+        return bool(self.is_busy and self._stopwatch and self._stopwatch.is_saving_for_a_stop)
+
     def step(self, event: events.Event, now: float) -> list[Action]:
         self._now = now
         if not self.finished:
@@ -121,6 +125,8 @@ class Node:
                 self._drain(number, f"stopped by {signal_name(number)}")
             case events.Stocked(stock):
                 self._stock = stock
+        if self._held_signal and self._is_saving:  # that phase has its own deadline
+            self._held_signal = (self._held_signal[0], self._now + max(1, self.policy.stop_grace_s))
         if self._held_signal and self._now >= self._held_signal[1]:
             self._held_signal = None
             self._kill()
@@ -215,7 +221,7 @@ class Node:
         self._stopwatch = Stopwatch(ranks[0], goodput.launching(job), self._now)
         if self.policy.health:
             self._vigil = Vigil(self.policy.health, ranks, self._now)
-        place = (seat, job.size, job.master, self.warmth.cold_reason)
+        place = (seat, job.size, job.master, self.warmth.cold_reason, job.resume)
         self.known.actions.append(StartWorkers(job.run, job.generation, job.restarts, *place))
         self.warmth = replace(self.warmth, retry_cold=False)
 
@@ -247,6 +253,8 @@ class Node:
             under_way=attempt.stepped or (attempt.communicated and not self._reports_steps()),
             resumed_from=attempt.resumed_from,
             restored_from=attempt.restored_from,
+            saved_step=attempt.saved_step,
+            is_saving=self._is_saving,
             busy=not attempt.gone,
         )
 
@@ -341,7 +349,7 @@ class Node:
 
     def _reports_steps(self) -> bool:
         resumed = self.attempt is not None and self.attempt.resumed_from is not None
-        return resumed or bool(self.record and self.record.job.budget.safe_step is not None)
+        return resumed or bool(self.record and self.record.job.lessons.has_steps)
 
     def _note(self, kind: str, details: dict[str, Any]) -> None:
         self.known.actions.append(Note(round(self._now, 6), kind, self._seen[1], details))

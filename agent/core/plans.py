@@ -33,6 +33,9 @@ class Plans:
 
     def wind_down(self, draft: Draft) -> None:
         reason, ledger = draft.job.winding_down, self._ledger
+        if reason and any(report.is_saving for _, _, report in draft.seated()):
+            self._since.pop("parking", None)  # that phase has its own deadline
+            return
         if reason and not (
             ledger.can_park
             and not ledger.is_parked
@@ -109,7 +112,7 @@ class Plans:
             return True
         if member.peer == self._policy.me and draft.wait(contact.leaving_at, HANDOVER_S):
             return True
-        goes_on = bool(draft.settings.size_for(len(custody.usable(draft))))
+        goes_on = bool(draft.size_for(len(custody.usable(draft))))
         is_needed = report.stock.is_sealing or self._ledger.needs(member.peer.name, goes_on)
         patience_s = 2 * self._policy.stop_grace_s if goes_on else LAST_SAVE_S
         return is_needed and not report.hurried and draft.wait(contact.leaving_at, patience_s)

@@ -121,10 +121,21 @@ class Lessons:
     """What the job has shown of itself, in all its generations."""
 
     has_progressed: bool = False
+    has_steps: bool = False
     longest_pause_s: float = 0.0  # that it came back from
     place: str | None = None  # of the last hang
     verdicts: int = 0  # in a row at that place
     cursed: tuple[int, ...] = ()  # ranks whose fault has followed them to another node
+
+
+@dataclass(frozen=True)
+class Resume:
+    """A checkpoint that another trainer has made in this run."""
+
+    path: str
+    step: int | None
+    at: float
+    world_size: int | None = None  # the only one that it fits
 
 
 @dataclass(frozen=True)
@@ -147,6 +158,7 @@ class Job:
     resumed_from: int | None = None
     restored_from: str | None = None  # the farthest tier that a rank read
     durable_step: int | None = None
+    resume: Resume | None = None
     saved_at: float | None = None
     save_problem: str | None = None
     ending: Verdict | None = None  # the verdict, while the last snapshot is being saved

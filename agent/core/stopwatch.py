@@ -8,7 +8,8 @@ from elasticd.agent.core.goodput import Category, Laps
 _TIMED_STEPS = 16
 # The library's own phases, other than those within `step_done`, which reports its time itself.
 _RESTORING = "restoring a checkpoint"
-_SAVING = ("saving the last step", "stopping")
+_SAVING_FOR_A_STOP = "saving for a stop"
+_SAVING = ("saving the last step", "stopping", _SAVING_FOR_A_STOP)
 
 
 class Stopwatch:
@@ -23,6 +24,7 @@ class Stopwatch:
         self._stalled_s = 0.0
         self._first: tuple[Category, float] = (launching, 0.0)  # the first step's time
         self._saving: int | None = None  # the token of that phase
+        self.is_saving_for_a_stop = False
 
     def observe(self, event: events.Event, reached: int | None, now: float) -> None:
         """Steps up to `reached` have been done before."""
@@ -36,9 +38,10 @@ class Stopwatch:
                 self._take_back()
                 self._lap("restore", now)
             case events.PhaseBegan(token=token, name=name) if name in _SAVING:
-                self._saving = token
+                self._saving, self.is_saving_for_a_stop = token, name == _SAVING_FOR_A_STOP
                 self._lap("checkpoint_stall", now)
             case events.PhaseEnded(token=token) if token == self._saving:
+                self.is_saving_for_a_stop = False
                 self._lap("training", now)
             case events.WorkerResumed(step=step):
                 self._take_back()

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib
 import os
+import signal
 import sys
 from typing import Any
 
@@ -19,6 +20,8 @@ _WHILE_IMPORTING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 def serve(agent: Connection, first: wire.Preload) -> tuple[wire.Spawn, dict[str, Any]]:
     """Returns only in a new worker, with what the imports would have done to its environment."""
     template = _Template()
+    # A scheduler sends these to every process of a job. The last save may need this one.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
     order: wire.Message = first
     fds: list[int] = []
     try:
@@ -38,6 +41,7 @@ def serve(agent: Connection, first: wire.Preload) -> tuple[wire.Spawn, dict[str,
     agent.close()
     os.setsid()
     spawn = keeper.fork_kept(fds[0])
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _reseed()
     return spawn, template.import_effects
 

@@ -187,6 +187,13 @@ class Stepped(Message):
     stalled_s: float | None = None  # by snapshots and saves, in all
 
 
+@dataclass(frozen=True)
+class Saved(Message):
+    """A trainer has written a checkpoint of its own."""
+
+    step: int
+
+
 # Between the agent and the template.
 
 

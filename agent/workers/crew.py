@@ -24,7 +24,7 @@ from elasticd.agent.health.processes import place_of
 from elasticd.agent.offload import in_thread, unix_time
 from elasticd.agent.snapshots.steward import Steward
 from elasticd.agent.spec import Entry, JobSpec
-from elasticd.agent.workers import environment
+from elasticd.agent.workers import arguments, environment
 from elasticd.agent.workers.environment import Place
 from elasticd.agent.workers.logs import Logs
 from elasticd.agent.workers.process import Launcher, Process, launch_by_exec
@@ -119,6 +119,8 @@ class Worker(Process):
             case wire.Resumed(step, tier):
                 self._emit(events.WorkerResumed(rank, step, tier))
                 self._services.steward.hear(self.place, channel, message, fds)
+            case wire.Saved(step):
+                self._emit(events.WorkerSaved(rank, step))
             case wire.Communicated(completed):
                 self._emit(events.WorkerCommunicated(rank, completed))
             case wire.Paced(outside, starved, groups):
@@ -213,6 +215,7 @@ class Crew:
     async def start(
         self,
         run: str,
+        args: list[str],
         places: list[Place],
         store: tuple[str, int],
         fork: Launcher | None,
@@ -230,7 +233,9 @@ class Crew:
             assignment = wire.Assign(run, place.generation, variables, paces)
             self.workers.append(worker := Worker(self._services, place, assignment))
             routes = [replace(route, scan=worker.scan) for route in routes]
-            argv = environment.argv(spec.command, place.local_rank)
+            argv = environment.argv(
+                spec.command, arguments.of_worker(args, place.local_rank, variables)
+            )
             env = environment.job_variables(spec) | variables
             starts.append(worker.start(argv, env, routes, fork or launch_by_exec))
         await asyncio.gather(*starts)

@@ -1,7 +1,7 @@
 """The command line and the variables that a worker gets: torchrun's contract."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,15 @@ from elasticd.agent.spec import Command, Entry, JobSpec
 
 BOOT = str(Path(__file__).parent.parent / "guest" / "boot.py")
 
+# Under Slurm, these say of a worker what they would if srun had started it.
+_LIKE_SLURM = {
+    "RANK": ("SLURM_PROCID",),
+    "LOCAL_RANK": ("SLURM_LOCALID",),
+    "GROUP_RANK": ("SLURM_NODEID",),
+    "WORLD_SIZE": ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"),
+    "GROUP_WORLD_SIZE": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES"),
+}
+_SLURM_LAYOUT = ("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE")
 # What differs between ranks or generations, so that no import in the template may read it.
 RANK_VARIABLES = (
     "RANK",
@@ -24,9 +33,16 @@ RANK_VARIABLES = (
     "TORCHELASTIC_RESTART_COUNT",
     "TORCHELASTIC_ERROR_FILE",
     "ELASTICD_GENERATION",
+    *(name for names in _LIKE_SLURM.values() for name in names),
+    *_SLURM_LAYOUT,
+    "SLURM_GTIDS",
 )
 # `-m` would put the job's folder first on the path, where a torch.py or a random.py may lie.
-_HELPER = "import sys; sys.path[0] = sys.argv[1]; from {} import main; main()"
+# Slurm sends its signals to every process of a job, and the agent needs its helpers to save.
+_HELPER = (
+    "import sys, signal as s; s.pthread_sigmask(s.SIG_BLOCK, [s.SIGTERM, s.SIGUSR1]); "
+    "sys.path[0] = sys.argv[1]; from {} import main; main()"
+)
 
 
 @dataclass(frozen=True)
@@ -42,8 +58,7 @@ class Place:
     node_count: int = 1
 
 
-def argv(command: Command, local_rank: int) -> list[str]:
-    args = [arg.replace("${local_rank}", str(local_rank)) for arg in command.args]
+def argv(command: Command, args: Sequence[str]) -> list[str]:
     if command.entry is Entry.PROGRAM:
         return [command.target, *args]
     flag = ["-m"] if command.entry is Entry.MODULE else []
@@ -83,6 +98,7 @@ def job_variables(spec: JobSpec) -> dict[str, str]:
         **defaults,
         **spec.env,
         "LOCAL_WORLD_SIZE": str(spec.workers),
+        **({"SLURM_NTASKS_PER_NODE": str(spec.workers)} if spec.is_under_slurm else {}),
         "ROLE_NAME": spec.role,
         "TORCHELASTIC_MAX_RESTARTS": str(STRIKES if limit is None else limit),
         "TORCHELASTIC_RUN_ID": spec.cluster.job_id,
@@ -112,4 +128,9 @@ def rank_variables(
         visible = spec.env.get("CUDA_VISIBLE_DEVICES")
         gpu = visible.split(",")[place.local_rank].strip() if visible else place.local_rank
         variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": gpu}
+    if spec.is_under_slurm:
+        variables |= {name: variables[ours] for ours in _LIKE_SLURM for name in _LIKE_SLURM[ours]}
+        variables |= dict.fromkeys(_SLURM_LAYOUT, f"{spec.workers}(x{place.node_count})")
+        first = place.rank - place.local_rank
+        variables["SLURM_GTIDS"] = ",".join(map(str, range(first, first + spec.workers)))
     return {name: str(value) for name, value in variables.items()}

@@ -177,9 +177,12 @@ class Template:
     async def _start(self) -> _Instance:
         self._not_yet = "the template is warming up"
         self._instance = instance = _Instance(self._switchboard, self._died)
-        argv = environment.argv(self._spec.command, local_rank=0)
+        argv = environment.argv(self._spec.command, self._spec.command.args)
         routes = self._logs.helper_routes("template", like_a_worker=True)
-        await instance.start(argv, environment.job_variables(self._spec), routes)
+        env = environment.job_variables(self._spec)
+        # The agent may have them from its own launcher, and a copy of them all would be a read.
+        env = {name: value for name, value in env.items() if name not in environment.RANK_VARIABLES}
+        await instance.start(argv, env, routes)
         return instance
 
     def _died(self) -> None:

@@ -76,7 +76,7 @@ class Checkpointer:
         self._request = messages.Open(
             str(self.directory), ranks.rank, ranks.size, keep, helper.args()
         )
-        self._desk = self._open_desk()
+        self._desk = Desk.open(self._link, self._request, copier) if self._link else None
         capturer = Capturer(self._state, ranks, self._origin, check_finite)
         self._saver = (
             Snapshotter(capturer, copier, self._desk, snapshot_every)
@@ -150,14 +150,6 @@ class Checkpointer:
         began = time.monotonic()
         self._saver.step_done(step, is_due=bool(every and step // every > last // every))
         self._stalled_s += time.monotonic() - began
-
-    def _open_desk(self) -> Desk | None:
-        if self._link is None:
-            return None
-        self._link.tell(self._request)
-        opened, _ = self._link.connection.receive()
-        assert isinstance(opened, messages.Opened)
-        return Desk(self._link, opened.node, self._copier) if opened.is_admitted else None
 
     def _take_over(self, from_memory: bool = True) -> tuple[list[dict[str, Any]], list[int] | None]:
         """Returns the whole snapshots, and the steps on disk: None if the disk does not answer."""

@@ -7,14 +7,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from elasticd.agent.guest import wire
 from elasticd.agent.snapshots import messages
 from elasticd.trainer.checkpoint.copier import Copier
 from elasticd.trainer.checkpoint.snapshot import Slot
 from elasticd.trainer.link import Link
+from elasticd.trainer.shield import Shield
 
+EXIT_STOPPED = 75
 _HOLD_S = 3.0  # longer than the leader waits for all ranks to hold
 _ANSWER_S = 3600.0
 
@@ -34,8 +36,18 @@ class Desk:
         self._free: list[int] = []
         self._answers: queue.Queue[tuple[wire.Message | None, list[int]]] = queue.Queue(maxsize=8)
         self._is_cut_off = False
+        self._answered_call = 0
+        self._shield = Shield()
         self._thread = threading.Thread(target=self._listen, name="elasticd-desk", daemon=True)
         self._thread.start()
+
+    @classmethod
+    def open(cls, link: Link, request: messages.Open, copier: Copier) -> "Desk | None":
+        """None if this worker has one already."""
+        link.tell(request)
+        opened, _ = link.connection.receive()
+        assert isinstance(opened, messages.Opened)
+        return cls(link, opened.node, copier) if opened.is_admitted else None
 
     def reopen(self, request: messages.Open) -> None:
         """Begins a new series, once the agent has all of this one's snapshots."""
@@ -64,6 +76,19 @@ class Desk:
             self._passed = step
             return self.orders
 
+    def answer_call(self, orders: messages.Orders, step: int) -> bool:
+        """Is this the step that was called for? It is true once for each call."""
+        is_called = orders.call != self._answered_call and step >= (orders.call_step or step + 1)
+        if is_called:
+            self._answered_call = orders.call
+        return is_called
+
+    def park(self) -> NoReturn:
+        """The other ranks may still need this one's connections to finish the step."""
+        self.tell(messages.Parked())
+        self.wait_for(lambda: self.orders.is_dismissed, _ANSWER_S)
+        raise SystemExit(EXIT_STOPPED)
+
     def wait_for(self, condition: Callable[[], object], timeout_s: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: condition() or self._is_cut_off, timeout_s)
@@ -86,6 +111,7 @@ class Desk:
             self._connection.socket.shutdown(socket.SHUT_RDWR)
         self._thread.join(_HOLD_S)
         self._slots.clear()
+        self._shield.lower()
 
     def _give_slots_back(self, next_size: int) -> None:
         with self._changed:
@@ -132,6 +158,8 @@ class Desk:
                 self._hold_until = time.monotonic() + _HOLD_S
                 self.tell(messages.Holding(orders.call, self._passed))
             self._changed.notify_all()
+        if orders.is_dismissed:
+            self._shield.give_way()
 
     def _borrow(self, loan: messages.Lend, fd: int) -> None:
         slot = self._slots.get(loan.slot)

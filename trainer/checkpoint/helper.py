@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,9 @@ def args() -> list[str]:
 
 
 def main() -> None:
+    # A scheduler sends these to every process of a job, just when the last save is due.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     if sys.argv[1:]:
         sys.path[:] = json.loads(sys.argv[1])
     from elasticd.agent.guest.connection import Connection

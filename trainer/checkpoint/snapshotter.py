@@ -14,7 +14,6 @@ from elasticd.trainer.checkpoint.fence import Fence
 from elasticd.trainer.checkpoint.saver import SAVE_S
 from elasticd.trainer.phases import phase
 
-EXIT_STOPPED = 75
 _SLOT_S = 1.0  # for the leader to say that an older snapshot can go
 _ALLOCATE_S = 600.0
 
@@ -27,7 +26,6 @@ class Snapshotter:
         self._every = every
         self._costs_s: deque[float] = deque(maxlen=9)
         self._step_s = 0.0
-        self._answered_call = 0
         self._is_due = False  # the next snapshot is for the disk
         self._is_allocating = self._is_late = False
 
@@ -40,12 +38,10 @@ class Snapshotter:
         orders, last, self._step = self._desk.pass_step(step), self._step, step
         if orders.fatal:
             raise CheckpointError(orders.fatal)
-        is_called = orders.call != self._answered_call and step >= (orders.call_step or step + 1)
+        is_called = self._desk.answer_call(orders, step)
         every = 0 if orders.every == 0 else self._every or orders.every or 1
         is_turn = every and step // every > last // every
         self._is_due = self._is_due or is_due or is_called
-        if is_called:
-            self._answered_call = orders.call
         if is_called and orders.call_stops:
             self._park(step)
         elif is_due or is_called or (is_turn and self._every):
@@ -81,12 +77,9 @@ class Snapshotter:
 
     @phase("stopping", None)
     def _park(self, step: int) -> None:
-        """The other ranks may still need this one's connections to finish the step."""
         self._take(step, _ALLOCATE_S)
         self._copier.wait()
-        self._desk.tell(messages.Parked())
-        self._desk.wait_for(lambda: self._desk.orders.is_dismissed, SAVE_S)
-        raise SystemExit(EXIT_STOPPED)
+        self._desk.park()
 
     def _take(self, step: int, patience_s: float, final: bool = False) -> None:
         """Without a free slot it is skipped, since an older one may be the only whole one."""

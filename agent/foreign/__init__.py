@@ -1,0 +1,1 @@
+"""The checkpoints of other trainers, which the agent can only look at from outside."""

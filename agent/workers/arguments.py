@@ -1,0 +1,83 @@
+"""The script's arguments, as one worker of one generation gets them."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from elasticd.agent.core.record import Resume
+from elasticd.agent.spec import JobSpec, Resumption
+
+_FROM_VARIABLES = ("rank", "world_size", "master_addr", "master_port")
+# Under Slurm, a script's own flags for these were filled in once, by its launch script.
+_FOLLOWED = {
+    "--master-addr": "${master_addr}",
+    "--master-address": "${master_addr}",
+    "--master-ip": "${master_addr}",
+    "--master-port": "${master_port}",
+    "--dist-url": "tcp://${master_addr}:${master_port}",
+    "--init-method": "tcp://${master_addr}:${master_port}",
+}
+
+
+def of_generation(spec: JobSpec, resume: Resume | None) -> list[str]:
+    """What differs between workers is still a placeholder."""
+    args = list(spec.command.args)
+    if spec.is_under_slurm:
+        args = _follow_the_master(args)
+    return _resuming(args, spec.resumption, resume) if spec.resumption and resume else args
+
+
+def of_worker(args: Sequence[str], local_rank: int, variables: Mapping[str, str]) -> list[str]:
+    values = {name: variables[name.upper()] for name in _FROM_VARIABLES}
+    values |= {"local_rank": str(local_rank), "node_rank": variables["GROUP_RANK"]}
+    return [_fill(arg, values) for arg in args]
+
+
+def value_of(args: Sequence[str], *flags: str) -> str | None:
+    """The last that is given, as for argparse."""
+    values = [
+        arg.partition("=")[2] if "=" in arg else following
+        for arg, following in zip(args, [*args[1:], ""], strict=False)
+        if _name(arg) in map(_name, flags)
+    ]
+    return values[-1] if values else None
+
+
+def _resuming(args: list[str], rules: Resumption, resume: Resume) -> list[str]:
+    values = {"checkpoint": resume.path, "checkpoint_dir": str(rules.directory)}
+    values["step"] = "" if resume.step is None else str(resume.step)
+    for rule in (*rules.drop, *rules.add):  # what is added takes the place of what was given
+        args = _without(args, rule)
+    return args + [_fill(word, values) for rule in rules.add for word in rule]
+
+
+def _without(args: Sequence[str], rule: Sequence[str]) -> list[str]:
+    """A rule is a flag, and a word for each of its values."""
+    kept, skip = [], 0
+    for arg in args:
+        if _name(arg) == _name(rule[0]):
+            skip = 0 if "=" in arg else len(rule) - 1 + ("=" in rule[0])
+        elif skip and not arg.startswith("--"):
+            skip -= 1
+        else:
+            skip = 0
+            kept.append(arg)
+    return kept
+
+
+def _follow_the_master(args: list[str]) -> list[str]:
+    for at, arg in enumerate(args):
+        new, old = _FOLLOWED.get(_name(arg)), value_of(args[at : at + 2], arg)
+        if new and old and old.startswith("tcp://") == new.startswith("tcp://"):
+            if "=" in arg:
+                args[at] = f"{arg.partition('=')[0]}={new}"
+            elif not old.startswith("-"):
+                args[at + 1] = new
+    return args
+
+
+def _name(arg: str) -> str:
+    return arg.partition("=")[0].replace("_", "-")
+
+
+def _fill(text: str, values: Mapping[str, str]) -> str:
+    return re.sub(r"\$\{(\w+)\}", lambda found: values.get(found[1], found[0]), text)

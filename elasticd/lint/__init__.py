@@ -1,0 +1,1 @@
+"""`elasticctl lint`: the traps in a launch script."""

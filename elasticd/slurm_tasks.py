@@ -1,0 +1,77 @@
+"""With several tasks on a node, the first is the agent. The others lend it their CPUs, wait, and
+exit as it does."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import struct
+import time
+from collections.abc import Callable
+
+from elasticd.agent.core.record import EXIT_FAILED, EXIT_USAGE
+from elasticd.errors import UsageError
+from elasticd.slurm import Step
+
+_MEET_S = 300.0
+_MAX_BYTES = 1 << 16
+
+
+def share(step: Step, agent: Callable[[], int]) -> int:
+    """Returns the exit status."""
+    address = f"\0elasticd-{os.getuid()}-{step.name}-{step.node}"
+    others = step.tasks[step.node] - 1
+    if not others:
+        return agent()
+    return _wait(address) if step.local_task else _lead(address, others, agent)
+
+
+def _lead(address: str, others: int, agent: Callable[[], int]) -> int:
+    status, cpus, waiting = EXIT_USAGE, os.sched_getaffinity(0), list[socket.socket]()
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(address)
+            listener.listen(others)
+            listener.settimeout(_MEET_S)
+            while len(waiting) < others:
+                sock, _ = listener.accept()
+                if _is_ours(sock):
+                    sock.settimeout(_MEET_S)
+                    waiting.append(sock)
+                    cpus |= set(json.loads(sock.recv(_MAX_BYTES)))
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"{len(waiting) + 1} of this node's {others + 1} tasks have run elasticd ({error}): "
+            "run it in every task, or give srun --ntasks-per-node=1"
+        ) from None
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    try:
+        return (status := agent())
+    finally:
+        for sock in waiting:
+            with sock, contextlib.suppress(OSError):
+                sock.send(bytes([status]))
+
+
+def _wait(address: str) -> int:
+    deadline = time.monotonic() + _MEET_S
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
+        while sock.connect_ex(address):
+            if time.monotonic() > deadline:
+                raise UsageError("this node's first task has not run elasticd: see its output")
+            time.sleep(0.02)
+        if not _is_ours(sock):
+            raise UsageError("another user has taken the address at which this node's tasks meet")
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)  # the agent gets them too
+        with contextlib.suppress(OSError, IndexError):
+            sock.send(json.dumps(sorted(os.sched_getaffinity(0))).encode())
+            return sock.recv(1)[0]  # it ends with the agent, however that does
+    return EXIT_FAILED
+
+
+def _is_ours(sock: socket.socket) -> bool:
+    _, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())

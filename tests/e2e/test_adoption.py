@@ -1,0 +1,190 @@
+"""The launch scripts in examples/, and other trainers' checkpoints."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import zipfile
+
+import pytest
+
+from tests.cluster import kill_worker
+from tests.harness import (
+    BIN,
+    JOBS,
+    PRELUDE,
+    ROOT,
+    Agent,
+    free_port,
+    read_lines,
+    replace_text,
+    run,
+    wait_until,
+)
+from tests.slurm import Slurm
+
+MEGATRON = [
+    *(JOBS / "megatron_like.py", "--global-batch-size", 16, "--save-interval", 20),
+    *("--train-iters", 100, "--save", "checkpoints/sft", "--load", "checkpoints/sft", "--finetune"),
+]
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    with Slurm(tmp_path) as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def base_model(tmp_path):
+    """Its step is above the run's own, and so tells nothing."""
+    folder = tmp_path / "checkpoints" / "sft"
+    (shard := folder / "iter_0005000/mp_rank_00/model_optim_rng.pt").parent.mkdir(parents=True)
+    with zipfile.ZipFile(shard, "w") as archive:
+        archive.writestr("iteration", "5000")
+    (folder / "latest_checkpointed_iteration.txt").write_text("5000")
+    return folder
+
+
+def starts(folder, count):
+    def found():
+        return [note for note in read_lines(folder / "notes.jsonl") if "resumed" in note]
+
+    wait_until(lambda: len(found()) >= count, f"{count} starts")
+    return found()[:count]
+
+
+def test_bare_python_under_slurm_through_a_kill_and_a_time_limit(slurm, tmp_path):
+    shutil.copy(JOBS / "bare_slurm.py", tmp_path / "train_dpo.py")
+    job = slurm.submit("bare_slurm", CONDA_PREFIX=sys.prefix)
+    places = {(note["rank"], note["local"]) for note in starts(tmp_path, 4)}
+    assert places == {(0, 0), (1, 1), (2, 0), (3, 1)}
+    agent = slurm.agent("n2")
+    agent.status(lambda status: (status["checkpoint"]["memory_step"] or 0) > 2)
+    kill_worker(agent)
+    assert agent.nth("recovered", 1)["tier"] == "memory"
+    assert [incident["ranks"] for incident in agent.events("incident")] == [[2]]
+
+    slurm.run("scancel", "--signal=USR1", job)  # it reaches the workers too
+    slurm.await_requeue(job)
+    resumed = starts(tmp_path, 12)[8:]
+    notes = read_lines(tmp_path / "notes.jsonl")
+    last = [note["step"] for note in notes if "step" in note and note["attempt"] == 0][-1]
+    assert {(n["attempt"], n["resumed"], n["total"]) for n in resumed} == {(1, last, 10 * last)}
+    assert len(agent.events("incident")) == 1
+    (tmp_path / "finish").touch()
+    wait_until(lambda: slurm.show(job, "JobState") not in ("RUNNING", "COMPLETING"))
+    assert (slurm.show(job, "JobState"), agent.stderr.count("DONE")) == ("COMPLETED", 1)
+
+
+def test_megatron_under_slurm_through_kills_and_a_requeue(slurm, base_model, tmp_path):
+    shutil.copy(JOBS / "megatron_like.py", tmp_path / "pretrain_gpt.py")
+    replace_text(tmp_path / "hold", 10)
+    job = slurm.submit("megatron", GPUS_PER_NODE="2", TRAIN_ITERS="100")
+    os.kill(starts(tmp_path, 4)[0]["pid"], signal.SIGKILL)  # before its first save
+    starts(tmp_path, 8)
+    replace_text(tmp_path / "hold", 50)
+    agent = slurm.agent("n2")
+    saved = agent.status(lambda s: s["checkpoint"]["durable_step"] == 40)["checkpoint"]
+    assert (saved["path"], saved["unsaved_seconds"] >= 0) == (f"{base_model}/iter_0000040", True)
+    kill_worker(agent)
+    starts(tmp_path, 12)
+    replace_text(tmp_path / "hold", 70)
+    agent.until((base_model / "iter_0000060").exists)
+    agent.status(lambda status: status["checkpoint"]["durable_step"] == 60)
+    slurm.run("scontrol", "requeue", job)
+    slurm.await_requeue(job)
+    seen = [(note["resumed"], note["has_optim"]) for note in starts(tmp_path, 16)]
+    assert seen == [(0, False)] * 8 + [(40, True)] * 4 + [(60, True)] * 4
+    agent.status(lambda status: status["job"]["state"] == "running")
+    agent.ctl("quarantine", "n1")
+    agent.status(lambda status: status["job"]["world_size"] == 2)
+    replace_text(tmp_path / "hold", 100)
+    wait_until(lambda: slurm.show(job, "JobState") == "COMPLETED", "the end")
+    log = (tmp_path / "train.log").read_text()
+    assert "[n2:1]:resumed at 40" in log
+    assert ("--exclude=n1" in log, agent.ctl("exclude")) == (True, "--exclude=n1\n")
+
+
+def test_megatron_is_never_reset_and_never_given_a_half_written_checkpoint(launcher, base_model):
+    def start(*flags):
+        return launcher.start("--profile", "megatron", *flags, *MEGATRON)
+
+    tracker = base_model / "latest_checkpointed_iteration.txt"
+    replace_text(launcher.folder / "hold", 70)
+    shown = start("--dry-run").wait().stdout.splitlines()
+    assert ["--finetune" in line for line in shown[1:3]] == [True, False]
+    agent = start()
+    agent.status(lambda status: status["checkpoint"]["durable_step"] == 60)
+    os.truncate(base_model / "iter_0000060/mp_rank_00/model_optim_rng.pt", 20)
+    tracker.write_text("")
+    replace_text(launcher.folder / "hold", 0)
+    kill_worker(agent)
+    assert starts(launcher.folder, 2)[1]["resumed"] == 40
+    assert "iter_0000060: mp_rank_00/model_optim_rng.pt is cut short" in agent.stderr
+    agent.process.terminate()
+    agent.wait(75)
+
+    # It cannot read this one either, but only says so, and exits with 0.
+    with zipfile.ZipFile(base_model / "iter_0000040/mp_rank_00/model_optim_rng.pt", "w") as archive:
+        archive.writestr("iteration", "garbled")
+    assert "with status 0 at step 40, short of step 100" in start().wait(1).stderr
+
+    for folder in base_model.glob("iter_00000*"):
+        shutil.rmtree(folder)
+    tracker.write_text("5000")
+    assert "iter_0000040, which has vanished" in start().wait(1).stderr
+    replace_text(launcher.folder / "hold", 100)
+    assert "recovery is off" in start("--fresh", "--max_restarts", 0).wait().stderr
+    assert [note["resumed"] for note in launcher.notes()] == [0, 40, 0]
+
+
+def test_a_platforms_static_launch_on_two_nodes(launcher, tmp_path):
+    (tmp_path / "train.py").write_text(
+        PRELUDE + "note(args=sys.argv[1:], pid=os.getpid()); until_file('finish')"
+    )
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env |= {"GPUS_PER_NODE": "1", "PATH": f"{BIN}:{os.environ['PATH']}"}
+    for rank in "01":
+        argv, own = [ROOT / "examples/platform/after.sh"], {"RANK": rank, "SLURMD_NODENAME": rank}
+        launcher.agents.append(Agent(argv, tmp_path, rank, None, env | own))
+    first = launcher.notes(2)
+    given = ["--tini=-1", "--video_data_path=", "--lr=2e-05", "--output", "output/checkpoints"]
+    assert [note["args"] for note in first] == [given] * 2
+    (folder := tmp_path / "output/checkpoints").mkdir(parents=True)
+    zipfile.ZipFile(folder / "step-10.pt", "w").close()
+    (folder / "step-20.pt").write_bytes(b"PK\x03\x04 and no more")
+    os.kill(first[1]["pid"], signal.SIGKILL)
+    resumed = [*given, "--resume", str(folder / "step-10.pt")]
+    assert [note["args"] for note in launcher.notes(2, attempt=1)] == [resumed] * 2
+    launcher.touch("finish")
+    for agent in launcher.agents:
+        agent.wait()
+
+
+@pytest.mark.parametrize("framework", ["lightning", "huggingface", "deepspeed"])
+def test_a_framework_resumes_after_a_kill_and_loses_nothing_at_a_restart(launcher, framework):
+    def steps(generation):
+        return [note["step"] for note in launcher.notes(2, rank=0, attempt=generation)]
+
+    # As in a batch script that asks for 8 tasks. Lightning's plug-in would take them for ranks.
+    env = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    env["DS_ACCELERATOR"] = "cpu"
+    flags = ["--profile", framework, "--checkpoint-dir", "out"]
+    command = [JOBS / "frameworks.py", framework, "--output_dir", "out"]
+    agent = launcher.start(*flags, *command, workers=2, env=env)
+    agent.warm()
+    agent.status(lambda s: s["checkpoint"]["durable_step"] and 2 <= s["job"]["step"] % 10 <= 4)
+    kill_worker(agent)
+    first = steps(2)[0]
+    assert (first % 10, 0 <= steps(1)[-1] - first <= 10) == (1, True)
+    assert agent.nth("recovered", 1)["step"] == first - 1
+    assert agent.events("generation")[1]["start"] == "warm"
+    agent.ctl("restart")
+    assert steps(3)[0] == steps(2)[-1] + 1
+    agent.ctl("stop")
+    assert len(agent.wait(75).events("incident")) == 1
+    assert json.loads(agent.ctl("report", "--json"))["time"]["seconds"]["checkpoint_stall"] > 0
+    shown = run(BIN / "elasticd", "run", "--dry-run", *flags, *command, cwd=launcher.folder).stdout
+    assert str(steps(3)[-1]) in shown.rpartition("/")[2]

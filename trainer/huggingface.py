@@ -1,0 +1,60 @@
+"""A callback for the Hugging Face Trainer: `Trainer(callbacks=[ElasticCallback()])`."""
+
+import contextlib
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from elasticd.trainer.phases import phase
+from elasticd.trainer.progress import Progress
+
+
+class ElasticCallback(TrainerCallback):
+    """Reports steps, evaluation and saves. At a planned stop it has the Trainer save as usual."""
+
+    def __init__(self, evaluation_timeout: float | None = 3600) -> None:
+        self._evaluation_timeout = evaluation_timeout
+        self._progress: Progress | None = None
+        self._is_called = False
+        self._doing = contextlib.ExitStack()
+
+    def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        self._progress = Progress(state.global_step)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._doing.close()
+
+    def on_step_end(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._is_called = bool(self._progress and self._progress.step_done(state.global_step))
+        self._begin(state, control)
+
+    def on_epoch_end(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._begin(state, control)
+
+    def on_evaluate(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._begin(state, control)
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self._is_called = False
+        self._doing.close()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._doing.close()
+        if self._progress:
+            self._progress.close()
+        self._progress = None
+
+    def _begin(self, state: TrainerState, control: TrainerControl) -> None:
+        """The Trainer says what it is about to do: first it evaluates, and then it saves."""
+        self._doing.close()
+        control.should_save = control.should_save or self._is_called
+        if control.should_evaluate:
+            self._doing.enter_context(phase("evaluation", self._evaluation_timeout))
+        elif control.should_save and self._progress:
+            self._doing.enter_context(self._progress.saving(state.global_step))
