@@ -46,7 +46,7 @@ class Coordinator:
         self._health = policy.health or HealthPolicy()
         self.timeline = Timeline(formed_at=roster.began_at)
         self._judge = Judge(self._health, self.timeline, ledger)
-        self.scout = Scout(policy.surveys)
+        self.scout = Scout(policy.surveys, policy.join_timeout_s)
         self._confined_at: dict[str, float] = {}
         self._short_since: float | None = None
 

@@ -25,7 +25,9 @@ class Survey:
 class Scout:
     """It has one question open at a time."""
 
-    def __init__(self, is_wanted: bool) -> None:
+    def __init__(self, is_wanted: bool, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self._blind_since: float | None = None
         self._is_wanted = is_wanted
         self._question: Purpose | None = None
         self._asked: tuple[Purpose, int, bool] | None = None  # with the generation, and if live
@@ -40,6 +42,7 @@ class Scout:
     def hear(self, survey: Survey, now: float) -> None:
         if self._is_open:
             self._answer, self._answered_at, self._is_open = survey, now, False
+            self._blind_since = (self._blind_since or now) if survey.error else None
 
     def watch(self, draft: Draft) -> None:
         """A slow file system is asked less often."""
@@ -59,7 +62,9 @@ class Scout:
             return False
         if answer and is_mine and answer.error and purpose == "launch":
             draft.update(state=JobState.WAITING, reason=answer.error)
-            if not draft.wait(self._answered_at, WATCH_S):
+            if not draft.wait(self._blind_since, self._patience_s):
+                draft.end(Verdict(JobState.FAILED, EXIT_FAILED, answer.error))
+            elif not draft.wait(self._answered_at, WATCH_S):
                 self._ask(draft, purpose)
             return False
         if not (answer and is_mine and draft.now < self._answered_at + _FRESH_S):

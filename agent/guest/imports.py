@@ -97,8 +97,12 @@ class ImportLog:
         modules, own_modules = [], []
         # Installing or removing a package touches its site folder.
         paths = [*_library_folders(), self._script.path or file_of(sys.modules["__main__"])]
+        notes: dict[str, dict[str, Any] | None] = {}
         while self._notes:
             name, env = self._notes.popleft()
+            notes.pop(name, None)  # that was only a look whether it is installed
+            notes[name] = env
+        for name, env in notes.items():
             file = file_of(sys.modules.get(name))
             if file and _is_own(name, file, self._script):
                 own_modules.append(name)

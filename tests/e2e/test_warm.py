@@ -13,6 +13,7 @@ from tests.harness import ctl
 PACKAGES = {
     "plain": "import os; BORN = os.getpid(); MODE = os.getenv('MODE'); os.environ['PLAIN'] = 'set'",
     "ranky": "import os; RANK = os.environ.get('RANK')",
+    "copier": "import os; ALL = os.environ.copy()",
     "ranky_user": "import ranky",
     "threaded": "from threading import *; T = Thread(target=Event().wait, daemon=True); T.start()",
     "dialer": "import socket; PAIR = socket.socketpair()",
@@ -73,6 +74,17 @@ def test_a_package_imported_under_a_ranks_own_settings_is_not_shared(launcher, s
     """)
     agent.status(lambda status: "plain" in agent.node(status)["restart"]["left_out"])
     assert [note["mode"] for note in restart(launcher, agent)] == ["mode 0", "mode 1"]
+
+
+def test_neither_a_look_for_a_package_nor_the_agents_rank_leaves_it_out(start, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    agent = start("""
+        __import__("importlib.util").util.find_spec("plain")
+        os.environ["MODE"] = "later"
+        import plain, copier
+        signal.pause()
+    """)
+    assert agent.warm()["left_out"] == {}
 
 
 def test_edited_code_is_picked_up_and_later_restarts_are_warm_again(launcher, start, tmp_path):

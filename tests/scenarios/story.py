@@ -7,6 +7,7 @@ from elasticd.agent.core.actions import Memory, Note, SignalWorkers, StartWorker
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Peer, Settings
+from elasticd.agent.core.scout import Survey
 from elasticd.agent.core.stock import Series, Stock
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
@@ -26,6 +27,7 @@ class Story:
         self.actions = []
         self.launched = 0
         self.inspect = lambda rank: []  # what a look at a quiet worker shows
+        self.survey = Survey()
         self.ranks = range(workers)
         self.tell(events.Seen(0, ""))
 
@@ -45,6 +47,8 @@ class Story:
                     news.append(events.Checked())
                 elif isinstance(action, actions.Examine):
                     news.append(events.Examined(action.number))
+                elif isinstance(action, actions.TakeSurvey):
+                    news.append(events.Surveyed(self.survey))
                 elif isinstance(action, actions.Inspect):
                     news += [answer for rank in action.ranks for answer in self.inspect(rank)]
                 elif isinstance(action, actions.Remember):
