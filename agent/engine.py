@@ -208,14 +208,16 @@ class Engine:
                     for local in range(workers)
                 ]
                 self._called_off = False
+                self._crew.carry_over(places, action.kept)
+                fresh = [place for place in places if place.local_rank not in action.kept]
                 self._launch = self._preparing = asyncio.create_task(self._start(action, places))
-                self._launch.add_done_callback(lambda launch: self._check_launch(launch, places))
-            case actions.SignalWorkers(number):
+                self._launch.add_done_callback(lambda launch: self._check_launch(launch, fresh))
+            case actions.SignalWorkers(number, kept):
                 if self._preparing:
                     self._called_off = True  # `wait_for` can swallow a cancellation
                     self._preparing.cancel()
-                self._steward.dismiss()
-                self._crew.signal(number)
+                self._steward.dismiss(but=kept)
+                self._crew.signal(number, kept)
             case actions.Direct(directive):
                 self._steward.obey(directive)
             case actions.TakeSurvey(purpose) if self._surveyor:
@@ -243,9 +245,10 @@ class Engine:
             pipes = await in_thread(make_folders, _FOLDERS_S, "making log folders")
         if order.seat == 0:
             await self._stores.serve_workers()
-        fork = None if order.cold_reason else await self._template.launcher()
+        needs_none = len(order.kept) == len(places)
+        fork = None if order.cold_reason or needs_none else await self._template.launcher()
         why_cold = order.cold_reason or self._template.cold_reason or "the template is busy"
-        self.emit(events.Launched(None if fork else why_cold))
+        self.emit(events.Launched(None if fork or needs_none else why_cold))
         if self._called_off:
             return
         self._preparing = None  # from here on, the workers report for themselves

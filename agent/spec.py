@@ -24,6 +24,7 @@ class Stream(IntFlag):
 class Entry(Enum):
     SCRIPT = "script"
     MODULE = "module"
+    FUNCTION = "function"  # module:name
     PROGRAM = "program"  # not started through Python
 
 

@@ -56,6 +56,7 @@ _WORDS = _Kind('a list such as ["a", "b"]', (list,), (str, int, float))
 _RULES = _Kind('a list such as ["--resume ${checkpoint}"]', (list,), (str,))
 _WHOLES = _Kind("a list of whole numbers", (list,), (int,))
 _TABLE = _Kind('a table such as { a = "b" }', (dict,), (str, int, float))
+_OPTIONS = _Kind("a table such as { max_iters = 100 }", (dict,), (str, int, float, bool))
 
 # With the flag that it stands for, if that is not named like it.
 _CONF = "--rdzv-conf"
@@ -74,7 +75,9 @@ KEYS: dict[str, tuple[_Kind, str | None]] = {
     "job.script": (_TEXT, ""),
     "job.module": (_TEXT, ""),
     "job.program": (_TEXT, ""),
+    "job.function": (_TEXT, None),
     "job.args": (_WORDS, ""),
+    "job.options": (_OPTIONS, ""),
     "job.directory": (_PATH, ""),
     "job.env": (_TABLE, ""),
     "job.console_ranks": (_WHOLES, "--local-ranks-filter"),
@@ -115,8 +118,13 @@ KEYS: dict[str, tuple[_Kind, str | None]] = {
     "health.on_fault": (_TABLE, None),
     "health.on_incident": (_TEXT, None),
 }
-_ENTRIES = ("job.script", "job.module", "job.program")
-_OF_THE_RUN = (*_ENTRIES, "job.name", "job.args")  # another value makes it another job
+_ENTRIES = ("job.script", "job.module", "job.function", "job.program")
+_OF_THE_RUN = (
+    *_ENTRIES,
+    "job.name",
+    "job.args",
+    "job.options",
+)  # another value makes it another job
 
 
 def load(path: Path, env: Mapping[str, str]) -> Config:
@@ -210,7 +218,7 @@ def _problems(values: dict[str, Any]) -> Iterator[str]:
     if "rendezvous.endpoints" not in values and str(values.get("rendezvous.nnodes", 1)) != "1":
         yield "a job of several nodes needs rendezvous.endpoints"
     entries = sum(key in values for key in _ENTRIES)
-    if entries > 1 or ("job.args" in values and not entries):
+    if entries > 1 or (values.keys() & {"job.args", "job.options"} and not entries):
         yield f"a job takes one of {', '.join(_ENTRIES)}"
 
 
@@ -242,6 +250,7 @@ def _arguments(values: dict[str, Any]) -> argparse.Namespace:
     args.module, args.no_python = "job.module" in values, "job.program" in values
     args.training_script = next((values[key] for key in _ENTRIES if key in values), None)
     args.training_script_args = [str(word) for word in values.get("job.args", ())]
+    args.training_script_args += [f"--{k}={v}" for k, v in values.get("job.options", {}).items()]
     # The journal gets the daemon's words, and a worker's only on request, with its rank.
     args.redirects, args.tee = ("0", "3") if args.local_ranks_filter else ("3", "0")
     return args

@@ -43,5 +43,5 @@ def lines(config: Config) -> Iterator[str]:
 def _command(spec: JobSpec, resume: Resume | None) -> str:
     command = spec.command
     python = [] if command.entry is Entry.PROGRAM else [command.python, "-u"]
-    module = ["-m"] if command.entry is Entry.MODULE else []
+    module = {Entry.MODULE: ["-m"], Entry.FUNCTION: ["--function"]}.get(command.entry, [])
     return shlex.join([*python, *module, command.target, *arguments.of_generation(spec, resume)])

@@ -42,6 +42,11 @@ def with_cost(entries: Sequence[Entry], at: int) -> dict[str, Any]:
     """The incident at that place, and what it cost as far as that is known."""
     incident = entries[at]
     cost: dict[str, Any] = dict.fromkeys(("seconds_lost", "steps_lost", "resumed_from", "tier"))
+    start = next((e for e in entries[at:] if e["type"] in ("generation", "job_ended")), {})
+    is_its = (
+        start.get("generation") == incident["generation"] + 1 and incident.get("action") != "report"
+    )
+    paths = {key: start.get(key) if is_its else None for key in ("kept", "replaced")}
     later = (entry for entry in entries[at:] if entry["type"] in ("recovered", "job_ended"))
     recovery = next(later, None)
     if recovery and recovery["type"] == "recovered" and incident.get("action") != "report":
@@ -49,7 +54,7 @@ def with_cost(entries: Sequence[Entry], at: int) -> dict[str, Any]:
         steps = None if step is None or resumed is None else max(0, step - resumed)
         cost = {"seconds_lost": recovery["seconds"], "steps_lost": steps, "resumed_from": resumed}
         cost["tier"] = recovery.get("tier")
-    return incident | cost
+    return incident | cost | paths
 
 
 def why(incident: dict[str, Any]) -> Iterator[str]:
@@ -75,6 +80,10 @@ def why(incident: dict[str, Any]) -> Iterator[str]:
             yield f"resumed   step {incident['resumed_from']}, {tier_words(incident['tier'])}"
     elif incident["action"] == "restart":
         yield "cost      not known: the job has not been seen to go on since"
+    if incident["kept"]:
+        yield f"kept      {name_ranks(incident['kept'])}, in the same process"
+    for reason, ranks in (incident["replaced"] or {}).items():
+        yield f"replaced  {name_ranks(ranks)}: {reason}"
     if incident["cause"] == "hang":
         yield "\n`elasticctl stacks --saved` shows where every rank stood."
 

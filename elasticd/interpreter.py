@@ -51,7 +51,8 @@ def find(name: str | None, env: Mapping[str, str]) -> str:
 def check_target(command: Command, env: Mapping[str, str], directory: Path | None) -> None:
     target = command.target
     path = os.path.join(directory or "", target)
-    if command.entry is Entry.MODULE:
+    if command.entry in (Entry.MODULE, Entry.FUNCTION):
+        target = target.partition(":")[0]
         if _ask(command.python, _FIND_MODULE, env, target, cwd=directory) == "missing":
             raise UsageError(
                 f"{command.python} finds no module {target}: install it there, or use --python"

@@ -23,7 +23,10 @@ def _words(entry: Entry) -> str:
         case {"type": "generation", "world_size": size, "start": start}:
             why = f" ({entry['cold_reason']})" if entry.get("cold_reason") else ""
             where = f" on {entry['node_count']} nodes" if entry.get("node_count", 1) != 1 else ""
-            return f"generation {generation}: {count(size, 'worker')} started {start}{where}{why}"
+            kept = entry.get("kept_count", 0)
+            how = f"{kept} kept their process, and {size - kept} started {start}"
+            how = how if kept else f"{count(size, 'worker')} started {start}"
+            return f"generation {generation}: {how}{where}{why}"
         case {"type": "incident", "evidence": str(evidence), "action": str(action)}:
             summary, *detail = evidence.split("\n")
             is_placed = entry.get("node") and entry.get("cause") != "node_lost"

@@ -90,6 +90,10 @@ def _command(args: argparse.Namespace, env: Mapping[str, str]) -> Command:
     entry = Entry.SCRIPT
     if not args.run_path:
         entry = Entry.PROGRAM if args.no_python else Entry.MODULE if args.module else Entry.SCRIPT
+    if args.function:
+        entry = Entry.FUNCTION
+        if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", args.training_script):
+            raise UsageError(f"--function takes MODULE:NAME, not {args.training_script!r}")
     python = interpreter.find(args.python or env.get("PYTHON_EXEC"), env)
     return Command(entry, args.training_script or "", tuple(args.training_script_args), python)
 
@@ -99,8 +103,8 @@ def _job_name(args: argparse.Namespace, command: Command) -> str:
         return ""
     if args.rdzv_id not in ("none", ""):
         return str(args.rdzv_id)
-    if command.entry is Entry.MODULE:
-        return command.target.rpartition(".")[2]
+    if command.entry in (Entry.MODULE, Entry.FUNCTION):
+        return command.target.partition(":")[0].rpartition(".")[2]
     return Path(command.target).stem or "job"
 
 

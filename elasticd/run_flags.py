@@ -210,6 +210,7 @@ class Flags:
             "--replica-rate", "SIZE", "sent to a peer in a second, or 0 (default: 1G)", default="1G"
         )
         add("--python", "PATH", "the job's interpreter (default: elasticd's own)")
+        add("--function", None, "the script is MODULE:NAME, a function that reads sys.argv")
         add("--cold", None, "never fork workers from the template")
         add(
             "--max-log-size", "SIZE", "for each stream of each rank (default: 128M)", default="128M"

@@ -5,6 +5,7 @@ from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.link import generation, give_up
 from elasticd.trainer.phases import phase
 from elasticd.trainer.progress import Progress
+from elasticd.trainer.restart.restartable import restartable
 from elasticd.trainer.sampler import ElasticSampler
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "generation",
     "give_up",
     "phase",
+    "restartable",
 ]

@@ -12,6 +12,7 @@ from elasticd.trainer import link
 from elasticd.trainer.checkpoint.copier import Copier
 from elasticd.trainer.checkpoint.desk import Desk
 from elasticd.trainer.phases import phase
+from elasticd.trainer.restart import unwinding
 
 _SAVE_S, _LAST_SAVE_S = 3600.0, 600.0
 
@@ -44,6 +45,7 @@ class Progress:
     def step_done(self, step: int) -> bool:
         """Returns whether to save this step, for a planned stop or `elasticctl checkpoint`. All
         ranks get the same answer."""
+        unwinding.check()
         step = operator.index(step)
         if self._link:
             self._link.offer(wire.Stepped(step, self._stalled_s))

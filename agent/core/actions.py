@@ -27,11 +27,13 @@ class StartWorkers:
     master: str
     cold_reason: str | None  # set if they must not be forked from the template
     resume: Resume | None = None
+    kept: tuple[int, ...] = ()  # the local ranks whose processes go on
 
 
 @dataclass(frozen=True)
 class SignalWorkers:
     signal: int
+    kept: frozenset[int] = frozenset()  # these ranks are to unwind instead
 
 
 @dataclass(frozen=True)

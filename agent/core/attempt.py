@@ -1,6 +1,7 @@
 """One generation's workers on this node: watch them, find out how they ended, and stop them."""
 
 import signal
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from elasticd.agent.core import events
@@ -34,6 +35,8 @@ class Attempt:
     # Once the workers are being stopped: the last signal, and how long they have to obey it.
     signal: int | None = None
     obey_by: float | None = None
+    kept: frozenset[int] = frozenset()  # the ranks that are to unwind instead
+    killed_at: float = 0.0
     stuck: bool = False
     done: bool = False
 
@@ -59,7 +62,8 @@ class Attempt:
 
     @property
     def gone(self) -> bool:
-        return all(worker.gone for worker in self.workers)
+        """One that has unwound is as good as gone."""
+        return all(w.gone or (w.unwound and w.rank in self.kept) for w in self.workers)
 
     @property
     def deadline(self) -> float | None:
@@ -88,22 +92,37 @@ def step(attempt: Attempt, event: events.Event, now: float) -> tuple[Attempt, li
         return _judge(attempt, now), []
     if attempt.deadline is None or now < attempt.deadline:
         return attempt, []
-    if attempt.signal == signal.SIGKILL:
+    kept = [worker for worker in attempt.workers if worker.rank in attempt.kept]
+    late = {w.rank: f"it had not unwound after {w.unwind_s:g} s" for w in kept if not w.unwound}
+    if attempt.signal == signal.SIGKILL and not late:
+        if now < attempt.killed_at + KILL_S:  # that deadline was for those that have unwound
+            return replace(attempt, obey_by=attempt.killed_at + KILL_S), []
         return replace(attempt, stuck=True), []
-    return kill(attempt, now)
+    return stop(attempt, signal.SIGKILL, KILL_S, now, dict.fromkeys(attempt.kept) | late)
 
 
-def stop(attempt: Attempt, number: int, grace_s: float, now: float) -> tuple[Attempt, list[Action]]:
-    """From here on, an exit is our own doing and is nobody's fault."""
+def stop(
+    attempt: Attempt, number: int, grace_s: float, now: float, reasons: Mapping[int, str | None]
+) -> tuple[Attempt, list[Action]]:
+    """From here on, an exit is our own doing and is nobody's fault. A rank whose reason to go is
+    None unwinds instead. A further call can only keep fewer, or go on to SIGKILL."""
+    kept = frozenset(rank for rank, reason in reasons.items() if reason is None)
     if attempt.signal is not None:
-        return attempt, []
-    return replace(attempt, signal=number, obey_by=now + grace_s), [SignalWorkers(number)]
-
-
-def kill(attempt: Attempt, now: float) -> tuple[Attempt, list[Action]]:
-    if attempt.signal == signal.SIGKILL:
-        return attempt, []
-    return stop(replace(attempt, signal=None), signal.SIGKILL, KILL_S, now)
+        kept &= attempt.kept
+        number = signal.SIGKILL if signal.SIGKILL in (number, attempt.signal) else attempt.signal
+        if (number, kept) == (attempt.signal, attempt.kept):
+            return attempt, []
+    if any(worker.unwind_s for worker in attempt.workers):
+        for worker in attempt.workers:
+            if attempt.signal is None or worker.rank in attempt.kept:
+                attempt = _update(attempt, worker.rank, objection=reasons.get(worker.rank))
+    waits_s = [w.unwind_s or 0 for w in attempt.workers if w.rank in kept and not w.unwound]
+    if number == signal.SIGKILL:
+        attempt, grace_s = replace(attempt, killed_at=now), max(waits_s, default=KILL_S)
+    obey_by = now + max([grace_s, *waits_s])
+    return replace(attempt, signal=number, obey_by=obey_by, kept=kept), [
+        SignalWorkers(number, kept)
+    ]
 
 
 def _observe(attempt: Attempt, event: events.Event) -> Attempt:
@@ -127,6 +146,12 @@ def _observe(attempt: Attempt, event: events.Event) -> Attempt:
         case events.WorkerLogged(rank):
             if not any(worker.rank == rank and worker.logged for worker in attempt.workers):
                 return _update(attempt, rank, logged=event)
+        case events.WorkerEntered(rank, unwind_s) if attempt.signal is None:
+            return _update(attempt, rank, unwind_s=unwind_s, objection=None)
+        case events.WorkerUnwound(rank):
+            return _update(attempt, rank, unwound=True)
+        case events.WorkerUnfit(rank, reason) if attempt.signal is None or rank in attempt.kept:
+            return _update(attempt, rank, objection=reason)
         case events.WorkerGaveUp(rank):
             return _update(attempt, rank, gave_up=event)
         case events.WorkerExited(rank):

@@ -30,6 +30,13 @@ class Worker:
     gave_up: WorkerGaveUp | None = None
     exited: WorkerExited | None = None
     gone: bool = False
+    unwind_s: float | None = None  # set once it is in a `restartable` function
+    unwound: bool = False
+    objection: str | None = None  # why its process cannot be kept
+
+
+def has_lost_a_peer(text: str) -> bool:
+    return bool(_LOST_PEER.search(text))
 
 
 def failure_of(worker: Worker) -> Failure | None:
@@ -38,14 +45,14 @@ def failure_of(worker: Worker) -> Failure | None:
         return None
     if (logged := worker.logged) and not (raised and raised.at < logged.at):
         summary = f"rank {rank} logged: {logged.line}"
-        return Failure(rank, logged.at, summary, "", "logged", bool(_LOST_PEER.search(logged.line)))
+        return Failure(rank, logged.at, summary, "", "logged", has_lost_a_peer(logged.line))
     at = raised.at if raised else exited.at if exited else None
     if at is None:
         return None
     if worker.gave_up:
         return Failure(rank, at, worker.gave_up.reason, exit_status=worker.gave_up.status)
     if raised and raised.summary:
-        lost_peer = bool(_LOST_PEER.search(raised.traceback))
+        lost_peer = has_lost_a_peer(raised.traceback)
         summary = f"rank {rank} raised {raised.summary}"
         return Failure(
             rank, at, summary, raised.traceback, raised.place, lost_peer, is_exception=True
@@ -55,7 +62,7 @@ def failure_of(worker: Worker) -> Failure | None:
     how = _how(exited.code)
     if exited.code in _FROM_OUTSIDE:
         return Failure(rank, at, f"rank {rank} {how}")
-    lost_peer = bool(_LOST_PEER.search(exited.last_words))
+    lost_peer = has_lost_a_peer(exited.last_words)
     signature = how if exited.code < 0 else "exit"
     return Failure(rank, at, f"rank {rank} {how}", exited.last_words, signature, lost_peer)
 
@@ -69,7 +76,7 @@ def root_cause(workers: Sequence[Worker], out_of_time: bool) -> Failure | None:
     if not first.lost_peer:
         # Let its exit handlers run: they may be flushing the very log that explains it.
         return first if worker.exited or out_of_time else None
-    if not (out_of_time or all(w.exited for w in workers)):
+    if not (out_of_time or all(w.exited or (w.raised and w.raised.is_waiting) for w in workers)):
         return None
     left = [w.exited for w in workers if w.exited and w.exited.code == 0]
     if not left:

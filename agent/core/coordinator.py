@@ -280,6 +280,8 @@ class Coordinator:
             master=f"{first.peer.address.rpartition(':')[0]}:{report.port}",
             state=JobState.RECOVERING if job.started else JobState.STARTING,
             reason="starting the workers",
+            culprits=(),
+            afresh=False,
             resumed_from=None,
             restored_from=None,
         )

@@ -12,7 +12,7 @@ from elasticd.agent.core.signs import Blame
 _KEPT_ENTRIES = 32
 _KEPT_LOST = 64
 _MAX_EVIDENCE = 8_000
-_MAX_RANKS = 1024
+_MAX_RANKS, _MAX_REASONS = 1024, 16
 
 Seated = list[tuple[Member, Contact, Report]]
 
@@ -115,8 +115,30 @@ class Draft:
             node_count=self.job.size,
             start="cold" if why_cold else "warm",
             cold_reason=why_cold if self.job.restarts else None,
+            **self._paths(),
         )
         self.update(state=JobState.RUNNING, reason="the workers are running")
+
+    def _paths(self) -> dict[str, Any]:
+        """For a job whose function is restartable: which ranks kept their process, or why not."""
+        seated = [(self.ranks_of(member), report.paths) for member, _, report in self.seated()]
+        if not any(paths.kept or paths.replaced for _, paths in seated):
+            return {}
+        kept, replaced = [], dict[str, list[int]]()
+        for ranks, paths in seated:
+            reasons = dict(paths.replaced)
+            for local, rank in enumerate(ranks):
+                if local in paths.kept:
+                    kept.append(rank)
+                elif len(replaced) < _MAX_REASONS:
+                    replaced.setdefault(reasons.get(local, "it was new to its node"), []).append(
+                        rank
+                    )
+        return {
+            "kept": sorted(kept)[:_MAX_RANKS],
+            "kept_count": len(kept),
+            "replaced": {why: sorted(ranks)[:_MAX_RANKS] for why, ranks in replaced.items()},
+        }
 
     def halt(self, reason: str, how: Halt) -> None:
         if self.job.live:

@@ -159,6 +159,24 @@ class WorkerRaised(WorkerEvent):
     summary: str = ""  # empty for a plain `sys.exit`
     place: str = ""
     traceback: str = ""
+    is_waiting: bool = False  # rather, it waits to be told whether to unwind
+
+
+@dataclass(frozen=True)
+class WorkerEntered(WorkerEvent):
+    """It is in a `restartable` function."""
+
+    unwind_s: float
+
+
+@dataclass(frozen=True)
+class WorkerUnwound(WorkerEvent):
+    """It has no process group any more, and waits for its next place."""
+
+
+@dataclass(frozen=True)
+class WorkerUnfit(WorkerEvent):
+    reason: str
 
 
 @dataclass(frozen=True)

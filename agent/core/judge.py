@@ -218,6 +218,7 @@ class Judge:
             if why := budgets.exhausted(budget, draft.settings.max_restarts):
                 verdict = Verdict(JobState.FAILED, EXIT_FAILED, f"gave up: {why}")
         draft.incident(fault, "fail" if verdict else action)
+        draft.update(culprits=tuple(fault.ranks))
         self._timeline.halt(draft, summary, at, Halt.HANG if fault.cause == "hang" else Halt.FAULT)
         if verdict:
             draft.end(verdict)

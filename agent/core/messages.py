@@ -41,6 +41,14 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Paths:
+    """How this node's workers came into a generation, by local rank."""
+
+    kept: tuple[int, ...] = ()
+    replaced: tuple[tuple[int, str], ...] = ()  # with why. Empty if none was restartable
+
+
+@dataclass(frozen=True)
 class Report:
     """A node's whole state, not its news, so that a new leader needs only the latest."""
 
@@ -49,6 +57,7 @@ class Report:
     failure: Failure | None = None
     excused: bool = False  # the failure may be the warm start's doing
     cold_reason: str | None = None
+    paths: Paths = Paths()
     under_way: bool = False
     resumed_from: int | None = None
     restored_from: str | None = None

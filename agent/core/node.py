@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from elasticd.agent.core import attempt as attempts
-from elasticd.agent.core import events, goodput, warmth
+from elasticd.agent.core import events, goodput, keeping, warmth
 from elasticd.agent.core.actions import Action, Examine, Memory, Note, Prepare, StartWorkers
 from elasticd.agent.core.attempt import Attempt
 from elasticd.agent.core.blame import signal_name
@@ -18,7 +18,7 @@ from elasticd.agent.core.condition import Condition
 from elasticd.agent.core.knowledge import Knowledge, Policy
 from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.membership import Follower, Membership
-from elasticd.agent.core.messages import Phase, Report
+from elasticd.agent.core.messages import Paths, Phase, Report
 from elasticd.agent.core.record import (
     EXIT_FAILED,
     EXIT_STOPPED,
@@ -59,6 +59,7 @@ class Node:
         self._port: int | None = None
         self._warming = False
         self._excused = False
+        self._paths = Paths()
         self._stock = Stock()
         self._held_signal: tuple[int, float] | None = None  # and until when
         self._hurried = False
@@ -155,10 +156,13 @@ class Node:
         if attempt.failure and not before.failure:
             if not attempt.failure.lost_peer:
                 under_way = attempt.is_under_way(self._now, self._reports_steps())
-                self.warmth = warmth.after_failure(
-                    self.warmth, attempt.failure, attempt.warm, under_way
-                )
-                self._excused = self.warmth.retry_cold
+                if self._paths.kept and not under_way:  # it may be the short cut's doing
+                    self._excused = bool(attempt.failure.signature)
+                else:
+                    self.warmth = warmth.after_failure(
+                        self.warmth, attempt.failure, attempt.warm, under_way
+                    )
+                    self._excused = self.warmth.retry_cold
             if self.condition:
                 self.known.actions += self.condition.check()
             self._stop(signal.SIGTERM, self.policy.restart_grace_s)
@@ -187,9 +191,10 @@ class Node:
             self._drain(signal.SIGTERM, member.draining)
         if is_new or not is_mine:
             # The job has gone on without these workers. They must not get to save anything.
-            self._kill()
+            is_next = (job.run, job.generation - 1) == self._seen and job.live and not self.is_busy
+            self._kill(may_keep=is_mine and is_next)
         elif not job.live and job.halt is Halt.HANG:
-            self._kill()
+            self._kill(may_keep=True)
         elif not job.live:
             is_planned = job.halt is Halt.PLANNED
             grace_s = self.policy.stop_grace_s if is_planned else self.policy.restart_grace_s
@@ -202,6 +207,7 @@ class Node:
         if self.is_busy or self.leaving or self.verdict or job.verdict or job.ending:
             return
         if is_new:
+            self._paths = keeping.paths(self.attempt)
             self._seen, self._port, self._asked_for_port = (job.run, job.generation), None, False
             self.attempt, self._vigil, self._stopwatch, self._excused = None, None, None, False
             self._examination = job.examination
@@ -221,7 +227,7 @@ class Node:
         self._stopwatch = Stopwatch(ranks[0], goodput.launching(job), self._now)
         if self.policy.health:
             self._vigil = Vigil(self.policy.health, ranks, self._now)
-        place = (seat, job.size, job.master, self.warmth.cold_reason, job.resume)
+        place = (seat, job.size, job.master, self.warmth.cold_reason, job.resume, self._paths.kept)
         self.known.actions.append(StartWorkers(job.run, job.generation, job.restarts, *place))
         self.warmth = replace(self.warmth, retry_cold=False)
 
@@ -250,6 +256,7 @@ class Node:
             failure=failure and replace(failure, detail=failure.detail[-_MAX_DETAIL:]),
             excused=self._excused,
             cold_reason=attempt.cold_reason,
+            paths=self._paths,
             under_way=attempt.stepped or (attempt.communicated and not self._reports_steps()),
             resumed_from=attempt.resumed_from,
             restored_from=attempt.restored_from,
@@ -269,6 +276,9 @@ class Node:
         )
 
     def _conclude(self) -> None:
+        if self.attempt and self.attempt.kept:
+            self.verdict = self.verdict or self._ending()
+            self._stop(signal.SIGTERM, self.policy.restart_grace_s)  # any that is no longer wanted
         if self.is_busy and not (self.attempt and self.attempt.stuck):
             self._idle_since = self._now
             self.verdict = self.verdict or self._ending()
@@ -337,15 +347,18 @@ class Node:
         self.leaving = self.leaving or verdict
         self._stop(signal.SIGTERM, self.policy.restart_grace_s)
 
-    def _stop(self, number: int, grace_s: float) -> None:
-        if self.attempt and self.attempt.signal is None:
-            self.attempt, actions = attempts.stop(self.attempt, number, grace_s, self._now)
+    def _stop(self, number: int, grace_s: float, may_keep: bool = True) -> None:
+        if attempt := self.attempt:
+            stays = may_keep and not (self.leaving or self.verdict)
+            job = self.record.job if self.record and stays else None
+            under_way = attempt.is_under_way(self._now, self._reports_steps())
+            reasons = keeping.wanted(attempt, job, under_way)
+            self.attempt, actions = attempts.stop(attempt, number, grace_s, self._now, reasons)
             self.known.actions += actions
 
-    def _kill(self) -> None:
-        if self.attempt and self.is_busy:
-            self.attempt, actions = attempts.kill(self.attempt, self._now)
-            self.known.actions += actions
+    def _kill(self, may_keep: bool = False) -> None:
+        if self.is_busy or (self.attempt and self.attempt.kept and not may_keep):
+            self._stop(signal.SIGKILL, attempts.KILL_S, may_keep)
 
     def _reports_steps(self) -> bool:
         resumed = self.attempt is not None and self.attempt.resumed_from is not None

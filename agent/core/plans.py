@@ -57,6 +57,7 @@ class Plans:
                 for member in draft.present:
                     draft.change(member.peer.name, draining=reason)
             case "restart" if order.generation == draft.job.generation:
+                draft.update(afresh=True)
                 self.halt(draft, reason)
             case "pause" if not draft.job.paused:
                 draft.update(paused=True)

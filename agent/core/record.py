@@ -145,6 +145,8 @@ class Job:
     restarts: int = -1  # generations of this run, less the first
     live: bool = False  # the generation's workers should be running
     halt: Halt = Halt.FAULT  # why not
+    culprits: tuple[int, ...] = ()  # the ranks that had that fault
+    afresh: bool = False  # no worker may keep its process
     winding_down: str | None = None  # why they are to stop, at a step that they agree on
     paused: bool = False
     size: int = 0  # in nodes

@@ -21,8 +21,6 @@ from .script import Script
 _PAUSE_S = 0.2
 _MAX_NOTES = 20_000
 _MAX_WATCHED = 5_000
-# torch imports these through an entry point, and must not be left out of the template for that.
-_OUR_PLUG_IN = ("elasticd", "elasticd.torchrun_plugin")
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, Any]:
@@ -50,8 +48,8 @@ def _library_folders() -> tuple[str, ...]:
 
 def _is_own(name: str, file: str, script: Script) -> bool:
     """Is this the job's own code, which may be edited while it runs?"""
-    if name in _OUR_PLUG_IN:
-        return False
+    if name.partition(".")[0] == "elasticd":
+        return False  # wherever it lies: torch imports its plug-in, and the trainer is a library
     if script.module and name.partition(".")[0] == script.module.partition(".")[0]:
         return True
     return not file.startswith(_library_folders())
@@ -107,8 +105,11 @@ class ImportLog:
             if file and _is_own(name, file, self._script):
                 own_modules.append(name)
                 paths.append(file)
-            elif file and env is not None:
-                modules.append({"name": name, "file": file, "env": env})
+                continue
+            if file and name.startswith("elasticd."):
+                paths.append(file)
+            if file and (env is not None or name.startswith("elasticd.trainer.")):
+                modules.append({"name": name, "file": file, "env": env or {}})
         new = [path for path in paths if path and path not in self._watched]
         new = new[: _MAX_WATCHED - len(self._watched)]
         self._watched.update(new)

@@ -6,7 +6,6 @@ import contextlib
 import json
 import math
 import os
-import threading
 import time
 from typing import Any
 
@@ -17,9 +16,9 @@ _PULSE_S = 0.25
 
 
 class Lookout:
-    def __init__(self, agent: Connection, paces: bool) -> None:
+    def __init__(self, agent: Connection, paces: bool, main: int) -> None:
         self._agent = agent
-        self._main = threading.get_ident()
+        self.main = main
         self._pacer = pace.Pacer(time.monotonic()) if paces else None
         self._counters: dict[tuple[str, str], tuple[int, int]] = {}
         self._told: tuple[object, int] = ({}, 0)
@@ -33,7 +32,7 @@ class Lookout:
         before, self._counters = self._counters, torch_private.counters()
         if not (self._pacer and self.is_sampling):
             return None
-        inside = self._is_pending() and stacks.may_wait(self._main)
+        inside = self._is_pending() and stacks.may_wait(self.main)
         return self._pacer.sample(now, inside, self._counters != before)
 
     def pulse(self, now: float, at_once: bool) -> None:
@@ -52,7 +51,7 @@ class Lookout:
             self._agent.offer(paced)
 
     def answer(self, look: wire.Look) -> None:
-        threads = stacks.threads(self._main)  # first: the others may soon be gone
+        threads = stacks.threads(self.main)  # first: the others may soon be gone
         frames = threads[0]["frames"] if threads else []
         if look.deep and (look.record_file or self._deep[0] != self._told):
             records = torch_private.records(with_entries=True)

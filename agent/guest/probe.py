@@ -20,7 +20,7 @@ import time
 import traceback
 from types import TracebackType
 
-from . import pace, wire
+from . import pace, torch_private, wire
 from .connection import Connection
 from .imports import ImportLog
 from .lookout import Lookout
@@ -39,7 +39,9 @@ class Probe:
         self._pid = os.getpid()
         self._inode = os.fstat(agent.socket.fileno()).st_ino
         self._imports = ImportLog(script)
-        self._lookout = Lookout(agent, paces)
+        self._paces = paces
+        self._lookout = Lookout(agent, paces, threading.get_ident())
+        self._began = time.monotonic()
         self._looking = threading.Lock()
 
     def start(self) -> None:
@@ -76,7 +78,7 @@ class Probe:
             sys.stderr.write(report.printed)
 
     def _watch(self) -> None:
-        began = look_at = time.monotonic()
+        look_at = time.monotonic()
         dice = random.Random()  # or the samples could fall in step with the training loop
         poller = select.poll()
         poller.register(self._agent.socket, select.POLLIN)
@@ -92,7 +94,7 @@ class Probe:
                     if paced:
                         self._agent.offer(paced)
                     self._look(final=False)
-                    look_at = now + min(_MAX_TICK_S, _MIN_TICK_S + (now - began) / 20)
+                    look_at = now + min(_MAX_TICK_S, _MIN_TICK_S + max(0, now - self._began) / 20)
                 sample_s = pace.SAMPLE_S * dice.uniform(0.8, 1.2)
                 wait_s = sample_s if self._lookout.is_sampling else look_at - now
                 is_asked = bool(poller.poll(max(0, wait_s) * 1000))
@@ -116,6 +118,11 @@ class Probe:
             while not final and (packet := self._agent.poll()):
                 if isinstance(packet[0], wire.Look):
                     self._lookout.answer(packet[0])
+                elif isinstance(packet[0], wire.Forget):
+                    torch_private.forget_groups()
+                    self._lookout = Lookout(self._agent, self._paces, self._lookout.main)
+                    self._began = time.monotonic()
+                    self._agent.send(packet[0])
 
     def _stop(self) -> None:
         # A thread that is inside torch when the interpreter ends aborts the process.

@@ -15,12 +15,16 @@ class Script:
     def __init__(self, arguments: list[str]) -> None:
         """Takes what follows `python -u` on a command line."""
         self._arguments = arguments
-        self.module = arguments[1] if arguments[0] == "-m" else None
+        self.module, self._function = None, ""
+        if arguments[0] in ("-m", "-f"):  # our own -f takes module:function
+            self.module, _, self._function = arguments[1].partition(":")
         self.path = None if self.module else os.path.join(os.getcwd(), arguments[0])
         self._is_archive = self.path is not None and pkgutil.get_importer(self.path) is not None
 
     def set_argv(self) -> None:
-        sys.argv[:] = ["-m", *self._arguments[2:]] if self.module else self._arguments
+        sys.argv[:] = self._arguments[1:] if self.module else self._arguments
+        if self.module and not self._function:
+            sys.argv[0] = "-m"
         if hasattr(sys, "orig_argv"):
             sys.orig_argv[2:] = self._arguments
 
@@ -37,6 +41,8 @@ class Script:
         sys.modules["__main__"] = main
         if "__mp_main__" in sys.modules:  # multiprocessing sets this alias when it is imported
             sys.modules["__mp_main__"] = main
+        if self._function:  # as a console script's is
+            sys.exit(pkgutil.resolve_name(self._arguments[1])())
         if self.path is None or self._is_archive:
             # The function that the interpreter itself calls for -m. `run_module` would put the
             # old __main__ back before the script's threads and exit handlers had run.

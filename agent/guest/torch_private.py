@@ -20,6 +20,7 @@ _RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _OTHER_LAYOUT = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError)
 _DEFAULT_TIMEOUT_S = 1800.0
 _LOADS_BARE = ("2.13.",)  # where it is known to work: a wrong guess aborts the process
+_last_forgotten: dict[str, int] = {}  # by backend. A process's group ids only rise
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,15 @@ def records(with_entries: bool) -> dict[str, Any]:
     for backend, name in _RECORDERS.items():
         if dump := getattr(c10d, name, None):
             with contextlib.suppress(*_OTHER_LAYOUT):
-                found[backend] = json.loads(dump(with_entries, False))
+                found[backend] = _without_forgotten(backend, json.loads(dump(with_entries, False)))
     return found
+
+
+def forget_groups() -> None:
+    """The recorder keeps them, with collectives that never end, and their names come again."""
+    with contextlib.suppress(ValueError):
+        for backend, group in counters():
+            _last_forgotten[backend] = max(_last_forgotten.get(backend, -1), int(group))
 
 
 def counters() -> dict[tuple[str, str], tuple[int, int]]:
@@ -88,6 +96,15 @@ def store_class() -> Any:
                 extension._c10d_init()
                 return extension._distributed_c10d.TCPStore
     return importlib.import_module("torch.distributed").TCPStore
+
+
+def _without_forgotten(backend: str, record: dict[str, Any]) -> dict[str, Any]:
+    if (last := _last_forgotten.get(backend)) is not None:
+        record["pg_status"] = {
+            k: v for k, v in record.get("pg_status", {}).items() if int(k) > last
+        }
+        record["entries"] = [entry for entry in record.get("entries", []) if entry["pg_id"] > last]
+    return record
 
 
 def _world() -> Any:

@@ -194,6 +194,50 @@ class Saved(Message):
     step: int
 
 
+# Between the agent and a `restartable` function.
+
+
+@dataclass(frozen=True)
+class Entered(Message):
+    timeout_s: float  # to unwind
+
+
+@dataclass(frozen=True)
+class Faltered(Message):
+    """It has raised. The answer is `Unwind` if that was a peer's doing, and else `Raise`."""
+
+    at: float
+    summary: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Raise(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Unwind(Message):
+    """Answered by `Unwound` or `Unfit`. After the first, `Assign` calls the function again."""
+
+
+@dataclass(frozen=True)
+class Unwound(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Unfit(Message):
+    """At a restart, this process has to be replaced."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Forget(Message):
+    """To the probe, which answers with the same: the process groups so far are gone."""
+
+
 # Between the agent and the template.
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from dataclasses import replace
 from typing import Any
 
@@ -71,10 +71,16 @@ class Steward:
         self._learn(directive.series)
         self._changed()
 
-    def dismiss(self) -> None:
+    def dismiss(self, but: Collection[int]) -> None:
         for tenant in self._tenants.values():
-            tenant.is_dismissed = True
+            tenant.is_dismissed = tenant.is_dismissed or tenant.opened.rank not in but
         self._changed()
+
+    def evict(self, local_rank: int) -> None:
+        """Its worker has unwound, perhaps without closing its Checkpointer."""
+        if tenant := self._tenants.get(local_rank):
+            tenant.channel.read()
+            tenant.channel.close()
 
     def _admit(self, place: Place, channel: Channel, opened: messages.Open) -> None:
         is_worker = (opened.rank, opened.world_size) == (place.rank, place.world_size)

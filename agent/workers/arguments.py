@@ -32,6 +32,12 @@ def of_worker(args: Sequence[str], local_rank: int, variables: Mapping[str, str]
     return [_fill(arg, values) for arg in args]
 
 
+def differ_by_generation(spec: JobSpec) -> bool:
+    placeholders = [f"${{{name}}}" for name in (*_FROM_VARIABLES, "node_rank")]
+    has_rules = bool(spec.resumption and (spec.resumption.add or spec.resumption.drop))
+    return has_rules or any(p in arg for arg in of_generation(spec, None) for p in placeholders)
+
+
 def value_of(args: Sequence[str], *flags: str) -> str | None:
     """The last that is given, as for argparse."""
     values = [

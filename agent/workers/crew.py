@@ -10,7 +10,7 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from pydantic import TypeAdapter
 
 from elasticd.agent.channel import Channel, Switchboard
 from elasticd.agent.core import events
+from elasticd.agent.core.blame import has_lost_a_peer
 from elasticd.agent.core.vitals import Group
 from elasticd.agent.guest import wire
 from elasticd.agent.health.processes import place_of
@@ -27,6 +28,7 @@ from elasticd.agent.spec import Entry, JobSpec
 from elasticd.agent.workers import arguments, environment
 from elasticd.agent.workers.environment import Place
 from elasticd.agent.workers.logs import Logs
+from elasticd.agent.workers.output import Route
 from elasticd.agent.workers.process import Launcher, Process, launch_by_exec
 from elasticd.agent.workers.template import Template
 
@@ -77,6 +79,20 @@ class Worker(Process):
         self._explained = False
         self._exit_report: asyncio.Task[None] | None = None
         self._logging: threading.Thread | None = None
+        self._harness: Channel | None = None  # of its `restartable` function, until it unwinds
+        self._unwinding: Channel | None = None
+
+    def unwind(self) -> None:
+        if harness := self._harness:
+            self._harness, self._unwinding = None, harness
+            harness.send(wire.Unwind())
+
+    def reassign(self, assignment: wire.Assign, routes: list[Route]) -> None:
+        self.assignment, self._explained = assignment, False
+        for output, route in zip(self.outputs, routes, strict=True):
+            output.reroute(replace(route, scan=self.scan))
+        if self._unwinding:
+            self._unwinding.send(assignment)
 
     def look(self, deep: bool) -> None:
         if self._asked_at is None and self._has_probe():
@@ -139,6 +155,8 @@ class Worker(Process):
                 self._explained = bool(summary)
                 self._log(printed)
                 self._emit(events.WorkerRaised(rank, unix_time(at), summary, place, traceback))
+            case wire.Entered() | wire.Faltered() | wire.Unwound() | wire.Unfit() | wire.Forget():
+                self._hear_harness(channel, message)
             case wire.Imported():
                 self._services.template.learn(message)
             case _:
@@ -168,6 +186,28 @@ class Worker(Process):
         """It is the first to connect."""
         is_python = self._services.spec.command.entry is not Entry.PROGRAM
         return is_python and bool(self.channels) and not self.channels[0].closed
+
+    def _hear_harness(self, channel: Channel, message: wire.Message) -> None:
+        rank = self.place.rank
+        match message:
+            case wire.Entered() if arguments.differ_by_generation(self._services.spec):
+                self._emit(events.WorkerUnfit(rank, "its arguments change with each generation"))
+            case wire.Entered(timeout_s):
+                self._harness, self._unwinding = channel, None
+                self._emit(events.WorkerEntered(rank, timeout_s))
+            case wire.Faltered(at, summary, traceback) if self._harness and has_lost_a_peer(
+                traceback
+            ):
+                self._emit(events.WorkerRaised(rank, unix_time(at), summary, "", traceback, True))
+            case wire.Faltered() if not self._unwinding:
+                channel.send(wire.Raise())
+            case wire.Unfit(reason):
+                self._emit(events.WorkerUnfit(rank, reason[:300]))
+            case wire.Unwound() if self._has_probe():
+                self.send(wire.Forget())
+            case wire.Unwound() | wire.Forget():
+                self._services.steward.evict(self.place.local_rank)
+                self._emit(events.WorkerUnwound(rank))
 
     def _hear_probe(self, looked: wire.Looked) -> None:
         self._asked_at = None
@@ -212,6 +252,13 @@ class Crew:
     def live(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.pid and not worker.exit]
 
+    def carry_over(self, places: list[Place], kept: Collection[int]) -> None:
+        """From now on, what becomes of those processes happens in the new generation."""
+        self.workers = [worker for worker in self.workers if worker.place.local_rank in kept]
+        for worker in self.workers:
+            worker.place = places[worker.place.local_rank]
+            worker.on_start(worker.pid or 0)
+
     async def start(
         self,
         run: str,
@@ -223,14 +270,18 @@ class Crew:
     ) -> None:
         """Every worker is reported gone in the end, even if this raises."""
         spec, logs = self._services.spec, self._services.logs
-        self.workers, starts = [], []
+        kept, starts = {worker.place.local_rank: worker for worker in self.workers}, []
         health = spec.cluster.health
-        paces = bool(health and health.stragglers != "off") and places[0].world_size > 1
+        can_have_peers = spec.workers * spec.cluster.settings.max_nodes > 1
+        paces = bool(health and health.stragglers != "off") and can_have_peers
         for place, routes in zip(places, logs.worker_routes(places), strict=True):
             variables = (
                 environment.rank_variables(spec, place, store, logs.error_file(place)) | nccl
             )
             assignment = wire.Assign(run, place.generation, variables, paces)
+            if place.local_rank in kept:
+                kept[place.local_rank].reassign(assignment, routes)
+                continue
             self.workers.append(worker := Worker(self._services, place, assignment))
             routes = [replace(route, scan=worker.scan) for route in routes]
             argv = environment.argv(
@@ -240,9 +291,12 @@ class Crew:
             starts.append(worker.start(argv, env, routes, fork or launch_by_exec))
         await asyncio.gather(*starts)
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, kept: Collection[int] = ()) -> None:
         for worker in self.workers:
-            worker.signal(number)
+            if worker.place.rank in kept:
+                worker.unwind()
+            else:
+                worker.signal(number)
 
     async def close(self) -> None:
         """Waits for the last of the workers' output."""

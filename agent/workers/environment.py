@@ -61,7 +61,7 @@ class Place:
 def argv(command: Command, args: Sequence[str]) -> list[str]:
     if command.entry is Entry.PROGRAM:
         return [command.target, *args]
-    flag = ["-m"] if command.entry is Entry.MODULE else []
+    flag = {Entry.MODULE: ["-m"], Entry.FUNCTION: ["-f"]}.get(command.entry, [])
     return [command.python, "-u", BOOT, *flag, command.target, *args]
 
 

@@ -86,6 +86,7 @@ class Output:
     def __init__(self, route: Route) -> None:
         self._route = route
         self._fd, self.write_fd = _open(route.terminal_fd)
+        self._next_route = route
         self._tail = b""
         self._at_line_start = True
         self.ended = threading.Event()
@@ -95,9 +96,13 @@ class Output:
     def tail(self) -> str:
         return self._tail.decode(errors="replace")
 
+    def reroute(self, route: Route) -> None:
+        """From the next output on."""
+        self._next_route = route
+
     def log_only(self, text: str) -> None:
         """Adds to the files, but not to the console. May block."""
-        for file in self._route.files:
+        for file in self._next_route.files:
             file.write(text.encode(errors="replace"))
             file.close()
 
@@ -117,6 +122,9 @@ class Output:
                 data = b""
             if not data:
                 break
+            if self._route is not self._next_route:
+                self._close_files()
+                self._route = self._next_route
             self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
             for file in self._route.files:
                 file.write(data)
@@ -127,9 +135,12 @@ class Output:
             unfinished = data[end:]
         self._show(unfinished)
         os.close(self._fd)
+        self._close_files()
+        self.ended.set()
+
+    def _close_files(self) -> None:
         for file in filter(None, (*self._route.files, self._route.filtered)):
             file.close()
-        self.ended.set()
 
     def _show(self, data: bytes) -> None:
         route = self._route

@@ -22,7 +22,7 @@ from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.ranks import Ranks
 from elasticd.trainer.checkpoint.snapshot import Chunk, Contents, Label, Layout, Piece
 from elasticd.trainer.checkpoint.stateful import State, get_generators
-from elasticd.trainer.checkpoint.torch_private import local_shard, shard_offsets
+from elasticd.trainer.torch_private import local_shard, shard_offsets
 
 _PLAIN = (int, float, bool, str, type(None))
 

@@ -27,6 +27,7 @@ from elasticd.trainer.checkpoint.saver import ThreadSaver
 from elasticd.trainer.checkpoint.snapshotter import Snapshotter
 from elasticd.trainer.checkpoint.stateful import State
 from elasticd.trainer.phases import phase
+from elasticd.trainer.restart import unwinding
 
 _PHASE_S = 3600.0  # storage may be slow, and that is no hang
 _STORAGE_S = 5.0  # a job that has its state in memory waits no longer for it
@@ -133,6 +134,7 @@ class Checkpointer:
 
         At a planned stop it does not return: the worker is signalled, or exits with status 75.
         """
+        unwinding.check()
         step = operator.index(step)  # numpy's and torch's integers would not go into JSON
         if self._closed:
             raise CheckpointError("this Checkpointer is closed")
@@ -194,6 +196,7 @@ class Checkpointer:
     def _save_last_step(self) -> None:
         if self._closed or self._start is None:
             return
+        unwinding.check()
         errors = self._ranks.gather(self._saver.finish(self._step))
         # Under an agent, a save that has failed is tried once more before the job ends.
         is_over = not any(errors) if self._desk else self._ranks.can_talk or self._ranks.size == 1

@@ -23,6 +23,10 @@ class Copier:
         self._in_flight: Future[None] | None = None
         self._pinned: dict[Slot, int] = {}  # with its address
 
+    @property
+    def is_deferred(self) -> bool:
+        return self._stream is not None
+
     def notice(self, contents: Contents) -> None:
         """Learns from the first state whether there is a GPU."""
         device = next((tensor.device for tensor in contents.tensors if tensor.is_cuda), None)

@@ -21,7 +21,7 @@ from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.snapshot import Chunk, Range
 from elasticd.trainer.checkpoint.sources import Source
 from elasticd.trainer.checkpoint.stateful import State, set_generators
-from elasticd.trainer.checkpoint.torch_private import local_shard, shard_offsets
+from elasticd.trainer.torch_private import local_shard, shard_offsets
 
 log = logging.getLogger("elasticd")
 

@@ -13,6 +13,7 @@ from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.fence import Fence
 from elasticd.trainer.checkpoint.saver import SAVE_S
 from elasticd.trainer.phases import phase
+from elasticd.trainer.restart import unwinding
 
 _SLOT_S = 1.0  # for the leader to say that an older snapshot can go
 _ALLOCATE_S = 600.0
@@ -101,7 +102,13 @@ class Snapshotter:
         step_s = (began - first_at) / max(1, step - first_step)
         every = self._every or cadence.snapshot_every(self._costs_s, step_s)
         about = (step, final, self._is_due, contents.size, contents.layout.floats, every)
-        self._copier.copy(contents, slot, lambda: desk.tell(messages.Filled(number, *about)))
+
+        def publish() -> None:
+            # On a GPU, the copy may have waited for kernels that were then aborted.
+            if not (self._copier.is_deferred and unwinding.is_ordered.is_set()):
+                desk.tell(messages.Filled(number, *about))
+
+        self._copier.copy(contents, slot, publish)
         self._costs_s.append(cost_s + time.monotonic() - began)
         self._is_due = self._is_allocating = self._is_late = False
 

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.torch_private import WRAPPER_ATTRIBUTES
 from elasticd.trainer.checkpoint.tree import Path
+from elasticd.trainer.torch_private import WRAPPER_ATTRIBUTES
 
 
 class State:

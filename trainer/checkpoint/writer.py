@@ -24,7 +24,7 @@ from elasticd.trainer.checkpoint import shelf, snapshot, tree
 from elasticd.trainer.checkpoint.errors import Damaged
 from elasticd.trainer.checkpoint.folder import Part, Seal, Value
 from elasticd.trainer.checkpoint.snapshot import Label, Snapshot, Span
-from elasticd.trainer.checkpoint.torch_private import storage_info
+from elasticd.trainer.torch_private import storage_info
 
 _DCP_VERSION = "1.0.0"
 

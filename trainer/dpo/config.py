@@ -108,6 +108,7 @@ class Config(BaseModel):
     eval_loss_batch_size: int | None = _flag(None, "batch_size there and for the reference", ge=1)
     step_save_iters: int | None = _flag(None, "steps between checkpoints; else automatic", ge=1)
     snapshot_every: int | None = _flag(None, "steps between snapshots; else automatic", ge=1)
+    in_process: bool | None = _flag(None, "survivors keep their process; else only on a CPU")
     min_step_seconds: float = _flag(0.0, "slows the steps down, for drills with faults", ge=0)
     tensorboard_log: bool = _flag(False, "write out_dir/tensorboard")
     wandb_log: bool = _flag(False, "log to Weights & Biases")

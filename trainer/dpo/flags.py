@@ -58,7 +58,7 @@ def _read_flags(words: list[str]) -> dict[str, Any]:
             values[name] = value
         elif words and not words[0].startswith("--"):
             values[name] = words.pop(0)
-        elif name != "config" and Config.model_fields[name].annotation is bool:
+        elif name != "config" and Config.model_fields[name].annotation in (bool, bool | None):
             values[name] = "True"
         # A launcher's variables make these two idle, so a script may well leave them empty.
         if not values.get(name) and name in ("master_addr", "master_port"):

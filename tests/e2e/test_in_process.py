@@ -1,0 +1,135 @@
+"""`restartable`."""
+
+import json
+import os
+import signal
+import sys
+
+from tests.cluster import Job, c10d, kill_worker
+from tests.harness import JOBS, replace_text, run
+
+RESIDENT = JOBS / "resident.py"
+
+
+def under_way(agent, after):
+    """Waits for a later generation to have steps of its own, and returns its pids by rank."""
+
+    def has_steps(status):
+        saved, is_later = status["checkpoint"], status["job"]["generation"] > after
+        resumed = saved["resumed_from"]
+        return is_later and resumed is not None and (saved["memory_step"] or 0) > resumed + 1
+
+    status = agent.status(has_steps)
+    workers = [worker for node in status["nodes"] for worker in node["workers"]]
+    return status["job"]["generation"], {worker["rank"]: worker["pid"] for worker in workers}
+
+
+def finish(launcher, *agents):
+    replace_text(launcher.folder / "until", agents[0].status()["job"]["step"] + 20)
+    for agent in agents:
+        agent.wait()
+    assert all(note["is_right"] for note in launcher.notes() if "resumed" in note)
+
+
+def test_survivors_keep_their_process_unless_they_are_unfit(launcher):
+    agent = launcher.start("--hang-timeout", 2, RESIDENT, '{"timeout": 3}', workers=3)
+    generation, pids = under_way(agent, 0)
+
+    def order(rank, fault):
+        count = len(launcher.notes(fault=fault.split()[1]))
+        replace_text(launcher.folder / f"fault.{rank}", fault)
+        if fault.startswith("step"):
+            launcher.notes(count + 1, fault=fault.split()[1])
+
+    def kept():
+        nonlocal generation, pids
+        before, (generation, pids) = pids, under_way(agent, generation)
+        return [rank for rank in pids if pids[rank] == before[rank]]
+
+    os.kill(pids[0], signal.SIGKILL)
+    assert kept() == [1, 2]
+    assert "kept      ranks 1, 2, in the same process\nreplaced  rank 0: it had" in agent.ctl("why")
+    assert agent.ctl("logs", "--rank", 1, "--generation", 2) == "[1] in generation 2\n"
+    order(1, "step raise")
+    assert kept() == [0, 2]
+    order(2, "step hang")
+    assert kept() == [0, 1]
+    agent.ctl("restart")
+    assert kept() == []
+
+    order(0, "step swallow")
+    order(1, "step swallow_all")
+    os.kill(pids[2], signal.SIGKILL)
+    assert kept() == [0]
+    assert "rank 1: it had not unwound after 3 s" in agent.ctl("why")
+    order(0, "step leak")
+    os.kill(pids[2], signal.SIGKILL)
+    assert kept() == [1]
+    assert "rank 0: its descriptors had grown by 3" in agent.ctl("why")
+
+    order(1, "starting die")  # a second fault, while the first is being recovered from
+    os.kill(pids[0], signal.SIGKILL)
+    assert kept() == []
+    finish(launcher, agent)
+    found = [(incident["cause"], incident["ranks"]) for incident in agent.events("incident")]
+    assert found == [("crash", [0]), ("crash", [1]), ("hang", [2]), *(("crash", [r]) for r in (2, 2, 0, 1))]
+    assert agent.stdout.count("ended at") == 3
+
+
+def test_survivors_of_a_frozen_node_shrink_and_grow_in_their_process(launcher):
+    job = Job(launcher, [*c10d(), "--nnodes", "2:3", "--node-timeout", 3], [RESIDENT, "{}"])
+    job.start_in_order("abc")
+    generation = job.reaches("a", a="active", b="active", c="active")["job"]["generation"]
+    generation, _ = under_way(job["a"], generation - 1)
+    survivors = job["a"].running() + job["b"].running()
+    with job.frozen("c"):
+        generation, pids = under_way(job["a"], generation)
+        assert sorted(pids.values()) == sorted(survivors)
+    generation, pids = under_way(job["a"], generation)
+    assert (len(pids), set(survivors) < set(pids.values())) == (3, True)
+    stayers = job["b"].running() + job["c"].running()
+    job["a"].ctl("drain")
+    assert sorted(under_way(job["b"], generation)[1].values()) == sorted(stayers)
+    finish(launcher, job["b"], job["c"])
+    assert [incident["cause"] for incident in job["b"].events("incident")] == ["node_lost"]
+
+
+def test_a_survivor_stays_the_same_size_over_100_recoveries(launcher):
+    agent = launcher.start(RESIDENT, "{}", workers=2)
+    generation, first = under_way(agent, 0)
+    pids = first
+    for _ in range(100):
+        os.kill(pids[1], signal.SIGKILL)
+        generation, pids = under_way(agent, generation)
+    assert (pids[0], generation) == (first[0], 101)
+    sizes = [note["size"] for note in launcher.notes(rank=0)]
+    memory, threads, descriptors = (
+        min(late) - min(early) for early, late in zip(zip(*sizes[5:15], strict=True), zip(*sizes[-10:], strict=True), strict=True)
+    )
+    print(memory, threads, descriptors, sizes[::10])
+    assert (memory < 32 << 20, threads, descriptors) == (True, 0, 0)
+    finish(launcher, agent)
+
+
+def test_it_is_a_plain_call_without_an_agent_and_says_why_it_cannot_help(launcher):
+    script = launcher.script("""
+        import torch.distributed as dist
+        from elasticd.trainer import restartable
+
+        @restartable
+        def train(a, b):
+            while "RANK" in os.environ and not ATTEMPT:
+                dist.barrier()
+                time.sleep(0.05)
+            return a + b
+
+        "RANK" in os.environ and dist.init_process_group("gloo")
+        note(pid=os.getpid())
+        print(train(1, b=2))
+    """)
+    assert run(sys.executable, script, cwd=launcher.folder).stdout == "3\n"
+    agent = launcher.start(script, workers=2)
+    agent.status(lambda status: status["time"] and status["time"]["doing"] == "training")
+    kill_worker(agent)
+    replaced = json.loads(agent.wait().ctl("why", "--json"))["replaced"]
+    assert 1 in replaced["its process group was made outside the function"]

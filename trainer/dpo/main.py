@@ -1,0 +1,23 @@
+"""The trainer's entry point, for `-m` and for a config's `function`."""
+
+import sys
+
+import torch
+
+from elasticd.trainer import CheckpointError, give_up, restartable
+from elasticd.trainer.dpo.errors import InputError, RunError
+from elasticd.trainer.dpo.flags import parse
+from elasticd.trainer.dpo.train import train
+
+
+def main() -> None:
+    try:
+        config = parse(sys.argv[1:])
+        in_process = (
+            not torch.cuda.is_available() if config.in_process is None else config.in_process
+        )
+        (restartable(train) if in_process else train)(config)
+    except InputError as error:
+        give_up(str(error), status=2)
+    except (CheckpointError, RunError) as error:
+        give_up(str(error))

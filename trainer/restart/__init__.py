@@ -1,0 +1,1 @@
+"""Recovery within the surviving processes."""

@@ -1,0 +1,69 @@
+"""Whether a process that has unwound is still as good as a fresh one."""
+
+import contextlib
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_INSTALLED = ("/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib"))
+
+
+@dataclass(frozen=True)
+class Size:
+    memory: int
+    threads: int
+    descriptors: int
+    gpu_memory: int = 0
+
+    @classmethod
+    def now(cls) -> "Size":
+        lines = Path("/proc/self/status").read_text().splitlines()
+        status = {name: rest.split() for name, _, rest in (line.partition(":") for line in lines)}
+        return cls(
+            memory=int(status.get("RssAnon", status["VmRSS"])[0]) << 10,
+            threads=int(status["Threads"][0]),
+            descriptors=len(os.listdir("/proc/self/fd")),
+            gpu_memory=torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0,
+        )
+
+
+class Fitness:
+    def __init__(self, growth: Size) -> None:
+        self._growth = growth
+        self._first: Size | None = None  # after the first call, which starts pools and loads code
+        self._seen: set[str] = set()
+        self._code: dict[str, int | None] = {}
+
+    def note_the_code(self) -> None:
+        for name in sys.modules.keys() - self._seen:
+            self._seen.add(name)
+            with contextlib.suppress(AttributeError, KeyError):  # `getattr` would load a lazy one
+                file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
+                if isinstance(file, str) and not any(part in file for part in _INSTALLED):
+                    self._code[file] = _mtime_ns(file)
+
+    def objection(self) -> str | None:
+        if torch.cuda.is_initialized():
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError as error:
+                return f"its CUDA context is broken ({str(error).splitlines()[0][:200]})"
+        if edited := next((f for f, at in self._code.items() if _mtime_ns(f) != at), None):
+            return f"{edited} has changed"
+        size = Size.now()
+        self._first = first = self._first or size
+        for name, limit in vars(self._growth).items():
+            if (grown := vars(size)[name] - vars(first)[name]) > limit:
+                amount = f"{grown >> 20} MiB" if "memory" in name else grown
+                return f"its {name.replace('gpu_', 'GPU ')} had grown by {amount}"
+        return None
+
+
+def _mtime_ns(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return None

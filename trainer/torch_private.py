@@ -1,0 +1,59 @@
+"""All that the library needs of torch's private API."""
+
+import contextlib
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.tensor import DTensor
+
+# Attributes under which torch.compile and activation checkpointing keep the module that they wrap.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `to_local`, this costs nothing."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def shard_offsets(tensor: DTensor) -> list[int]:
+    """Where this rank's shard starts in the whole tensor."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return list(chunk.offsets)
+
+
+def storage_info(file: str, start: int, length: int) -> object:
+    """The record by which DCP's own reader finds an item."""
+    return _StorageInfo(file, start, length)
+
+
+def abort_nccl() -> None:
+    """From any thread. It also destroys the groups."""
+    groups = list(distributed_c10d._world.pg_names)
+    with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # they were just destroyed
+        if any("nccl" in dist.get_backend(group) for group in groups):
+            distributed_c10d._abort_process_group()
+
+
+def forget_the_world() -> None:
+    """Meshes of one shape are equal, so a cached plan would bring the old groups back."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    distributed_c10d._world.group_count = 0  # also after a first group that was never finished
+    with contextlib.suppress(AttributeError):
+        torch._C._clear_DTensor_sharding_propagator_cache()
+    modules = [m for name, m in sys.modules.items() if name.startswith("torch.distributed.tensor")]
+    things = [thing for module in modules for thing in vars(module).values()]
+    owners = [thing for thing in things if type(thing) is type]
+    owners.append(DTensor._op_dispatcher.sharding_propagator)  # type: ignore[arg-type]
+    things += [getattr(v, "__func__", v) for owner in owners for v in vars(owner).values()]
+    for thing in things:
+        if hasattr(type(thing), "cache_clear"):
+            thing.cache_clear()
+    for module in modules:
+        vars(module).get("_planner_cache", {}).clear()
+        if "_rng_tracker" in vars(module):
+            vars(module)["_rng_tracker"] = None
+    torch.distributed.device_mesh._mesh_resources.mesh_stack.clear()
