@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-unit lint bench clean
+.PHONY: demo test test-unit lint soak gpu-check peers bench clean
 
 demo: $(READY)
 	$(BIN)/elasticd demo
@@ -21,7 +21,22 @@ lint: $(READY)
 	$(BIN)/mypy -p elasticd
 	$(BIN)/lint-imports --no-logo
 
+soak: $(READY)
+	$(BIN)/python -m tests.soak.soak
+
+gpu-check: $(READY)
+	$(BIN)/pytest tests/gpu -v
+
+peers:
+	for peer in nvidia dlrover; do \
+	  $(PYTHON) -m venv .peers/$$peer && .peers/$$peer/bin/pip install --quiet torch==2.13.0 || exit; \
+	done
+	.peers/nvidia/bin/pip install --quiet numpy transformers nvidia-resiliency-ext==0.4.1
+	.peers/dlrover/bin/pip install --quiet numpy transformers protobuf 'dlrover[k8s,torch]==0.6.1'
+
 bench: $(READY)
+	$(BIN)/python -m benchmarks.in_process
+	$(BIN)/python -m benchmarks.goodput
 	$(BIN)/python -m benchmarks.restart
 	$(BIN)/python -m benchmarks.nodes
 	$(BIN)/python -m benchmarks.rendezvous

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+for name in sys.argv[2:]:
+    __import__(name)
 dist.init_process_group("gloo")
 model = DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.AdamW(model.parameters())

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks import results
 from benchmarks.peers import BIN, NVIDIA
-from tests.cluster import send
+from benchmarks.restart import end
 from tests.harness import free_port, wait_until
 
 JOB = Path(__file__).with_name("in_process_job.py")
@@ -34,7 +34,9 @@ def running(wrapper: str, set_up_s: float) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         (log := Path(folder, "steps")).touch()
         job, env = [JOB, log, wrapper, set_up_s], os.environ | {"XDG_STATE_HOME": folder}
-        launches = [([BIN / "elasticd", "run", f"--nproc-per-node={RANKS}", *job], env)]
+        launches = [
+            ([BIN / "elasticd", "run", f"--nproc-per-node={RANKS}", "--max-restarts=9", *job], env)
+        ]
         if wrapper.startswith("nvidia"):  # a launcher would end the survivors
             env |= {"WORLD_SIZE": str(RANKS), "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
             env["MASTER_PORT"] = str(free_port())
@@ -42,16 +44,11 @@ def running(wrapper: str, set_up_s: float) -> Iterator[Path]:
             launches = [([NVIDIA / "python", *job], env | rank) for rank in ranks]
         for argv, env in launches:
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            process = stack.enter_context(psutil.Popen(list(map(str, argv)), env=env, **quiet))
+            process = psutil.Popen(list(map(str, argv)), env=env, **quiet)
             stack.callback(end, process)
         wait_until(lambda: len(calls(log)) == RANKS, "the first step")
         time.sleep(BETWEEN_S)
         yield log
-
-
-def end(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        send([process, *process.children(recursive=True)], signal.SIGKILL)
 
 
 def kill(log: Path, then: int) -> float:

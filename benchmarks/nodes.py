@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.restart import BIN, FORK, FRESH_STORE, JOB, first_steps
+from benchmarks.peers import BIN, FORK, FRESH_STORE
+from benchmarks.restart import JOB, first_steps
 from tests.cluster import Etcd, send
 from tests.harness import free_port
 

@@ -43,7 +43,9 @@ LAUNCHERS = {
     "torchrun": _peer(BIN / "torchrun", "--standalone"),
     "torchrun, tuned": _peer(BIN / "torchrun", "--standalone", *FORK),
     "ft_launcher": _peer(NVIDIA / "ft_launcher", *_C10D, "--ignore-missing-fault-tol-cfg"),
-    "ft_launcher, tuned": _peer(NVIDIA / "ft_launcher", *_C10D, "--ignore-missing-fault-tol-cfg", *FORK),
+    "ft_launcher, tuned": _peer(
+        NVIDIA / "ft_launcher", *_C10D, "--ignore-missing-fault-tol-cfg", *FORK
+    ),
     "dlrover-run": _dlrover(),
     "dlrover-run, tuned": _dlrover(*FORK),
     "elasticd": _peer(BIN / "elasticd", "run", "--metrics-addr=127.0.0.1:0", env={}),

@@ -1,34 +1,28 @@
-"""Seconds from `kill -9` of a worker to the next step: elasticd beside torchrun.
+"""Seconds from `kill -9` of a worker to the next step, with the launch time and the memory.
 
-Each launcher runs the same unmodified DDP script on 2 ranks. The clock stops when every rank has
-finished a step in a new process.
+Each installed launcher runs the same unmodified DDP script on 2 ranks. The clock stops when every
+rank has finished a step in a new process.
 """
 
 import argparse
-import json
+import contextlib
 import os
 import signal
-import statistics
 import subprocess
-import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-BIN = Path(sys.executable).parent
+import psutil
+
+from benchmarks import peers, results
+from tests.cluster import send
+
 JOB = Path(__file__).with_name("ddp_job.py")
 RANKS = 2
-PATIENCE_S = 120
-
-# Without this, torchrun's restarted workers find the last generation's keys and get stuck.
-FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-FORK = ["--run-path", "--start-method=fork", "--monitor-interval=0.01"]
-LAUNCHERS = {
-    "torchrun": ([BIN / "torchrun"], FRESH_STORE),
-    "torchrun, fork mode": ([BIN / "torchrun", *FORK], FRESH_STORE),
-    "elasticd --cold": ([BIN / "elasticd", "run", "--cold"], {}),
-    "elasticd": ([BIN / "elasticd", "run"], {}),
-}
+PATIENCE_S = 60
 
 
 def first_steps(
@@ -44,67 +38,81 @@ def first_steps(
                 firsts.setdefault(int(pid), float(at))
         if len(firsts) >= ranks:
             return firsts
-        time.sleep(0.05)
+        time.sleep(0.2)
     raise TimeoutError(f"no step within {patience_s} s")
 
 
-def measure(name: str, kills: int, between_s: float) -> dict[str, object]:
-    command, env = LAUNCHERS[name]
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "steps")
-        log.touch()
-        flags = ["--standalone", f"--nproc-per-node={RANKS}", f"--max-restarts={kills}"]
+def tree(root: psutil.Process) -> dict[int, psutil.Process]:
+    """By the pid that each knows itself by, which differs in a pid namespace."""
+    found = {}
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            found[int(status.partition("NSpid:")[2].partition("\n")[0].split()[-1])] = process
+    return found
+
+
+def end(root: psutil.Popen) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        send(tree(root).values(), signal.SIGKILL)
+    root.wait()
+
+
+def measure(peer: peers.Peer, imports: list[str], kills: int, pause_s: float) -> Iterator[tuple]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        (log := Path(folder, "steps")).touch()
+        flags = [f"--nproc-per-node={RANKS}", f"--max-restarts={kills}"]
         began = time.monotonic()
-        launcher = subprocess.Popen(
-            [*command, *flags, JOB, log],
-            env={**os.environ, **env, "XDG_STATE_HOME": folder, "TMPDIR": folder},
+        launcher = psutil.Popen(
+            list(map(str, [*peer.argv, *flags, JOB, log, *imports])),
+            env={**os.environ, **peer.env, "XDG_STATE_HOME": folder, "TMPDIR": folder},
+            cwd=folder,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
-        try:
-            workers = first_steps(log, RANKS, old=set())
-            launch_s, old, restarts_s = max(workers.values()) - began, set(workers), []
-            for kill in range(kills):
-                time.sleep(between_s)
-                killed_at = time.monotonic()
-                os.kill(sorted(workers)[kill % RANKS], signal.SIGKILL)
-                workers = first_steps(log, RANKS, old)
-                old |= set(workers)
-                restarts_s.append(max(workers.values()) - killed_at)
-        finally:
-            launcher.terminate()
-            launcher.wait()
-    return {
-        "launch_s": launch_s,
-        "restarts_s": restarts_s,
-        "median_s": statistics.median(restarts_s),
-    }
+        stack.callback(end, launcher)
+        workers = first_steps(log, RANKS, old=set())
+        yield "launch", max(workers.values()) - began
+        old = set(workers)
+        for kill in range(kills):
+            time.sleep(pause_s if kill else 2 * pause_s)
+            processes = tree(launcher)
+            if not kill:
+                others = [process for pid, process in processes.items() if pid not in workers]
+                template = [p for p in others if "boot.py " + str(JOB) in " ".join(p.cmdline())]
+                for name, group in (("memory", {*others} - {*template}), ("template", template)):
+                    yield name, sum(process.memory_full_info().pss for process in group) / 2**20
+            killed_at = time.monotonic()
+            processes[sorted(workers)[kill % RANKS]].kill()
+            workers = first_steps(log, RANKS, old)
+            old |= set(workers)
+            yield "later" if kill else "first", max(workers.values()) - killed_at
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=7)
-    parser.add_argument(
-        "--between", type=float, default=5, help="seconds of training before a kill"
-    )
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--kills", type=int, default=4, help="in each launch")
+    parser.add_argument("--launches", type=int, default=1)
+    parser.add_argument("--only", default="", help="launchers whose name has one of these, as a,b")
     args = parser.parse_args()
-    results = {name: measure(name, args.kills, args.between) for name in LAUNCHERS}
-    print(f"{'':<20}{'launch':>8}{'first':>8}{'median':>8}{'min':>8}{'max':>8}{'ratio':>8}")
-    for name, result in results.items():
-        times = result["restarts_s"]
-        result["ratio"] = result["median_s"] / results["torchrun"]["median_s"]
-        row = (
-            result["launch_s"],
-            times[0],
-            result["median_s"],
-            min(times),
-            max(times),
-            result["ratio"],
-        )
-        print(f"{name:<20}" + "".join(f"{value:>8.3f}" for value in row))
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    chosen = {n: p for n, p in peers.installed().items() if any(map(n.count, args.only.split(",")))}
+    for imports, pause_s in (([], 3), (["transformers.trainer"], 6)):
+        found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for name, peer in [*chosen.items()] * (1 if imports else args.launches):
+            try:
+                for what, value in measure(peer, imports, args.kills - len(imports), pause_s):
+                    found[what][name].append(value)
+            except TimeoutError as error:
+                print(f"{name}: {error}")
+        if imports:
+            every = {name: found["first"][name] + found["later"][name] for name in found["first"]}
+            results.record("Kill to next step, importing transformers", "s", every)
+            return
+        results.record("Kill to next step", "s", found["later"])
+        results.record("The same, at a job's first restart", "s", found["first"])
+        results.record("Launch to first step", "s", found["launch"])
+        template = {"elasticd's template": found["template"]["elasticd"]}
+        results.record("Memory without the workers (PSS)", "MiB", found["memory"] | template)
 
 
 if __name__ == "__main__":

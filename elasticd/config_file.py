@@ -1,7 +1,6 @@
 """The TOML file of `elasticd serve`. Each key stands for a flag, and is checked as that is."""
 
 import argparse
-import codecs
 import contextlib
 import hashlib
 import json
@@ -20,6 +19,7 @@ from elasticd.config import Config
 from elasticd.errors import UsageError
 from elasticd.run_config import config_from
 from elasticd.run_flags import Flags
+from elasticd.text import encoding_of
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -176,9 +176,7 @@ def _parse(path: Path) -> dict[str, Any]:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise UsageError("it is over 1 MiB, and so is hardly a config")
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-        return tomllib.loads(re.sub("\r\n?", "\n", text))
+        return tomllib.loads(re.sub("\r\n?", "\n", data.decode(encoding_of(data))))
     except OSError as error:
         raise UsageError(f"cannot read it ({error.strerror})") from None
     except UnicodeError:

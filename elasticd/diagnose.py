@@ -1,6 +1,5 @@
 """`elasticctl diagnose`: the root cause in any saved job or kernel log."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
 from elasticd.agent.core import signs
+from elasticd.text import encoding_of
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
@@ -30,11 +30,10 @@ def diagnose(name: str) -> dict[str, Any]:
 def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
     """Numbered as an editor would. Only so much of a line is ever in memory."""
     source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    is_wide = source.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_wide else "utf-8-sig"
-    text = io.TextIOWrapper(cast(BinaryIO, source), encoding, errors="replace", newline="\n")
     number = 1
     with contextlib.suppress(EOFError):  # an archive that was cut short
+        encoding = encoding_of(source.peek(2))
+        text = io.TextIOWrapper(cast(BinaryIO, source), encoding, errors="replace", newline="\n")
         while piece := text.readline(1 << 16):
             for part in _COLOUR.sub("", piece).rstrip("\r\n").split("\r"):  # progress bars
                 yield number, part[: signs.MAX_LINE]

@@ -39,3 +39,8 @@ def spell_out_the_unencodable() -> None:
     """For a terminal whose encoding lacks a character, as stderr does by itself."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def encoding_of(start: bytes) -> str:
+    """Windows saves text with a byte order mark, and PowerShell as UTF-16."""
+    return "utf-16" if start.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"

@@ -34,7 +34,7 @@ def weights(out_dir):
 
 def assert_follows(out_dir, undisturbed, tolerance):
     lines, expected = metrics(out_dir), metrics(undisturbed)
-    assert {line["step"] for line in lines} == set(range(1, STEPS + 1))
+    assert {line["step"] for line in lines} == set(range(1, len(expected) + 1))
     for line in lines:
         assert line["sample_ids"] == expected[line["step"] - 1]["sample_ids"]
         assert line["loss"] == pytest.approx(

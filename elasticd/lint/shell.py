@@ -11,6 +11,8 @@ import re
 import sys
 from dataclasses import dataclass, field
 
+from elasticd.text import encoding_of
+
 MAX_BYTES = 1 << 20
 _HERE = re.compile(r"""<<-?[ \t]*\\?(['"]?)([A-Za-z_][\w.-]*)\1""")
 # The body of a here-document is shell if it goes to one of these, to a script or into a variable.
@@ -42,12 +44,13 @@ def read(name: str) -> Script:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise OSError(f"cannot read {name} ({error.strerror})") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    text = data.decode(encoding_of(data), "replace")
     if len(data) > MAX_BYTES or "\0" in text:
         raise OSError(f"{name} is not a launch script: it is binary, or over 1 MiB")
     script = parse(text)
-    script.flaws += [(1, "encoding")] * (is_wide or data.startswith(codecs.BOM_UTF8))
+    script.flaws += [(1, "encoding")] * (
+        encoding_of(data) == "utf-16" or data.startswith(codecs.BOM_UTF8)
+    )
     return script
 
 

@@ -42,6 +42,7 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit(launcher, tmp_path, und
     assert weights(out_dir) == weights(undisturbed)
     assert_follows(out_dir, undisturbed, tolerance=0)
     assert [incident["ranks"] for incident in agent.events("incident")] == victims
+    assert agent.events("generation")[1]["kept"] == [1 - victims[0][0]]
     assert max(repeats(out_dir)) <= 1
     assert {event["tier"] for event in agent.events("restored")} == {"memory"}
     assert read_lines(out_dir / "eval.jsonl")[-1]["rewards/accuracies"] >= 0.75

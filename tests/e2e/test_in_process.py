@@ -72,7 +72,12 @@ def test_survivors_keep_their_process_unless_they_are_unfit(launcher):
     assert kept() == []
     finish(launcher, agent)
     found = [(incident["cause"], incident["ranks"]) for incident in agent.events("incident")]
-    assert found == [("crash", [0]), ("crash", [1]), ("hang", [2]), *(("crash", [r]) for r in (2, 2, 0, 1))]
+    assert found == [
+        ("crash", [0]),
+        ("crash", [1]),
+        ("hang", [2]),
+        *(("crash", [r]) for r in (2, 2, 0, 1)),
+    ]
     assert agent.stdout.count("ended at") == 3
 
 
@@ -104,7 +109,10 @@ def test_a_survivor_stays_the_same_size_over_100_recoveries(launcher):
     assert (pids[0], generation) == (first[0], 101)
     sizes = [note["size"] for note in launcher.notes(rank=0)]
     memory, threads, descriptors = (
-        min(late) - min(early) for early, late in zip(zip(*sizes[5:15], strict=True), zip(*sizes[-10:], strict=True), strict=True)
+        min(late) - min(early)
+        for early, late in zip(
+            zip(*sizes[5:15], strict=True), zip(*sizes[-10:], strict=True), strict=True
+        )
     )
     print(memory, threads, descriptors, sizes[::10])
     assert (memory < 32 << 20, threads, descriptors) == (True, 0, 0)

@@ -144,13 +144,15 @@ def test_an_idle_daemon_watches_its_gpus_and_remembers_a_quarantine(launcher, tm
     agent.process.terminate()
     agent.wait(75)
 
-    write_config(config, node=node, job={"script": launcher.script("note()")})
+    launcher.script("def main(): note(args=sys.argv[1:])")
+    write_config(config, node=node, job={"function": "job:main", "options": {"lr": 0.5}})
     agent = serve(launcher, config, **hardware.env)
     agent.status(lambda status: "quarantined" in status["job"]["reason"])
     agent.ctl("release")
     agent.status(lambda status: status["job"]["state"] == "succeeded")
     agent.ctl("stop")
     agent.wait(75)
+    assert [note["args"] for note in launcher.notes()] == [["--lr=0.5"]]
 
 
 def test_a_service_that_the_job_refuses_tries_again_and_joins_once_mended(launcher, tmp_path):

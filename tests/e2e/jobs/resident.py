@@ -69,7 +69,9 @@ def train():
         print(f"in generation {generation()}")
         swallows = ()
         while not (Path("until").exists() and step >= int(Path("until").read_text())):
-            swallows = {"swallow": Exception, "swallow_all": BaseException}.get(fault("step"), swallows)
+            swallows = {"swallow": Exception, "swallow_all": BaseException}.get(
+                fault("step"), swallows
+            )
             try:
                 optimizer.zero_grad()
                 model(torch.ones(BATCH // dist.get_world_size(), 4)).sum().backward()

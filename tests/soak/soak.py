@@ -1,0 +1,117 @@
+"""The soak: python -m tests.soak.soak --faults 300. It needs root, for network namespaces.
+
+It runs the trainer again and again, on each store in turn, until there have been so many faults.
+"""
+
+import argparse
+import itertools
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests import dpo_runs
+from tests.harness import BIN, SAMPLE, run, wait_until
+from tests.soak import faults
+from tests.soak.rig import NODES, Rig, trainer_flags
+
+_LAST_STEPS = 60  # a fault must be over before the run is
+_MAX_GROWTH_BYTES, _MAX_DESCRIPTORS = 48 << 20, 120
+
+
+def run_undisturbed(folder, steps):
+    command = ["-m", "elasticd.trainer.dpo", *trainer_flags(folder, steps)]
+    done = run(BIN / "torchrun", "--standalone", "--nproc-per-node", 3, *command)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def schedule(dice):
+    counts = Counter()
+    while True:
+        due = {f: weight for f, (weight, most) in faults.SCHEDULE.items() if counts[f] != most}
+        (fault,) = dice.choices(list(due), due.values())
+        counts[fault] += 1
+        yield fault
+
+
+def soak(folder, store, is_elastic, steps, coming, dice, tally):
+    """One run, with as many of the coming faults as fit. Returns its folder."""
+    with Rig(folder, store, is_elastic, steps) as rig:
+        rig.start()
+        status, seen = rig.settle(), 0
+        for fault in coming:
+            if status["job"]["step"] > steps - _LAST_STEPS:
+                break
+            began = time.monotonic()
+            time.sleep(dice.random() / 10)  # to land anywhere within a step
+            expected = fault(rig, status, dice)
+            rig.await_incidents(seen + len(expected))
+            status = rig.settle()
+            found = rig.incidents()[seen:]
+            assert _agree(found, expected), f"{fault.__name__}: not {expected}, but {found}"
+            seen += len(found)
+            tally[fault.__name__] += 1
+            took = f"{time.monotonic() - began:.1f} s, step {status['job']['step']}"
+            print(
+                f"{tally.total():>4} {store} {fault.__name__} {expected[0][1]}: {took}", flush=True
+            )
+        for node in NODES:
+            agent = rig.job[node]
+            agent.process.wait(steps)
+            agent.wait()
+            assert "Traceback" not in agent.stderr, agent.stderr
+            wait_until(lambda: not rig.network.processes(node), "the last process")  # noqa: B023
+        assert rig.incidents()[seen:] == []
+        for (first_bytes, _), *later in rig.sizes.values():
+            assert all(size < first_bytes + _MAX_GROWTH_BYTES for size, _ in later), later
+            assert all(descriptors < _MAX_DESCRIPTORS for _, descriptors in later), later
+    return rig.out_dir
+
+
+def check_the_result(out_dir, undisturbed, is_elastic):
+    dpo_runs.assert_follows(out_dir, undisturbed, tolerance=1e-4 if is_elastic else 0)
+    assert is_elastic or dpo_runs.weights(out_dir) == dpo_runs.weights(undisturbed)
+    batches = {line["step"]: line["sample_ids"] for line in dpo_runs.metrics(out_dir)}
+    samples = [sample for step in sorted(batches) for sample in batches[step]]
+    size = len((SAMPLE / "train.jsonl").read_text().splitlines())
+    for epoch in (samples[at : at + size] for at in range(0, len(samples), size)):
+        assert len(set(epoch)) == len(epoch)
+
+
+def _agree(found, expected):
+    found = sorted((entry["cause"], entry["node"] or "", entry["ranks"]) for entry in found)
+    return len(found) == len(expected) and all(
+        (cause, node) == one[:2] and ranks in (None, one[2])
+        for (cause, node, ranks), one in zip(sorted(expected), found, strict=True)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=600, help="of each run")
+    parser.add_argument("--stores", nargs="+", default=["c10d", "etcd"], choices=["c10d", "etcd"])
+    args = parser.parse_args()
+    base, dice, tally = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed), Counter()
+    print(f"a run that fails leaves its files in {base}", flush=True)
+    undisturbed = run_undisturbed(base / "undisturbed", args.steps)
+    kinds = itertools.cycle(itertools.product((False, False, True), args.stores))
+    for number, (is_elastic, store) in enumerate(kinds):
+        if tally.total() >= args.faults:
+            break
+        (folder := base / f"run{number}").mkdir()
+        coming = itertools.islice(schedule(dice), args.faults - tally.total())
+        out_dir = soak(folder, store, is_elastic, args.steps, coming, dice, tally)
+        check_the_result(out_dir, undisturbed, is_elastic)
+        print(f"run {number} is right: {store}, {'2 to 4' if is_elastic else 3} nodes", flush=True)
+        shutil.rmtree(folder)
+    shutil.rmtree(base)
+    print(f"{tally.total()} faults: {dict(tally.most_common())}")
+
+
+if __name__ == "__main__":
+    main()
