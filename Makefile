@@ -10,7 +10,7 @@ demo: $(READY)
 # The tests start hundreds of agents, which would each compile the source where Python may not cache.
 test: $(READY)
 	$(BIN)/python -m compileall -q elasticd agent trainer
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 25
 
 test-unit: $(READY)
 	$(BIN)/pytest tests/unit tests/scenarios

@@ -183,12 +183,10 @@ def test_a_full_disk_is_one_message_and_loses_no_checkpoint(launcher, tmp_path, 
         assert weights(out_dir) == weights(undisturbed)
 
 
-@pytest.mark.parametrize("store", ["c10d", "etcd"])
-def test_a_run_goes_from_3_nodes_to_2_and_back(launcher, tmp_path, undisturbed, store):
-    with contextlib.ExitStack() as stack:
-        etcd = stack.enter_context(Etcd(tmp_path, members=3)) if store == "etcd" else None
-        endpoint = etcd.endpoints if etcd else f"127.0.0.1:{free_port()}"
-        meet = ["--nnodes", "2:3", "--rdzv-backend", store, "--rdzv-endpoint", endpoint]
+def test_a_run_goes_from_3_nodes_to_2_and_back(launcher, tmp_path, undisturbed):
+    """The demo, which test_install.py runs, does the same on c10d."""
+    with Etcd(tmp_path, members=3) as etcd:
+        meet = ["--nnodes", "2:3", "--rdzv-backend", "etcd", "--rdzv-endpoint", etcd.endpoints]
         meet += ["--rdzv-conf", "last_call_timeout=60"]
         out_dir = tmp_path / "run"
         saves = ["--snapshot_every", 1, "--step_save_iters", 10**6]
@@ -198,9 +196,8 @@ def test_a_run_goes_from_3_nodes_to_2_and_back(launcher, tmp_path, undisturbed, 
         reach(job["b"], out_dir, 10)
         kill_worker(job["c"])
         reach(job["b"], out_dir, 20)
-        if etcd:
-            etcd.kill(etcd.leader())
-        job.kill("a")  # the leader, and the c10d host
+        etcd.kill(etcd.leader())
+        job.kill("a")  # the leader
         reach(job["b"], out_dir, 30, generation=3)
         job.start("a")
         for agent in job.nodes.values():
