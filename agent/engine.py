@@ -75,9 +75,7 @@ class Engine:
         self._inspector = Inspector(spec, crew, logs, monitor.is_busy, self.emit)
         self._hook = Hook(services, crew, monitor)
         rules = spec.resumption
-        self._surveyor = rules and Surveyor(
-            rules.directory, rules.layout, log_root.parent, rules.fresh
-        )
+        self._surveyor = rules and Surveyor(rules, spec.command.args, log_root.parent)
         self.node.known.describe = self.describe
         client.answers |= {
             topic: functools.partial(self._answer, topic)

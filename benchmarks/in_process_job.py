@@ -36,9 +36,9 @@ if wrapper == "elasticd":
 elif wrapper.startswith("nvidia"):
     from nvidia_resiliency_ext import inprocess
 
-    often = timedelta(seconds=0.01)
-    tuned = {"monitor_thread_interval": often, "last_call_wait": often}
-    tuned |= {"monitor_process_interval": often, "progress_watchdog_interval": often * 10}
+    often = timedelta(seconds=float(os.environ.get("INTERVAL", 0.1)))
+    tuned = {"monitor_thread_interval": often, "last_call_wait": often / 10}
+    tuned |= {"monitor_process_interval": often, "progress_watchdog_interval": often}
     store = {"port": int(os.environ["MASTER_PORT"]) + 1}
     train = inprocess.Wrapper(store_kwargs=store, **tuned if "tuned" in wrapper else {})(train)
 train()

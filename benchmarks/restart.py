@@ -96,9 +96,10 @@ def main() -> None:
     parser.add_argument("--only", default="", help="launchers whose name has one of these, as a,b")
     args = parser.parse_args()
     chosen = {n: p for n, p in peers.installed().items() if any(map(n.count, args.only.split(",")))}
-    for imports, pause_s in (([], 3), (["transformers.trainer"], 6)):
+    for imports, pause_s in (([], 3), (["transformers.models.llama.modeling_llama"], 4)):
         found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for name, peer in [*chosen.items()] * (1 if imports else args.launches):
+        tuned = [(name, peer) for name, peer in chosen.items() if f"{name}, tuned" not in chosen]
+        for name, peer in tuned if imports else [*chosen.items()] * args.launches:
             try:
                 for what, value in measure(peer, imports, args.kills - len(imports), pause_s):
                     found[what][name].append(value)

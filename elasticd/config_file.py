@@ -138,8 +138,10 @@ def load(path: Path, env: Mapping[str, str]) -> Config:
             if KEYS[key][0] is _PATH:
                 values[key] = os.path.normpath(folder / os.path.expanduser(values[key]))
         directory = Path(values.get("job.directory", folder))
-        if not directory.is_dir():
-            raise UsageError(f"job.directory: there is no folder {directory}")
+        if not (os.path.isdir(directory) and os.access(directory, os.X_OK)):
+            raise UsageError(
+                f"job.directory: there is no folder {directory} that this user may enter"
+            )
         if "/" in values.get("job.python", ""):
             values["job.python"] = str(folder / os.path.expanduser(values["job.python"]))
         if "node.state_dir" not in values:

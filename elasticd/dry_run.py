@@ -24,7 +24,7 @@ def lines(config: Config) -> Iterator[str]:
     if rules is None:
         yield "restart  the same"
         return
-    surveyor = Surveyor(rules.directory, rules.layout, config.state_dir, rules.fresh)
+    surveyor = Surveyor(rules, spec.command.args, config.state_dir)
     try:
         survey = surveyor.survey("preview")
     except OSError as error:

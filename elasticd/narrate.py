@@ -50,8 +50,8 @@ def _words(entry: Entry) -> str:
             return f"joined: {', '.join(map(str, names))}{more}"
         case {"type": "node_left", "node": node, "reason": reason}:
             return f"node {node} has left: {reason}"
-        case {"type": "finding", "node": None, "text": text}:
-            return f"set aside the half-written checkpoint {text}"
+        case {"type": "notice", "text": text}:
+            return str(text)
         case {"type": "finding", "node": node, "text": text}:
             return f"on {node}: {text}"
         case {"type": "suspect", "seconds": seconds, "text": text}:

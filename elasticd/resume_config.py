@@ -3,7 +3,7 @@
 import argparse
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from elasticd.agent.foreign.layouts import LAYOUTS, Layout
@@ -85,7 +85,7 @@ def _layout(args: argparse.Namespace) -> Layout:
         raise UsageError("--checkpoint-glob takes a pattern within --checkpoint-dir, without **")
     patterns = (pattern,) if pattern else known.patterns
     marker = args.checkpoint_marker or known.marker
-    return Layout(patterns, marker, known.pointer, known.points_by_step)
+    return replace(known, patterns=patterns, marker=marker)
 
 
 def _rule(flag: str, text: str) -> tuple[str, ...]:

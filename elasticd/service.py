@@ -157,7 +157,7 @@ class _Service:
                 )
                 with config_file.naming_keys(self._path):
                     self._apply(config)
-            except (UsageError, TimeoutError) as error:
+            except (UsageError, OSError) as error:
                 daemon.config_problem = str(error)
                 daemon.note("config_refused", {"reason": daemon.config_problem})
 

@@ -77,13 +77,15 @@ def fill_in(step: Step, args: argparse.Namespace) -> None:
         args.nproc_per_node = str(step.tasks[step.node])
     if "nnodes" not in given:
         args.nnodes = str(len(step.tasks))
-    if args.nnodes in ("1", "1:1") and not ("rdzv_endpoint" in given and len(step.tasks) > 1):
-        return
+    has_spares = len(step.tasks) > 1 and given & {"rdzv_endpoint", "rdzv_backend"}
+    if args.nnodes in ("1", "1:1") and not has_spares:
+        return  # as under torchrun, each node has a job of its own
+    is_placed = bool(given & {"rdzv_endpoint", "master_addr"})  # perhaps with an srun a node
     if "node_rank" not in given:
         args.node_rank = step.node
     if "rdzv_id" not in given:
-        args.job_id = step.name
-    if not given & {"rdzv_endpoint", "master_addr"} and args.rdzv_backend in ("static", "c10d"):
+        args.job_id = re.sub(r"\.\d+", "", step.name) if is_placed else step.name
+    if not is_placed and args.rdzv_backend in ("static", "c10d"):
         port = args.master_port or _PORTS[zlib.crc32(step.name.encode()) % len(_PORTS)]
         args.rdzv_backend, args.rdzv_endpoint = "c10d", f"{_address(step.first_node)}:{port}"
         args.rdzv_conf = ",".join(filter(None, [f"is_host={step.node == 0}", args.rdzv_conf]))
@@ -92,6 +94,8 @@ def fill_in(step: Step, args: argparse.Namespace) -> None:
 def requeue(env: Mapping[str, str]) -> None:
     job = env["SLURM_JOB_ID"]
     try:
+        if "JobState=RUNNING" not in _scontrol("show", "job", job):
+            raise UsageError("it has been cancelled, or has ended")
         _scontrol("requeue", job)
         log.info("requeued job %s", job)
     except UsageError as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import threading
 from pathlib import Path
@@ -16,8 +15,8 @@ from elasticd.trainer.progress import Progress
 
 
 class ElasticCallback(Callback):
-    """Reports steps, validation and saves. At a planned stop it saves `last-STEP.ckpt` beside the
-    other checkpoints, where `ckpt_path="last"` and `--profile lightning` find it."""
+    """Reports steps, validation and saves. At a planned stop it saves `last-elasticd-STEP.ckpt`
+    beside the other checkpoints, where `ckpt_path="last"` finds it too."""
 
     def __init__(self, validation_timeout: float | None = 3600) -> None:
         self._validation_timeout = validation_timeout
@@ -65,11 +64,11 @@ class ElasticCallback(Callback):
 
     def _save(self, trainer: Trainer) -> None:
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-        name = f"last-{self._step}.ckpt"
+        name = f"last-elasticd-{self._step}.ckpt"
         self.on_save_checkpoint(trainer)
         trainer.save_checkpoint(os.path.join(folder, name))
-        for older in Path(folder).glob("last-*.ckpt") if trainer.is_global_zero else ():
-            if older.name != name and re.fullmatch(r"last-\d+", older.stem):
+        for older in Path(folder).glob("last-elasticd-*.ckpt") if trainer.is_global_zero else ():
+            if older.name != name:
                 trainer.strategy.remove_checkpoint(older)
         self._end_save()
 

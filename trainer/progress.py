@@ -34,6 +34,7 @@ class Progress:
         self._stalled_s = 0.0
         self._is_stopping = False
         if self._link:
+            unwinding.still_open.add(self.close)
             rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
             self._desk = Desk.open(self._link, messages.Open("", rank, size, 1, []), Copier([]))
             if self._desk:
@@ -70,6 +71,7 @@ class Progress:
                 self._desk.park()
 
     def close(self) -> None:
+        unwinding.still_open.discard(self.close)
         if self._desk:
             self._desk.close()
         if self._link:

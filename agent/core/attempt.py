@@ -36,7 +36,7 @@ class Attempt:
     signal: int | None = None
     obey_by: float | None = None
     kept: frozenset[int] = frozenset()  # the ranks that are to unwind instead
-    killed_at: float = 0.0
+    stopped_at: float = 0.0
     stuck: bool = False
     done: bool = False
 
@@ -69,7 +69,10 @@ class Attempt:
     def deadline(self) -> float | None:
         if self.gone or self.stuck:
             return None
-        return self.obey_by if self.signal else self.settle_by
+        if self.obey_by is None:
+            return self.settle_by
+        is_stopping = any(not (w.gone or w.rank in self.kept) for w in self.workers)
+        return min([at for at, _ in _unwinding(self)] + [self.obey_by] * is_stopping)
 
     def is_under_way(self, now: float, reports_steps: bool) -> bool:
         if reports_steps:
@@ -92,11 +95,12 @@ def step(attempt: Attempt, event: events.Event, now: float) -> tuple[Attempt, li
         return _judge(attempt, now), []
     if attempt.deadline is None or now < attempt.deadline:
         return attempt, []
-    kept = [worker for worker in attempt.workers if worker.rank in attempt.kept]
-    late = {w.rank: f"it had not unwound after {w.unwind_s:g} s" for w in kept if not w.unwound}
+    late = {
+        worker.rank: f"it had not unwound after {worker.unwind_s:g} s"
+        for at, worker in _unwinding(attempt)
+        if now >= at
+    }
     if attempt.signal == signal.SIGKILL and not late:
-        if now < attempt.killed_at + KILL_S:  # that deadline was for those that have unwound
-            return replace(attempt, obey_by=attempt.killed_at + KILL_S), []
         return replace(attempt, stuck=True), []
     return stop(attempt, signal.SIGKILL, KILL_S, now, dict.fromkeys(attempt.kept) | late)
 
@@ -116,13 +120,16 @@ def stop(
         for worker in attempt.workers:
             if attempt.signal is None or worker.rank in attempt.kept:
                 attempt = _update(attempt, worker.rank, objection=reasons.get(worker.rank))
-    waits_s = [w.unwind_s or 0 for w in attempt.workers if w.rank in kept and not w.unwound]
-    if number == signal.SIGKILL:
-        attempt, grace_s = replace(attempt, killed_at=now), max(waits_s, default=KILL_S)
-    obey_by = now + max([grace_s, *waits_s])
-    return replace(attempt, signal=number, obey_by=obey_by, kept=kept), [
-        SignalWorkers(number, kept)
-    ]
+    stopped_at = now if attempt.signal is None else attempt.stopped_at
+    obey_by = now + (KILL_S if number == signal.SIGKILL else grace_s)
+    attempt = replace(attempt, signal=number, obey_by=obey_by, kept=kept, stopped_at=stopped_at)
+    return attempt, [SignalWorkers(number, kept)]
+
+
+def _unwinding(attempt: Attempt) -> list[tuple[float, Worker]]:
+    """Each with its deadline."""
+    kept = (w for w in attempt.workers if w.rank in attempt.kept and not (w.unwound or w.gone))
+    return [(attempt.stopped_at + (worker.unwind_s or 0), worker) for worker in kept]
 
 
 def _observe(attempt: Attempt, event: events.Event) -> Attempt:

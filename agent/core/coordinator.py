@@ -134,6 +134,8 @@ class Coordinator:
                 if report.restored_from:
                     draft.note("restored", step=report.resumed_from, tier=report.restored_from)
         own_save = max((report.saved_step or 0 for report in reports), default=0)
+        if own_save:
+            draft.update(lessons=replace(draft.job.lessons, has_saved=True))
         if own_save > (draft.job.durable_step or 0) and not self._policy.surveys:
             self._reach(draft, own_save)
             draft.update(durable_step=own_save, saved_at=round(draft.now, 3))

@@ -15,6 +15,7 @@ from elasticd.agent.core.actions import Action, Examine, Memory, Note, Prepare, 
 from elasticd.agent.core.attempt import Attempt
 from elasticd.agent.core.blame import signal_name
 from elasticd.agent.core.condition import Condition
+from elasticd.agent.core.faults import Finding, Remedy
 from elasticd.agent.core.knowledge import Knowledge, Policy
 from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.membership import Follower, Membership
@@ -124,6 +125,8 @@ class Node:
                 self._kill()
             case events.StopRequested(number):
                 self._drain(number, f"stopped by {signal_name(number)}")
+            case events.Found(finding) if self.policy.health:
+                self._distrust(finding, self.policy.health.remedy(finding))
             case events.Stocked(stock):
                 self._stock = stock
         if self._held_signal and self._is_saving:  # that phase has its own deadline
@@ -143,6 +146,13 @@ class Node:
             self._stopwatch.observe(event, account.reached if account else None, self._now)
         if self.attempt:
             self._watch(self.attempt, event)
+
+    def _distrust(self, finding: Finding, remedy: Remedy) -> None:
+        """The leader may hear of it only once the job has halted for something else."""
+        for local_rank, worker in enumerate(self.attempt.workers if self.attempt else ()):
+            is_its = finding.gpu and finding.local_rank == local_rank
+            if self.attempt and worker.unwind_s and is_its and remedy >= Remedy.RESTART:
+                self._watch(self.attempt, events.WorkerUnfit(worker.rank, "its GPU had a fault"))
 
     def _explain(self, condition: Condition) -> None:
         if self.attempt and self.attempt.failure:

@@ -122,6 +122,7 @@ class Lessons:
 
     has_progressed: bool = False
     has_steps: bool = False
+    has_saved: bool = False  # a checkpoint of the trainer's own, as it says
     longest_pause_s: float = 0.0  # that it came back from
     place: str | None = None  # of the last hang
     verdicts: int = 0  # in a row at that place

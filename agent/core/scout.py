@@ -17,7 +17,7 @@ _FRESH_S = 5.0
 @dataclass(frozen=True)
 class Survey:
     newest: Resume | None = None
-    set_aside: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
     refusal: str | None = None  # why the job must not start
     error: str | None = None  # why nothing is known
 
@@ -71,9 +71,12 @@ class Scout:
             self._ask(draft, purpose)
             return False
         self._learn(draft, answer)
-        if answer.refusal:
-            draft.end(Verdict(JobState.FAILED, EXIT_FAILED, answer.refusal))
-        return not answer.refusal
+        refusal = answer.refusal
+        if purpose == "launch" and draft.job.lessons.has_saved and not (answer.newest or refusal):
+            refusal = "the trainer has saved, but not where elasticd looks: see --checkpoint-dir"
+        if refusal:
+            draft.end(Verdict(JobState.FAILED, EXIT_FAILED, refusal))
+        return not refusal
 
     def _ask(self, draft: Draft, purpose: Purpose) -> None:
         self._question, self._asked, self._asked_at = purpose, _key(draft, purpose), draft.now
@@ -81,8 +84,8 @@ class Scout:
 
     def _learn(self, draft: Draft, survey: Survey) -> None:
         newest, job = survey.newest, draft.job
-        for text in survey.set_aside:
-            draft.note("finding", node=None, kind="checkpoint_damaged", gpu=None, text=text)
+        for text in survey.remarks:
+            draft.note("notice", text=text)
         self._answer = Survey(newest, (), survey.refusal, survey.error)
         if survey.error or survey.refusal or (newest is None and job.live):
             return

@@ -4,6 +4,7 @@ import json
 import os
 import pickletools
 import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,11 +12,12 @@ _MAX_JSON_BYTES = 64 << 20
 _MAX_OPCODES = 2_000_000
 _NUMBERS = ("BININT", "BININT1", "BININT2", "LONG1")
 _MEMOS = ("BINPUT", "LONG_BINPUT", "MEMOIZE")
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_MALFORMED = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 def is_whole(path: Path) -> bool:
-    """A file of a kind that has no end mark counts as whole, unless it is empty."""
+    """A file of a kind that has no end mark counts as whole, unless it is empty. An error in
+    reading is raised: it says nothing of the file."""
     try:
         with path.open("rb") as file:
             head, size = file.read(8), os.fstat(file.fileno()).st_size
@@ -28,9 +30,10 @@ def is_whole(path: Path) -> bool:
             if path.suffix == ".json" and size < _MAX_JSON_BYTES:
                 return json.loads(head + file.read()) is not None
             if head.startswith(b"PK\x03\x04") or b"PK\x03\x04".startswith(head):
-                return zipfile.is_zipfile(file)  # torch.save writes the archive's index last
+                file.seek(max(0, size - 128))  # torch.save writes the archive's index last
+                return file.read()[-22:-18] == b"PK\x05\x06"
             return bool(head.strip(b"\0")) or path.suffix not in (".pt", ".pth", ".ckpt")
-    except _UNREADABLE:
+    except _MALFORMED:
         return False
 
 
@@ -49,6 +52,14 @@ def numbers_in(path: Path, keys: Collection[str]) -> dict[str, int]:
                         key = value if isinstance(value, str) and value in keys else None
                     if len(found) == len(keys):
                         break
-    except (*_UNREADABLE, zipfile.BadZipFile, StopIteration, EOFError):
+    except (
+        *_MALFORMED,
+        NotImplementedError,
+        RuntimeError,
+        zlib.error,
+        zipfile.BadZipFile,
+        StopIteration,
+        EOFError,
+    ):
         pass
     return found

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from elasticd.agent.foreign import files
 
-_OF_TENSORS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".json")
+_OF_TENSORS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", "config.json", "index.json")
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,12 @@ class Layout:
     marker: str | None = None  # a file that a whole folder has
     pointer: str | None = None  # a file beside them that names the newest: writing it commits
     points_by_step: bool = False
+    counts_steps: bool = False  # the number in a name is its step
 
 
 LAYOUTS = {
-    "megatron": Layout(("iter_*[0-9]",), None, "latest_checkpointed_iteration.txt", True),
-    "huggingface": Layout(("checkpoint-*[0-9]",), "trainer_state.json"),
+    "megatron": Layout(("iter_*[0-9]",), None, "latest_checkpointed_iteration.txt", True, True),
+    "huggingface": Layout(("checkpoint-*[0-9]",), "trainer_state.json", counts_steps=True),
     "lightning": Layout(("*.ckpt", "checkpoints/*.ckpt", "*/*/checkpoints/*.ckpt")),
     "deepspeed": Layout(("*[0-9]",), None, "latest"),
 }
@@ -33,9 +34,13 @@ class Contents:
     problem: str | None = None
 
 
+def step_in(name: str) -> int | None:
+    numbers = re.findall(r"\d{1,15}", name.partition("step")[2] or name)
+    return int(numbers[0 if "step" in name else -1]) if numbers else None
+
+
 def inspect(path: Path, layout: Layout) -> Contents:
-    number = re.findall(r"\d{1,15}", path.name.partition("step")[2] or path.name)
-    step = int(number[0 if "step" in path.name else -1]) if number else None
+    step = step_in(path.name)
     if not path.is_dir():
         if not files.is_whole(path):
             return Contents(step, problem="it is cut short")
@@ -48,17 +53,21 @@ def inspect(path: Path, layout: Layout) -> Contents:
         return Contents(step, problem=f"it has no {missing[0]}")
     if not inner or "checkpoint-is-incomplete.txt" in names:
         return Contents(step, problem="it was not finished")
-    if cut := next((f for f in inner if f.suffix in _OF_TENSORS and not files.is_whole(f)), None):
+    endings = (*_OF_TENSORS, *(name for name in needs if name.endswith(".json")))
+    if cut := next((f for f in inner if f.name.endswith(endings) and not files.is_whole(f)), None):
         return Contents(step, problem=f"{cut.relative_to(path)} is cut short")
     return _with_zero(inner, step)
 
 
 def pointed_at(directory: Path, layout: Layout) -> str | None:
-    """The name of the folder that the pointer commits, if it can be read."""
-    with contextlib.suppress(OSError), (directory / str(layout.pointer)).open("rb") as file:
+    """The name of the folder that the pointer commits, if it names one."""
+    if layout.pointer is None:
+        return None
+    with contextlib.suppress(FileNotFoundError), (directory / layout.pointer).open("rb") as file:
         text = file.read(255).decode(errors="replace").strip("\0 \r\n")
         is_step = layout.points_by_step and text.isdecimal()
-        return f"iter_{int(text):07d}" if is_step else text or None
+        is_name = text.isprintable() and "/" not in text and text.strip(".")
+        return f"iter_{int(text):07d}" if is_step else text if is_name else None
     return None
 
 

@@ -63,3 +63,11 @@ def test_its_save_for_a_stop_may_take_longer_than_the_way_there():
     story.exits(0, 75)
     assert (story.signals, story.verdict.exit_status) == ([signal.SIGUSR1], 75)
     assert story.records("checkpoint") == [{"step": 2, "directory": None}]
+
+
+def test_saves_that_lie_elsewhere_are_no_reason_to_start_from_zero():
+    story = Story(surveys=True)
+    story.launch(resume=0, step=5)
+    story.tell(events.WorkerSaved(0, 5))
+    story.fails()
+    assert "not where elasticd looks" in story.verdict.reason

@@ -6,13 +6,15 @@ import pytest
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import SignalWorkers
+from elasticd.agent.core.faults import Finding, HealthPolicy
 from elasticd.agent.core.messages import Order
+from elasticd.agent.core.signs import Blame
 from tests.scenarios.story import LOST_PEER, Story
 
 
 @pytest.fixture
 def story():
-    story = Story(workers=3, max_restarts=1)
+    story = Story(workers=3, max_restarts=1, health=HealthPolicy())
     story.launch(resume=0, step=1)
     story.tell(*(events.WorkerEntered(rank, 8) for rank in story.ranks))
     return story
@@ -56,3 +58,12 @@ def test_a_failure_right_after_the_short_cut_is_free_and_keeps_nobody(story):
     story.fails(place="job.py:1")
     story.launch()
     assert (story.starts[-1].kept, story.starts[-1].cold_reason, story.verdict) == ((), None, None)
+
+
+def test_a_gpu_fault_that_is_heard_after_the_halt_still_costs_its_process(story):
+    story.tell(
+        events.WorkerExited(0, story.now, -9), events.WorkerUnwound(1), events.WorkerUnwound(2)
+    )
+    story.tell(events.Found(Finding("mmu_fault", Blame.USER, "Xid 31", "GPU-2", local_rank=2)))
+    story.wait(3.1)  # rank 0's children ignore the signal, and get no more time than ever
+    assert orders(story)[1:] == [(signal.SIGTERM, [1]), (signal.SIGKILL, [1])]

@@ -16,6 +16,7 @@ from elasticd.agent.core.record import Resume
 from elasticd.agent.foreign import files
 from elasticd.agent.foreign.layouts import LAYOUTS
 from elasticd.agent.foreign.surveyor import Surveyor
+from elasticd.agent.spec import Resumption
 from elasticd.agent.workers import arguments
 from elasticd.errors import UsageError
 from elasticd.run_flags import Flags
@@ -36,9 +37,11 @@ def save(path, content=None):
     os.utime(path, (now := next(CLOCK), now))
 
 
-def surveyor(tmp_path, name, state="state"):
+def surveyor(tmp_path, name, state="state", args=(), fresh=False):
     """It has seen the folder before the run."""
-    made = Surveyor(tmp_path / "runs" / "a", LAYOUTS[name], tmp_path / state, fresh=False)
+    made = Surveyor(
+        Resumption(tmp_path / "runs/a", LAYOUTS[name], fresh=fresh), args, tmp_path / state
+    )
     made.survey("launch")
     return made
 
@@ -86,6 +89,35 @@ def test_megatron_commits_by_its_tracker(tmp_path):
     assert watcher.survey("launch").newest is None
     save(folder / "latest_checkpointed_iteration.txt", "20\n")
     assert watcher.survey("launch").newest.step == 20
+    save(folder / "iter_0000040/mp_rank_00/model_optim_rng.pt")
+    for step in (40, 20):  # a person may set it back
+        save(tracker := folder / "latest_checkpointed_iteration.txt", str(step))
+        assert (watcher.survey("launch").newest.step, tracker.read_text()) == (step, str(step))
+    os.truncate(folder / "iter_0000020/mp_rank_00/model_optim_rng.pt", 9)
+    assert "is damaged" in watcher.survey("launch").refusal
+    assert surveyor(tmp_path, "megatron", fresh=True).survey("launch").newest is None
+    assert tracker.read_text() == "release"
+
+
+def test_neither_an_evaluations_files_nor_a_read_error_unseat_a_checkpoint(tmp_path, monkeypatch):
+    watcher, folder = surveyor(tmp_path, "huggingface"), tmp_path / "runs/a"
+    for step in (500, 5000):
+        save(folder / f"checkpoint-{step}/trainer_state.json", "{}")
+    save(folder / "checkpoint-5000/predictions.json", "{}\n{}")
+    save(folder / "checkpoint-500/scores.json", "{}")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Bad file"):
+        patch.setattr(files.os, "fstat", lambda _: os.close(-1))
+        watcher.survey("launch")
+    assert watcher.survey("launch").newest.step == 5000
+
+
+def test_a_run_is_known_by_its_folder_alone_until_it_has_succeeded(tmp_path):
+    watcher = surveyor(tmp_path, "lightning")
+    save(tmp_path / "runs/a/last.ckpt")
+    watcher.survey("watch")
+    (tmp_path / "runs/.a.elasticd.json").unlink()
+    assert surveyor(tmp_path, "lightning", "new node", ["--lr=2"]).survey("succeeded").newest
+    assert surveyor(tmp_path, "lightning", args=["--lr=3"]).survey("launch").newest is None
 
 
 @pytest.mark.parametrize(("removed", "state"), [("runs/a", "another node's"), ("runs", "state")])
@@ -155,6 +187,7 @@ def test_srun_says_where_the_job_meets_and_flags_come_first():
     )
     cluster = spec_of("--nnodes 2:3 --rdzv-backend etcd --rdzv-endpoint e /dev/null", SRUN).cluster
     assert (cluster.settings.nnodes, cluster.endpoints) == ((2, 3), (("e", 2379),))
+    assert cluster.job_id == "slurm-7-0"  # the same for an srun on each node
     assert spec_of("/dev/null", SRUN | {"SLURM_PTY_PORT": "1"}).cluster.is_alone
     assert slurm.first_host("rack[01-02]n[3,7],login") == "rack01n3"
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from elasticd.agent.guest import wire
@@ -68,6 +69,7 @@ class Checkpointer:
             raise CheckpointError("call init_process_group before making a Checkpointer")
         self.directory = Path(directory).absolute()
         self._state = State(state)
+        self._modules = [value for value in state.values() if isinstance(value, Module)]
         self._checkpoint_every = checkpoint_every
         self._period_s = checkpoint_seconds or (None if checkpoint_every else 0)  # 0: automatic
         self._ranks = ranks = Ranks()
@@ -90,6 +92,8 @@ class Checkpointer:
         self._step = 0
         self._stalled_s = 0.0
         self._closed = False
+        if self._link:
+            unwinding.still_open.add(self._release)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -114,6 +118,8 @@ class Checkpointer:
     def restore(self) -> int:
         """Loads the newest good state, and returns its step: 0 if there never was one."""
         self._saver.wait()
+        for module in self._modules:  # half a step may have left gradients
+            module.zero_grad()
         if (desk := self._desk) and self._start is not None:
             self._ranks.on_each(lambda: desk.reopen(self._request))
         snapshots, steps = self._take_over()
@@ -213,6 +219,7 @@ class Checkpointer:
         if self._closed:
             return
         self._closed = True
+        unwinding.still_open.discard(self._release)
         if self._fence:
             self._fence.close()
         self._copier.close()

@@ -7,6 +7,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 _INSTALLED = ("/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib"))
@@ -18,6 +19,7 @@ class Size:
     threads: int
     descriptors: int
     gpu_memory: int = 0
+    children: int = 0
 
     @classmethod
     def now(cls) -> "Size":
@@ -28,6 +30,7 @@ class Size:
             threads=int(status["Threads"][0]),
             descriptors=len(os.listdir("/proc/self/fd")),
             gpu_memory=torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0,
+            children=len(_children()),
         )
 
 
@@ -35,6 +38,8 @@ class Fitness:
     def __init__(self, growth: Size) -> None:
         self._growth = growth
         self._first: Size | None = None  # after the first call, which starts pools and loads code
+        self._born_ns = (psutil.Process().create_time() + 1) * 1e9  # the boot time is in seconds
+        self._home = os.path.join(os.path.abspath(sys.path[0]), "")
         self._seen: set[str] = set()
         self._code: dict[str, int | None] = {}
 
@@ -44,7 +49,10 @@ class Fitness:
             with contextlib.suppress(AttributeError, KeyError):  # `getattr` would load a lazy one
                 file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
                 if isinstance(file, str) and not any(part in file for part in _INSTALLED):
-                    self._code[file] = _mtime_ns(file)
+                    at = _mtime_ns(file)
+                    # It was imported some time ago. Generated modules lie elsewhere.
+                    is_newer = (at or 0) > self._born_ns and file.startswith(self._home)
+                    self._code[file] = None if is_newer else at
 
     def objection(self) -> str | None:
         if torch.cuda.is_initialized():
@@ -52,6 +60,7 @@ class Fitness:
                 torch.cuda.synchronize()
             except RuntimeError as error:
                 return f"its CUDA context is broken ({str(error).splitlines()[0][:200]})"
+        self.note_the_code()
         if edited := next((f for f, at in self._code.items() if _mtime_ns(f) != at), None):
             return f"{edited} has changed"
         size = Size.now()
@@ -61,6 +70,14 @@ class Fitness:
                 amount = f"{grown >> 20} MiB" if "memory" in name else grown
                 return f"its {name.replace('gpu_', 'GPU ')} had grown by {amount}"
         return None
+
+
+def _children() -> list[str]:
+    pids = []
+    for listing in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):  # that thread has ended
+            pids += listing.read_text().split()
+    return pids
 
 
 def _mtime_ns(path: str) -> int | None:

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import gc
+import itertools
+import math
 import os
 import queue
 import signal
@@ -32,6 +34,8 @@ _SIGNAL = signal.SIGRTMIN + 7
 _AGAIN_S = 0.02
 _CLEAN_UP_S = 0.5  # for an `except` or `finally` block, before it is interrupted too
 _MAX_TEXT = 32_000
+_NOT_WITHIN = {"_find_and_load", "_release"}  # half an import, or half a clean-up, would stay
+_calls = itertools.count()
 _libc = ctypes.CDLL(None)
 
 
@@ -89,6 +93,14 @@ def restartable(
     return decorate if function is None else decorate(function)
 
 
+def _obstacle() -> str | None:
+    if next(_calls):  # a replacement would be in the first, and join the others' groups
+        return "it was in a second restartable call"
+    if dist.is_initialized():
+        return "its process group was made outside the function"
+    return "its Checkpointer or Progress was made outside" if unwinding.still_open else None
+
+
 class _Harness:
     def __init__(self, agent: link.Link, timeout_s: float, fitness: Fitness) -> None:
         self._agent = agent
@@ -104,8 +116,8 @@ class _Harness:
         self._listener.start()
 
     def run(self, call: Callable[[], T]) -> T:
-        if dist.is_initialized():
-            self._agent.tell(wire.Unfit("its process group was made outside the function"))
+        if obstacle := _obstacle():
+            self._agent.tell(wire.Unfit(obstacle))
             return call()
         # NCCL's watchdog would end the process. The agent sees a stuck collective by itself.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
@@ -116,6 +128,8 @@ class _Harness:
             if results := self._try(call):
                 return results[0]
             self._await(wire.Unwind)
+            for release in list(unwinding.still_open):
+                release()
             torch_private.forget_the_world()
             sys.excepthook = hook  # each process group wraps it
             torch.set_grad_enabled(has_grad)
@@ -180,12 +194,13 @@ class _Harness:
         self._orders.put(None)
 
     def _unwind(self) -> None:
-        self._ordered_at = time.monotonic()
+        self._ordered_at = math.inf  # an abort can take a while
         unwinding.is_ordered.set()
         main = threading.main_thread().ident
         assert main is not None
         gloo.hang_up()
         torch_private.abort_nccl()
+        self._ordered_at = time.monotonic()
         while not self._outside.is_set() and time.monotonic() < self._ordered_at + self._timeout_s:
             signal.pthread_kill(main, _SIGNAL)
             if not self._outside.wait(_AGAIN_S):
@@ -196,6 +211,5 @@ class _Harness:
         is_cleaning_up = handled is not None and time.monotonic() < self._ordered_at + _CLEAN_UP_S
         if self._outside.is_set() or is_cleaning_up or isinstance(handled, Unwind):
             return
-        functions = [frame.f_code.co_name for frame, _ in traceback.walk_stack(frame)]
-        if "_find_and_load" not in functions:  # half an import would stay
+        if _NOT_WITHIN.isdisjoint(frame.f_code.co_name for frame, _ in traceback.walk_stack(frame)):
             raise Unwind

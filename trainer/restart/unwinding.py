@@ -1,6 +1,7 @@
 """The exception that unwinds a `restartable` function, and the flag that goes up before it."""
 
 import threading
+from collections.abc import Callable
 
 
 class Unwind(BaseException):
@@ -8,6 +9,7 @@ class Unwind(BaseException):
 
 
 is_ordered = threading.Event()
+still_open: set[Callable[[], None]] = set()  # these close what has a line to the agent
 
 
 def check() -> None:

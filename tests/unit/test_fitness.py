@@ -1,0 +1,24 @@
+import os
+import subprocess
+import sys
+import time
+
+from elasticd.trainer.restart.fitness import Fitness, Size
+
+
+def test_code_that_was_imported_late_and_then_edited_makes_a_process_unfit(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    fitness, path = Fitness(Size(1 << 40, 999, 999)), tmp_path / "late_model.py"
+    assert fitness.objection() is None
+    path.write_text("")
+    __import__("late_model")
+    os.utime(path, (time.time() + 5,) * 2)
+    assert fitness.objection() == f"{path} has changed"
+    del sys.modules["late_model"]
+
+
+def test_so_does_a_child_that_each_call_leaves_behind():
+    fitness = Fitness(Size(1 << 40, 999, 999))
+    assert fitness.objection() is None
+    with subprocess.Popen("cat", stdin=subprocess.PIPE):
+        assert fitness.objection() == "its children had grown by 1"
