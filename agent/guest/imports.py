@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import site
 import sys
@@ -21,6 +22,8 @@ from .script import Script
 _PAUSE_S = 0.2
 _MAX_NOTES = 20_000
 _MAX_WATCHED = 5_000
+# Imports make many objects and little garbage. Collecting it takes a fifth of torch's import.
+_WHILE_IMPORTING = (200_000, 10, 10)
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, Any]:
@@ -72,9 +75,13 @@ class ImportLog:
         self._watched: set[str] = set()
         self._main_thread = threading.get_ident()
         self._last_import_at = time.monotonic()
+        self._pid, self._thresholds = os.getpid(), gc.get_threshold()
+        os.register_at_fork(after_in_child=self._collect_as_usual)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         self._last_import_at = time.monotonic()
+        if gc.get_threshold() == self._thresholds and os.getpid() == self._pid:
+            gc.set_threshold(*_WHILE_IMPORTING)
         # What a package imports of itself follows from importing it, and is not worth a request.
         crosses = _importing_package(sys._getframe(1)) != name.partition(".")[0]
         self._notes.append((name, changes(self._launch_env, os.environ) if crosses else None))
@@ -92,6 +99,7 @@ class ImportLog:
         return frame is None
 
     def report(self) -> wire.Imported:
+        self._collect_as_usual()
         modules, own_modules = [], []
         # Installing or removing a package touches its site folder.
         paths = [*_library_folders(), self._script.path or file_of(sys.modules["__main__"])]
@@ -114,6 +122,10 @@ class ImportLog:
         new = new[: _MAX_WATCHED - len(self._watched)]
         self._watched.update(new)
         return wire.Imported(modules, own_modules, {path: mtime_ns(path) for path in new})
+
+    def _collect_as_usual(self) -> None:
+        if gc.get_threshold() == _WHILE_IMPORTING:  # else the script has its own
+            gc.set_threshold(*self._thresholds)
 
 
 def _importing_package(frame: FrameType | None) -> str:

@@ -128,16 +128,16 @@ def test_it_is_a_plain_call_without_an_agent_and_says_why_it_cannot_help(launche
         def train(a, b):
             while "RANK" in os.environ and not ATTEMPT:
                 dist.barrier()
+                note()
                 time.sleep(0.05)
             return a + b
 
         "RANK" in os.environ and dist.init_process_group("gloo")
-        note(pid=os.getpid())
         print(train(1, b=2))
     """)
     assert run(sys.executable, script, cwd=launcher.folder).stdout == "3\n"
     agent = launcher.start(script, workers=2)
-    agent.status(lambda status: status["time"] and status["time"]["doing"] == "training")
+    launcher.notes(4)
     kill_worker(agent)
     replaced = json.loads(agent.wait().ctl("why", "--json"))["replaced"]
     assert 1 in replaced["its process group was made outside the function"]

@@ -145,3 +145,17 @@ def test_forks_do_not_share_their_random_numbers(launcher):
         restart(launcher, agent, attempt)
     assert agent.events("generation")[1]["start"] == "warm"
     assert len({draw for note in launcher.notes() for draw in note["draws"]}) == 18
+
+
+def test_garbage_is_collected_as_usual_once_the_imports_pause(launcher, start):
+    agent = start("""
+        import gc, plain
+        if os.fork() == 0:
+            import own
+            note(first=gc.get_threshold()[0])
+            os._exit(0)
+        os.wait()
+        while gc.get_threshold()[0] > 10_000:
+            time.sleep(0.01)
+    """)
+    assert agent.wait() and all(note["first"] < 10_000 for note in launcher.notes(2))

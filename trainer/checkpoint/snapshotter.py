@@ -26,7 +26,6 @@ class Snapshotter:
         self._desk = desk
         self._every = every
         self._costs_s: deque[float] = deque(maxlen=9)
-        self._step_s = 0.0
         self._is_due = False  # the next snapshot is for the disk
         self._is_allocating = self._is_late = False
 
