@@ -59,7 +59,7 @@ def kill(log: Path, then: int) -> float:
     os.kill(pid, signal.SIGKILL)
     while len(calls(log)) < len(old) + then:
         time.sleep(0.5)  # looking takes a CPU
-        assert time.monotonic() < killed_at + 120, "no step"
+        assert time.monotonic() < killed_at + 30, "no step"
     return max(at for at, _ in calls(log).values()) - killed_at
 
 

@@ -15,8 +15,8 @@ open(f"{log}.set-ups", "a").write(f"{os.getpid()}\n")  # noqa: SIM115
 time.sleep(float(set_up_s))
 
 
-def train():
-    dist.init_process_group("gloo")
+def train(**group):
+    dist.init_process_group("gloo", **group)
     model = DistributedDataParallel(torch.nn.Linear(64, 64))
     optimizer = torch.optim.AdamW(model.parameters())
     call = time.monotonic_ns()
@@ -29,16 +29,33 @@ def train():
             time.sleep(0.02)
 
 
+def under_nvidia():
+    """Each call needs keys of its own, or the ranks dial the last one's dead ports."""
+    from nvidia_resiliency_ext import inprocess
+
+    def again(call_wrapper: inprocess.CallWrapper = None):
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        train(store=dist.PrefixStore(str(call_wrapper.iteration), base), rank=rank, world_size=size)
+
+    port, often = (
+        int(os.environ["MASTER_PORT"]),
+        timedelta(seconds=float(os.getenv("INTERVAL", 0.2))),
+    )
+    base = dist.TCPStore("127.0.0.1", port + 1, is_master=os.environ["RANK"] == "0")
+    intervals = (
+        "monitor_thread_interval",
+        "monitor_process_interval",
+        "progress_watchdog_interval",
+    )
+    tuned = dict.fromkeys(intervals, often) | {"last_call_wait": often / 10}
+    inprocess.Wrapper(**tuned if "tuned" in wrapper else {})(again)()
+
+
 if wrapper == "elasticd":
     from elasticd.trainer import restartable
 
-    train = restartable(train)
+    restartable(train)()
 elif wrapper.startswith("nvidia"):
-    from nvidia_resiliency_ext import inprocess
-
-    often = timedelta(seconds=float(os.environ.get("INTERVAL", 0.1)))
-    tuned = {"monitor_thread_interval": often, "last_call_wait": often / 10}
-    tuned |= {"monitor_process_interval": often, "progress_watchdog_interval": often}
-    store = {"port": int(os.environ["MASTER_PORT"]) + 1}
-    train = inprocess.Wrapper(store_kwargs=store, **tuned if "tuned" in wrapper else {})(train)
-train()
+    under_nvidia()
+else:
+    train()

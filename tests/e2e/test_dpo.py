@@ -100,6 +100,8 @@ def test_each_sharding_under_sruns_variables_with_ranks_that_have_no_pair(tmp_pa
     for name in strategies:
         assert {line["world_size"] for line in metrics(tmp_path / name)} == {4}
         assert [line["loss"] for line in metrics(tmp_path / name)] == pytest.approx(alone, abs=1e-5)
+        norms = [[m["grad_norm"] for m in metrics(tmp_path / one)] for one in (name, "alone")]
+        assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
 def test_the_audio_example_learns_at_a_laptops_size_and_shows_a_bar(tmp_path):

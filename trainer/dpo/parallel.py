@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from elasticd.trainer import phase
@@ -83,6 +84,17 @@ def shard(policy: Policy, config: Config, world: World) -> None:
     policy.to_empty(device=world.device)
     for name, buffer in buffers.items():
         policy.get_buffer(name).copy_(buffer)
+
+
+@torch.no_grad()
+def clip_gradients(policy: Policy, limit: float) -> torch.Tensor:
+    """Returns their norm. On the shards, since DTensor's planning is a fifth of a recovery."""
+    gradients = [p.grad for p in policy.parameters() if isinstance(p.grad, DTensor)]
+    shards, mesh = [gradient.to_local() for gradient in gradients], gradients[0].device_mesh
+    square = torch.nn.utils.get_total_norm(shards, foreach=True).square()
+    dist.all_reduce(square, group=mesh.get_group(mesh.ndim - 1))
+    torch._foreach_mul_(shards, (limit / (square.sqrt() + 1e-6)).clamp(max=1))
+    return square.sqrt()
 
 
 def _node_size(world: World) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from elasticd.trainer.dpo import parallel
@@ -41,9 +40,7 @@ class Trainer:
         for _ in range(2):
             self.optimizer.zero_grad()
             values = self._run(data, samples, self._config.batch_size)
-            limit = self._config.grad_clip or math.inf
-            norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), limit, foreach=True)
-            norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+            norm = parallel.clip_gradients(self.policy, self._config.grad_clip or math.inf)
             metrics = {name: row.mean().item() for name, row in values.items()}
             if math.isfinite(metrics["loss"] + norm.item()):
                 for group in self.optimizer.param_groups:

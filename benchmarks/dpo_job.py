@@ -1,0 +1,18 @@
+"""The DPO trainer. Each step also sleeps, as if for a GPU, and elasticd's work comes on top."""
+
+import time
+
+from elasticd.trainer import Checkpointer
+from elasticd.trainer.dpo.main import main
+
+GPU_S = 0.2
+step_done = Checkpointer.step_done
+
+
+def after_the_gpu(self, step):
+    time.sleep(GPU_S)
+    step_done(self, step)
+
+
+Checkpointer.step_done = after_the_gpu
+main()
