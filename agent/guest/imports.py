@@ -99,10 +99,10 @@ class ImportLog:
         return frame is None
 
     def report(self) -> wire.Imported:
-        self._collect_as_usual()
         modules, own_modules = [], []
         # Installing or removing a package touches its site folder.
         paths = [*_library_folders(), self._script.path or file_of(sys.modules["__main__"])]
+        self._collect_as_usual()  # after that, which imports too. A later import is news again
         notes: dict[str, dict[str, Any] | None] = {}
         while self._notes:
             name, env = self._notes.popleft()

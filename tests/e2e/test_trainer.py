@@ -94,6 +94,8 @@ def test_losses_and_gradients_are_trls(tmp_path, loss, shape):
         assert found[name] == pytest.approx(theirs._metrics["train"][name][0], abs=1e-4)
     wanted = {name: parameter.grad for name, parameter in model.named_parameters()}
     torch.testing.assert_close(gradients, wanted, rtol=0, atol=1e-4)
+    norm = torch.nn.utils.get_total_norm(wanted.values()).item()
+    assert found["grad_norm"] == pytest.approx(norm, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -132,3 +132,4 @@ SCHEDULE = {
     slow_rank: (3, 1),
     damaged_checkpoint: (3, 1),
 }
+LOSE_A_NODE = (killed_agent, lost_store, frozen_node, partitioned_node)

@@ -68,6 +68,10 @@ class Rig(contextlib.ExitStack):
             )
             has_pids = all(n["workers"] for n in nodes if n["state"] == "active")
             is_steady = status["job"]["reason"] == "the workers are running"
+            # An elastic job is about to grow for as long as it has a spare.
+            is_steady = is_steady and not (
+                self._is_elastic and status["job"]["world_size"] < len(NODES)
+            )
             return (
                 is_safe and is_in and has_pids and is_steady and saved["resumed_from"] is not None
             )
