@@ -158,7 +158,8 @@ def _observe(attempt: Attempt, event: events.Event) -> Attempt:
         case events.WorkerUnwound(rank):
             return _update(attempt, rank, unwound=True)
         case events.WorkerUnfit(rank, reason) if attempt.signal is None or rank in attempt.kept:
-            return _update(attempt, rank, objection=reason)
+            if not any(worker.rank == rank and worker.objection for worker in attempt.workers):
+                return _update(attempt, rank, objection=reason)
         case events.WorkerGaveUp(rank):
             return _update(attempt, rank, gave_up=event)
         case events.WorkerExited(rank):

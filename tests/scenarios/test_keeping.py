@@ -67,3 +67,10 @@ def test_a_gpu_fault_that_is_heard_after_the_halt_still_costs_its_process(story)
     story.tell(events.Found(Finding("mmu_fault", Blame.USER, "Xid 31", "GPU-2", local_rank=2)))
     story.wait(3.1)  # rank 0's children ignore the signal, and get no more time than ever
     assert orders(story)[1:] == [(signal.SIGTERM, [1]), (signal.SIGKILL, [1])]
+
+
+def test_the_first_reason_against_a_process_is_the_one_that_is_given(story):
+    story.tell(events.WorkerUnfit(1, "the cause"), events.WorkerUnfit(1, "it had left"))
+    story.fails()
+    story.launch()
+    assert story.records("generation")[-1]["replaced"]["the cause"] == [1]
