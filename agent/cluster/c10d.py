@@ -105,11 +105,15 @@ class C10dStore(Store):
         raise StoreError(f"cannot reach {self.name} ({why})")
 
     async def _see_through(self, exchange: Callable[[], Awaitable[T]]) -> T | Exception:
-        try:
-            return await asyncio.wait_for(exchange(), _HANG_UP_S)
-        except (OSError, EOFError, asyncio.TimeoutError) as error:
-            self._hang_up()
-            return error
+        async def outcome(work: Callable[[], Awaitable[T | Exception]]) -> T | Exception:
+            try:
+                return await work()
+            except (OSError, EOFError, asyncio.TimeoutError) as error:
+                self._hang_up()
+                return error
+
+        # Also within, since `wait_for` leaves an error lying that comes while it is cancelled.
+        return await outcome(lambda: asyncio.wait_for(outcome(exchange), _HANG_UP_S))
 
 
 def _version(value: bytes | None) -> str:
