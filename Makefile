@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-unit lint soak gpu-check peers bench clean
+.PHONY: demo test test-unit lint soak gpu-check peers bench bench-parts clean
 
 demo: $(READY)
 	$(BIN)/elasticd demo
@@ -27,17 +27,22 @@ soak: $(READY)
 gpu-check: $(READY)
 	$(BIN)/pytest tests/gpu -v
 
+# Those with a launcher also get elasticd, for the DPO trainer that they are to run.
 peers:
-	for peer in nvidia dlrover; do \
+	for peer in nvidia dlrover torchft; do \
 	  $(PYTHON) -m venv .peers/$$peer && .peers/$$peer/bin/pip install --quiet torch==2.13.0 || exit; \
 	done
-	.peers/nvidia/bin/pip install --quiet numpy transformers nvidia-resiliency-ext==0.4.1
-	.peers/dlrover/bin/pip install --quiet numpy transformers protobuf 'dlrover[k8s,torch]==0.6.1'
+	.peers/nvidia/bin/pip install --quiet -e . transformers nvidia-resiliency-ext==0.4.1
+	.peers/dlrover/bin/pip install --quiet -e . transformers protobuf 'dlrover[k8s,torch]==0.6.1'
+	.peers/torchft/bin/pip install --quiet numpy torchft==0.2.0 opentelemetry-sdk==1.39.1
 
 bench: $(READY)
+	$(BIN)/python -m compileall -q elasticd agent trainer
+	$(BIN)/python -m benchmarks.restart
 	$(BIN)/python -m benchmarks.in_process
 	$(BIN)/python -m benchmarks.goodput
-	$(BIN)/python -m benchmarks.restart
+
+bench-parts: $(READY)
 	$(BIN)/python -m benchmarks.nodes
 	$(BIN)/python -m benchmarks.rendezvous
 	$(BIN)/python -m benchmarks.detection

@@ -1,6 +1,8 @@
 """The DPO trainer. Each step also sleeps, as if for a GPU, and elasticd's work comes on top."""
 
+import os
 import time
+from pathlib import Path
 
 from elasticd.trainer import Checkpointer
 from elasticd.trainer.dpo.main import main
@@ -15,4 +17,5 @@ def after_the_gpu(self, step):
 
 
 Checkpointer.step_done = after_the_gpu
+Path(f"pid{os.environ['RANK']}").write_text(str(os.getpid()))
 main()

@@ -1,57 +1,53 @@
 """New steps an hour of the DPO trainer through faults, as a share of plain torchrun's without any.
 
 The tiny model has 2 ranks, seed 0 and 12 pairs a step, and each step also sleeps for 0.2 s. Steps
-that only compute differ by a tenth between two runs on a shared host. The baseline runs twice.
+that only compute differ by a tenth between two runs on a shared host. The base is measured before
+and after each round.
 """
 
 import argparse
 import contextlib
-import itertools
+import functools
 import os
 import signal
 import statistics
-import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import psutil
-
 from benchmarks import peers, results
-from benchmarks.restart import end
 from tests import dpo_runs
 from tests.cluster import Job, c10d
 from tests.harness import Launcher, wait_until
 
 JOB = Path(__file__).with_name("dpo_job.py")
-SETTLE_S = 8  # from the first step, for the template to warm up
+SETTLE_S = 6  # from the first step, for what a launcher prepares in the background
+NO_FAULTS, KILLS = "no faults", "a worker killed every 15 s"
+MIX = "a kill, a stopped rank or a lost node every 30 s"
+# The number of faults in a run, and the seconds for each.
+SCHEDULES = {NO_FAULTS: (0, 20), KILLS: (4, 15), MIX: (3, 30)}
+
 Fault = Callable[[int], None]
+Start = Callable[[Path], contextlib.AbstractContextManager[Fault]]
 
 
 def command(folder: Path, *more: object) -> list[object]:
     return [JOB, *dpo_runs.flags(folder / "run", "--max_iters", 10**5, *more)[2:]]
 
 
-@contextlib.contextmanager
-def torchrun(folder: Path, *more: object) -> Iterator[Fault]:
-    flags = ["--standalone", "--nproc-per-node=2", "--max-restarts=99", "--monitor-interval=0.01"]
-    argv = list(
-        map(str, [peers.BIN / "torchrun", *flags[: 4 if more else 2], *command(folder, *more)])
-    )
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    launcher = psutil.Popen(argv, env=os.environ | (peers.FRESH_STORE if more else {}), **quiet)
-    try:
-        yield lambda number: launcher.children()[number % 2].kill()
-    finally:
-        end(launcher)
+def one_node(peer: peers.Peer, *more: object) -> Start:
+    @contextlib.contextmanager
+    def start(folder: Path) -> Iterator[Fault]:
+        def kill(number: int) -> None:
+            peers.tree(launcher)[int((folder / f"pid{number % 2}").read_text())].kill()
 
+        argv = [*peer.argv, "--nproc-per-node=2", "--max-restarts=99", *command(folder, *more)]
+        with peers.launched(argv, peer.env, folder) as launcher:
+            yield kill
 
-@contextlib.contextmanager
-def one_node(folder: Path) -> Iterator[Fault]:
-    with Launcher(folder) as launcher:
-        agent = launcher.start(*command(folder), workers=2)
-        yield lambda number: os.kill(agent.running()[number % 2], signal.SIGKILL)
+    return start
 
 
 @contextlib.contextmanager
@@ -72,57 +68,53 @@ def two_nodes_and_a_spare(folder: Path) -> Iterator[Fault]:
         yield fault
 
 
-def steps_an_hour(start: Callable, seconds: float, every_s: float | None = None) -> float:
-    with tempfile.TemporaryDirectory() as name, start(folder := Path(name)) as fault:
+def steps_an_hour(name: str, start: Start, title: str) -> float:
+    faults, every_s = SCHEDULES[title]
+    with tempfile.TemporaryDirectory() as path, start(folder := Path(path)) as fault:
 
         def reached() -> int:
             return max((line["step"] for line in dpo_runs.metrics(folder / "run")), default=0)
 
-        wait_until(reached, "the first step")
+        def next_step() -> tuple[int, float]:
+            """The window opens and closes as a step ends, so that none is counted in part."""
+            last = reached()
+            return wait_until(lambda: (step := reached()) > last and (step, time.monotonic()))
+
+        next_step()
         time.sleep(SETTLE_S)
-        first, began = reached(), time.monotonic()
-        for number in itertools.takewhile(lambda n: every_s and n * every_s < seconds, range(999)):
+        first, began = next_step()
+        for number in range(faults):
             time.sleep(max(0, began + (number + 0.1) * every_s - time.monotonic()))
             fault(number)
-        time.sleep(max(0, began + seconds - time.monotonic()))
-        return (reached() - first) * 3600 / seconds
+        time.sleep(max(0, began + max(1, faults) * every_s - time.monotonic()))
+        last, ended = next_step()
+    rate = (last - first) * 3600 / (ended - began)
+    print(f"{name}, {title}: {rate:.0f} steps an hour", flush=True)
+    return rate
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--only", default="", help="the cases with this in their name and title")
-    args, plain = parser.parse_args(), [steps_an_hour(torchrun, 30)]
-    rates: dict[str, dict[str, list[float]]] = {}
-    cases = [
-        ("no faults", "elasticd", one_node, 30, None),
-        ("a worker killed every 15 s", "elasticd", one_node, 45, 15),
-        (
-            "a kill, a stopped rank or a lost node every 30 s",
-            "elasticd",
-            two_nodes_and_a_spare,
-            90,
-            30,
-        ),
-        (
-            "a worker killed every 15 s",
-            "torchrun, tuned",
-            lambda f: torchrun(f, "--step_save_iters", 1),
-            45,
-            15,
-        ),
-    ]
-    for title, name, start, seconds, every_s in cases * args.rounds:
-        if args.only not in f"{name}, {title}":
-            continue
-        rate = steps_an_hour(start, seconds, every_s)
-        print(f"{name}, {title}: {rate:.0f} steps an hour")
-        rates.setdefault(title, {}).setdefault(name, []).append(rate)
-    plain.append(steps_an_hour(torchrun, 30))
-    print(f"torchrun, undisturbed: {plain[0]:.0f} and {plain[1]:.0f}")
-    for title, runs in rates.items():
-        shares = {n: [100 * rate / statistics.mean(plain) for rate in runs[n]] for n in runs}
-        results.record(f"DPO steps, of undisturbed torchrun's: {title}", "%", shares)
+    parser.add_argument("--rounds", type=int, default=3, help="of elasticd. Each peer runs once")
+    parser.add_argument("--only", default="", help="the peers whose name has one of these, as a,b")
+    args = parser.parse_args()
+    launchers = peers.installed(args.only)
+    ours = one_node(launchers.pop("elasticd"))
+    own_round = [("elasticd", ours, NO_FAULTS), ("elasticd", ours, KILLS)]
+    own_round += [("elasticd", two_nodes_and_a_spare, MIX)]
+    # Without an agent there are no snapshots, and a checkpoint at each step loses the least.
+    theirs = [(n, one_node(p, "--step_save_iters", 1), KILLS) for n, p in launchers.items()]
+
+    base = functools.partial(steps_an_hour, "base", one_node(peers.PLAIN_TORCHRUN), NO_FAULTS)
+    shares: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    before = base()
+    for cases in filter(None, [*[own_round] * args.rounds, theirs]):
+        rates, after = [steps_an_hour(*case) for case in cases], base()
+        for (name, _, title), rate in zip(cases, rates, strict=True):
+            shares[title][name].append(100 * rate / statistics.mean([before, after]))
+        before = after
+    for title, runs in shares.items():
+        results.record(f"DPO steps, of undisturbed torchrun's: {title}", "%", runs)
 
 
 if __name__ == "__main__":

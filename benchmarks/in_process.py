@@ -1,26 +1,26 @@
-"""Seconds from `kill -9` of one of 3 ranks to the next step: `restartable` beside NVIDIA's wrapper.
+"""Seconds from `kill -9` of one of 3 ranks to the next step, where the survivors keep their
+processes: `restartable` beside NVIDIA's wrapper and torchft.
 
-NVIDIA's goes on with 2 ranks, and so needs a new job for each kill. Ours brings the third back.
+Those two go on with 2 ranks, and so need a new job for each kill. Ours brings the third back.
 """
 
 import contextlib
 import os
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from benchmarks import results
-from benchmarks.peers import BIN, NVIDIA
-from benchmarks.restart import end
+from benchmarks.peers import BIN, NVIDIA, TORCHFT, launched
 from tests.harness import free_port, wait_until
 
 JOB = Path(__file__).with_name("in_process_job.py")
-RANKS, KILLS, BETWEEN_S = 3, 5, 3.0
+RANKS, KILLS, BETWEEN_S, PATIENCE_S = 3, 5, 3.0, 20
+_TUNED_LIGHTHOUSE = ["--heartbeat_timeout_ms=50", "--quorum_tick_ms=10", "--join_timeout_ms=1000"]
+
+Launch = tuple[list[object], dict[str, str]]
 
 
 def calls(log: Path) -> dict[tuple[int, str], tuple[float, int]]:
@@ -29,25 +29,32 @@ def calls(log: Path) -> dict[tuple[int, str], tuple[float, int]]:
     return {(int(pid), call): (float(at), int(rank)) for at, rank, pid, call in reversed(lines)}
 
 
+def launches(wrapper: str, job: list[object]) -> Iterator[Launch]:
+    """The peers' ranks are started by hand, since a launcher would end the survivors."""
+    if wrapper in ("elasticd", "none"):
+        yield [BIN / "elasticd", "run", f"--nproc-per-node={RANKS}", "--max-restarts=9", *job], {}
+        return
+    port, python = free_port(), (NVIDIA if "nvidia" in wrapper else TORCHFT) / "python"
+    if "torchft" in wrapper:
+        flags = [f"--bind=127.0.0.1:{port}", f"--min_replicas={RANKS - 1}"]
+        yield (
+            [TORCHFT / "torchft_lighthouse", *flags, *_TUNED_LIGHTHOUSE * ("tuned" in wrapper)],
+            {},
+        )
+    env = {"WORLD_SIZE": str(RANKS), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    for rank in map(str, range(RANKS)):
+        yield [python, *job], env | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"}
+
+
 @contextlib.contextmanager
 def running(wrapper: str, set_up_s: float) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         (log := Path(folder, "steps")).touch()
-        job, env = [JOB, log, wrapper, set_up_s], os.environ | {"XDG_STATE_HOME": folder}
-        launches = [
-            ([BIN / "elasticd", "run", f"--nproc-per-node={RANKS}", "--max-restarts=9", *job], env)
-        ]
-        if wrapper.startswith("nvidia"):  # a launcher would end the survivors
-            env |= {"WORLD_SIZE": str(RANKS), "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-            env["MASTER_PORT"] = str(free_port())
-            ranks = (dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(RANKS))
-            launches = [([NVIDIA / "python", *job], env | rank) for rank in ranks]
-        for argv, env in launches:
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            process = psutil.Popen(list(map(str, argv)), env=env, **quiet)
-            stack.callback(end, process)
-        wait_until(lambda: len(calls(log)) == RANKS, "the first step")
-        time.sleep(BETWEEN_S)
+        for argv, env in launches(wrapper, [JOB, log, wrapper, set_up_s]):
+            stack.enter_context(launched(argv, env, log.parent))
+        wait_until(lambda: len({pid for pid, _ in calls(log)}) == RANKS, "the first step")
+        if wrapper in ("elasticd", "none"):
+            time.sleep(BETWEEN_S)  # for the template
         yield log
 
 
@@ -55,22 +62,29 @@ def kill(log: Path, then: int) -> float:
     time.sleep(BETWEEN_S)
     old = calls(log)
     pid = max((at, pid) for (pid, _), (at, rank) in old.items() if rank == RANKS - 1)[1]
-    killed_at = time.monotonic()
+    killed_at, firsts = time.monotonic(), {}
     os.kill(pid, signal.SIGKILL)
-    while len(calls(log)) < len(old) + then:
+    while len(firsts) < then:
         time.sleep(0.5)  # looking takes a CPU
-        assert time.monotonic() < killed_at + 30, "no step"
-    return max(at for at, _ in calls(log).values()) - killed_at
+        if time.monotonic() > killed_at + PATIENCE_S:
+            raise TimeoutError(f"no step within {PATIENCE_S} s")
+        new = [(at, key[0]) for key, (at, _) in calls(log).items() if key not in old]
+        firsts = {pid: at for at, pid in sorted(new, reverse=True)}
+    return max(firsts.values()) - killed_at
 
 
 def main() -> None:
     times: dict[str, list[float]] = {}
     with running("elasticd", 0) as log:
         times["elasticd"] = [kill(log, RANKS) for _ in range(KILLS)]
-    for name, kills in (("nvidia, tuned", KILLS), ("nvidia", 2)) if NVIDIA.exists() else ():
-        for _ in range(kills):
+    installed = [n for n, folder in (("nvidia", NVIDIA), ("torchft", TORCHFT)) if folder.exists()]
+    for peer in installed:
+        for name in [f"{peer}, tuned"] * KILLS + [peer] * 2:
             with running(name, 0) as log:
-                times.setdefault(name, []).append(kill(log, RANKS - 1))
+                try:
+                    times.setdefault(name, []).append(kill(log, RANKS - 1))
+                except TimeoutError as error:
+                    print(f"{name}: {error}")
     results.record("Kill to next step, in process", "s", times)
     times, set_ups = {}, {}
     for wrapper, name in (("elasticd", "elasticd"), ("none", "elasticd, full restart")):

@@ -1,24 +1,34 @@
 """The launchers that are compared. `make peers` installs those that torch does not bring."""
 
+import contextlib
 import os
+import signal
+import subprocess
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
+
+from tests.cluster import send
 
 BIN = Path(sys.executable).parent
 PEERS = Path(os.environ.get("ELASTICD_PEERS", Path(__file__).parent.parent / ".peers"))
-NVIDIA, DLROVER = PEERS / "nvidia" / "bin", PEERS / "dlrover" / "bin"
+NVIDIA, DLROVER, TORCHFT = (PEERS / name / "bin" for name in ("nvidia", "dlrover", "torchft"))
 
 # Without this, torchrun's restarted workers find the last generation's keys and get stuck.
 FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-FORK = ["--run-path", "--start-method=fork", "--monitor-interval=0.01"]
-_C10D = ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+_OFTEN = "--monitor-interval=0.01"
+FORK = ["--run-path", "--start-method=fork", _OFTEN]
+_FT_LAUNCHER = ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+_FT_LAUNCHER += ["--ignore-missing-fault-tol-cfg"]
 # Its agent needs a master beside it. It kills every orphaned torchelastic worker that it can see,
 # so it gets a pid namespace of its own.
 _DLROVER = """
-    {bin}/python -m dlrover.python.master.main --platform local --port 29677 --node_num 1 \
+    "$0"/python -m dlrover.python.master.main --platform local --port 29677 --node_num 1 \
         --job_name job &
-    DLROVER_MASTER_ADDR=127.0.0.1:29677 ELASTIC_JOB_NAME=job NODE_RANK=0 {bin}/dlrover-run "$@"
+    DLROVER_MASTER_ADDR=127.0.0.1:29677 ELASTIC_JOB_NAME=job NODE_RANK=0 "$0"/dlrover-run "$@"
 """
 _APART = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]
 
@@ -27,7 +37,7 @@ _APART = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-
 class Peer:
     program: Path
     argv: list[object]
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str]
 
 
 def _peer(program: Path, *flags: object, env: dict[str, str] = FRESH_STORE) -> Peer:
@@ -35,22 +45,56 @@ def _peer(program: Path, *flags: object, env: dict[str, str] = FRESH_STORE) -> P
 
 
 def _dlrover(*flags: object) -> Peer:
-    argv = [*_APART, _DLROVER.format(bin=DLROVER), "-", "--nnodes=1", *flags]
+    argv = [*_APART, _DLROVER, DLROVER, "--nnodes=1", *flags]
     return Peer(DLROVER / "dlrover-run", argv, FRESH_STORE)
 
 
+PLAIN_TORCHRUN = _peer(BIN / "torchrun", "--standalone", env={})
 LAUNCHERS = {
+    "elasticd": _peer(BIN / "elasticd", "run", "--metrics-addr=127.0.0.1:0", env={}),
     "torchrun": _peer(BIN / "torchrun", "--standalone"),
     "torchrun, tuned": _peer(BIN / "torchrun", "--standalone", *FORK),
-    "ft_launcher": _peer(NVIDIA / "ft_launcher", *_C10D, "--ignore-missing-fault-tol-cfg"),
-    "ft_launcher, tuned": _peer(
-        NVIDIA / "ft_launcher", *_C10D, "--ignore-missing-fault-tol-cfg", *FORK
-    ),
+    "ft_launcher": _peer(NVIDIA / "ft_launcher", *_FT_LAUNCHER),
+    # In fork mode it ends at the first failure, on an attribute that torch 2.13 does not have.
+    "ft_launcher, tuned": _peer(NVIDIA / "ft_launcher", *_FT_LAUNCHER, _OFTEN),
     "dlrover-run": _dlrover(),
     "dlrover-run, tuned": _dlrover(*FORK),
-    "elasticd": _peer(BIN / "elasticd", "run", "--metrics-addr=127.0.0.1:0", env={}),
 }
 
 
-def installed() -> dict[str, Peer]:
-    return {name: peer for name, peer in LAUNCHERS.items() if peer.program.exists()}
+def installed(only: str = "") -> dict[str, Peer]:
+    """elasticd, and those whose name has one of the words in `only`, given as a,b."""
+    return {
+        name: peer
+        for name, peer in LAUNCHERS.items()
+        if peer.program.exists() and (name == "elasticd" or any(map(name.count, only.split(","))))
+    }
+
+
+@contextlib.contextmanager
+def launched(
+    argv: Sequence[object], env: Mapping[str, str], folder: Path
+) -> Iterator[psutil.Popen]:
+    root = psutil.Popen(
+        list(map(str, argv)),
+        env={**os.environ, **env, "XDG_STATE_HOME": str(folder), "TMPDIR": str(folder)},
+        cwd=folder,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        yield root
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            send(tree(root).values(), signal.SIGKILL)
+        root.wait()
+
+
+def tree(root: psutil.Process) -> dict[int, psutil.Process]:
+    """By the pid that each knows itself by, which differs in a pid namespace."""
+    found = {}
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            found[int(status.partition("NSpid:")[2].partition("\n")[0].split()[-1])] = process
+    return found

@@ -11,7 +11,7 @@ _ROW, _LEFT, _WIDTH = 18, 190, 380
 
 
 def record(title: str, unit: str, runs: Mapping[str, Sequence[float]]) -> None:
-    """Replaces those rows of that measure. A ratio is elasticd's median over the row's."""
+    """Replaces the whole measure. A ratio is elasticd's median over the row's."""
     ours, rows = statistics.median(runs["elasticd"]), {}
     print(f"\n{title} ({unit})")
     for name, values in runs.items():
@@ -21,9 +21,6 @@ def record(title: str, unit: str, runs: Mapping[str, Sequence[float]]) -> None:
         print(f"  {name:<26}" + "".join(f"{key} {value:<9.3f}" for key, value in row.items()))
     path = FOLDER / "results.json"
     measures = json.loads(path.read_text()) if path.exists() else {}
-    rows = measures.get(title, {}).get("rows", {}) | rows
-    for row in rows.values():
-        row["ratio"] = round(ours / row["median"], 4)
     measures[title] = {"unit": unit, "rows": rows}
     path.write_text(json.dumps(measures, indent=1) + "\n")
     (FOLDER / "results.svg").write_text(_chart(measures))
