@@ -21,6 +21,12 @@ _MESSAGES_A_TURN = 512
 _HELLO_S = 60.0
 
 
+def is_ours(sock: socket.socket) -> bool:
+    """Is this user at the other end? An abstract socket has no permissions."""
+    _, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())
+
+
 class Channel:
     """The receiver owns the descriptors that it is given."""
 
@@ -116,8 +122,7 @@ class Switchboard:
             sock, _ = self._socket.accept()
         except OSError:
             return
-        _, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if uid != os.geteuid():
+        if not is_ours(sock):
             sock.close()
             return
         channel = Channel(sock)

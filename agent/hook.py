@@ -9,8 +9,9 @@ from collections import deque
 from elasticd.agent.core.actions import Note
 from elasticd.agent.health.monitor import Monitor
 from elasticd.agent.offload import happens
-from elasticd.agent.workers.crew import Crew, Services
+from elasticd.agent.workers.crew import Crew
 from elasticd.agent.workers.process import run_command
+from elasticd.agent.workers.worker import Services
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Hook:
     def hear(self, note: Note, leads: bool) -> None:
         """The blamed node runs it, or the leader if that node is lost or there is none."""
         spec, node = self._services.spec, note.details.get("node")
-        if note.type != "incident" or self.command is None:
+        if note.type != "incident" or note.is_history or self.command is None:
             return
         is_gone = node is None or note.details.get("cause") == "node_lost"
         if leads if is_gone else node == spec.cluster.node_name:

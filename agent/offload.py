@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -41,3 +41,17 @@ async def happens(event: asyncio.Event, within_s: float) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(event.wait(), within_s)
     return event.is_set()
+
+
+class Tasks(set[asyncio.Task[Any]]):
+    """Those that are running. The loop itself does not keep a task alive."""
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.discard)
+        return task
+
+    async def cancel(self) -> None:
+        for task in self:
+            task.cancel()
+        await asyncio.gather(*self, return_exceptions=True)

@@ -35,6 +35,10 @@ class Command:
     args: tuple[str, ...]
     python: str
 
+    @property
+    def is_python(self) -> bool:
+        return self.entry is not Entry.PROGRAM
+
 
 @dataclass(frozen=True)
 class Resumption:

@@ -1,9 +1,7 @@
 """The daemon's two HTTP faces: the owner's control socket, and the read-only metrics port."""
 
-import asyncio
 import contextlib
 import json
-import socket
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -17,7 +15,6 @@ from elasticd.agent.engine import Engine
 from elasticd.journal import Entry
 from elasticd.text import printable
 
-MAX_CONNECTIONS = 64
 _MAX_BODY_BYTES = 1 << 20
 _SCRAPING_SHARE = 0.05  # of the loop's time, however many ask
 
@@ -94,39 +91,3 @@ def metrics_app(
     app.add_routes(web.get(path, get_health) for path in ("/healthz", "/readyz"))
     app.on_response_prepare.append(hang_up)
     return app
-
-
-class Server:
-    """When it is full, the oldest connection goes: slow clients cannot lock a quick one out."""
-
-    def __init__(self, app: web.Application, listener: socket.socket) -> None:
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, lingering_time=0)
-        self._listener = listener
-        self._open: dict[asyncio.Transport, None] = {}  # the oldest first
-        self._accepting = asyncio.create_task(self._accept())
-
-    def stop_listening(self) -> None:
-        self._accepting.cancel()
-        if self._listener.fileno() >= 0:
-            asyncio.get_running_loop().remove_reader(self._listener)
-            self._listener.close()
-
-    async def close(self) -> None:
-        self.stop_listening()
-        await self._runner.cleanup()
-
-    async def _accept(self) -> None:
-        await self._runner.setup()
-        loop, protocol = asyncio.get_running_loop(), self._runner.server
-        assert protocol is not None
-        self._listener.setblocking(False)
-        while True:
-            try:
-                sock, _ = await loop.sock_accept(self._listener)
-                transport, _ = await loop.connect_accepted_socket(protocol, sock)
-            except OSError:
-                await asyncio.sleep(0.1)  # out of descriptors, most likely
-                continue
-            self._open = {one: None for one in (*self._open, transport) if not one.is_closing()}
-            if len(self._open) > MAX_CONNECTIONS:
-                next(iter(self._open)).abort()

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from elasticd.agent import files
 from elasticd.agent.cluster.codec import plain
 from elasticd.agent.core.goodput import Account
 from elasticd.state_dir import StateDir
@@ -55,6 +56,8 @@ class Chronicle:
         self._writing = threading.Lock()
 
     def add(self, account: Account) -> None:
+        if self.points and self.points[0][0] < account.began_at:  # they are an earlier job's
+            self.points = [point for point in self.points if point[0] >= account.began_at]
         points, laps = self.points, account.open
         if laps.step is None or laps.step_s is None or (points and points[-1][1] == laps.step):
             return
@@ -75,6 +78,4 @@ class Chronicle:
 
 
 def _replace(path: Path, content: Any) -> None:
-    temporary = path.with_suffix(".tmp")
-    temporary.write_text(json.dumps(content, default=plain))
-    temporary.replace(path)
+    files.replace(path, json.dumps(content, default=plain), sync=False)

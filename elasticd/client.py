@@ -6,11 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from elasticd import journal, state_dir
+from elasticd import journal, registry
 from elasticd.narrate import narrate
 from elasticd.state_dir import StateDir
 
 _TIMEOUT_S = 60.0
+_OF_A_LIFE = ("agent_started", "agent_ended", "job_ended")
 
 
 class ClientError(Exception):
@@ -25,13 +26,13 @@ def locate(chosen: Path | None) -> StateDir:
     """The chosen directory; else that of the one running daemon; else the last one used."""
     if chosen:
         return StateDir(chosen)
-    known = state_dir.known()
+    known = registry.known()
     live = [candidate for candidate in known if candidate.is_live()]
     if len(live) > 1:
         choices = "".join(f"\n  --state-dir {candidate.path}" for candidate in live)
         raise ClientError(f"{len(live)} daemons are running; choose one:{choices}")
     if not known:
-        if theirs := [path for path in state_dir.services() if not os.access(path, os.X_OK)]:
+        if theirs := [path for path in registry.services() if not os.access(path, os.X_OK)]:
             raise ClientError(f"{theirs[0]} belongs to another user: ask with sudo")
         raise NotRunning("no elasticd is running: start one, or name its folder with --state-dir")
     return (live or known)[0]
@@ -40,10 +41,9 @@ def locate(chosen: Path | None) -> StateDir:
 def status(home: StateDir) -> dict[str, Any]:
     body = _request(home, "GET", "/status")
     if body is None:
-        ends = [
-            entry for entry in journal.tail(home.journal)[-5:] if entry["type"].endswith("_ended")
-        ]
-        last_words = f" ({narrate(ends[-1])})" if ends else ""
+        lives = [e for e in journal.tail(home.journal) if e["type"] in _OF_A_LIFE]
+        has_ended = lives and lives[-1]["type"] != "agent_started"
+        last_words = f" ({narrate(lives[-1])})" if has_ended else ""
         raise NotRunning(f"no elasticd is running in {home.path}{last_words}")
     document: dict[str, Any] = json.loads(body)
     return document

@@ -13,7 +13,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from elasticd import state_dir
+from elasticd import registry
 from elasticd.agent.spec import JobSpec
 from elasticd.config import Config
 from elasticd.errors import UsageError
@@ -119,12 +119,8 @@ KEYS: dict[str, tuple[_Kind, str | None]] = {
     "health.on_incident": (_TEXT, None),
 }
 _ENTRIES = ("job.script", "job.module", "job.function", "job.program")
-_OF_THE_RUN = (
-    *_ENTRIES,
-    "job.name",
-    "job.args",
-    "job.options",
-)  # another value makes it another job
+# Another value for one of these makes it another job.
+_OF_THE_RUN = (*_ENTRIES, "job.name", "job.args", "job.options")
 
 
 def load(path: Path, env: Mapping[str, str]) -> Config:
@@ -146,7 +142,7 @@ def load(path: Path, env: Mapping[str, str]) -> Config:
             values["job.python"] = str(folder / os.path.expanduser(values["job.python"]))
         if "node.state_dir" not in values:
             given = env.get("STATE_DIRECTORY", "").split(":")[0]
-            values["node.state_dir"] = given or state_dir.default(path.stem, str(path.absolute()))
+            values["node.state_dir"] = given or registry.default(path.stem, str(path.absolute()))
         variables = {name: str(value) for name, value in values.get("job.env", {}).items()}
         config = config_from(_arguments(values), {**env, **variables}, directory)
         _check_timeouts(config.job)
@@ -162,9 +158,13 @@ def naming_keys(path: Path) -> Iterator[None]:
         yield
     except UsageError as error:
         keys = {_flag(key): key for key in KEYS}
-        text = re.sub(rf"{_CONF} (?=\w)", "rendezvous.", str(error))
+        text = re.sub(rf"{_CONF} (\w+)", _as_key, str(error))
         text = re.sub(r"--[a-z-]+", lambda flag: keys.get(flag[0], flag[0]), text)
         raise UsageError(f"{path}:{'' if text.startswith(chr(10)) else ' '}{text}") from None
+
+
+def _as_key(found: re.Match[str]) -> str:
+    return key if (key := f"rendezvous.{found[1]}") in KEYS else f"rendezvous {found[1]}"
 
 
 def _flag(key: str) -> str:
@@ -215,7 +215,8 @@ def _problems(values: dict[str, Any]) -> Iterator[str]:
             yield "job.env has a name that no variable can have"
     if values.get("health.stragglers", "off") not in ("off", "report", "replace"):
         yield "health.stragglers takes off, report or replace"
-    if "rendezvous.endpoints" not in values and str(values.get("rendezvous.nnodes", 1)) != "1":
+    is_alone = str(values.get("rendezvous.nnodes", 1)) in ("1", "1:1")
+    if not (is_alone or "rendezvous.endpoints" in values):
         yield "a job of several nodes needs rendezvous.endpoints"
     entries = sum(key in values for key in _ENTRIES)
     if entries > 1 or (values.keys() & {"job.args", "job.options"} and not entries):

@@ -55,8 +55,10 @@ def completion(args: Args) -> None:
 
 
 def _verb_names() -> list[str]:
-    functions = vars(verbs).items()
-    return [name for name, f in functions if getattr(f, "__module__", "") == verbs.__name__]
+    own = [
+        name for name, f in vars(verbs).items() if getattr(f, "__module__", "") == verbs.__name__
+    ]
+    return [*(name for name in own if not name.startswith("_")), completion.__name__]
 
 
 def _at_least(least: float, kind: Callable[[str], float]) -> Callable[[str], float]:

@@ -8,7 +8,6 @@ import contextlib
 import json
 import logging
 import os
-import socket
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -16,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from elasticd import __version__, api, chronicle, journal, orders, state_dir, storage
+from elasticd import __version__, api, chronicle, journal, orders, registry, storage
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import identify
 from elasticd.agent.core import goodput
@@ -27,7 +26,9 @@ from elasticd.agent.offload import in_thread, unix_time
 from elasticd.agent.snapshots.depot import Depot
 from elasticd.config import Config
 from elasticd.errors import UsageError
+from elasticd.http_server import Server
 from elasticd.metrics import Metrics
+from elasticd.metrics_port import MetricsPort
 from elasticd.state_dir import StateDir
 from elasticd.status import readiness, status_of
 from elasticd.storage import JobFile
@@ -46,11 +47,11 @@ class Daemon:
     def __init__(self, config: Config, is_service: bool = False) -> None:
         spec = config.job
         command = repr((os.getcwd(), spec.cluster.node_name, spec.command))
-        self.home = home = state_dir.claim(config.state_dir, spec.name, command)
+        self.home = home = registry.claim(config.state_dir, spec.name, command)
         self.config = config
         self.stored = storage.load_job(home)
         check_folders(config, home)
-        threading.Thread(target=state_dir.prune, name="prune", daemon=True).start()
+        threading.Thread(target=registry.prune, args=[home], name="prune", daemon=True).start()
         self.voice = Voice(config.print_events, use_journal=is_service)
         self.rest: Job | None = None  # what an idle engine's status shows as the job
         self.config_problem: str | None = None
@@ -59,28 +60,33 @@ class Daemon:
         self._chronicle = chronicle.Chronicle(home)
         self._kept = chronicle.read_account(home)
         self._metrics = Metrics(lambda: self.engine, self.known_status)
-        self._port: api.Server | None = None
+        self.metrics_port = MetricsPort(
+            lambda: api.metrics_app(
+                self._metrics.registry,
+                lambda: self.engine.is_alive,
+                lambda: readiness(self.engine.node),
+            )
+        )
 
     @contextlib.asynccontextmanager
     async def faces(self) -> AsyncIterator[None]:
         """An engine has to be made before anything is awaited within."""
-        listener, control = _listen_for_metrics(self.config), self.home.listen()
+        port, control = self.metrics_port.open(self.config), self.home.listen()
         started = {
             "job": self.config.job.name,
             "version": __version__,
             "pid": os.getpid(),
             "state_dir": str(self.home.path),
-            "metrics_port": listener and listener.getsockname()[1],
+            "metrics_port": port,
         }
         self.note("agent_started", started)
-        server = api.Server(api.control_app(self), control)
-        self._serve_metrics(listener)
+        server = Server(api.control_app(self), control)
         keeping = asyncio.create_task(self._keep_chronicle())
         try:
             yield
         finally:
             keeping.cancel()
-            await asyncio.gather(*(one.close() for one in (server, self._port) if one))
+            await asyncio.gather(server.close(), self.metrics_port.close())
             self._storage.flush(_FLUSH_S)
 
     def close(self) -> None:
@@ -130,28 +136,14 @@ class Daemon:
             self.voice.conclude()
         return verdict
 
-    def move_metrics(self, config: Config) -> None:
-        """Raises UsageError, and then nothing has changed."""
-        old = self.config.metrics_addr
-        if config.metrics_addr != old:
-            same_port = old and config.metrics_addr and old[1] == config.metrics_addr[1]
-            if same_port and self._port:  # the old socket would be in the way
-                self._port.stop_listening()
-            try:
-                self._serve_metrics(_listen_for_metrics(config))
-            except UsageError:
-                if same_port:
-                    self._serve_metrics(_listen_for_metrics(self.config))
-                raise
-
     def note(self, kind: str, details: dict[str, Any]) -> None:
         self._write(Note(round(unix_time(), 6), kind, self._generation(), details), None)
 
     def known_status(self) -> dict[str, Any]:
-        return self._status(self.engine.known_nodes())
+        return self._status(self.engine.inquiry.known_nodes())
 
     async def status(self) -> dict[str, Any]:
-        return self._status(await self.engine.all_nodes())
+        return self._status(await self.engine.inquiry.all_nodes())
 
     async def order(self, verb: str, details: dict[str, Any]) -> dict[str, Any]:
         return self.intercept(verb) or await orders.carry_out(self.engine, verb, details)
@@ -191,16 +183,6 @@ class Daemon:
         self._storage.add(entry)
         self._metrics.note(entry)
         self.voice.tell(entry, ending.reason if ending else None)
-
-    def _serve_metrics(self, listener: socket.socket | None) -> None:
-        if self._port:
-            self._port.stop_listening()
-        app = api.metrics_app(
-            self._metrics.registry,
-            lambda: self.engine.is_alive,
-            lambda: readiness(self.engine.node),
-        )
-        self._port = api.Server(app, listener) if listener else None
 
     async def _keep_chronicle(self) -> None:
         while True:
@@ -244,19 +226,3 @@ def check_folders(config: Config, home: StateDir) -> None:
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise UsageError(f"cannot write in {folder} ({cause}): choose another {flag}") from None
-
-
-def _listen_for_metrics(config: Config) -> socket.socket | None:
-    if config.metrics_addr is None:
-        return None
-    host, port = config.metrics_addr
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        cause = network.cause(error)
-        problem = f"cannot serve metrics on {host}:{port} ({cause}): choose another --metrics-addr"
-        if config.metrics_required:
-            raise UsageError(problem) from None
-        log.warning("%s", problem)
-        return None

@@ -156,7 +156,7 @@ def _rendezvous(engine: Engine, status: Status) -> Iterator[Metric]:
 
 def _workers(engine: Engine, status: Status) -> Iterator[Metric]:
     vitals, count = engine.node.known.vitals(unix_time()), engine.spec.workers
-    own = engine.describe()
+    own = engine.inquiry.describe()
     states = {worker["rank"]: worker["state"] for worker in own["workers"]}
     running = [rank for rank, state in states.items() if state == "running"]
     quiet = {one.rank: one.quiet_s for one in vitals.quiet}
@@ -173,7 +173,7 @@ def _workers(engine: Engine, status: Status) -> Iterator[Metric]:
 
 
 def _gpus(engine: Engine, status: Status) -> Iterator[Metric]:
-    known = [gpu for gpu in engine.describe()["gpus"] or () if gpu["health"] != "unknown"]
+    known = [gpu for gpu in engine.inquiry.describe()["gpus"] or () if gpu["health"] != "unknown"]
     healthy = ((gpu["uuid"], gpu["health"] == "ok") for gpu in known)
     yield _each("gpu_healthy", "1 if a GPU of this node is ok, 0 if it is not.", "uuid", healthy)
     for name, field, unit, help in _OF_A_GPU:
@@ -184,7 +184,9 @@ def _gpus(engine: Engine, status: Status) -> Iterator[Metric]:
 def _host(engine: Engine, status: Status) -> Iterator[Metric]:
     for name, help in _OF_THE_HOST:
         yield _one(f"host_{name}", help, engine.monitor.host_figures.get(name))
-    yield _one("host_findings", "What is wrong with it now.", len(engine.describe()["findings"]))
+    yield _one(
+        "host_findings", "What is wrong with it now.", len(engine.inquiry.describe()["findings"])
+    )
 
 
 def _one(name: str, help: str, value: float | None) -> Metric:

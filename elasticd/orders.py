@@ -40,7 +40,7 @@ async def carry_out(engine: Engine, verb: Any, details: dict[str, Any]) -> dict[
     if objection := _objection(engine, order, record):
         raise Refused(objection)
     if verb == "checkpoint":
-        step = max(node.get("step") or 0 for node in (await engine.all_nodes()).values())
+        step = max(node.get("step") or 0 for node in (await engine.inquiry.all_nodes()).values())
         engine.emit(Received(order))
         return {"order": verb, "step": step}
     await _insist(engine, order, lambda now: _has_happened(order, record, now))

@@ -28,7 +28,8 @@ _IGNORED_KEYS = (
     *("keep_alive_max_attempt", "store_type", "use_libuv", "rank"),
 )
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
-_MIN_SECRET_BYTES, _MAX_SECRET_BYTES = 16, 4096
+MIN_NODE_TIMEOUT_S = 0.5
+MIN_SECRET_BYTES, _MAX_SECRET_BYTES = 16, 4096
 
 
 def cluster_from(
@@ -48,7 +49,7 @@ def cluster_from(
         node_sizes=_node_sizes(args.node_sizes, nnodes),
         nproc_per_node=workers,
         max_restarts=args.max_restarts,
-        node_timeout=seconds("--node-timeout", args.node_timeout, at_least=0.5),
+        node_timeout=seconds("--node-timeout", args.node_timeout, at_least=MIN_NODE_TIMEOUT_S),
     )
     name = args.node_name or env.get("SLURMD_NODENAME") or socket.gethostname()
     if len(name) > 255 or not name.isprintable():
@@ -68,7 +69,7 @@ def cluster_from(
         settings=replace(settings, rdzv_backend=backend),
         node_rank=args.node_rank,
         local_addr=args.local_addr and parse_address("--local-addr", f"{args.local_addr}:0")[0],
-        secret=read_secret("--secret-file", args.secret_file, _MIN_SECRET_BYTES),
+        secret=read_secret("--secret-file", args.secret_file, MIN_SECRET_BYTES),
     )
     if backend != "static":
         return with_conf(spec, args.rdzv_endpoint, conf)

@@ -92,8 +92,9 @@ def _command(args: argparse.Namespace, env: Mapping[str, str]) -> Command:
         entry = Entry.PROGRAM if args.no_python else Entry.MODULE if args.module else Entry.SCRIPT
     if args.function:
         entry = Entry.FUNCTION
-        if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", args.training_script):
-            raise UsageError(f"--function takes MODULE:NAME, not {args.training_script!r}")
+        target = args.training_script
+        if target is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", target):
+            raise UsageError(f"--function takes MODULE:NAME, not {target!r}")
     python = interpreter.find(args.python or env.get("PYTHON_EXEC"), env)
     return Command(entry, args.training_script or "", tuple(args.training_script_args), python)
 

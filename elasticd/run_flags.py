@@ -29,7 +29,6 @@ class Flags:
             add_help=False,
         )
         self.actions: dict[str, argparse.Action] = {}
-        self._torchrun: list[argparse.Action] = []
         self._group = self.parser.add_argument_group("torchrun's options")
         self._add_torchrun_flags()
         self._torchrun = list(dict.fromkeys(self.actions.values()))

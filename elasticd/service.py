@@ -66,12 +66,14 @@ class _Service:
     async def _run_engines(self) -> None:
         retry_s, loop = _FIRST_RETRY_S, asyncio.get_running_loop()
         while not self._is_stopping:
-            is_idle = self._engage()
+            is_idle, began = self._engage(), loop.time()
             retry = loop.call_later(retry_s, self._swap) if self._setback else None
             verdict = await self._daemon.supervise()
             if retry:
                 retry.cancel()
-            retry_s = min(2 * retry_s, _MAX_RETRY_S) if retry else retry_s
+                retry_s = min(2 * retry_s, _MAX_RETRY_S)
+            elif loop.time() > began + _MAX_RETRY_S:  # the last setback is long past
+                retry_s = _FIRST_RETRY_S
             self._setback = None
             if verdict.state is JobState.STOPPED and not self._is_swapping:
                 return  # on the order of elasticctl
@@ -123,7 +125,9 @@ class _Service:
         return {"order": verb, "node": self._wanted.job.cluster.node_name, "generation": 0}
 
     def _stop(self, number: int) -> None:
-        is_draining = self._is_swapping and not self._is_stopping
+        is_draining = (
+            self._is_swapping or self._daemon.engine.node.leaving
+        ) and not self._is_stopping
         self._is_stopping = True
         self._notifier.send("STOPPING=1")
         if not is_draining:  # a second request would cut the save short
@@ -165,7 +169,7 @@ class _Service:
         daemon, old = self._daemon, self._wanted
         if new.state_dir != old.state_dir:
             raise UsageError("a new --state-dir takes a restart of the service, not a reload")
-        daemon.move_metrics(new)
+        daemon.metrics_port.move(daemon.config, new)
         daemon.config = replace(daemon.config, metrics_addr=new.metrics_addr)
         daemon.engine.retune(new.job)
         restarts = (_fixed(new.job), new.digest) != (_fixed(old.job), old.digest)

@@ -6,10 +6,10 @@ import json
 import os
 import signal
 import socket
-import struct
 import time
 from collections.abc import Callable
 
+from elasticd.agent.channel import is_ours
 from elasticd.agent.core.record import EXIT_FAILED, EXIT_USAGE
 from elasticd.errors import UsageError
 from elasticd.slurm import Step
@@ -36,7 +36,7 @@ def _lead(address: str, others: int, agent: Callable[[], int]) -> int:
             listener.settimeout(_MEET_S)
             while len(waiting) < others:
                 sock, _ = listener.accept()
-                if _is_ours(sock):
+                if is_ours(sock):
                     sock.settimeout(_MEET_S)
                     waiting.append(sock)
                     cpus |= set(json.loads(sock.recv(_MAX_BYTES)))
@@ -62,16 +62,12 @@ def _wait(address: str) -> int:
             if time.monotonic() > deadline:
                 raise UsageError("this node's first task has not run elasticd: see its output")
             time.sleep(0.02)
-        if not _is_ours(sock):
+        if not is_ours(sock):
             raise UsageError("another user has taken the address at which this node's tasks meet")
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
-            signal.signal(number, signal.SIG_IGN)  # the agent gets them too
+        # The agent gets them too, and decides which of them stop the job.
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_IGN)
         with contextlib.suppress(OSError, IndexError):
             sock.send(json.dumps(sorted(os.sched_getaffinity(0))).encode())
             return sock.recv(1)[0]  # it ends with the agent, however that does
     return EXIT_FAILED
-
-
-def _is_ours(sock: socket.socket) -> bool:
-    _, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(uid == os.geteuid())

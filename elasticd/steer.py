@@ -1,7 +1,6 @@
 """The verbs of `elasticctl` that change the job. Each returns when the change is complete."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from elasticd import client
@@ -10,6 +9,7 @@ from elasticd.state_dir import StateDir
 Status = dict[str, Any]
 
 _LOOK_S = 0.1
+_ENDED = ("succeeded", "failed")
 
 
 def steer(home: StateDir, verb: str, details: dict[str, Any], timeout_s: float) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def steer(home: StateDir, verb: str, details: dict[str, Any], timeout_s: float) 
     if not timeout_s:
         return done
     try:
-        status = _await(home, lambda status: _is_complete(done, before, status), timeout_s)
+        status = _await(home, done, before, timeout_s)
     except client.NotRunning:
         if verb in ("stop", "drain"):
             return done
@@ -51,11 +51,15 @@ def _is_complete(order: dict[str, Any], before: Status, status: Status) -> bool:
     return False  # a stop is complete when the daemon has exited
 
 
-def _await(home: StateDir, is_complete: Callable[[Status], bool], timeout_s: float) -> Status:
+def _await(home: StateDir, order: dict[str, Any], before: Status, timeout_s: float) -> Status:
     deadline = time.monotonic() + timeout_s
-    while not is_complete(status := client.status(home)):
+    was = (before["job"]["generation"], before["job"]["state"])
+    while not _is_complete(order, before, status := client.status(home)):
+        job = status["job"]
+        # A service outlives its job, and shows the last one's end until it has begun the next.
+        if job["state"] in _ENDED and (job["generation"], job["state"]) != was:
+            raise client.ClientError(f"the job has {job['state']}: {job['reason']}")
         if time.monotonic() > deadline:
-            job = status["job"]
             raise client.ClientError(
                 f"the order stands, but after {timeout_s:g} s the job is {job['state']}: "
                 + job["reason"]

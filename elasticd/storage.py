@@ -3,9 +3,9 @@
 import asyncio
 import json
 import logging
-import os
 import threading
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,6 +13,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from elasticd import journal
+from elasticd.agent import files
 from elasticd.agent.cluster.codec import plain
 from elasticd.agent.core.actions import Memory
 from elasticd.errors import UsageError
@@ -49,13 +50,17 @@ def load_job(state_dir: StateDir) -> JobFile:
         ) from None
 
 
+def quarantined(homes: Sequence[StateDir]) -> list[str]:
+    """Takes the most recently used first. The last job that had a node has the last word on it."""
+    is_out: dict[str, bool] = {}
+    for home in reversed(homes):
+        record = load_job(home).memory.record
+        is_out |= {m.peer.name: bool(m.quarantine) for m in record.members} if record else {}
+    return sorted(filter(is_out.get, is_out))
+
+
 def save_job(state_dir: StateDir, job: JobFile) -> None:
-    temporary = state_dir.job.with_suffix(".tmp")
-    with temporary.open("wb") as file:
-        file.write(json.dumps(job, default=plain).encode())
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(state_dir.job)
+    files.replace(state_dir.job, json.dumps(job, default=plain))
 
 
 class Storage:

@@ -1,4 +1,4 @@
-"""Makes text from workers safe and short enough for a terminal."""
+"""Makes text from workers safe for a terminal."""
 
 import io
 import re

@@ -23,7 +23,13 @@ from elasticd.agent.core.record import JobState, Settings, Verdict
 from elasticd.agent.offload import unix_time
 from elasticd.agent.spec import ClusterSpec
 from elasticd.agent.workers.store_server import serve
-from elasticd.rendezvous_config import read_secret, seconds, with_conf
+from elasticd.rendezvous_config import (
+    MIN_NODE_TIMEOUT_S,
+    MIN_SECRET_BYTES,
+    read_secret,
+    seconds,
+    with_conf,
+)
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 _LEAVE_S = 30.0
@@ -35,7 +41,9 @@ class Handler(rendezvous.RendezvousHandler):
         settings = Settings(
             nnodes=(parameters.min_nodes, parameters.max_nodes),
             max_restarts=sys.maxsize,
-            node_timeout=seconds("--rdzv-conf node_timeout", conf.get("node_timeout", 5), 0.5),
+            node_timeout=seconds(
+                "--rdzv-conf node_timeout", conf.get("node_timeout", 5), MIN_NODE_TIMEOUT_S
+            ),
             rdzv_backend="etcd",
         )
         spec = ClusterSpec(
@@ -43,7 +51,9 @@ class Handler(rendezvous.RendezvousHandler):
             node_name=f"{socket.gethostname()}-{os.getpid()}",
             settings=settings,
             local_addr=parameters.local_addr,
-            secret=read_secret("--rdzv-conf secret_file", conf.get("secret_file"), 16),
+            secret=read_secret(
+                "--rdzv-conf secret_file", conf.get("secret_file"), MIN_SECRET_BYTES
+            ),
             # torchrun stops its workers only when it next asks, and takes its own time.
             stop_grace_s=600,
             restart_grace_s=600,

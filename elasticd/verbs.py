@@ -143,11 +143,14 @@ def lint(args: Args) -> None:
 
 
 def exclude(args: Args) -> None:
-    """The quarantined nodes, as an option for sbatch. Also works after the daemon has exited."""
-    from elasticd import storage
+    """The nodes that your jobs have left in quarantine, as an option for sbatch."""
+    from elasticd import registry, storage
 
-    record = storage.load_job(client.locate(args.state_dir)).memory.record
-    names = sorted(m.peer.name for m in record.members if m.quarantine) if record else []
+    # The login node has run no job, but it shares the home folder with those that have.
+    homes = [client.locate(args.state_dir)] if args.state_dir else registry.known(on_any_host=True)
+    if not homes:
+        raise client.NotRunning("no job is known on any host: name its folder with --state-dir")
+    names = storage.quarantined(homes)
     _show(args, {"nodes": names}, [f"--exclude={','.join(names)}"] if names else [])
 
 

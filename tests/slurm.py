@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from elasticd import client, state_dir
+from elasticd import client, registry
 from tests.harness import BIN, ROOT, Agent, need, need_program, run, wait_until
 
 _CONFIG = """
@@ -86,7 +86,7 @@ class Slurm(contextlib.AbstractContextManager):
         """One that elasticctl would find, in its default state directory."""
 
         def find():
-            for home in state_dir.known():
+            for home in registry.known():
                 with contextlib.suppress(client.NotRunning):
                     if client.status(home)["daemon"]["node"] == name:
                         return home

@@ -19,6 +19,7 @@ class ElasticCallback(TrainerCallback):
         self._doing = contextlib.ExitStack()
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        self.on_train_end()  # after an exception, the Trainer has not called it
         self._progress = Progress(state.global_step)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:

@@ -31,6 +31,7 @@ class ElasticCallback(Callback):
             # Lightning's handlers start collectives and requeue the job, which is the agent's part.
             for number in (signal.SIGTERM, signal.SIGUSR1):
                 signal.signal(number, signal.SIG_DFL)
+        self.teardown()  # after an exception, Lightning has not called it
         self._step = trainer.global_step
         self._progress = Progress(self._step)
 
@@ -57,6 +58,7 @@ class ElasticCallback(Callback):
         self._validating.close()
 
     def teardown(self, *_: Any, **__: Any) -> None:
+        self._validating.close()
         self._end_save()
         if self._progress:
             self._progress.close()

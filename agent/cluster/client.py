@@ -24,11 +24,12 @@ from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.messages import Message
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Peer, Verdict
-from elasticd.agent.offload import unix_time
+from elasticd.agent.offload import Tasks, unix_time
 from elasticd.agent.spec import ClusterSpec
 
 _DISK_S = 1.0
 _MAX_ANSWERING = 16
+_GATHER_S, _GATHER_AT_ONCE = 5.0, 256
 
 Answer = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 
@@ -110,7 +111,7 @@ class Client:
         self._writes: set[asyncio.Task[None]] = set()
         self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._tickets = itertools.count()
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering = Tasks()
         self._finished: asyncio.Future[Verdict] = self._loop.create_future()
         self._closed = False
         self.ticked_at: float | None = None
@@ -165,6 +166,19 @@ class Client:
         finally:
             self._replies.pop(ticket, None)
         return reply.result() if reply.done() else None
+
+    async def gather(self, topic: str, question: dict[str, Any]) -> dict[str, Any]:
+        """Asks every node. The answer of one that is silent is None."""
+        record, me = self.node.record, self.me
+        peers = [member.peer for member in record.members if not member.lost] if record else [me]
+        turns = asyncio.Semaphore(_GATHER_AT_ONCE)
+
+        async def ask(address: str) -> dict[str, Any] | None:
+            async with turns:
+                return await self.query(address, topic, question, _GATHER_S)
+
+        answers = await asyncio.gather(*(ask(peer.address) for peer in peers))
+        return {peer.name: answer for peer, answer in zip(peers, answers, strict=True)}
 
     def _plan(self) -> None:
         if self.node.finished:
@@ -227,9 +241,7 @@ class Client:
     def _receive(self, message: Message) -> None:
         if isinstance(message, Query):
             if message.topic in self.answers and len(self._answering) < _MAX_ANSWERING:
-                task = asyncio.create_task(self._answer(message))
-                self._answering.add(task)
-                task.add_done_callback(self._answering.discard)
+                self._answering.spawn(self._answer(message))
         elif isinstance(message, Reply):
             if reply := self._replies.pop(message.ticket, None):
                 reply.set_result(message.content)

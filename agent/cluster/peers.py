@@ -10,6 +10,7 @@ from typing import Any
 from elasticd.agent.cluster import codec, network
 from elasticd.agent.cluster.line import FAILURES, Line
 from elasticd.agent.core.messages import Message
+from elasticd.agent.offload import Tasks
 
 _MAX_WAITING = 16
 _MAX_STRANGERS = 4096
@@ -35,7 +36,7 @@ class Peers:
         self._dialling: dict[str, deque[bytes]] = {}
         self._strangers = 0
         self._last: tuple[Message | None, bytes] = (None, b"")  # a broadcast is encoded once
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._server: asyncio.Server | None = None
         self._closed = False
         self.sent = 0
@@ -65,9 +66,7 @@ class Peers:
         self._closed = True
         if self._server:
             self._server.close()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
 
     def _call(self, address: str) -> deque[bytes]:
         if address not in self._dialling:
@@ -149,7 +148,5 @@ class Peers:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         if self._closed:
             work.close()
-            return
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        else:
+            self._tasks.spawn(work)

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from elasticd.agent.cluster.codec import Malformed, Seal
 from elasticd.agent.cluster.store import POLL_S, Reading, Store, StoreError
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Swap
+from elasticd.agent.offload import Tasks
 
 
 class Watcher:
@@ -23,29 +23,27 @@ class Watcher:
         self._on = False
         self._watching: asyncio.Task[None] | None = None
         self._attending: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._last: tuple[Reading, events.Seen] | None = None
         self.operations = 0
 
     def watch(self, on: bool) -> None:
         self._on = on
         if on and self._watching and not self._watching.done():
-            self._spawn(self._read())  # the watch may be in the middle of a long wait
+            self._tasks.spawn(self._read())  # the watch may be in the middle of a long wait
         elif on:
-            self._watching = self._spawn(self._watch())
+            self._watching = self._tasks.spawn(self._watch())
 
     def swap(self, order: Swap) -> None:
-        self._spawn(self._swap(order))
+        self._tasks.spawn(self._swap(order))
 
     def attend(self, instance: str) -> None:
         if self._attending is None or self._attending.done():
-            self._attending = self._spawn(self._attend(instance))
+            self._attending = self._tasks.spawn(self._attend(instance))
 
     async def close(self) -> None:
         self._on = False
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
         await self._store.close()
 
     async def _watch(self) -> None:
@@ -91,9 +89,3 @@ class Watcher:
             seen = events.Seen(self._index, reading.version, notice, problem, reading.attendant)
             self._last = (reading, seen)
         return self._last[1]
-
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

@@ -85,6 +85,7 @@ class Note:
     type: str
     generation: int
     details: dict[str, Any]
+    is_history: bool = False  # from before this agent knew the job
 
 
 @dataclass(frozen=True)

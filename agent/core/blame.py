@@ -82,8 +82,12 @@ def root_cause(workers: Sequence[Worker], out_of_time: bool) -> Failure | None:
     if not left:
         return first
     leaver = min(left, key=lambda exited: exited.at)
-    summary = f"rank {leaver.rank} exited with status 0 while rank {first.rank} still needed it"
+    summary = left_early(leaver.rank, first)
     return Failure(leaver.rank, min(leaver.at, first.at), summary, signature="left early")
+
+
+def left_early(rank: int, victim: Failure) -> str:
+    return f"rank {rank} exited with status 0 while rank {victim.rank} still needed it"
 
 
 def signal_name(number: int) -> str:

@@ -1,37 +1,28 @@
 """The leader's decisions about the job: who is in it, and what comes next.
 
-A restart is two records. The first halts the generation and names the cause. The second forms the
-next, as soon as every node of the last has answered that its workers are gone, or is lost.
+A restart halts the generation and names the cause. The next forms as soon as every node of the last
+has answered that its workers are gone, or is lost. If that is so already, one record does both.
 """
 
 import math
 from collections import deque
 from dataclasses import replace
 
-from elasticd.agent.core import budget as budgets
-from elasticd.agent.core import custody, seating
-from elasticd.agent.core.draft import Draft, Fault, Seated
+from elasticd.agent.core import custody, milestones
+from elasticd.agent.core.draft import NAMES_SHOWN, Draft, Fault, Seated
 from elasticd.agent.core.faults import HealthPolicy
+from elasticd.agent.core.forming import Forming
 from elasticd.agent.core.judge import Judge, Timeline
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.ledger import Ledger
 from elasticd.agent.core.messages import Order, Phase
 from elasticd.agent.core.plans import Plans
-from elasticd.agent.core.record import (
-    EXIT_FAILED,
-    JobState,
-    Member,
-    Record,
-    Verdict,
-)
-from elasticd.agent.core.roster import Contact, Roster
+from elasticd.agent.core.record import JobState, Member, Record, Verdict
+from elasticd.agent.core.roster import Roster
 from elasticd.agent.core.scout import Scout
 from elasticd.agent.core.signs import Blame
 
-# A joiner may keep a larger generation waiting while it warms up, or while more keep coming.
-MAX_BATCH_S = 60.0
-FIRST_HOLD_S, MAX_HOLD_S, FORGIVEN_S = 10.0, 600.0, 3600.0
-_NAMES_SHOWN = 16
+FORGIVEN_S = 3600.0
 
 
 class Coordinator:
@@ -48,7 +39,7 @@ class Coordinator:
         self._judge = Judge(self._health, self.timeline, ledger)
         self.scout = Scout(policy.surveys, policy.join_timeout_s)
         self._confined_at: dict[str, float] = {}
-        self._short_since: float | None = None
+        self._forming = Forming(policy, roster, self._plans, self.scout, self.timeline)
 
     def decide(self, record: Record, now: float) -> Record | None:
         """Returns the next record, if one is called for."""
@@ -59,15 +50,8 @@ class Coordinator:
         for rule in (
             # A cause comes before its symptoms, since the first to halt the job has the incident.
             *(judge.hear_alarms, judge.find_hang, judge.find_crash, self._finish),
-            *(
-                judge.sideline_the_cut_off,
-                judge.find_straggler,
-                self.scout.watch,
-                self._keep_out,
-                self._grow,
-                plans.wind_down,
-                self._form,
-            ),
+            *(judge.sideline_the_cut_off, judge.find_straggler, self.scout.watch, self._keep_out),
+            *(self._forming.grow, plans.wind_down, self._forming.form),
         ):
             if not draft.job.ending:
                 rule(draft)
@@ -81,7 +65,7 @@ class Coordinator:
             training = member.active and draft.job.live
             why = self._roster.loss(contact, training, draft.now) if contact else "it was restarted"
             report = contact.report if contact else None
-            if why is None or (training and report and report.phase is Phase.DONE):
+            if why is None or (training and report and report.is_done(draft.job.generation)):
                 continue
             if contact:
                 self._roster.remove(name)
@@ -118,59 +102,10 @@ class Coordinator:
                 )
                 joined.append(name)
         if joined and draft.job.started and self._settings.rdzv_backend != "alone":
-            draft.note("nodes_joined", count=len(joined), nodes=joined[:_NAMES_SHOWN])
+            draft.note("nodes_joined", count=len(joined), nodes=joined[:NAMES_SHOWN])
 
     def _follow_progress(self, draft: Draft) -> None:
-        seated = draft.seated()
-        reports = [report for _, _, report in seated]
-        begun = sum(report.phase is not Phase.STARTING for report in reports)
-        if draft.job.live and draft.job.state is not JobState.RUNNING and begun == draft.job.size:
-            draft.announce()
-        for report in reports:
-            if report.resumed_from is not None and draft.job.resumed_from is None:
-                self._reach(draft, report.resumed_from)
-                draft.update(lessons=replace(draft.job.lessons, has_steps=True))
-                draft.update(resumed_from=report.resumed_from, restored_from=report.restored_from)
-                if report.restored_from:
-                    draft.note("restored", step=report.resumed_from, tier=report.restored_from)
-        own_save = max((report.saved_step or 0 for report in reports), default=0)
-        if own_save:
-            draft.update(lessons=replace(draft.job.lessons, has_saved=True))
-        if own_save > (draft.job.durable_step or 0) and not self._policy.surveys:
-            self._reach(draft, own_save)
-            draft.update(durable_step=own_save, saved_at=round(draft.now, 3))
-            draft.note("checkpoint", step=own_save, directory=None)
-        directive = self._ledger.directive
-        series, saved = directive.series, directive.durable_step
-        if (
-            series
-            and series.start is not None
-            and series.staging
-            and saved != draft.job.durable_step
-        ):
-            draft.update(durable_step=saved)
-            if saved and saved != series.disk_step:
-                self._reach(draft, saved)
-                draft.update(saved_at=round(draft.now, 3))
-                draft.note("checkpoint", step=saved, directory=series.directory)
-        setback = directive.setback
-        if (setback and setback.reason) != draft.job.save_problem:
-            draft.update(save_problem=setback and setback.reason)
-            if setback:
-                draft.note("checkpoint_failed", step=setback.key.step, reason=setback.reason)
-        under_way = any(report.under_way for report in reports)
-        if (
-            self.timeline.failed_at is not None
-            and draft.job.state is JobState.RUNNING
-            and under_way
-        ):
-            seconds = round(draft.now - self.timeline.failed_at, 4)
-            job = draft.job
-            draft.note("recovered", seconds=seconds, step=job.resumed_from, tier=job.restored_from)
-            self.timeline.failed_at = None
-
-    def _reach(self, draft: Draft, step: int) -> None:
-        draft.update(budget=budgets.reach(draft.job.budget, step))
+        milestones.follow(draft, self._ledger.directive, self.timeline, self._policy.surveys)
 
     def _obey(self, draft: Draft) -> None:
         while self.orders:
@@ -216,124 +151,3 @@ class Coordinator:
             self._judge.convict_of_quitting(draft, step, last_step)
         else:
             draft.end(Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0"))
-
-    def _grow(self, draft: Draft) -> None:
-        job = draft.job
-        if (
-            job.state is not JobState.RUNNING
-            or job.winding_down
-            or job.size == self._settings.max_nodes
-        ):
-            return
-        if any(report.phase is not Phase.RUNNING for _, _, report in draft.seated()):
-            return  # it is about to end, one way or the other
-        joiners = [one for one in self._ready(draft) if not self._is_held(draft, *one[:2])]
-        size = draft.size_for(job.size + len(joiners))
-        if size > job.size and not self._is_batching(draft, joiners, size):
-            draft.note("growing", node_count=size)
-            self._plans.halt(draft, f"growing from {job.size} to {size} nodes")
-
-    def _form(self, draft: Draft) -> None:
-        job = draft.job
-        if job.live or self._policy.is_idle:
-            return
-        ready = self._ready(draft)
-        answered = {member.peer.name for member, _, _ in ready}
-        for member in draft.present:
-            # A node that trained must have stopped. A spare only gets time to find a new leader.
-            if member.peer.name not in answered and (
-                member.active
-                or (
-                    not member.quarantine
-                    and draft.wait(self._roster.began_at, self._settings.beat_s)
-                )
-            ):
-                return
-        if job.paused:
-            draft.update(state=JobState.PAUSED, reason="`elasticctl resume` goes on")
-            return
-        if ready and not self.scout.is_current(draft, "launch"):
-            return
-        steady = [one for one in ready if not self._is_held(draft, *one[:2])]
-        ready = steady if draft.size_for(len(steady)) else ready
-        size = draft.size_for(len(ready))
-        if not size:
-            self._wait_for_nodes(draft, len(ready))
-            return
-        self._short_since = None
-        gathering = job.state is JobState.WAITING or not job.started
-        if gathering and self._is_batching(draft, ready, size):
-            draft.update(state=JobState.WAITING, reason="giving more nodes a moment to join")
-        elif not draft.wait(self.timeline.start_at, 0):
-            self._start(draft, ready, size)
-
-    def _start(self, draft: Draft, ready: Seated, size: int) -> None:
-        job = draft.job
-        seats = seating.seat([member for member, _, _ in ready], size)
-        for name, member in draft.members.items():
-            if name in seats or member.active:
-                draft.members[name] = replace(member, active=name in seats, seat=seats.get(name))
-        first, _, report = next(one for one in ready if seats.get(one[0].peer.name) == 0)
-        draft.update(
-            generation=job.generation + 1,
-            restarts=job.restarts + 1,
-            live=True,
-            size=size,
-            master=f"{first.peer.address.rpartition(':')[0]}:{report.port}",
-            state=JobState.RECOVERING if job.started else JobState.STARTING,
-            reason="starting the workers",
-            culprits=(),
-            afresh=False,
-            resumed_from=None,
-            restored_from=None,
-        )
-        self.timeline.formed_at = draft.now
-
-    def _wait_for_nodes(self, draft: Draft, ready: int) -> None:
-        if self._short_since is None:
-            self._short_since = draft.now
-        lost = [name for name, member in draft.members.items() if member.lost][-_NAMES_SHOWN:]
-        have = f"{ready} of the {self._settings.min_nodes} nodes that the job needs"
-        if (resume := draft.job.resume) and resume.world_size:
-            workers = f"{ready * self._settings.nproc_per_node} workers"
-            have = f"{workers}, and the ZeRO shards of {resume.path} need {resume.world_size}"
-        have += f" (lost: {', '.join(lost)})" if lost else ""
-        confined = [member.peer.name for member in draft.present if member.quarantine]
-        have += f" (quarantined: {', '.join(confined[:_NAMES_SHOWN])})" if confined else ""
-        timeout_s = self._policy.join_timeout_s
-        if not draft.wait(self._short_since, timeout_s):
-            reason = f"only {have} after {timeout_s:g} s: --rdzv-conf join_timeout=N waits longer"
-            draft.end(Verdict(JobState.FAILED, EXIT_FAILED, reason))
-        elif ready + len(confined) == len(draft.present) and draft.job.reason != f"has {have}":
-            draft.update(state=JobState.WAITING, reason=f"has {have}")
-            draft.note("waiting", reason=draft.job.reason, seconds=timeout_s)
-
-    def _is_batching(self, draft: Draft, joiners: Seated, size: int) -> bool:
-        arrivals = [contact.since for _, contact, _ in joiners]
-        if not draft.wait(min(arrivals), max(MAX_BATCH_S, self._policy.last_call_s)):
-            return False
-        if draft.job.live and any(report.warming for _, _, report in joiners):
-            return True
-        more_could_help = size < self._settings.max_nodes
-        return more_could_help and draft.wait(max(arrivals), self._policy.last_call_s)
-
-    def _is_held(self, draft: Draft, member: Member, contact: Contact) -> bool:
-        """A node that keeps getting lost has to stay a while before the job depends on it."""
-        if member.active or member.losses < 2:
-            return False
-        hold_s = min(MAX_HOLD_S, FIRST_HOLD_S * 2 ** min(member.losses - 2, 16))
-        return draft.wait(contact.since, hold_s)
-
-    def _ready(self, draft: Draft) -> Seated:
-        """The nodes that could start a generation now. A spare that has missed beats could not."""
-        recently = draft.now - self._settings.node_timeout / 2
-        return [
-            (member, contact, report)
-            for member, contact, report in draft.reporting(draft.present)
-            if report.port is not None
-            and report.generation == draft.job.generation
-            and not (report.leaving or member.draining or member.quarantine)
-            and not report.stock.is_sealing
-            and not (member.active and draft.job.live)
-            and contact.heard_at > recently
-        ]

@@ -9,6 +9,7 @@ from elasticd.agent.core.record import Electorate, Entry, Halt, JobState, Member
 from elasticd.agent.core.roster import Contact, Roster
 from elasticd.agent.core.signs import Blame
 
+NAMES_SHOWN = 16
 _KEPT_ENTRIES = 32
 _KEPT_LOST = 64
 _MAX_EVIDENCE = 8_000
@@ -74,9 +75,7 @@ class Draft:
         return True
 
     def ranks_of(self, member: Member) -> list[int]:
-        workers = self.settings.nproc_per_node
-        first = (member.seat or 0) * workers
-        return list(range(first, first + workers)) if member.active else []
+        return list(self.settings.ranks_at(member.seat or 0)) if member.active else []
 
     def update(self, **changes: Any) -> None:
         self.job = replace(self.job, **changes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from elasticd.agent.core import budget as budgets
 from elasticd.agent.core import custody, hangs
 from elasticd.agent.core.attempt import SETTLE_S
+from elasticd.agent.core.blame import left_early
 from elasticd.agent.core.draft import Draft, Fault
 from elasticd.agent.core.faults import SLOWING, Alarm, Finding, HealthPolicy, Quarantine, Remedy
 from elasticd.agent.core.goodput import START_UP_S
@@ -91,10 +92,7 @@ class Judge:
             if done := next((one for one in ended if one[2].phase is Phase.DONE), None):
                 member, _, report = done
                 rank = draft.ranks_of(member)[0]
-                summary = (
-                    f"rank {rank} exited with status 0 while rank {failure.rank} still needed it"
-                )
-                failure = Failure(rank, failure.at, summary, blame=Blame.USER)
+                failure = Failure(rank, failure.at, left_early(rank, failure), blame=Blame.USER)
         elif draft.job.size > 1 and not failure.signature and draft.wait(at, SIGNAL_RACE_S):
             return
         evidence = f"{failure.summary}\n{failure.detail}".strip()
@@ -218,7 +216,7 @@ class Judge:
             if why := budgets.exhausted(budget, draft.settings.max_restarts):
                 verdict = Verdict(JobState.FAILED, EXIT_FAILED, f"gave up: {why}")
         draft.incident(fault, "fail" if verdict else action)
-        draft.update(culprits=tuple(fault.ranks))
+        draft.update(culprits=(draft.job.generation, tuple(fault.ranks)))
         self._timeline.halt(draft, summary, at, Halt.HANG if fault.cause == "hang" else Halt.FAULT)
         if verdict:
             draft.end(verdict)

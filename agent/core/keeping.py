@@ -11,11 +11,11 @@ def wanted(attempt: Attempt, job: Job | None, is_under_way: bool) -> dict[int, s
     reason = None
     if job is None or job.ending or job.paused:
         reason = "the job had no more use for it"
-    elif job.afresh:
+    elif job.afresh_after >= attempt.generation:
         reason = "a restart was ordered"
     elif not is_under_way:
         reason = "the generation had not got under way"
-    culprits = job.culprits if job and not job.live else ()
+    culprits = job.culprits[1] if job and job.culprits[0] == attempt.generation else ()
     return {w.rank: _own_reason(w, w.rank in culprits) or reason for w in attempt.workers}
 
 

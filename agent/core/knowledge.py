@@ -56,6 +56,11 @@ class Knowledge:
         self.actions: list[Action] = []
 
     @property
+    def record(self) -> Record | None:
+        """The newest committed record of the run that this node belongs to."""
+        return self.committed if self.involved else None
+
+    @property
     def is_settled(self) -> bool:
         return self.accepted is self.committed
 
@@ -95,11 +100,12 @@ class Knowledge:
         if member := record.member(self.me):
             self.quarantine = member.quarantine
         if self.involved:
+            is_history = not (self.noted or member)
             for entry in record.entries:
                 if entry.number > self.noted:
                     self.noted = entry.number
                     self.actions.append(
-                        Note(entry.time, entry.type, entry.generation, entry.details)
+                        Note(entry.time, entry.type, entry.generation, entry.details, is_history)
                     )
         self._remember(binding=False)
 

@@ -185,12 +185,12 @@ class Leader:
         ]
         timed.sort(key=lambda one: one[0])
         fresh = [replace(laps, tail_s=laps.tail_s + age_s) for age_s, laps in timed[:1]]
-        generation, at = self._coordinator.timeline.last_fault
+        account, (generation, at) = self._known.account, self._coordinator.timeline.last_fault
         self._known.account = goodput.follow(
-            self._known.account,
+            account,
             job,
             [*fresh, *(laps for _, laps in timed[1:])],
-            at if generation == job.generation else None,
+            at if account and generation == account.generation else None,
             now,
         )
 

@@ -74,6 +74,9 @@ class Report:
     examined: int = 0
     stock: Stock = field(default_factory=Stock)
 
+    def is_done(self, generation: int) -> bool:
+        return (self.generation, self.phase) == (generation, Phase.DONE)
+
 
 @dataclass(frozen=True)
 class Message:

@@ -7,28 +7,19 @@ to the next generation, is the leader's to say, even in a job of one node that l
 import math
 import signal
 from dataclasses import replace
-from typing import Any
 
 from elasticd.agent.core import attempt as attempts
 from elasticd.agent.core import events, goodput, keeping, warmth
-from elasticd.agent.core.actions import Action, Examine, Memory, Note, Prepare, StartWorkers
+from elasticd.agent.core.actions import Action, Examine, Memory, Prepare, StartWorkers
 from elasticd.agent.core.attempt import Attempt
 from elasticd.agent.core.blame import signal_name
 from elasticd.agent.core.condition import Condition
+from elasticd.agent.core.ending import Ending
 from elasticd.agent.core.faults import Finding, Remedy
 from elasticd.agent.core.knowledge import Knowledge, Policy
-from elasticd.agent.core.leader import Leader
-from elasticd.agent.core.membership import Follower, Membership
+from elasticd.agent.core.membership import Membership
 from elasticd.agent.core.messages import Paths, Phase, Report
-from elasticd.agent.core.record import (
-    EXIT_FAILED,
-    EXIT_STOPPED,
-    EXIT_USAGE,
-    Halt,
-    JobState,
-    Record,
-    Verdict,
-)
+from elasticd.agent.core.record import EXIT_FAILED, EXIT_STOPPED, Halt, JobState, Record, Verdict
 from elasticd.agent.core.stock import Stock
 from elasticd.agent.core.stopwatch import Stopwatch
 from elasticd.agent.core.vigil import Vigil
@@ -36,7 +27,6 @@ from elasticd.agent.core.vitals import Vitals
 from elasticd.agent.core.warmth import Warmth
 
 _MAX_DETAIL = 8_000
-_QUIET_S = 8.0  # an election or a store's start takes less, and is no news
 
 
 class Node:
@@ -64,14 +54,12 @@ class Node:
         self._stock = Stock()
         self._held_signal: tuple[int, float] | None = None  # and until when
         self._hurried = False
-        self._idle_since = now
-        self._last_trouble = ""
+        self._ending = Ending(self.known, self.membership, now)
         self._now = now
 
     @property
     def record(self) -> Record | None:
-        """The newest committed record of the run that this node belongs to."""
-        return self.known.committed if self.known.involved else None
+        return self.known.record
 
     @property
     def deadline(self) -> float:
@@ -199,10 +187,13 @@ class Node:
             self._port, self._asked_for_port = None, False
         if member and member.draining and not self.leaving:
             self._drain(signal.SIGTERM, member.draining)
-        if is_new or not is_mine:
+        is_next = (job.run, job.generation - 1) == self._seen and job.live
+        if is_mine and is_next and self._port is not None:
+            if self.attempt and self.attempt.kept:  # only this record may have named the culprit
+                self._stop(signal.SIGTERM, self.policy.restart_grace_s)
+        elif is_new or not is_mine:
             # The job has gone on without these workers. They must not get to save anything.
-            is_next = (job.run, job.generation - 1) == self._seen and job.live and not self.is_busy
-            self._kill(may_keep=is_mine and is_next)
+            self._kill()
         elif not job.live and job.halt is Halt.HANG:
             self._kill(may_keep=True)
         elif not job.live:
@@ -231,8 +222,7 @@ class Node:
             self.known.actions.append(Prepare(job.generation))
 
     def _start(self, record: Record, seat: int) -> None:
-        job, workers = record.job, record.settings.nproc_per_node
-        ranks = range(seat * workers, (seat + 1) * workers)
+        job, ranks = record.job, record.settings.ranks_at(seat)
         self.attempt = attempts.begin(job.generation, ranks, self._now)
         self._stopwatch = Stopwatch(ranks[0], goodput.launching(job), self._now)
         if self.policy.health:
@@ -286,64 +276,14 @@ class Node:
         )
 
     def _conclude(self) -> None:
-        if self.attempt and self.attempt.kept:
-            self.verdict = self.verdict or self._ending()
+        is_working = self.is_busy and not (self.attempt and self.attempt.stuck)
+        if is_working:
+            self._ending.idle_since = self._now
+        self.verdict = self.verdict or self._ending.verdict(self.leaving, self._seen[1], self._now)
+        if (self.verdict and is_working) or (self.attempt and self.attempt.kept):
             self._stop(signal.SIGTERM, self.policy.restart_grace_s)  # any that is no longer wanted
-        if self.is_busy and not (self.attempt and self.attempt.stuck):
-            self._idle_since = self._now
-            self.verdict = self.verdict or self._ending()
-            if self.verdict:
-                self._stop(signal.SIGTERM, self.policy.restart_grace_s)
-            return
-        self.verdict = self.verdict or self._ending()
-        role = self.membership.role
-        if self.verdict is None:
-            return
-        if (
-            isinstance(role, Leader)
-            and not self.membership.trouble(self._now)
-            and role.is_needed(self._now)
-        ):
-            return
-        if isinstance(role, Follower):
-            self.known.send(role.leader.address, self.known.beat(self._now))
-        self.finished = True
-        verdict, record = self.verdict, self.record
-        of_job = bool(record and record.job.verdict)
-        details = {
-            "state": verdict.state.value,
-            "exit_status": verdict.exit_status,
-            "reason": verdict.reason,
-        }
-        self._note("job_ended" if of_job else "agent_ended", details)
-
-    def _ending(self) -> Verdict | None:
-        record, me = self.record, self.policy.me
-        if self.membership.refusal:
-            return Verdict(JobState.FAILED, EXIT_USAGE, self.membership.refusal)
-        if record and (verdict := record.job.verdict):
-            if verdict.state is not JobState.STOPPED or self.leaving:
-                return verdict
-            self.known.involved = False  # a stopped job is there to be started again
-        if self.leaving:
-            leads = isinstance(self.membership.role, Leader)
-            if not (record and record.member(me)) and not (leads and record is None):
-                return self.leaving
-        trouble = self.membership.trouble(self._now)
-        if trouble is None:
-            self._last_trouble = ""
-            return None
-        if self._now > trouble[0] + _QUIET_S and trouble[1] != self._last_trouble:
-            self._last_trouble = trouble[1]
-            self._note("trouble", {"reason": trouble[1]})
-        waited_s = self._now - max(trouble[0], self._idle_since)
-        if self.leaving:
-            return self.leaving if waited_s >= self.policy.settings.node_timeout else None
-        if waited_s < self.policy.join_timeout_s:
-            return None
-        return Verdict(
-            JobState.FAILED, EXIT_FAILED, f"gave up after {waited_s:.0f} s: {trouble[1]}"
-        )
+        if self.verdict and (not self.is_busy or (self.attempt and self.attempt.stuck)):
+            self.finished = self._ending.take_leave(self.verdict, self._seen[1], self._now)
 
     def _drain(self, number: int, reason: str) -> None:
         """Workers that have steps to save get the signal once they have agreed on the last."""
@@ -373,6 +313,3 @@ class Node:
     def _reports_steps(self) -> bool:
         resumed = self.attempt is not None and self.attempt.resumed_from is not None
         return resumed or bool(self.record and self.record.job.lessons.has_steps)
-
-    def _note(self, kind: str, details: dict[str, Any]) -> None:
-        self.known.actions.append(Note(round(self._now, 6), kind, self._seen[1], details))

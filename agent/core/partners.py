@@ -16,7 +16,7 @@ def partner(record: Record, name: str, leavers: Collection[str]) -> Peer | None:
     names = [member.peer.name for member in ring]
     if name not in names:
         return None
-    hosts = [member.peer.address.rpartition(":")[0] for member in ring]
+    hosts = [member.peer.host for member in ring]
     # One stride for all gives each node one other's snapshots to keep.
     stride = max(
         range(1, min(len(ring), _MAX_STRIDE)),

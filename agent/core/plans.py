@@ -9,7 +9,7 @@ from elasticd.agent.core.draft import Draft, Fault
 from elasticd.agent.core.faults import Quarantine
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.ledger import Ledger
-from elasticd.agent.core.messages import Order, Phase, Report
+from elasticd.agent.core.messages import Order, Report
 from elasticd.agent.core.record import EXIT_FAILED, EXIT_STOPPED, Halt, JobState, Member, Verdict
 from elasticd.agent.core.roster import Contact
 from elasticd.agent.core.signs import Blame
@@ -57,7 +57,7 @@ class Plans:
                 for member in draft.present:
                     draft.change(member.peer.name, draining=reason)
             case "restart" if order.generation == draft.job.generation:
-                draft.update(afresh=True)
+                draft.update(afresh_after=draft.job.generation)
                 self.halt(draft, reason)
             case "pause" if not draft.job.paused:
                 draft.update(paused=True)
@@ -75,7 +75,7 @@ class Plans:
             name = member.peer.name
             if member.active and report.broken:
                 draft.halt(f"node {name} is leaving: {report.leaving}", Halt.FAULT)
-            elif member.active and report.phase is not Phase.DONE:
+            elif member.active and not report.is_done(draft.job.generation):
                 self.halt(draft, f"node {name} is leaving: {report.leaving}")
             if not (everyone or self._has_to_stay(draft, member, contact, report)):
                 del draft.members[name]

@@ -63,6 +63,9 @@ class Settings:
     def beat_s(self) -> float:
         return min(1.0, self.node_timeout / 10)
 
+    def ranks_at(self, seat: int) -> range:
+        return range(seat * self.nproc_per_node, (seat + 1) * self.nproc_per_node)
+
     def size_for(self, nodes: int) -> int:
         """The largest legal size that so many nodes can fill, or 0."""
         if self.node_sizes:
@@ -89,6 +92,10 @@ class Peer:
     address: str  # HOST:PORT, at which other agents reach it
     instance: str  # new each time that its agent starts
     wanted_seat: int | None = None
+
+    @property
+    def host(self) -> str:
+        return self.address.rpartition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -146,8 +153,9 @@ class Job:
     restarts: int = -1  # generations of this run, less the first
     live: bool = False  # the generation's workers should be running
     halt: Halt = Halt.FAULT  # why not
-    culprits: tuple[int, ...] = ()  # the ranks that had that fault
-    afresh: bool = False  # no worker may keep its process
+    # These name their generation, since a node may first hear of them once the next has formed.
+    culprits: tuple[int, tuple[int, ...]] = (0, ())  # with the ranks that had the fault
+    afresh_after: int = 0  # none of its workers may keep its process
     winding_down: str | None = None  # why they are to stop, at a step that they agree on
     paused: bool = False
     size: int = 0  # in nodes

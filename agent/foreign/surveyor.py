@@ -18,6 +18,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from elasticd.agent import files
 from elasticd.agent.core.record import Resume
 from elasticd.agent.core.scout import Purpose, Survey
 from elasticd.agent.foreign import layouts
@@ -150,7 +151,7 @@ class Surveyor:
             if wanted is None:
                 _set_aside(pointer)
             else:
-                _replace(
+                files.replace(
                     pointer, str(step) if layout.points_by_step and step is not None else wanted
                 )
 
@@ -173,7 +174,7 @@ class Surveyor:
         for place in places:
             try:
                 place.parent.mkdir(parents=True, exist_ok=True)
-                _replace(place, json.dumps(asdict(claim)))
+                files.replace(place, json.dumps(asdict(claim)))
             except OSError as error:
                 errors.append(error)
         if len(errors) == len(places):
@@ -182,12 +183,3 @@ class Surveyor:
 
 def _set_aside(path: Path) -> None:
     path.rename(f"{path}.{secrets.token_hex(3)}.incomplete")
-
-
-def _replace(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.tmp")
-    with temporary.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)

@@ -1,7 +1,7 @@
 """The file that the agent hands to an interpreter.
 
-    boot.py --keep FD                     a keeper
-    boot.py (SCRIPT | -m MODULE) [ARGS]   a worker or the template, as the agent then says
+    boot.py --keep FD                                      a keeper
+    boot.py (SCRIPT | -m MODULE | -f MODULE:NAME) [ARGS]   a worker or the template
 
 It loads this package under a name of its own, so that neither `sys.path` nor an elasticd that
 the job has installed is affected.

@@ -11,7 +11,7 @@ import json
 import os
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 ADDRESS_VARIABLE = "ELASTICD_AGENT"
@@ -320,13 +320,14 @@ def decode(body: bytes) -> Message | None:
         raise WireError(f"not a message: {error!r}") from None
     if kind is None:
         return None
-    for field in fields(kind):
+    given = [field for field in fields(kind) if field.name in values or field.default is MISSING]
+    for field in given:
         names = str(field.type).split(" | ")
         if not isinstance(
             values.get(field.name), tuple(_JSON_TYPES[n.split("[")[0]] for n in names)
         ):
             raise WireError(f"{kind.__name__}.{field.name} is not a {field.type}")
-    return kind(**{field.name: values.get(field.name) for field in fields(kind)})
+    return kind(**{field.name: values.get(field.name) for field in given})
 
 
 def close_all(fds: Sequence[int]) -> None:

@@ -14,9 +14,10 @@ from elasticd.agent.core.actions import Inspect
 from elasticd.agent.health import processes
 from elasticd.agent.health.processes import spy, spy_on_children
 from elasticd.agent.offload import in_thread
-from elasticd.agent.spec import Entry, JobSpec
-from elasticd.agent.workers.crew import Crew, Worker
+from elasticd.agent.spec import JobSpec
+from elasticd.agent.workers.crew import Crew
 from elasticd.agent.workers.logs import STACKS, Logs
+from elasticd.agent.workers.worker import Worker
 
 _SAMPLE_S = 600.0
 _SAVE_S = 1.0
@@ -59,12 +60,18 @@ class Inspector:
             return
         self._sampling = True
         pids = {worker.place.rank: worker.pid for worker in workers if worker.pid}
+
+        def sample_all() -> list[events.WorkerSampled]:
+            try:
+                return processes.sample(pids)
+            finally:
+                self._sampling = False
+
         try:
-            samples = await in_thread(lambda: processes.sample(pids), _SAMPLE_S, "reading /proc")
+            samples = await in_thread(sample_all, _SAMPLE_S, "reading /proc")
         except TimeoutError:
             return
-        self._sampling = False
-        has_probe = self._spec.command.entry is not Entry.PROGRAM
+        has_probe = self._spec.command.is_python
         for worker, sample in zip(workers, samples, strict=True):
             if not worker.exit:
                 busy = self._gpu_is_busy(worker.place.local_rank)

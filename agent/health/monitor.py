@@ -135,8 +135,8 @@ class Monitor:
             yield
 
     def is_busy(self, local_rank: int) -> bool | None:
-        readings = self._gpus.readings[local_rank : local_rank + 1]
-        load = readings[0].utilization if readings and not self._standing["driver"] else None
+        readings = self.readings[local_rank : local_rank + 1]
+        load = readings[0].utilization if readings else None
         return None if load is None else load > 0.05
 
     def describe(self, quarantine: Quarantine | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads GPUs through NVML. Any call can block on a sick driver, so only the sensor uses this."""
+"""Reads GPUs through NVML. Any call can block on a sick driver, so it runs in helper processes."""
 
 import contextlib
 import ctypes

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -18,22 +17,18 @@ from elasticd.agent.snapshots.errands import Errands
 from elasticd.agent.snapshots.tenant import Tenant
 from elasticd.agent.snapshots.vault import SLOW_S, Part, Vault
 
-Gather = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
-
 _MAX_SNAPSHOTS = 4
 _KEY = TypeAdapter(Key)
 _PARTS = TypeAdapter(list[Part])
 
 
 class Finder:
-    def __init__(
-        self, client: Client, vault: Vault, courier: Courier, errands: Errands, gather: Gather
-    ) -> None:
+    def __init__(self, client: Client, vault: Vault, courier: Courier, errands: Errands) -> None:
         self._client = client
         self._vault = vault
         self._courier = courier
         self._errands = errands
-        self._gather = gather
+        self._gather = client.gather
         client.answers |= {"parts": self._list, "check_part": self._check}
 
     async def find(self, tenant: Tenant) -> None:

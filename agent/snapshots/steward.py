@@ -16,7 +16,7 @@ from elasticd.agent.guest import wire
 from elasticd.agent.snapshots import memory, messages
 from elasticd.agent.snapshots.courier import Courier
 from elasticd.agent.snapshots.errands import Errands
-from elasticd.agent.snapshots.finder import Finder, Gather
+from elasticd.agent.snapshots.finder import Finder
 from elasticd.agent.snapshots.tenant import Tenant
 from elasticd.agent.snapshots.vault import Slot, Vault
 from elasticd.agent.snapshots.writer import Writer
@@ -30,9 +30,7 @@ _PEER_LOSS_S = 3.0
 
 
 class Steward:
-    def __init__(
-        self, spec: JobSpec, client: Client, writer: Writer, gather: Gather, spawn: Spawn
-    ) -> None:
+    def __init__(self, spec: JobSpec, client: Client, writer: Writer, spawn: Spawn) -> None:
         self._spec = spec
         self._client = client
         self._writer = writer
@@ -40,7 +38,7 @@ class Steward:
         self.vault = vault = Vault(spec.snapshot_memory, spec.sysfs, self._changed)
         courier = Courier(client, vault)
         self._errands = Errands(client, vault, courier, writer, spec.replica_rate, self._warn)
-        self._finder = Finder(client, vault, courier, self._errands, gather)
+        self._finder = Finder(client, vault, courier, self._errands)
         self._tenants: dict[int, Tenant] = {}  # by local rank
         self._serials: Counter[tuple[int, int]] = Counter()  # by generation and local rank
         self._directive = Directive()
@@ -95,7 +93,8 @@ class Steward:
         serial = self._serials[place.generation, place.local_rank]
         first = Key(place.generation, serial, 0, False, opened.directory, opened.world_size)
         tenant = Tenant(self.vault, channel, place.local_rank, opened, first)
-        self._tenants[place.local_rank], self._writer.args = tenant, opened.writer_args
+        self._tenants[place.local_rank] = tenant
+        self._writer.args = opened.writer_args or self._writer.args  # a `Progress` has none
         channel.on_close = lambda: self._part_with(tenant)
 
     async def _readmit(self, place: Place, tenant: Tenant) -> None:

@@ -176,10 +176,15 @@ class Vault:
         """Drops its part if that is damaged, and returns whether it is intact."""
         if (part := slot.part) is None:
             return False
+        is_intact = False
         with self.using(slot):
-            if not await in_thread(lambda: blocks.is_intact(slot.fd, part.size), SLOW_S, "a check"):
+            with contextlib.suppress(OSError):  # what cannot be read is no good either
+                is_intact = await in_thread(
+                    lambda: blocks.is_intact(slot.fd, part.size), SLOW_S, "a check"
+                )
+            if not is_intact:
                 slot.hold(None)
-            return slot.part is not None
+        return is_intact
 
     def drop_unwanted(self, directive: Directive) -> None:
         for slot in self.slots:

@@ -15,7 +15,7 @@ from elasticd.agent.snapshots.messages import Write, WriterReady, Written
 from elasticd.agent.spec import JobSpec
 from elasticd.agent.workers import environment
 from elasticd.agent.workers.logs import Logs
-from elasticd.agent.workers.process import Process, launch_by_exec
+from elasticd.agent.workers.process import Process
 from elasticd.agent.workers.template import Template
 
 _START_S = 600.0
@@ -93,6 +93,6 @@ class Writer:
                 argv = [self._spec.command.python, "-u", environment.BOOT, *self.args]
                 env = environment.job_variables(self._spec) | {"CUDA_VISIBLE_DEVICES": ""}
                 routes = self._logs.helper_routes("writer")
-                await helper.start(argv, env, routes, fork or launch_by_exec)
+                await helper.start(argv, env, routes, fork)
                 await happens(helper.settled, _START_S)
             return helper

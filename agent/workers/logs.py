@@ -13,9 +13,10 @@ from pathlib import Path
 from string import Template
 
 from elasticd.agent.spec import JobSpec, Stream
+from elasticd.agent.workers.capped_file import CappedFile
 from elasticd.agent.workers.console import Console
 from elasticd.agent.workers.environment import Place
-from elasticd.agent.workers.output import CappedFile, Route
+from elasticd.agent.workers.output import Route
 
 KEPT_GENERATIONS = 20
 STACKS = "stacks.json"

@@ -25,7 +25,7 @@ _KILL_S = 5.0
 _MAX_CHANNELS = 64
 
 
-async def launch_by_exec(keeper_fd: int) -> None:
+async def _launch_by_exec(keeper_fd: int) -> None:
     argv = [sys.executable, "-I", "-S", BOOT, "--keep", str(keeper_fd)]
     keeper = await in_thread(
         lambda: subprocess.Popen(
@@ -45,6 +45,7 @@ class Process:
         self.exit: wire.Exited | None = None
         self.gone = asyncio.Event()
         self.outputs: list[Output] = []
+        self.line: Channel | None = None  # its first connection, even once that has closed
         self.channels: list[Channel] = []
         self._switchboard = switchboard
         self._identity = switchboard.expect(self._connect)
@@ -57,7 +58,7 @@ class Process:
         argv: Sequence[str],
         env: Mapping[str, str],
         routes: Sequence[Route],
-        launcher: Launcher = launch_by_exec,
+        fork: Launcher | None = None,
     ) -> None:
         with self._keeper_socket:
             try:
@@ -67,7 +68,7 @@ class Process:
                 self._keeper.send(spawn, [output.write_fd for output in self.outputs])
             finally:
                 wire.close_all([output.write_fd for output in self.outputs])
-            await launcher(self._keeper_socket.fileno())
+            await (fork or _launch_by_exec)(self._keeper_socket.fileno())
 
     def signal(self, number: int) -> None:
         """Reaches the whole tree."""
@@ -77,7 +78,8 @@ class Process:
         self._keeper.send(wire.KillRoot())
 
     def send(self, message: wire.Message, fds: Sequence[int] = ()) -> None:
-        self.channels[0].send(message, fds)
+        assert self.line is not None
+        self.line.send(message, fds)
 
     async def kill(self) -> None:
         self.signal(signal.SIGKILL)
@@ -108,6 +110,7 @@ class Process:
             channel.close()
             return
         self.channels.append(channel)
+        self.line = self.line or channel
         channel.receiver = lambda message, fds: self.on_message(channel, message, fds)
         self.on_connect(channel)
 

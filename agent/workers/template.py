@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from elasticd.agent.channel import Channel, Switchboard
 from elasticd.agent.guest import wire
 from elasticd.agent.offload import happens
-from elasticd.agent.spec import Entry, JobSpec
+from elasticd.agent.spec import JobSpec
 from elasticd.agent.workers import environment
 from elasticd.agent.workers.logs import Logs
 from elasticd.agent.workers.preload import Loan, Plan
@@ -51,7 +51,7 @@ class _Instance(Process):
         self.send(wire.Fork(), [keeper_fd])
 
     def on_connect(self, channel: Channel) -> None:
-        if self._question and channel is self.channels[0]:
+        if self._question and channel is self.line:
             channel.send(self._question)
 
     def on_message(self, channel: Channel, message: wire.Message, fds: list[int]) -> None:
@@ -88,7 +88,7 @@ class Template:
         self._not_yet = "the job's imports are not known yet"
         if spec.cold:
             self._never = "--cold was given"
-        elif spec.command.entry is Entry.PROGRAM:
+        elif not spec.command.is_python:
             self._never = "the command is not started through Python"
 
     @property
@@ -125,6 +125,8 @@ class Template:
             return None
         async with self._busy:
             verdict = await instance.ask(wire.Check(), _CHECK_S)
+        if instance is not self._instance:  # it has died or been retired, and the plan stands
+            return None
         if verdict and not verdict.problem:
             return instance.fork
         self._retire(verdict.problem if verdict else "the template did not answer")

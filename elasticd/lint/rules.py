@@ -263,6 +263,7 @@ def _ending(script: Script, whole: str) -> Iterator[Trap]:
         text = f"`{found[0]}` holds the nodes after the job has ended"
         yield Trap(line, "sleeps", "warning", text, "drop it: all nodes agree on the end")
     keeps_status = re.search(r"\bset\s+(-[a-z]*e|-o errexit)|\$\?|\|\|\s*exit|\bexec\s", whole)
+    keeps_status = keeps_status or re.search(r"\s-[a-z]*e", script.shebang)
     if after and not keeps_status and not re.match(r"\s*wait\b", after[-1].text):
         text = "the script has this command's exit status, so a failed job looks like a success"
         yield Trap(after[-1].first_line, "hides-status", "warning", text, "add `set -e`")
@@ -293,9 +294,10 @@ def _directives(script: Script, whole: str) -> Iterator[Trap]:
             text = "at the time limit, the job has only Slurm's KillWait to save"
             mend = "add #SBATCH --signal=USR1@120, and give elasticd --requeue"
             yield Trap(line, "no-warning", "note", text, mend)
-    used = re.search(
-        r"(?:devices|gpus|nproc[-_]per[-_]node)[= ]+(\d{1,4})\b|gpu:(?:\w+:)?(\d{1,4})\b", whole
-    )
+    # sbatch's own --gpus counts those of the whole job.
+    of_a_node = re.sub(r"(#SBATCH.*)--gpus[= ]\S*", r"\1", whole)
+    flags = "devices|gpus|gpus-per-node|nproc[-_]per[-_]node"
+    used = re.search(rf"(?:{flags})[= ]+(\d{{1,4}})\b|gpu:(?:\w+:)?(\d{{1,4}})\b", of_a_node)
     nodes = re.search(r"#SBATCH\s+(?:-N|--nodes)[= ]*(\d{1,6})", whole)
     for line, found in _matches(r"\s(?:-n|--ntasks(-per-node)?)[= ]+(\d{1,6})", directives):
         tasks = int(found[2]) // (max(1, int(nodes[1])) if nodes and not found[1] else 1)

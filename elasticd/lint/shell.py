@@ -17,6 +17,8 @@ MAX_BYTES = 1 << 20
 _HERE = re.compile(r"""<<-?[ \t]*\\?(['"]?)([A-Za-z_][\w.-]*)\1""")
 # The body of a here-document is shell if it goes to one of these, to a script or into a variable.
 _TAKES_SHELL = re.compile(r"\b(bash|sh|zsh|sbatch|srun|ssh|read)\b|\.(sbatch|slurm)\b|=\W*\(cat")
+_FLAG = re.compile(r"\s*--\w[\w-]*(\s|=|$)")
+_CASE_ARM = re.compile(r"\s*[\w=*?-]+(\s*\|\s*[\w=*?-]+)*\s*\)")
 _MAX_DEPTH = 4
 
 
@@ -33,6 +35,7 @@ class Statement:
 
 @dataclass
 class Script:
+    shebang: str = ""
     statements: list[Statement] = field(default_factory=list)
     directives: list[Statement] = field(default_factory=list)  # for sbatch
     flaws: list[tuple[int, str]] = field(default_factory=list)  # line and kind
@@ -55,7 +58,7 @@ def read(name: str) -> Script:
 
 
 def parse(text: str) -> Script:
-    script = Script()
+    script = Script(shebang=text.partition("\n")[0] if text.startswith("#!") else "")
     if "\r" in text:
         script.flaws.append((text.count("\n", 0, text.index("\r")) + 1, "crlf"))
     _Reader(script, re.split(r"\r\n?|\n", text), 1, 0, False).read()
@@ -80,7 +83,7 @@ class _Reader:
                 self._script.directives.append(Statement(re.sub(r"\s#.*", "", line[7:]), number))
             statement = self._statement()
             last = self._script.statements[-1:]
-            if re.match(r"\s*--\w[\w-]*(\s|=|$)", statement.text) and last:
+            if _FLAG.match(statement.text) and not _CASE_ARM.match(statement.text) and last:
                 # It was meant to go on from the last, so the rules had better see it there.
                 if not any(last[0].first_line <= at <= number for at, _ in self._script.flaws):
                     self._script.flaws.append((number, "missing_backslash"))

@@ -74,3 +74,13 @@ def test_the_first_reason_against_a_process_is_the_one_that_is_given(story):
     story.fails()
     story.launch()
     assert story.records("generation")[-1]["replaced"]["the cause"] == [1]
+
+
+def test_a_culprit_goes_even_if_one_record_blames_it_and_forms_the_next_generation(story):
+    raised = [
+        events.WorkerRaised(r, story.now + r, LOST_PEER, "", LOST_PEER, True) for r in story.ranks
+    ]
+    story.tell(*raised, *map(events.WorkerUnwound, story.ranks))
+    story.exits(0, -15)
+    story.launch()
+    assert (story.records("incident")[0]["ranks"], story.starts[-1].kept) == ([0], (1, 2))

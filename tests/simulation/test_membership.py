@@ -2,8 +2,9 @@
 
 import pytest
 
+from elasticd.agent.core.actions import Memory
 from tests.simulation.jobs import form, generation, notes, seats
-from tests.simulation.world import STORE
+from tests.simulation.world import LOST_PEER, STORE
 
 pytestmark = pytest.mark.parametrize("store", ["c10d", "etcd"])
 
@@ -85,3 +86,47 @@ def test_a_round_costs_a_few_messages_a_node_and_a_few_store_operations(store, n
     cost = world.cost_of_losing(machines[-1])
     assert nodes <= cost["messages"] <= 16 * nodes
     assert cost["store"] <= 10
+
+
+def test_a_node_that_had_finished_and_dies_as_the_job_restarts_is_lost(store):
+    world, machines = form(store, 3, (1, 3))
+    machines[2].end_workers(0)
+    world.run(0.2)
+    machines[2].launch = lambda order: setattr(machines[2], "frozen", True)
+    machines[2].node.membership.tell = lambda *_: None  # its last report stays the last
+    machines[1].end_workers(1)
+    assert world.run(30, lambda: [len(group) for group in world.training()] == [2])
+
+
+def test_a_pause_does_not_use_up_the_wait_for_nodes(store):
+    world, machines = form(store, 3, (3, 3), policy={"join_timeout_s": 60})
+    machines[2].die()
+    for verb in ("pause", "resume"):
+        world.run(5)
+        machines[0].orders(verb)
+        world.run(100 if verb == "pause" else 5)
+    machines[2].start()
+    assert world.run(30, world.training)
+
+
+def test_a_node_that_has_lost_its_disk_knows_old_incidents_as_history(store):
+    world, machines = form(store, 3, (2, 3))
+    for _ in range(2):
+        machines[2].end_workers(1)
+        world.run(5)
+        heard = [note.is_history for note in machines[2].journal if note.type == "incident"]
+        machines[2].die()
+        machines[2].disk, machines[2].journal = Memory(), []
+        world.run(2)
+        machines[2].start()
+        world.run(10)
+    assert heard == [True, True, False]  # the first crash, its loss, and the second crash
+
+
+def test_a_silent_node_costs_detection_time_even_if_one_record_replaces_it(store):
+    world, machines = form(store, 3, (2, 2))
+    world.run(5)
+    machines[1].frozen = True
+    machines[0].end_workers(1, last_words=LOST_PEER)
+    world.run(20)
+    assert machines[0].node.known.account.seconds["detection"] > 3

@@ -23,6 +23,7 @@ def load(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_every_key_of_the_sample_works_also_as_windows_saves_it(load, tmp_path, encoding):
     text = re.sub(r"(?m)^#(?=\w)(?!python)", "", SAMPLE).replace("\n", "\r\n")
+    text = text.replace("/srv/runs", ".").replace("/var/lib/elasticd/elasticd", "state")
     config = load(text, encoding)
     job, cluster = config.job, config.job.cluster
     assert (job.name, job.command.args[:2]) == ("dpo", ("--model", "tiny"))
@@ -45,6 +46,10 @@ def test_the_sample_names_every_key():
             "no key health.hang_timout: did you mean health.hang_timeout?",
         ),
         ("[job]\nhang-timeout = 5", "did you mean health.hang_timeout?"),
+        (
+            "[rendezvous]\nbackend = 'etcd'\nendpoints = ['a']\nuser = 'u'",
+            "rendezvous takes user and password_file",
+        ),
         ("rdzv_endpoint = 'a'", "did you mean rendezvous.endpoints?"),
         (
             "[job]\ncold = 1\nmax_restarts = true",

@@ -101,3 +101,15 @@ def test_the_script_is_never_run(tmp_path, capsys):
     ctl.main(["lint", "--json", str(tmp_path / "a.sh")])
     found = json.loads(capsys.readouterr().out)["findings"]
     assert [trap["rule"] for trap in found] == ["encoding", "removes-checkpoints"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'case "$1" in\n  --lr=*) LR=1 ;;\n  --fast | -f) LR=2 ;;\nesac\nelasticd run a.py',
+        "#!/bin/bash -eu\nelasticd run a.py\necho DONE",
+        "#SBATCH --nodes=2 --ntasks-per-node=8\n#SBATCH --gpus=16\nsrun elasticd run a.py",
+    ],
+)
+def test_what_only_looks_like_a_trap(text):
+    assert rules.find(shell.parse(text)) == []

@@ -1,8 +1,9 @@
 import os
 import threading
 
+from elasticd.agent.workers.capped_file import CappedFile
 from elasticd.agent.workers.console import Console
-from elasticd.agent.workers.output import CappedFile, Output, Route
+from elasticd.agent.workers.output import Output, Route
 from tests.harness import wait_until
 
 

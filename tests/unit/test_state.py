@@ -1,17 +1,22 @@
 """The state directory and what is stored in it."""
 
 import os
+import socket
 from dataclasses import replace
 
 import pytest
 
-from elasticd import journal, state_dir, storage
+from elasticd import client, ctl, journal, registry, storage
 from elasticd.agent.core.actions import Memory
 from elasticd.agent.core.budget import Budget
-from elasticd.agent.core.record import Job, JobState, Peer, Settings, Verdict, found
+from elasticd.agent.core.faults import Quarantine
+from elasticd.agent.core.goodput import Account, Laps
+from elasticd.agent.core.record import Job, JobState, Member, Peer, Settings, Verdict, found
+from elasticd.chronicle import Chronicle
 from elasticd.errors import UsageError
 from elasticd.narrate import narrate
 from elasticd.state_dir import StateDir
+from elasticd.steer import steer
 
 
 def entry(number):
@@ -52,22 +57,25 @@ def test_the_job_is_stored_whole_and_a_damaged_record_is_explained(tmp_path):
 
 
 def test_the_same_command_twice_at_once_gets_two_directories():
-    first, second = (state_dir.claim(None, "../my job", "same") for _ in range(2))
+    first, second = (registry.claim(None, "../my job", "same") for _ in range(2))
     assert first.path.parent == second.path.parent
     assert second.path.name == f"{first.path.name}-1"
 
 
 def test_only_the_oldest_default_directories_are_pruned(tmp_path, monkeypatch):
-    monkeypatch.setattr(state_dir, "KEPT_JOBS", 1)
-    chosen = state_dir.claim(tmp_path / "chosen", "job", "")
-    busy = state_dir.claim(None, "busy", "")
+    monkeypatch.setattr(registry, "KEPT_JOBS", 2)
+    chosen = registry.claim(tmp_path / "chosen", "job", "")
+    busy = registry.claim(None, "busy", "")
     old, new = (StateDir(busy.path.with_name(f"{name}-00000000")) for name in ("old", "new"))
     for age, home in enumerate([chosen, busy, old, new], 1):
         home.path.mkdir(exist_ok=True)
         home.journal.touch()
         os.utime(home.journal, (age, age))
-    state_dir.prune()
-    assert state_dir.known() == [new, busy]
+    starting = registry.claim(tmp_path / "starting", "job", "")  # it has no journal yet
+    registry.prune(but=starting)
+    assert registry.known() == [new, busy]
+    starting.journal.touch()
+    assert registry.known()[0] == starting
     assert chosen.journal.exists()
 
 
@@ -75,3 +83,47 @@ def test_a_workers_text_cannot_drive_the_terminal():
     incident = {"type": "incident", "generation": 1, "action": "restart"}
     told = narrate({**incident, "evidence": "a\x1b[2J\rb\x9b\nc"})
     assert told == "generation 1: a\\x1b[2J\\rb\\x9b; restarting\n    c"
+
+
+def test_a_login_node_finds_the_nodes_that_any_job_left_in_quarantine(monkeypatch, capsys):
+    jobs = [{"a": True, "b": True}, {"b": False, "c": True}, {"d": False}]
+    for age, nodes in enumerate(jobs, 1):
+        monkeypatch.setattr(socket, "gethostname", lambda age=age: f"compute{age}")
+        home = registry.claim(None, "job", "")
+        members = tuple(
+            Member(Peer(name, "host:1", "x"), quarantine=Quarantine("bad") if is_out else None)
+            for name, is_out in nodes.items()
+        )
+        record = replace(found(members[0].peer, Settings(), None), members=members)
+        storage.save_job(home, storage.JobFile(memory=Memory(record)))
+        home.journal.touch()
+        os.utime(home.journal, (age, age))
+    monkeypatch.setattr(socket, "gethostname", lambda: "login")
+    assert (ctl.main(["exclude"]), capsys.readouterr().out) == (0, "--exclude=a,c\n")
+
+
+def test_a_killed_daemon_is_not_given_the_last_runs_verdict(tmp_path):
+    home = StateDir(tmp_path)
+    ended = {"type": "job_ended", "state": "succeeded", "reason": "well", "exit_status": 0}
+    for entry, says_so in ((ended, True), ({"type": "agent_started"}, False)):
+        journal.append(home.journal, {"time": 1.0, "generation": 1, "schema": 1, **entry})
+        with pytest.raises(client.NotRunning) as error:
+            client.status(home)
+        assert ("succeeded" in str(error.value)) == says_so
+
+
+def test_an_earlier_job_does_not_thin_out_the_step_times(tmp_path):
+    chronicle = Chronicle(StateDir(tmp_path))
+    for began_at in (0, 1e7):
+        for step in range(5):
+            laps = Laps("training", step=step, step_s=1.0)
+            chronicle.add(Account(began_at, began_at + step, 0, laps))
+    assert [at - 1e7 for at, _, _ in chronicle.points] == [0, 1, 2, 3, 4]
+
+
+def test_a_restart_does_not_wait_for_a_job_that_has_failed_again(monkeypatch):
+    jobs = [{"generation": n, "state": "failed", "reason": f"try {n}"} for n in (1, 1, 4)]
+    monkeypatch.setattr(client, "status", lambda home: {"job": jobs.pop(0), "checkpoint": {}})
+    monkeypatch.setattr(client, "order", lambda *_: {"order": "restart"})
+    with pytest.raises(client.ClientError, match="has failed: try 4"):
+        steer(None, "restart", {}, 900)

@@ -76,3 +76,8 @@ def test_progress_is_dropped_rather_than_waited_for():
     steps = [message.step for message, _ in iter(receiver.poll, None)]
     assert steps == list(range(len(steps)))
     assert 0 < len(steps) < 20_000
+
+
+def test_a_field_that_an_earlier_release_does_not_send_has_its_default():
+    body = b'{"type": "Assign", "run": "r", "generation": 1, "env": {}}'
+    assert wire.decode(body) == wire.Assign("r", 1, {})

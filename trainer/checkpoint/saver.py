@@ -1,7 +1,5 @@
 """Without an agent: every snapshot goes to disk, from a thread. Ranks agree by collectives."""
 
-import contextlib
-import ctypes
 import logging
 import os
 import time
@@ -12,6 +10,7 @@ from pathlib import Path
 
 from elasticd.agent.snapshots import blocks
 from elasticd.agent.snapshots.messages import Write
+from elasticd.trainer import heap
 from elasticd.trainer.checkpoint import cadence, shelf, writer
 from elasticd.trainer.checkpoint.capture import Capturer
 from elasticd.trainer.checkpoint.copier import Copier
@@ -87,7 +86,7 @@ class ThreadSaver:
         shelf.check_held(self._staging)
         contents = self._capturer.capture(step)
         if self._slot is None or len(self._slot.memory) < blocks.sealed_size(contents.size):
-            _trim_heap()
+            heap.trim()  # or the slot would come on top of what the activations have freed
             os.ftruncate(self._fd, contents.slot_size)
             self._slot = Slot(self._fd)
         self._copier.copy(contents, self._slot, publish=lambda: None)
@@ -107,9 +106,3 @@ class ThreadSaver:
             log.warning("step %d was not saved: %s", step, error)
         self._last_error = error
         return error
-
-
-def _trim_heap() -> None:
-    """glibc keeps what a step's activations have freed, and the slot would come on top of that."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

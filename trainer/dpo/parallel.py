@@ -93,7 +93,9 @@ def clip_gradients(policy: Policy, limit: float) -> torch.Tensor:
     shards, mesh = [gradient.to_local() for gradient in gradients], gradients[0].device_mesh
     square = torch.nn.utils.get_total_norm(shards, foreach=True).square()
     dist.all_reduce(square, group=mesh.get_group(mesh.ndim - 1))
-    torch._foreach_mul_(shards, (limit / (square.sqrt() + 1e-6)).clamp(max=1))
+    scale = (limit / (square.sqrt() + 1e-6)).clamp(max=1)
+    for shard in shards:
+        shard.mul_(scale)
     return square.sqrt()
 
 

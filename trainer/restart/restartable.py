@@ -1,7 +1,6 @@
 """`restartable`: at a fault, the function is unwound, and called again in the next generation."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import itertools
@@ -22,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from elasticd.agent.guest import wire
-from elasticd.trainer import link, torch_private
+from elasticd.trainer import heap, link, torch_private
 from elasticd.trainer.restart import gloo, unwinding
 from elasticd.trainer.restart.fitness import Fitness, Size
 from elasticd.trainer.restart.unwinding import Unwind
@@ -36,7 +35,6 @@ _CLEAN_UP_S = 0.5  # for an `except` or `finally` block, before it is interrupte
 _MAX_TEXT = 32_000
 _NOT_WITHIN = {"_find_and_load", "_release"}  # half an import, or half a clean-up, would stay
 _calls = itertools.count()
-_libc = ctypes.CDLL(None)
 
 
 @overload
@@ -134,8 +132,7 @@ class _Harness:
             sys.excepthook = hook  # each process group wraps it
             torch.set_grad_enabled(has_grad)
             gc.collect()
-            with contextlib.suppress(AttributeError):
-                _libc.malloc_trim(0)
+            heap.trim()
             objection = self._fitness.objection()
             self._agent.tell(wire.Unfit(objection) if objection else wire.Unwound())
             os.environ.update(self._await(wire.Assign).env)

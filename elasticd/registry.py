@@ -1,0 +1,120 @@
+"""How a daemon gets its state directory, and how `elasticctl` finds it.
+
+Each user has a root folder with an entry for every job: the state directory itself, or a link to
+the one that --state-dir named.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from elasticd.errors import UsageError
+from elasticd.state_dir import StateDir
+
+KEPT_JOBS = 100
+SERVICES = Path("/var/lib/elasticd")  # where the shipped units keep theirs
+
+
+def claim(chosen: Path | None, job_name: str, identity: str) -> StateDir:
+    """Locks a state directory for the life of this process. Equal identities share a default."""
+    if chosen:
+        try:
+            locked = StateDir(chosen).lock()
+        except OSError as error:
+            raise UsageError(
+                f"cannot use the state directory {chosen} ({error.strerror}): "
+                "choose another with --state-dir"
+            ) from None
+        if locked is None:
+            raise UsageError(
+                f"another elasticd is using {chosen}: give this one its own --state-dir"
+            )
+        with contextlib.suppress(OSError):  # only `elasticctl` without --state-dir needs the link
+            if chosen.parent != SERVICES and chosen.parent != _root():
+                (_root() / _entry_name(chosen.name, str(chosen))).symlink_to(chosen)
+        return StateDir(chosen)
+    try:
+        name = _entry_name(job_name, identity)
+        candidates = (StateDir(_root() / (f"{name}-{n}" if n else name)) for n in itertools.count())
+        return next(candidate for candidate in candidates if candidate.lock() is not None)
+    except OSError as error:
+        raise UsageError(
+            f"cannot make a state directory ({error.filename}: {error.strerror}): "
+            "choose one with --state-dir"
+        ) from None
+
+
+def default(job_name: str, identity: str) -> Path:
+    try:
+        return _root() / _entry_name(job_name, identity)
+    except OSError as error:
+        raise UsageError(f"cannot write in {error.filename}: choose a --state-dir") from None
+
+
+def services() -> list[Path]:
+    with contextlib.suppress(OSError):
+        return list(SERVICES.iterdir())
+    return []
+
+
+def known(on_any_host: bool = False) -> list[StateDir]:
+    """This user's state directories and the services', the most recently used first."""
+    found = {StateDir(entry.resolve()) for entry in (*_entries(on_any_host), *services())}
+    return sorted(filter(StateDir.last_used, found), key=StateDir.last_used, reverse=True)
+
+
+def prune(but: StateDir) -> None:
+    """Forgets the oldest jobs. A directory that the user chose only loses its link."""
+    others = [entry for entry in _entries() if entry.resolve() != but.path.resolve()]
+    entries = sorted(others, key=lambda entry: StateDir(entry).last_used(), reverse=True)
+    for entry in entries[KEPT_JOBS - 1 :]:
+        with contextlib.suppress(OSError):
+            if entry.is_symlink():
+                if not StateDir(entry).is_live():
+                    entry.unlink()
+            elif (fd := StateDir(entry).lock()) is not None:
+                shutil.rmtree(entry, ignore_errors=True)
+                os.close(fd)
+
+
+def _entry_name(name: str, identity: str) -> str:
+    digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:40]}-{digest}"
+
+
+def _roots() -> list[Path]:
+    # A home folder is often shared between hosts, and in a container it may not be writable.
+    state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    at_home = Path(state_home, "elasticd", socket.gethostname())
+    return [at_home, Path(tempfile.gettempdir(), f"elasticd-{os.geteuid()}")]
+
+
+def _is_mine(root: Path) -> bool:
+    try:
+        return root.lstat().st_uid == os.geteuid() and os.access(root, os.W_OK)
+    except OSError:
+        return False
+
+
+def _root() -> Path:
+    for root in _roots():
+        with contextlib.suppress(OSError):
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_mine(root):
+            return root
+    raise PermissionError(13, "not a folder that only you can write to", str(root))
+
+
+def _entries(on_any_host: bool = False) -> list[Path]:
+    roots = _roots()
+    roots += roots[0].parent.glob("*/") if on_any_host else ()
+    entries = (
+        entry for root in roots if root.is_dir() and _is_mine(root) for entry in root.iterdir()
+    )
+    return [entry for entry in entries if re.search(r"-[0-9a-f]{8}(-\d+)?$", entry.name)]
