@@ -15,8 +15,7 @@ class Shield:
         is_needed = "SLURM_JOB_ID" in os.environ and _is_main()
         self._numbers = [n for n in _NUMBERS if is_needed and signal.getsignal(n) == signal.SIG_DFL]
         for number in self._numbers:
-            signal.signal(number, _let_pass)  # SIG_IGN would outlive an exec
-            signal.siginterrupt(number, False)
+            _raise(number)
 
     def give_way(self) -> None:
         """From any thread. The agent's own SIGTERM may have been let pass already."""
@@ -34,14 +33,27 @@ def _let_pass(number: int, frame: object) -> None:
     pass
 
 
+def _raise(number: int) -> None:
+    signal.signal(number, _let_pass)  # SIG_IGN would outlive an exec
+    signal.siginterrupt(number, False)
+
+
 def _lower() -> None:
     for number in _NUMBERS:
         if signal.getsignal(number) is _let_pass:
             signal.signal(number, signal.SIG_DFL)
 
 
+def _in_a_fork() -> None:
+    """A data loader's process that died of the time limit's warning would fail the last step."""
+    _lower()
+    is_a_workers = {"SLURM_JOB_ID", "ELASTICD_GENERATION"} <= os.environ.keys()
+    if is_a_workers and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+        _raise(signal.SIGUSR1)
+
+
 def _is_main() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-os.register_at_fork(after_in_child=_lower)
+os.register_at_fork(after_in_child=_in_a_fork)

@@ -26,6 +26,8 @@ def note(**facts):
         file.write(json.dumps(where | facts) + "\n")
 
 
+# Slurm's signal reaches its process too.
+loader = iter(torch.utils.data.DataLoader(range(10**9), num_workers=1))
 model = torch.nn.Module()
 model.register_buffer("total", torch.zeros(1))
 with Checkpointer(args.out_dir, {"model": model}, checkpoint_every=10**6) as checkpointer:
@@ -34,7 +36,7 @@ with Checkpointer(args.out_dir, {"model": model}, checkpoint_every=10**6) as che
     while dist.broadcast(done := torch.tensor(os.path.exists("finish")), 0) or not done:
         dist.all_reduce(ranks := torch.tensor([rank + 1.0]))
         model.total += ranks
-        step += 1
+        step += len(next(loader))
         if rank == 0:
             note(step=step)
         time.sleep(0.05)
