@@ -53,7 +53,8 @@ class _Job(contextlib.AbstractContextManager["_Job"]):
         own = ["--node-name", node, "--state-dir", str(self.home(node).path)]
         self.agents[node] = subprocess.Popen(
             [sys.executable, "-m", "elasticd", "run", *own, *self._flags],
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},  # the CPU repeats bit for bit
+            # The CPU repeats bit for bit, and the nodes share its cores.
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
             stdout=subprocess.DEVNULL,
             stderr=None if speaks else subprocess.DEVNULL,
         )

@@ -32,11 +32,11 @@ def weights(out_dir):
     return (out_dir / "final" / "model.safetensors").read_bytes()
 
 
-def assert_follows(out_dir, undisturbed, tolerance, for_steps=float("inf")):
+def assert_follows(out_dir, undisturbed, tolerance):
     lines, expected = metrics(out_dir), metrics(undisturbed)
     assert {line["step"] for line in lines} == set(range(1, len(expected) + 1))
     for line in lines:
         assert line["sample_ids"] == expected[line["step"] - 1]["sample_ids"]
-        assert line["step"] > for_steps or line["loss"] == pytest.approx(
+        assert line["loss"] == pytest.approx(
             expected[line["step"] - 1]["loss"], rel=0, abs=tolerance
         )

@@ -37,10 +37,11 @@ def until_file(name):
 
 
 def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE_S
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - began
+        assert waited_s < PATIENCE_S, f"gave up waiting for {what}"
+        time.sleep(min(0.01 + waited_s / 50, 0.06))  # looking takes the CPU from what is awaited
     return result
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from dataclasses import dataclass
 
 import psutil
 
@@ -21,7 +22,28 @@ print(ask(f"http://{sys.argv[1]}/v3/maintenance/status", b"{}", 5).read().decode
 
 
 def trainer_flags(out_dir, steps):
-    return dpo_runs.flags(out_dir, "--max_iters", steps, "--step_save_iters", 10)[2:]
+    # Another world size rounds otherwise. At the tiny model's own rate, training amplifies that
+    # beyond 1e-4 within 120 steps, with or without a fault.
+    own = ["--max_iters", steps, "--step_save_iters", 10, "--learning_rate", 3e-5]
+    return dpo_runs.flags(out_dir, *own)[2:]
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of an agent, and of all the processes that it has started."""
+
+    memory: int
+    descriptors: int
+    processes: int
+    their_descriptors: int
+
+    @classmethod
+    def of(cls, agent):
+        counts = []
+        for process in agent.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                counts.append(process.num_fds())
+        return cls(agent.memory_info().rss, agent.num_fds(), len(counts), sum(counts))
 
 
 class Rig(contextlib.ExitStack):
@@ -29,7 +51,7 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.folder, self.out_dir, self.etcd = folder, folder / "run", None
         self._store, self._is_elastic, self._steps = store, is_elastic, steps
-        self.sizes = {}  # by an agent's pid: its memory and descriptors, after each fault
+        self.sizes = {}  # by an agent's pid, after each fault
 
     def start(self):
         folder = self.folder
@@ -79,7 +101,7 @@ class Rig(contextlib.ExitStack):
         for node in NODES:
             status = self.job[node].status(is_settled)
             agent = psutil.Process(self.job[node].process.pid)
-            self.sizes.setdefault(agent.pid, []).append((agent.memory_info().rss, agent.num_fds()))
+            self.sizes.setdefault(agent.pid, []).append(Size.of(agent))
         return status
 
     def incidents(self):

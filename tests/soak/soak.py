@@ -5,22 +5,25 @@ It runs the trainer again and again, on each store in turn, until there have bee
 
 import argparse
 import itertools
-import math
+import operator
 import random
 import shutil
+import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from tests import dpo_runs
 from tests.harness import BIN, SAMPLE, run, wait_until
 from tests.soak import faults
-from tests.soak.rig import NODES, Rig, trainer_flags
+from tests.soak.rig import NODES, Rig, Size, trainer_flags
 
 _LAST_STEPS = 60  # a fault must be over before the run is
-_STEPS_CLOSE = 100
-_MAX_GROWTH_BYTES, _MAX_DESCRIPTORS = 48 << 20, 120
+_MAX_FAILED_RUNS = 3
+_LIMIT = Size(48 << 20, 120, 16, 250)  # the memory is what may come on top
 
 
 def run_undisturbed(folder, steps):
@@ -69,16 +72,15 @@ def soak(folder, store, is_elastic, steps, coming, dice, tally):
             assert "Traceback" not in agent.stderr, agent.stderr
             wait_until(lambda: not rig.network.processes(node), "the last process")  # noqa: B023
         assert rig.incidents()[seen:] == []
-        for (first_bytes, _), *later in rig.sizes.values():
-            assert all(size < first_bytes + _MAX_GROWTH_BYTES for size, _ in later), later
-            assert all(descriptors < _MAX_DESCRIPTORS for _, descriptors in later), later
+        for sizes in rig.sizes.values():
+            limit = replace(_LIMIT, memory=sizes[0].memory + _LIMIT.memory)
+            for size in sizes:
+                assert all(map(operator.lt, astuple(size), astuple(limit))), sizes
     return rig.out_dir
 
 
 def check_the_result(out_dir, undisturbed, is_elastic):
-    # Another size rounds otherwise, and training amplifies that, with or without a fault.
-    close_for = _STEPS_CLOSE if is_elastic else math.inf
-    dpo_runs.assert_follows(out_dir, undisturbed, 1e-4 if is_elastic else 0, close_for)
+    dpo_runs.assert_follows(out_dir, undisturbed, 1e-4 if is_elastic else 0)
     assert is_elastic or dpo_runs.weights(out_dir) == dpo_runs.weights(undisturbed)
     batches = {line["step"]: line["sample_ids"] for line in dpo_runs.metrics(out_dir)}
     samples = [sample for step in sorted(batches) for sample in batches[step]]
@@ -105,18 +107,28 @@ def main():
     base, dice, tally = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed), Counter()
     print(f"a run that fails leaves its files in {base}", flush=True)
     undisturbed = run_undisturbed(base / "undisturbed", args.steps)
+    failed = []
     kinds = itertools.cycle(itertools.product((False, False, True), args.stores))
     for number, (is_elastic, store) in enumerate(kinds):
         if tally.total() >= args.faults:
             break
         (folder := base / f"run{number}").mkdir()
         coming = itertools.islice(schedule(dice, is_elastic), args.faults - tally.total())
-        out_dir = soak(folder, store, is_elastic, args.steps, coming, dice, tally)
-        check_the_result(out_dir, undisturbed, is_elastic)
-        print(f"run {number} is right: {store}, {'2 to 4' if is_elastic else 3} nodes", flush=True)
-        shutil.rmtree(folder)
-    shutil.rmtree(base)
+        try:
+            out_dir = soak(folder, store, is_elastic, args.steps, coming, dice, tally)
+            check_the_result(out_dir, undisturbed, is_elastic)
+        except AssertionError:
+            traceback.print_exc()
+            if len(failed := [*failed, folder]) == _MAX_FAILED_RUNS:
+                break
+        else:
+            size = "2 to 4" if is_elastic else 3
+            print(f"run {number} is right: {store}, {size} nodes", flush=True)
+            shutil.rmtree(folder)
     print(f"{tally.total()} faults: {dict(tally.most_common())}")
+    if failed:
+        sys.exit(f"these runs have failed: {', '.join(map(str, failed))}")
+    shutil.rmtree(base)
 
 
 if __name__ == "__main__":

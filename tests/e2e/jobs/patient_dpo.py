@@ -17,7 +17,7 @@ step_done = Checkpointer.step_done
 def dawdle(self, step):
     step_done(self, step)
     while step < 30 and (client.status(HOME)["checkpoint"]["replica_step"] or 0) < step - 1:
-        time.sleep(0.01)
+        time.sleep(0.03)
     if step > 30 and os.environ["WORLD_SIZE"] == "2":
         time.sleep(1)
 
