@@ -102,3 +102,25 @@ def test_closed_descriptors_harm_neither_the_agent_nor_the_script(launcher, tmp_
     """)
     launcher.start(script, wrapper=["sh", "-c", 'exec "$@" <&- 2>&-', "sh"]).wait()
     assert [path.read_text() for path in tmp_path.glob("file?")] == ["mine"] * 5
+
+
+def test_a_later_connection_is_not_taken_for_a_probe_that_has_gone(launcher):
+    script = launcher.script("""
+        from elasticd.agent.guest.connection import Connection
+        os.closerange(3, 1000)
+        note()
+        until_file("connect")
+        line = Connection.to_agent()
+        note(got=type(line.receive()[0]).__name__)
+        until_file("finish")
+        note(got=line.poll() and "more")
+    """)
+    agent = launcher.start(script)
+    launcher.notes(1)
+    agent.running()
+    launcher.touch("connect")
+    launcher.notes(2)
+    agent.ctl("stacks")
+    launcher.touch("finish")
+    agent.wait()
+    assert [note["got"] for note in launcher.notes()[1:]] == ["Assign", None]

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import urllib.error
 import urllib.request
 
@@ -11,7 +12,7 @@ import pytest
 
 from tests.counters import Counter
 from tests.hardware import Hardware
-from tests.harness import BIN, JOBS, Agent, ctl, free_port, is_alive, need_program, run
+from tests.harness import BIN, JOBS, PATIENCE_S, Agent, ctl, free_port, is_alive, need_program, run
 from tests.systemd import Systemd, write_config
 
 
@@ -174,3 +175,27 @@ def test_a_service_that_the_job_refuses_tries_again_and_joins_once_mended(launch
     for agent in (first, second):
         agent.status(lambda status: "runs it again" in status["job"]["reason"])
     assert [note["size"] for note in launcher.notes()] == ["2", "2"]
+
+
+def test_a_stop_of_the_service_does_not_cut_a_drain_short(launcher, tmp_path):
+    script = launcher.script("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        note()
+        note(signal=signal.sigwait([signal.SIGTERM]))
+        until_file("finish")
+        note(saved=True)
+    """)
+    config = write_config(tmp_path / "a.toml", job={"script": script}, node={"metrics_addr": "off"})
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(address := f"\0elasticd-test-{os.getpid()}")
+        manager.settimeout(PATIENCE_S)
+        agent = serve(launcher, config, NOTIFY_SOCKET=f"@{address[1:]}")
+        launcher.notes(1)
+        agent.ctl("drain", "--timeout", 0)
+        launcher.notes(2)
+        agent.process.terminate()
+        agent.until(lambda: b"STOPPING=1" in manager.recv(4096))
+    agent.status()  # by now it has acted on the signal
+    launcher.touch("finish")
+    agent.wait(75)
+    assert len(launcher.notes(saved=True)) == 1

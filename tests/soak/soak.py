@@ -108,7 +108,7 @@ def main():
     print(f"a run that fails leaves its files in {base}", flush=True)
     undisturbed = run_undisturbed(base / "undisturbed", args.steps)
     failed = []
-    kinds = itertools.cycle(itertools.product((False, False, True), args.stores))
+    kinds = itertools.cycle(itertools.product((True, False), args.stores))
     for number, (is_elastic, store) in enumerate(kinds):
         if tally.total() >= args.faults:
             break

@@ -1,5 +1,6 @@
 """Snapshots of real DTensors. The ranks take turns in this process, in a fake group."""
 
+import asyncio
 import contextlib
 import os
 from types import SimpleNamespace
@@ -16,7 +17,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from elasticd.agent.core.stock import Key
 from elasticd.agent.snapshots import blocks, memory
+from elasticd.agent.snapshots.vault import Part, Vault
+from elasticd.agent.snapshots.vault import Slot as VaultSlot
 from elasticd.trainer.checkpoint import cadence, sources
 from elasticd.trainer.checkpoint.capture import Capturer
 from elasticd.trainer.checkpoint.copier import Copier
@@ -216,3 +220,20 @@ def test_the_cadence_keeps_the_budget_and_wastes_little_of_it(cost_s, step_s):
     every = cadence.snapshot_every([100, cost_s, cost_s], step_s)
     assert cost_s / (every * step_s) <= 0.02 + 1e-9
     assert every <= 1.2 * cost_s / (0.02 * step_s) + 1
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_a_check_speaks_of_the_part_that_it_has_read(tmp_path, is_readable):
+    async def check():
+        vault = Vault(None, tmp_path, lambda: None)
+        await vault.allocate(slot := VaultSlot(None, 4096))
+        blocks.seal(slot.fd, 100, [])
+        slot.hold(Part(Key(1, 1, 1, False, "run", 1), 0, 100, False))
+        if is_readable:  # and no longer wanted meanwhile
+            asyncio.get_running_loop().call_soon(slot.hold, None)
+        else:
+            os.close(slot.fd)
+            slot.fd = -1
+        return await vault.check(slot)
+
+    assert asyncio.run(check()) == is_readable
