@@ -14,6 +14,8 @@ step_done = Checkpointer.step_done
 def after_the_gpu(self, step):
     time.sleep(GPU_S)
     step_done(self, step)
+    while os.path.exists("hold"):  # it is another job's turn
+        time.sleep(0.1)
 
 
 Checkpointer.step_done = after_the_gpu

@@ -1,16 +1,15 @@
 """New steps an hour of the DPO trainer through faults, as a share of plain torchrun's without any.
 
-The tiny model has 2 ranks, seed 0 and 12 pairs a step, and each step also sleeps for 0.2 s. Steps
-that only compute differ by a tenth between two runs on a shared host. The base is measured before
-and after each round.
+The tiny model has 2 ranks, seed 0 and 12 pairs a step, and each step also sleeps for 0.2 s. A
+shared host's speed drifts by a tenth within minutes, so the base and the job take short turns.
 """
 
 import argparse
 import contextlib
-import functools
+import json
 import os
+import random
 import signal
-import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -26,8 +25,10 @@ JOB = Path(__file__).with_name("dpo_job.py")
 SETTLE_S = 6  # from the first step, for what a launcher prepares in the background
 NO_FAULTS, KILLS = "no faults", "a worker killed every 15 s"
 MIX = "a kill, a stopped rank or a lost node every 30 s"
-# The number of faults in a run, and the seconds for each.
-SCHEDULES = {NO_FAULTS: (0, 20), KILLS: (4, 15), MIX: (3, 30)}
+# The number of turns in a run, and the seconds of each. A turn has one fault.
+SCHEDULES = {NO_FAULTS: (10, 3), KILLS: (4, 15), MIX: (3, 30)}
+BASE_S = 3
+_DICE = random.Random(0)
 
 Fault = Callable[[int], None]
 Start = Callable[[Path], contextlib.AbstractContextManager[Fault]]
@@ -68,34 +69,68 @@ def two_nodes_and_a_spare(folder: Path) -> Iterator[Fault]:
         yield fault
 
 
-def steps_an_hour(name: str, start: Start, title: str) -> float:
-    faults, every_s = SCHEDULES[title]
-    with tempfile.TemporaryDirectory() as path, start(folder := Path(path)) as fault:
+class Trainer:
+    """It steps only in its turn."""
 
-        def reached() -> int:
-            return max((line["step"] for line in dpo_runs.metrics(folder / "run")), default=0)
-
-        def next_step() -> tuple[int, float]:
-            """The window opens and closes as a step ends, so that none is counted in part."""
-            last = reached()
-            return wait_until(lambda: (step := reached()) > last and (step, time.monotonic()))
-
-        next_step()
+    def __init__(self, folder: Path, fault: Fault) -> None:
+        self._hold, self._metrics = folder / "hold", folder / "run" / "metrics.jsonl"
+        self._fault = fault
+        self._next_step()
         time.sleep(SETTLE_S)
-        first, began = next_step()
-        for number in range(faults):
-            time.sleep(max(0, began + (number + 0.1) * every_s - time.monotonic()))
-            fault(number)
-        time.sleep(max(0, began + max(1, faults) * every_s - time.monotonic()))
-        last, ended = next_step()
-    rate = (last - first) * 3600 / (ended - began)
-    print(f"{name}, {title}: {rate:.0f} steps an hour", flush=True)
-    return rate
+        self._hold.touch()
+
+    def turn(self, seconds: float, fault: int | None = None) -> tuple[int, float]:
+        """Returns the new steps and their time. It opens and closes as a step ends."""
+        self._hold.unlink()
+        first, began = self._next_step()
+        if fault is not None:
+            time.sleep(seconds / 10 + _DICE.random() / 4)  # to land anywhere within a step
+            self._fault(fault)
+        time.sleep(max(0, began + seconds - time.monotonic()))
+        last, ended = self._next_step()
+        self._hold.touch()
+        return last - first, ended - began
+
+    def _reached(self) -> int:
+        """From the last line alone, since reading takes the CPU from the step that is timed."""
+        with contextlib.suppress(OSError, IndexError), self._metrics.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            return json.loads(file.read().split(b"\n")[-2])["step"]
+        return 0
+
+    def _next_step(self) -> tuple[int, float]:
+        """The file's time says when it ended, however late this looks."""
+        last = self._reached()
+        step = wait_until(lambda: (step := self._reached()) > last and step, "a step")
+        age_s = time.time() - self._metrics.stat().st_mtime
+        return step, time.monotonic() - age_s
+
+
+@contextlib.contextmanager
+def started(start: Start) -> Iterator[Trainer]:
+    with tempfile.TemporaryDirectory() as path, start(folder := Path(path)) as fault:
+        yield Trainer(folder, fault)
+
+
+def share(start: Start, title: str, base: Trainer) -> float:
+    """In percent."""
+    turns, seconds = SCHEDULES[title]
+    with started(start) as trainer:
+        own, plain = [], [base.turn(BASE_S)]
+        for number in range(turns):
+            own.append(trainer.turn(seconds, None if title == NO_FAULTS else number))
+            plain.append(base.turn(BASE_S))
+    return 100 * _rate(own) / _rate(plain)
+
+
+def _rate(turns: list[tuple[int, float]]) -> float:
+    steps, seconds = map(sum, zip(*turns, strict=True))
+    return steps / seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="of elasticd. Each peer runs once")
+    parser.add_argument("--rounds", type=int, default=2, help="of elasticd. Each peer runs once")
     parser.add_argument("--only", default="", help="the peers whose name has one of these, as a,b")
     args = parser.parse_args()
     launchers = peers.installed(args.only)
@@ -105,14 +140,11 @@ def main() -> None:
     # Without an agent there are no snapshots, and a checkpoint at each step loses the least.
     theirs = [(n, one_node(p, "--step_save_iters", 1), KILLS) for n, p in launchers.items()]
 
-    base = functools.partial(steps_an_hour, "base", one_node(peers.PLAIN_TORCHRUN), NO_FAULTS)
     shares: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    before = base()
-    for cases in filter(None, [*[own_round] * args.rounds, theirs]):
-        rates, after = [steps_an_hour(*case) for case in cases], base()
-        for (name, _, title), rate in zip(cases, rates, strict=True):
-            shares[title][name].append(100 * rate / statistics.mean([before, after]))
-        before = after
+    with started(one_node(peers.PLAIN_TORCHRUN)) as base:
+        for name, start, title in own_round * args.rounds + theirs:
+            shares[title][name].append(share(start, title, base))
+            print(f"{name}, {title}: {shares[title][name][-1]:.1f}%", flush=True)
     for title, runs in shares.items():
         results.record(f"DPO steps, of undisturbed torchrun's: {title}", "%", runs)
 
