@@ -7,12 +7,14 @@ from elasticd.trainer.phases import phase
 from elasticd.trainer.progress import Progress
 from elasticd.trainer.restart.restartable import restartable
 from elasticd.trainer.sampler import ElasticSampler
+from elasticd.trainer.torch_private import Unplanned
 
 __all__ = [
     "CheckpointError",
     "Checkpointer",
     "ElasticSampler",
     "Progress",
+    "Unplanned",
     "generation",
     "give_up",
     "phase",

@@ -2,12 +2,15 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 # Attributes under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -22,6 +25,41 @@ def shard_offsets(tensor: DTensor) -> list[int]:
     """Where this rank's shard starts in the whole tensor."""
     (chunk,) = tensor.__create_chunk_list__()
     return list(chunk.offsets)
+
+
+class Unplanned(TorchFunctionMode):
+    """Within this, what builds, loads or updates a sharded model goes straight to the shards.
+
+    DTensor would plan each such operation for each shape, and again after each fault.
+    """
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch._fused_adamw_ and _is_shardwise(args, kwargs):
+            args = tuple([local_shard(tensor) for tensor in tensors] for tensors in args)
+        elif args and isinstance(tensor := args[0], DTensor):
+            if function is torch.Tensor.copy_ and len(args) > 1 and args[1] is tensor:
+                return tensor
+            is_alike = function is torch.empty_like and kwargs.keys() <= {"device", "dtype"}
+            if function is torch.Tensor.detach or (is_alike and tensor.is_contiguous()):
+                shard = function(tensor._local_tensor, **kwargs)
+                if shard.dtype == tensor.dtype:
+                    return DTensor(shard, tensor._spec, requires_grad=False)
+        return function(*args, **kwargs)
+
+
+def _is_shardwise(lists: tuple[list[torch.Tensor], ...], options: dict[str, Any]) -> bool:
+    """Is each gradient laid out like its parameter, as an optimizer's state is?"""
+    return not any(isinstance(option, DTensor) for option in options.values()) and all(
+        getattr(parameter, "placements", None) == getattr(gradient, "placements", None)
+        for parameter, gradient in zip(*lists[:2], strict=True)
+    )
 
 
 def storage_info(file: str, start: int, length: int) -> object:

@@ -7,6 +7,7 @@ anything else                  taken by every rank, since it may differ: buffers
 Ranks that have the same tensors take turns, so that they all copy about as much.
 """
 
+import functools
 import os
 import pickle
 from collections import defaultdict
@@ -15,7 +16,8 @@ from typing import Any
 import torch
 import xxhash
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from elasticd.trainer.checkpoint import snapshot, tree
 from elasticd.trainer.checkpoint.errors import CheckpointError
@@ -82,11 +84,13 @@ class Capturer:
         rank, pieces = self._ranks.rank, []
         node, everyone = rank // self._node_size, tuple(range(self._ranks.size))
         loads: dict[tuple[int, ...], dict[int, int]] = {}  # by the ranks that have the same tensors
+        holders_of = functools.cache(_holders)
         for path, tensor in tensors.items():
             is_weight, holders = self._state.is_weight(path), everyone
             offsets, personal = [0] * tensor.dim(), path[0] in self._saved_by_each or not is_weight
             if isinstance(tensor, DTensor):
-                holders, personal = _holders(path, tensor), False
+                _check_whole(path, tensor)
+                holders, personal = holders_of(tensor.device_mesh, tensor.placements), False
                 offsets = shard_offsets(tensor) if holders else offsets
             if not holders:
                 continue
@@ -121,18 +125,21 @@ class Capturer:
         return snapshot.differing(self._ranks.gather(digests))
 
 
-def _holders(path: tree.Path, tensor: DTensor) -> tuple[int, ...]:
-    """The ranks that have the same shard as this one, in order."""
+def _check_whole(path: tree.Path, tensor: DTensor) -> None:
     if any(placement.is_partial() for placement in tensor.placements):
         raise CheckpointError(
             f"{tree.key_of(path)} is a partial sum: redistribute it before saving"
         )
-    coordinate = tensor.device_mesh.get_coordinate()
+
+
+def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, ...]:
+    """The ranks that have the same shard as this one, in order."""
+    coordinate = mesh.get_coordinate()
     if coordinate is None:
         return ()
-    axes = zip(coordinate, tensor.placements, strict=True)
+    axes = zip(coordinate, placements, strict=True)
     place = tuple(slice(None) if isinstance(how, Replicate) else index for index, how in axes)
-    return tuple(sorted(tensor.device_mesh.mesh[place].flatten().tolist()))
+    return tuple(sorted(mesh.mesh[place].flatten().tolist()))
 
 
 def _check_names(paths: list[tree.Path]) -> None:

@@ -21,7 +21,7 @@ from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.snapshot import Chunk, Range
 from elasticd.trainer.checkpoint.sources import Source
 from elasticd.trainer.checkpoint.stateful import State, set_generators
-from elasticd.trainer.torch_private import local_shard, shard_offsets
+from elasticd.trainer.torch_private import Unplanned, local_shard, shard_offsets
 
 log = logging.getLogger("elasticd")
 
@@ -222,7 +222,8 @@ def _allocate(chunk: Chunk, shard_dims: list[int | None] | None, like: object) -
             )
         return torch.empty(chunk.shape, dtype=dtype)
     if list(like.shape) == chunk.shape and (chunk.shape or shard_dims is not None):
-        return torch.empty_like(like, dtype=dtype)
+        with Unplanned():
+            return torch.empty_like(like, dtype=dtype)
     if isinstance(like, DTensor) and shard_dims is not None:
         placements = [Replicate() if dim is None else Shard(dim) for dim in shard_dims]
         mesh = like.device_mesh

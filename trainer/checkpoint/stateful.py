@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.tree import Path
-from elasticd.trainer.torch_private import WRAPPER_ATTRIBUTES
+from elasticd.trainer.torch_private import WRAPPER_ATTRIBUTES, Unplanned
 
 
 class State:
@@ -53,7 +53,8 @@ class State:
     def set(self, name: str, state: Any) -> None:
         value = self.objects[name]
         if isinstance(value, nn.Module):
-            set_model_state_dict(value, state)
+            with Unplanned():
+                set_model_state_dict(value, state)
         elif isinstance(value, Optimizer):
             numbers = {key: number for number, key in enumerate(self.parameters_of(value))}
             saved = [key for group in state["param_groups"] for key in group["params"]]

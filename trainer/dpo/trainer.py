@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from elasticd.trainer import Unplanned
 from elasticd.trainer.dpo import parallel
 from elasticd.trainer.dpo.config import Config
 from elasticd.trainer.dpo.data import Pairs
@@ -31,7 +32,8 @@ class NotFinite(RunError):
 class Trainer:
     def __init__(self, config: Config, policy: Policy, world: parallel.World) -> None:
         self._config, self.policy, self._world = config, policy, world
-        parallel.shard(policy, config, world)
+        with Unplanned():
+            parallel.shard(policy, config, world)
         self.optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
         self.eval_batch_size = config.eval_loss_batch_size or config.batch_size
 
@@ -45,7 +47,8 @@ class Trainer:
             if math.isfinite(metrics["loss"] + norm.item()):
                 for group in self.optimizer.param_groups:
                     group["lr"] = rate
-                self.optimizer.step()
+                with Unplanned():
+                    self.optimizer.step()
                 self.optimizer.zero_grad()
                 return {**metrics, "grad_norm": norm.item(), "learning_rate": rate}
         odd = [n for n, loss in zip(samples, values["loss"], strict=True) if not loss.isfinite()]

@@ -11,6 +11,8 @@ import psutil
 import torch
 
 _INSTALLED = ("/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib"))
+_seen: set[str] = set()
+_code: dict[str, int] = {}  # the job's own files, and when they were written
 
 
 @dataclass(frozen=True)
@@ -40,19 +42,6 @@ class Fitness:
         self._first: Size | None = None  # after the first call, which starts pools and loads code
         self._born_ns = (psutil.Process().create_time() + 1) * 1e9  # the boot time is in seconds
         self._home = os.path.join(os.path.abspath(sys.path[0]), "")
-        self._seen: set[str] = set()
-        self._code: dict[str, int | None] = {}
-
-    def note_the_code(self) -> None:
-        for name in sys.modules.keys() - self._seen:
-            self._seen.add(name)
-            with contextlib.suppress(AttributeError, KeyError):  # `getattr` would load a lazy one
-                file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
-                if isinstance(file, str) and not any(part in file for part in _INSTALLED):
-                    at = _mtime_ns(file)
-                    # It was imported some time ago. Generated modules lie elsewhere.
-                    is_newer = (at or 0) > self._born_ns and file.startswith(self._home)
-                    self._code[file] = None if is_newer else at
 
     def objection(self) -> str | None:
         if torch.cuda.is_initialized():
@@ -60,8 +49,8 @@ class Fitness:
                 torch.cuda.synchronize()
             except RuntimeError as error:
                 return f"its CUDA context is broken ({str(error).splitlines()[0][:200]})"
-        self.note_the_code()
-        if edited := next((f for f, at in self._code.items() if _mtime_ns(f) != at), None):
+        note_the_code()
+        if edited := next(filter(self._is_edited, list(_code)), None):
             return f"{edited} has changed"
         size = Size.now()
         self._first = first = self._first or size
@@ -71,6 +60,28 @@ class Fitness:
                 return f"its {name.replace('gpu_', 'GPU ')} had grown by {amount}"
         return None
 
+    def _is_edited(self, file: str) -> bool:
+        try:
+            at = os.stat(file).st_mtime_ns
+        except OSError:  # a generated module, which its maker has cleaned up
+            return False
+        # It may have been edited between its import and the note. Generated ones lie elsewhere.
+        return at != _code[file] or (at > self._born_ns and file.startswith(self._home))
+
+
+def note_the_code() -> None:
+    for name in sys.modules.keys() - _seen:
+        _seen.add(name)
+        with contextlib.suppress(AttributeError, KeyError, OSError):
+            # `getattr` would load a lazy module.
+            file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
+            if isinstance(file, str) and not any(part in file for part in _INSTALLED):
+                _code.setdefault(file, os.stat(file).st_mtime_ns)
+
+
+# So the template looks at its thousands of modules once, and no new worker has to.
+os.register_at_fork(before=note_the_code)
+
 
 def _children() -> list[str]:
     pids = []
@@ -78,9 +89,3 @@ def _children() -> list[str]:
         with contextlib.suppress(OSError):  # that thread has ended
             pids += listing.read_text().split()
     return pids
-
-
-def _mtime_ns(path: str) -> int | None:
-    with contextlib.suppress(OSError):
-        return os.stat(path).st_mtime_ns
-    return None

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from elasticd.agent.guest import wire
 from elasticd.trainer import heap, link, torch_private
 from elasticd.trainer.restart import gloo, unwinding
-from elasticd.trainer.restart.fitness import Fitness, Size
+from elasticd.trainer.restart.fitness import Fitness, Size, note_the_code
 from elasticd.trainer.restart.unwinding import Unwind
 
 P = ParamSpec("P")
@@ -122,7 +122,7 @@ class _Harness:
         gc.freeze()  # what is outside stays anyway, and each unwinding has a collection
         hook, has_grad = sys.excepthook, torch.is_grad_enabled()
         while True:
-            self._fitness.note_the_code()
+            note_the_code()
             if results := self._try(call):
                 return results[0]
             self._await(wire.Unwind)
