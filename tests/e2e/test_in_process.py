@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from statistics import median_low
 
 from tests.cluster import Job, c10d, kill_worker
 from tests.harness import JOBS, replace_text, run
@@ -108,14 +109,13 @@ def test_a_survivor_stays_the_same_size_over_100_recoveries(launcher):
         generation, pids = under_way(agent, generation)
     assert (pids[0], generation) == (first[0], 101)
     sizes = [note["size"] for note in launcher.notes(rank=0)]
-    memory, threads, descriptors = (
-        min(late) - min(early)
+    memory, threads, descriptors = (  # a single sample may be off by a thread that comes or goes
+        median_low(late) - median_low(early)
         for early, late in zip(
             zip(*sizes[5:15], strict=True), zip(*sizes[-10:], strict=True), strict=True
         )
     )
-    print(memory, threads, descriptors, sizes[::10])
-    assert (memory < 32 << 20, threads, descriptors) == (True, 0, 0)
+    assert (memory < 32 << 20, threads, descriptors) == (True, 0, 0), sizes
     finish(launcher, agent)
 
 
