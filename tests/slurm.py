@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -75,6 +76,8 @@ class Slurm(contextlib.AbstractContextManager):
     def await_requeue(self, job):
         """Slurm holds a requeued job back for two minutes."""
         wait_until(lambda: self.show(job, "JobState") == "PENDING", "the requeue")
+        revoked = int(time.time())  # Slurm fails a job that starts again within this second
+        wait_until(lambda: int(time.time()) > revoked)
         wait_until(
             lambda: (
                 self.run("scontrol", "update", f"jobid={job}", "StartTime=now")
