@@ -213,18 +213,16 @@ class Seeker:
         if not self._has_come(self._stand_at, now):
             return
         self._stand_at = now + known.settings.beat_s + self._turn_s()
-        if any(known.me.name in voters.names for voters in record.electorates(known.is_settled)):
+        electorates = record.electorates(known.is_settled)
+        if any(known.me.name in voters.names for voters in electorates):
             self._canvass(record, max(known.promised, self._highest_promise) + 1, binding=False)
+        here = sorted({known.me.name, *self.company})
+        if self.claim or all(voters.is_quorum(here) for voters in electorates):
+            return  # an override would only give the winner of the election a rival
         # With a full set of nodes here and no spares known, too few are left to train elsewhere.
         fixed = known.settings.min_nodes == size >= len(record.voters.names)
-        here = sorted({known.me.name, *self.company})
         in_turn_s = self._timeout_s + here.index(known.me.name) * known.settings.beat_s
-        if (
-            fixed
-            and len(here) >= size
-            and now > max(self.since, self.heard_at) + in_turn_s
-            and not self.claim
-        ):
+        if fixed and len(here) >= size and now > max(self.since, self.heard_at) + in_turn_s:
             self.force(tuple(here))
 
     def _canvass(self, record: Record, epoch: int, binding: bool) -> None:

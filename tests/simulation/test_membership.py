@@ -130,3 +130,17 @@ def test_a_silent_node_costs_detection_time_even_if_one_record_replaces_it(store
     machines[0].end_workers(1, last_words=LOST_PEER)
     world.run(20)
     assert machines[0].node.known.account.seconds["detection"] > 3
+
+
+@pytest.mark.parametrize("away_s", [1, 8, 30])
+@pytest.mark.parametrize("keeps_its_disk", [True, False])
+def test_a_leader_that_comes_back_to_a_fixed_size_leaves_one_history(store, away_s, keeps_its_disk):
+    for seed in range(10):
+        world, (first, second) = form(store, 2, (2, 2), seed)
+        first.die()
+        first.disk = first.disk if keeps_its_disk else Memory()
+        world.run(away_s + world.dice.random())
+        first.start()
+        assert world.run(30, world.training)
+        assert len({lineage for lineage, _ in world.checker.records}) == 1
+        assert notes(first, "incident") == notes(second, "incident") != []
