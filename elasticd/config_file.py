@@ -191,7 +191,7 @@ def _flatten(document: dict[str, Any]) -> dict[str, Any]:
     if not document:  # as a failed export leaves it, and a reload would then stop the job
         raise UsageError(f"it is empty: a config without a job has at least `format = {FORMAT}`")
     if (given := document.pop("format", FORMAT)) != FORMAT:
-        raise UsageError(f"format = {given!r} is not one that this release reads: it has {FORMAT}")
+        raise UsageError(f"format = {given!r} is unknown: this release reads `format = {FORMAT}`")
     values: dict[str, Any] = {}
     for name, content in document.items():
         if isinstance(content, dict):

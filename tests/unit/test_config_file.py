@@ -68,7 +68,7 @@ def test_the_sample_names_every_key():
         ("[rendezvous]\nnnodes = 2", "needs rendezvous.endpoints"),
         ("[node]\nmetrics_addr = '9617'", "node.metrics_addr: '9617' is not HOST:PORT"),
         ("# nothing", "it is empty"),
-        ("format = 2", "not one that this release reads"),
+        ("format = 2", "this release reads `format = 1`"),
         ("[job\n", "it is not TOML: Expected ']'"),
     ],
 )
