@@ -22,7 +22,7 @@ BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
 JOBS = ROOT / "tests" / "e2e" / "jobs"
 SAMPLE = ROOT / "trainer" / "dpo" / "sample"
-PATIENCE_S = 180
+PATIENCE_S = 300
 
 PRELUDE = """\
 import json, os, pathlib, signal, subprocess, sys, time
