@@ -25,6 +25,7 @@ from elasticd.agent.workers.logs import Logs
 from elasticd.agent.workers.process import Process, run_command
 
 _GPU_S, _HOST_S = 1.0, 5.0
+_NO_GPU_S = 60.0
 BLOCKED_S = 10.0  # a single request to a sick GPU's firmware waits 6 s
 _CHECK_S = 1.0
 _SELF_TEST_S = 300.0
@@ -78,6 +79,7 @@ class Monitor:
         self._sensor: _Sensor | None = None
         self._has_nvml = spec.env.get("CUDA_VISIBLE_DEVICES") != "" and has_nvml()
         self._is_listed = not self._has_nvml
+        self._found_gpus = asyncio.Event()
         self._sensor_wanted = asyncio.Lock()
         self._standing: dict[str, list[Finding]] = {"gpus": [], "driver": [], "host": []}
         self._early: list[wire.GpuEvent] = []
@@ -98,7 +100,8 @@ class Monitor:
     async def watch_gpus(self) -> None:
         while self._has_nvml:
             await self._read_gpus(_GPU_S)
-            await asyncio.sleep(_GPU_S if self.has_gpus else 60 * _GPU_S)
+            await happens(self._found_gpus, _NO_GPU_S)  # NVML's first answer may come late
+            await asyncio.sleep(_GPU_S)
 
     async def watch_host(self) -> None:
         while True:
@@ -194,6 +197,8 @@ class Monitor:
             has_mig = "MIG-" in self._spec.env.get("CUDA_VISIBLE_DEVICES", "")
             self._is_listed, self._standing["driver"] = not has_mig, []
             self._stand("gpus", self._gpus.update(_READINGS.validate_python(message.readings)))
+            if self.has_gpus:
+                self._found_gpus.set()
         while self.has_gpus and self._early:
             event = self._early.pop(0)
             sign = signs.of_xid(event.xid)
