@@ -9,7 +9,7 @@ import pytest
 from tests.cluster import WAITS, Job, c10d, kill_worker, ranks
 from tests.dpo_runs import assert_follows, flags, metrics
 from tests.hardware import GPU_IS_LOST, Hardware
-from tests.harness import JOBS, ctl, free_port, read_lines
+from tests.harness import ctl, free_port, read_lines
 
 XID = "NVRM: Xid (PCI:0000:{bus}:00): {code}, pid=77, name=python, something has happened"
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 7 LTSSM Fault Up"
@@ -75,14 +75,13 @@ def test_every_kind_of_fault_has_its_gpu(launcher, tmp_path, names):
 def test_a_lost_gpu_moves_the_dpo_job_to_a_spare(launcher, tmp_path, undisturbed):
     out_dir = tmp_path / "run"
     hook = ["--on-incident", 'echo "$ELASTICD_INCIDENT" >> incidents']
-    trainer = [JOBS / "held_dpo.py", *flags(out_dir, "--step_save_iters", 5)[2:]]
+    trainer = flags(out_dir, "--step_save_iters", 5, "--min_step_seconds", 0.3)
     job = Job(launcher, [*c10d(), "--nnodes", 2, *hook], trainer)
     hardware = start(job, tmp_path, "abc")
     job["a"].until(lambda: len(metrics(out_dir)) >= 20)
     assert ranks(job.reaches("a", c="spare")) == {"a": 0, "b": 1}
     hardware["b"].set(0, error=GPU_IS_LOST)
     assert ranks(job.reaches("a", after=1, b="quarantined")) == {"a": 0, "c": 1}
-    launcher.touch("hurry")
     for agent in job.nodes.values():
         (incident,) = agent.wait().events("incident")
         assert (incident["cause"], incident["gpu"]) == ("gpu_fault", "GPU-b0")
