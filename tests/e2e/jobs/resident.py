@@ -49,6 +49,14 @@ def fault(when):
     return None
 
 
+def size():
+    for thread in threading.enumerate():  # a restore leaves these to finish in the background
+        if isinstance(thread, threading.Timer) or thread.name == "fence":
+            thread.join()
+    me = psutil.Process()
+    return [me.memory_full_info().uss, me.num_threads(), me.num_fds()]
+
+
 @restartable(**json.loads(sys.argv[1]))
 def train():
     dist.init_process_group("gloo")
@@ -62,10 +70,9 @@ def train():
     with Checkpointer("run", {"model": model}, snapshot_every=1) as checkpointer:
         step = checkpointer.restore()
         own[0].send(b"!")
-        me, weight = psutil.Process(), model.weight.full_tensor()
+        weight = model.weight.full_tensor()
         is_right = weight.eq(-BATCH * step).all().item() and own[1].recv(1) == b"!"
-        size = [me.memory_full_info().uss, me.num_threads(), me.num_fds()]
-        note(resumed=step, is_right=is_right, size=size)
+        note(resumed=step, is_right=is_right, size=size())
         print(f"in generation {generation()}")
         swallows = ()
         while not (Path("until").exists() and step >= int(Path("until").read_text())):
