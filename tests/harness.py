@@ -1,6 +1,8 @@
 """Runs the real commands as processes, and waits for conditions."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import random
@@ -55,12 +57,25 @@ def need_program(name):
     return shutil.which(name)
 
 
+@functools.cache
+def _own_ports():
+    """A port lies unused while its node is down, so tests that run side by side share none. All
+    are below torchrun's defaults, and below the ports that the kernel hands out."""
+    share = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10_000 + share, 29_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
+def try_to_listen(port):
+    with contextlib.suppress(OSError):
+        return socket.create_server(("127.0.0.1", port))
+
+
 def free_port():
-    """It lies below the ports that the kernel hands out, so that nothing takes it by chance."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+    while not (server := try_to_listen(port := next(_own_ports()))):
+        pass
+    server.close()
+    return port
 
 
 def is_alive(pid):

@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from elasticd.run_flags import DEFAULT_METRICS_ADDR
-from tests.harness import BIN, ctl, fill, free_port, run, small_disk
+from tests.harness import BIN, ctl, fill, free_port, run, small_disk, try_to_listen, wait_until
 
 
 def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
@@ -123,7 +123,7 @@ def test_bad_usage_is_one_line_and_status_2(launcher, tmp_path, words, message):
     launcher.script("note()")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         words = words.format(taken=taken.getsockname()[1]).split()
-        done = run(BIN / "elasticd", "run", *words, cwd=tmp_path)
+        done = run(BIN / "elasticd", "run", "--metrics-addr", "off", *words, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, launcher.notes()) == (2, [])
     assert message in line
@@ -137,11 +137,9 @@ def test_a_taken_master_port_is_named(launcher):
 
 
 def test_a_taken_default_metrics_port_is_only_a_warning(launcher, tmp_path):
-    holder = launcher.start(
-        "--metrics-addr", DEFAULT_METRICS_ADDR, launcher.script("signal.pause()")
-    )
-    holder.running()
-    done = run(BIN / "elasticd", "run", launcher.script("", "empty.py"), cwd=tmp_path)
+    port = int(DEFAULT_METRICS_ADDR.rpartition(":")[2])
+    with wait_until(lambda: try_to_listen(port), f"port {port}"):  # another test may have it
+        done = run(BIN / "elasticd", "run", launcher.script(""), cwd=tmp_path)
     assert (done.returncode, done.stderr.count("cannot serve metrics")) == (0, 1)
 
 
