@@ -3,6 +3,7 @@
 So any range can be checked alone, by whoever reads it. All of this blocks, without the GIL.
 """
 
+import importlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -32,6 +33,11 @@ def numbers(ranges: Iterable[Sequence[int]]) -> set[int]:
 
 def checksum(block: memoryview) -> bytes:
     return xxhash.xxh3_64(block).digest()
+
+
+def prepare_to_seal() -> None:
+    """On a busy host or a network file system, this import takes seconds."""
+    importlib.import_module("numpy")
 
 
 def seal(fd: int, size: int, floats: Sequence[Sequence[int]]) -> bool:

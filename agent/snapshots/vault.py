@@ -128,6 +128,8 @@ class Vault:
         depot = None if slot.is_file else self._depot
 
         def create() -> int:
+            if slot.owner is not None:  # or its rank runs out of slots during the first seal
+                blocks.prepare_to_seal()
             if slot.is_file:
                 with tempfile.TemporaryFile(dir=directory, prefix=".snapshot-") as file:
                     fd = os.dup(file.fileno())

@@ -13,6 +13,17 @@ def test_the_guest_needs_only_the_standard_library_of_python_3_9():
             assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names, path
 
 
+def test_numpy_is_loaded_only_for_snapshots_and_before_a_rank_can_take_one():
+    script = """if True:
+        import asyncio, sys, elasticd.cli, elasticd.service
+        from elasticd.agent.snapshots.vault import Slot, Vault
+        print("numpy" in sys.modules)
+        asyncio.run(Vault(None, None, int).allocate(Slot(0, 4096)))
+        print("numpy" in sys.modules)
+    """
+    assert run(sys.executable, "-c", script).stdout == "False\nTrue\n"
+
+
 def test_neither_elasticctl_nor_the_daemon_loads_torch():
     modules = "elasticd.ctl, elasticd.status_table, elasticd.cli, elasticd.service"
     result = run(sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)")
