@@ -7,7 +7,7 @@ from pathlib import Path
 
 from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.knowledge import Policy
-from elasticd.agent.core.record import Settings
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.foreign.layouts import Layout
 
 Endpoint = tuple[str, int]

@@ -22,7 +22,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import Client, identify
 from elasticd.agent.core import actions, events
-from elasticd.agent.core.record import Settings
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.offload import unix_time
 from elasticd.agent.spec import ClusterSpec
 from elasticd.agent.workers.store_server import serve

@@ -11,7 +11,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from elasticd.agent.core.record import Settings
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.spec import ClusterSpec, Endpoint, EtcdSpec
 from elasticd.config import parse_address
 from elasticd.errors import UsageError

@@ -11,7 +11,8 @@ from typing import Any
 
 from elasticd import config_file, orders
 from elasticd.agent.core.events import StopRequested
-from elasticd.agent.core.record import EXIT_STOPPED, Job, JobState, Settings, Verdict
+from elasticd.agent.core.record import EXIT_STOPPED, Job, JobState, Verdict
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.offload import in_thread
 from elasticd.agent.snapshots.depot import Depot
 from elasticd.agent.spec import ClusterSpec, JobSpec

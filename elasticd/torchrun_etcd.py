@@ -19,7 +19,8 @@ from torch.distributed.elastic import rendezvous
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import Client, identify
 from elasticd.agent.core import actions, events
-from elasticd.agent.core.record import JobState, Settings, Verdict
+from elasticd.agent.core.record import JobState, Verdict
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.offload import unix_time
 from elasticd.agent.spec import ClusterSpec
 from elasticd.agent.workers.store_server import serve

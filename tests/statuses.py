@@ -5,16 +5,8 @@ from elasticd.agent.core.goodput import Account, Laps
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.membership import Follower
 from elasticd.agent.core.node import Node
-from elasticd.agent.core.record import (
-    Electorate,
-    Job,
-    JobState,
-    Member,
-    Peer,
-    Record,
-    Settings,
-    Stamp,
-)
+from elasticd.agent.core.record import Electorate, Job, JobState, Member, Peer, Record, Stamp
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.offload import unix_time
 from elasticd.status import status_of
 

@@ -9,7 +9,8 @@ from elasticd.agent.core.actions import Action, Direct, Memory, Note, Remember, 
 from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.goodput import Account
 from elasticd.agent.core.messages import Beat, Message, Notice, Report
-from elasticd.agent.core.record import Peer, Record, Settings, supersedes
+from elasticd.agent.core.record import Peer, Record, supersedes
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.stock import Directive
 from elasticd.agent.core.vitals import Vitals
 

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from elasticd.agent.core.faults import Alarm, Quarantine
 from elasticd.agent.core.goodput import Account
-from elasticd.agent.core.record import Peer, Record, Settings, Stamp
+from elasticd.agent.core.record import Peer, Record, Stamp
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.signs import Blame
 from elasticd.agent.core.stock import Directive, Stock
 from elasticd.agent.core.vitals import Vitals

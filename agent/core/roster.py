@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from elasticd.agent.core.messages import Beat, Phase, Report
-from elasticd.agent.core.record import Peer, Settings, Stamp
+from elasticd.agent.core.record import Peer, Stamp
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.vitals import Vitals
 
 MAX_NODES = 16_384

@@ -10,7 +10,8 @@ import pytest
 
 from elasticd.agent.cluster.client import Client, identify
 from elasticd.agent.core.actions import Memory
-from elasticd.agent.core.record import Peer, Settings
+from elasticd.agent.core.record import Peer
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.stock import Key
 from elasticd.agent.snapshots.courier import Courier
 from elasticd.agent.snapshots.vault import Part, Slot, Vault

@@ -6,8 +6,9 @@ from elasticd.agent.core import actions, events
 from elasticd.agent.core.actions import Memory, Note, SignalWorkers, StartWorkers
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.node import Node
-from elasticd.agent.core.record import Peer, Settings
+from elasticd.agent.core.record import Peer
 from elasticd.agent.core.scout import Survey
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.stock import Series, Stock
 
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"

@@ -11,7 +11,8 @@ import signal
 import sys
 
 from elasticd.agent.core import actions, events
-from elasticd.agent.core.record import JobState, Settings, Verdict
+from elasticd.agent.core.record import JobState, Verdict
+from elasticd.agent.core.settings import Settings
 from tests.simulation.checker import Checker
 from tests.simulation.world import STORE, World
 

@@ -1,6 +1,6 @@
 """Simulated jobs to tell stories about."""
 
-from elasticd.agent.core.record import Settings
+from elasticd.agent.core.settings import Settings
 from tests.simulation.checker import Checker
 from tests.simulation.world import World
 

@@ -1,6 +1,7 @@
 import pytest
 
-from elasticd.agent.core.record import Electorate, Peer, Settings, closed, found
+from elasticd.agent.core.record import Electorate, Peer, closed, found
+from elasticd.agent.core.settings import Settings
 from tests.simulation import chaos
 
 

@@ -8,7 +8,8 @@ import pytest
 from elasticd.agent.core import saving
 from elasticd.agent.core.ledger import Ledger, Scene
 from elasticd.agent.core.partners import partner
-from elasticd.agent.core.record import Job, Member, Peer, Settings, Stamp, found
+from elasticd.agent.core.record import Job, Member, Peer, Stamp, found
+from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.stock import Directive, Held, Key, Outcome, Series, Stock
 
 NODES = 3

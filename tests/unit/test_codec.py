@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from elasticd.agent.cluster import codec, network
 from elasticd.agent.cluster.peers import Peers
 from elasticd.agent.core.messages import Notice, Refusal
-from elasticd.agent.core.record import Member, Peer, Settings, found
+from elasticd.agent.core.record import Member, Peer, found
+from elasticd.agent.core.settings import Settings
 
 ME = Peer("nöde \udcff", "[::1]:80", "abc")
 RECORD = replace(found(ME, Settings(), None), members=(Member(ME, 0, True),))

@@ -11,7 +11,8 @@ from elasticd.agent.core.actions import Memory
 from elasticd.agent.core.budget import Budget
 from elasticd.agent.core.faults import Quarantine
 from elasticd.agent.core.goodput import Account, Laps
-from elasticd.agent.core.record import Job, JobState, Member, Peer, Settings, Verdict, found
+from elasticd.agent.core.record import Job, JobState, Member, Peer, Verdict, found
+from elasticd.agent.core.settings import Settings
 from elasticd.chronicle import Chronicle
 from elasticd.errors import UsageError
 from elasticd.narrate import narrate
