@@ -22,6 +22,7 @@ from elasticd.agent.core import goodput
 from elasticd.agent.core.actions import Memory, Note
 from elasticd.agent.core.record import Job, JobState, Verdict, closed
 from elasticd.agent.engine import Engine
+from elasticd.agent.files import PRIVATE_FOLDER
 from elasticd.agent.offload import in_thread, unix_time
 from elasticd.agent.snapshots.depot import Depot
 from elasticd.config import Config
@@ -220,7 +221,9 @@ def check_folders(config: Config, home: StateDir) -> None:
         if folder is None or folder == Path(os.devnull):
             continue
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            # --log-dir may hold the job's other output too. Our folders within it are private.
+            mode = PRIVATE_FOLDER if folder == home.logs else 0o777
+            folder.mkdir(mode, parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
                 trial.write(b"\n")
         except OSError as error:

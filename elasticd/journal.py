@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from elasticd.agent.files import open_private
+
 Entry = dict[str, Any]
 
 SCHEMA = 1
@@ -17,7 +19,7 @@ def append(path: Path, entry: Entry) -> None:
     line = json.dumps(entry).encode() + b"\n"
     if path.exists() and path.stat().st_size + len(line) > MAX_FILE_BYTES:
         path.replace(_older(path))
-    with path.open("a+b") as file:
+    with open(path, "a+b", opener=open_private) as file:
         size = file.seek(0, os.SEEK_END)
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write(b"\n" + line if torn else line)

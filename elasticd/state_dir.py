@@ -1,14 +1,25 @@
 """Where a daemon keeps its control socket, journal and logs."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from elasticd.agent import files
+
 _SOCKET = "control.sock"
+_OWN_NAMES = frozenset(
+    [
+        *(_SOCKET, "lock", "logs", "journal.jsonl", "journal.jsonl.1"),
+        *("job.json", "goodput.json", "history.json", "claim.json"),
+    ]
+)
+_GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 @dataclass(frozen=True)
@@ -37,14 +48,36 @@ class StateDir:
 
     def lock(self) -> int | None:
         """Returns the descriptor that holds the lock, or None if another daemon has it."""
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fd = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self.path.mkdir(mode=files.PRIVATE_FOLDER, parents=True, exist_ok=True)
+        self._make_private()
+        fd = files.open_private(self.path / "lock", os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(fd)
             return None
         return fd
+
+    def _make_private(self) -> None:
+        """Closes the folder to other users. Raises PermissionError if another user controls it.
+
+        A folder that also holds the user's other files, such as a project's, keeps its mode. Only
+        elasticd's own files in it are closed then.
+        """
+        status = self.path.stat()
+        if status.st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, "it belongs to another user")
+        names = set(os.listdir(self.path))
+        is_only_ours = names <= _OWN_NAMES and not status.st_mode & stat.S_ISVTX
+        if not is_only_ours and status.st_mode & stat.S_IWOTH:
+            raise PermissionError(errno.EPERM, "every user can write in it")
+        paths = [self.path] if is_only_ours else []
+        paths += [self.path / name for name in names & _OWN_NAMES]
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):  # a running daemon may have rotated it
+                mode = stat.S_IMODE(path.stat().st_mode)
+                if mode & _GROUP_AND_OTHERS:
+                    path.chmod(mode & ~_GROUP_AND_OTHERS)
 
     def listen(self) -> socket.socket:
         """Only for the holder of the lock."""

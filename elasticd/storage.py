@@ -60,7 +60,8 @@ def quarantined(homes: Sequence[StateDir]) -> list[str]:
 
 
 def save_job(state_dir: StateDir, job: JobFile) -> None:
-    files.replace(state_dir.job, json.dumps(job, default=plain))
+    files.replace(state_dir.job, json.dumps(job, default=plain), private=True)
+    files.sync_folder(state_dir.path)
 
 
 class Storage:

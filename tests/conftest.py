@@ -24,10 +24,19 @@ def default_signals_for_children():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_config(tmp_path_factory):
+    """Agents make their secret here, also those that a module's or the session's fixture starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
     """Keeps the tests' daemons and the user's apart."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # each node takes all cores for its own

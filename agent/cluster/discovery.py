@@ -13,6 +13,7 @@ import xxhash
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.codec import MAX_BYTES
 from elasticd.agent.cluster.store import Reading, Store, StoreError
+from elasticd.agent.files import open_private
 from elasticd.agent.offload import in_thread
 
 T = TypeVar("T")
@@ -36,7 +37,8 @@ class DiscoveryFile(Store):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             unfinished = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}")
             try:
-                unfinished.write_bytes(value)
+                with open(unfinished, "xb", opener=open_private) as file:
+                    file.write(value)
                 unfinished.replace(self._path)
             finally:
                 unfinished.unlink(missing_ok=True)

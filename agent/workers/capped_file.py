@@ -6,6 +6,8 @@ import os
 import threading
 from pathlib import Path
 
+from elasticd.agent import files
+
 log = logging.getLogger(__name__)
 
 
@@ -37,8 +39,8 @@ class CappedFile:
     def _write(self, data: bytes) -> None:
         while True:
             if self._fd is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+                files.make_private_folder(self._path.parent)
+                self._fd = files.open_private(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
                 self._size = os.fstat(self._fd).st_size
             if not data:
                 return

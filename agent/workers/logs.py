@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
+from elasticd.agent.files import make_private_folder
 from elasticd.agent.spec import JobSpec, Stream
 from elasticd.agent.workers.capped_file import CappedFile
 from elasticd.agent.workers.console import Console
@@ -57,7 +58,7 @@ class Logs:
         for place in places:
             if error_file := self.error_file(place):
                 with contextlib.suppress(OSError):  # the log files will say what is wrong
-                    error_file.parent.mkdir(parents=True, exist_ok=True)
+                    make_private_folder(error_file.parent)
         for folder in self.root.glob("generation-*"):
             number = folder.name.partition("-")[2]
             if number.isdigit() and int(number) <= places[0].generation - KEPT_GENERATIONS:
@@ -67,7 +68,7 @@ class Logs:
         """The generation's folder, if it can hold a named pipe: torch fails where not. Blocks."""
         folder = self.folder(place).parent
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_private_folder(folder)
             os.mkfifo(folder / "trial.pipe")
             (folder / "trial.pipe").unlink()
         except OSError:
