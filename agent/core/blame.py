@@ -13,10 +13,12 @@ from elasticd.agent.core.events import WorkerExited, WorkerGaveUp, WorkerLogged,
 from elasticd.agent.core.messages import Failure
 
 _LOST_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|gloo/transport|DistNetworkError"
+    r"Connection closed by (remote )?peer|gloo/transport|DistNetworkError"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
     r"|collective operation timeout|watchdog got stuck|dump signal"
     r"|Got completion .*with (error|status)"
+    # Any socket or pipe can break, such as a data loader's. Only those between ranks count.
+    r"|(NCCL WARN|\[c10d\]|Dist\w*Error: |Last error:\n).*(Connection reset by peer|Broken pipe)"
 )
 _FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 

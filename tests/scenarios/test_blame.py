@@ -9,7 +9,7 @@ from tests.scenarios.story import LOST_PEER, Story
 
 @pytest.fixture
 def story():
-    story = Story(workers=3)
+    story = Story(workers=3, max_restarts=3)
     story.launch()
     return story
 
@@ -91,3 +91,34 @@ def test_a_script_that_goes_on_after_giving_up_is_restarted_as_usual(story):
     story.tell(events.WorkerGaveUp(0, "no checkpoint", 1), events.WorkerStepped(0, 1))
     story.fails()
     assert len(story.starts) == 2
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "BrokenPipeError: [Errno 32] Broken pipe",
+        "ConnectionResetError: [Errno 104] Connection reset by peer",
+        "ProtocolError: ('Connection aborted.', OSError(104, 'Connection reset by peer'))",
+    ],
+)
+def test_a_data_loaders_broken_connection_is_the_cause_and_no_symptom(story, error):
+    story.raises(0, LOST_PEER)
+    story.raises(1, error)
+    story.exits(1, 1)
+    assert the_incident(story)["ranks"] == [1]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "torch.distributed.DistNetworkError: Broken pipe",
+        "RuntimeError: [gloo/transport/tcp/pair.cc:525] Read error: Connection reset by peer",
+        "DistBackendError: NCCL error\nLast error:\nsocketProgress: Connection reset by peer",
+        "[W101 TCPStore.cpp:106] [c10d] sendBytes failed on SocketImpl(fd=9): Broken pipe",
+    ],
+)
+def test_a_broken_connection_between_ranks_is_a_symptom(story, error):
+    story.raises(0, error)
+    story.exits(0, 1)
+    story.exits(1, -9)
+    assert the_incident(story)["ranks"] == [1]
