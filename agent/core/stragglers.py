@@ -37,12 +37,16 @@ def stragglers(paces: Iterable[Pace]) -> list[Straggler]:
             teams[pace.window, group].append(pace)
     found = {}
     for team in teams.values():
-        usual = statistics.median_low(pace.outside for pace in team)
+        by_share = sorted(team, key=lambda pace: pace.outside)
+        median = by_share[(len(team) - 1) // 2]
+        usual = median.outside
         usual_error = statistics.median_low(pace.error for pace in team)
         for pace in team:
+            # Ranks save unequal parts of the state, so saving for longer is no sign of slowness.
+            outside = pace.outside - max(0.0, pace.saving - median.saving)
             # Time without a CPU is a busy host's doing, and moves from rank to rank.
-            gap = pace.outside - pace.starved - usual
+            gap = outside - pace.starved - usual
             noise = _MIN_ERRORS * math.hypot(pace.error, usual_error)
             if gap >= max(_MIN_GAP, (MIN_RATIO - 1) * usual, noise):
-                found[pace.rank] = Straggler(pace.rank, pace.outside, usual)
+                found[pace.rank] = Straggler(pace.rank, outside, usual)
     return sorted(found.values(), key=lambda one: -one.ratio)

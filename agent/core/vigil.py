@@ -22,6 +22,15 @@ WINDOWS = (8, 64)
 _STEPS_A_READING = 5
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """Shares of a rank's time, as in `Pace`."""
+
+    outside: float
+    starved: float
+    saving: float
+
+
 @dataclass
 class _Rank:
     progress_at: float
@@ -39,7 +48,10 @@ class _Rank:
     phases: dict[int, tuple[float, str]] = field(default_factory=dict)  # deadline and name
     steps: int | None = None  # since the last reading
     parts: list[events.WorkerPaced] = field(default_factory=list)  # of the next reading
-    readings: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=WINDOWS[-1]))
+    read_at: float | None = None  # when the next reading began
+    stalled_s: float = 0.0  # in snapshots and saves, as the rank last reported in total
+    saving_s: float = 0.0  # the part of that since the last reading
+    readings: deque[_Reading] = field(default_factory=lambda: deque(maxlen=WINDOWS[-1]))
     paces: tuple[Pace, ...] = ()
 
     def begin_anew(self, now: float) -> None:
@@ -98,8 +110,13 @@ class Vigil:
 
     def _observe(self, rank: _Rank, event: events.WorkerEvent, now: float) -> None:
         match event:
-            case events.WorkerStepped():
+            case events.WorkerResumed():
+                rank.stalled_s = 0.0  # a new Checkpointer or Progress counts from zero
+            case events.WorkerStepped(stalled_s=stalled_s):
                 rank.starting, rank.steps = False, (rank.steps or 0) + 1
+                rank.read_at = now if rank.read_at is None else rank.read_at
+                rank.saving_s += max(0.0, stalled_s - rank.stalled_s)
+                rank.stalled_s = max(rank.stalled_s, stalled_s)
                 rank.begin_anew(now)
             case events.WorkerCommunicated():
                 rank.starting = False
@@ -128,7 +145,7 @@ class Vigil:
             case events.WorkerSampled():
                 _sample(rank, event, now)
             case events.WorkerPaced():
-                _pace(rank, event)
+                _pace(rank, event, now)
 
 
 def _sample(rank: _Rank, sample: events.WorkerSampled, now: float) -> None:
@@ -148,21 +165,30 @@ def _sample(rank: _Rank, sample: events.WorkerSampled, now: float) -> None:
     rank.samples.append((now, sample))
 
 
-def _pace(rank: _Rank, part: events.WorkerPaced) -> None:
+def _pace(rank: _Rank, part: events.WorkerPaced, now: float) -> None:
     """Where steps are known, a reading spans several, since batches differ."""
     rank.parts = [*rank.parts[-1000:], part]
     if rank.steps is not None and rank.steps < _STEPS_A_READING:
         return
     parts, rank.parts, rank.steps = rank.parts, [], rank.steps and 0
+    length_s = 0.0 if rank.read_at is None else now - rank.read_at
     rank.readings.append(
-        (statistics.fmean(p.outside for p in parts), statistics.fmean(p.starved for p in parts))
+        _Reading(
+            outside=statistics.fmean(part.outside for part in parts),
+            starved=statistics.fmean(part.starved for part in parts),
+            saving=min(1.0, rank.saving_s / length_s) if length_s > 0 else 0.0,
+        )
     )
+    rank.read_at, rank.saving_s = now, 0.0
     paces = []
     for window in (window for window in WINDOWS if window <= len(rank.readings)):
-        outside, starved = zip(*list(rank.readings)[-window:], strict=True)
-        mean = statistics.fmean(outside)
-        error = math.sqrt(sum((share - mean) ** 2 for share in outside) / (window - 1) / window)
-        paces.append(Pace(part.rank, window, mean, error, statistics.fmean(starved), part.groups))
+        readings = list(rank.readings)[-window:]
+        mean = statistics.fmean(reading.outside for reading in readings)
+        squares = sum((reading.outside - mean) ** 2 for reading in readings)
+        error = math.sqrt(squares / (window - 1) / window)
+        starved = statistics.fmean(reading.starved for reading in readings)
+        saving = statistics.fmean(reading.saving for reading in readings)
+        paces.append(Pace(part.rank, window, mean, error, starved, part.groups, saving))
     rank.paces = tuple(paces)
 
 

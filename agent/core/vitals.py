@@ -50,6 +50,7 @@ class Pace:
     error: float  # the standard error of that
     starved: float  # the share in which it waited for a CPU
     groups: tuple[str, ...]  # whose members do the same work
+    saving: float = 0.0  # the share in which it took snapshots or saved checkpoints
 
 
 @dataclass(frozen=True)

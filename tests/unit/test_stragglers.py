@@ -34,3 +34,26 @@ def test_a_heavier_pipeline_stage_is_no_straggler():
 
 def test_a_rank_that_waits_for_a_cpu_is_no_straggler():
     assert named(lambda rank: 1 + (rank == 1), starved=lambda rank: 0.5 * (rank == 1)) == set()
+
+
+def named_with_snapshots(work_s, snapshot_s):
+    """Each list has a rank's seconds in every step. Returns the ranks that were ever named."""
+    ranks = range(len(work_s))
+    vigil, found = Vigil(HealthPolicy(), ranks, 0), set()
+    own_s = [work + snapshot for work, snapshot in zip(work_s, snapshot_s, strict=True)]
+    for step in range(1, 600):
+        now = step * max(own_s)
+        for rank in ranks:
+            vigil.step(events.WorkerStepped(rank, step, (step - 1) * snapshot_s[rank]), now)
+            if step % 7 == 0:
+                vigil.step(events.WorkerPaced(rank, own_s[rank] / max(own_s), 0, ("0",)), now)
+        found |= {slow.rank for slow in stragglers(vigil.paces())}
+    return found
+
+
+def test_the_rank_that_copies_the_whole_snapshot_is_no_straggler():
+    assert named_with_snapshots(work_s=[0.05, 0.05], snapshot_s=[0.1, 0.001]) == set()
+
+
+def test_a_slow_rank_shows_although_all_take_long_snapshots():
+    assert named_with_snapshots(work_s=[0.05, 0.1, 0.05], snapshot_s=[0.06] * 3) == {1}
