@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.record import Lessons
+from elasticd.agent.core.stopwatch import SAVING_LAST_STEP
 from elasticd.agent.core.vitals import Group, Quiet
 
 STOPPED_S = 3.0
@@ -27,6 +28,7 @@ class Suspicion:
     excused: bool = False  # so its length says nothing about the job's pauses
     network: bool = False
     stopped: bool = False
+    starting: bool = False  # no rank has had a step or a collective yet, and none waits
 
 
 @dataclass
@@ -63,7 +65,8 @@ def suspect(quiet: Ranks, world: int, policy: HealthPolicy, lessons: Lessons) ->
     stopped = [one for one in live if one.stopped]
     waiters = [one for one in live if one.waiting and not one.stopped]
     if stopped and waiters:
-        text = f"{_name(stopped)} {_is(stopped)} stopped{_at(stopped)}, and {_wait(waiters)}"
+        text = f"{_name(stopped)} {_is(stopped)} stopped by SIGSTOP or a similar signal"
+        text += f"{_at(stopped)}, and {_wait(waiters)}"
         stalled_s = min(max(s.silent_s for s in stopped), max(w.quiet_s for w in waiters))
         left_s = STOPPED_S - stalled_s
         return Suspicion(_numbers(stopped), text, "", stalled_s, left_s, True, stopped=True)
@@ -168,14 +171,21 @@ def _weigh(case: _Case, live: list[Quiet], policy: HealthPolicy, lessons: Lesson
     if overdue := [one for one in involved if one.overdue]:
         left_s = 0.0
         text += f": {_name(overdue)} missed the deadline of the phase {overdue[0].phase!r}"
-    elif phase := next((one.phase for one in involved if one.phase is not None), None):
+    elif phase := _excusing_phase(involved):
         left_s, text = math.inf, f"{text}, in the phase {phase!r}"
     elif any(one.starting for one in suspects):
-        is_due = lessons.has_progressed or waiters
-        left_s = policy.start_timeout_s * doubling - stalled_s if is_due else math.inf
-        text += ", during start-up" if is_due else ": the job has never shown a sign of progress"
+        if not (lessons.has_progressed or waiters):
+            text = f"{_name(suspects)} {_is(suspects)} still starting{_at(suspects)}, "
+            text += "with no step or collective so far"
+            ranks = _numbers(case.culprits)
+            return Suspicion(ranks, text, place, stalled_s, math.inf, excused=True, starting=True)
+        left_s = policy.start_timeout_s * doubling - stalled_s
+        text += ", during start-up"
     else:
         excused = False
+        if finished := [one for one in involved if one.phase == SAVING_LAST_STEP]:
+            text += f": {_name(finished)} left the training loop before the others, "
+            text += "so check that all ranks take the same number of steps"
         timeouts = [group.timeout_s for wait in case.waits for group in wait.groups.values()]
         if not timeouts and len(live) > 1:  # the default group's
             timeouts = [one.groups[0].timeout_s for one in involved if one.groups]
@@ -195,6 +205,18 @@ def _weigh(case: _Case, live: list[Quiet], policy: HealthPolicy, lessons: Lesson
             if group := wait.groups.get(one.rank):
                 left_s = min(left_s, group.timeout_s - one.quiet_s)
     return Suspicion(_numbers(case.culprits), text, place, stalled_s, left_s, excused, case.network)
+
+
+def _excusing_phase(involved: Sequence[Quiet]) -> str | None:
+    """Returns the name of a declared phase that suspends the hang timeout.
+
+    The last save needs every rank. It cannot end while a rank that has not begun it waits in a
+    collective, so in that case it excuses nothing.
+    """
+    phases = [one.phase for one in involved if one.phase is not None]
+    if any(one.waiting and one.phase is None for one in involved):
+        phases = [phase for phase in phases if phase != SAVING_LAST_STEP]
+    return phases[0] if phases else None
 
 
 def _minority(values: Mapping[int, str]) -> list[int]:

@@ -9,7 +9,8 @@ _TIMED_STEPS = 16
 # The library's own phases, other than those within `step_done`, which reports its time itself.
 _RESTORING = "restoring a checkpoint"
 _SAVING_FOR_A_STOP = "saving for a stop"
-_SAVING = ("saving the last step", "stopping", _SAVING_FOR_A_STOP)
+SAVING_LAST_STEP = "saving the last step"
+_SAVING = (SAVING_LAST_STEP, "stopping", _SAVING_FOR_A_STOP)
 
 
 class Stopwatch:

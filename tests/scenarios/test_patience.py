@@ -7,6 +7,7 @@ import pytest
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Examine, SignalWorkers
 from elasticd.agent.core.faults import HealthPolicy
+from elasticd.agent.core.stopwatch import SAVING_LAST_STEP
 from elasticd.agent.core.vitals import Group
 from tests.scenarios.story import Story
 
@@ -90,7 +91,8 @@ def test_a_job_that_has_never_shown_progress_is_only_warned_of():
     story = Story(workers=3, health=HealthPolicy())
     story.launch()
     assert stall(story, seconds=1900, others_wait=False) == math.inf
-    assert "never shown" in story.records("suspect")[0]["text"]
+    text = story.records("suspect")[0]["text"]
+    assert text == "rank 1 is still starting at job.py:7, with no step or collective so far"
 
 
 def test_start_up_has_half_an_hour():
@@ -137,3 +139,22 @@ def test_an_agent_that_was_suspended_blames_nobody_for_that_time():
     stall(story, seconds=5)
     story.now += 5000
     assert stall(story) == pytest.approx(60, abs=1)
+
+
+def test_a_stopped_rank_is_reported_with_the_signal():
+    story = training()
+    stall(story, stopped=True, silent=True)
+    assert "rank 1 is stopped by SIGSTOP" in story.records("incident")[0]["evidence"]
+
+
+def test_a_rank_that_saves_its_last_step_while_the_others_train_gets_the_hang_timeout():
+    story = training()
+    story.tell(events.PhaseBegan(1, 7, SAVING_LAST_STEP, 3600))
+    assert stall(story) == pytest.approx(60, abs=1)
+    assert "rank 1 left the training loop before" in story.records("incident")[0]["evidence"]
+
+
+def test_ranks_that_all_save_their_last_step_may_wait_for_the_slowest():
+    story = training()
+    story.tell(*(events.PhaseBegan(rank, 7, SAVING_LAST_STEP, 3600) for rank in story.ranks))
+    assert stall(story, seconds=GROUP_TIMEOUT_S - 10) == math.inf
