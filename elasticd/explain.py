@@ -1,5 +1,6 @@
 """`elasticctl why` and `elasticctl stacks`, for people."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,11 +27,44 @@ _WHAT = {
     "node_lost": "A node was lost",
 }
 _DONE = {
-    "restart": "the workers were restarted",
     "fail": "the job was ended",
     "quarantine": "the node was quarantined: `elasticctl release` takes it back",
     "report": "it was only reported",
 }
+_ENDINGS = ("job_ended", "agent_ended")
+_HEADLINES = {
+    "failed": "The job failed",
+    "stopped": "The job was stopped",
+    "succeeded": "The job succeeded",
+    "paused": "The job was paused",
+    "waiting": "The job began to wait",
+    "left": "This node left the job",
+    "unknown": "The agent wrote its last event",
+}
+_NO_RESULT = "the agent is gone and recorded no result: it was killed, or its host went down"
+_NO_INCIDENT = dict.fromkeys(("time", "generation", "cause", "node", "action", "evidence"))
+_OWN_CODE = ("/elasticd/trainer/", "/agent/guest/")
+_THREAD_STARTERS = ("/threading.py", "/concurrent/futures/thread.py")
+
+
+def answer_why(entries: Sequence[Entry], is_live: bool) -> tuple[dict[str, Any] | None, list[str]]:
+    """Returns the JSON document and the lines of `elasticctl why`.
+
+    `is_live` says whether the agent that wrote the entries is still running.
+    """
+    incident, outcome = last_incident(entries), _outcome(entries, is_live)
+    given = _last_start(entries)
+    lines = []
+    if outcome:
+        headline = _HEADLINES.get(outcome["state"], f"The job was {outcome['state']}")
+        lines += [f"{headline} at {moment(outcome['time'])}.", ""]
+        lines += [_field("reason", outcome["reason"]), ""]
+    lines += why(incident) if incident else ["There has been no incident."]
+    if given and not (incident and incident["given"] == given):
+        lines += ["", f"The last start was given {given}."]
+    if incident is None and (outcome is None or outcome["state"] == "succeeded"):
+        return None, lines
+    return (incident or _NO_INCIDENT | {"ranks": []}) | {"outcome": outcome}, lines
 
 
 def last_incident(entries: Sequence[Entry]) -> dict[str, Any] | None:
@@ -39,22 +73,75 @@ def last_incident(entries: Sequence[Entry]) -> dict[str, Any] | None:
 
 
 def with_cost(entries: Sequence[Entry], at: int) -> dict[str, Any]:
-    """The incident at that place, and what it cost as far as that is known."""
+    """Returns the incident at that index, with what followed it and what it cost."""
     incident = entries[at]
-    cost: dict[str, Any] = dict.fromkeys(("seconds_lost", "steps_lost", "resumed_from", "tier"))
-    start = next((e for e in entries[at:] if e["type"] in ("generation", "job_ended")), {})
-    is_its = (
-        start.get("generation") == incident["generation"] + 1 and incident.get("action") != "report"
-    )
-    paths = {key: start.get(key) if is_its else None for key in ("kept", "replaced")}
-    later = (entry for entry in entries[at:] if entry["type"] in ("recovered", "job_ended"))
-    recovery = next(later, None)
-    if recovery and recovery["type"] == "recovered" and incident.get("action") != "report":
-        step, resumed = incident.get("step"), recovery.get("step")
-        steps = None if step is None or resumed is None else max(0, step - resumed)
-        cost = {"seconds_lost": recovery["seconds"], "steps_lost": steps, "resumed_from": resumed}
-        cost["tier"] = recovery.get("tier")
-    return incident | cost | paths
+    later = list(itertools.takewhile(lambda entry: entry["type"] not in _ENDINGS, entries[at:]))
+    has_ended = at + len(later) < len(entries)
+    if incident.get("action") in ("report", "fail"):
+        later = []
+
+    def first(kind: str) -> Entry:
+        found = (e for e in later if e["type"] == kind and e["generation"] > incident["generation"])
+        return next(found, {})
+
+    start, recovery = first("generation"), first("recovered")
+    step, resumed = incident.get("step"), recovery.get("step")
+    is_next = start.get("generation") == incident["generation"] + 1
+    return incident | {
+        "restarted": bool(start or recovery),
+        "ended": has_ended,
+        "given": first("checkpoint_given").get("path"),
+        "seconds_lost": recovery.get("seconds"),
+        "steps_lost": None if step is None or resumed is None else max(0, step - resumed),
+        "resumed_from": resumed,
+        "tier": recovery.get("tier"),
+        "kept": start.get("kept") if is_next else None,
+        "replaced": start.get("replaced") if is_next else None,
+    }
+
+
+def _outcome(entries: Sequence[Entry], is_live: bool) -> dict[str, Any] | None:
+    """Returns how the job ended or why it stands still, or None while it runs."""
+    outcome = None
+    for entry in entries:
+        kind, reason = entry["type"], entry.get("reason")
+        if kind in ("agent_started", "generation", "resumed"):
+            is_still_paused = kind == "agent_started" and outcome and outcome["state"] == "paused"
+            outcome = outcome if is_still_paused else None
+        elif kind == "job_ended":
+            outcome = {"state": entry["state"], "reason": reason, "time": entry["time"]}
+        elif kind == "agent_ended":
+            outcome = {"state": "left", "reason": reason, "time": entry["time"]}
+        elif kind == "paused":
+            outcome = {"state": "paused", "reason": reason, "time": entry["time"]}
+        elif kind == "waiting":
+            outcome = {"state": "waiting", "reason": f"the job {reason}", "time": entry["time"]}
+    has_ended = outcome is not None and outcome["state"] not in ("paused", "waiting")
+    if entries and not (is_live or has_ended):
+        return {"state": "unknown", "reason": _NO_RESULT, "time": entries[-1]["time"]}
+    return outcome
+
+
+def _last_start(entries: Sequence[Entry]) -> str | None:
+    """Returns the path of the other trainer's checkpoint that the last start was given."""
+    for entry in reversed(entries):
+        if entry["type"] in ("checkpoint_given", "agent_started"):
+            return entry.get("path")
+    return None
+
+
+def _field(name: str, text: object) -> str:
+    return f"{name:<10}" + str(text).replace("\n", "\n" + " " * 10)
+
+
+def _action(incident: dict[str, Any]) -> str:
+    if incident["action"] != "restart":
+        return _DONE.get(incident["action"], str(incident["action"]))
+    if incident["restarted"]:
+        return "the workers were restarted"
+    if incident["ended"]:
+        return "a restart was planned, but no worker was started again"
+    return "a restart is planned, and no worker has started yet"
 
 
 def why(incident: dict[str, Any]) -> Iterator[str]:
@@ -70,16 +157,18 @@ def why(incident: dict[str, Any]) -> Iterator[str]:
     yield f"culprit   {' on '.join(filter(None, parts)) or 'the evidence names nobody'}"
     if incident.get("blame") in WHOSE:
         yield f"fault     {WHOSE[incident['blame']]}"
-    yield "evidence  " + incident["evidence"].replace("\n", "\n          ")
-    yield f"action    {_DONE.get(incident['action'], incident['action'])}"
+    yield _field("evidence", incident["evidence"])
+    yield _field("action", _action(incident))
+    if incident["given"]:
+        yield _field("given", incident["given"])
     if (seconds := incident["seconds_lost"]) is not None:
         steps = incident["steps_lost"]
         repeated = "an unknown number of steps" if steps is None else count(steps, "step")
         yield f"cost      {seconds:.1f} s and {repeated}"
         if incident["tier"]:
             yield f"resumed   step {incident['resumed_from']}, {tier_words(incident['tier'])}"
-    elif incident["action"] == "restart":
-        yield "cost      not known: the job has not been seen to go on since"
+    elif incident["restarted"]:
+        yield "cost      not known: the new workers have reported no step or collective"
     if incident["kept"]:
         yield f"kept      {name_ranks(incident['kept'])}, in the same process"
     for reason, ranks in (incident["replaced"] or {}).items():
@@ -99,7 +188,11 @@ def group_stacks(ranks: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
             "ranks": [one["rank"] for one in group],
             "nodes": list(dict.fromkeys(one["node"] for one in group)),
             "problem": group[0]["problem"],
-            "threads": [{**t, "frames": _of_the_job(t["frames"])} for t in group[0]["threads"]],
+            "threads": [
+                {**thread, "frames": _of_the_job(thread["frames"])}
+                for thread in group[0]["threads"]
+                if not _is_own_thread(thread)
+            ],
         }
         for group in sorted(alike.values(), key=len)
     ]
@@ -120,3 +213,12 @@ def stacks(groups: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 def _of_the_job(frames: list[list[Any]]) -> list[list[Any]]:
     return [frame for frame in frames if "/agent/guest/" not in frame[0]]
+
+
+def _is_own_thread(thread: dict[str, Any]) -> bool:
+    """Returns whether elasticd started this thread in the worker, judged by its entry function."""
+    files = [frame[0] for frame in reversed(thread["frames"])]
+    if not (files and files[0].endswith(_THREAD_STARTERS)):
+        return False
+    entry = next((file for file in files if not file.endswith(_THREAD_STARTERS)), "")
+    return thread["name"].startswith("elasticd-") or any(part in entry for part in _OWN_CODE)

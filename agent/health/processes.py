@@ -86,7 +86,9 @@ def spy_on_children(pid: int) -> list[dict[str, Any]]:
 def place_of(frames: Sequence[Sequence[Any]]) -> str:
     """The innermost line of the job's own code, and what that has called."""
     own = next((f for f in frames if not any(part in f[0] for part in _NOT_THE_JOBS)), None)
-    frame = own or (frames[0] if frames else None)
+    # A job that is an installed module has no file of its own. A frozen one tells its reader least.
+    on_disk = next((f for f in frames if not f[0].startswith("<")), None)
+    frame = own or on_disk or (frames[0] if frames else None)
     if frame is None:
         return ""
     place = f"{Path(frame[0]).name}:{frame[1]}"
