@@ -2,6 +2,7 @@
 
 from elasticd.trainer.checkpoint.checkpointer import Checkpointer
 from elasticd.trainer.checkpoint.errors import CheckpointError
+from elasticd.trainer.checkpoint.omissions import leave_out
 from elasticd.trainer.link import generation, give_up
 from elasticd.trainer.phases import phase
 from elasticd.trainer.progress import Progress
@@ -17,6 +18,7 @@ __all__ = [
     "Unplanned",
     "generation",
     "give_up",
+    "leave_out",
     "phase",
     "restartable",
 ]

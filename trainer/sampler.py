@@ -1,15 +1,31 @@
 """Batches that depend on the step alone: not on the world size, nor on where a run resumed."""
 
+import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator, Sized
+import sys
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, default_collate
+
+from elasticd.trainer.checkpoint.omissions import note_use
+from elasticd.trainer.loader import SeededBatches, unchanged
 
 _ROUNDS = 6
+_FIXED_OPTIONS = {
+    "batch_sampler",
+    "batch_size",
+    "drop_last",
+    "generator",
+    "in_order",
+    "sampler",
+    "shuffle",
+}
 
 
 @dataclass(frozen=True)
@@ -39,27 +55,68 @@ class ElasticSampler:
             raise ValueError(f"global_batch_size must be 1 or more, not {global_batch_size}")
         self._order = _Order(size, global_batch_size, seed, shuffle)
 
+    @property
+    def loss_scale(self) -> float:
+        """The factor for a rank's summed loss that makes DDP's mean that of the global batch."""
+        return _rank_and_world_size()[1] / self._order.global_batch_size
+
     def global_batch(self, step: int) -> list[int]:
-        return [self._sample_at(position) for position in self._positions(step)]
+        return self.local_batch(step, rank=0, world_size=1)
 
     def local_batch(
         self, step: int, rank: int | None = None, world_size: int | None = None
     ) -> list[int]:
         """One rank's share, by default this one's. Shares differ by one sample at most."""
-        if dist.is_initialized():
-            own_rank, own_size = dist.get_rank(), dist.get_world_size()
-        else:
-            own_rank, own_size = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+        own_rank, own_size = _rank_and_world_size()
         rank = own_rank if rank is None else rank
         world_size = own_size if world_size is None else world_size
         if not 0 <= rank < world_size:
             raise ValueError(f"there is no rank {rank} in a world of {world_size}")
-        return [self._sample_at(position) for position in self._positions(step)[rank::world_size]]
+        note_use(self)
+        return [sample_id for _, sample_id in self._share(rank, world_size, step)]
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[list[int]]:
-        """This rank's batches from a step on, as a DataLoader's `batch_sampler` takes them."""
+        """The sample ids of this rank's batches, from step `start` on."""
         steps = itertools.count(start) if stop is None else range(start, stop)
         return (self.local_batch(step) for step in steps)
+
+    def loader(
+        self,
+        dataset: Any,
+        start: int,
+        stop: int | None = None,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        **options: Any,
+    ) -> DataLoader[Any]:
+        """Returns a DataLoader of this rank's batches, from step `start` up to `stop`.
+
+        Random augmentation repeats exactly after a resume, if it draws from the global generators
+        of Python, numpy or torch. `options`, such as `num_workers`, go to the DataLoader.
+        """
+        order, (rank, world_size) = self._order, _rank_and_world_size()
+        if fixed := sorted(_FIXED_OPTIONS & options.keys()):
+            raise ValueError(f"ElasticSampler decides the batches and their order: omit {fixed[0]}")
+        if len(dataset) != order.size:
+            raise ValueError(
+                f"the data set has {len(dataset)} samples and the sampler was made for "
+                f"{order.size}: give both the same data set"
+            )
+        if world_size > order.global_batch_size and collate_fn is None:
+            raise ValueError(
+                f"a batch of {order.global_batch_size} leaves some of {world_size} ranks without "
+                "a sample: raise global_batch_size, or pass a collate_fn that takes an empty list"
+            )
+        note_use(self)
+        share = functools.partial(self._share, rank, world_size)
+        return DataLoader(
+            SeededBatches(dataset, share, order.seed, collate_fn or default_collate),
+            batch_size=None,
+            sampler=range(start, sys.maxsize if stop is None else stop),
+            collate_fn=unchanged,
+            generator=torch.Generator(),  # or each start would draw from the restored generator
+            **options,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._order)
@@ -73,16 +130,24 @@ class ElasticSampler:
         if changed:
             raise ValueError(f"the order of samples would change: {', '.join(changed)}")
 
-    def _positions(self, step: int) -> range:
+    def _share(self, rank: int, world_size: int, step: int) -> list[tuple[int, int]]:
+        """Returns the position in the stream and the id of each sample in one rank's batch."""
         if step < 0:
             raise ValueError(f"step must be 0 or more, not {step}")
         size = self._order.global_batch_size
-        return range(step * size, (step + 1) * size)
+        positions = range(step * size + rank, (step + 1) * size, world_size)
+        return [(position, self._sample_at(position)) for position in positions]
 
     def _sample_at(self, position: int) -> int:
         order = self._order
         epoch, index = divmod(position, order.size)
         return _permute(index, order.size, f"{order.seed} {epoch}") if order.shuffle else index
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
 
 
 def _permute(index: int, size: int, key: str) -> int:

@@ -1,5 +1,7 @@
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -47,18 +49,58 @@ def test_another_order_is_refused_on_resume():
         ElasticSampler(100, 8).load_state_dict(ElasticSampler(100, 12).state_dict())
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_loader_with_its_own_generator_resumes_with_the_same_random_numbers(tmp_path, workers):
-    def run(directory, stop):
+class Augmented:
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])
+
+
+def shuffled(samples):
+    return torch.stack(samples)[torch.randperm(len(samples))]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loader_resumes_exactly_with_prefetching_and_augmentation(tmp_path, workers):
+    def run(directory, stop, workers):
         torch.manual_seed(0)
-        sampler, seen = ElasticSampler(30, 4), []
+        sampler, seen = ElasticSampler(10, 4), []
         with Checkpointer(tmp_path / directory, {"sampler": sampler}) as checkpointer:
             start = checkpointer.restore()
-            options = {"num_workers": workers, "generator": torch.Generator()}
-            loader = DataLoader(range(30), batch_sampler=sampler.batches(start, stop), **options)
-            for step, batch in enumerate(loader, start + 1):
-                seen.append((batch + torch.rand(4)).tolist())
-                checkpointer.step_done(step)
+            loader = sampler.loader(Augmented(), start, num_workers=workers, collate_fn=shuffled)
+            batches = iter(loader)
+            batch = next(batches)
+            for step in range(start, stop):
+                seen.append((batch.tolist(), torch.rand(()).item()))  # as dropout draws
+                batch = next(batches)
+                checkpointer.step_done(step + 1)
         return seen
 
-    assert run("a", 2) + run("a", 5) == run("b", 5)
+    assert run("a", 2, workers) + run("a", 5, workers) == run("b", 5, workers=0)
+
+
+def test_augmentation_depends_on_the_seed_and_the_epoch_but_not_on_the_world_size(monkeypatch):
+    def rows(world_size, seed=0):
+        found = []
+        monkeypatch.setenv("WORLD_SIZE", str(world_size))
+        for rank in range(world_size):
+            monkeypatch.setenv("RANK", str(rank))
+            sampler = ElasticSampler(10, 5, seed=seed)
+            assert sampler.loss_scale == world_size / 5
+            found += torch.cat(list(sampler.loader(Augmented(), 0, 4))).tolist()
+        return sorted(found)
+
+    assert rows(1) == rows(3)
+    draws = [draw for row in rows(2) + rows(2, seed=1) for draw in row[1:]]
+    assert len(set(draws)) == len(draws) == 2 * 20 * 3
+
+
+def test_the_loader_names_what_it_cannot_do(monkeypatch):
+    with pytest.raises(ValueError, match="omit shuffle"):
+        ElasticSampler(10, 2).loader(Augmented(), 0, shuffle=True)
+    with pytest.raises(ValueError, match="has 10 samples and the sampler was made for 9"):
+        ElasticSampler(9, 2).loader(Augmented(), 0)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(ValueError, match="raise global_batch_size"):
+        ElasticSampler(10, 2).loader(Augmented(), 0)
