@@ -78,4 +78,4 @@ class Chronicle:
 
 
 def _replace(path: Path, content: Any) -> None:
-    files.replace(path, json.dumps(content, default=plain), sync=False)
+    files.replace(path, json.dumps(content, default=plain), sync=False, private=True)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from elasticd.agent.core.faults import Alarm, Quarantine
 from elasticd.agent.core.goodput import Account
+from elasticd.agent.core.launch_command import LaunchCommand
 from elasticd.agent.core.record import Peer, Record, Stamp
 from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.signs import Blame
@@ -96,6 +97,7 @@ class Beat(Message):
     vitals: Vitals = field(default_factory=Vitals)
     detail: dict[str, Any] = field(default_factory=dict)  # for `status` alone
     account: Account | None = None  # for a leader that has an older one
+    command: LaunchCommand | None = None  # only from a node that asks to join
 
 
 @dataclass(frozen=True)
