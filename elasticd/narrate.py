@@ -39,6 +39,11 @@ def _words(entry: Entry) -> str:
             return f"generation {generation}: under way {seconds:.2f} s after the fault{resumed}"
         case {"type": "restored", "step": step, "tier": str(tier)}:
             return f"generation {generation}: restored step {step} {tier_words(tier)}"
+        case {"type": "checkpoint_given", "path": None}:
+            return f"generation {generation}: arguments as given, since this run has no checkpoint"
+        case {"type": "checkpoint_given", "path": path}:
+            step = "" if entry.get("step") is None else f" (step {entry['step']})"
+            return f"generation {generation}: resuming from {path}{step}"
         case {"type": "checkpoint", "step": None, "directory": path}:
             return f"saved {path}"
         case {"type": "checkpoint", "step": step}:
@@ -54,6 +59,8 @@ def _words(entry: Entry) -> str:
             return str(text)
         case {"type": "finding", "node": node, "text": text}:
             return f"on {node}: {text}"
+        case {"type": "suspect", "starting": True, "seconds": seconds, "text": text}:
+            return f"after {seconds:.0f} s, {text}"
         case {"type": "suspect", "seconds": seconds, "text": text}:
             return f"no progress for {seconds:.0f} s, which is not yet a hang: {text}"
         case {"type": "quarantined" | "released" as what, "node": node, "reason": reason}:

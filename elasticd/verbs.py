@@ -88,11 +88,12 @@ def events(args: Args) -> None:
 
 
 def why(args: Args) -> None:
-    """The last incident: culprit, evidence, action and cost. Also after the daemon has exited."""
+    """How the job ended or why it is paused, and its last incident. Needs no running daemon."""
     from elasticd import explain
 
-    incident = explain.last_incident(client.events(client.locate(args.state_dir)))
-    _show(args, incident, explain.why(incident) if incident else ["There has been no incident."])
+    home = client.locate(args.state_dir)
+    is_live = home.is_live()  # asked first: an agent that exits meanwhile has recorded its result
+    _show(args, *explain.answer_why(client.events(home), is_live))
 
 
 def logs(args: Args) -> None:

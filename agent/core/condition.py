@@ -62,6 +62,8 @@ class Condition:
         lines = f"{failure.summary}\n{failure.detail}".splitlines()[-200:]
         cause = signs.root_cause(enumerate(lines))
         blame: Blame | None = cause[0].blame if cause and cause[0].blame is not Blame.NONE else None
+        if blame is None and failure.is_exception:  # of a class that the script has named itself
+            blame = Blame.USER
         found = [f for at, f in self._recent if now - at < _RECENT_S and f.blame is not Blame.NONE]
         # The kernel may have killed anybody's process.
         was_killed = "SIGKILL" in failure.summary or (

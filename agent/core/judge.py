@@ -246,9 +246,8 @@ class Judge:
             draft.update(suspect=found.text)
         if not self._warned and found.stalled_s >= max(self._policy.hang_timeout_s, known_s):
             self._warned = True
-            draft.note(
-                "suspect", ranks=found.ranks[:1024], text=found.text, seconds=found.stalled_s
-            )
+            about = {"ranks": found.ranks[:1024], "text": found.text, "starting": found.starting}
+            draft.note("suspect", seconds=found.stalled_s, **about)
 
     def _acquit(self, draft: Draft, before: hangs.Suspicion, all_heard: bool) -> None:
         self._examined_at, self._warned = None, False
