@@ -124,6 +124,7 @@ class JobSpec:
     snapshot_memory: int | None = None  # bytes on this node; None for what is free
     replica_rate: int = 1 << 30  # bytes a second from this node; 0 for no replicas
     resumption: Resumption | None = None
+    fresh: bool = False  # the job may start from step 0 although it has saved before
     # For `sh -c`.
     self_test: str | None = None
     on_incident: str | None = None

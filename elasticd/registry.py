@@ -78,6 +78,8 @@ def prune(but: StateDir) -> None:
             if entry.is_symlink():
                 if not StateDir(entry).is_live():
                     entry.unlink()
+            elif any(entry.glob("rescued/*/step-*")):
+                continue  # this may be the only copy of a job's last step
             elif (fd := StateDir(entry).lock()) is not None:
                 shutil.rmtree(entry, ignore_errors=True)
                 os.close(fd)

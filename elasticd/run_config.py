@@ -48,6 +48,7 @@ def config_from(
         stop_signals=_signals(args.signals_to_handle),
         virtual_local_rank=args.virtual_local_rank,
         cold=args.cold,
+        fresh=args.fresh,
         kernel_log=Path(args.kernel_log),
         snapshot_memory=None if memory is None else _size_or_0("--snapshot-memory", memory),
         replica_rate=_size_or_0("--replica-rate", args.replica_rate),

@@ -114,7 +114,8 @@ class Flags:
         add("--rdzv-id", "ID", "the job's name", default="none")
         add("--rdzv-conf", "KEY=VALUE,...", "settings of the rendezvous", default="")
         add("--standalone", None, "one node, on a free port")
-        add("--max-restarts", "N", "restarts in all (default: while there is progress)", type=int)
+        help = "restarts in all (default: while the script resumes and makes progress)"
+        add("--max-restarts", "N", help, type=int)
         add(
             "--monitor-interval",
             "SECONDS",
@@ -229,7 +230,7 @@ class Flags:
         help = "and one to drop, with a word for each of its values: '--init-from PATH'"
         add("--resume-drop", "WORDS", help, action="append")
         add("--last-step", "N", "exit status 0 before this step is a failure", type=int)
-        add("--fresh", None, "start from zero if this run's checkpoints have vanished")
+        add("--fresh", None, "start from step 0, despite vanished or earlier checkpoints")
 
 
 def _comma_list(text: str) -> list[str]:

@@ -16,7 +16,7 @@ _SOCKET = "control.sock"
 _OWN_NAMES = frozenset(
     [
         *(_SOCKET, "lock", "logs", "journal.jsonl", "journal.jsonl.1"),
-        *("job.json", "goodput.json", "history.json", "claim.json"),
+        *("job.json", "goodput.json", "history.json", "claim.json", "rescued"),
     ]
 )
 _GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
