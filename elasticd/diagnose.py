@@ -3,16 +3,13 @@
 import contextlib
 import gzip
 import io
-import re
+import json
 import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
 from elasticd.agent.core import signs
-from elasticd.text import encoding_of
-
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 def diagnose(name: str) -> dict[str, Any]:
@@ -32,9 +29,10 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
     source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     number = 1
     with contextlib.suppress(EOFError):  # an archive that was cut short
-        encoding = encoding_of(source.peek(2))
+        start = source.peek(4)[:4]  # all zeros if the log was truncated under its writer
+        encoding = json.detect_encoding(start if any(start) else b"")
         text = io.TextIOWrapper(cast(BinaryIO, source), encoding, errors="replace", newline="\n")
         while piece := text.readline(1 << 16):
-            for part in _COLOUR.sub("", piece).rstrip("\r\n").split("\r"):  # progress bars
-                yield number, part[: signs.MAX_LINE]
+            for part in piece.rstrip("\r\n").split("\r"):  # progress bars
+                yield number, part
             number += piece.endswith("\n")

@@ -1,9 +1,11 @@
 """Reads a line of a job's output or of the kernel's log for a sign of a fault, and says whose."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+
+from elasticd.agent.core.tracebacks import Role, TracebackReader, find_exception_name
 
 MAX_LINE = 2_000
 
@@ -61,7 +63,12 @@ XIDS = {
 _XID = re.compile(r"NVRM: Xid \([^)]*\): (\d{1,4})\b")
 _NEW_ACTION = re.compile(r"\bto 0x([0-9a-f]+)", re.IGNORECASE)
 _BUS = re.compile(r"\b([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})\b", re.IGNORECASE)
-_WARNING = re.compile(r"\bWARNING\b|\w*Warning\b|\bRetrying\b|^\W*(\[rank\d+\]: ?)?\[?W\d{3,4} ")
+_WARNING = re.compile(r"\bWARNING\b|Warning\b|\bRetrying\b|^\W*(\[rank\d+\]: ?)?\[?W\d{3,4} ")
+_REMARK = re.compile(r"\b(INFO|DEBUG)\b")
+# ECMA-48: control sequences, commands such as a window's title, other escapes, and shifts.
+_ESCAPE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x0e\x0f]"
+)
 
 # The first that matches counts.
 _KERNEL = (
@@ -108,7 +115,6 @@ _JOB = (
     ("disk_error", STORAGE, r"\[Errno 5\] Input/output error"),
     ("nan_loss", USER, r"Error.*(non-finite|not finite|\b(nan|NaN)\b)"),
     ("launcher_exit", PEER, r"\b(ChildFailedError|SignalException|Rendezvous\w+Error)\b"),
-    ("python_exception", USER, r"(^|[\]:|] ?)[\w.]*[a-z](Error|Exception)(: |\s*$)|\bOSError: "),
     ("segfault", USER, r"Segmentation fault|\bSIGSEGV\b"),
 )
 _KERNEL_RULES, _JOB_RULES = (
@@ -116,8 +122,9 @@ _KERNEL_RULES, _JOB_RULES = (
     for rules in (_KERNEL, _JOB)
 )
 _HARDWARE_FIRST = {GPU: 0, NODE: 0, NETWORK: 1, STORAGE: 1, USER: 1, PEER: 2, NONE: 3}
-# Anyone's passing remark may look like these, so a more specific line comes first.
-_VAGUE = ("python_exception", "launcher_exit", "channel_stopped")
+_EXCEPTION = Sign("python_exception", USER)
+# These say little about the cause, so a more specific line comes first.
+_VAGUE = (_EXCEPTION.cause, "launcher_exit", "channel_stopped")
 
 
 def of_xid(code: int, text: str = "") -> Sign:
@@ -144,15 +151,6 @@ def of_kernel_line(line: str) -> Sign | None:
     return next((sign for rule, sign in _KERNEL_RULES if rule.search(line)), None)
 
 
-def of_line(line: str) -> Sign | None:
-    line = line[:MAX_LINE]
-    if sign := of_kernel_line(line):
-        return sign
-    if _WARNING.search(line):
-        return None
-    return next((sign for rule, sign in _JOB_RULES if rule.search(line)), None)
-
-
 def bus_in(text: str) -> tuple[int, ...] | None:
     """A PCI address as numbers, since NVML and the kernel write it in different widths."""
     found = _BUS.search(text)
@@ -160,8 +158,43 @@ def bus_in(text: str) -> tuple[int, ...] | None:
 
 
 def root_cause(lines: Iterable[tuple[int, str]]) -> tuple[Sign, int, str] | None:
-    """Broken hardware comes first, then any other cause, then symptoms. Of equals, the earliest."""
-    found = ((sign, number, line) for number, line in lines if (sign := of_line(line)))
-    return min(
-        found, key=lambda one: (_HARDWARE_FIRST[one[0].blame], one[0].cause in _VAGUE), default=None
-    )
+    """Returns the sign, number and text of the line that best explains a failure.
+
+    Broken hardware comes first, then any other cause, then symptoms. An exception with a traceback
+    comes before one that is only mentioned. Of equal lines, the earliest counts.
+    """
+
+    def order(found: tuple[Sign, Role, int, str]) -> tuple[int, bool, bool]:
+        sign, role, _, _ = found
+        is_mention = sign == _EXCEPTION and role is not Role.EXCEPTION
+        return _HARDWARE_FIRST[sign.blame], sign.cause in _VAGUE, is_mention
+
+    best = min(_signs_in(lines), key=order, default=None)
+    if best is None:
+        return None
+    sign, _, number, line = best
+    return sign, number, line
+
+
+def _signs_in(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[Sign, Role, int, str]]:
+    tracebacks = TracebackReader()
+    for number, raw in lines:
+        line = _ESCAPE.sub("", raw)[:MAX_LINE]
+        role, name_at = tracebacks.read(line)
+        if role is Role.IGNORED:
+            continue
+        sign = of_kernel_line(line) or _of_job_line(line, role, name_at)
+        if sign:
+            yield sign, role, number, line
+
+
+def _of_job_line(line: str, role: Role, name_at: int | None) -> Sign | None:
+    if role is not Role.EXCEPTION:
+        name_at = find_exception_name(line)
+    prefix = line[:name_at]  # an exception's own message may contain any word
+    if _WARNING.search(prefix):
+        return None
+    if sign := next((sign for rule, sign in _JOB_RULES if rule.search(line)), None):
+        return sign
+    is_mention = name_at is not None and not _REMARK.search(prefix)
+    return _EXCEPTION if role is Role.EXCEPTION or is_mention else None
