@@ -193,6 +193,7 @@ def test_with_too_little_memory_it_says_so_and_uses_the_disk(launcher, memory):
 
 
 def test_only_members_get_or_put_snapshots(launcher, tmp_path):
+    (tmp_path / "secret").touch(0o600)
     (tmp_path / "secret").write_text("right" * 8)
     flags = [*c10d(), "--nnodes", "1:2", "--secret-file", "secret"]
     job = Counter(launcher, [*flags, "--rdzv-conf", "last_call_timeout=0"], snapshot_every=1)
