@@ -15,6 +15,8 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 ADDRESS_VARIABLE = "ELASTICD_AGENT"
+# Set in a worker whose script has failed. Exit handlers cannot see the exit status.
+SCRIPT_FAILED_VARIABLE = "ELASTICD_SCRIPT_FAILED"
 PROCESS_VARIABLE = "ELASTICD_PROCESS"
 
 MAX_BODY_BYTES = 8 << 20

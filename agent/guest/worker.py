@@ -38,5 +38,7 @@ def main() -> None:
         script.run()
     except BaseException as error:
         probe.report_end(error)
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            os.environ[wire.SCRIPT_FAILED_VARIABLE] = "1"
         raise  # the interpreter picks the exit status and runs the exit handlers
     probe.report_end(SystemExit())
