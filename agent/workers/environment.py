@@ -93,10 +93,12 @@ def job_variables(spec: JobSpec) -> dict[str, str]:
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": older_name}
     if spec.workers > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    limit = spec.cluster.settings.max_restarts
+    settings = spec.cluster.settings
+    limit = settings.max_restarts
     return {
         **defaults,
         **spec.env,
+        "ELASTICD_NNODES": f"{settings.min_nodes}:{settings.max_nodes}",
         "LOCAL_WORLD_SIZE": str(spec.workers),
         **({"SLURM_NTASKS_PER_NODE": str(spec.workers)} if spec.is_under_slurm else {}),
         "ROLE_NAME": spec.role,
