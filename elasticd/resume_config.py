@@ -23,7 +23,13 @@ _PROFILES = {
     "megatron": _Profile(
         ("--save",),
         add=("--load ${checkpoint_dir}",),
-        drop=("--finetune", "--reset-progress", "--no-load-optim", "--no-load-rng"),
+        drop=(
+            "--finetune",
+            "--reset-progress",
+            "--no-load-optim",
+            "--no-load-rng",
+            "--ckpt-step N",
+        ),
     ),
     "lightning": _Profile(
         ("--default_root_dir", "--trainer.default_root_dir"), add=("--ckpt_path ${checkpoint}",)
@@ -84,8 +90,7 @@ def _layout(args: argparse.Namespace) -> Layout:
     if pattern and (pattern.startswith("/") or "**" in pattern or not PurePath(pattern).name):
         raise UsageError("--checkpoint-glob takes a pattern within --checkpoint-dir, without **")
     patterns = (pattern,) if pattern else known.patterns
-    marker = args.checkpoint_marker or known.marker
-    return replace(known, patterns=patterns, marker=marker)
+    return replace(known, patterns=patterns, marker=args.checkpoint_marker)
 
 
 def _rule(flag: str, text: str) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
-"""Tells a whole file from one that was cut short, without torch and without unpickling."""
+"""Reads other trainers' files without torch and without unpickling them."""
 
+import contextlib
+import itertools
 import json
 import os
 import pickletools
@@ -7,12 +9,15 @@ import zipfile
 import zlib
 from collections.abc import Collection
 from pathlib import Path
+from typing import IO
 
 _MAX_JSON_BYTES = 64 << 20
-_MAX_OPCODES = 2_000_000
+_MAX_OPCODES = 20_000_000
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _NUMBERS = ("BININT", "BININT1", "BININT2", "LONG1")
-_MEMOS = ("BINPUT", "LONG_BINPUT", "MEMOIZE")
+_MEMOS = ("BINPUT", "LONG_BINPUT", "MEMOIZE", "FRAME")
 _MALFORMED = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_BAD_ARCHIVE = (RuntimeError, zlib.error, zipfile.BadZipFile, StopIteration, EOFError)
 
 
 def is_whole(path: Path) -> bool:
@@ -37,29 +42,48 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def numbers_in(path: Path, keys: Collection[str]) -> dict[str, int]:
-    """The first whole number under each of those keys, in what torch.save wrote."""
-    found: dict[str, int] = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-            with archive.open(name) as pickle:
-                key, opcodes = None, pickletools.genops(pickle)
-                for (opcode, value, _), _ in zip(opcodes, range(_MAX_OPCODES), strict=False):
-                    if key and opcode.name in _NUMBERS and isinstance(value, int):
-                        found.setdefault(key, value)
-                    if opcode.name not in _MEMOS:
-                        key = value if isinstance(value, str) and value in keys else None
-                    if len(found) == len(keys):
-                        break
-    except (
-        *_MALFORMED,
-        NotImplementedError,
-        RuntimeError,
-        zlib.error,
-        zipfile.BadZipFile,
-        StopIteration,
-        EOFError,
-    ):
-        pass
+def is_archive(path: Path) -> bool:
+    """Returns whether the file begins as a zip archive, which is what torch.save writes."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+    return False
+
+
+def values_in(path: Path, keys: Collection[str]) -> dict[str, object]:
+    """Returns those of the keys that a file of torch.save has at any depth, in the file's order.
+
+    Each has its first value if that is a whole number, a boolean or None, and `...` otherwise.
+    """
+    with contextlib.suppress(*_MALFORMED, *_BAD_ARCHIVE), zipfile.ZipFile(path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+        with archive.open(name) as pickle:
+            return _scan(pickle, keys)
+    return {}
+
+
+def shards_in(index: Path) -> set[str]:
+    """Returns the names of the files that a Hugging Face `*.index.json` refers to."""
+    with contextlib.suppress(*_MALFORMED), index.open("rb") as file:
+        return set(map(str, json.loads(file.read(_MAX_JSON_BYTES))["weight_map"].values()))
+    return set()
+
+
+def mentions(path: Path, word: bytes) -> bool:
+    """Returns whether the word is within the first 64 MiB of the file."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return word in file.read(_MAX_JSON_BYTES)
+    return False
+
+
+def _scan(pickle: IO[bytes], keys: Collection[str]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    key = None
+    for opcode, value, _ in itertools.islice(pickletools.genops(pickle), _MAX_OPCODES):
+        if opcode.name in _MEMOS:
+            continue
+        if key is not None:
+            found[key] = value if opcode.name in _NUMBERS else _CONSTANTS.get(opcode.name, ...)
+        if len(found) == len(keys):
+            break
+        key = value if isinstance(value, str) and value in keys and value not in found else None
     return found

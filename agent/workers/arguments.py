@@ -1,7 +1,9 @@
 """The script's arguments, as one worker of one generation gets them."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from elasticd.agent.core.record import Resume
 from elasticd.agent.spec import JobSpec, Resumption
@@ -16,6 +18,8 @@ _FOLLOWED = {
     "--dist-url": "tcp://${master_addr}:${master_port}",
     "--init-method": "tcp://${master_addr}:${master_port}",
 }
+# Values of a resume flag that make a script look for its newest checkpoint.
+_NEWEST = ("true", "yes", "1", "last", "latest", "auto", "hpc")
 
 
 def of_generation(spec: JobSpec, resume: Resume | None) -> list[str]:
@@ -48,12 +52,50 @@ def value_of(args: Sequence[str], *flags: str) -> str | None:
     return values[-1] if values else None
 
 
+def added(rules: Resumption, resume: Resume) -> list[str]:
+    """Returns the words that the rules add, to resume from that checkpoint."""
+    return [word for rule in rules.add for word in _filled(rule, rules, resume)]
+
+
+def refers_to(args: Sequence[str], path: Path) -> bool:
+    """Returns whether an argument names that absolute path, or something within it."""
+    for arg in args:
+        named = Path(os.path.normpath(arg.rpartition("=")[2]))
+        for candidate in (named, *named.parents):
+            # A relative path is relative to the job's working directory, which may not be ours.
+            is_its_end = candidate.parts == path.parts[-len(candidate.parts) :]
+            if is_its_end or (candidate.parts and candidate.resolve() == path.resolve()):
+                return True
+    return False
+
+
+def asks_to_resume(args: Sequence[str], rules: Resumption, resume: Resume) -> bool:
+    """Returns whether the arguments, as given, already load a checkpoint from the rules' folder.
+
+    Where the rules add nothing, the script is known to look in that folder by itself.
+    """
+    for rule in rules.add:
+        flag = _filled(rule, rules, resume)
+        given = value_of(args, flag[0])
+        if given is None:
+            continue
+        is_switch = len(flag) == 1 and "=" not in flag[0]
+        is_wanted = given == value_of(flag, flag[0]) or given.lower() in _NEWEST
+        if is_switch or is_wanted or refers_to([given], rules.directory):
+            return True
+    return not rules.add
+
+
 def _resuming(args: list[str], rules: Resumption, resume: Resume) -> list[str]:
-    values = {"checkpoint": resume.path, "checkpoint_dir": str(rules.directory)}
-    values["step"] = "" if resume.step is None else str(resume.step)
     for rule in (*rules.drop, *rules.add):  # what is added takes the place of what was given
         args = _without(args, rule)
-    return args + [_fill(word, values) for rule in rules.add for word in rule]
+    return args + added(rules, resume)
+
+
+def _filled(rule: Sequence[str], rules: Resumption, resume: Resume) -> list[str]:
+    values = {"checkpoint": resume.path, "checkpoint_dir": str(rules.directory)}
+    values["step"] = "" if resume.step is None else str(resume.step)
+    return [_fill(word, values) for word in rule]
 
 
 def _without(args: Sequence[str], rule: Sequence[str]) -> list[str]:

@@ -123,6 +123,8 @@ def test_megatron_is_never_reset_and_never_given_a_half_written_checkpoint(launc
     kill_worker(agent)
     assert starts(launcher.folder, 2)[1]["resumed"] == 40
     assert "iter_0000060: mp_rank_00/model_optim_rng.pt is cut short" in agent.stderr
+    assert f"generation 2: resuming from {base_model}/iter_0000040 (step 40)" in agent.stderr
+    assert f"given     {base_model}/iter_0000040" in agent.ctl("why")
     agent.process.terminate()
     agent.wait(75)
 
@@ -134,7 +136,9 @@ def test_megatron_is_never_reset_and_never_given_a_half_written_checkpoint(launc
     for folder in base_model.glob("iter_00000*"):
         shutil.rmtree(folder)
     tracker.write_text("5000")
-    assert "iter_0000040, which has vanished" in start().wait(1).stderr
+    agent = start().wait(1)
+    assert "iter_0000040, which has vanished" in agent.stderr
+    assert "iter_0000040, which has vanished" in agent.ctl("why")
     replace_text(launcher.folder / "hold", 100)
     assert "recovery is off" in start("--fresh", "--max_restarts", 0).wait().stderr
     assert [note["resumed"] for note in launcher.notes()] == [0, 40, 0]
@@ -188,3 +192,22 @@ def test_a_framework_resumes_after_a_kill_and_loses_nothing_at_a_restart(launche
     assert json.loads(agent.ctl("report", "--json"))["time"]["seconds"]["checkpoint_stall"] > 0
     shown = run(BIN / "elasticd", "run", "--dry-run", *flags, *command, cwd=launcher.folder).stdout
     assert str(steps(3)[-1]) in shown.rpartition("/")[2]
+
+
+def test_a_job_whose_only_checkpoint_is_cut_short_fails_and_why_says_so(launcher):
+    script = """
+        import zipfile
+        zipfile.ZipFile("out/ckpt.pt", "w").close()
+        until_file("crash")
+        open("out/ckpt.pt", "wb").write(b"PK\\x03\\x04 and no more")
+        raise SystemExit(3)
+    """
+    (launcher.folder / "out").mkdir()
+    flags = ["--checkpoint-dir", "out", "--checkpoint-glob", "ckpt.pt"]
+    agent = launcher.start(*flags, launcher.script(script))
+    agent.nth("checkpoint", 1)
+    launcher.touch("crash")
+    why = agent.wait(1).ctl("why")
+    assert why.startswith("The job failed at")
+    assert "ckpt.pt, which is damaged" in why
+    assert "no worker was started again" in why

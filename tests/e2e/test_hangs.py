@@ -171,6 +171,23 @@ def test_a_logged_nccl_error_ends_the_generation_at_once(launcher):
         if ATTEMPT == 0:
             until_file("never")
     """
-    (incident,) = launcher.start(launcher.script(script), workers=2).wait().events("incident")
+    agent = launcher.start("--max-restarts", 1, launcher.script(script), workers=2)
+    (incident,) = agent.wait().events("incident")
     assert (incident["cause"], incident["ranks"]) == ("crash", [1])
     assert "unhandled cuda error" in incident["evidence"]
+
+
+def test_ranks_that_take_different_numbers_of_steps_get_the_hang_timeout(launcher):
+    script = """
+    from elasticd.trainer import Checkpointer
+    with Checkpointer("run", {"model": torch.nn.Linear(2, 2)}) as checkpointer:
+        for step in range(checkpointer.restore(), 4 + 2 * RANK):
+            train(1)
+            checkpointer.step_done(step + 1)
+    """
+    flags = ["--hang-timeout", 2, "--max-restarts", 0, launcher.script(TRAINS + script)]
+    agent = launcher.start(*flags, workers=2).wait(1)
+    (incident,) = agent.events("incident")
+    assert "rank 0 left the training loop before the others" in incident["evidence"]
+    shown = agent.ctl("stacks", "--saved")
+    assert ("MainThread" in shown, "elasticd-desk" in shown) == (True, False)

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from elasticd.agent.core import events
 from elasticd.agent.core.record import JobState, Resume
 from elasticd.agent.core.scout import Survey
@@ -71,3 +73,36 @@ def test_saves_that_lie_elsewhere_are_no_reason_to_start_from_zero():
     story.tell(events.WorkerSaved(0, 5))
     story.fails()
     assert "not where elasticd looks" in story.verdict.reason
+
+
+def test_each_start_says_which_checkpoint_it_was_given():
+    story = Story(surveys=True)
+    story.launch()
+    story.survey = Survey(Resume("step-7", 7, story.now))
+    story.fails()
+    story.launch()
+    story.survey = Survey(Resume("step-9", 9, story.now))
+    story.wait(10)
+    given = [{"path": None, "step": None}, {"path": "step-7", "step": 7}]
+    assert story.records("checkpoint_given") == given
+
+
+@pytest.mark.parametrize(("step", "goes_on"), [(1, False), (8, True)])
+def test_a_script_that_ignores_its_checkpoint_is_stopped_before_it_saves(step, goes_on):
+    story = Story(surveys=True)
+    story.survey = Survey(Resume("step-7", 7, story.now))
+    story.launch()
+    story.fails()
+    story.launch(resume=0, step=step)
+    story.wait(5)
+    job = story.node.record.job
+    assert job.live == goes_on
+    assert goes_on or "was given step-7, of step 7, but has started from step 0" in job.reason
+
+
+def test_a_refusal_ends_a_running_job():
+    story = Story(surveys=True)
+    story.launch()
+    story.survey = Survey(refusal="it did not resume")
+    story.wait(5)
+    assert (story.node.record.job.reason, story.signals[0]) == ("it did not resume", signal.SIGTERM)

@@ -1,0 +1,215 @@
+"""Judges whether a trainer could resume from a file or folder. All of it blocks.
+
+The rules follow what each framework's own loading code needs.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, IntEnum, auto
+from pathlib import Path
+
+from elasticd.agent.foreign import files
+from elasticd.agent.foreign.layouts import Framework, Layout, step_in
+
+TENSOR_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".tar")
+_CHECKED_ENDINGS = (*TENSOR_SUFFIXES, "config.json", "index.json", "trainer_state.json")
+_MAX_FILES_READ = 8  # of a folder, in search of an optimizer's state
+
+_HUGGING_FACE_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(_fsdp.*|\.safetensors.*|\.bin.*)")
+_HUGGING_FACE_OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer.*")
+_LIGHTNING_KEYS = ("global_step", "pytorch-lightning_version", "lr_schedulers", "hyper_parameters")
+_DEEPSPEED_KEYS = ("optimizer", "global_steps", "dp_world_size", "mp_world_size")
+_DEEPSPEED_MODEL = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_(\d+)_model_states\.pt")
+_ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt")
+
+
+class Flaw(Enum):
+    INCOMPLETE = auto()  # the save was interrupted, or a file was lost
+    WEIGHTS_ONLY = auto()  # it is complete, but training cannot continue from it
+    NOT_A_CHECKPOINT = auto()
+
+
+class Holds(IntEnum):
+    """The most that a checkpoint is known to hold. The numbers are stored in claims."""
+
+    UNKNOWN = 0
+    WEIGHTS = 1
+    OPTIMIZER = 2
+
+
+@dataclass(frozen=True)
+class Contents:
+    step: int | None = None
+    world_size: int | None = None  # the only one that it fits
+    is_step_certain: bool = True  # a number in a file's name may count something else
+    holds: Holds = Holds.OPTIMIZER
+    flaw: Flaw | None = None
+    problem: str = ""  # the flaw in words
+
+
+def inspect(path: Path, layout: Layout) -> Contents:
+    """Raises OSError if a file cannot be read, since that says nothing about the checkpoint."""
+    inner = sorted(one for one in path.rglob("*") if one.is_file()) if path.is_dir() else [path]
+    framework = layout.framework or _recognise(path, inner)
+    if framework is Framework.DEEPSPEED and not any(_is_deepspeeds(file, path) for file in inner):
+        return Contents(flaw=Flaw.NOT_A_CHECKPOINT, problem="it has no DeepSpeed model states")
+    if problem := _find_damage(path, inner, layout.marker):
+        return _incomplete(problem)
+    contents = _RULES[framework](path, inner) if framework else _of_unknown_trainer(path, inner)
+    if contents.step is not None:
+        return contents
+    is_certain = framework in (Framework.HUGGING_FACE, Framework.MEGATRON) or "step" in path.name
+    return replace(contents, step=step_in(path.name), is_step_certain=is_certain)
+
+
+def _recognise(path: Path, inner: Sequence[Path]) -> Framework | None:
+    """Finds the framework of a checkpoint that `--checkpoint-glob` has matched."""
+    names = {file.name for file in inner if file.parent == path}
+    if "training_args.bin" in names:
+        return Framework.HUGGING_FACE
+    if any(_DEEPSPEED_MODEL.fullmatch(name) for name in names):
+        return Framework.DEEPSPEED
+    version = "pytorch-lightning_version"
+    if path.suffix == ".ckpt" and path.is_file() and files.values_in(path, [version]):
+        return Framework.LIGHTNING
+    return None
+
+
+def _find_damage(path: Path, inner: Sequence[Path], marker: str | None) -> str | None:
+    if not path.is_dir():
+        return None if files.is_whole(path) else "it is cut short"
+    names = {file.name for file in inner}
+    if marker and not (marker in names or (path / marker).exists()):
+        return f"it has no {marker}"
+    if not inner or "checkpoint-is-incomplete.txt" in names:
+        return "it was not finished"
+    for folder in sorted({file.parent for file in inner if file.suffix == ".distcp"}):
+        if not any(folder.glob("*.metadata")):
+            return f"it has no {(folder / '.metadata').relative_to(path)}"
+    for file in inner:
+        is_checked = file.name.endswith(_CHECKED_ENDINGS) or (
+            file.name == marker and file.suffix == ".json"
+        )
+        if is_checked and not files.is_whole(file):
+            return f"{file.relative_to(path)} is cut short"
+        if file.name.endswith(".index.json") and (lost := files.shards_in(file) - names):
+            return f"it has no {min(lost)}"
+    return None
+
+
+def _of_hugging_face(path: Path, inner: Sequence[Path]) -> Contents:
+    """Without an optimizer and a scheduler, the Trainer resumes quietly with new ones."""
+    if not path.is_dir():
+        return Contents(flaw=Flaw.NOT_A_CHECKPOINT, problem="it is not a folder")
+    names = {file.relative_to(path).parts[0] for file in inner}
+    if "trainer_state.json" not in names:
+        return _incomplete("it has no trainer_state.json")
+    if any(name.startswith("global_step") for name in names):
+        return replace(_of_wrapped_deepspeed(path, inner), step=None)
+    has_adapter = any(file.name.startswith("adapter_model.") for file in inner)
+    if not (has_adapter or any(map(_HUGGING_FACE_WEIGHTS.fullmatch, names))):
+        return _incomplete("it has no model weights")
+    if not ("scheduler.pt" in names and any(map(_HUGGING_FACE_OPTIMIZER.fullmatch, names))):
+        return _weights_only("--save_only_model")
+    return Contents()
+
+
+def _of_lightning(path: Path, inner: Sequence[Path]) -> Contents:
+    """A sharded checkpoint is a folder, with the Trainer's own state in one of its files."""
+    contents, state = Contents(), path
+    if models := [file for file in inner if _DEEPSPEED_MODEL.fullmatch(file.name)]:
+        contents, state = _of_wrapped_deepspeed(path, inner), models[0]
+    elif path.is_dir():
+        state = path / "meta.pt"
+        contents = contents if state in inner else _incomplete("it has no meta.pt")
+    if contents.flaw:
+        return contents
+    values = files.values_in(state, _LIGHTNING_KEYS)
+    if "pytorch-lightning_version" not in values:
+        return Contents(flaw=Flaw.WEIGHTS_ONLY, problem="Lightning's Trainer did not save it")
+    # A key of this name after `hyper_parameters` is one of the model's own settings.
+    sections = [key for key in values if key in ("lr_schedulers", "hyper_parameters")]
+    if sections[:1] != ["lr_schedulers"]:
+        return _weights_only("save_weights_only=True")
+    return replace(contents, step=_number(values, "global_step"))
+
+
+def _of_wrapped_deepspeed(path: Path, inner: Sequence[Path]) -> Contents:
+    """Lightning and the Hugging Face Trainer have DeepSpeed save into a folder of their own."""
+    if path / "latest" not in inner:
+        return _incomplete("it has no file named latest")
+    return _of_deepspeed(path, inner)
+
+
+def _of_deepspeed(path: Path, inner: Sequence[Path]) -> Contents:
+    """The model states say how many ranks have written a file."""
+    models = {file: name for file in inner if (name := _DEEPSPEED_MODEL.fullmatch(file.name))}
+    if not models:
+        return _incomplete("it has no model states")
+    values = files.values_in(min(models), _DEEPSPEED_KEYS)
+    replicas, parts = _number(values, "dp_world_size") or 1, _number(values, "mp_world_size") or 1
+    is_stage_3 = any(name[1] for name in models.values())
+    if len(models) < (needed := parts * replicas if is_stage_3 else parts):
+        return _incomplete(f"it has {len(models)} of {needed} model states")
+    shards = {name.groups() for file in inner if (name := _ZERO_SHARD.search(file.name))}
+    if shards and len(shards) < replicas * parts:
+        return _incomplete(f"it has {len(shards)} of {replicas * parts} ZeRO shards")
+    has_optimizer_files = any(file.name.endswith("optim_states.pt") for file in inner)
+    if values.get("optimizer") is None and not has_optimizer_files:
+        return Contents(flaw=Flaw.WEIGHTS_ONLY, problem="it has no optimizer state or ZeRO shards")
+    return Contents(_number(values, "global_steps"), world_size=len(shards) or None)
+
+
+def _of_megatron(path: Path, inner: Sequence[Path]) -> Contents:
+    """It has a folder for each model-parallel rank, or is a distributed checkpoint."""
+    ranks = sorted(path.glob("mp_rank_*"))
+    states = [folder / "model_optim_rng.pt" for folder in ranks]
+    if lost := sorted(set(states) - set(inner)):
+        return _incomplete(f"it has no {lost[0].relative_to(path)}")
+    if not (states or {path / "metadata.json", path / ".metadata"} & set(inner)):
+        return _incomplete("it has neither mp_rank_* folders nor metadata.json")
+    saved_arguments = states[0] if states else path / "common.pt"
+    if files.values_in(saved_arguments, ["no_save_optim"]).get("no_save_optim") is True:
+        return _weights_only("--no-save-optim")
+    return Contents()
+
+
+def _of_unknown_trainer(path: Path, inner: Sequence[Path]) -> Contents:
+    """Only the script knows what it needs, so this reports what the checkpoint holds."""
+    archives = [file for file in inner if file.suffix in TENSOR_SUFFIXES or file == path]
+    archives = [file for file in archives[:_MAX_FILES_READ] if files.is_archive(file)]
+    # Every torch optimizer's state has `param_groups`.
+    values = [files.values_in(file, ["global_step", "param_groups"]) for file in archives]
+    step = _number(values[0], "global_step") if archives == [path] else None
+    is_named = any("optim" in str(file.relative_to(path)) for file in inner)
+    in_dcp = any(files.mentions(f, b"param_groups") for f in inner if f.name == ".metadata")
+    if is_named or in_dcp or any("param_groups" in one for one in values):
+        return Contents(step)
+    has_tensors = archives or any(file.suffix in TENSOR_SUFFIXES for file in inner)
+    return Contents(step, holds=Holds.WEIGHTS if has_tensors else Holds.UNKNOWN)
+
+
+_RULES = {
+    Framework.HUGGING_FACE: _of_hugging_face,
+    Framework.LIGHTNING: _of_lightning,
+    Framework.DEEPSPEED: _of_deepspeed,
+    Framework.MEGATRON: _of_megatron,
+}
+
+
+def _is_deepspeeds(file: Path, folder: Path) -> bool:
+    return file.parent == folder and file.name.endswith(("model_states.pt", "optim_states.pt"))
+
+
+def _number(values: Mapping[str, object], key: str) -> int | None:
+    value = values.get(key)
+    return value if isinstance(value, int) else None
+
+
+def _incomplete(problem: str) -> Contents:
+    return Contents(flaw=Flaw.INCOMPLETE, problem=problem)
+
+
+def _weights_only(setting: str) -> Contents:
+    return Contents(flaw=Flaw.WEIGHTS_ONLY, problem=f"it has no optimizer state, as with {setting}")
