@@ -14,7 +14,7 @@ from elasticd.agent.core import actions, events
 from elasticd.agent.core.actions import Memory, Note
 from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.record import JobState, Verdict
-from elasticd.agent.core.scout import Purpose, Survey
+from elasticd.agent.core.scout import Purpose, Survey, purpose_at_the_end
 from elasticd.agent.foreign.surveyor import Surveyor
 from elasticd.agent.health.inspector import Inspector
 from elasticd.agent.health.monitor import Monitor
@@ -98,8 +98,7 @@ class Engine:
             await self._finish_saves()
             if self._surveyor and isinstance(self.node.membership.role, Leader):
                 # The claim has to know of the last save, and whether the run is over.
-                has_won = verdict.state is JobState.SUCCEEDED
-                await self._survey(self._surveyor, "succeeded" if has_won else "watch")
+                await self._survey(self._surveyor, purpose_at_the_end(verdict))
             await self._hook.finish()
             return verdict
         finally:
@@ -153,8 +152,9 @@ class Engine:
                 self._hook.hear(action, isinstance(self.node.membership.role, Leader))
 
     async def _survey(self, surveyor: Surveyor, purpose: Purpose) -> None:
+        run = self.node.record.job.run if self.node.record else None
         try:
-            survey = await in_thread(lambda: surveyor.survey(purpose), _SURVEY_S, "that")
+            survey = await in_thread(lambda: surveyor.survey(purpose, run), _SURVEY_S, "that")
         except OSError as error:
             survey = Survey(error=f"cannot look at the checkpoints: {error}")
         self.emit(events.Surveyed(survey))
