@@ -7,6 +7,7 @@ from pathlib import Path
 
 from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.knowledge import Policy
+from elasticd.agent.core.launch_command import LaunchCommand
 from elasticd.agent.core.settings import Settings
 from elasticd.agent.foreign.layouts import Layout
 
@@ -86,7 +87,13 @@ class ClusterSpec:
     peer_port: int = 0
     is_host: bool | None = None  # of the first endpoint; None: if its address is local
     discovery_file: Path | None = None
+    secret_file: Path | None = None  # None: the user's own
+    insecure: bool = False
+    allows_different_commands: bool = False
+    # These three are filled in just before the node joins.
     secret: bytes = field(default=b"", repr=False)
+    command: LaunchCommand | None = None
+    script: Path | None = None
     etcd: EtcdSpec = field(default_factory=EtcdSpec)
     last_call_s: float = Policy.last_call_s
     join_timeout_s: float = Policy.join_timeout_s

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from elasticd import __version__, slurm, slurm_tasks
+from elasticd import __version__, secret_file, slurm, slurm_tasks
 from elasticd.agent.core.record import EXIT_USAGE
 from elasticd.errors import UsageError
 from elasticd.run_config import config_from
@@ -82,6 +82,7 @@ def _run(args: argparse.Namespace) -> int:
             return foreground.run(config)
         from elasticd import dry_run
 
+        secret_file.check(config.job.cluster)
         print(printable("\n".join(dry_run.lines(config))))
         return 0
 
@@ -107,6 +108,6 @@ def _serve(words: list[str]) -> int:
         return service.serve(args.config.absolute())
     from elasticd import config_file
 
-    name = config_file.load(args.config, os.environ).job.name
+    name = config_file.load_checked(args.config, os.environ).job.name
     print(printable(f"{args.config} is good: {f'the job is {name}' if name else 'it has no job'}"))
     return 0

@@ -13,7 +13,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from elasticd import registry
+from elasticd import registry, secret_file
 from elasticd.agent.spec import JobSpec
 from elasticd.config import Config
 from elasticd.errors import UsageError
@@ -93,6 +93,7 @@ KEYS: dict[str, tuple[_Kind, str | None]] = {
     "job.resume_drop": (_RULES, None),
     "job.last_step": (_WHOLE, None),
     "job.fresh": (_SWITCH, None),
+    "job.allow_different_commands": (_SWITCH, None),
     "job.role": (_TEXT, None),
     "job.cold": (_SWITCH, None),
     "job.virtual_local_rank": (_SWITCH, None),
@@ -102,6 +103,7 @@ KEYS: dict[str, tuple[_Kind, str | None]] = {
     "rendezvous.node_sizes": (_WHOLES, None),
     "rendezvous.node_timeout": (_SECONDS, None),
     "rendezvous.secret_file": (_PATH, None),
+    "rendezvous.insecure": (_SWITCH, None),
     "rendezvous.join_timeout": (_SECONDS, _CONF),
     "rendezvous.last_call_timeout": (_SECONDS, _CONF),
     "rendezvous.is_host": (_SWITCH, _CONF),
@@ -119,6 +121,7 @@ KEYS: dict[str, tuple[_Kind, str | None]] = {
     "health.on_incident": (_TEXT, None),
 }
 _ENTRIES = ("job.script", "job.module", "job.function", "job.program")
+_IN_ANY_CASE = ("job.profile", "rendezvous.backend", "health.stragglers")
 # Another value for one of these makes it another job.
 _OF_THE_RUN = (*_ENTRIES, "job.name", "job.args", "job.options")
 
@@ -127,12 +130,18 @@ def load(path: Path, env: Mapping[str, str]) -> Config:
     """A config without a job has a command without a target."""
     with naming_keys(path):
         values = _flatten(_parse(path))
+        for key in _IN_ANY_CASE:
+            if isinstance(values.get(key), str):
+                values[key] = values[key].lower()
         if problems := list(_problems(values)):
             raise UsageError("".join(f"\n  {p}" for p in problems) if problems[1:] else problems[0])
         folder = path.absolute().parent
         for key in values:
             if KEYS[key][0] is _PATH:
                 values[key] = os.path.normpath(folder / os.path.expanduser(values[key]))
+        installed_secret = folder / secret_file.BESIDE_CONFIG
+        if os.path.lexists(installed_secret) and not values.get("rendezvous.insecure"):
+            values.setdefault("rendezvous.secret_file", str(installed_secret))
         directory = Path(values.get("job.directory", folder))
         if not (os.path.isdir(directory) and os.access(directory, os.X_OK)):
             raise UsageError(
@@ -149,6 +158,14 @@ def load(path: Path, env: Mapping[str, str]) -> Config:
     of_job = sorted((key, value) for key, value in values.items() if key in _OF_THE_RUN)
     digest = hashlib.sha256(json.dumps([of_job, str(directory)]).encode()).hexdigest()[:16]
     return replace(config, digest=digest)
+
+
+def load_checked(path: Path, env: Mapping[str, str]) -> Config:
+    """Like `load`, and also refuses a secret file that the job would refuse."""
+    config = load(path, env)
+    with naming_keys(path):
+        secret_file.check(config.job.cluster)
+    return config
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from elasticd import __version__, api, chronicle, journal, orders, registry, storage
+from elasticd import __version__, api, chronicle, journal, orders, registry, secret_file, storage
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import identify
 from elasticd.agent.core import goodput
@@ -25,6 +25,8 @@ from elasticd.agent.engine import Engine
 from elasticd.agent.files import PRIVATE_FOLDER
 from elasticd.agent.offload import in_thread, unix_time
 from elasticd.agent.snapshots.depot import Depot
+from elasticd.agent.spec import JobSpec
+from elasticd.command_identity import with_command
 from elasticd.config import Config
 from elasticd.errors import UsageError
 from elasticd.http_server import Server
@@ -95,7 +97,8 @@ class Daemon:
         self.voice.drain(_FLUSH_S)
 
     def engage(self, config: Config, depot: Depot | None = None) -> Engine:
-        spec, job = config.job, _recall(config, self.stored)
+        spec = _ready_to_join(config)
+        job = _recall(replace(config, job=spec), self.stored)
         try:
             identity = identify(spec.cluster, job.peer_port)
         except OSError as error:
@@ -183,7 +186,9 @@ class Daemon:
         entry = {**head, "schema": journal.SCHEMA, **note.details} | head
         self._storage.add(entry)
         self._metrics.note(entry)
-        self.voice.tell(entry, ending.reason if ending else None)
+        # On a joining node's console, the job's earlier events would read as this node's own.
+        if self.config.print_events or not note.is_history:
+            self.voice.tell(entry, ending.reason if ending else None)
 
     async def _keep_chronicle(self) -> None:
         while True:
@@ -201,14 +206,31 @@ class Daemon:
                 )
 
 
+def _ready_to_join(config: Config) -> JobSpec:
+    """Reads the secret and the script. A service does so at each try, and so sees a new secret."""
+    spec = config.job
+    cluster = with_command(secret_file.with_secret(spec.cluster), spec.command, config.directory)
+    if cluster.is_alone:
+        network.choose_interface(spec.master_addr, for_other_hosts=False)
+    return replace(spec, cluster=cluster)
+
+
 def _recall(config: Config, stored: JobFile) -> JobFile:
     cluster, record = config.job.cluster, stored.memory.record
     fresh = Memory(quarantine=stored.memory.quarantine)  # that is the node's, whatever the job
     if cluster.is_idle:
         return JobFile(memory=fresh)
     if not cluster.is_alone:
-        rendezvous = json.dumps([cluster.job_id, cluster.endpoints, vars(cluster.settings)])
-        return stored if stored.rendezvous == rendezvous else JobFile(rendezvous, memory=fresh)
+        rendezvous = json.dumps([cluster.job_id, cluster.endpoints, cluster.settings.flags()])
+        # A run that has ended is kept for any command, so that generation numbers go on rising.
+        is_reusable = (
+            record is None
+            or record.settings.has_same_command(cluster.settings)
+            or (stored.memory.committed and record.job.verdict)
+        )
+        if stored.rendezvous == rendezvous and is_reusable:
+            return stored
+        return JobFile(rendezvous, memory=fresh)
     # Someone who only types the same command again expects a fresh budget, as with torchrun.
     if record and not (config.state_dir and record.settings == cluster.settings):
         return JobFile(memory=replace(fresh, record=closed(record), committed=True))

@@ -57,6 +57,11 @@ def default(job_name: str, identity: str) -> Path:
         raise UsageError(f"cannot write in {error.filename}: choose a --state-dir") from None
 
 
+def temporary_root() -> Path:
+    """Returns this user's private folder under the temporary folder. Raises OSError."""
+    return _first_usable([_in_temporary_folder()])
+
+
 def services() -> list[Path]:
     with contextlib.suppress(OSError):
         return list(SERVICES.iterdir())
@@ -94,7 +99,11 @@ def _roots() -> list[Path]:
     # A home folder is often shared between hosts, and in a container it may not be writable.
     state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     at_home = Path(state_home, "elasticd", socket.gethostname())
-    return [at_home, Path(tempfile.gettempdir(), f"elasticd-{os.geteuid()}")]
+    return [at_home, _in_temporary_folder()]
+
+
+def _in_temporary_folder() -> Path:
+    return Path(tempfile.gettempdir(), f"elasticd-{os.geteuid()}")
 
 
 def _is_mine(root: Path) -> bool:
@@ -105,7 +114,11 @@ def _is_mine(root: Path) -> bool:
 
 
 def _root() -> Path:
-    for root in _roots():
+    return _first_usable(_roots())
+
+
+def _first_usable(roots: list[Path]) -> Path:
+    for root in roots:
         with contextlib.suppress(OSError):
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if _is_mine(root):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from elasticd import secret_file
 from elasticd.agent.core.settings import Settings
 from elasticd.agent.spec import ClusterSpec, Endpoint, EtcdSpec
 from elasticd.config import parse_address
@@ -29,7 +30,6 @@ _IGNORED_KEYS = (
 )
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 MIN_NODE_TIMEOUT_S = 0.5
-MIN_SECRET_BYTES, _MAX_SECRET_BYTES = 16, 4096
 
 
 def cluster_from(
@@ -43,6 +43,8 @@ def cluster_from(
         raise UsageError(f"--standalone is for one node, and --nnodes is {args.nnodes}: drop one")
     if args.node_rank is not None and not 0 <= args.node_rank < nnodes[1] and backend == "static":
         raise UsageError(f"--node-rank {args.node_rank} is beyond --nnodes {args.nnodes}")
+    if args.insecure and args.secret_file:
+        raise UsageError("--insecure and --secret-file exclude each other: drop one")
     conf = parse_conf(args.rdzv_conf)
     settings = Settings(
         nnodes=nnodes,
@@ -69,7 +71,9 @@ def cluster_from(
         settings=replace(settings, rdzv_backend=backend),
         node_rank=args.node_rank,
         local_addr=args.local_addr and parse_address("--local-addr", f"{args.local_addr}:0")[0],
-        secret=read_secret("--secret-file", args.secret_file, MIN_SECRET_BYTES),
+        secret_file=Path(args.secret_file).absolute() if args.secret_file else None,
+        insecure=args.insecure,
+        allows_different_commands=args.allow_different_commands,
     )
     if backend != "static":
         return with_conf(spec, args.rdzv_endpoint, conf)
@@ -105,21 +109,28 @@ def with_conf(spec: ClusterSpec, endpoints: str, conf: Mapping[str, str]) -> Clu
     is_etcd = spec.settings.rdzv_backend == "etcd"
     if is_etcd and "discovery_file" in conf:
         raise UsageError("--rdzv-conf discovery_file is for c10d: with etcd, drop it")
-    if conf.get("is_host", "0").lower() not in (*_TRUE, *_FALSE):
-        raise UsageError(f"--rdzv-conf is_host takes true or false, not {conf['is_host']!r}")
     last_call = conf.get("last_call_timeout", spec.last_call_s)
     return replace(
         spec,
         endpoints=_endpoints(endpoints, _PORTS[spec.settings.rdzv_backend]),
-        is_host=conf["is_host"].lower() in _TRUE if "is_host" in conf else None,
+        is_host=switch(conf, "is_host"),
         discovery_file=Path(conf["discovery_file"]).absolute()
         if "discovery_file" in conf
         else None,
         peer_port=parse_address("--rdzv-conf peer_port", f"any:{conf.get('peer_port', 0)}")[1],
         join_timeout_s=_join_timeout_s(spec, conf),
         last_call_s=seconds("--rdzv-conf last_call_timeout", last_call, at_least=0),
-        etcd=_etcd(conf, "https://" in endpoints) if is_etcd else EtcdSpec(),
+        etcd=_etcd(conf, "https://" in endpoints.lower()) if is_etcd else EtcdSpec(),
     )
+
+
+def switch(conf: Mapping[str, str], key: str) -> bool | None:
+    """Returns None if the key is not given."""
+    if key not in conf:
+        return None
+    if conf[key].lower() not in (*_TRUE, *_FALSE):
+        raise UsageError(f"--rdzv-conf {key} takes true or false, not {conf[key]!r}")
+    return conf[key].lower() in _TRUE
 
 
 def seconds(setting: str, value: str | float, at_least: float) -> float:
@@ -129,19 +140,6 @@ def seconds(setting: str, value: str | float, at_least: float) -> float:
     except ValueError:
         pass
     raise UsageError(f"{setting} takes seconds, from {at_least:g} up; not {value!r}")
-
-
-def read_secret(setting: str, path: str | None, min_bytes: int) -> bytes:
-    if path is None:
-        return b""
-    try:
-        with open(path, "rb") as file:
-            secret = file.read(_MAX_SECRET_BYTES).strip()
-    except OSError as error:
-        raise UsageError(f"{setting}: cannot read {path} ({error.strerror})") from None
-    if len(secret) < min_bytes:
-        raise UsageError(f"{setting}: {path} must hold a secret of {min_bytes} bytes or more")
-    return secret
 
 
 def _join_timeout_s(spec: ClusterSpec, conf: Mapping[str, str]) -> float:
@@ -166,7 +164,7 @@ def _node_sizes(text: str | None, nnodes: tuple[int, int]) -> tuple[int, ...]:
 def _endpoints(text: str, default_port: int) -> tuple[Endpoint, ...]:
     endpoints = []
     for item in (text or "localhost").split(","):
-        item = re.sub(r"^https?://|/$", "", item.strip())
+        item = re.sub(r"^https?://|/$", "", item.strip(), flags=re.IGNORECASE)
         has_port = ":" in item and not item.endswith("]")
         endpoint = parse_address("--rdzv-endpoint", item if has_port else f"{item}:{default_port}")
         if not endpoint[1]:
@@ -180,11 +178,19 @@ def _etcd(conf: Mapping[str, str], has_https_url: bool) -> EtcdSpec:
 
     files = {key: conf.get(key) for key in ("ca_cert", "ssl_cert", "ssl_cert_key")}
     protocol = conf.get("protocol", "https" if has_https_url or any(files.values()) else "http")
+    protocol = protocol.lower()
     if protocol not in ("http", "https"):
         raise UsageError(f"--rdzv-conf protocol takes http or https, not {protocol!r}")
     if ("user" in conf) != ("password_file" in conf):
         raise UsageError("--rdzv-conf takes user and password_file together")
-    password = read_secret("--rdzv-conf password_file", conf.get("password_file"), 1)
+    password = b""
+    if "password_file" in conf:
+        if protocol == "http" and "protocol" not in conf:
+            raise UsageError(
+                "the etcd password would cross the network unencrypted: use an https:// endpoint "
+                'or --rdzv-conf ca_cert, or set --rdzv-conf protocol to "http" to accept that'
+            )
+        password = secret_file.read("--rdzv-conf password_file", conf["password_file"], 1)
     spec = EtcdSpec(
         tls=protocol == "https",
         user=conf.get("user"),

@@ -61,7 +61,7 @@ def config_from(
     return Config(
         job=job,
         state_dir=None if args.state_dir is None else Path(args.state_dir).absolute(),
-        metrics_addr=None if metrics == "off" else parse_address("--metrics-addr", metrics),
+        metrics_addr=None if metrics.lower() == "off" else parse_address("--metrics-addr", metrics),
         metrics_required=args.metrics_addr is not None,
         print_events=args.event_log_handler == "console",
         directory=directory,
@@ -111,7 +111,7 @@ def _job_name(args: argparse.Namespace, command: Command) -> str:
 
 
 def _workers(args: argparse.Namespace, python: str, env: Mapping[str, str]) -> int:
-    text = args.nproc_per_node.strip()
+    text = args.nproc_per_node.strip().lower()
     if text in interpreter.DEVICE_KINDS:
         workers = interpreter.count_devices(text, python, env)
     elif text.isdecimal() and 1 <= int(text) <= _MAX_WORKERS:

@@ -109,7 +109,13 @@ class Flags:
         add = self._add
         add("--nnodes", "N", "number of nodes, or MIN:MAX", default="1:1")
         add("--nproc-per-node", "N", "workers on a node: a number, gpu, cpu or auto", default="1")
-        add("--rdzv-backend", "NAME", "static, c10d or etcd (the v3 API)", default="static")
+        add(
+            "--rdzv-backend",
+            "NAME",
+            "static, c10d or etcd (the v3 API)",
+            default="static",
+            type=str.lower,
+        )
         add("--rdzv-endpoint", "HOST:PORT,...", "where the nodes meet", default="")
         add("--rdzv-id", "ID", "the job's name", default="none")
         add("--rdzv-conf", "KEY=VALUE,...", "settings of the rendezvous", default="")
@@ -186,7 +192,11 @@ class Flags:
             default="5",
         )
         add("--node-sizes", "N,...", "the only numbers of nodes to train on (default: any)")
-        add("--secret-file", "FILE", "only nodes that have this secret can join")
+        help = "only nodes with this secret can join (default: ~/.config/elasticd/secret)"
+        add("--secret-file", "FILE", help)
+        add("--insecure", None, "use no secret: anybody who can reach a node can join the job")
+        help = "accept nodes with another script or other arguments; give it to every node"
+        add("--allow-different-commands", None, help)
         health = HealthPolicy()
         for flag, default, help in (
             ("--hang-timeout", health.hang_timeout_s, "others wait so long for a blocked rank"),
@@ -199,6 +209,7 @@ class Flags:
             "MODE",
             "off; report, and replace on hardware evidence (default); or replace",
             default=health.stragglers,
+            type=str.lower,
             choices=["off", "report", "replace"],
         )
         add("--on-fault", "KIND=ACTION,...", "as in xid_13=ignore,hot=quarantine", action="append")
@@ -221,7 +232,7 @@ class Flags:
 
     def _add_resume_flags(self) -> None:
         add = self._add
-        add("--profile", "NAME", "megatron, lightning, huggingface or deepspeed")
+        add("--profile", "NAME", "megatron, lightning, huggingface or deepspeed", type=str.lower)
         add("--checkpoint-dir", "DIR", "where it saves (default: the profile finds that)")
         add("--checkpoint-glob", "PATTERN", "its checkpoints there, as in 'step-*.pt'")
         add("--checkpoint-marker", "FILE", "one that is written last into a checkpoint's folder")

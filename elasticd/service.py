@@ -33,7 +33,7 @@ _MORE_TIME = "EXTEND_TIMEOUT_USEC=60000000"
 
 def serve(path: Path) -> int:
     notifier = Notifier()
-    config = config_file.load(path, os.environ)
+    config = config_file.load_checked(path, os.environ)
     with config_file.naming_keys(path), contextlib.closing(Daemon(config, True)) as daemon:
         asyncio.run(_Service(path, daemon, notifier).run())
     return EXIT_STOPPED
@@ -158,7 +158,9 @@ class _Service:
             self._reload_wanted.clear()
             try:
                 config = await in_thread(
-                    lambda: config_file.load(self._path, os.environ), _READ_S, "reading the config"
+                    lambda: config_file.load_checked(self._path, os.environ),
+                    _READ_S,
+                    "reading the config",
                 )
                 with config_file.naming_keys(self._path):
                     self._apply(config)

@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 from datetime import timedelta
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from torch.distributed import PrefixStore, TCPStore
@@ -20,17 +21,12 @@ from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import Client, identify
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.record import JobState, Verdict
-from elasticd.agent.core.settings import Settings
+from elasticd.agent.core.settings import ANY_COMMAND, Settings
 from elasticd.agent.offload import unix_time
 from elasticd.agent.spec import ClusterSpec
 from elasticd.agent.workers.store_server import serve
-from elasticd.rendezvous_config import (
-    MIN_NODE_TIMEOUT_S,
-    MIN_SECRET_BYTES,
-    read_secret,
-    seconds,
-    with_conf,
-)
+from elasticd.rendezvous_config import MIN_NODE_TIMEOUT_S, seconds, switch, with_conf
+from elasticd.secret_file import with_secret
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 _LEAVE_S = 30.0
@@ -46,20 +42,20 @@ class Handler(rendezvous.RendezvousHandler):
                 "--rdzv-conf node_timeout", conf.get("node_timeout", 5), MIN_NODE_TIMEOUT_S
             ),
             rdzv_backend="etcd",
+            command_digests=ANY_COMMAND,  # torchrun does not tell a rendezvous what it runs
         )
         spec = ClusterSpec(
             job_id=parameters.run_id,
             node_name=f"{socket.gethostname()}-{os.getpid()}",
             settings=settings,
             local_addr=parameters.local_addr,
-            secret=read_secret(
-                "--rdzv-conf secret_file", conf.get("secret_file"), MIN_SECRET_BYTES
-            ),
+            secret_file=Path(conf["secret_file"]).absolute() if "secret_file" in conf else None,
+            insecure=bool(switch(conf, "insecure")),
             # torchrun stops its workers only when it next asks, and takes its own time.
             stop_grace_s=600,
             restart_grace_s=600,
         )
-        self._spec = with_conf(spec, parameters.endpoint, conf)
+        self._spec = with_secret(with_conf(spec, parameters.endpoint, conf))
         self._identity = identify(self._spec)
         self._news: SimpleQueue[actions.StartWorkers | Verdict | BaseException] = SimpleQueue()
         self._order: actions.StartWorkers | None = None  # the newest that is not yet answered

@@ -16,12 +16,14 @@ from elasticd.agent.cluster.codec import Query, Reply, Seal
 from elasticd.agent.cluster.discovery import DiscoveryFile
 from elasticd.agent.cluster.etcd import EtcdStore
 from elasticd.agent.cluster.peers import Peers
+from elasticd.agent.cluster.script_digest import ScriptDigest
 from elasticd.agent.cluster.store import MemoryStore, Store
+from elasticd.agent.cluster.stored_value import ValueReader
 from elasticd.agent.cluster.watcher import Watcher
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.actions import Memory
 from elasticd.agent.core.knowledge import Policy
-from elasticd.agent.core.messages import Message
+from elasticd.agent.core.messages import Beat, Message
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Peer, Verdict
 from elasticd.agent.offload import Tasks, unix_time
@@ -50,6 +52,8 @@ def identify(spec: ClusterSpec, last_port: int = 0) -> Identity:
     if spec.is_alone:
         return Identity(Peer(spec.node_name, "localhost:0", instance), None)
     host = spec.local_addr or network.own_host(spec.endpoints)
+    for name in {host, *(name for name, _ in spec.endpoints if spec.is_embedded)}:
+        network.choose_interface(name, for_other_hosts=True)
     try:
         listener = network.listen(host, spec.peer_port or last_port)
     except OSError:
@@ -89,6 +93,7 @@ class Client:
             is_idle=spec.is_idle,
             surveys=spec.surveys,
             last_step=spec.last_step,
+            command=spec.command,
         )
         self.node = Node(policy, memory, unix_time())
         self.answers: dict[str, Answer] = {}  # to queries, by topic
@@ -96,7 +101,14 @@ class Client:
         self._act = act
         self._remember = remember
         seal = Seal(spec.job_id, spec.secret)
-        self.watchers = [Watcher(n, s, seal, self.emit) for n, s in enumerate(stores_for(spec))]
+        reader = ValueReader(spec, memory.record)
+        self.watchers = [
+            Watcher(index, store, seal, reader, self.emit)
+            for index, store in enumerate(stores_for(spec))
+        ]
+        self._script = spec.script and ScriptDigest(
+            spec.script, spec.settings.beat_s, self.node.known.set_script_digest
+        )
         self.peers = Peers(
             self.me.address,
             seal,
@@ -128,6 +140,8 @@ class Client:
             self._closed = not self.node.finished
             if self._timer:
                 self._timer[1].cancel()
+            if self._script:
+                self._script.close()
             await asyncio.gather(
                 self.peers.close(), *(watcher.close() for watcher in self.watchers)
             )
@@ -199,6 +213,7 @@ class Client:
     def _do(self, action: actions.Action) -> None:
         match action:
             case actions.Send():
+                self._refresh_script_for(action.message)
                 self._held.append(action)
                 self._release()
             case actions.Remember(memory, binding):
@@ -246,4 +261,10 @@ class Client:
             if reply := self._replies.pop(message.ticket, None):
                 reply.set_result(message.content)
         else:
+            self._refresh_script_for(message)
             self.emit(events.Received(message))
+
+    def _refresh_script_for(self, message: Message) -> None:
+        """The script's digest matters only while some node asks to join."""
+        if self._script and isinstance(message, Beat) and message.command:
+            self._script.refresh()

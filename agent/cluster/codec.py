@@ -22,6 +22,14 @@ class Malformed(ValueError):
     pass
 
 
+class WrongSecret(Malformed):
+    """A well-formed store value with another signature. Anybody may have written its `notice`."""
+
+    def __init__(self, notice: Notice) -> None:
+        super().__init__("a job with another secret")
+        self.notice = notice
+
+
 @dataclass(frozen=True)
 class Query(Message):
     """Between engines, past the core."""
@@ -83,18 +91,29 @@ class Seal:
         return b" ".join([_MARK, self.sign(_MARK, data).hex().encode(), data])
 
     def unpack(self, value: bytes) -> Notice:
-        mark, signature, data = [*value.split(b" ", 2), b"", b""][:3]
+        mark, _, data = _split(value)
         if mark != _MARK or len(data) > MAX_BYTES:
             raise Malformed("a value that this release cannot read: choose another --rdzv-id")
-        if not hmac.compare_digest(signature, self.sign(_MARK, data).hex().encode()):
-            raise Malformed("a job with another secret: give every node the same --secret-file")
         try:
             notice = decode(data)
         except Malformed:
             notice = None
         if not isinstance(notice, Notice) or notice.record is None:
             raise Malformed("a malformed value: choose another --rdzv-id")
+        if not self.has_signed(value):
+            raise WrongSecret(notice)
         return notice
+
+    def has_signed(self, value: bytes) -> bool:
+        _, signature, data = _split(value)
+        return hmac.compare_digest(signature, self.sign(_MARK, data).hex().encode())
+
+
+def _split(value: bytes) -> tuple[bytes, bytes, bytes]:
+    """Returns a store value's format mark, signature and data."""
+    mark, _, rest = value.partition(b" ")
+    signature, _, data = rest.partition(b" ")
+    return mark, signature, data
 
 
 def _check(record: Record) -> None:

@@ -14,6 +14,8 @@ from elasticd.agent.offload import in_thread
 from elasticd.agent.spec import Endpoint
 
 _BACKLOG = 65535
+# Looked up ahead of time, because `listen` runs on the event loop and must not wait for DNS.
+_chosen_ips: dict[str, ipaddress.IPv4Address | ipaddress.IPv6Address] = {}
 
 
 def join(host: str, port: int) -> str:
@@ -36,11 +38,30 @@ def cause(error: BaseException) -> str:
     return os.strerror(number) if number in errno.errorcode else str(error) or type(error).__name__
 
 
+def choose_interface(host: str, for_other_hosts: bool) -> None:
+    """Looks up the address on which `listen` will serve callers of `host`. Blocks on DNS.
+
+    No address is chosen if it is unclear where the calls will arrive: the host is not local, as
+    behind NAT, or its name has several addresses, or it resolves to loopback on this host alone.
+    """
+    _chosen_ips.pop(host, None)
+    with contextlib.suppress(OSError):
+        ips = [ipaddress.ip_address(ip) for ip in _resolve(host)]
+        if not _as_ip(host):
+            ips = [
+                ip for ip in ips if not (ip.is_link_local or (for_other_hosts and ip.is_loopback))
+            ]
+        if len(ips) == 1 and not ips[0].is_unspecified and is_local(str(ips[0])):
+            _chosen_ips[host] = ips[0]
+
+
 def listen(host: str, port: int) -> socket.socket:
-    """Listens on loopback alone if others dial that, and on every interface otherwise."""
+    """Listens on loopback or the host's chosen address. Without one, on every interface."""
     ip = _as_ip("127.0.0.1" if host == "localhost" else host)
+    if not (ip and ip.is_loopback):
+        ip = _chosen_ips.get(host)
     try:
-        if ip and ip.is_loopback:
+        if ip:
             family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
             return socket.create_server((str(ip), port), family=family, backlog=_BACKLOG)
         dual = socket.has_dualstack_ipv6()

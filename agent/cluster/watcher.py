@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from elasticd.agent.cluster.codec import Malformed, Seal
 from elasticd.agent.cluster.store import POLL_S, Reading, Store, StoreError
+from elasticd.agent.cluster.stored_value import ValueReader
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Swap
 from elasticd.agent.offload import Tasks
@@ -13,11 +14,17 @@ from elasticd.agent.offload import Tasks
 
 class Watcher:
     def __init__(
-        self, index: int, store: Store, seal: Seal, emit: Callable[[events.Event], None]
+        self,
+        index: int,
+        store: Store,
+        seal: Seal,
+        reader: ValueReader,
+        emit: Callable[[events.Event], None],
     ) -> None:
         self._index = index
         self._store = store
         self._seal = seal
+        self._reader = reader
         self._emit = emit
         self._turn = asyncio.Lock()
         self._on = False
@@ -55,7 +62,7 @@ class Watcher:
         async with self._turn:
             self.operations += 1
             try:
-                self._emit(self._interpret(await self._store.read()))
+                self._emit(await self._interpret(await self._store.read()))
             except StoreError as error:
                 self._emit(events.StoreFailed(self._index, str(error), error.final))
                 return False
@@ -79,11 +86,11 @@ class Watcher:
             self.operations += 1
             await self._store.attend(instance)
 
-    def _interpret(self, reading: Reading) -> events.Seen:
+    async def _interpret(self, reading: Reading) -> events.Seen:
         if self._last is None or self._last[0] != reading:
             notice, problem = None, ""
             try:
-                notice = None if reading.value is None else self._seal.unpack(reading.value)
+                notice = None if reading.value is None else await self._reader.open(reading.value)
             except Malformed as error:
                 problem = f"{self._store.name} holds {error}"
             seen = events.Seen(self._index, reading.version, notice, problem, reading.attendant)

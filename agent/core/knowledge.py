@@ -8,8 +8,9 @@ from elasticd.agent.core import events
 from elasticd.agent.core.actions import Action, Direct, Memory, Note, Remember, Send, Swap
 from elasticd.agent.core.faults import HealthPolicy
 from elasticd.agent.core.goodput import Account
+from elasticd.agent.core.launch_command import LaunchCommand
 from elasticd.agent.core.messages import Beat, Message, Notice, Report
-from elasticd.agent.core.record import Peer, Record, supersedes
+from elasticd.agent.core.record import JobState, Peer, Record, supersedes
 from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.stock import Directive
 from elasticd.agent.core.vitals import Vitals
@@ -30,6 +31,7 @@ class Policy:
     is_idle: bool = False  # there is nothing to run, only the node to watch
     surveys: bool = False  # another trainer's checkpoints are followed
     last_step: int | None = None  # an exit before it is no success
+    command: LaunchCommand | None = None  # None where the nodes' commands are not compared
 
 
 class Knowledge:
@@ -44,6 +46,10 @@ class Knowledge:
         self.quarantine = memory.quarantine
         # Has it known this run unfinished? Then the verdict is its own, even if it was away.
         self.involved = bool(memory.record and not (memory.committed and memory.record.job.verdict))
+        self.was_admitted = False  # has this agent been a member since it started?
+        self._first_memory = memory
+        self._former_run = memory.record.job.run if memory.record and self.involved else ""
+        self.command = policy.command and replace(policy.command, former_run=self._former_run)
         self.hosting = False
         self.report = Report()
         self.directive = Directive()
@@ -68,7 +74,7 @@ class Knowledge:
     def learn(self, record: Record, committed: bool, led: bool, have_leader: bool) -> bool:
         """Takes a record from anywhere if it is the better one. Returns whether it was new."""
         old = self.accepted
-        if record.settings != self.settings and not (committed and record.job.verdict):
+        if not (record.settings.matches(self.settings) or (committed and record.job.verdict)):
             return False
         if old and old.stamp.lineage == record.stamp.lineage:
             if committed and record.stamp == old.stamp:
@@ -88,7 +94,7 @@ class Knowledge:
             self.noted = 0
         self.accepted = record
         self.promised = max(self.promised, record.stamp.epoch)
-        self.involved = self.involved or not record.job.verdict
+        self.involved = not record.job.verdict or (self.involved and self._is_own_result(record))
         if committed:
             self.commit(record)
         else:
@@ -100,6 +106,7 @@ class Knowledge:
         self.committed = record
         if member := record.member(self.me):
             self.quarantine = member.quarantine
+            self.was_admitted = True
         if self.involved:
             is_history = not (self.noted or member)
             for entry in record.entries:
@@ -109,6 +116,15 @@ class Knowledge:
                         Note(entry.time, entry.type, entry.generation, entry.details, is_history)
                     )
         self._remember(binding=False)
+
+    def forget_unjoined_run(self) -> None:
+        """Takes a run that has refused this node off its disk, so that it never resumes that."""
+        first = self._first_memory
+        if self.accepted and not (first.record and first.record.job.run == self.accepted.job.run):
+            self.actions.append(Remember(first, binding=False))
+
+    def set_script_digest(self, digest: str) -> None:
+        self.command = self.command and replace(self.command, script_digest=digest)
 
     def obey(self, directive: Directive | None) -> None:
         if directive and directive != self.directive:
@@ -130,7 +146,9 @@ class Knowledge:
     def beat(self, now: float) -> Beat:
         stamp = self.accepted.stamp if self.accepted else None
         state = (self.is_settled, self.promised, self.report, self.vitals(now), self.describe())
-        return Beat(self.me, self.settings, stamp, *state, self.account and self.account.until(now))
+        account = self.account and self.account.until(now)
+        command = None if self.was_admitted else self.command
+        return Beat(self.me, self.settings, stamp, *state, account, command)
 
     def notice(self, led: bool, is_answer: bool = False) -> Notice:
         return Notice(self.me, self.accepted, self.is_settled, led, is_answer)
@@ -154,6 +172,15 @@ class Knowledge:
             self.sightings.pop(store, None)
             if event.version is not None:
                 self.sightings[store] = events.Seen(store, event.version, written)
+
+    def _is_own_result(self, ended: Record) -> bool:
+        """Returns False if the run that has ended may have run another script than this node's."""
+        if not ended.settings.matches(self.settings):
+            return False
+        verdict = ended.job.verdict
+        if self.command is None or not (verdict and verdict.state is JobState.SUCCEEDED):
+            return True
+        return bool(self.was_admitted or ended.member(self.me) or self._former_run)
 
     def _remember(self, binding: bool) -> None:
         memory = Memory(self.accepted, self.is_settled, self.promised, self.noted, self.quarantine)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-ALLOW_FLAG = "--allow-different-commands"
 _MAX_DIFFERENCES = 8
 _MAX_VALUE_CHARS = 120
 
@@ -21,6 +20,7 @@ class LaunchCommand:
     target: str  # such as "train.py" or "-m package.train"
     options: tuple[Option, ...] = ()
     script_digest: str = ""  # of the script's present contents; empty if there is no such file
+    former_run: str = ""  # the unfinished run that the node was in before its agent was restarted
 
 
 def differences(here: LaunchCommand, job: LaunchCommand) -> list[str]:
@@ -45,8 +45,9 @@ def differences(here: LaunchCommand, job: LaunchCommand) -> list[str]:
     return found
 
 
-def has_other_contents(here: LaunchCommand | None, job: LaunchCommand | None) -> bool:
-    if not (here and job and here.script_digest and job.script_digest):
+def has_other_contents(here: LaunchCommand, job: LaunchCommand, run: str) -> bool:
+    """Returns whether a node that is new to the run has another script under the same name."""
+    if here.former_run == run or not (here.script_digest and job.script_digest):
         return False
     return here.script_digest != job.script_digest
 

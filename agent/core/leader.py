@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from elasticd.agent.core import events, goodput
 from elasticd.agent.core.actions import Attend, TakeSurvey
+from elasticd.agent.core.admission import Admission
 from elasticd.agent.core.coordinator import Coordinator
 from elasticd.agent.core.knowledge import Knowledge
 from elasticd.agent.core.ledger import Ledger, Scene
@@ -23,6 +24,7 @@ class Leader:
             if not member.lost:
                 self.roster.add(member.peer, now)
         self.roster.add(known.me, now)
+        self._admission = Admission(known)
         self._ledger = Ledger(first.stamp, now)
         self._coordinator = Coordinator(known.policy, self.roster, self._ledger)
         self.record: Record | None = None  # the last that this leader got committed
@@ -70,8 +72,9 @@ class Leader:
         if self.roster.of(peer) is None:
             if self._ended_at is not None and peer.name not in self.newest.by_name:
                 return  # it wants the next run
-            clash = beat.settings.clash(known.settings)
-            objection = clash or self.roster.objection(peer, now)
+            objection = self._admission.objection(beat, self.newest.job.run, now)
+            if objection is None:
+                objection = self.roster.objection(peer, now)
             if objection:
                 known.send(peer.address, Refusal(known.me, peer.instance, objection))
             if objection is not None:
@@ -105,6 +108,8 @@ class Leader:
         """Another leader's record either deposes this one, or gets written over."""
         known, self.due = self._known, now
         record = seen.notice.record if seen.notice else None
+        if seen.problem and self.record is None and known.policy.store_decides:
+            self.deposed = True  # a node with another secret was quicker to claim the store
         if seen.notice is None or record is None:
             return
         if record.leader == known.me and record.stamp.lineage == self.newest.stamp.lineage:

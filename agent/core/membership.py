@@ -7,7 +7,7 @@ seeker --wins, or founds the run--> leader --a newer record, or no majority--> s
 from dataclasses import dataclass
 
 from elasticd.agent.core import events
-from elasticd.agent.core.actions import Watch
+from elasticd.agent.core.actions import Note, Watch
 from elasticd.agent.core.knowledge import Knowledge
 from elasticd.agent.core.leader import Leader
 from elasticd.agent.core.messages import (
@@ -21,7 +21,7 @@ from elasticd.agent.core.messages import (
     Report,
     Vote,
 )
-from elasticd.agent.core.record import Peer
+from elasticd.agent.core.record import Peer, Record
 from elasticd.agent.core.seeker import Seeker
 
 # A leader mends a damaged store value within a beat or two. One that lasts is a stranger's.
@@ -42,9 +42,9 @@ class Membership:
         self._timeout_s = known.settings.node_timeout
         self.role: Seeker | Follower | Leader = Seeker(known, now)
         self.refusal: str | None = None
-        self._was_admitted = False
         self._bad_value_since: dict[int, float] = {}
         self._awake_at = now
+        self._is_spare = False
         known.actions.append(Watch(True))
 
     def trouble(self, now: float) -> tuple[float, str] | None:
@@ -84,6 +84,7 @@ class Membership:
     def handle(self, event: events.Tick | events.ClusterEvent, now: float) -> None:
         self._notice_suspension(now)
         known, role = self._known, self.role
+        before = known.committed
         match event:
             case events.Tick() if now >= role.due:
                 self._tick(now)
@@ -101,8 +102,25 @@ class Membership:
             case events.Forced() if self.trouble(now) and not known.policy.store_decides:
                 self._seek(now).force((known.me.name,))
         self._change_role(now)
-        record = known.committed
-        self._was_admitted = self._was_admitted or bool(record and record.member(known.me))
+        if self.refusal and not known.was_admitted:
+            known.forget_unjoined_run()
+        if known.record and known.record is not before:
+            self._announce_if_spare(known.record, now)
+
+    def _announce_if_spare(self, record: Record, now: float) -> None:
+        """Tells the operator why this node runs no workers, each time that it becomes a spare."""
+        job, member = record.job, record.member(self._known.me)
+        if member is None or member.active or member.quarantine:
+            self._is_spare = False
+            return
+        if self._is_spare or not job.live:
+            return
+        available = sum(not (other.lost or other.quarantine) for other in record.members)
+        if record.settings.size_for(available) <= job.size:  # or else the job is about to grow
+            self._is_spare = True
+            text = "this node is a spare: it runs no workers until the job needs another node"
+            note = Note(round(now, 6), "notice", job.generation, {"text": text})
+            self._known.actions.append(note)
 
     def _notice_suspension(self, now: float) -> None:
         """An agent that was suspended blames nobody for the silence."""
@@ -124,7 +142,7 @@ class Membership:
             role.due = min(now + known.settings.beat_s, role.heard_at + self._timeout_s)
         for store, since in self._bad_value_since.items():
             seen = known.sightings.get(store)
-            if seen and seen.problem and now > since + _BAD_VALUE_S and not self._was_admitted:
+            if seen and seen.problem and now > since + _BAD_VALUE_S and not known.was_admitted:
                 self.refusal = seen.problem
 
     def _receive(self, message: Message, now: float) -> None:
@@ -135,7 +153,7 @@ class Membership:
             case Beat() if isinstance(role, Leader):
                 role.hear(message, now)
             case Beat():
-                if isinstance(role, Seeker) and message.settings == known.settings:
+                if isinstance(role, Seeker) and message.settings.matches(known.settings):
                     role.meet(message, now)
                 self._answer(message)
             case Notice():
@@ -233,7 +251,7 @@ class Membership:
             if isinstance(role, Leader):
                 role.swapped(event, now)
         elif isinstance(event, events.StoreFailed):
-            if event.final and not self._was_admitted:
+            if event.final and not known.was_admitted:
                 self.refusal = event.reason
             if isinstance(role, Seeker) and event.store == 0:
                 role.store_changed(False, now)
@@ -256,7 +274,7 @@ class Membership:
         mine = known.accepted
         foreign = mine is not None and mine.stamp.lineage != record.stamp.lineage
         is_truth = known.policy.store_decides and (
-            record.settings == known.settings or record.job.verdict
+            record.settings.matches(known.settings) or record.job.verdict
         )
         is_sequel = mine and record.job.verdict and record.job.generation > mine.job.generation
         if foreign and (is_truth or is_sequel):

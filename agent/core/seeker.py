@@ -112,7 +112,12 @@ class Seeker:
             stamp = Stamp(next_lineage(record, known.me), 1, 1)
             electorate = Electorate(voters, known.me.name)
             self.claim = replace(
-                record, stamp=stamp, leader=known.me, voters=electorate, former=None
+                record,
+                stamp=stamp,
+                leader=known.me,
+                settings=known.settings,
+                voters=electorate,
+                former=None,
             )
             self.overrides = True
 
@@ -187,7 +192,8 @@ class Seeker:
         seen = known.sightings.get(0)
         if seen is None or seen.problem or self._store_seen_at is None:
             return
-        if seen.notice and seen.notice.record and seen.notice.record.settings != known.settings:
+        stored = seen.notice and seen.notice.record
+        if stored and not stored.settings.matches(known.settings):
             return
         is_member = known.me.name in record.voters.names
         succeeds_itself = record.leader.address == known.me.address
@@ -251,11 +257,13 @@ class Seeker:
                 self._canvass(record, ballot.epoch, binding=True)
 
     def _lead(self, record: Record, epoch: int) -> None:
-        """A leader's first record changes nothing else. Committing it settles all earlier ones."""
+        """A leader's first record decides nothing. Committing it settles all earlier ones."""
         known = self._known
         stamp = Stamp(record.stamp.lineage, epoch, record.stamp.serial + 1)
         former = None if known.is_settled else record.former
-        self.claim = replace(record, stamp=stamp, leader=known.me, former=former)
+        self.claim = replace(
+            record, stamp=stamp, leader=known.me, settings=known.settings, former=former
+        )
 
     def _is_attended(self) -> bool:
         seen = self._known.sightings[0]

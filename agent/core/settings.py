@@ -1,11 +1,14 @@
 """The settings that all nodes of a job must have in common."""
 
 from dataclasses import dataclass, fields
+from typing import Any
+
+ANY_COMMAND = ("any",)  # the digests of a job whose nodes may run different commands
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What all nodes must agree on. Each is named after its flag."""
+    """What all nodes must agree on. Each field but the last is named after its flag."""
 
     nnodes: tuple[int, int] = (1, 1)
     node_sizes: tuple[int, ...] = ()  # the legal numbers of nodes; empty for any
@@ -13,6 +16,9 @@ class Settings:
     max_restarts: int | None = None
     node_timeout: float = 5.0
     rdzv_backend: str = "alone"
+    # Of the script's name and its arguments. Two nodes run the same command if they share a
+    # digest. Empty in a job of one node, and in what release 0.1.0 stored or sends.
+    command_digests: tuple[str, ...] = ()
 
     @property
     def min_nodes(self) -> int:
@@ -35,15 +41,30 @@ class Settings:
             return max((size for size in self.node_sizes if size <= nodes), default=0)
         return min(nodes, self.max_nodes) if nodes >= self.min_nodes else 0
 
-    def clash(self, job: "Settings") -> str:
+    def flags(self) -> dict[str, Any]:
+        """Returns the values of the fields that stand for flags, by field name."""
+        names = (one.name for one in fields(self) if one.name != "command_digests")
+        return {name: getattr(self, name) for name in names}
+
+    def has_same_command(self, other: "Settings") -> bool:
+        ours, theirs = self.command_digests, other.command_digests
+        return not (ours and theirs) or not set(ours).isdisjoint(theirs)
+
+    def matches(self, other: "Settings") -> bool:
+        """Returns whether nodes with these two settings belong to one job."""
+        return self == other or (self.flags() == other.flags() and self.has_same_command(other))
+
+    def differences(self, job: "Settings") -> list[str]:
+        """Describes each flag that has another value in the job."""
+
         def show(settings: Settings, name: str) -> str:
             value = getattr(settings, name)
             if isinstance(value, tuple):
                 value = (":" if name == "nnodes" else ",").join(map(str, value))
             return "unset" if value in (None, "") else str(value)
 
-        return "; ".join(
+        return [
             f"--{name.replace('_', '-')} is {show(self, name)} here, {show(job, name)} in the job"
-            for name in (one.name for one in fields(self))
-            if getattr(self, name) != getattr(job, name)
-        )
+            for name, value in self.flags().items()
+            if value != getattr(job, name)
+        ]

@@ -231,6 +231,7 @@ def test_an_unreachable_store_is_named(launcher, backend):
 
 def test_strangers_are_refused_and_disturb_nothing(launcher, rendezvous, tmp_path):
     for name in ("right", "wrong"):
+        (tmp_path / name).touch(0o600)
         (tmp_path / name).write_text(name * 8)
     secret = ["--secret-file", "right"]
     job = make_job(launcher, rendezvous, 2)
@@ -242,7 +243,7 @@ def test_strangers_are_refused_and_disturb_nothing(launcher, rendezvous, tmp_pat
         "a at 127.0.0.1": ["a", *secret],
         "--nnodes is 2:3 here, 2:2 in the job": ["c", *secret, "--nnodes", "2:3"],
         "another secret": ["d", "--secret-file", "wrong"],
-        "the same --secret-file": ["e"],
+        "copy its secret": ["e"],
     }
     agents = [
         job.start(*args, state_dir=tmp_path / f"stranger{n}")

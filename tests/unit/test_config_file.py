@@ -34,6 +34,24 @@ def test_every_key_of_the_sample_works_also_as_windows_saves_it(load, tmp_path, 
     assert cluster.health.remedies == {"xid_13": Remedy.IGNORE, "hot": Remedy.QUARANTINE}
 
 
+def test_a_config_of_the_first_release_is_the_same_job(load):
+    text = (ROOT / "tests/samples/0.1.0/rendezvous/config.toml").read_text()
+    config = load(text.replace('directory = "."', 'directory = "/"'))
+    assert config.digest == "7970cd49a33a7a15"  # or else a service would run a finished job again
+    assert config.job.cluster.settings.nnodes == (2, 4)
+
+
+def test_a_choice_may_be_in_any_case(load):
+    job = "[job]\nprogram = 'true'\nnproc_per_node = 'CPU'\n"
+    job += "profile = 'HuggingFace'\ncheckpoint_dir = 'out'\n"
+    node = "[node]\nmetrics_addr = 'Off'\n[health]\nstragglers = 'Replace'\n"
+    config = load(f"{job}{node}{PAIR}backend = 'ETCD'\nprotocol = 'HTTPS'")
+    cluster = config.job.cluster
+    assert (cluster.settings.rdzv_backend, cluster.etcd.tls) == ("etcd", True)
+    assert (cluster.health.stragglers, config.metrics_addr) == ("replace", None)
+    assert config.job.resumption
+
+
 def test_the_sample_names_every_key():
     assert [key for key in config_file.KEYS if key.partition(".")[2] not in SAMPLE] == []
 

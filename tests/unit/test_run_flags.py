@@ -84,8 +84,6 @@ def test_flags_beat_variables_and_abbreviations_keep_torchruns_meaning():
         ("--nnodes 2 --standalone", "--standalone"),
         ("--nnodes 2 --node-sizes 3", "--node-sizes"),
         ("--node-timeout 0", "--node-timeout"),
-        ("--nnodes 2 --secret-file /nowhere", "--secret-file"),
-        ("--nnodes 2 --secret-file /dev/null", "16 bytes or more"),
         ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a:0", "a port other than 0"),
         ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a:1,,b", "--rdzv-endpoint"),
         ("--nnodes 2 --rdzv-backend etcd --rdzv-conf user=a", "password_file"),

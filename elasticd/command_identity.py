@@ -1,0 +1,124 @@
+"""Reduces a job's script and arguments to what all of its nodes must have in common."""
+
+import contextlib
+import hmac
+import json
+import os
+import re
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from elasticd.agent.cluster import script_digest
+from elasticd.agent.core.launch_command import LaunchCommand, Option
+from elasticd.agent.core.settings import ANY_COMMAND
+from elasticd.agent.spec import ClusterSpec, Command, Entry
+
+_MAX_OPTIONS, _MAX_VALUE_CHARS = 1024, 256
+_FLAG = re.compile(r"--?[A-Za-z]")
+_ASSIGNMENT = re.compile(r"[+~]*[A-Za-z_][\w./@-]*=")  # as in Hydra's trainer.max_steps=100
+# Matched against a lower-case name without its dashes and underscores. A generic name such as
+# `rank` counts only at the top level or in a launcher's section: `lora.rank` names no node.
+_NAMES_THE_NODE = re.compile(
+    r"""
+    (.*\.)?(
+        (node|machine|host|group|global|local|process)rank
+      | (node|machine|host|process)(id|idx|index|name)
+      | (node|machine|host|local|master|mainprocess)(addr|address|ip|host)
+      | disturl | initmethod
+    )
+    | ((dist|distributed|ddp|launcher)\.)?(rank|nr|node|host|addr|address|ip)
+    """,
+    re.VERBOSE,
+)
+_CREDENTIAL_WORDS = r"(token|key|secret|passw(or)?d|pwd|credentials?|auth)(?![a-z])"
+_CREDENTIAL_NAME = re.compile(_CREDENTIAL_WORDS, re.IGNORECASE)
+_CREDENTIAL_VALUE = re.compile(rf"://\S*[@?]|{_CREDENTIAL_WORDS}\W*[=: ]", re.IGNORECASE)
+
+
+def with_command(cluster: ClusterSpec, command: Command, directory: Path | None) -> ClusterSpec:
+    """Returns the spec with the command and its digests. The spec must already have its secret.
+
+    Only the digests reach the rendezvous store. They are keyed with the secret, so that a reader
+    of the store cannot test guesses of a password in the arguments.
+    """
+    if cluster.is_alone:
+        return cluster
+    if cluster.allows_different_commands:
+        return replace(cluster, settings=replace(cluster.settings, command_digests=ANY_COMMAND))
+    target, own_names = _target(command), _own_names(cluster)
+    literal = sorted(_options(command.args), key=lambda option: option[0])
+    general = [(name, [own_names.sub("<node>", v) for v in values]) for name, values in literal]
+    # An argument such as `--log node1.log` matches another node's in its general form, and
+    # `--server node1` in its literal form.
+    digests = {_digest(cluster, [target, form]) for form in (literal, general)}
+    options = tuple(
+        Option(name, _shown(cluster, name, values), _shown(cluster, name, general_values))
+        for (name, values), (_, general_values) in zip(literal, general, strict=True)
+    )
+    script, contents = None, ""
+    if command.entry is Entry.SCRIPT:
+        script = Path(directory or "", command.target).absolute()
+        with contextlib.suppress(OSError):
+            contents = script_digest.of(script)
+    return replace(
+        cluster,
+        settings=replace(cluster.settings, command_digests=tuple(sorted(digests))),
+        command=LaunchCommand(target, options[:_MAX_OPTIONS], contents),
+        script=script,
+    )
+
+
+def _target(command: Command) -> str:
+    """Leaves out a file's folder, since each node may have its own copy."""
+    if command.entry is Entry.MODULE:
+        return f"-m {command.target}"
+    if command.entry is Entry.FUNCTION:
+        return command.target
+    return os.path.basename(os.path.normpath(command.target))
+
+
+def _options(args: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yields each option with its values, except for options that only name the node."""
+    groups: list[tuple[str, list[str]]] = []
+    takes_values = False
+    for arg in args:
+        if _FLAG.match(arg) or _ASSIGNMENT.match(arg):
+            name, has_value, value = arg.partition("=")
+            groups.append((name, [value] if has_value else []))
+            takes_values = bool(_FLAG.match(arg))
+        elif takes_values:
+            groups[-1][1].append(arg)
+        else:
+            groups.append(("", [arg]))
+    for name, values in groups:
+        if _NAMES_THE_NODE.fullmatch(re.sub(r"[-_+~]", "", name.lower())):
+            yield from (("", [positional]) for positional in values[1:])
+        else:
+            yield name, values
+
+
+def _own_names(cluster: ClusterSpec) -> re.Pattern[str]:
+    """Returns a pattern that finds this node's names and address as whole words."""
+    host = socket.gethostname()
+    names = {cluster.node_name, host, host.partition(".")[0], cluster.local_addr or host}
+    # A node that is named by a bare number would hide a difference in any numeric argument.
+    longest_first = sorted((n for n in names if not n.isdigit()), key=len, reverse=True)
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"
+    return re.compile(rf"(?<![A-Za-z0-9])({alternatives})(?![A-Za-z0-9])")
+
+
+def _shown(cluster: ClusterSpec, name: str, values: list[str]) -> str:
+    """Returns the values as a refusal may print them."""
+    text = " ".join(values)
+    if text and (_CREDENTIAL_NAME.search(name) or _CREDENTIAL_VALUE.search(text)):
+        return f"<hidden value {_digest(cluster, text)[:6]}>"
+    if len(text) > _MAX_VALUE_CHARS:
+        return f"<long value {_digest(cluster, text)[:6]}> {text[:_MAX_VALUE_CHARS]}"
+    return text
+
+
+def _digest(cluster: ClusterSpec, value: object) -> str:
+    data = json.dumps(["command", cluster.job_id, value]).encode()
+    return hmac.digest(cluster.secret, data, "sha256").hex()[:16]
