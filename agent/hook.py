@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 import logging
+import time
 from collections import deque
 
 from elasticd.agent.core.actions import Note
+from elasticd.agent.core.roster import MAX_NODES
 from elasticd.agent.health.monitor import Monitor
 from elasticd.agent.offload import happens
 from elasticd.agent.workers.crew import Crew
@@ -16,7 +18,7 @@ from elasticd.agent.workers.worker import Services
 log = logging.getLogger(__name__)
 
 _RUN_S, _WORKERS_GONE_S, _AT_EXIT_S = 300.0, 30.0, 30.0
-_MAX_WAITING = 16
+_MAX_WAITING = 2 * MAX_NODES  # all nodes can be lost at once
 _OWN_VARIABLES = ("cause", "node", "action", "gpu")
 
 
@@ -41,8 +43,19 @@ class Hook:
                 self._task = asyncio.create_task(self._run_all(self.command))
 
     async def finish(self) -> None:
-        if self._task:
+        """Waits for the remaining incidents, as long as the command keeps getting through them."""
+        deadline = time.monotonic() + _RUN_S
+        while self._task and not self._task.done():
+            waiting = len(self._waiting)
             await asyncio.wait([self._task], timeout=_AT_EXIT_S)
+            if len(self._waiting) == waiting or time.monotonic() > deadline:
+                break
+        if self._waiting:
+            log.warning(
+                "--on-incident is too slow, and was not run for the last %d incidents: "
+                "`elasticctl events` lists them",
+                len(self._waiting),
+            )
 
     async def _run_all(self, command: str) -> None:
         while self._waiting:

@@ -1,5 +1,6 @@
 """The next record, while the leader is making up its mind."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,9 +11,11 @@ from elasticd.agent.core.roster import Contact, Roster
 from elasticd.agent.core.signs import Blame
 
 NAMES_SHOWN = 16
-_KEPT_ENTRIES = 32
+_KEPT_ENTRIES = 32  # once every node has them
+_MAX_ENTRY_CHARS = 512 << 10  # of earlier entries that some node still lacks
 _KEPT_LOST = 64
-_MAX_EVIDENCE = 8_000
+# A decision with very many incidents has shorter evidence, so that the record fits the store.
+_MAX_EVIDENCE, _SHORT_EVIDENCE = 8_000, 300
 _MAX_RANKS, _MAX_REASONS = 1024, 16
 
 Seated = list[tuple[Member, Contact, Report]]
@@ -37,7 +40,7 @@ class Draft:
         self.now = now
         self.job = record.job
         self.members = dict(record.by_name)
-        self._entries = record.entries
+        self._new_entries: list[Entry] = []
 
     @property
     def present(self) -> list[Member]:
@@ -84,14 +87,16 @@ class Draft:
         self.members[name] = replace(self.members[name], **changes)
 
     def note(self, kind: str, /, **details: Any) -> None:
-        number = self._entries[-1].number + 1 if self._entries else 1
+        earlier = self._new_entries or self._base.entries
+        number = earlier[-1].number + 1 if earlier else 1
         entry = Entry(number, round(self.now, 6), kind, self.job.generation, details)
-        self._entries = (*self._entries[1 - _KEPT_ENTRIES :], entry)
+        self._new_entries.append(entry)
 
     def incident(self, fault: Fault, action: str) -> None:
         evidence = fault.evidence
-        if len(evidence) > _MAX_EVIDENCE:
-            half = _MAX_EVIDENCE // 2
+        limit = _MAX_EVIDENCE if len(self._new_entries) < _KEPT_ENTRIES else _SHORT_EVIDENCE
+        if len(evidence) > limit:
+            half = limit // 2
             evidence = f"{evidence[:half]}\n[...]\n{evidence[-half:]}"
         steps = [c.vitals.step for _, c, _ in self.seated() if c.vitals.step is not None]
         self.note(
@@ -158,15 +163,31 @@ class Draft:
         members = tuple(self.members.values())
         if not voters.names:
             voters = base.voters
-        changes = (self.job, members, self._entries, voters)
-        if changes == (base.job, base.members, base.entries, base.voters):
+        is_unchanged = (self.job, members, voters) == (base.job, base.members, base.voters)
+        if is_unchanged and not self._new_entries:
             return None
         return replace(
             base,
             stamp=replace(base.stamp, serial=base.stamp.serial + 1),
             job=self.job,
             members=members,
-            entries=self._entries,
+            entries=(*self._earlier_entries(), *self._new_entries),
             voters=voters,
             former=None if voters == base.voters else base.voters,
+        )
+
+    def _earlier_entries(self) -> tuple[Entry, ...]:
+        """Returns those to carry over. A node that skips a record finds its entries in the next."""
+        entries = self._base.entries
+        kept = max(0, _KEPT_ENTRIES - len(self._new_entries))
+        if len(entries) > kept and not self._all_have_the_base():
+            sizes = itertools.accumulate(len(repr(entry)) for entry in reversed(entries))
+            kept = max(kept, sum(size <= _MAX_ENTRY_CHARS for size in sizes))
+        return entries[max(0, len(entries) - kept) :]
+
+    def _all_have_the_base(self) -> bool:
+        contacts = (self._roster.of(member.peer) for member in self.present)
+        return all(
+            contact and contact.accepted == self._base.stamp and contact.knows_commit
+            for contact in contacts
         )

@@ -144,3 +144,34 @@ def test_a_leader_that_comes_back_to_a_fixed_size_leaves_one_history(store, away
         assert world.run(30, world.training)
         assert len({lineage for lineage, _ in world.checker.records}) == 1
         assert notes(first, "incident") == notes(second, "incident") != []
+
+
+@pytest.mark.parametrize("is_deaf", [False, True])
+def test_every_incident_of_a_mass_loss_reaches_every_survivor(store, is_deaf):
+    """A node that misses the record with the incidents finds them in a later one."""
+    world, machines = form(store, 4, (2, 4))
+    spares = [world.add(f"spare{number}") for number in range(40)]
+    for machine in spares:
+        machine.start()
+    world.run(3)
+    world.cut = {(machines[0], machines[1])} if is_deaf else set()
+    # The leader is suspended briefly, so that it hears of all the losses at once.
+    machines[0].frozen = True
+    for machine in spares:
+        machine.die()
+    world.run(0.1)
+    for machine in spares:
+        machine.start()  # c10d needs their votes
+    world.run(0.1)
+    machines[0].thaw()
+    world.run(0.5)
+    machines[2].end_workers(1)
+    world.run(1)
+    world.cut = set()
+    world.run(10)
+    for machine in machines:
+        lost = [note["node"] for note in notes(machine, "incident") if note["cause"] == "node_lost"]
+        assert sorted(lost) == sorted(spare.name for spare in spares)
+    machines[2].end_workers(1)
+    world.run(5)
+    assert len(machines[0].node.record.entries) <= 32
