@@ -1,13 +1,15 @@
 """Writes the journal and the job's record from a thread, so that a bad disk stalls nothing."""
 
 import asyncio
+import functools
 import json
 import logging
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from pydantic import TypeAdapter
@@ -16,13 +18,14 @@ from elasticd import journal
 from elasticd.agent import files
 from elasticd.agent.cluster.codec import plain
 from elasticd.agent.core.actions import Memory
+from elasticd.agent.core.roster import MAX_NODES
 from elasticd.errors import UsageError
 from elasticd.state_dir import StateDir
 
 log = logging.getLogger(__name__)
 
 KEPT_ENTRIES = 10_000
-_MAX_UNWRITTEN = 1_000
+_MAX_UNWRITTEN = 2 * MAX_NODES  # all nodes can be lost at once
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Storage:
         self._unwritten: deque[journal.Entry] = deque(maxlen=_MAX_UNWRITTEN)
         self._job: JobFile | None = None
         self._job_written: Future[None] = Future()
-        self._due = self._writing = self._failing = False
+        self._due = self._writing = False
+        self._failing: set[Path] = set()
         self._changed = threading.Condition()
         threading.Thread(target=self._write_forever, name="storage", daemon=True).start()
 
@@ -82,7 +86,7 @@ class Storage:
             self._wake()
 
     def set_job(self, job: JobFile) -> asyncio.Future[None]:
-        """The result says when the write has ended, well or not."""
+        """The result is done once the job is on disk. It raises OSError if the write failed."""
         with self._changed:
             self._job = job
             self._wake()
@@ -106,18 +110,29 @@ class Storage:
                 self._changed.wait_for(lambda: self._due)
                 self._due, self._writing = False, True
                 job, written, self._job_written = self._job, self._job_written, Future()
-            try:
-                self._write_entries()  # first, because the job's file says that they are written
-                if job is not None and job is not saved:
-                    save_job(self._state_dir, job)
-                    saved = job
-                self._failing = False
-            except OSError as error:
-                if not self._failing:
-                    where = self._state_dir.path
-                    log.warning("cannot write the journal in %s (%s)", where, error.strerror)
-                self._failing = True
-            written.set_result(None)
+            # The journal comes first, because the job's file says that its entries are written.
+            self._try(self._write_entries, self._state_dir.journal)
+            error = None
+            if job is not None and job is not saved:
+                save = functools.partial(save_job, self._state_dir, job)
+                error = self._try(save, self._state_dir.job)
+                saved = None if error else job
+            if error:
+                written.set_exception(error)
+            else:
+                written.set_result(None)
+
+    def _try(self, write: Callable[[], None], path: Path) -> OSError | None:
+        """Returns the write's error. Only the first of a series is logged."""
+        try:
+            write()
+        except OSError as error:
+            if path not in self._failing:
+                log.warning("cannot write %s (%s): check that disk", path, error.strerror)
+            self._failing.add(path)
+            return error
+        self._failing.discard(path)
+        return None
 
     def _write_entries(self) -> None:
         """An entry that cannot be written is tried again with the next one."""

@@ -23,7 +23,7 @@ from elasticd.agent.cluster.watcher import Watcher
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.actions import Memory
 from elasticd.agent.core.knowledge import Policy
-from elasticd.agent.core.messages import Beat, Message
+from elasticd.agent.core.messages import Beat, Canvass, Message, Vote
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Peer, Verdict
 from elasticd.agent.offload import Tasks, unix_time
@@ -69,6 +69,14 @@ def stores_for(spec: ClusterSpec) -> list[Store]:
         return [EtcdStore(spec.endpoints, spec.job_id, spec.etcd, spec.settings.node_timeout)]
     stores: list[Store] = [C10dStore(endpoint, spec.job_id) for endpoint in spec.endpoints]
     return stores + ([DiscoveryFile(spec.discovery_file)] if spec.discovery_file else [])
+
+
+async def _succeeds(write: Awaitable[None]) -> bool:
+    try:
+        await write
+    except OSError:
+        return False
+    return True
 
 
 class Client:
@@ -119,11 +127,14 @@ class Client:
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
-        self._held: deque[actions.Send] = deque(maxlen=1 << 16)  # until a promise is on disk
+        self._held: deque[actions.Send] = deque(maxlen=1 << 16)  # while the disk is written
         self._writes: set[asyncio.Task[None]] = set()
+        self._promise_written: asyncio.Future[bool] | None = None  # of the last binding write
+        self._votes: deque[actions.Send] = deque(maxlen=1 << 16)  # wait for that, however long
         self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
         self._tickets = itertools.count()
         self._answering = Tasks()
+        self._disk = Tasks()
         self._finished: asyncio.Future[Verdict] = self._loop.create_future()
         self._closed = False
         self.ticked_at: float | None = None
@@ -212,15 +223,21 @@ class Client:
 
     def _do(self, action: actions.Action) -> None:
         match action:
+            case actions.Send(_, Vote(binding=True, granted=True) | Canvass(binding=True)):
+                self._votes.append(action)
+                self._release_votes()
             case actions.Send():
                 self._refresh_script_for(action.message)
                 self._held.append(action)
                 self._release()
-            case actions.Remember(memory, binding):
-                written = self._remember(memory) if self._remember else None
-                if written and binding:
-                    write = asyncio.create_task(self._await_disk(written))
-                    self._writes.add(write)
+            case actions.Remember(memory, binding) if self._remember:
+                written = self._disk.spawn(_succeeds(self._remember(memory)))
+                if binding:
+                    self._promise_written = written
+                    written.add_done_callback(lambda _: self._release_votes())
+                    self._writes.add(asyncio.create_task(self._await_disk(written)))
+            case actions.Remember():
+                pass
             case actions.Watch(on):
                 for watcher in self.watchers:
                     watcher.watch(on)
@@ -231,11 +248,24 @@ class Client:
             case _:
                 self._act(action)
 
-    async def _await_disk(self, written: Awaitable[None]) -> None:
-        # A promise that is only in memory holds unless this agent crashes too. A node that is
-        # silent because of its disk would cost more.
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(written, min(_DISK_S, self.node.policy.settings.beat_s))
+    def _release_votes(self) -> None:
+        """Sends votes once their promise is on disk, and drops them if the write has failed.
+
+        A node that forgot its vote in a crash could vote again, and so elect a second leader.
+        """
+        written = self._promise_written
+        if written and not written.done():
+            return
+        is_on_disk = written is None or (not written.cancelled() and written.result())
+        while self._votes:
+            send = self._votes.popleft()
+            if is_on_disk:
+                self.peers.send(send.address, send.message)
+
+    async def _await_disk(self, written: asyncio.Future[bool]) -> None:
+        # Other messages wait only briefly. A node that fell silent because of a slow or full disk
+        # would be dropped from a healthy job.
+        await asyncio.wait([written], timeout=min(_DISK_S, self.node.policy.settings.beat_s))
         self._writes.discard(asyncio.current_task())
         self._release()
 

@@ -44,6 +44,7 @@ class Seeker:
         self._asked = 0
         self._store_seen_at: float | None = None
         self._highest_promise = 0
+        self._promises = 0  # that this node has made since it lost its leader
 
     @property
     def reason(self) -> str:
@@ -88,9 +89,10 @@ class Seeker:
             known.send(canvass.sender.address, known.notice(led=False))
         granted = granted and canvass.epoch > known.promised
         if granted:
-            self._stand_at = now + known.settings.beat_s + self._turn_s()
+            self._stand_at = now + self._election_s() + self._turn_s()
             if canvass.binding:
                 self._ballot = None
+                self._promises += 1
                 known.promise(canvass.epoch)
         vote = Vote(known.me, canvass.epoch, canvass.binding, granted, known.promised)
         known.send(canvass.sender.address, vote)
@@ -218,7 +220,7 @@ class Seeker:
             self._stand_at = now + self._turn_s()
         if not self._has_come(self._stand_at, now):
             return
-        self._stand_at = now + known.settings.beat_s + self._turn_s()
+        self._stand_at = now + self._election_s() + self._turn_s()
         electorates = record.electorates(known.is_settled)
         if any(known.me.name in voters.names for voters in electorates):
             self._canvass(record, max(known.promised, self._highest_promise) + 1, binding=False)
@@ -235,6 +237,7 @@ class Seeker:
         known = self._known
         self._ballot = ballot = _Ballot(record.stamp, epoch, binding, {known.me.name})
         if binding:
+            self._promises += 1
             known.promise(epoch)
         canvass = Canvass(known.me, record.stamp, epoch, binding)
         names = {name for voters in record.electorates(known.is_settled) for name in voters.names}
@@ -268,6 +271,12 @@ class Seeker:
     def _is_attended(self) -> bool:
         seen = self._known.sightings[0]
         return bool(seen.notice and seen.attendant == seen.notice.sender.instance)
+
+    def _election_s(self) -> float:
+        """Returns the time for one election. It doubles after each, since votes wait for disks."""
+        return min(
+            self._known.settings.beat_s * 2.0 ** min(self._promises, 16), 2 * self._timeout_s
+        )
 
     def _turn_s(self) -> float:
         record, name = self._known.accepted, self._known.me.name
