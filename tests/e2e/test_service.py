@@ -12,7 +12,18 @@ import pytest
 
 from tests.counters import Counter
 from tests.hardware import Hardware
-from tests.harness import BIN, JOBS, PATIENCE_S, Agent, ctl, free_port, is_alive, need_program, run
+from tests.harness import (
+    BIN,
+    JOBS,
+    PATIENCE_S,
+    Agent,
+    ctl,
+    free_port,
+    is_alive,
+    need,
+    need_program,
+    run,
+)
 from tests.systemd import Systemd, write_config
 
 
@@ -47,7 +58,23 @@ def test_the_installed_units_verify_and_an_edited_config_stays(tmp_path):
     config = tmp_path / "etc/elasticd/elasticd.toml"
     assert "it has no job" in run(BIN / "elasticd", "serve", "--check", "--config", config).stdout
     config.write_text("# mine")
+    secret = config.with_name("elasticd.secret").read_text()
     assert (run(*install).returncode, config.read_text()) == (0, "# mine")
+    assert config.with_name("elasticd.secret").read_text() == secret
+
+
+def test_only_the_services_user_can_read_the_installed_config_and_secret(tmp_path):
+    need(os.geteuid() == 0, "root")
+    assert run(BIN / "elasticd", "install-service", "--root", tmp_path).returncode == 0
+    files = [tmp_path / "etc/elasticd" / name for name in ("elasticd.toml", "elasticd.secret")]
+    assert [path.stat().st_mode & 0o777 for path in files] == [0o640, 0o600]
+    (tmp_path / "etc/passwd").write_text("root:x:0:0::/:\nelasticd:x:901:902::/:\n")
+    (tmp_path / "etc/group").write_text("root:x:0:\nelasticd:x:902:\n")
+    files[0].chmod(0o644)  # as an earlier release installed it
+    applied = run(need_program("systemd-tmpfiles"), "--create", f"--root={tmp_path}")
+    assert (applied.returncode, applied.stderr) == (0, "")
+    access = [(s.st_uid, s.st_gid, s.st_mode & 0o777) for s in map(os.stat, files)]
+    assert access == [(0, 902, 0o640), (901, 0, 0o600)]
 
 
 def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(systemd, launcher):
