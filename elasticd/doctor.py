@@ -3,6 +3,7 @@
 import asyncio
 import configparser
 import contextlib
+import hashlib
 import ipaddress
 import json
 import os
@@ -18,16 +19,19 @@ from typing import Literal
 import psutil
 from pydantic import TypeAdapter
 
-from elasticd import risky_variables
+from elasticd import risky_variables, secret_file
 from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import stores_for
+from elasticd.agent.cluster.codec import Malformed
 from elasticd.agent.cluster.store import Store, StoreError
+from elasticd.agent.cluster.stored_value import ValueReader
 from elasticd.agent.core.faults import HealthPolicy, Remedy
 from elasticd.agent.health.gpus import GpuDetector, Reading
 from elasticd.agent.offload import in_thread
 from elasticd.agent.snapshots.memory import free_bytes, show
 from elasticd.agent.spec import JobSpec
 from elasticd.agent.workers.environment import helper_argv
+from elasticd.errors import UsageError
 from elasticd.text import count
 
 _CHECK_S, _NVML_S, _TORCH_S = 30.0, 20.0, 300.0
@@ -66,7 +70,8 @@ def examine(patient: Patient) -> list[Result]:
             return [Result(name, "error", str(error), mend)]
 
     async def run_all() -> list[list[Result]]:
-        checks = (_gpus, _torch, _store, _addresses, _limits, _memory, _checkpoints, _variables)
+        of_the_cluster = (_secret, _store, _addresses)
+        checks = (_gpus, _torch, *of_the_cluster, _limits, _memory, _checkpoints, _variables)
         return await asyncio.gather(*map(run, checks))
 
     return [result for results in asyncio.run(run_all()) for result in results]
@@ -131,10 +136,48 @@ def _torch(patient: Patient) -> Iterator[Result]:
         yield Result("torch", "error", f"{version} lacks torch.distributed", "install a full build")
 
 
+def _secret(patient: Patient) -> Iterator[Result]:
+    cluster = patient.spec.cluster
+    if cluster.insecure:
+        text = "there is none: anybody who can reach a node can join the job and read its state"
+        yield Result("secret", "warning", text, "drop --insecure")
+        return
+    try:
+        if cluster.is_alone:
+            yield _unused_secret()
+            return
+        cluster = secret_file.with_secret(cluster)
+    except UsageError as error:
+        level: Literal["warning", "error"] = "warning" if cluster.is_alone else "error"
+        yield Result("secret", level, str(error), "give every node the same private file")
+        return
+    text = f"{cluster.secret_file} {_fingerprint(cluster.secret)}"
+    yield Result("secret", "ok", text)
+
+
+def _unused_secret() -> Result:
+    """`doctor` without flags checks for one node, but the user may well run several."""
+    text, path = "a job of one node needs none", secret_file.in_home()
+    if os.path.exists(path):
+        text += f"; {path} {_fingerprint(secret_file.read('--secret-file', path))}"
+    return Result("secret", "ok", text)
+
+
+def _fingerprint(secret: bytes) -> str:
+    digest = hashlib.sha256(b"fingerprint " + secret).hexdigest()[:8]
+    return f"has the fingerprint {digest}, which must be the same on every node"
+
+
 def _store(patient: Patient) -> Iterator[Result]:
     async def read(store: Store) -> Result:
         try:
-            await store.read()
+            value = (await store.read()).value
+            if value is not None:
+                with contextlib.suppress(UsageError):  # the check of the secret reports that
+                    await ValueReader(secret_file.with_secret(cluster)).open(value)
+        except Malformed as error:
+            text = f"{store.name} holds {error}"
+            return Result("store", "error", text, "use the job's secret, or another --rdzv-id")
         except StoreError as error:
             if cluster.is_embedded and "refused" in str(error):
                 mend = "that is normal until its own node has started"
@@ -156,17 +199,22 @@ def _store(patient: Patient) -> Iterator[Result]:
 
 def _addresses(patient: Patient) -> Iterator[Result]:
     cluster, env, problems = patient.spec.cluster, patient.spec.env, []
-    host = "localhost" if cluster.is_alone else network.own_host(cluster.endpoints)
-    host = cluster.local_addr or host
+    host = "localhost" if cluster.is_alone else cluster.local_addr
+    host = host or network.own_host(cluster.endpoints)
     if not network.is_local(host):
         problems.append(("error", f"{host} is not an address of this node", "choose one that is"))
+    is_far = any(not network.is_local(endpoint) for endpoint, _ in cluster.endpoints)
+    is_loopback = network.is_loopback_address(host)
+    if is_loopback and (cluster.local_addr or is_far) and not cluster.is_alone:
+        text = f"{host} is a loopback address, which nodes on other hosts cannot reach"
+        mend = "drop --local-addr, or give it an address on the cluster's network"
+        problems.append(("error" if is_far else "warning", text, mend))
     interfaces = psutil.net_if_addrs()
     for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         wanted = tuple(env.get(name, "^").lstrip("=").split(","))
         if not (wanted[0].startswith("^") or any(one.startswith(wanted) for one in interfaces)):
             text = f"{name}={env[name]} names no interface"
             problems.append(("error", text, f"choose from {', '.join(interfaces)}"))
-    is_far = any(not network.is_local(endpoint) for endpoint, _ in cluster.endpoints)
     if is_far and "GLOO_SOCKET_IFNAME" not in env and _is_loopback(socket.gethostname()):
         text = "this host's name resolves to loopback or to nothing, and gloo would offer that"
         problems.append(("warning", text, "mend /etc/hosts, or set GLOO_SOCKET_IFNAME"))
@@ -176,8 +224,15 @@ def _addresses(patient: Patient) -> Iterator[Result]:
             problems.append(("warning", text, "check its cable, unless it is unused"))
     for level, text, mend in problems:
         yield Result("addresses", "error" if level == "error" else "warning", text, mend)
-    if not problems:
-        yield Result("addresses", "ok", f"other nodes would reach this one at {host}")
+    if problems:
+        return
+    if cluster.is_alone:
+        text = "a job of one node needs none; to check for several, give --nnodes and the endpoint"
+    elif is_loopback:
+        text = f"only nodes on this host would reach this one, at {host}"
+    else:
+        text = f"other nodes would reach this one at {host}"
+    yield Result("addresses", "ok", text)
 
 
 def _limits(patient: Patient) -> Iterator[Result]:

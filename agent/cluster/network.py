@@ -57,9 +57,7 @@ def choose_interface(host: str, for_other_hosts: bool) -> None:
 
 def listen(host: str, port: int) -> socket.socket:
     """Listens on loopback or the host's chosen address. Without one, on every interface."""
-    ip = _as_ip("127.0.0.1" if host == "localhost" else host)
-    if not (ip and ip.is_loopback):
-        ip = _chosen_ips.get(host)
+    ip = _loopback_ip(host) or _chosen_ips.get(host)
     try:
         if ip:
             family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
@@ -89,6 +87,11 @@ async def dial(
     raise min(
         errors, key=lambda e: (type(e) is not TimeoutError, type(e) is not ConnectionRefusedError)
     )
+
+
+def is_loopback_address(host: str) -> bool:
+    """Returns whether `host` means the caller's own host wherever it is dialled."""
+    return _loopback_ip(host) is not None
 
 
 def is_local(host: str) -> bool:
@@ -123,6 +126,11 @@ def _resolve(host: str) -> list[str]:
     except UnicodeError:
         raise socket.gaierror from None
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def _loopback_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    ip = _as_ip("127.0.0.1" if host == "localhost" else host)
+    return ip if ip and ip.is_loopback else None
 
 
 def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
