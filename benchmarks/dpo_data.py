@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 from benchmarks.dpo import MIXES, trainer_argv, watch, write_pairs
-from elasticd.trainer.dpo import data
+from elasticd.trainer.dpo import data, text_pairs
+from elasticd.trainer.dpo.ranks import Ranks
 from elasticd.trainer.dpo.texts import ByteTokenizer
 
 
@@ -18,7 +19,8 @@ def main() -> None:
             source, run = Path(name, "pairs.jsonl"), Path(name, "run")
             write_pairs(source, count, MIXES["even"])
             began = time.monotonic()
-            data.prepare_texts(source, ByteTokenizer(), data.Limits(1024), Path(name, "cache"))
+            pairs = text_pairs.Source(source, ByteTokenizer(), data.Limits(1024))
+            text_pairs.prepare(pairs, Path(name, "cache"), Path(name, "work"), Ranks())
             seconds = time.monotonic() - began
             # This run prepares the data again, so that the peak covers that too.
             _, peak = watch(

@@ -12,7 +12,23 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "he
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 
 
-def make(folder, kind="llama", **settings):
+def make_tokenizer(folder, template=TEMPLATE, adds="<s> $A"):
+    """Saves a tokenizer with a token for each byte, which adds special tokens as `adds` says."""
+    import tokenizers
+    import transformers
+
+    rules = tokenizers.ByteLevelBPETokenizer()
+    rules.train_from_iterator([], 258, special_tokens=["<s>", "</s>"], show_progress=False)
+    rules._tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single=adds, special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=rules._tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+    return folder
+
+
+def make(folder, kind="llama", seed=0, **settings):
     import tokenizers
     import transformers  # it would add seconds to every run of the tests
 
@@ -26,7 +42,7 @@ def make(folder, kind="llama", **settings):
     )
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(kind, **SIZES | ids | settings)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
         folder, max_shard_size="60KB"
     )

@@ -104,6 +104,33 @@ def test_each_sharding_under_sruns_variables_with_ranks_that_have_no_pair(tmp_pa
         assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
+def test_ranks_share_the_tokenising_and_refuse_weights_that_differ_between_nodes(tmp_path):
+    script = """if True:
+        from elasticd.trainer.dpo import text_pairs
+        from elasticd.trainer.dpo.main import main
+        write_shard = text_pairs._write_shard
+        text_pairs._write_shard = lambda *args: print("shard") or write_shard(*args)
+        text_pairs._SHARD_ROWS = 100
+        main()
+    """
+    command = flags(tmp_path / "run", "--preload_checkpoint", "base.pt", "--val_filename=None")[2:]
+    port = free_port()
+
+    def node(rank):
+        (home := tmp_path / f"node{rank}").mkdir()
+        (home / "base.pt").write_text(f"revision {rank}")
+        env = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        env = {name: str(value) for name, value in env.items()}
+        return run(sys.executable, "-c", script, *command, cwd=home, env=env)
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(node, range(2)))
+    assert "train.jsonl: 528 pairs" in results[0].stdout
+    for done in results:
+        assert (done.returncode, done.stdout.count("shard\n")) == (2, 3), done.stderr
+        assert "rank 1 has other weights in --preload_checkpoint base.pt" in done.stderr
+
+
 def test_the_audio_example_learns_at_a_laptops_size_and_shows_a_bar(tmp_path):
     ours, theirs = os.openpty()
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TERM": "xterm", "COLUMNS": "160"}

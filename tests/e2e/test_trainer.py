@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import tarfile
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from elasticd.trainer.dpo.train import train
 from elasticd.trainer.dpo.trainer import Trainer
 from tests import tiny_models
 from tests.dpo_runs import flags, metrics, weights
-from tests.harness import SAMPLE, read_lines
+from tests.harness import ROOT, SAMPLE, read_lines
 
 
 @pytest.fixture(autouse=True)
@@ -62,11 +63,10 @@ def test_losses_and_gradients_are_trls(tmp_path, loss, shape):
     table = [shape(row) for row in read_lines(SAMPLE / "train.jsonl")[:6]]
     (tmp_path / "pairs.json").write_text(json.dumps(table))
     ours = config(tmp_path, "--model", folder, "--train_filename", tmp_path / "pairs.json")
-    ours = ours.model_copy(
-        update={"loss_type": loss, "grad_clip": 0, "batch_size": 4, "dpo_beta": 0.5}
-    )
+    ours = ours.model_copy(update={"loss_type": loss, "batch_size": 4, "dpo_beta": 0.5})
     run = Run(ours, World(ours), Report(ours, is_writer=True))
-    run.resume(Checkpointer(tmp_path / "checkpoints", run.state))
+    with Checkpointer(tmp_path / "checkpoints", run.state) as checkpointer:
+        run.resume(checkpointer)
     model, reference = (transformers.AutoModelForCausalLM.from_pretrained(folder) for _ in "pr")
     own = dict(run.trainer.policy.model.named_parameters())
     with torch.no_grad():
@@ -76,7 +76,7 @@ def test_losses_and_gradients_are_trls(tmp_path, loss, shape):
     run.trainer.optimizer.register_step_pre_hook(
         lambda *_: gradients.update({name: p.grad.full_tensor() for name, p in own.items()})
     )
-    found = run.trainer.step(run.training, range(6), rate=0)
+    found = run.trainer.step(run.training, range(6), rate=0, grad_clip=0)
     leave()
 
     settings = {"use_cpu": True, "bf16": False, "beta": 0.5, "report_to": "none"}
@@ -166,9 +166,123 @@ def test_the_reference_is_the_first_weights_whatever_becomes_of_its_cache(tmp_pa
     shutil.rmtree(tmp_path / "b/cache")
     assert go(tmp_path / "b", *preload, "--max_iters", 8) == pytest.approx(straight, abs=1e-5)
     save_file({name: tensor + 1 for name, tensor in load_file(first).items()}, first)
-    go(tmp_path / "b", *preload, "--max_iters", 8)  # a resume does not read them
-    with pytest.raises(InputError, match="first weights, and these are others"):
+    with pytest.raises(InputError, match="began from other first weights"):
+        go(tmp_path / "b", *preload, "--max_iters", 8)
+    first.unlink()
+    go(tmp_path / "b", *preload, "--max_iters", 8)  # a resume does not need them
+    with pytest.raises(InputError, match="more of the reference has to be computed"):
         go(tmp_path / "b", *preload, "--max_iters", 9)
+    with pytest.raises(InputError, match=r"typo\.pt has no weights"):
+        go(tmp_path / "b", "--preload_checkpoint", tmp_path / "typo.pt", "--max_iters", 8)
+
+
+SHORT = ["--max_iters", 1, "--global_batch_size", 4, "--val_filename", "None"]
+
+
+def test_another_model_of_the_same_name_or_a_stray_file_is_not_taken_for_this_one(tmp_path):
+    one, two = (tiny_models.make(tmp_path / f"sft{seed}/final", seed=seed) for seed in (1, 2))
+    go(tmp_path / "a", "--model", one, *SHORT)
+    with pytest.raises(InputError, match=r"other first weights \(--model .*sft1/final\)"):
+        go(tmp_path / "a", "--model", two, *SHORT)
+    shard = min(one.glob("*.safetensors"))
+    shutil.copy(two / shard.name, one / "model_ema.safetensors")
+    go(tmp_path / "b", "--model", one, *SHORT)
+    assert weights(tmp_path / "b") == weights(tmp_path / "a")
+    (tmp_path / "twice").mkdir()
+    for number in (1, 2):
+        shutil.copy(shard, tmp_path / f"twice/model-{number}-of-2.safetensors")
+    with pytest.raises(InputError, match="is both in"):
+        go(tmp_path / "c", "--model", one, "--preload_checkpoint", tmp_path / "twice", *SHORT)
+
+
+def test_a_hub_model_stays_at_the_runs_revision(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--org--name"
+    (repository / "refs").mkdir(parents=True)
+    for steps, commit in ((1, "a" * 40), (2, "b" * 40)):
+        tiny_models.make(repository / "snapshots" / commit, seed=steps)
+        (repository / "refs/main").write_text(commit)
+        losses = go(tmp_path / "a", "--model", "org/name", *SHORT, "--max_iters", steps)
+    assert losses == pytest.approx([math.log(2)] * 2, abs=1e-3)
+
+
+def test_a_new_run_says_what_it_trains_on_and_takes_one_epoch(tmp_path, capsys):
+    folder, asks = tiny_models.make(tmp_path / "model"), range(25)
+    row = {"id": 1, "system": "Be brief.", "chosen": "cat", "rejected": "red"}
+    (tmp_path / "a.json").write_text(json.dumps([row | {"question": f"Ask {n}"} for n in asks]))
+    words = ["--model", folder, "--out_dir", tmp_path, "--train_filename", tmp_path / "a.json"]
+    train(parse([*map(str, words), "--warmup_iters=0", "--gradient_accumulation_steps=4"]))
+    lines, said = metrics(tmp_path), capsys.readouterr().out
+    assert [len(line["sample_ids"]) for line in lines] == [12, 12, 12]
+    assert lines[0]["learning_rate"] == 1e-6
+    assert "prompt: '<system>Be brief.</s>\\n<user>Ask 0</s>\\n<assistant>'" in said
+    assert "ignored columns: 'id'" in said
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "there is no model to tune"),
+        ("--model tiny --batch_size 2", "with --nnodes 2:4, .* give --global_batch_size"),
+        ("--preload_checkpoint None --block_size 20", "pairs would be cut or dropped"),
+    ],
+)
+def test_a_new_run_that_is_unlikely_to_be_meant_is_refused(tmp_path, monkeypatch, words, message):
+    monkeypatch.setenv("ELASTICD_NNODES", "2:4")
+    words += f" --out_dir {tmp_path} --train_filename {SAMPLE}/val.jsonl --n_layer 1 --d_head 2"
+    with pytest.raises(InputError, match=message):
+        train(parse(words.split()))
+
+
+def test_a_run_of_the_first_release_goes_on_as_it_began(tmp_path, monkeypatch):
+    """The sample is 2 steps by elasticd 0.1.0, and the numbers are its own of the steps after."""
+    with tarfile.open(ROOT / "tests/samples/dpo-0.1.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    words = "--train_filename pairs.jsonl --out_dir run --n_layer 1 --n_head 1 --d_head 2"
+    train(parse([*words.split(), "--t_text=12", "--gradient_accumulation_steps=2"]))
+    lines = metrics(tmp_path / "run")
+    assert (len(lines), len(lines[-1]["sample_ids"])) == (100, 32)
+    assert lines[49]["learning_rate"] == pytest.approx(6.03955845e-05)
+    assert lines[99]["loss"] == pytest.approx(0.69149983, abs=1e-6)
+    assert lines[99]["logps/chosen"] == pytest.approx(-31.008053, abs=1e-4)
+
+
+def test_attention_sinks_are_not_packed_away_in_bfloat16(tmp_path, capsys):
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "initializer_range": 0.02}
+    folder = tiny_models.make(tmp_path / "model", "gpt_oss", **experts)
+    go(tmp_path / "a", "--model", folder, "--dtype", "bfloat16", *SHORT)
+    assert "padding" in capsys.readouterr().out
+
+
+def test_with_longrope_a_score_does_not_depend_on_the_batch(tmp_path, monkeypatch):
+    from elasticd.trainer.dpo import hugging_face
+
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    lengths = {"original_max_position_embeddings": 32, "max_position_embeddings": 256}
+    folder = tiny_models.make(tmp_path / "model", "phi3", rope_parameters=rope, **lengths)
+    table = [{"prompt": "x" * n, "chosen": " cat", "rejected": " red"} for n in (5, 6, 7, 60)]
+    (tmp_path / "a.json").write_text(json.dumps(table))
+    own = ["--model", folder, "--train_filename", tmp_path / "a.json", "--eval_loss_batch_size", 1]
+    go(tmp_path / "a", *own, *SHORT)
+    assert metrics(tmp_path / "a")[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
+    monkeypatch.setattr(hugging_face, "_switches_rope", lambda *_: False)
+    with pytest.raises(RunError, match="score the first batch differently from the reference"):
+        go(tmp_path / "b", *own, *SHORT)
+
+
+def test_steps_do_not_read_the_reference_from_its_folder(tmp_path, monkeypatch):
+    expected, step_done = go(tmp_path / "a"), Checkpointer.step_done
+
+    def remove_cache(self, step):
+        shutil.rmtree(tmp_path / "b/cache", ignore_errors=True)
+        step_done(self, step)
+
+    monkeypatch.setattr(Checkpointer, "step_done", remove_cache)
+    assert go(tmp_path / "b") == expected
 
 
 def test_the_reference_pass_goes_on_where_it_was_cut_off(tmp_path, monkeypatch):
@@ -198,6 +312,8 @@ def test_the_reference_pass_goes_on_where_it_was_cut_off(tmp_path, monkeypatch):
     (tmp_path / "edited.jsonl").write_text(edited)
     go(tmp_path / "c", *shared, "--train_filename", tmp_path / "edited.jsonl")
     assert scored == [12] * 8
+    go(tmp_path / "d", *shared, "--attention_type", "math")
+    assert scored == [12] * 12
     with pytest.raises(CheckpointError, match="training_data was 528 pairs with checksum"):
         go(tmp_path / "a", *shared, "--train_filename", tmp_path / "edited.jsonl")
 

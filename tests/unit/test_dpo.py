@@ -1,14 +1,17 @@
+import json
+import os
+
 import pytest
 import torch
 
-from elasticd.trainer.dpo import sample
-from elasticd.trainer.dpo.errors import InputError
+from elasticd.trainer.dpo import files, report, sample, weight_files
+from elasticd.trainer.dpo.errors import InputError, RunError
 from elasticd.trainer.dpo.flags import parse
 from elasticd.trainer.dpo.losses import Scores, pair_losses
-from elasticd.trainer.dpo.recipe import Recipe
+from elasticd.trainer.dpo.parallel import World
+from elasticd.trainer.dpo.recipe import Recipe, Schedule
 from elasticd.trainer.dpo.report import Report
 from elasticd.trainer.dpo.splits import Order
-from elasticd.trainer.dpo.train import learning_rate
 
 REQUIRED = ["--out_dir", "out", "--train_filename", "pairs.jsonl"]
 ROW = '{"prompt": "p", "chosen": "é", "rejected": "no"}'
@@ -52,6 +55,9 @@ def test_flags_take_nanogpts_spellings():
         ("--n_head 4 --n_kv_head 3", "must divide"),
         ("--do_ipo --loss_type dpo", "contradicts"),
         ("--model org/name --n_layer 2", "--n_layer is for the built-in GPT"),
+        ("--grad_clip None", "--grad_clip cannot be None or empty: give 0 for no limit"),
+        ("--shuffle_data None", "--shuffle_data cannot be None"),
+        ("--chat_template plain", "--chat_template is for a Hugging Face model"),
         ("stray", "'stray' belongs to no flag"),
     ],
 )
@@ -61,11 +67,16 @@ def test_a_bad_flag_is_named(words, message):
     assert message in str(refusal.value)
 
 
+def test_none_unsets_an_optional_flag_and_the_limits_have_two_names():
+    words = "--model org/name --n_kv_head None --t_text 5 --max_completion_length 6 --master_port="
+    config = parse([*REQUIRED, *words.split()])
+    assert (config.n_kv_head, config.master_port) == (None, 29500)
+    assert (config.max_prompt_length, config.max_completion_length) == (5, 6)
+
+
 def test_the_rate_warms_up_and_decays():
-    config = parse(
-        [*REQUIRED, "--learning_rate=1", "--min_lr=0.2", "--warmup_iters=4", "--max_iters=104"]
-    )
-    rates = [learning_rate(config, step) for step in (1, 4, 5, 55, 104)]
+    schedule = Schedule(learning_rate=1, min_lr=0.2, warmup_iters=4, grad_clip=1, max_iters=104)
+    rates = [schedule.rate_at(step) for step in (1, 4, 5, 55, 104)]
     assert rates == pytest.approx([0.25, 1, 1, 0.6, 0.2], abs=1e-3)
 
 
@@ -101,18 +112,115 @@ def test_a_local_shuffle_keeps_each_row_in_its_block():
     assert sorted(first) != first != second
 
 
-def test_the_first_world_size_fixes_the_global_batch():
-    def recipe(world_size, words):
-        return Recipe(parse([*REQUIRED, *words.split()]), world_size)
+def recipe(words, saved=None):
+    result = Recipe(parse([*REQUIRED, *words.split()]), {})
+    if saved:
+        result.load_state_dict(saved)
+    return result
 
-    saved = recipe(4, "--batch_size 2 --gradient_accumulation_steps 3").state_dict()
-    for words in ("--batch_size 1 --gradient_accumulation_steps 6", "--global_batch_size 24"):
-        (resumed := recipe(3, words)).load_state_dict(saved)
-        assert resumed.global_batch_size == 24
+
+def test_the_first_world_size_fixes_the_global_batch():
+    first = recipe("--batch_size 2 --gradient_accumulation_steps 3")
+    first.global_batch_size = 24
+    saved = first.state_dict()
+    for words in ("--batch_size 1 --gradient_accumulation_steps 6", "--global_batch_size 24", ""):
+        assert recipe(words, saved).global_batch_size == 24
     with pytest.raises(
         ValueError, match=r"dpo_beta was 0\.1 and is now 0\.2, .* was 6 and is now 2"
     ):
-        recipe(4, "--batch_size 2 --dpo_beta 0.2").load_state_dict(saved)
+        recipe("--batch_size 2 --dpo_beta 0.2", saved)
+
+
+def test_a_resume_may_lower_the_batch_size_to_save_memory():
+    assert recipe("--batch_size 2", recipe("").state_dict()).global_batch_size == 12
+
+
+@pytest.mark.parametrize(
+    ("words", "rate", "steps"),
+    [
+        ("--model org/name", 1e-6, 84),
+        ("--preload_checkpoint base.pt --global_batch_size 100", 1e-6, 10),
+        ("--model tiny", 1e-3, 100),
+    ],
+)
+def test_a_pretrained_model_takes_one_epoch_at_a_low_rate(words, rate, steps):
+    schedule = recipe(words).schedule(pairs=1000)
+    assert (schedule.learning_rate, schedule.max_iters) == (rate, steps)
+
+
+def test_a_resume_keeps_the_optimizers_settings_unless_a_change_is_allowed():
+    saved = recipe("--learning_rate 3e-6 --grad_clip 0.5 --max_iters 7").state_dict()
+    assert recipe("", saved).schedule(1000) == Schedule(3e-6, 0, 10, 0.5, 7)
+    with pytest.raises(ValueError, match=r"learning_rate was 3e-06 and is now 5e-07 \(--allow"):
+        recipe("--learning_rate 5e-7", saved)
+    changed = recipe("--learning_rate 5e-7 --max_iters 9 --allow_optimizer_change", saved)
+    assert recipe("", changed.state_dict()).schedule(1000) == Schedule(5e-7, 0, 10, 0.5, 9)
+
+
+@pytest.mark.parametrize(
+    ("words", "rate", "steps"),
+    [
+        ("--model org/name", 1e-4, 100),
+        ("--model tiny", 1e-3, 100),
+        ("--model org/name --learning_rate 2e-5 --max_iters 300", 2e-5, 300),
+    ],
+)
+def test_a_recipe_of_format_1_keeps_the_defaults_of_its_release(words, rate, steps):
+    saved = {
+        "settings": {"training_data": "24 pairs with checksum 1", "seed": 0, "loss_type": "dpo"},
+        "pairs_a_rank": None,
+        "global_batch_size": 12,
+        "first_weights": "0123456789abcdef",
+        "is_packed": False,
+    }
+    migrated = recipe(words, recipe(words, saved).state_dict())
+    assert migrated.schedule(24) == Schedule(rate, 0, 10, 1, steps)
+    assert (migrated.first_weights, migrated.is_packed) == ("0123456789abcdef", False)
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_several_tasks_without_a_process_group_are_refused(monkeypatch, variable):
+    monkeypatch.setenv(variable, "2")
+    with pytest.raises(InputError, match="each task would train alone"):
+        World(parse(REQUIRED))
+
+
+def test_only_the_models_own_weight_files_count(tmp_path):
+    def names():
+        return [path.name for path in weight_files.preload_files(tmp_path)]
+
+    shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for name in shards:
+        (tmp_path / name).touch()
+    assert names() == shards
+    (tmp_path / "model_ema.safetensors").touch()
+    with pytest.raises(InputError, match="several sets of weights"):
+        names()
+    index = {"weight_map": dict(zip("ab", shards, strict=True))}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert names() == shards
+    (tmp_path / "model.safetensors").touch()
+    assert names() == ["model.safetensors"]
+
+
+def test_local_copies_are_private_and_an_open_folder_is_not_trusted(tmp_path):
+    (source := tmp_path / "weights").write_text("ours")
+    copy = files.staged(source, tmp_path)
+    private = copy.parent.parent
+    assert (copy.read_text(), private.stat().st_mode & 0o777) == ("ours", 0o700)
+    private.chmod(0o777)
+    with pytest.raises(InputError, match="is not your private folder"):
+        files.staged(source, tmp_path)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+@pytest.mark.parametrize("foreign", [".", "elasticd-0"])
+def test_another_users_folder_for_local_copies_is_refused(tmp_path, foreign):
+    (source := tmp_path / "weights").write_text("ours")
+    files.staged(source, tmp_path / "local")
+    os.chown(tmp_path / "local" / foreign, 12345, 12345)
+    with pytest.raises(InputError, match="give --local_cache_dir a folder of your own"):
+        files.staged(source, tmp_path / "local")
 
 
 def test_the_shipped_data_is_what_the_generator_writes_and_is_held_out(tmp_path):
@@ -133,5 +241,19 @@ def test_the_generator_overwrites_only_its_own_data(tmp_path):
 
 def test_a_torn_metrics_line_is_dropped(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "lo')
-    Report(parse([*REQUIRED, "--out_dir", str(tmp_path)]), is_writer=True)
+    with Report(parse([*REQUIRED, "--out_dir", str(tmp_path)]), is_writer=True) as own:
+        own.begin(1, 2, {})
+    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
+
+
+def test_a_metrics_line_outlasts_a_brief_storage_error(tmp_path, monkeypatch):
+    own = Report(parse([*REQUIRED, "--out_dir", str(tmp_path)]), is_writer=True)
+    metrics = {"loss": 1, "rewards/accuracies": 1, "rewards/margins": 1}
+    (obstacle := tmp_path / "eval.jsonl").mkdir()
+    monkeypatch.setattr(report.time, "sleep", lambda _: None)
+    with pytest.raises(RunError, match=r"cannot write .*eval\.jsonl"):
+        own.evaluation(1, metrics)
+    monkeypatch.setattr(report.time, "sleep", lambda _: obstacle.rmdir())
+    own.evaluation(2, metrics)
+    assert json.loads(obstacle.read_text())["step"] == 2

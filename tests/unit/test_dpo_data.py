@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import numpy as np
 import pyarrow
@@ -10,9 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elasticd.trainer.dpo import data, pack, rows, texts, token_pairs
+from elasticd.trainer.dpo import data, pack, rows, text_pairs, texts, token_pairs
 from elasticd.trainer.dpo.errors import InputError
+from elasticd.trainer.dpo.ranks import Ranks
 from elasticd.trainer.dpo.texts import ByteTokenizer
+from tests import tiny_models
 
 ROWS = [
     {"prompt": 'Say "é";\nthen, stop:', "chosen": " é", "rejected": " no"},
@@ -40,10 +44,18 @@ def as_parquet(table):
     return file.getvalue()
 
 
-def prepare(folder, name, content, block=64, **limits):
+def prepare(folder, name, content, block=64, tokenizer=None, ignored=(), chat=False, **limits):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    limits = data.Limits(block, **limits)
-    return data.prepare_texts(folder / name, ByteTokenizer(), limits, folder / "cache")
+    limits, tokenizer = data.Limits(block, **limits), tokenizer or ByteTokenizer()
+    source = text_pairs.Source(folder / name, tokenizer, limits, ignored, chat)
+    return text_pairs.prepare(source, folder / "cache", folder / "work", Ranks())
+
+
+def read_back(folder, table, tokenizer=None, **options):
+    """Returns the prompt and the completions of each pair, as the model gets them."""
+    summary = prepare(folder, "table.jsonl", as_lines(table), 256, tokenizer, **options)
+    decode = tokenizer.decode if tokenizer else decoded
+    return [[decode(part[:, 0].tolist()) for part in p.parts] for p in data.Pairs(summary, None)]
 
 
 def decoded(tokens):
@@ -55,6 +67,8 @@ FORMS = {
     "windows.jsonl": "\ufeff\r\n" + as_lines(MESSY).replace("\n", "\r\n\r\n"),
     "wide.jsonl": as_lines(ROWS).encode("utf-16"),
     "packed.jsonl.gz": gzip.compress(as_lines(ROWS).encode()),
+    "packed.jsonl.xz": lzma.compress(as_lines(ROWS).encode()),
+    "packed.csv.bz2": bz2.compress(as_csv(ROWS).encode()),
     "array.json": "\ufeff" + json.dumps(MESSY, indent=2),
     "lines.json": as_lines(ROWS),
     "plain.csv": as_csv(ROWS),
@@ -83,32 +97,169 @@ def test_an_array_reads_the_same_wherever_its_pieces_end(tmp_path_factory, table
     assert found == [(2 + 4 * number, row) for number, row in enumerate(table)]
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"prompt": [USER], "chosen": [YES], "rejected": [NO]},
-        {"chosen": [USER, YES], "rejected": [USER, NO]},
-        {"prompt": "q", "chosen": [USER, YES], "rejected": [USER, NO]},
-        {"prompt": [USER], "chosen": [USER, YES], "rejected": [USER, NO]},
-        {"prompt": "q", "chosen": [YES], "rejected": [NO]},
-        {"prompt": [USER], "chosen": "y", "rejected": "n"},
-    ],
+SYSTEM = {"role": "system", "content": "s"}
+ANSWERS = {"chosen": "y", "rejected": "n"}
+ANSWER_TURNS = {"chosen": [YES], "rejected": [NO]}
+WHOLE = {"chosen": [USER, YES], "rejected": [USER, NO]}
+WHOLE_WITH_SYSTEM = {"chosen": [SYSTEM, USER, YES], "rejected": [SYSTEM, USER, NO]}
+HUMAN, GPT_YES, GPT_NO = (
+    {"from": speaker, "value": text}
+    for speaker, text in (("human", "q"), ("gpt", "y"), ("gpt", "n"))
 )
-def test_every_shape_of_a_conversation_gives_the_same_pair(tmp_path, row):
-    assert [*map(decoded, texts.tokenise(row, ByteTokenizer()))] == [
-        "<user: q\nassistant: ",
-        "y>",
-        "n>",
-    ]
+LAYOUTS = {
+    "user: q": [
+        {"prompt": [USER], **ANSWER_TURNS},
+        WHOLE,
+        {"prompt": "q", **WHOLE},
+        {"prompt": "q", "messages": [USER, YES], **WHOLE},
+        {"prompt": [USER], **WHOLE},
+        {"prompt": "q", **ANSWER_TURNS},
+        {"prompt": [USER], **ANSWERS},
+        {"question": "q", "system": "", **ANSWERS},
+        {"instruction": "q", "input": "", "history": [], **ANSWERS},
+        {"messages": [USER], "chosen": YES, "rejected": NO},
+        {"conversations": [HUMAN], "chosen": GPT_YES, "rejected": GPT_NO},
+        {"chosen": [HUMAN, GPT_YES], "rejected": [HUMAN, GPT_NO]},
+        {
+            "prompt": [{"id": 1, **USER}],
+            "chosen": [{"id": 2, **YES}],
+            "rejected": [{"id": 3, **NO}],
+        },
+    ],
+    "system: s\nuser: q": [
+        {"system": "s", "question": "q", **ANSWERS},
+        {"system": "s", "input": "q", **ANSWERS},
+        {"system": "s", "prompt": "q", **ANSWERS},
+        {"system": "s", "conversations": [HUMAN], **ANSWERS},
+        {"system": "s", **WHOLE},
+        {"system": "s", "prompt": "q", **WHOLE_WITH_SYSTEM},
+        {"prompt": [SYSTEM, USER], **WHOLE},
+        {"prompt": [USER], **WHOLE_WITH_SYSTEM},
+        {"prompt": "q", "chosen": [SYSTEM, YES], "rejected": [SYSTEM, NO]},
+    ],
+    "user: q\ni": [
+        {"instruction": "q", "input": "i", **ANSWERS},
+        {"prompt": "q", "input": "i", **ANSWERS},
+    ],
+    "system: s\nuser: a\nassistant: b\nuser: q": [
+        {"system": "s", "history": [["a", "b"]], "instruction": "q", **ANSWERS},
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "row"), [(prompt, row) for prompt, table in LAYOUTS.items() for row in table]
+)
+def test_every_layout_gives_the_same_pair_in_every_format(tmp_path, prompt, row):
+    assert read_back(tmp_path, [row]) == [[f"<{prompt}\nassistant: ", "y>", "n>"]]
     cells = {key: v if isinstance(v, str) else json.dumps(v) for key, v in row.items()}
     forms = {"a.jsonl": as_lines([row]), "a.csv": as_csv([cells]), "a.parquet": as_parquet([row])}
     forms |= {"pandas.csv": as_csv([row]), "numpy.csv": as_csv([row]).replace("}, {", "}\n {")}
+    forms |= {"a.tsv": as_csv([cells], "\t"), "cells.jsonl": as_lines([cells])}
     assert len({prepare(tmp_path, *form).digest for form in forms.items()}) == 1
 
 
-def test_without_a_prompt_it_is_the_common_start():
-    tokens = texts.tokenise({"chosen": "sky: blue", "rejected": "sky: red"}, ByteTokenizer())
-    assert [*map(decoded, tokens)] == ["<sky:", " blue>", " red>"]
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"task": "q", **ANSWERS}, r"there is no prompt.*ignored columns: 'task'"),
+        ({"task": "q", "system": "s", **ANSWER_TURNS}, r"there is no prompt.*'task'"),
+        ({"question": "q", "context": "c", **ANSWERS}, "give --ignore_columns context"),
+        ({"prompt": "p", "question": "q", **ANSWERS}, "give --ignore_columns question"),
+        ({"system": "other", **WHOLE_WITH_SYSTEM}, "give --ignore_columns system"),
+        ({"prompt": "q", "images": ["a.png"], **ANSWERS}, "takes only text"),
+        ({"prompt": "other", **WHOLE}, "another user's turn than the prompt"),
+        ({"prompt": "q", "chosen": [USER], "rejected": [NO]}, "with a turn of 'user'"),
+        ({"conversations": [HUMAN, GPT_YES], **ANSWERS}, "ends with an answer"),
+        ({"conversations": [HUMAN, {"from": "observation", "value": "o"}], **ANSWERS}, "'observ"),
+        ({"prompt": [{"speaker": "Ann", "text": "q"}], **ANSWERS}, "one has 'speaker', 'text'"),
+        ({"prompt": "q", "good": "y", "rejected": "n"}, "chosen is missing.*'good'"),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_another_layout_is_refused_by_name(tmp_path, row, message, suffix):
+    write = {"jsonl": as_lines, "csv": as_csv, "parquet": as_parquet}[suffix]
+    with pytest.raises(InputError, match=message):
+        prepare(tmp_path, f"a.{suffix}", write([row]))
+
+
+def test_an_answer_that_is_json_stays_text(tmp_path):
+    row = {"prompt": "p", "chosen": '[{"from": "Oslo", "to": "Rome"}]', "rejected": '{"role": 1}'}
+    assert read_back(tmp_path, [row]) == [["<p", f"{row['chosen']}>", f"{row['rejected']}>"]]
+
+
+def test_rows_with_and_without_a_system_prompt_are_formatted_alike(tmp_path):
+    table = [{"prompt": "q", **ANSWERS}, {"system": "Be brief.", "prompt": "q", **ANSWERS}]
+    prompts = [pair[0] for pair in read_back(tmp_path, table)]
+    assert prompts == ["<user: q\nassistant: ", "<system: Be brief.\nuser: q\nassistant: "]
+    assert [pair[0] for pair in read_back(tmp_path, table, ignored=("system",))] == ["<q", "<q"]
+
+
+def test_without_a_prompt_it_is_the_common_start(tmp_path):
+    table = [{"chosen": "sky: blue", "rejected": "sky: red"}]
+    assert read_back(tmp_path, table) == [["<sky:", " blue>", " red>"]]
+
+
+def test_answers_that_share_only_a_word_are_no_prompt(tmp_path):
+    short = {"task": "Name a fruit.", "chosen": "A pear.", "rejected": "A stone."}
+    long = {"chosen": "The sky is blue.", "rejected": "The sky is green."}
+    prepare(tmp_path, "a.jsonl", as_lines([short, long, long])).check(0.1, False)
+    summary = prepare(tmp_path, "a.jsonl", as_lines([short, short, long]))
+    assert str(summary).endswith("ignored columns: 'task'")
+    with pytest.raises(InputError, match=r"2 of 3 rows have no prompt.*'task'"):
+        summary.check(0.1, allow_short_prompts=False)
+    summary.check(0.1, allow_short_prompts=True)
+
+
+def hugging_face_tokenizer(folder, chat_template=None, **options):
+    from elasticd.trainer.dpo import hugging_face
+
+    return hugging_face.Tokenizer(tiny_models.make_tokenizer(folder, **options), chat_template)
+
+
+@pytest.mark.parametrize("adds", ["<s> $A", "<s> $A </s>"])
+def test_text_has_one_start_token_and_one_end_token(tmp_path, adds):
+    table = [
+        {"prompt": "q", **ANSWERS},
+        {"prompt": "<s>q", "chosen": "y</s>", "rejected": "n</s>"},
+        {"prompt": "<s>q", "chosen": "<s>y</s>", "rejected": "<s>n</s>"},
+    ]
+    tokenizer = hugging_face_tokenizer(tmp_path, adds=adds)
+    assert read_back(tmp_path, table, tokenizer) == [["<s>q", "y</s>", "n</s>"]] * 3
+
+
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ("{{ m.content.split('</think>')[-1] }}", "drops 'because' from chosen"),
+        ("{{ m.content if m.role != 'system' }}", "drops the turn of 'system'"),
+    ],
+)
+def test_a_template_that_drops_text_is_refused_and_can_be_replaced(tmp_path, turn, message):
+    template = tiny_models.TEMPLATE.replace("{{ m.content }}", turn)
+    row = {"system": "Be brief.", "question": "q", **ANSWERS, "chosen": "<think>because</think>y"}
+    with pytest.raises(InputError, match=f"line 1: the chat template {message}"):
+        read_back(tmp_path, [row], hugging_face_tokenizer(tmp_path, template=template))
+    (tmp_path / "own.jinja").write_text(tiny_models.TEMPLATE)
+    for name in ("plain", str(tmp_path / "own.jinja")):
+        tokenizer = hugging_face_tokenizer(tmp_path, name, template=template)
+        ((prompt, chosen, _),) = read_back(tmp_path, [row], tokenizer)
+        assert "Be brief." in prompt and "<think>because</think>y</s>" in chosen
+
+
+def test_the_summary_says_how_the_template_was_used(tmp_path):
+    template = tiny_models.TEMPLATE.replace("<assistant>", "<assistant><think>")
+    tokenizer = hugging_face_tokenizer(tmp_path, template=template)
+    content = as_lines([{"prompt": "q", **ANSWERS}])
+    assert "1 as plain text" in str(prepare(tmp_path, "a.jsonl", content, 64, tokenizer))
+    as_chat = prepare(tmp_path, "a.jsonl", content, 64, tokenizer, chat=True)
+    assert (as_chat.without_template, as_chat.other_generation_prompt) == (0, 1)
+
+
+def test_a_cut_prompt_keeps_its_start_token_and_system_turn(tmp_path):
+    row = {"system": "s", "question": "a" * 50 + "the end", **ANSWERS}
+    ((prompt, _, _),) = read_back(tmp_path, [row], prompt=36)
+    assert prompt == "<system: s\nuser: the end\nassistant: "
 
 
 @pytest.mark.parametrize(
@@ -127,7 +278,13 @@ def test_without_a_prompt_it_is_the_common_start():
         ("a.json", f"[{ROW},\n{ROW}", "line 2: the array does not end"),
         ("a.csv", as_csv(ROWS) + "a,b,c,d", "line 5: 4 fields"),
         ("a.csv", as_csv(ROWS) + 'a,"b\n\n', "line 5: not CSV"),
-        ("a.csv", as_csv([ROWS[1] | {"chosen": '[{"role": cut'}]), "line 2: not CSV"),
+        ("a.csv", as_csv([ROWS[1] | {"chosen": '[{"role": cut'}]), "line 2: chosen has a conv"),
+        ("a.csv", 'prompt, chosen, rejected\n"It is", "blue", "red"', "line 2: a space stands"),
+        ("a.tsv", 'prompt\tchosen\trejected\np\ta\t"b\nq\tc\td"', "line 2: a quote joins 2 lines"),
+        ("a.tsv", 'prompt\tchosen\trejected\np\t"Yes," she said\tno', "line 2: not CSV.*double"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "is compressed with zstd"),
+        ("a.jsonl.xz", lzma.compress(ROW.encode())[:-20], "is damaged"),
         ("a.parquet", as_parquet([ROWS[0], {"prompt": "p"}]), "row 2: chosen is missing"),
         ("a.parquet", as_parquet(ROWS)[:-9], "is damaged"),
         ("a.jsonl", "\n", "it has no rows"),
@@ -146,7 +303,9 @@ def test_useless_rows_are_dropped_and_counted_and_long_ones_cut(tmp_path):
         ("p", "a" * 9, "a" * 10),
         ("pq", "abcdefgh", "x"),
     ]
-    content = as_lines([dict(zip(texts.COLUMNS, row, strict=False)) for row in table * 2])
+    content = as_lines(
+        [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in table * 2]
+    )
     summary = prepare(tmp_path, "a.jsonl", content, block=8)
     assert str(summary).split("; ")[1:] == [
         "2 cut to the limits",
@@ -154,11 +313,14 @@ def test_useless_rows_are_dropped_and_counted_and_long_ones_cut(tmp_path):
         "dropped 2 whose prompt alone fills --block_size (the first at line 2)",
         "dropped 2 that differ only beyond the limits (the first at line 3)",
     ]
+    with pytest.raises(InputError, match="8 of 8 pairs would be cut or dropped"):
+        summary.check(0.99, False)
+    summary.check(1, False)
     pairs = data.Pairs(summary, None)
-    assert [decoded(part[:, 0]) for part in vars(pairs[1]).values()] == ["<pq", "abcde", "x>"]
+    assert [decoded(part[:, 0]) for part in pairs[1].parts] == ["<pq", "abcde", "x>"]
     assert pairs.name([1]) == f"sample 1 ({tmp_path}/a.jsonl, line 8)"
-    pairs = data.Pairs(prepare(tmp_path, "a.jsonl", content, prompt=1, completion=2), None)
-    assert [decoded(part[:, 0]) for part in vars(pairs[1]).values()] == ["q", "ab", "x>"]
+    pairs = data.Pairs(prepare(tmp_path, "a.jsonl", content, prompt=2, completion=2), None)
+    assert [decoded(part[:, 0]) for part in pairs[1].parts] == ["<q", "ab", "x>"]
 
 
 def test_it_tokenises_again_only_what_has_changed_or_is_damaged(tmp_path, monkeypatch):
@@ -169,6 +331,26 @@ def test_it_tokenises_again_only_what_has_changed_or_is_damaged(tmp_path, monkey
     assert prepare(tmp_path, "a.jsonl", ROW.replace("2", "4")).digest != first.digest
     (tmp_path / first.folder / "tokens").write_bytes(b"")
     assert (prepare(tmp_path, "a.jsonl", ROW), len(calls)) == (first, 3)
+
+
+def test_tokenising_goes_on_after_a_fault(tmp_path, monkeypatch):
+    content = as_lines([{"prompt": str(number), **ANSWERS} for number in range(5)])
+    (tmp_path / "whole").mkdir()
+    expected = prepare(tmp_path / "whole", "a.jsonl", content)
+    batches, tokenise = [], texts.tokenise
+
+    def fail_once(pairs, tokenizer):
+        batches.append([pair.prompt.value for pair in pairs])
+        assert len(batches) != 2, "a fault"
+        return tokenise(pairs, tokenizer)
+
+    monkeypatch.setattr(text_pairs, "_SHARD_ROWS", 2)
+    monkeypatch.setattr(texts, "tokenise", fail_once)
+    with pytest.raises(AssertionError, match="a fault"):
+        prepare(tmp_path, "a.jsonl", content)
+    assert prepare(tmp_path, "a.jsonl", content).digest == expected.digest
+    assert batches == [["0", "1"], ["2", "3"], ["2", "3"], ["4"]]
+    assert not (tmp_path / "work").exists()
 
 
 def open_tokens(folder, streams=2, row_length=None):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-TINY = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "learning_rate": 1e-3}
+TINY = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "max_cut_fraction": 1.0}
 _ONLY_BUILT_IN = (
     *(
         "n_layer",
@@ -52,8 +52,13 @@ class Config(BaseModel):
     val_metas_filename: Path | None = _flag(None, "as for training")
     val_info_filename: Path | None = _flag(None, "as for training")
     block_size: int = _flag(1024, "the most tokens of a prompt and its completion", ge=2)
-    t_text: int | None = _flag(None, "the most tokens of a prompt; its end is kept", ge=1)
-    t_audio: int | None = _flag(None, "the most tokens of a completion; its start is kept", ge=1)
+    max_prompt_length: int | None = _flag(None, "in tokens; also spelled --t_text", ge=1)
+    max_completion_length: int | None = _flag(None, "in tokens; also spelled --t_audio", ge=1)
+    max_cut_fraction: float = _flag(0.1, "of the pairs that may be cut or dropped", ge=0, le=1)
+    ignore_columns: str | None = _flag(None, "columns not to read, with commas between them")
+    allow_short_prompts: bool = _flag(False, "accept answers that share only a word or two")
+    strings_as_chat: bool = _flag(False, "put a string prompt and answers through the template")
+    chat_template: str | None = _flag(None, "a Jinja file, or plain; else the model's own")
     t_data_memmap: int | None = _flag(None, "a stored row's length; else the info file's", ge=1)
     data_coarse_n_codebooks: int | None = _flag(None, "its streams beyond the first", ge=0)
     t_memmap: int | None = _flag(None, "has no effect")
@@ -87,14 +92,15 @@ class Config(BaseModel):
     label_smoothing: float = _flag(0.0, "the share of labels taken to be wrong", ge=0, lt=0.5)
     sft_loss_scale: float = _flag(0.0, "the weight of the chosen tokens' cross-entropy", ge=0)
 
-    max_iters: int = _flag(100, "steps in all", ge=1)
-    global_batch_size: int = _flag(12, "pairs a step; else the next two, times the ranks", ge=1)
-    batch_size: int = _flag(16, "the most pairs that a rank takes at once", ge=1)
-    gradient_accumulation_steps: int = _flag(1, "passes a step, at the first world size", ge=1)
-    learning_rate: float = _flag(1e-4, "AdamW's, at the end of the warm-up", gt=0)
+    max_iters: int | None = _flag(None, "steps in all; else one epoch, or 100 for tiny", ge=1)
+    global_batch_size: int = _flag(12, "pairs a step, unless batch_size alone is given", ge=1)
+    batch_size: int = _flag(16, "the most pairs in one pass of a rank", ge=1)
+    gradient_accumulation_steps: int = _flag(1, "passes of a rank in each step", ge=1)
+    learning_rate: float | None = _flag(None, "AdamW's peak; else 1e-6, or 1e-3 for tiny", gt=0)
     min_lr: float = _flag(0.0, "where the cosine decay ends", ge=0)
     warmup_iters: int = _flag(10, "steps of linear warm-up", ge=0)
     grad_clip: float = _flag(1.0, "the largest gradient norm; 0 for no limit", ge=0)
+    allow_optimizer_change: bool = _flag(False, "let a resume change the four flags above")
 
     fsdp: bool = _flag(True, "False is --sharding_strategy no_shard")
     sharding_strategy: Sharding = _flag("full_shard", "or shard_grad_op, hybrid_shard, no_shard")
@@ -122,19 +128,18 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _check_together(self) -> "Config":
-        given = self.model_fields_set
-        if self.is_hugging_face and (odd := [name for name in _ONLY_BUILT_IN if name in given]):
+        if self.is_hugging_face and (odd := [*filter(self.is_given, _ONLY_BUILT_IN)]):
             raise ValueError(f"--{odd[0]} is for the built-in GPT, not --model {self.model}")
+        if self.chat_template and not self.is_hugging_face:
+            raise ValueError("--chat_template is for a Hugging Face model: drop it")
         if self.n_head % self.kv_heads:
             raise ValueError(f"--n_kv_head {self.kv_heads} must divide --n_head {self.n_head}")
-        if self.do_ipo and "loss_type" in given and "ipo" not in self.loss_type:
+        if self.do_ipo and self.is_given("loss_type") and "ipo" not in self.loss_type:
             raise ValueError(f"--do_ipo contradicts --loss_type {self.loss_type}: drop one")
         if self.label_smoothing and "ipo" in self.loss:
             raise ValueError("--label_smoothing does not apply to IPO: drop it")
         if self.eval_interval and not self.val_filename:
             raise ValueError("--eval_interval needs --val_filename")
-        if self.min_lr > self.learning_rate:
-            raise ValueError("--min_lr must not be above --learning_rate")
         is_val_stored = self.val_filename and (_is_bin(self.val_filename) or self.val_info_filename)
         if self.val_filename and bool(is_val_stored) != self.has_token_pairs:
             raise ValueError(
@@ -145,6 +150,37 @@ class Config(BaseModel):
         if self.coarse_n_codebooks and not self.has_token_pairs:
             raise ValueError("--coarse_n_codebooks needs token pairs: text has one stream")
         return self
+
+    def is_given(self, name: str) -> bool:
+        return name in self.model_fields_set and getattr(self, name) is not None
+
+    @property
+    def default_learning_rate(self) -> float:
+        return 1e-3 if self.model == "tiny" else 1e-6
+
+    @property
+    def default_max_iters(self) -> int | None:
+        """None stands for one epoch."""
+        return 100 if self.model == "tiny" else None
+
+    @property
+    def first_weights_source(self) -> str:
+        if self.preload_checkpoint:
+            return f"--preload_checkpoint {self.preload_checkpoint}"
+        return f"--model {self.model}" if self.is_hugging_face else f"--seed {self.full_seed}"
+
+    @property
+    def score_tolerance(self) -> float:
+        """By how much rounding alone may change a token's log-probability, on average."""
+        return 1e-3 if self.dtype == "float32" else 0.1
+
+    @property
+    def split_names(self) -> list[str]:
+        return ["train", "val"] if self.val_filename else ["train"]
+
+    @property
+    def ignored_columns(self) -> tuple[str, ...]:
+        return tuple(sorted((self.ignore_columns or "").lower().replace(",", " ").split()))
 
     @property
     def is_hugging_face(self) -> bool:
@@ -173,11 +209,7 @@ class Config(BaseModel):
     @property
     def pairs_a_rank(self) -> int | None:
         """Set if it is this that fixes the global batch, with the run's first world size."""
-        given = self.model_fields_set
-        if "global_batch_size" in given or not given & {
-            "batch_size",
-            "gradient_accumulation_steps",
-        }:
+        if self.is_given("global_batch_size") or not self.is_given("batch_size"):
             return None
         return self.batch_size * self.gradient_accumulation_steps
 

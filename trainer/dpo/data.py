@@ -10,8 +10,8 @@ import json
 import os
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +19,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from elasticd.trainer.dpo import files, rows, texts
+from elasticd.trainer.dpo import files, layouts, rows
 from elasticd.trainer.dpo.errors import InputError
+from elasticd.trainer.dpo.texts import Format
 
-FORMAT = 1
+FORMAT = 2  # raise it whenever a file would give other tokens than before
 _MAX_NAMED = 16
 _RECORD = struct.Struct("<7q")
 _TOKEN = np.dtype("<i4")
@@ -35,6 +36,10 @@ class Pair:
     prompt: Tokens
     chosen: Tokens
     rejected: Tokens
+
+    @property
+    def parts(self) -> tuple[Tokens, Tokens, Tokens]:
+        return self.prompt, self.chosen, self.rejected
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Entry:
 
     line: int
     pair: Pair
+    header_length: int = 1  # tokens at the prompt's start that a cut keeps
+    format: Format = Format.USUAL
     stored_rows: tuple[int, int] | None = None  # its completions stay where they are
 
 
@@ -72,6 +79,10 @@ class Summary:
     digest: str  # of the tokens, so that it does not depend on the file's form
     shortened: int
     dropped: dict[str, tuple[int, int]]  # by reason: how many, and the line of the first
+    without_template: int = 0
+    other_generation_prompt: int = 0
+    short_prompts: int = 0  # rows without a prompt, whose answers share a word or two at most
+    ignored_columns: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         parts = [f"{self.source}: {self.pairs} pairs"]
@@ -79,7 +90,34 @@ class Summary:
         for reason, (count, line) in self.dropped.items():
             first = rows.place(Path(self.source), line).rpartition(", ")[2]
             parts.append(f"dropped {count} {reason} (the first at {first})")
+        if self.without_template:
+            parts.append(f"{self.without_template} as plain text (see --strings_as_chat)")
+        if self.other_generation_prompt:
+            parts.append(
+                f"{self.other_generation_prompt} whose answer the chat template opens differently "
+                "from its generation prompt"
+            )
+        if self.ignored_columns:
+            parts.append(f"ignored columns: {layouts.list_columns(self.ignored_columns)}")
         return "; ".join(parts)
+
+    def check(self, max_cut_fraction: float, allow_short_prompts: bool) -> None:
+        """Refuses pairs that, taken together, are unlikely to be what the user meant."""
+        dropped = sum(count for count, _ in self.dropped.values())
+        total, affected = self.pairs + dropped, self.shortened + dropped
+        if self.short_prompts > total / 2 and not allow_short_prompts:
+            ignored = layouts.list_columns(self.ignored_columns) or "none"
+            raise InputError(
+                f"{self.source}: {self.short_prompts} of {total} rows have no prompt, and their "
+                f"answers share a word or two at most (ignored columns: {ignored}): "
+                f"{layouts.NAME_THE_PROMPT}, or give --allow_short_prompts"
+            )
+        if affected / total > max_cut_fraction:
+            raise InputError(
+                f"{affected} of {total} pairs would be cut or dropped ({self}): raise "
+                "--block_size, --max_prompt_length or --max_completion_length, correct the data, "
+                f"or accept it with a --max_cut_fraction above {max_cut_fraction:g}"
+            )
 
 
 class Pairs:
@@ -124,46 +162,51 @@ class Pairs:
         return np.frombuffer(data, _TOKEN).reshape(-1, 1)
 
 
-def prepare_texts(path: Path, tokenizer: texts.Tokenizer, limits: Limits, cache: Path) -> Summary:
-    def entries() -> Iterator[Entry]:
-        for line, row in rows.read(path, texts.COLUMNS):
-            try:
-                tokens = texts.tokenise(row, tokenizer)
-            except ValueError as error:
-                raise rows.BadRow(path, line, error) from None
-            yield Entry(line, Pair(*map(as_tokens, tokens)))
-
-    origin = (files.content_digest(path, cache), path.suffixes, tokenizer.digest)
-    return prepare(path, origin, entries(), limits, cache)
-
-
 def as_tokens(tokens: Sequence[int]) -> Tokens:
     return np.array(tokens, _TOKEN).reshape(-1, 1)
 
 
-def prepare(
-    source: Path, origin: object, entries: Iterable[Entry], limits: Limits, cache: Path
-) -> Summary:
-    """`origin` has all that the entries depend on. They are not read if the cache has them."""
-    folder = cache / f"pairs-{files.digest_of(FORMAT, origin, asdict(limits))}"
+def cache_folder(cache: Path, origin: object, limits: Limits, format: int = FORMAT) -> Path:
+    """`origin` has all that the pairs depend on, apart from the limits."""
+    return cache / f"pairs-{files.digest_of(format, origin, asdict(limits))}"
+
+
+def find(folder: Path, source: Path) -> Summary | None:
+    """Returns the summary of the pairs in `folder`, if they are complete."""
     names: dict[str, Any] = {"folder": str(folder), "source": str(source)}
     with contextlib.suppress(OSError, ValueError, TypeError):
         summary = Summary(**json.loads((folder / "summary").read_bytes()) | names)
         sizes = [(folder / name).stat().st_size for name in ("tokens", "index")]
         if sizes == [summary.tokens * _TOKEN.itemsize, summary.pairs * _RECORD.size]:
             return summary
-    summary = Summary(**_write(folder, entries, limits) | names)
+    return None
+
+
+def write(
+    folder: Path, source: Path, entries: Iterable[Entry], limits: Limits, **findings: Any
+) -> Summary:
+    """`findings` are further fields of the summary."""
+    summary = Summary(str(folder), str(source), **_write(folder, entries, limits), **findings)
     if not summary.pairs:
-        mend = "raise --block_size, or check the data" if summary.dropped else "it has no rows"
-        raise InputError(f"nothing to train on in {summary}: {mend}")
+        fix = "raise --block_size, or check the data" if summary.dropped else "it has no rows"
+        raise InputError(f"nothing to train on in {summary}: {fix}")
     with files.replacing(folder / "summary") as file:
         file.write(json.dumps(asdict(summary)).encode())
     return summary
 
 
-def fit(pair: Pair, limits: Limits) -> Pair | str:
+def cut_prompt(prompt: Tokens, header_length: int, limit: int | None) -> Tokens:
+    """Keeps the header and the end. The header gets half of the limit at most."""
+    if limit is None or len(prompt) <= limit:
+        return prompt
+    kept = min(header_length, limit // 2)
+    return np.concatenate([prompt[:kept], prompt[kept - limit :]])
+
+
+def fit(entry: Entry, limits: Limits) -> Pair | str:
     """Returns the pair within the limits, or why it is dropped."""
-    prompt = pair.prompt[-(limits.prompt or len(pair.prompt)) :]
+    pair = entry.pair
+    prompt = cut_prompt(pair.prompt, entry.header_length, limits.prompt)
     room = min(limits.block - len(prompt), limits.completion or limits.block)
     if room < 1:
         return "whose prompt alone fills --block_size"
@@ -177,16 +220,17 @@ def fit(pair: Pair, limits: Limits) -> Pair | str:
 
 def _write(folder: Path, entries: Iterable[Entry], limits: Limits) -> dict[str, Any]:
     checksum, counts = xxhash.xxh3_64(), Counter[str]()
+    formats = Counter[Format]()
     dropped: dict[str, tuple[int, int]] = {}
     with files.replacing(folder / "tokens") as tokens, files.replacing(folder / "index") as index:
         for entry in entries:
-            pair = fit(entry.pair, limits)
+            pair = fit(entry, limits)
             if isinstance(pair, str):
                 count, first = dropped.get(pair, (0, entry.line))
                 dropped[pair] = (count + 1, first)
                 continue
             spans: list[int] = []
-            parts = list(vars(pair).values())
+            parts = pair.parts
             for part, row in zip(parts, (None, *(entry.stored_rows or (None, None))), strict=True):
                 data = part.astype(_TOKEN).tobytes()
                 checksum.update(len(data).to_bytes(8, "little") + data)
@@ -195,6 +239,9 @@ def _write(folder: Path, entries: Iterable[Entry], limits: Limits) -> dict[str, 
                     counts["tokens"] += tokens.write(data) // _TOKEN.itemsize
             index.write(_RECORD.pack(entry.line, *spans))
             counts["pairs"] += 1
-            counts["shortened"] += sum(map(len, parts)) < sum(map(len, vars(entry.pair).values()))
+            counts["shortened"] += sum(map(len, parts)) < sum(map(len, entry.pair.parts))
+            formats[entry.format] += 1
     totals = {name: counts[name] for name in ("pairs", "tokens", "shortened")}
+    totals["without_template"] = formats[Format.WITHOUT_TEMPLATE]
+    totals["other_generation_prompt"] = formats[Format.OTHER_GENERATION_PROMPT]
     return {**totals, "digest": checksum.hexdigest(), "dropped": dropped}

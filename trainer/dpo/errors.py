@@ -32,6 +32,16 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """Turns a library's error into an InputError that has the first line of its message."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise InputError(f"{problem} ({first_line[:300]})") from None
+
+
+@contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield

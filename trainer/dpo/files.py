@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ import xxhash
 from elasticd.trainer.dpo.errors import InputError, reading, writing
 
 _ABANDONED_S = 3600
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 @contextlib.contextmanager
@@ -43,12 +45,13 @@ def digest_of(*values: object) -> str:
 
 def content_digest(path: Path, cache: Path) -> str:
     """It is remembered for as long as the file is untouched, since every restart asks."""
-    memo = cache / "digests" / _stamp(path)
+    memo = cache / "digests" / stamp(path)
     with contextlib.suppress(OSError):
         if len(known := memo.read_text(errors="replace")) == 16:
             return known
     checksum = xxhash.xxh3_64()
     with reading(path), path.open("rb") as file:
+        refuse_lfs_pointer(path, file.peek())
         while block := file.read(1 << 20):
             checksum.update(block)
     with replacing(memo) as file:
@@ -56,11 +59,16 @@ def content_digest(path: Path, cache: Path) -> str:
     return checksum.hexdigest()
 
 
+def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
+    if first_bytes.startswith(_LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
 def staged(path: Path, folder: Path | None) -> Path:
     """The first of a node's ranks to come makes the copy, and the others wait for it."""
     if folder is None:
         return path
-    copy = folder / _stamp(path) / path.name
+    copy = _private_folder(folder) / stamp(path) / path.name
     with writing(copy):
         copy.parent.mkdir(parents=True, exist_ok=True)
         with (copy.parent / ".lock").open("w") as lock:
@@ -71,9 +79,27 @@ def staged(path: Path, folder: Path | None) -> Path:
     return copy
 
 
-def _stamp(path: Path) -> str:
+def stamp(path: Path) -> str:
+    """Returns a value that changes whenever the file is written or replaced."""
     with reading(path):
-        stat = path.stat()
+        status = path.stat()
     if not path.is_file():
         raise InputError(f"{path} is not a plain file: name one")
-    return digest_of(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return digest_of(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _private_folder(parent: Path) -> Path:
+    """Returns a folder in `parent` whose files no other user can read or replace."""
+    user = os.geteuid()
+    folder = parent / f"elasticd-{user}"
+    fix = "give --local_cache_dir a folder of your own"
+    with writing(folder):
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The owner of `parent`, or of a link in its place, could swap the folder for another.
+        if not {parent.lstat().st_uid, parent.stat().st_uid} <= {user, 0}:
+            raise InputError(f"{parent} belongs to another user: {fix}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.lstat()
+    if status.st_uid != user or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o077:
+        raise InputError(f"{folder} is not your private folder: remove it, or {fix}")
+    return folder

@@ -18,6 +18,8 @@ else:
 
 _MAX_FILE_BYTES = 1 << 20
 _ANY_CASE = ("loss_type", "sharding_strategy", "activation_f", "attention_type", "dtype")
+_ALIASES = {"t_text": "max_prompt_length", "t_audio": "max_completion_length"}
+_MAY_BE_EMPTY = ("master_addr", "master_port")
 _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 
 
@@ -28,7 +30,11 @@ def parse(argv: Sequence[str]) -> Config:
     values = _read_flags(list(argv))
     if "config" in values:
         values = _read_file(Path(values.pop("config"))) | values
-    values = {name: _tidy(name, v) for name, v in values.items() if v not in (None, "None")}
+    values = {name: _tidy(name, value) for name, value in values.items()}
+    # A launcher's variables make these two idle, so a script may well leave them empty.
+    for name in _MAY_BE_EMPTY:
+        if values.get(name) in (None, ""):
+            values.pop(name, None)
     try:
         return Config.model_validate(values)
     except ValidationError as invalid:
@@ -60,10 +66,9 @@ def _read_flags(words: list[str]) -> dict[str, Any]:
             values[name] = words.pop(0)
         elif name != "config" and Config.model_fields[name].annotation in (bool, bool | None):
             values[name] = "True"
-        # A launcher's variables make these two idle, so a script may well leave them empty.
-        if not values.get(name) and name in ("master_addr", "master_port"):
-            values.pop(name, None)
-        elif not values.get(name):
+        else:
+            values[name] = ""
+        if not values[name] and name not in _MAY_BE_EMPTY:
             raise InputError(f"--{flag} needs a value")
     return values
 
@@ -89,14 +94,19 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _known(word: str, kind: str) -> str:
     name = word.strip().lower().replace("-", "_")
+    name = _ALIASES.get(name, name)
     if name not in Config.model_fields:
-        near = get_close_matches(name, Config.model_fields, n=1)
+        near = get_close_matches(name, [*Config.model_fields, *_ALIASES], n=1)
         mend = f"did you mean --{near[0]}?" if near else "see --help"
         raise InputError(f"unknown {kind}{word}: {mend}")
     return name
 
 
 def _tidy(name: str, value: Any) -> Any:
+    if value == "None":
+        return None
+    if name == "ignore_columns" and isinstance(value, list):
+        return ",".join(map(str, value))
     if name in _ANY_CASE and isinstance(value, str):
         return _DTYPES.get(value.lower(), value.lower())
     return value
@@ -107,5 +117,9 @@ def _explain(error: Any) -> str:
         return str(error["msg"]).removeprefix("Value error, ")
     if error["type"] == "missing":
         return f"--{error['loc'][0]} is required"
+    if error["input"] is None:
+        name = error["loc"][0]
+        fix = "give 0 for no limit" if name == "grad_clip" else "give a value"
+        return f"--{name} cannot be None or empty: {fix}, or leave it out for its default"
     value = error["input"] if isinstance(error["input"], str | int | float) else "..."
     return f"--{error['loc'][0]} {value}: {error['msg'].replace('Input', 'it', 1)}"

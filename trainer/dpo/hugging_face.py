@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,74 +10,135 @@ from typing import Any
 import torch
 from torch import nn
 
-from elasticd.trainer.dpo import files
+from elasticd.trainer.dpo import files, hub
+from elasticd.trainer.dpo.config import Config
 from elasticd.trainer.dpo.data import Pair, as_tokens
-from elasticd.trainer.dpo.errors import InputError, extra
+from elasticd.trainer.dpo.errors import InputError, RunError, explained, extra, reading
 from elasticd.trainer.dpo.logits import log_probabilities
+from elasticd.trainer.dpo.messages import Messages
 from elasticd.trainer.dpo.packing import Batch
 from elasticd.trainer.dpo.policy import Policy
-from elasticd.trainer.dpo.texts import Messages
+from elasticd.trainer.dpo.ranks import Ranks
+from elasticd.trainer.dpo.texts import Text
 
 transformers = extra("transformers", "huggingface", "a Hugging Face model")
 
 _TODAY = datetime(2025, 1, 1)  # for templates that tell the date: tokens must not change with it
 _PACKED = "elasticd_pairs"
-_SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
-_FILES = [*_SETTINGS, "model*.safetensors"]
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+# Models pass these to their attention function, and packed attention is right without them.
+_HARMLESS_ARGUMENTS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+}
 _NOT_SHAPE = ("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures")
 
 
-def locate(name: str) -> Path:
-    """A restart does not wait for the hub, nor get another revision from it."""
-    if Path(name).is_dir():
-        return Path(name)
-    hub = extra("huggingface_hub", "huggingface", "a Hugging Face model")
-    with contextlib.suppress(OSError, ValueError):
-        folder = Path(hub.snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
-        if _is_whole(folder):
-            return folder
-    with _explained(f"--model {name} is no folder, and the hub does not have it for us"):
-        return Path(hub.snapshot_download(name, allow_patterns=_FILES))
+def open_model(name: str, config: Config, ranks: Ranks) -> tuple["Pretrained", "Tokenizer"]:
+    """Collective. Refuses nodes whose copies of the model's settings or tokenizer differ."""
+    folder, commit = hub.locate(name, config.out_dir, ranks)
+    opened = []
+
+    def load() -> str:
+        tokenizer = Tokenizer(folder, config.chat_template)
+        policy = Pretrained(name, folder, tokenizer, commit, config.block_size)
+        opened.append((policy, tokenizer))
+        return files.digest_of(policy.description, tokenizer.digest)
+
+    digests = ranks.on_each(load)
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise InputError(
+                f"rank {rank} has another config or tokenizer for --model {name} than rank 0: "
+                "give every node the same files and the same version of transformers"
+            )
+    return opened[0]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        with _explained(f"cannot load the tokenizer in {folder}"):
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` is `plain`, or the name of a Jinja file."""
+        with explained(f"cannot load the tokenizer in {folder}"):
             self.inner = inner = transformers.AutoTokenizer.from_pretrained(folder)
         if inner.eos_token is None:
             raise InputError(f"the tokenizer in {folder} has no end token: give it one")
+        if chat_template:
+            inner.chat_template = _read_template(chat_template)
         inner.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
         backend = getattr(inner, "backend_tokenizer", None)
         rules = backend.to_str() if backend else inner.get_vocab()
         self.digest = files.digest_of(rules, inner.chat_template, inner.special_tokens_map)
         self.first_token = inner.eos_token_id if inner.bos_token_id is None else inner.bos_token_id
+        self.start_text = "" if inner.bos_token in (None, inner.eos_token) else inner.bos_token
+        self.has_chat_template = bool(inner.chat_template)
+        self._start_tokens = _start_tokens(inner)
 
-    def text(self, text: str, ends: bool) -> list[int]:
-        end = self.inner.eos_token
-        return list(self.inner(text + end if ends and not text.endswith(end) else text).input_ids)
+    def encode(self, texts: Sequence[Text]) -> list[list[int]]:
+        """Plain text gets the start and end tokens that it does not have already."""
+        end, start = self.inner.eos_token, self._start_tokens
+        strings = []
+        for text in texts:
+            needs_end = text.is_complete and not text.is_chat
+            has_end = text.value.endswith(end) or text.value.rstrip().endswith(end)
+            strings.append(text.value + end if needs_end and not has_end else text.value)
+        encoded = self.inner(strings, add_special_tokens=False).input_ids
+        return [
+            tokens if text.is_chat or tokens[: len(start)] == start else start + tokens
+            for text, tokens in zip(texts, encoded, strict=True)
+        ]
 
-    def chat(self, messages: Messages, ends: bool, options: dict[str, Any]) -> list[int]:
-        if not self.inner.chat_template:
-            raise ValueError("this is a conversation, and the model has no chat template")
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.inner.decode(tokens))
+
+    def render(self, messages: Messages, is_complete: bool, options: dict[str, Any]) -> str:
+        if not self.has_chat_template:
+            raise ValueError(
+                "this is a conversation, and the model has no chat template: give "
+                "--chat_template a Jinja file, or plain"
+            )
         try:
             text = self.inner.apply_chat_template(
                 messages,
-                add_generation_prompt=not ends,
+                add_generation_prompt=not is_complete,
                 tokenize=False,
                 **{"strftime_now": _TODAY.strftime, **options},
             )
         except Exception as error:  # a template may raise anything
-            raise ValueError(f"the chat template refuses it ({error})") from None
-        return list(self.inner(text, add_special_tokens=False).input_ids)
+            raise ValueError(f"the chat template refuses it ({str(error)[:300]})") from None
+        return str(text)
+
+
+def _read_template(name: str) -> str:
+    if name == "plain":
+        return _PLAIN_TEMPLATE
+    with explained(f"--chat_template {name} is not UTF-8"), reading(Path(name)):
+        return Path(name).read_text("utf-8-sig")
+
+
+def _start_tokens(tokenizer: Any) -> list[int]:
+    """Returns the tokens that the tokenizer puts before a text."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    return list(probe.input_ids[: probe.special_tokens_mask.index(0)])
 
 
 class Pretrained(Policy):
     model: Any
 
-    def __init__(self, name: str, folder: Path, tokenizer: Tokenizer, block_size: int) -> None:
+    def __init__(
+        self, name: str, folder: Path, tokenizer: Tokenizer, commit: str | None, block_size: int
+    ) -> None:
         super().__init__()
         with (
-            _explained(f"{folder} has no causal model that transformers knows"),
+            explained(f"{folder} has no causal model that transformers knows"),
             _without_weights(),
         ):
             config = transformers.AutoConfig.from_pretrained(folder)
@@ -86,14 +147,18 @@ class Pretrained(Policy):
             raise InputError(f"--model {name} is quantised: use the model that it was made from")
         self.model = model.eval()  # dropout is off
         self.weights_folder, self._tokenizer = folder, tokenizer
+        self._name, self._commit = name, commit
         kinds = model._no_split_modules or ()
         self.blocks = [module for module in model.modules() if type(module).__name__ in kinds]
         settings = {k: v for k, v in config.to_diff_dict().items() if k not in _NOT_SHAPE}
         self.description = {"model": Path(name).resolve().name, **json.loads(json.dumps(settings))}
         text = config.get_text_config()
-        self.context = min(block_size, getattr(text, "max_position_embeddings", None) or block_size)
+        self.max_context = getattr(text, "max_position_embeddings", None)
+        self._context = min(block_size, self.max_context or block_size)
+        self.scores_depend_on_batch = _switches_rope(text, self._context)
         self._own_attention = config._attn_implementation
         self._is_packed = False
+        self._is_in_trial = False
 
     def forward(self, batch: Batch) -> torch.Tensor:
         model = self.model
@@ -101,6 +166,11 @@ class Pretrained(Policy):
             return _padded(model, batch)
         inputs = {"input_ids": batch.tokens.T, "position_ids": batch.positions[None]}
         hidden = model.base_model(**inputs, use_cache=False, packed_pairs=batch)[0]
+        if batch.ignored_arguments and not self._is_in_trial:
+            raise RunError(
+                f"this run packs its pairs, which ignores the model's attention arguments "
+                f"{', '.join(sorted(batch.ignored_arguments))}: start it again in another --out_dir"
+            )
         head = model.get_output_embeddings()
         return log_probabilities(hidden[0, batch.sources], head, batch.targets[:, 0])
 
@@ -108,19 +178,24 @@ class Pretrained(Policy):
     def find_shortcuts(self, device: torch.device, tolerance: float) -> bool:
         model, config = self.model, self.model.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
-        is_plain = kinds <= {"full_attention", "sliding_attention"} and not _has_caps(config)
+        is_plain = kinds <= {"full_attention", "sliding_attention"} and not _changes_logits(config)
         if not (is_plain and getattr(model, "_supports_attention_backend", False)):
             return False
         # Whatever else a model does with its positions or its logits shows in a trial.
         text = "One two three four five six seven eight nine ten. " * 3
-        words = self._tokenizer.text(text, ends=False)[: max(8, min(24, self.context))]
+        words = self._tokenizer.encode([Text(text, is_complete=False, is_chat=False)])[0]
+        words = words[: max(8, min(24, self._context))]
         pairs = [Pair(*map(as_tokens, (words[:n], words[n:], words[:n:-1]))) for n in (5, 2)]
         results, trial = [], Batch(pairs, 1, device)
+        self._is_in_trial = True
         for packed in (False, True):
             self.take_shortcuts(packed)
             results.append(self(trial))
+        self._is_in_trial = False
+        if trial.ignored_arguments:
+            return False
         window = getattr(config, "sliding_window", None)
-        has_window = window and window < self.context and kinds != {"full_attention"}
+        has_window = window and window < self._context and kinds != {"full_attention"}
         gap = (results[0] - results[1]).abs().mean()
         return bool(gap < tolerance) and (not has_window or window in trial.windows)
 
@@ -130,6 +205,10 @@ class Pretrained(Policy):
             name := _PACKED if allowed else self._own_attention
         ):
             self.model.set_attn_implementation(name)
+
+    def pin_revision(self, out_dir: Path) -> None:
+        if self._commit:
+            hub.pin(self._name, self._commit, out_dir)
 
     def export_extras(self, folder: Path) -> None:
         self.take_shortcuts(False)
@@ -151,13 +230,19 @@ def _attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     packed_pairs: Batch | None = None,
-    **_: object,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
     if packed_pairs is None:  # the model has not passed them on, and will fail its trial
         return torch.full_like(query, torch.nan).transpose(1, 2).contiguous(), None
-    return packed_pairs.attend(query, key, value, sliding_window, scaling).transpose(
-        1, 2
-    ).contiguous(), None
+    others |= {"attention_mask": attention_mask, "dropout": dropout or None}
+    ignored = {name for name, given in others.items() if given is not None}
+    if is_causal is False:
+        ignored.add("is_causal")
+    packed_pairs.ignored_arguments |= ignored - _HARMLESS_ARGUMENTS
+    mixed = packed_pairs.attend(query, key, value, sliding_window, scaling)
+    return mixed.transpose(1, 2).contiguous(), None
 
 
 transformers.AttentionInterface.register(_PACKED, _attend)
@@ -179,16 +264,23 @@ def _padded(model: Any, batch: Batch) -> torch.Tensor:
     )
 
 
-def _has_caps(config: Any) -> bool:
-    """They change only large values, which a short trial may not reach."""
-    return any(value for name, value in config.to_dict().items() if "softcap" in name)
+def _changes_logits(config: Any) -> bool:
+    """True if the model caps or scales logits, which a short trial in bfloat16 may not show."""
+    settings = config.to_dict()
+    has_cap = any(value for name, value in settings.items() if "softcap" in name)
+    scales = [settings.get(name) for name in ("logit_scale", "logits_scaling")]
+    return has_cap or any(scale not in (None, 1) for scale in scales)
 
 
-def _is_whole(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    shards = json.loads(index.read_text())["weight_map"].values() if index.exists() else ()
-    names = ("config.json", "tokenizer_config.json", *(shards or ["model.safetensors"]))
-    return all((folder / name).exists() for name in names)
+def _switches_rope(config: Any, context: int) -> bool:
+    """True if one long pair can switch a whole pass to LongRoPE's other frequencies."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    return any(
+        rope.get("rope_type") == "longrope"
+        and context > rope.get("original_max_position_embeddings", 0)
+        for rope in (parameters, *by_layer_type)
+    )
 
 
 @contextlib.contextmanager
@@ -202,11 +294,3 @@ def _without_weights() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
-
-
-@contextlib.contextmanager
-def _explained(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{problem} ({str(error).strip().partition(chr(10))[0][:300]})") from None

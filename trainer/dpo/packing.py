@@ -26,6 +26,7 @@ class Batch:
     def __init__(self, pairs: Sequence[Pair], streams: int, device: torch.device) -> None:
         self.counts = [len(side) for pair in pairs for side in (pair.chosen, pair.rejected)]
         self.windows: set[int | None] = set()  # that it has been attended with
+        self.ignored_arguments: set[str] = set()  # that a model gave and `attend` does not have
         parts, positions, sources, at = [], [], [], 0
         for pair in pairs:
             prompt, last = len(pair.prompt), at + len(pair.prompt) - 1

@@ -2,9 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
-from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,54 +11,41 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from elasticd.trainer import phase
 from elasticd.trainer.dpo.config import Config
-from elasticd.trainer.dpo.errors import InputError, RunError
+from elasticd.trainer.dpo.errors import InputError
 from elasticd.trainer.dpo.policy import Policy
+from elasticd.trainer.dpo.ranks import Ranks
 
-T = TypeVar("T")
-
-_PREPARING = timedelta(hours=24)
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
+# srun and mpirun set these. SLURM_NTASKS would not do: a batch script's one process has it too.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
-class World:
+class World(Ranks):
     def __init__(self, config: Config) -> None:
         """Joins the launcher's process group, or srun's, or makes one of this process alone."""
         env = os.environ
         if "RANK" not in env and config.master_addr and env.keys() >= {*_FROM_SLURM.values()}:
             env.update({ours: env[theirs] for ours, theirs in _FROM_SLURM.items()})
             env.update(MASTER_ADDR=config.master_addr, MASTER_PORT=str(config.master_port))
+        self.local_rank = int(env.get("LOCAL_RANK", "0"))
         self.device = _device()
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         if "RANK" in env:
             dist.init_process_group(backend)
         else:
+            _check_is_alone()
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._patient = dist.new_group(backend="gloo", timeout=_PREPARING)
+        super().__init__()
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Every rank gets the first one's result or message, however long that takes."""
-        outcome: list[Any] = [None]
-        with phase("waiting for the first rank", _PREPARING):
-            try:
-                outcome = [work() if self.rank == 0 else None]
-            except (InputError, RunError) as error:
-                outcome = [(InputError if isinstance(error, InputError) else RunError)(str(error))]
-            dist.broadcast_object_list(outcome, 0, self._patient, torch.device("cpu"))
-        if isinstance(outcome[0], InputError | RunError):
-            raise outcome[0]
-        result: T = outcome[0]
-        return result
 
-    def meet(self) -> None:
-        """After work of the ranks' own that may take long."""
-        dist.barrier(self._patient)
-
-    def largest(self, number: int) -> int:
-        dist.all_reduce(result := torch.tensor(number), dist.ReduceOp.MAX, self._patient)
-        return int(result)
+def _check_is_alone() -> None:
+    for name in _TASK_COUNTS:
+        if int(os.environ.get(name) or 1) > 1:
+            raise InputError(
+                f"{name} is {os.environ[name]}, and each task would train alone in the same "
+                "--out_dir: start the trainer with `elasticd run`, or give --master_addr under srun"
+            )
 
 
 def shard(policy: Policy, config: Config, world: World) -> None:
@@ -101,7 +86,7 @@ def clip_gradients(policy: Policy, limit: float) -> torch.Tensor:
 
 def _node_size(world: World) -> int:
     size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    size = size or 1 + world.largest(int(os.environ.get("LOCAL_RANK", 0)))
+    size = size or 1 + world.largest(world.local_rank)
     return world.size if world.size % size else size
 
 

@@ -20,6 +20,8 @@ class Policy(nn.Module):
     description: dict[str, Any]  # what a resume must not change
     streams = 1
     weights_folder: Path | None = None  # of its own first weights
+    max_context: int | None = None  # in tokens
+    scores_depend_on_batch = False  # if so, it takes one pair at a time
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """Returns each target's log-probability."""
@@ -36,6 +38,9 @@ class Policy(nn.Module):
 
     def take_shortcuts(self, allowed: bool) -> None:
         pass
+
+    def pin_revision(self, out_dir: Path) -> None:
+        """Makes later starts of the run use the same revision of the model."""
 
     def export_extras(self, folder: Path) -> None:
         """Writes what it takes to use the weights."""

@@ -18,7 +18,7 @@ import xxhash
 from elasticd.trainer.dpo import files
 from elasticd.trainer.dpo.data import Pairs
 from elasticd.trainer.dpo.errors import RunError, writing
-from elasticd.trainer.dpo.parallel import World
+from elasticd.trainer.dpo.ranks import Ranks
 
 _SUMS = struct.Struct("<ff")
 _RECORD_BYTES = _SUMS.size + 8
@@ -38,8 +38,9 @@ class Reference:
         """`origin` has all that the values depend on, but for the data."""
         self.pairs, self.need = pairs, need
         name = re.sub(r"[^\w.-]", "_", label)
-        self._folder = cache / f"{name}-{files.digest_of(origin, pairs.summary.digest)}"
-        self._path, self._note = self._folder / "sums", self._folder / f"done-{need.order}"
+        self.folder = cache / f"{name}-{files.digest_of(origin, pairs.summary.digest)}"
+        self._path, self._note = self.folder / "sums", self.folder / f"done-{need.order}"
+        self._records = b""
 
     def is_complete(self) -> bool:
         with contextlib.suppress(OSError, ValueError):
@@ -51,7 +52,7 @@ class Reference:
         self,
         score: Callable[[Sequence[int]], torch.Tensor],
         at_once: int,
-        world: World,
+        world: Ranks,
         tell: Callable[[int], None],
     ) -> None:
         """Collective. `score` shares samples out over the ranks, and gives each rank all sums."""
@@ -65,33 +66,35 @@ class Reference:
                 tell(start + len(samples))
         world.on_first(self._finish)
 
+    def load(self) -> None:
+        """Reads all records into memory, so that no step depends on the cache's file system."""
+        with contextlib.suppress(FileNotFoundError):  # `of` then reports it as damaged
+            self._records = self._path.read_bytes()
+
     def of(self, samples: Sequence[int]) -> torch.Tensor:
         """Row 0 is the chosen completions and row 1 the rejected ones."""
-        sums = self._read(samples)
-        if None in sums:
+        records = [self._records[n * _RECORD_BYTES : (n + 1) * _RECORD_BYTES] for n in samples]
+        if not all(map(_is_valid, records, samples)):
             self._note.unlink(missing_ok=True)
             raise FileNotFoundError(
-                f"{self._path} is damaged, and will be mended at the next start"
+                f"{self._path} is damaged, and will be computed again at the next start"
             )
+        sums = [_SUMS.unpack_from(record) for record in records]
         return torch.tensor(sums).T.contiguous()  # NCCL would refuse what is made in its image
 
     def _missing(self, samples: list[int]) -> list[int]:
-        return [n for n, sums in zip(samples, self._read(samples), strict=True) if sums is None]
-
-    def _read(self, samples: Sequence[int]) -> list[tuple[float, ...] | None]:
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
-            records = [os.pread(file.fileno(), _RECORD_BYTES, n * _RECORD_BYTES) for n in samples]
-            return [
-                _SUMS.unpack_from(record) if record == _signed(record[: _SUMS.size], n) else None
-                for n, record in zip(samples, records, strict=True)
-            ]
-        return [None] * len(samples)
+            records = {
+                n: os.pread(file.fileno(), _RECORD_BYTES, n * _RECORD_BYTES) for n in samples
+            }
+            return [n for n in samples if not _is_valid(records[n], n)]
+        return samples
 
     def _store(self, samples: list[int], sums: torch.Tensor) -> None:
         if bad := [n for n, own in zip(samples, sums.T, strict=True) if not own.isfinite().all()]:
             raise RunError(f"the first weights give no finite score for {self.pairs.name(bad)}")
         with writing(self._path):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
             with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "wb") as file:
                 for sample, own in zip(samples, sums.T.tolist(), strict=True):
                     record = _signed(_SUMS.pack(*own), sample)
@@ -101,6 +104,10 @@ class Reference:
         with files.replacing(self._note) as note, self._path.open("rb") as file:
             os.fsync(file.fileno())
             note.write(b"%d %d" % (self.need.count, os.fstat(file.fileno()).st_size))
+
+
+def _is_valid(record: bytes, sample: int) -> bool:
+    return record == _signed(record[: _SUMS.size], sample)
 
 
 def _signed(sums: bytes, sample: int) -> bytes:

@@ -3,24 +3,28 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from elasticd.trainer.dpo.config import Config
+from elasticd.trainer.dpo.data import Pairs
 from elasticd.trainer.dpo.errors import InputError, writing
 from elasticd.trainer.dpo.progress import Progress
+from elasticd.trainer.dpo.texts import Tokenizer
 from elasticd.trainer.dpo.trackers import trackers_for
 
 _LINE_EVERY = 10
 _BLOCK_BYTES = 1 << 16
+_EXAMPLE_CHARS = 150  # from each end of a text
+_RETRY_DELAYS_S = (0.1, 0.4, 1.5, 4.0, 10.0)
 
 
 class Report(contextlib.ExitStack):
     def __init__(self, config: Config, is_writer: bool) -> None:
         super().__init__()
         self._out_dir = out_dir = config.out_dir
-        self._max_iters = config.max_iters
         self._is_writer = is_writer
         self._trackers = trackers_for(config) if is_writer else []
         self._progress: Progress | None = None
@@ -28,20 +32,29 @@ class Report(contextlib.ExitStack):
         try:
             out_dir.mkdir(parents=True, exist_ok=True)
             if is_writer:
-                for name in ("metrics.jsonl", "eval.jsonl"):
-                    _drop_torn_line(out_dir / name)
                 (out_dir / "metrics.jsonl").touch()
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(
                 f"cannot write in {out_dir} ({cause}): choose another --out_dir"
             ) from None
+        with writing(config.cache):  # private, because it holds the training data
+            config.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         if config.t_memmap is not None:
             self.say("warning: --t_memmap has no effect")
 
     def say(self, text: str) -> None:
         if self._is_writer:
             print(text, flush=True)
+
+    def example(self, pairs: Pairs, tokenizer: Tokenizer) -> None:
+        """Shows the first pair as the model will get it."""
+        self.say(f"{pairs.name([0])}:")
+        for name, tokens in zip(("prompt", "chosen", "rejected"), pairs[0].parts, strict=True):
+            text = tokenizer.decode(tokens[:, 0].tolist())
+            if len(text) > 2 * _EXAMPLE_CHARS:
+                text = f"{text[:_EXAMPLE_CHARS]} [...] {text[-_EXAMPLE_CHARS:]}"
+            self.say(f"  {name}: {text!r}")
 
     @contextlib.contextmanager
     def counting(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
@@ -56,7 +69,8 @@ class Report(contextlib.ExitStack):
 
             yield tell
 
-    def begin(self, done: int, origin: dict[str, int]) -> None:
+    def begin(self, done: int, total: int, origin: dict[str, int]) -> None:
+        """Call it once the Checkpointer has made sure that no other job uses the folder."""
         self._origin = origin
         if done:
             self.say(f"resuming from step {done}")
@@ -64,9 +78,10 @@ class Report(contextlib.ExitStack):
             tracker.begin(done)
             self.callback(tracker.close)
         if self._is_writer:
-            self._progress = self.enter_context(
-                Progress("step", done, self._max_iters, _LINE_EVERY)
-            )
+            for name in ("metrics.jsonl", "eval.jsonl"):
+                with writing(self._out_dir / name):
+                    _drop_torn_line(self._out_dir / name)
+            self._progress = self.enter_context(Progress("step", done, total, _LINE_EVERY))
 
     def step(self, step: int, metrics: dict[str, float], samples: list[int], tokens: int) -> None:
         if self._progress:
@@ -82,8 +97,8 @@ class Report(contextlib.ExitStack):
     def _record(
         self, name: str, step: int, metrics: dict[str, float], prefix: str, **more: Any
     ) -> None:
-        with writing(self._out_dir / name), (self._out_dir / name).open("a") as file:
-            file.write(json.dumps({"step": step, **metrics, **more, **self._origin}) + "\n")
+        line = json.dumps({"step": step, **metrics, **more, **self._origin})
+        _append(self._out_dir / name, line + "\n")
         for tracker in self._trackers:
             tracker.log(
                 step, {prefix + key: value for key, value in metrics.items()} | self._origin
@@ -93,6 +108,22 @@ class Report(contextlib.ExitStack):
 def _headline(metrics: dict[str, float]) -> str:
     accuracy, margin = metrics["rewards/accuracies"], metrics["rewards/margins"]
     return f"loss {metrics['loss']:.4f}, accuracy {accuracy:.2f}, margin {margin:.3f}"
+
+
+def _append(path: Path, line: str) -> None:
+    """Tries again after an error, because shared storage can fail for a moment."""
+    with writing(path):
+        for failures, delay_s in enumerate((*_RETRY_DELAYS_S, None)):
+            try:
+                if failures:
+                    _drop_torn_line(path)
+                with path.open("a") as file:
+                    file.write(line)
+                return
+            except OSError:
+                if delay_s is None:
+                    raise
+                time.sleep(delay_s)
 
 
 def _drop_torn_line(path: Path) -> None:

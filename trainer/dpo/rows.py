@@ -1,6 +1,6 @@
 """Reads the rows of a JSON Lines, JSON, CSV or Parquet file, one at a time."""
 
-import ast
+import bz2
 import codecs
 import contextlib
 import csv
@@ -8,22 +8,35 @@ import gzip
 import io
 import itertools
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from elasticd.trainer.dpo import files
 from elasticd.trainer.dpo.errors import InputError, extra, reading
 
 MAX_ROW_CHARS = 4 << 20
 TOO_LONG = f"over {MAX_ROW_CHARS:,} characters: shorten it, or put each row on a line of its own"
+_QUOTING = "put a field that has quotes in quotes, and double the inner ones"
 _PIECE_CHARS = 1 << 16
 _MAX_TITLE_LINES = 100
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
-_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", re.IGNORECASE)
 _PARQUET = b"PAR1"
+_DECOMPRESSORS: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz)$")
+_UNSUPPORTED = {
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it with `zstd -d`",
+    b"PK\x03\x04": "a ZIP archive or an Excel workbook: unpack it, or save it as CSV",
+    b"\xff\xff\xff\xff": "an Arrow file: save the data set with to_parquet",
+}
 
 Rows = Iterator[tuple[int, Any]]  # with the line that each begins on
 
@@ -37,15 +50,25 @@ def place(path: Path, number: int) -> str:
     return f"{path}, {'row' if path.suffix.lower() == '.parquet' else 'line'} {number}"
 
 
+@contextlib.contextmanager
+def blaming(path: Path, number: int) -> Iterator[None]:
+    """Names the row in a ValueError that the block raises."""
+    try:
+        yield
+    except ValueError as error:
+        raise BadRow(path, number, error) from None
+
+
 def read(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row has those of the columns that the file has, however it spells them."""
+    """Yields each row with its names in lower case. Only `columns` have values; others are None."""
     for number, row in _rows(path, columns):
         if not isinstance(row, dict):
             raise BadRow(path, number, "not an object: each row must name its columns")
         names = {key: name for key in row if (name := _name(key)) in columns}
         if len(set(names.values())) < len(names):
             raise BadRow(path, number, f"a column is there twice ({', '.join(names)}): drop one")
-        yield number, {name: row[key] for key, name in names.items()}
+        values = {name: row[key] for key, name in names.items()}
+        yield number, dict.fromkeys(filter(None, map(_name, row))) | values
 
 
 def _name(key: object) -> str:
@@ -54,19 +77,27 @@ def _name(key: object) -> str:
 
 def _rows(path: Path, columns: Collection[str]) -> Rows:
     with reading(path), path.open("rb") as raw:
-        if raw.peek(4)[:4] == _PARQUET:
+        start = raw.peek()
+        files.refuse_lfs_pointer(path, start)
+        if start.startswith(_PARQUET):
             yield from _parquet(path, columns)
             return
-        source: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        for magic, problem in _UNSUPPORTED.items():
+            if start.startswith(magic):
+                raise InputError(f"{path} is {problem}")
+        source: Any = raw
+        for magic, decompress in _DECOMPRESSORS.items():
+            if start.startswith(magic):
+                source = decompress(raw)
         try:
             is_wide = source.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             file = io.TextIOWrapper(source, "utf-16" if is_wide else "utf-8-sig", "surrogateescape")
-            kind = Path(path.name.lower().removesuffix(".gz")).suffix
+            kind = Path(_COMPRESSED_SUFFIX.sub("", path.name.lower())).suffix
             if kind in (".csv", ".tsv"):
                 yield from _csv(path, file, columns)
             else:
                 yield from (_json if kind == ".json" else _json_lines)(path, file)
-        except (EOFError, zlib.error, UnicodeError) as error:
+        except (EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
             raise InputError(f"{path} is damaged ({error}): copy it again") from None
 
 
@@ -142,17 +173,44 @@ def _csv(path: Path, file: TextIO, columns: Collection[str]) -> Rows:
     number = first + 1
     if twice := [name for name in columns if [*map(_name, header)].count(name) > 1]:
         raise BadRow(path, first, f"the column {twice[0]} is there twice: drop one")
-    records = csv.reader((line for _, line in lines), delimiter=mark, strict=True)
+    record_lines: list[str] = []
+
+    def remembered_lines() -> Iterator[str]:
+        for _, line in lines:
+            record_lines.append(line)
+            yield line
+
     try:
-        for cells in records:
+        for cells in csv.reader(remembered_lines(), delimiter=mark, strict=True):
             if any(cell.strip() for cell in cells):
-                if len(cells) != len(header):
-                    problem = f"{len(cells)} fields, and the header has {len(header)}"
-                    raise BadRow(path, number, f"{problem}: put text with {mark!r} in quotes")
-                yield number, dict(zip(header, map(_unpacked, cells), strict=True))
-            number = first + records.line_num + 1
+                with blaming(path, number):
+                    _check_record(cells, record_lines, mark, len(header))
+                yield number, dict(zip(header, cells, strict=True))
+            number += len(record_lines)
+            record_lines.clear()
     except csv.Error as error:
-        raise BadRow(path, number, f"not CSV ({error}): check its quotes") from None
+        raise BadRow(path, number, f"not CSV ({error}): {_QUOTING}") from None
+
+
+def _check_record(cells: list[str], lines: list[str], mark: str, width: int) -> None:
+    """Raises ValueError if a record does not fit the header, or its quotes can mean two things."""
+    if any(cell.startswith(" ") and cell.lstrip().startswith('"') for cell in cells):
+        without_spaces = next(csv.reader(lines, delimiter=mark, skipinitialspace=True))
+        if [*map(str.lstrip, without_spaces)] != [*map(str.lstrip, cells)]:
+            raise ValueError(
+                f"a space stands between {mark!r} and a quote, so the quotes would be read as "
+                "text: remove the space, or move it inside the quotes"
+            )
+    if len(cells) != width:
+        raise ValueError(
+            f"{len(cells)} fields, and the header has {width}: put text with {mark!r} in quotes"
+        )
+    # Tab-separated files are often written without quoting. Commas are too common to tell.
+    filled = [line for line in lines if line.strip()]
+    if mark in "\t|" and len(filled) > 1 and all(x.count(mark) == width - 1 for x in filled):
+        raise ValueError(
+            f"a quote joins {len(filled)} lines that each look like a row of their own: {_QUOTING}"
+        )
 
 
 def _header(
@@ -165,19 +223,7 @@ def _header(
                 names = next(csv.reader([line], delimiter=mark), [])
                 if sum(_name(cell) in columns for cell in names) > 1:
                     return number, mark, names
-    raise BadRow(path, 1, f"no header: name the columns, from {', '.join(columns)}")
-
-
-def _unpacked(cell: str) -> Any:
-    """A conversation in a cell is JSON, or as pandas prints it: at times with no commas."""
-    if not _CONVERSATION.match(cell):
-        return cell
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    try:
-        return ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", cell.strip()))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        raise csv.Error("a conversation in it is not valid JSON") from None
+    raise BadRow(path, 1, f"no header: name the columns, such as {', '.join([*columns][:3])}")
 
 
 def _without_nulls(value: Any) -> Any:
@@ -196,6 +242,6 @@ def _parquet(path: Path, columns: Collection[str]) -> Rows:
             for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
                 if sum(len(str(value)) for value in row.values()) > MAX_ROW_CHARS:
                     raise BadRow(path, number, TOO_LONG)
-                yield number, _without_nulls(row)
+                yield number, dict.fromkeys(file.schema_arrow.names) | _without_nulls(row)
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"{path} is damaged ({error}): copy it again") from None

@@ -1,24 +1,38 @@
-"""Turns a row in any of TRL's preference shapes into tokens. A bad row raises ValueError."""
+"""Turns a pair into tokens: formats it as three texts, and splits the tokens where they differ."""
 
-import json
-import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Protocol
 
-COLUMNS = ("prompt", "chosen", "rejected", "tools", "chat_template_kwargs")
+from elasticd.trainer.dpo.layouts import ChatPair, TextPair, common_length
+from elasticd.trainer.dpo.messages import Messages, contains, text_of, turn
 
-Messages = list[dict[str, Any]]
-Tokens = tuple[list[int], list[int], list[int]]  # prompt, chosen, rejected
+_TAG = re.compile(r"<[^<>]{1,40}>")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_USE_ANOTHER_TEMPLATE = "give --chat_template a template that keeps it, or remove it from the data"
+
+
+@dataclass(frozen=True)
+class Text:
+    value: str
+    is_complete: bool  # it ends with a completion
+    is_chat: bool  # it came from the chat template, which has placed the special tokens
 
 
 class Tokenizer(Protocol):
     digest: str  # of all that decides its tokens
     first_token: int  # stands in for an empty prompt
+    start_text: str  # the start token as text, if it differs from the end token
+    has_chat_template: bool
 
-    def text(self, text: str, ends: bool) -> list[int]: ...
+    def encode(self, texts: Sequence[Text]) -> list[list[int]]: ...
 
-    def chat(self, messages: Messages, ends: bool, options: dict[str, Any]) -> list[int]:
-        """If it does not end, it leads up to the assistant's answer."""
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def render(self, messages: Messages, is_complete: bool, options: dict[str, Any]) -> str:
+        """An incomplete conversation leads up to the assistant's answer."""
 
 
 @dataclass
@@ -28,94 +42,124 @@ class ByteTokenizer:
     BEGIN, END, SIZE = 256, 257, 258
     digest: str = "bytes"
     first_token: int = BEGIN
+    start_text: str = ""
+    has_chat_template: bool = False
 
-    def text(self, text: str, ends: bool) -> list[int]:
-        return [self.BEGIN, *text.encode(), *[self.END] * ends]
+    def encode(self, texts: Sequence[Text]) -> list[list[int]]:
+        return [
+            [self.BEGIN, *text.value.encode(), *[self.END] * text.is_complete] for text in texts
+        ]
 
-    def chat(self, messages: Messages, ends: bool, options: dict[str, Any]) -> list[int]:
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(token for token in tokens if token < self.BEGIN).decode(errors="replace")
+
+    def render(self, messages: Messages, is_complete: bool, options: dict[str, Any]) -> str:
         if not all(isinstance(message.get("content"), str) for message in messages):
             raise ValueError("the built-in tokenizer takes only messages whose content is a string")
         turns = [f"{message['role']}: {message['content']}" for message in messages]
-        return self.text("\n".join(turns if ends else [*turns, "assistant: "]), ends)
+        return "\n".join(turns if is_complete else [*turns, "assistant: "])
 
 
-def tokenise(row: dict[str, Any], tokenizer: Tokenizer) -> Tokens:
-    prompt, chosen, rejected = _complete(row)
-    if isinstance(prompt, str):
-        texts = ((prompt, False), (prompt + chosen, True), (prompt + rejected, True))
-        start, *wholes = (tokenizer.text(*one) for one in texts)
-    else:
-        chats = ((prompt, False), (prompt + chosen, True), (prompt + rejected, True))
-        start, *wholes = (tokenizer.chat(*one, _options(row)) for one in chats)
-    # Tokens may merge across the prompt's end, and those belong to the completion.
-    shared = _common([start, *(whole[:-1] for whole in wholes)])
-    return start[:shared] or [tokenizer.first_token], wholes[0][shared:], wholes[1][shared:]
+class Format(Enum):
+    """How a pair was formatted. The values are stored in the cache."""
+
+    USUAL = 0
+    WITHOUT_TEMPLATE = 1  # plain text, although the model has a chat template
+    OTHER_GENERATION_PROMPT = 2  # the template opens a stored answer differently from a new one
 
 
-def _complete(row: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """Returns three strings or three conversations, where the last two follow the first."""
-    chosen, rejected = _field(row, "chosen"), _field(row, "rejected")
-    if type(chosen) is not type(rejected):
-        raise ValueError("chosen and rejected must both be strings, or both conversations")
-    prompt = None if row.get("prompt") in (None, "", []) else _field(row, "prompt")
-    if isinstance(chosen, str):
-        if isinstance(prompt, list):
-            return prompt, _turn("assistant", chosen), _turn("assistant", rejected)
-        if prompt is not None or row.get("prompt") == "":
-            return prompt or "", chosen, rejected
-        cut = _common([chosen, rejected])
-        cut -= chosen[:cut].endswith(" ")  # a space belongs to the word after it
-    else:
-        cut = _common([chosen[:-1], rejected[:-1]])
-        # Many sets repeat the prompt in both conversations.
-        if isinstance(prompt, list) and chosen[:cut][: len(prompt)] != prompt:
-            return prompt, chosen, rejected
-        if not cut and prompt is None:
-            raise ValueError("there is no prompt, and chosen and rejected begin differently")
-        if not cut:
-            return _turn("user", prompt), chosen, rejected
-    return chosen[:cut], chosen[cut:], rejected[cut:]
+@dataclass(frozen=True)
+class FormattedPair:
+    prompt: Text
+    with_chosen: Text
+    with_rejected: Text
+    format: Format
 
 
-def _field(row: dict[str, Any], name: str) -> Any:
-    value = row.get(name)
-    if value is None:
-        raise ValueError(f"{name} is missing")
-    if isinstance(value, str):
-        return _checked(name, value)
-    if not (isinstance(value, list) and value and all(isinstance(one, dict) for one in value)):
-        raise ValueError(f"{name} must be a string, or a list of messages")
-    messages = [{k.lower(): v for k, v in one.items() if v is not None} for one in value]
-    for message in messages:
-        if not (isinstance(message.get("role"), str) and {"content", "tool_calls"} & {*message}):
-            raise ValueError(f"each message of {name} needs a role and a content")
-        _checked(name, str(message.get("content")))
-    return messages
+@dataclass(frozen=True)
+class TokenisedPair:
+    prompt: list[int]
+    chosen: list[int]
+    rejected: list[int]
 
 
-def _checked(name: str, text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise ValueError(f"{name} has half of a surrogate pair: remove it") from None
-    return text
+def format_pair(pair: TextPair | ChatPair, tokenizer: Tokenizer) -> FormattedPair:
+    """Raises ValueError if the chat template refuses the pair, or leaves out some of its text."""
+    if isinstance(pair, TextPair):
+        chosen, rejected = pair.chosen, pair.rejected
+        if pair.prompt:  # a completion that was formatted on its own has a start token too
+            chosen = chosen.removeprefix(tokenizer.start_text)
+            rejected = rejected.removeprefix(tokenizer.start_text)
+        return FormattedPair(
+            Text(pair.prompt, is_complete=False, is_chat=False),
+            Text(pair.prompt + chosen, is_complete=True, is_chat=False),
+            Text(pair.prompt + rejected, is_complete=True, is_chat=False),
+            Format.WITHOUT_TEMPLATE if tokenizer.has_chat_template else Format.USUAL,
+        )
+    prompt = tokenizer.render(pair.prompt, False, pair.template_options)
+    wholes = []
+    for name, completion in (("chosen", pair.chosen), ("rejected", pair.rejected)):
+        whole = tokenizer.render(pair.prompt + completion, True, pair.template_options)
+        _check_prompt_is_kept(pair.prompt, whole)
+        _check_completion_is_kept(name, completion, whole)
+        wholes.append(Text(whole, is_complete=True, is_chat=True))
+    is_usual = all(whole.value.startswith(prompt) for whole in wholes)
+    return FormattedPair(
+        Text(prompt, is_complete=False, is_chat=True),
+        wholes[0],
+        wholes[1],
+        Format.USUAL if is_usual else Format.OTHER_GENERATION_PROMPT,
+    )
 
 
-def _options(row: dict[str, Any]) -> dict[str, Any]:
-    values = (row.get(name) or None for name in ("tools", "chat_template_kwargs"))
-    tools, more = (json.loads(value) if isinstance(value, str) else value for value in values)
-    if not isinstance(more or {}, dict):
-        raise ValueError("chat_template_kwargs must be an object")
-    return {"tools": tools or None, **(more or {})}
+def tokenise(pairs: Sequence[FormattedPair], tokenizer: Tokenizer) -> list[TokenisedPair]:
+    """Encodes all pairs with one call of the tokenizer."""
+    texts = [text for p in pairs for text in (p.prompt, p.with_chosen, p.with_rejected)]
+    encoded = tokenizer.encode(texts)
+    results = []
+    for at in range(0, len(encoded), 3):
+        prompt, with_chosen, with_rejected = encoded[at : at + 3]
+        # Tokens may merge across the prompt's end, and those belong to the completion.
+        shared = common_length([prompt, with_chosen[:-1], with_rejected[:-1]])
+        prompt = prompt[:shared] or [tokenizer.first_token]
+        results.append(TokenisedPair(prompt, with_chosen[shared:], with_rejected[shared:]))
+    return results
 
 
-def _turn(role: str, content: Any) -> Messages:
-    return [{"role": role, "content": content}]
+def header_length(pair: TextPair | ChatPair, prompt: list[int], tokenizer: Tokenizer) -> int:
+    """Returns how many tokens precede the user's text: the start token and the system turn."""
+    if isinstance(pair, TextPair):
+        return int(prompt[0] == tokenizer.first_token)
+    systems = pair.prompt[:1] if pair.prompt[0]["role"] == "system" else []
+    empty_request = tokenizer.render(systems + turn("user", ""), False, pair.template_options)
+    (header,) = tokenizer.encode([Text(empty_request, is_complete=False, is_chat=True)])
+    return common_length([header, prompt])
 
 
-def _common(sequences: list[Any]) -> int:
-    if isinstance(sequences[0], str):
-        return len(os.path.commonprefix(sequences))  # noqa: RUF071 - text, not paths
-    columns = enumerate(zip(*sequences, strict=False))
-    unequal = (at for at, items in columns if items.count(items[0]) < len(items))
-    return next(unequal, min(map(len, sequences)))
+def _check_prompt_is_kept(prompt: Messages, rendered: str) -> None:
+    """Templates may remove earlier reasoning, and switches such as /no_think, but not a turn."""
+    for message in prompt:
+        text = text_of([message])
+        if message["role"] in ("assistant", "tool") or text in rendered:
+            continue
+        words = [word for word in text.split() if not word.startswith("/")]
+        if sum(word in rendered for word in words) < 0.8 * len(words):
+            role = message["role"][:40]
+            raise ValueError(
+                f"the chat template drops the turn of {role!r}: {_USE_ANOTHER_TEMPLATE}"
+            )
+
+
+def _check_completion_is_kept(name: str, completion: Messages, rendered: str) -> None:
+    for message in completion:
+        if message["role"] != "assistant":
+            continue
+        # A template may replace tags such as <think> with its own.
+        pieces = _TAG.split(text_of([message]))
+        pieces += [str(message[key]) for key in _REASONING_KEYS if key in message]
+        for piece in pieces:
+            if not contains(rendered, piece):
+                raise ValueError(
+                    f"the chat template drops {piece.strip()[:60]!r} from {name}: "
+                    f"{_USE_ANOTHER_TEMPLATE}"
+                )

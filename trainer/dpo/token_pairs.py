@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from elasticd.trainer.dpo import data, files, rows
 from elasticd.trainer.dpo.errors import InputError, reading, writing
-from elasticd.trainer.dpo.texts import ByteTokenizer
+from elasticd.trainer.dpo.texts import ByteTokenizer, Text
 
 _META = struct.Struct("<4q")  # line, length, and where its text is and ends
 
@@ -78,12 +78,20 @@ def read_info(path: Path, row_length: int | None, streams: int | None) -> Info:
         raise InputError(f"{path}: {error['loc'][0]}: {error['msg']}") from None
 
 
+def cache_folder(
+    store: Store, metas: Path, info: Path, limits: data.Limits, cache: Path, format: int
+) -> Path:
+    digests = [files.content_digest(path, cache) for path in (store.path, metas, info)]
+    origin = (digests, store.info.model_dump(), store.streams)
+    return data.cache_folder(cache, origin, limits, format)
+
+
 def prepare(
     store: Store, metas: Path, info: Path, limits: data.Limits, cache: Path
 ) -> data.Summary:
-    digests = [files.content_digest(path, cache) for path in (store.path, metas, info)]
-    origin = (digests, store.info.model_dump(), store.streams)
-    return data.prepare(metas, origin, _entries(store, metas, info, cache), limits, cache)
+    folder = cache_folder(store, metas, info, limits, cache, data.FORMAT)
+    entries = _entries(store, metas, info, cache)
+    return data.find(folder, metas) or data.write(folder, metas, entries, limits)
 
 
 def _entries(store: Store, metas: Path, info: Path, cache: Path) -> Iterator[data.Entry]:
@@ -119,8 +127,9 @@ def _entries(store: Store, metas: Path, info: Path, cache: Path) -> Iterator[dat
             (line, text, chosen), (other_line, other_text, rejected) = map(load, pair)
             if text != other_text:
                 raise rows.BadRow(metas, line, f"its partner at line {other_line} has another text")
-            prompt = data.as_tokens(ByteTokenizer().text(text, ends=False))
-            yield data.Entry(line, data.Pair(prompt, chosen, rejected), (pair[0], pair[1]))
+            (prompt,) = ByteTokenizer().encode([Text(text, is_complete=False, is_chat=False)])
+            tokens = data.Pair(data.as_tokens(prompt), chosen, rejected)
+            yield data.Entry(line, tokens, stored_rows=(pair[0], pair[1]))
 
 
 def _index_metas(store: Store, metas: Path, index: IO[bytes], texts: IO[bytes]) -> int:
@@ -138,6 +147,7 @@ def _index_metas(store: Store, metas: Path, index: IO[bytes], texts: IO[bytes]) 
 
 def _json(path: Path, parse: Any) -> Iterator[Any]:
     with reading(path), path.open("rb") as file:
+        files.refuse_lfs_pointer(path, file.peek())
         file.seek(3 * (file.read(3) == b"\xef\xbb\xbf"))
         try:
             yield from parse(file)

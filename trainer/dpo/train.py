@@ -1,6 +1,5 @@
 """A run from its start or its last step to its end."""
 
-import math
 import time
 
 import torch.distributed as dist
@@ -8,7 +7,6 @@ import torch.distributed as dist
 from elasticd.trainer import Checkpointer, generation, phase
 from elasticd.trainer.dpo import weights
 from elasticd.trainer.dpo.config import Config
-from elasticd.trainer.dpo.errors import InputError
 from elasticd.trainer.dpo.parallel import World
 from elasticd.trainer.dpo.report import Report
 from elasticd.trainer.dpo.run import Run
@@ -29,16 +27,15 @@ def train(config: Config) -> None:
             checkpoint_seconds=_CHECKPOINT_SECONDS if config.step_save_iters else None,
         ) as checkpointer:
             done = run.resume(checkpointer)
-            if done > config.max_iters:
-                raise InputError(f"{config.out_dir} is at step {done} already: raise --max_iters")
-            report.begin(done, {"world_size": world.size, "generation": generation()})
+            origin = {"world_size": world.size, "generation": generation()}
+            report.begin(done, run.schedule.max_iters, origin)
             try:
                 _loop(config, run, report, checkpointer, done)
             except NotFinite:
                 checkpointer.close()  # saves the last good step
                 raise
         if run.held_out:
-            report.evaluation(config.max_iters, run.trainer.evaluate(run.held_out))
+            report.evaluation(run.schedule.max_iters, run.trainer.evaluate(run.held_out))
         target = config.out_dir / "final" / "model.safetensors"
         with phase("exporting", None):
             weights.export(run.trainer.policy, target, world)
@@ -47,21 +44,15 @@ def train(config: Config) -> None:
 
 
 def _loop(config: Config, run: Run, report: Report, checkpointer: Checkpointer, done: int) -> None:
-    for step in range(done + 1, config.max_iters + 1):
+    schedule = run.schedule
+    for step in range(done + 1, schedule.max_iters + 1):
         began, samples = time.monotonic(), run.order.batch(step)
-        metrics = run.trainer.step(run.training, samples, learning_rate(config, step))
+        metrics = run.trainer.step(
+            run.training, samples, schedule.rate_at(step), schedule.grad_clip, is_first=step == 1
+        )
         report.step(step, metrics, samples, run.training.pairs.tokens_in(samples))
         every = config.eval_interval
-        if run.held_out and every and step % every == 0 and step < config.max_iters:
+        if run.held_out and every and step % every == 0 and step < schedule.max_iters:
             report.evaluation(step, run.trainer.evaluate(run.held_out))
         checkpointer.step_done(step)
         time.sleep(max(0, began + config.min_step_seconds - time.monotonic()))
-
-
-def learning_rate(config: Config, step: int) -> float:
-    """A linear warm-up, then half a cosine. Steps count from 1."""
-    if step <= config.warmup_iters:
-        return config.learning_rate * step / config.warmup_iters
-    decayed = (step - 1 - config.warmup_iters) / (config.max_iters - config.warmup_iters)
-    span = config.learning_rate - config.min_lr
-    return config.min_lr + span * (1 + math.cos(math.pi * decayed)) / 2

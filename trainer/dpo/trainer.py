@@ -35,14 +35,26 @@ class Trainer:
         with Unplanned():
             parallel.shard(policy, config, world)
         self.optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
+        self._batch_size = 1 if policy.scores_depend_on_batch else config.batch_size
         self.eval_batch_size = config.eval_loss_batch_size or config.batch_size
+        if policy.scores_depend_on_batch:
+            self.eval_batch_size = 1
 
-    def step(self, data: Reference, samples: Sequence[int], rate: float) -> dict[str, float]:
+    def step(
+        self,
+        data: Reference,
+        samples: Sequence[int],
+        rate: float,
+        grad_clip: float,
+        is_first: bool = False,
+    ) -> dict[str, float]:
         """A step that is not finite is tried once more, since hardware can err too."""
+        passes = self._config.gradient_accumulation_steps
+        at_once = min(self._batch_size, math.ceil(len(samples) / (self._world.size * passes)))
         for _ in range(2):
             self.optimizer.zero_grad()
-            values = self._run(data, samples, self._config.batch_size)
-            norm = parallel.clip_gradients(self.policy, self._config.grad_clip or math.inf)
+            values = self._run(data, samples, at_once, is_first)
+            norm = parallel.clip_gradients(self.policy, grad_clip or math.inf)
             metrics = {name: row.mean().item() for name, row in values.items()}
             if math.isfinite(metrics["loss"] + norm.item()):
                 for group in self.optimizer.param_groups:
@@ -85,7 +97,7 @@ class Trainer:
                 module.reshard()
 
     def _run(
-        self, data: Reference, samples: Sequence[int], at_once: int
+        self, data: Reference, samples: Sequence[int], at_once: int, is_first: bool = False
     ) -> dict[str, torch.Tensor]:
         """Returns the loss and the metrics of each sample. Their means are the step's."""
         config, device = self._config, self._world.device
@@ -109,7 +121,19 @@ class Trainer:
             sums[:, places] = own.detach()
         dist.all_reduce(sums)
         scores = Scores(sums, reference, lengths)
+        if is_first:
+            self._check_reference(data, scores)
         return {"loss": losses_of(scores), **pair_metrics(scores, config.dpo_beta)}
+
+    def _check_reference(self, data: Reference, scores: Scores) -> None:
+        """Before the first update, the policy is the reference and must give the same scores."""
+        gap = (scores.gains.abs().sum() / scores.lengths.sum()).item()
+        if gap > self._config.score_tolerance:
+            raise RunError(
+                f"the first weights score the first batch differently from the reference, by "
+                f"{gap:.3g} a token: delete {data.folder}. If that does not help, the model's "
+                "scores depend on the batch: give --batch_size 1 and --eval_loss_batch_size 1"
+            )
 
     def _passes(
         self, pairs: Pairs, samples: Sequence[int], at_once: int

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from elasticd.trainer.dpo import files
+from elasticd.trainer.dpo import files, weight_files
 from elasticd.trainer.dpo.config import Config
 from elasticd.trainer.dpo.errors import InputError, RunError, reading
 from elasticd.trainer.dpo.parallel import World
@@ -26,15 +26,29 @@ _DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.boo
 
 
 def first_files(config: Config, policy: Policy) -> list[Path]:
-    path = config.preload_checkpoint or policy.weights_folder
-    if path is None or not path.is_dir():
-        return [path] if path else []
-    if found := sorted(path.glob("model*.safetensors")) or sorted(path.glob("*.safetensors")):
-        return found
+    """Returns no files if the first weights come from the seed."""
+    if config.preload_checkpoint:
+        if paths := weight_files.preload_files(config.preload_checkpoint):
+            return paths
+        raise InputError(
+            f"{config.preload_checkpoint} has no .safetensors files: if it is a checkpoint of "
+            "elasticd's, export it with `elasticctl checkpoints --export`"
+        )
+    if policy.weights_folder is None:
+        return []
+    if paths := weight_files.model_files(policy.weights_folder):
+        return paths
     raise InputError(
-        f"{path} has no .safetensors files: if it is a checkpoint of elasticd's, export it with "
-        "`elasticctl checkpoints --export`"
+        f"{policy.weights_folder} has neither model.safetensors nor its index: {_RESAVE}, or "
+        "name the weights with --preload_checkpoint"
     )
+
+
+def first_files_exist(config: Config, policy: Policy) -> bool:
+    try:
+        return all(path.exists() for path in first_files(config, policy))
+    except InputError:
+        return False
 
 
 def first_digest(config: Config, policy: Policy) -> str:
@@ -48,7 +62,7 @@ def first_digest(config: Config, policy: Policy) -> str:
 def load_first(config: Config, policy: Policy) -> list[str]:
     """Returns what did not fit, where that is allowed."""
     paths = [files.staged(path, config.local_cache_dir) for path in first_files(config, policy)]
-    stored = {_bare(name): source for path in paths for name, source in _open(path)}
+    stored = _open_all(paths)
     prefix, misfits = f"{getattr(policy.model, 'base_model_prefix', '')}.", []
     for names, tensor in _tensors(policy.model):
         keys = [key for name in names for key in (name, name.removeprefix(prefix)) if key in stored]
@@ -121,6 +135,20 @@ def _tensors(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         found.setdefault(id(tensor), ([], tensor))[0].append(name)
     return list(found.values())
+
+
+def _open_all(paths: list[Path]) -> dict[str, tuple[Any, Any]]:
+    stored, homes = {}, dict[str, Path]()
+    for path in paths:
+        for name, source in _open(path):
+            key = _bare(name)
+            if key in stored:
+                raise InputError(
+                    f"{key} is both in {homes[key]} and in {path}: save the model again, into an "
+                    "empty folder"
+                )
+            stored[key], homes[key] = source, path
+    return stored
 
 
 def _open(path: Path) -> Iterator[tuple[str, tuple[Any, Any]]]:

@@ -1,0 +1,178 @@
+"""Prepares a file of text pairs. The first rank checks it, and all ranks tokenise it.
+
+Each rank writes its shards of the tokens to a work folder, and the first rank joins them into the
+cache. After a fault, the shards that are there already are not tokenised again.
+"""
+
+import itertools
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from elasticd.trainer.dpo import data, files, layouts, rows, texts
+from elasticd.trainer.dpo.errors import InputError
+from elasticd.trainer.dpo.layouts import ChatPair, TextPair
+from elasticd.trainer.dpo.ranks import Ranks
+
+_SHARD_ROWS = 1024
+_BATCH_ROWS = 64
+_MAX_IGNORED_COLUMNS = 100
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, and all that decides its tokens."""
+
+    path: Path
+    tokenizer: texts.Tokenizer
+    limits: data.Limits
+    ignored_columns: tuple[str, ...] = ()
+    strings_are_chat: bool = False
+
+    def read_rows(self) -> Iterator[tuple[int, layouts.Row]]:
+        columns = [name for name in layouts.COLUMNS if name not in self.ignored_columns]
+        return rows.read(self.path, columns)
+
+    def origin(self, cache: Path) -> tuple[object, ...]:
+        return (files.content_digest(self.path, cache), self.path.suffixes, self.tokenizer.digest)
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """What the whole file shows, before any of it is tokenised."""
+
+    rows: int
+    strings_are_chat: bool
+    short_prompts: int
+    ignored_columns: list[str]
+
+
+def prepare(source: Source, cache: Path, work: Path, ranks: Ranks) -> data.Summary:
+    """Collective. `work` is a folder that no other job uses."""
+
+    def look_up() -> tuple[str, dict[str, Any] | None]:
+        origin = (source.origin(cache), source.ignored_columns, source.strings_are_chat)
+        folder = data.cache_folder(cache, origin, source.limits)
+        summary = data.find(folder, source.path)
+        return folder.name, asdict(summary) if summary else None
+
+    name, cached = ranks.on_first(look_up)
+    if cached:
+        return data.Summary(**cached)
+    scan = _Scan(**ranks.on_first(lambda: asdict(_scan(source))))
+    shards = [work / name / f"{number}.npz" for number in range(-(-scan.rows // _SHARD_ROWS))]
+    # The file may be on one node's own disk. Only ranks that see the very same file take part.
+    stamps = ranks.on_each(lambda: source.path.is_file() and files.stamp(source.path))
+    readers = [rank for rank, stamp in enumerate(stamps) if stamp == stamps[0]]
+    own = shards[readers.index(ranks.rank) :: len(readers)] if ranks.rank in readers else []
+    ranks.on_each(lambda: _write_shards(source, scan, shards, set(own)))
+
+    def join() -> dict[str, Any]:
+        if files.stamp(source.path) != stamps[0] or look_up()[0] != name:
+            shutil.rmtree(work, ignore_errors=True)
+            raise InputError(f"{source.path} changed while it was read: run the command again")
+        entries = itertools.chain.from_iterable(map(_read_shard, shards))
+        findings = {"short_prompts": scan.short_prompts, "ignored_columns": scan.ignored_columns}
+        try:
+            return asdict(data.write(cache / name, source.path, entries, source.limits, **findings))
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+    return data.Summary(**ranks.on_first(join))
+
+
+def find_first_format(source: Source, cache: Path) -> data.Summary | None:
+    """Returns the file's pairs as elasticd 0.1.0 cached them, for a run that began on those.
+
+    That release dropped a prompt that was in another column than `prompt`. Such pairs are not
+    returned, because no run should go on with them.
+    """
+    folder = data.cache_folder(cache, source.origin(cache), source.limits, format=1)
+    summary = data.find(folder, source.path)
+    if summary is None:
+        return None
+    _, row = next(source.read_rows())
+    prompt_columns = ("question", "instruction", "input", "conversations")
+    is_implicit = not row.get("prompt") and isinstance(row.get("chosen"), str)
+    return None if is_implicit and any(map(row.get, prompt_columns)) else summary
+
+
+def _scan(source: Source) -> _Scan:
+    counts = Counter[str]()
+    ignored: dict[str, None] = {}  # in order
+    for line, row in source.read_rows():
+        pair = _read_pair(source, line, row, source.strings_are_chat)
+        counts["rows"] += 1
+        if isinstance(pair, TextPair):
+            counts["short"] += not row.get("prompt") and pair.has_short_prompt
+        elif row.get("system") or row.get("input"):
+            counts["chat by column"] += 1
+        if len(ignored) < _MAX_IGNORED_COLUMNS:
+            ignored |= dict.fromkeys(name[:100] for name in layouts.other_columns(row))
+    # Where only some rows have a system prompt, the others must be formatted like them.
+    strings_are_chat = source.strings_are_chat or counts["chat by column"] > 0
+    names = [*ignored][:_MAX_IGNORED_COLUMNS]
+    return _Scan(counts["rows"], strings_are_chat, counts["short"], names)
+
+
+def _read_pair(source: Source, line: int, row: layouts.Row, is_chat: bool) -> TextPair | ChatPair:
+    with rows.blaming(source.path, line):
+        return layouts.read_pair(row, is_chat)
+
+
+def _write_shards(source: Source, scan: _Scan, shards: list[Path], own: set[Path]) -> None:
+    missing = {path for path in own if not path.exists()}
+    if not missing:
+        return
+    all_rows = source.read_rows()
+    for path in shards:
+        shard_rows = itertools.islice(all_rows, _SHARD_ROWS)
+        entries: list[data.Entry] = []
+        while batch := list(itertools.islice(shard_rows, _BATCH_ROWS)):
+            if path in missing:
+                entries += _tokenise(source, scan, batch)
+        if entries:
+            _write_shard(path, entries)
+
+
+def _tokenise(
+    source: Source, scan: _Scan, batch: Sequence[tuple[int, layouts.Row]]
+) -> Iterator[data.Entry]:
+    tokenizer, limit = source.tokenizer, source.limits.prompt
+    pairs, formatted = [], []
+    for line, row in batch:
+        pairs.append(_read_pair(source, line, row, scan.strings_are_chat))
+        with rows.blaming(source.path, line):
+            formatted.append(texts.format_pair(pairs[-1], tokenizer))
+    for at, tokens in enumerate(texts.tokenise(formatted, tokenizer)):
+        line, header = batch[at][0], 0
+        if limit and len(tokens.prompt) > limit:
+            with rows.blaming(source.path, line):
+                header = texts.header_length(pairs[at], tokens.prompt, tokenizer)
+        pair = data.Pair(*map(data.as_tokens, (tokens.prompt, tokens.chosen, tokens.rejected)))
+        yield data.Entry(line, pair, header, formatted[at].format)
+
+
+def _write_shard(path: Path, entries: list[data.Entry]) -> None:
+    parts = [part for entry in entries for part in entry.pair.parts]
+    with files.replacing(path) as file:
+        np.savez(
+            file,
+            tokens=np.concatenate(parts),
+            lengths=[len(part) for part in parts],
+            entries=[(entry.line, entry.header_length, entry.format.value) for entry in entries],
+        )
+
+
+def _read_shard(path: Path) -> Iterator[data.Entry]:
+    with np.load(path) as shard:
+        parts = np.split(shard["tokens"], np.cumsum(shard["lengths"])[:-1])
+        entries = shard["entries"].tolist()
+    for at, (line, header_length, format) in enumerate(entries):
+        pair = data.Pair(*parts[3 * at : 3 * at + 3])
+        yield data.Entry(line, pair, header_length, texts.Format(format))
