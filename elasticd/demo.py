@@ -51,10 +51,15 @@ class _Job(contextlib.AbstractContextManager["_Job"]):
 
     def start(self, node: str, speaks: bool = False) -> None:
         own = ["--node-name", node, "--state-dir", str(self.home(node).path)]
+        env = {
+            **os.environ,
+            "CUDA_VISIBLE_DEVICES": "",  # the CPU repeats bit for bit
+            "OMP_NUM_THREADS": "1",  # the nodes share the cores
+            "XDG_CONFIG_HOME": str(self._folder),  # so that the agents' secret is removed too
+        }
         self.agents[node] = subprocess.Popen(
             [sys.executable, "-m", "elasticd", "run", *own, *self._flags],
-            # The CPU repeats bit for bit, and the nodes share its cores.
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+            env=env,
             stdout=subprocess.DEVNULL,
             stderr=None if speaks else subprocess.DEVNULL,
         )
