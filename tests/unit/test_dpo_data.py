@@ -203,12 +203,19 @@ def test_without_a_prompt_it_is_the_common_start(tmp_path):
 def test_answers_that_share_only_a_word_are_no_prompt(tmp_path):
     short = {"task": "Name a fruit.", "chosen": "A pear.", "rejected": "A stone."}
     long = {"chosen": "The sky is blue.", "rejected": "The sky is green."}
-    prepare(tmp_path, "a.jsonl", as_lines([short, long, long])).check(0.1, False)
+    prepare(tmp_path, "a.jsonl", as_lines([short, long, long])).check(0.1)
     summary = prepare(tmp_path, "a.jsonl", as_lines([short, short, long]))
     assert str(summary).endswith("ignored columns: 'task'")
     with pytest.raises(InputError, match=r"2 of 3 rows have no prompt.*'task'"):
-        summary.check(0.1, allow_short_prompts=False)
-    summary.check(0.1, allow_short_prompts=True)
+        summary.check(0.1)
+    prepare(tmp_path, "a.jsonl", as_lines([short]), ignored=("task",)).check(0.1)
+
+
+def test_a_file_may_have_no_prompts_at_all_but_no_row_may_lack_one(tmp_path):
+    assert read_back(tmp_path, [ANSWERS]) == [["<", "y>", "n>"]]
+    assert "1 with no prompt" in str(prepare(tmp_path, "a.jsonl", as_lines([ANSWERS])))
+    with pytest.raises(InputError, match="line 2: there is no prompt, although other rows have"):
+        read_back(tmp_path, [{"prompt": "q", **ANSWERS}, {"prompt": "", **ANSWERS}])
 
 
 def hugging_face_tokenizer(folder, chat_template=None, **options):
@@ -254,6 +261,20 @@ def test_the_summary_says_how_the_template_was_used(tmp_path):
     assert "1 as plain text" in str(prepare(tmp_path, "a.jsonl", content, 64, tokenizer))
     as_chat = prepare(tmp_path, "a.jsonl", content, 64, tokenizer, chat=True)
     assert (as_chat.without_template, as_chat.other_generation_prompt) == (0, 1)
+
+
+def test_the_request_is_not_scored_if_a_template_rewrites_earlier_turns(tmp_path):
+    mark_if_open = "{{ '!' if add_generation_prompt }}"
+    tokenizer = hugging_face_tokenizer(tmp_path, template=mark_if_open + tiny_models.TEMPLATE)
+    assert read_back(tmp_path, [WHOLE], tokenizer) == [
+        ["<user>q</s>\n<assistant>", "y</s>\n", "n</s>\n"]
+    ]
+
+
+def test_a_template_that_tells_the_date_always_gets_the_same_one(tmp_path):
+    template = "{{ strftime_now('%d %b %Y') }}" + tiny_models.TEMPLATE
+    tokenizer = hugging_face_tokenizer(tmp_path, template=template)
+    assert read_back(tmp_path, [WHOLE], tokenizer)[0][0].startswith("01 Jan 2025<user>")
 
 
 def test_a_cut_prompt_keeps_its_start_token_and_system_turn(tmp_path):
@@ -314,8 +335,8 @@ def test_useless_rows_are_dropped_and_counted_and_long_ones_cut(tmp_path):
         "dropped 2 that differ only beyond the limits (the first at line 3)",
     ]
     with pytest.raises(InputError, match="8 of 8 pairs would be cut or dropped"):
-        summary.check(0.99, False)
-    summary.check(1, False)
+        summary.check(0.99)
+    summary.check(1)
     pairs = data.Pairs(summary, None)
     assert [decoded(part[:, 0]) for part in pairs[1].parts] == ["<pq", "abcde", "x>"]
     assert pairs.name([1]) == f"sample 1 ({tmp_path}/a.jsonl, line 8)"

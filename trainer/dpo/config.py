@@ -56,7 +56,6 @@ class Config(BaseModel):
     max_completion_length: int | None = _flag(None, "in tokens; also spelled --t_audio", ge=1)
     max_cut_fraction: float = _flag(0.1, "of the pairs that may be cut or dropped", ge=0, le=1)
     ignore_columns: str | None = _flag(None, "columns not to read, with commas between them")
-    allow_short_prompts: bool = _flag(False, "accept answers that share only a word or two")
     strings_as_chat: bool = _flag(False, "put a string prompt and answers through the template")
     chat_template: str | None = _flag(None, "a Jinja file, or plain; else the model's own")
     t_data_memmap: int | None = _flag(None, "a stored row's length; else the info file's", ge=1)
@@ -180,7 +179,8 @@ class Config(BaseModel):
 
     @property
     def ignored_columns(self) -> tuple[str, ...]:
-        return tuple(sorted((self.ignore_columns or "").lower().replace(",", " ").split()))
+        names = (self.ignore_columns or "").lower().split(",")
+        return tuple(sorted(name.strip() for name in names if name.strip()))
 
     @property
     def is_hugging_face(self) -> bool:

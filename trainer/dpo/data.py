@@ -90,6 +90,8 @@ class Summary:
         for reason, (count, line) in self.dropped.items():
             first = rows.place(Path(self.source), line).rpartition(", ")[2]
             parts.append(f"dropped {count} {reason} (the first at {first})")
+        if self.short_prompts:
+            parts.append(f"{self.short_prompts} with no prompt but a common word or two at most")
         if self.without_template:
             parts.append(f"{self.without_template} as plain text (see --strings_as_chat)")
         if self.other_generation_prompt:
@@ -101,16 +103,16 @@ class Summary:
             parts.append(f"ignored columns: {layouts.list_columns(self.ignored_columns)}")
         return "; ".join(parts)
 
-    def check(self, max_cut_fraction: float, allow_short_prompts: bool) -> None:
+    def check(self, max_cut_fraction: float) -> None:
         """Refuses pairs that, taken together, are unlikely to be what the user meant."""
         dropped = sum(count for count, _ in self.dropped.values())
         total, affected = self.pairs + dropped, self.shortened + dropped
-        if self.short_prompts > total / 2 and not allow_short_prompts:
-            ignored = layouts.list_columns(self.ignored_columns) or "none"
+        if self.short_prompts > total / 2 and self.ignored_columns:
+            ignored = layouts.list_columns(self.ignored_columns)
             raise InputError(
                 f"{self.source}: {self.short_prompts} of {total} rows have no prompt, and their "
                 f"answers share a word or two at most (ignored columns: {ignored}): "
-                f"{layouts.NAME_THE_PROMPT}, or give --allow_short_prompts"
+                f"{layouts.NAME_THE_PROMPT}, or list the other columns in --ignore_columns"
             )
         if affected / total > max_cut_fraction:
             raise InputError(

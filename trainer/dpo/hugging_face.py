@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -24,6 +25,7 @@ from elasticd.trainer.dpo.texts import Text
 transformers = extra("transformers", "huggingface", "a Hugging Face model")
 
 _TODAY = datetime(2025, 1, 1)  # for templates that tell the date: tokens must not change with it
+_STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PACKED = "elasticd_pairs"
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
@@ -106,15 +108,22 @@ class Tokenizer:
                 "--chat_template a Jinja file, or plain"
             )
         try:
+            template = _with_fixed_date(self.inner.get_chat_template(tools=options.get("tools")))
             text = self.inner.apply_chat_template(
                 messages,
+                chat_template=template,
                 add_generation_prompt=not is_complete,
                 tokenize=False,
-                **{"strftime_now": _TODAY.strftime, **options},
+                **options,
             )
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refuses it ({str(error)[:300]})") from None
         return str(text)
+
+
+def _with_fixed_date(template: str) -> str:
+    """Edits the template's text, because transformers does not pass functions on to it."""
+    return _STRFTIME_NOW.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
 
 
 def _read_template(name: str) -> str:

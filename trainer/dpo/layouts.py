@@ -97,12 +97,11 @@ def _from_strings(row: Row, chosen: str, rejected: str, is_chat: bool) -> TextPa
         return _from_conversations(row, turn("assistant", chosen), turn("assistant", rejected))
     if is_chat:
         raise _no_prompt(row, "there is no prompt")
-    if row.get("prompt") == "":
-        return TextPair("", chosen, rejected)
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - text, not paths
     shared = shared.removesuffix(" ")  # a space belongs to the word after it
-    if not shared:
-        raise _no_prompt(row, "there is no prompt, and chosen and rejected begin differently")
+    if not shared and other_columns(row):  # one of them may be the prompt
+        error = _no_prompt(row, "there is no prompt, and chosen and rejected begin differently")
+        raise ValueError(f"{error}, or list the other columns in --ignore_columns")
     return TextPair(shared, chosen[len(shared) :], rejected[len(shared) :])
 
 

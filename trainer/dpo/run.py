@@ -64,8 +64,8 @@ class Run:
             self._start()
         world.on_first(lambda: policy.pin_revision(config.out_dir))
         self._report.say(
-            f"{schedule.max_iters} steps of {recipe.global_batch_size} pairs, at a learning rate "
-            f"of up to {schedule.learning_rate:g}"
+            f"training to step {schedule.max_iters}; each step takes {recipe.global_batch_size} "
+            f"pairs; the learning rate peaks at {schedule.learning_rate:g}"
         )
         policy.take_shortcuts(recipe.is_packed)
         self._complete(self._open_references(data), checkpointer, done)
@@ -84,7 +84,7 @@ class Run:
             )
             self._report.say(str(pairs.summary))
             if is_new:
-                pairs.summary.check(config.max_cut_fraction, config.allow_short_prompts)
+                pairs.summary.check(config.max_cut_fraction)
             data.append(pairs)
         summary = data[0].summary
         recipe.set_training_data(f"{summary.pairs} pairs with checksum {summary.digest}")

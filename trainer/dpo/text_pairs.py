@@ -36,7 +36,8 @@ class Source:
 
     def read_rows(self) -> Iterator[tuple[int, layouts.Row]]:
         columns = [name for name in layouts.COLUMNS if name not in self.ignored_columns]
-        return rows.read(self.path, columns)
+        for line, row in rows.read(self.path, columns):
+            yield line, {name: row[name] for name in row if name not in self.ignored_columns}
 
     def origin(self, cache: Path) -> tuple[object, ...]:
         return (files.content_digest(self.path, cache), self.path.suffixes, self.tokenizer.digest)
@@ -105,15 +106,22 @@ def find_first_format(source: Source, cache: Path) -> data.Summary | None:
 def _scan(source: Source) -> _Scan:
     counts = Counter[str]()
     ignored: dict[str, None] = {}  # in order
+    first_without_prompt = None
     for line, row in source.read_rows():
         pair = _read_pair(source, line, row, source.strings_are_chat)
         counts["rows"] += 1
+        if not pair.prompt:
+            first_without_prompt = first_without_prompt or line
+        counts["explicit prompt"] += isinstance(pair, ChatPair) or bool(row.get("prompt"))
         if isinstance(pair, TextPair):
             counts["short"] += not row.get("prompt") and pair.has_short_prompt
         elif row.get("system") or row.get("input"):
             counts["chat by column"] += 1
         if len(ignored) < _MAX_IGNORED_COLUMNS:
             ignored |= dict.fromkeys(name[:100] for name in layouts.other_columns(row))
+    if first_without_prompt and counts["explicit prompt"]:
+        problem = "there is no prompt, although other rows have one: add it, or remove the row"
+        raise rows.BadRow(source.path, first_without_prompt, problem)
     # Where only some rows have a system prompt, the others must be formatted like them.
     strings_are_chat = source.strings_are_chat or counts["chat by column"] > 0
     names = [*ignored][:_MAX_IGNORED_COLUMNS]

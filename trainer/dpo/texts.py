@@ -1,5 +1,6 @@
 """Turns a pair into tokens: formats it as three texts, and splits the tokens where they differ."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from elasticd.trainer.dpo.layouts import ChatPair, TextPair, common_length
 from elasticd.trainer.dpo.messages import Messages, contains, text_of, turn
 
 _TAG = re.compile(r"<[^<>]{1,40}>")
+_PLACEHOLDER = "elasticd-placeholder-answer"
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _USE_ANOTHER_TEMPLATE = "give --chat_template a template that keeps it, or remove it from the data"
 
@@ -104,6 +106,10 @@ def format_pair(pair: TextPair | ChatPair, tokenizer: Tokenizer) -> FormattedPai
         _check_completion_is_kept(name, completion, whole)
         wholes.append(Text(whole, is_complete=True, is_chat=True))
     is_usual = all(whole.value.startswith(prompt) for whole in wholes)
+    if not is_usual and _loses_request(pair.prompt, prompt, wholes[0].value):
+        # Without this, the user's last turn would be scored as a part of the completion.
+        answered = pair.prompt + turn("assistant", _PLACEHOLDER)
+        prompt = tokenizer.render(answered, True, pair.template_options).partition(_PLACEHOLDER)[0]
     return FormattedPair(
         Text(prompt, is_complete=False, is_chat=True),
         wholes[0],
@@ -134,6 +140,12 @@ def header_length(pair: TextPair | ChatPair, prompt: list[int], tokenizer: Token
     empty_request = tokenizer.render(systems + turn("user", ""), False, pair.template_options)
     (header,) = tokenizer.encode([Text(empty_request, is_complete=False, is_chat=True)])
     return common_length([header, prompt])
+
+
+def _loses_request(messages: Messages, prompt: str, whole: str) -> bool:
+    """True if the template writes earlier turns differently once an answer follows them."""
+    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 - text, not paths
+    return prompt.rfind(text_of(messages[-1:]).strip()) >= len(shared)
 
 
 def _check_prompt_is_kept(prompt: Messages, rendered: str) -> None:
