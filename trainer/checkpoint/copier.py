@@ -1,4 +1,4 @@
-"""Copies the live tensors into a slot. From a GPU, that overlaps with the next step."""
+"""Copies the live tensors into a slot. From a GPU, the host does not wait for the copy."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -13,8 +13,13 @@ _COPY_S = 3600.0
 
 
 class Copier:
-    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        self._optimizers = list(optimizers)
+    def __init__(self, optimizers: Iterable[Optimizer], overlap: bool = False) -> None:
+        """By default the GPU finishes the copy before it runs any later kernel.
+
+        With `overlap`, weights are copied until the next step of one of `optimizers`. That is
+        correct only if nothing else changes a weight, which `Embedding(max_norm)` does, for one.
+        """
+        self._optimizers = list(optimizers) if overlap else []
         self._undo = contextlib.ExitStack()
         self._device: torch.device | None = None
         self._stream: torch.cuda.Stream | None = None
@@ -68,7 +73,7 @@ class Copier:
             with torch.cuda.stream(self._stream):
                 for target, source in buffers:
                     target.copy_(source, non_blocking=True)
-                # The next forward pass may change a buffer, but only an optimizer a weight.
+                # Even with `overlap`, the next forward pass may change a buffer.
                 training.wait_event(self._stream.record_event())
                 for target, source in weights:
                     target.copy_(source, non_blocking=True)
