@@ -3,6 +3,7 @@
 from elasticd.trainer.checkpoint.checkpointer import Checkpointer
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.omissions import leave_out
+from elasticd.trainer.checkpoint.options import Interchangeable, PerRank, Replicated
 from elasticd.trainer.link import generation, give_up
 from elasticd.trainer.phases import phase
 from elasticd.trainer.progress import Progress
@@ -14,7 +15,10 @@ __all__ = [
     "CheckpointError",
     "Checkpointer",
     "ElasticSampler",
+    "Interchangeable",
+    "PerRank",
     "Progress",
+    "Replicated",
     "Unplanned",
     "generation",
     "give_up",

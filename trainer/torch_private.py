@@ -7,13 +7,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed import distributed_c10d
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 # Attributes under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+StridedShard = _StridedShard
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
@@ -21,10 +26,29 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def shard_offsets(tensor: DTensor) -> list[int]:
-    """Where this rank's shard starts in the whole tensor."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return list(chunk.offsets)
+def has_own_shard_order(tensor: DTensor) -> bool:
+    """Returns whether the mesh's dimensions split the tensor in another order than their own."""
+    order = getattr(tensor._spec, "shard_order", None) or ()  # torch 2.8 has no such attribute
+    return any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in order)
+
+
+def buffer_names(module: nn.Module) -> list[str]:
+    """Unlike `named_buffers`, this includes those that are None."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this lists a module under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def communication_hooks(model: DistributedDataParallel) -> list[Callable[..., Any]]:
+    return [hook for hook, _ in model._comm_hooks]
+
+
+def last_pass_was_synced(model: DistributedDataParallel) -> bool:
+    """Returns False if the last forward pass ran under `no_sync` or without gradients."""
+    return model.require_forward_param_sync
 
 
 class Unplanned(TorchFunctionMode):

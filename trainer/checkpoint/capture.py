@@ -1,32 +1,41 @@
 """Decides what of the live state goes into this rank's snapshot.
 
-a DTensor's shard              taken by one of the ranks that hold it, on each node that does
-a weight that all ranks have   taken by one rank on each node
-anything else                  taken by every rank, since it may differ: buffers, small state
+a shared tensor or shard    taken by one of the ranks that hold it, on each node that does
+anything else               taken by every rank, since it may differ
 
-Ranks that have the same tensors take turns, so that they all copy about as much.
+Ranks that share tensors take turns, so that they all copy about as much. replication.py decides
+what is shared.
 """
 
 import functools
 import os
-import pickle
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor
 
-from elasticd.trainer.checkpoint import snapshot, tree
+from elasticd.trainer.checkpoint import optimizers, replication, shards, snapshot, tree, values
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.ranks import Ranks
+from elasticd.trainer.checkpoint.replication import Holders, Replication, Sharing, Tensors
 from elasticd.trainer.checkpoint.snapshot import Chunk, Contents, Label, Layout, Piece
 from elasticd.trainer.checkpoint.stateful import State, get_generators
-from elasticd.trainer.torch_private import local_shard, shard_offsets
+from elasticd.trainer.torch_private import local_shard
 
-_PLAIN = (int, float, bool, str, type(None))
+_DENSE_TYPES = (torch.Tensor, nn.Parameter, DTensor)
+
+
+@dataclass
+class _Plan:
+    """What this rank takes. It holds for as long as the state keeps its form."""
+
+    markers: dict[tree.Path, Any] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    taken: list[tuple[tree.Path, shards.Box | None]] = field(default_factory=list)  # None: all
+    sampled: list[list[tree.Path]] = field(default_factory=list)  # for the last pieces
 
 
 class Capturer:
@@ -39,12 +48,12 @@ class Capturer:
         self._origin = origin
         self._check_finite = check_finite
         self._node_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))
-        self._weight_digests: dict[str, str] | None = None  # by object, at the first capture
-        self._saved_by_each: list[str] = []
-        self._form: object = None  # of the state that the layout is for
+        self._replication = Replication(state, ranks)
+        self._form: object = None  # of the state that the plan is for
+        self._plan = _Plan()
         self._layout = Layout([], check_finite)
-        self._taken: list[tree.Path] = []
 
+    @torch.no_grad()
     def capture(self, step: int) -> Contents:
         """The first call is collective."""
         tensors: dict[tree.Path, torch.Tensor] = {}
@@ -52,94 +61,113 @@ class Capturer:
 
         def note(path: tree.Path, value: Any) -> Any:
             paths.append(path)
-            if not _can_be_restored(value):  # a schedule may turn a float into numpy's at any step
-                raise CheckpointError(
-                    f"{tree.key_of(path)} holds a {type(value).__module__}.{type(value).__name__} "
-                    "that cannot be restored safely: have state_dict() return dense tensors, "
-                    "numbers, strings, and lists and dicts of those"
-                )
-            if not isinstance(value, torch.Tensor):
-                return value
-            tensors[path], placements = value, getattr(value, "placements", None)
-            forms.append((value.dtype, value.shape, placements))
-            return tree.marker(placements and [getattr(one, "dim", None) for one in placements])
+            tensor = _as_dense_tensor(value)
+            if tensor is None:
+                return values.pack(path, value)
+            tensors[path] = tensor
+            mesh = (tensor.device_mesh, tensor.placements) if type(tensor) is DTensor else None
+            forms.append((path, tensor.dtype, tensor.shape, tensor.device, mesh))
+            return self._plan.markers.get(path)
 
         states = {name: self._state.peek(name) for name in self._state.objects}
         skeleton = tree.map_leaves(states, note)
-        if self._weight_digests is None:
-            self._weight_digests = self._digest_weights(tensors)
-            self._saved_by_each = self._find_unequal_weights(self._weight_digests)
-        if (form := (paths, list(tensors), forms)) != self._form:
+        if (form := (paths, forms, self._replication.structure())) != self._form:
             _check_names(paths)
-            pieces = self._share_out(tensors)
-            self._form, self._layout = form, Layout(pieces, self._check_finite)
-            self._taken = [piece.chunk.path for piece in pieces]
-        place = (step, self._ranks.rank, self._ranks.size)
-        label = Label(*self._origin, *place, self._weight_digests, self._saved_by_each)
-        small = snapshot.dump({"skeleton": skeleton, "generators": get_generators()})
-        own = [local_shard(tensors[path]) for path in self._taken]
+            self._plan = self._make_plan(tensors)
+            self._form, self._layout = form, Layout(self._plan.pieces, self._check_finite)
+            markers = self._plan.markers
+            skeleton = tree.map_leaves(
+                states, lambda path, value: markers.get(path) or values.pack(path, value)
+            )
+        label = Label(*self._origin, step, self._ranks.rank, self._ranks.size)
+        settings = {
+            name: optimizers.first_settings(optimizer)
+            for name, optimizer in self._state.optimizers.items()
+        }
+        small = snapshot.dump(
+            {"skeleton": skeleton, "generators": get_generators(), "settings": settings}
+        )
+        own = [
+            local_shard(tensors[path]) if box is None else local_shard(tensors[path])[box]
+            for path, box in self._plan.taken
+        ]
+        own += [_sample(tensors, sampled) for sampled in self._plan.sampled]
         return Contents(self._layout, own, small, self._layout.manifest(label, small))
 
-    def _share_out(self, tensors: dict[tree.Path, torch.Tensor]) -> list[Piece]:
-        rank, pieces = self._ranks.rank, []
-        node, everyone = rank // self._node_size, tuple(range(self._ranks.size))
-        loads: dict[tuple[int, ...], dict[int, int]] = {}  # by the ranks that have the same tensors
-        holders_of = functools.cache(_holders)
+    def _make_plan(self, tensors: Tensors) -> _Plan:
+        plan, rank = _Plan(), self._ranks.rank
+        node = rank // self._node_size
+        sharings = self._replication.decide(tensors)
+        loads: dict[Holders, dict[int, int]] = {}  # the bytes that each holder on this node takes
+        to_leaf = functools.cache(tree.Marker.to_leaf)  # equal markers are then pickled once
         for path, tensor in tensors.items():
-            is_weight, holders = self._state.is_weight(path), everyone
-            offsets, personal = [0] * tensor.dim(), path[0] in self._saved_by_each or not is_weight
+            role, holders = sharings[path].role, sharings[path].holders
+            regions = shards.regions(path, tensor)
             if isinstance(tensor, DTensor):
-                _check_whole(path, tensor)
-                holders, personal = holders_of(tensor.device_mesh, tensor.placements), False
-                offsets = shard_offsets(tensor) if holders else offsets
-            if not holders:
-                continue
-            dtype, sizes = str(tensor.dtype).removeprefix("torch."), list(local_shard(tensor).shape)
-            chunk = Chunk(path, dtype, list(tensor.shape), offsets, sizes, personal)
-            if personal:
-                pieces.append(Piece(chunk, is_weight))
-                continue
-            if holders not in loads:
-                loads[holders] = {other: 0 for other in holders if other // self._node_size == node}
-            taker = min(loads[holders], key=loads[holders].__getitem__)
-            loads[holders][taker] += chunk.nbytes
-            if taker == rank:
-                pieces.append(Piece(chunk, is_weight, holders[0] // self._node_size != node))
-        return pieces
+                marker = shards.marker_of(path, tensor, personal=holders is None)
+            else:
+                marker = tree.Marker(holders[0] if holders else rank, not holders, tensor.is_cuda)
+            plan.markers[path] = to_leaf(marker)
+            if holders:
+                if holders not in loads:
+                    loads[holders] = {one: 0 for one in holders if one // self._node_size == node}
+                taker = min(loads[holders], key=loads[holders].__getitem__)
+                loads[holders][taker] += local_shard(tensor).nbytes
+                if taker != rank:
+                    continue
+            is_spare = holders[0] // self._node_size != node if holders else False
+            for region in regions:
+                chunk = Chunk(
+                    path,
+                    _dtype_name(tensor),
+                    list(tensor.shape),
+                    region.offsets,
+                    region.sizes,
+                    marker.personal,
+                    group=marker.group,
+                    interchangeable=role.is_interchangeable,
+                )
+                plan.pieces.append(Piece(chunk, role.is_weight, is_spare))
+                plan.taken.append((path, region.local if len(regions) > 1 else None))
+        self._add_samples(plan, tensors, sharings)
+        return plan
 
-    def _digest_weights(self, tensors: dict[tree.Path, torch.Tensor]) -> dict[str, str]:
-        """Tensor and pipeline parallelism by hand look like replicas, but are not."""
-        if self._ranks.size == 1:
-            return {}
-        digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-        for path, value in tensors.items():
-            if not isinstance(value, DTensor) and self._state.is_weight(path):
-                data = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
-                digests[str(path[0])].update(tree.key_of(path).encode())
-                digests[str(path[0])].update(data.numpy().data)
-        return {name: digest.hexdigest() for name, digest in digests.items()}
-
-    def _find_unequal_weights(self, digests: dict[str, str]) -> list[str]:
-        if not self._ranks.can_talk:  # each saves its own, and the writer finds out if they differ
-            return list(digests)
-        return snapshot.differing(self._ranks.gather(digests))
-
-
-def _check_whole(path: tree.Path, tensor: DTensor) -> None:
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise CheckpointError(
-            f"{tree.key_of(path)} is a partial sum: redistribute it before saving"
-        )
+    def _add_samples(
+        self, plan: _Plan, tensors: Tensors, sharings: dict[tree.Path, Sharing]
+    ) -> None:
+        """Adds a small chunk that must be equal on all the ranks that share some tensors."""
+        sampled: dict[tree.Path, list[tree.Path]] = defaultdict(list)
+        for path, tensor in tensors.items():
+            name, holders = str(path[0]), sharings[path].holders
+            if holders and len(holders) > 1 and not replication.is_step_count(path, tensor):
+                kind = f"{replication.label(name, holders)} {tensor.dtype} {tensor.device.type}"
+                sampled[snapshot.SAMPLES, name, kind].append(path)
+        for sample_path, paths in sampled.items():
+            sample = _sample(tensors, paths)
+            shape = list(sample.shape)
+            chunk = Chunk(sample_path, _dtype_name(sample), shape, [0], shape, personal=True)
+            plan.pieces.append(Piece(chunk, is_weight=False))
+            plan.sampled.append(paths)
 
 
-def _holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, ...]:
-    """The ranks that have the same shard as this one, in order."""
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        return ()
-    axes = zip(coordinate, placements, strict=True)
-    place = tuple(slice(None) if isinstance(how, Replicate) else index for index, how in axes)
-    return tuple(sorted(mesh.mesh[place].flatten().tolist()))
+def _sample(tensors: Tensors, paths: list[tree.Path]) -> torch.Tensor:
+    samples = [replication.sample(local_shard(tensors[path])) for path in paths]
+    device = samples[0].device
+    return torch.cat([one if one.device == device else one.to(device) for one in samples])
+
+
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _as_dense_tensor(value: Any) -> torch.Tensor | None:
+    """Returns None for anything but an ordinary tensor or a DTensor."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    if type(value) not in _DENSE_TYPES and not nn.parameter.is_lazy(value):
+        value = value.detach()  # as `state_dict` does, which unwraps a subclass of Parameter
+    is_dense = type(value) in _DENSE_TYPES and value.layout == torch.strided
+    return value if is_dense and not (value.is_quantized or value.is_meta) else None
 
 
 def _check_names(paths: list[tree.Path]) -> None:
@@ -148,18 +176,3 @@ def _check_names(paths: list[tree.Path]) -> None:
         if key in keys:
             raise CheckpointError(f"two entries of the state are both called {key}: rename one")
         keys.add(key)
-
-
-def _can_be_restored(value: Any) -> bool:
-    if type(value) in _PLAIN or (
-        type(value) in (list, tuple) and all(type(item) in _PLAIN for item in value)
-    ):
-        return True
-    if isinstance(value, torch.Tensor):
-        plain = type(value) in (torch.Tensor, nn.Parameter, DTensor)
-        return plain and value.layout == torch.strided and not (value.is_quantized or value.is_meta)
-    try:
-        snapshot.load(snapshot.dump(value))
-    except (pickle.PickleError, TypeError, AttributeError):
-        return False
-    return True

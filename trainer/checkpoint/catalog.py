@@ -3,8 +3,10 @@
 It takes its request as JSON in its argument, and prints its answer as JSON.
 """
 
+import contextlib
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from elasticd.trainer.checkpoint import folder, shelf, tree
+from elasticd.trainer.checkpoint import dcp_index, folder, shelf, tree, values
 from elasticd.trainer.checkpoint.errors import CheckpointError, Damaged
+from elasticd.trainer.checkpoint.saved import cover
+from elasticd.trainer.checkpoint.snapshot import Chunk
 from elasticd.trainer.checkpoint.sources import Folder
 
 
@@ -33,21 +37,35 @@ def describe(directory: Path, step: int, verify: bool) -> dict[str, Any]:
 
 
 def whole_tensors(path: Path, step: int, name: str) -> dict[str, torch.Tensor]:
-    """Of one object. Where ranks had their own, they are the first rank's."""
-    source = Folder(path, folder.read_seal(path, step))
+    """Returns one object's tensors. One that differs between ranks is named `KEY@rankR`."""
+    seal = folder.read_seal(path, step)
+    source = Folder(path, seal)
     if name not in (names := source.small_state(0)["skeleton"]):
         raise CheckpointError(f"{path} has no {name!r}: --object takes one of {', '.join(names)}")
-    if source.is_unportable(name, 0):
-        raise CheckpointError(f"the weights of {name!r} were split by hand, and cannot be joined")
-    tensors: dict[str, torch.Tensor] = {}
-    for rank in range(source.world_size):
-        for chunk in source.chunks(rank).values():
-            if chunk.path[0] == name and not (rank and chunk.personal):
-                key = tree.key_of(chunk.path[1:])
-                if key not in tensors:
-                    tensors[key] = torch.empty(chunk.shape, dtype=chunk.torch_dtype)
-                box = (slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True))
-                tensors[key][tuple(box)] = source.tensor(rank, chunk)
+
+    def described(rank: int, chunk: Chunk) -> Chunk:
+        if chunk.digest:
+            return chunk
+        # Format 1 has no digests. It names the objects in which more than buffers differ.
+        digest = values.digest(source.tensor(rank, chunk))
+        return replace(chunk, digest=digest, interchangeable=name not in seal.unportable)
+
+    common, by_rank = dcp_index.arrange(
+        [
+            [described(rank, chunk) for chunk in source.chunks(rank) if chunk.path[0] == name]
+            for rank in range(source.world_size)
+        ]
+    )
+    copies = {tree.key_of(where[1:]) or name: copy for where, copy in common.items()}
+    for (where, rank), copy in by_rank.items():
+        if where not in common:
+            copies[f"{tree.key_of(where[1:]) or name}@rank{rank}"] = copy
+    tensors = {}
+    for key, copy in copies.items():
+        _, first = copy[0]
+        tensors[key] = torch.empty(first.shape, dtype=first.torch_dtype)
+        for excerpt, box in cover(first.path, copy, [0] * len(first.shape), first.shape):
+            tensors[key][box] = source.tensor(excerpt.rank, excerpt.chunk)[excerpt.box]
     return tensors
 
 
@@ -75,11 +93,23 @@ def export(directory: Path, steps: list[int], name: str, target: Path) -> dict[s
     raise CheckpointError(f"no good checkpoint in {directory} ({'; '.join(problems[:5])})")
 
 
+def find_directory(given: Path) -> Path:
+    """Returns `given`, or the one folder directly in it that has checkpoints if it has none."""
+    if shelf.steps_in(given):
+        return given
+    found = []
+    for folder_path in sorted(given.iterdir()):
+        with contextlib.suppress(OSError):  # a file, or another user's folder
+            if shelf.steps_in(folder_path):
+                found.append(folder_path)
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found[:5]) + (", ..." if len(found) > 5 else "")
+        raise CheckpointError(f"{given} has checkpoints in several folders ({names}): name one")
+    return found[0] if found else given
+
+
 def answer(request: dict[str, Any]) -> list[dict[str, Any]]:
-    directory = Path(request["directory"]).absolute()
-    # The DPO trainer's folder is as good a name for its checkpoints as their own.
-    if (directory / "checkpoints").is_dir() and not shelf.steps_in(directory):
-        directory /= "checkpoints"
+    directory = find_directory(Path(request["directory"]).absolute())
     steps = [step for step in shelf.steps_in(directory) if request["step"] in (None, step)]
     if not steps and (request["step"] is not None or request["export"]):
         raise CheckpointError(f"{directory} has no such checkpoint")

@@ -1,5 +1,7 @@
 """Finds the modules, optimizers and other objects that a user's own state object refers to."""
 
+import contextlib
+import inspect
 import itertools
 from collections.abc import Iterable
 from types import ModuleType
@@ -17,12 +19,22 @@ _ITEMS_PER_CONTAINER = 256  # an object may hold a whole data set
 def members(objects: Iterable[Any]) -> list[Any]:
     """Returns the objects, and what their attributes and containers hold, a few levels deep."""
     level = list(objects)
+    level += [used for value in level for used in _used_by_state_dict(value)]
     found = {id(value): value for value in level}
     for _ in range(_DEPTH):
         children = {id(child): child for parent in level for child in _children(parent)}
         level = [child for identity, child in children.items() if identity not in found]
         found.update(children)
     return list(found.values())
+
+
+def _used_by_state_dict(value: Any) -> list[Any]:
+    """Returns the globals and the enclosing function's variables that `state_dict` names."""
+    if not isinstance(value, nn.Module | Optimizer | LRScheduler):
+        with contextlib.suppress(TypeError, ValueError):  # it has no such Python function
+            variables = inspect.getclosurevars(getattr(value, "state_dict", None))  # type: ignore[arg-type]
+            return [*variables.nonlocals.values(), *variables.globals.values()]
+    return []
 
 
 def _children(parent: Any) -> Iterable[Any]:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from elasticd.trainer.checkpoint import tree
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.members import members
+from elasticd.trainer.checkpoint.optimizers import parameters
 from elasticd.trainer.checkpoint.stateful import State
 
 T = TypeVar("T")
@@ -116,17 +117,13 @@ class _Contents:
         return id(value) in self._ids or typical_key in self._other_keys
 
     def is_updated_by(self, optimizer: Optimizer) -> bool:
-        return not self._parameters.isdisjoint(map(id, _parameters_of(optimizer)))
+        return not self._parameters.isdisjoint(map(id, parameters(optimizer)))
 
     def lacks_parameters_of(self, optimizer: Optimizer) -> bool:
         if self._has_other_tensors:  # those may be copies of the parameters
             return False
         known = _parameter_ids(self._accounted_for)
-        return any(p.requires_grad and id(p) not in known for p in _parameters_of(optimizer))
-
-
-def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return any(p.requires_grad and id(p) not in known for p in parameters(optimizer))
 
 
 def _parameter_ids(objects: list[Any]) -> set[int]:

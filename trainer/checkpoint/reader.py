@@ -1,233 +1,298 @@
 """Loads a snapshot or a checkpoint into the live objects, at any world size."""
 
-import ctypes
 import functools
 import logging
-import math
-import mmap
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed import tensor as dtensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.optim import Optimizer
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
-from elasticd.trainer.checkpoint import tree
-from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.snapshot import Chunk, Range
+from elasticd.trainer.checkpoint import allocation, optimizers, shards, snapshot, tree, values
+from elasticd.trainer.checkpoint.errors import CheckpointError, Damaged
+from elasticd.trainer.checkpoint.members import members
+from elasticd.trainer.checkpoint.options import Interchangeable, PerRank
+from elasticd.trainer.checkpoint.resizing import RanksDiffer, SavedObject
+from elasticd.trainer.checkpoint.roles import Roles
+from elasticd.trainer.checkpoint.saved import Excerpt, Saved, cover
+from elasticd.trainer.checkpoint.snapshot import Chunk
 from elasticd.trainer.checkpoint.sources import Source
 from elasticd.trainer.checkpoint.stateful import State, set_generators
-from elasticd.trainer.torch_private import Unplanned, local_shard, shard_offsets
+from elasticd.trainer.torch_private import local_shard
 
 log = logging.getLogger("elasticd")
 
-Box = tuple[slice, ...]
-
-_HUGE_BYTES = 4 << 20
-_LIBC = ctypes.CDLL(None)
+Gather = Callable[[Any], list[Any]]
 
 
-@dataclass(frozen=True)
-class _Copy:
-    rank: int
-    chunk: Chunk
-    box: Box  # within the chunk
-    target: torch.Tensor
+@dataclass
+class _Plan:
+    """How to restore one object."""
 
-
-def overlap(chunk: Chunk, offsets: list[int], sizes: list[int]) -> tuple[Box, Box] | None:
-    """Where a saved chunk meets a wanted box: within the chunk, and within the box."""
-    source, target = [], []
-    for have, have_size, want, want_size in zip(
-        chunk.offsets, chunk.sizes, offsets, sizes, strict=True
-    ):
-        start, stop = max(have, want), min(have + have_size, want + want_size)
-        if start >= stop:
-            return None
-        source.append(slice(start - have, stop - have))
-        target.append(slice(start - want, stop - want))
-    return tuple(source), tuple(target)
+    name: str
+    state: Any = None  # its tensors are still to be filled
+    problem: str = ""  # why it cannot be restored, and the fix
+    copies: list[tuple[Excerpt, torch.Tensor]] = field(default_factory=list)
+    tied: list[tuple[Excerpt, torch.Tensor]] = field(default_factory=list)  # only compared
+    filled: set[int] = field(default_factory=set)  # the ids of the live tensors in `copies`
+    is_resharded: bool = False
+    taken: set[str] = field(default_factory=set)  # the entries that this rank restores
+    seen: set[str] = field(default_factory=set)  # those of the saved ranks that it compared
 
 
 class Reader:
     """Making one checks all that this rank will read, and raises `Damaged`. It changes nothing, so
-    that the ranks can still agree on another source."""
+    that the ranks can still agree on another source.
+
+    At another world size each rank checks a share of the saved ranks, so the restore has failed if
+    `load` raises on any rank.
+    """
 
     def __init__(self, source: Source, state: State, rank: int, world_size: int) -> None:
-        self._source, self._state = source, state
-        self._rank, self._is_resized = rank, world_size != source.world_size
+        self._source, self._saved, self._state = source, Saved(source), state
+        self._rank, self._world_size = rank, world_size
+        self._is_resized = world_size != source.world_size
         self._home = rank % source.world_size  # the saved rank whose personal state this one takes
         middle = (rank + 0.5) * source.world_size / world_size - 0.5
-        self._ranks = sorted(
+        self._nearest_first = sorted(
             range(source.world_size),
             key=lambda saved: (not source.is_near(saved), abs(saved - middle)),
         )
-        self._chunks_of = functools.cache(source.chunks)
-        self._small = source.small_state(self._home)
-        self._copies: dict[str, list[_Copy]] = defaultdict(list)  # by object
-        # A misfit is raised in its turn, since an earlier object may have a better explanation.
-        self._states: dict[str, Any] = {}
-        with torch.no_grad():
-            for name in state.objects:
-                try:
-                    self._states[name] = self._plan(name)
-                except CheckpointError as misfit:
-                    self._states[name] = misfit
+        self._small = self._saved.small_state(self._home)
+        self._keep_dtypes = True  # unless the script has converted a model to another dtype
+        self._plans = [_Plan(name) for name in state.objects]
+        for plan in self._plans:
+            try:
+                with torch.no_grad():
+                    self._fill_in(plan)
+                self._check_samples(plan)
+            except CheckpointError as misfit:
+                # It is raised in its turn, since an earlier object may have a better explanation.
+                plan.problem = _with_fix(misfit)
         ranges = defaultdict(list)
-        for copy in (copy for copies in self._copies.values() for copy in copies):
-            ranges[copy.rank].append(_bytes_of(copy.chunk, copy.box))
+        for plan in self._plans:
+            for excerpt, _ in plan.copies + plan.tied:
+                ranges[excerpt.rank].append(excerpt.byte_range)
         for saved, wanted in ranges.items():
             source.check(saved, wanted)
 
-    def load(self) -> None:
-        for name, state in self._states.items():
+    def load(self, generators: bool = True, gather: Gather | None = None) -> None:
+        """Sets the objects, and with `generators` the global random number generators.
+
+        `gather` is a collective that returns every rank's argument. Pipeline stages need it to
+        resume on several ranks of another world size, and it makes all ranks refuse alike.
+        """
+        if self._is_resized:
+            self._agree_on_problems(gather or (lambda value: [value]))
+        while self._plans:
+            plan = self._plans.pop(0)
+            refusal = f"cannot restore {plan.name!r} from {self._source.name}"
+            if plan.problem:
+                raise CheckpointError(f"{refusal}: {plan.problem}")
             try:
-                if isinstance(state, CheckpointError):
-                    raise state
-                with torch.no_grad():
-                    for copy in self._copies.pop(name, ()):
-                        copy.target.copy_(self._source.tensor(copy.rank, copy.chunk)[copy.box])
-                    self._state.set(name, state)
+                self._apply(plan)
             except (CheckpointError, ValueError) as error:
-                raise CheckpointError(
-                    f"cannot restore {name!r} from {self._source.name}: {error}. Undo the change, "
-                    "or use another directory"
-                ) from error
-        if self._rank == self._home:  # a new rank keeps its own, rather than mirror another's
+                raise CheckpointError(f"{refusal}: {_with_fix(error)}") from error
+        if generators and self._rank == self._home:  # a new rank must not mirror another's
             set_generators(self._small["generators"])
 
-    def _plan(self, name: str) -> Any:
-        """Returns the object's state, with tensors that are still to be filled."""
-        skeletons, owner = self._small["skeleton"], self._state.objects[name]
+    @torch.no_grad()
+    def _apply(self, plan: _Plan) -> None:
+        for excerpt, target in plan.copies:
+            target.copy_(self._source.tensor(excerpt.rank, excerpt.chunk)[excerpt.box])
+        for excerpt, target in plan.tied:
+            saved = self._source.tensor(excerpt.rank, excerpt.chunk)[excerpt.box]
+            if not values.are_equal(saved, target.detach()):
+                key = tree.key_of(excerpt.chunk.path)
+                raise CheckpointError(f"{key} is tied to a weight that was saved with other values")
+        self._state.set(plan.name, plan.state, self._keep_dtypes)
+        if optimizer := self._state.optimizers.get(plan.name):
+            settings = self._small.get("settings", {}).get(plan.name)
+            if (changes := optimizers.adopt_settings(optimizer, settings)) and self._rank == 0:
+                log.warning(
+                    "%r continues with its saved hyperparameters: %s. To change them, set them in "
+                    "its param_groups after restore()",
+                    plan.name,
+                    "; ".join(changes[:8]),
+                )
+
+    def _fill_in(self, plan: _Plan) -> None:
+        name, state, skeletons = plan.name, self._state, self._small["skeleton"]
         if name not in skeletons:
             raise CheckpointError(f"it holds only {', '.join(skeletons)}")
-        if self._is_resized:
-            self._check_portable(name)
-        live = tree.leaves(self._state.peek(name), (name,))
-        in_place = isinstance(owner, nn.Module)
-        if in_place:
-            _check_keys(tree.leaves(skeletons[name], (name,)), live)
-        parameters = self._state.parameters_of(owner) if isinstance(owner, Optimizer) else {}
+        live = state.peek(name)
+        live_leaves = tree.leaves(live, (name,))
+        saved = SavedObject(self._saved, state, name)
+        skeleton, holders = self._choose_skeleton(plan, saved, live)
+        parameters = state.parameters_of(name) if name in state.optimizers else {}
+        registered = self._registered_tensors(name)
 
         def plan_leaf(path: tree.Path, leaf: Any) -> Any:
             if not tree.is_marker(leaf):
-                return leaf
-            _, first = next(self._chunks(path), (0, None))
+                return values.unpack(path, leaf)
+            marker, own = tree.Marker.from_leaf(leaf), _as_template(live_leaves.get(path))
+            is_of_parameter = bool(parameters) and len(path) > 3 and path[1] == "state"
+            entry = str(path[2 if is_of_parameter else 1]) if holders or parameters else ""
+            rank = holders.get(entry, self._home)
+            _, first = next(self._saved.chunks(path, marker, rank, self._nearest_first), (0, None))
             if first is None:
                 raise CheckpointError(f"it has no data for {tree.key_of(path)}")
+            if isinstance(own, nn.Parameter) and own.dtype != first.torch_dtype:
+                self._keep_dtypes = False
             # An optimizer makes its state at its first step, in the image of the parameter.
-            like = parameters.get(str(path[2])) if len(path) > 3 and path[1] == "state" else None
-            own = live.get(path)
-            if like is not None and isinstance(own, torch.Tensor) and _is_like(own, first):
-                return self._plan_tensor(own, path)
-            like = own if like is None else like
-            if in_place and isinstance(like, torch.Tensor):
-                return self._plan_tensor(_checked(like, first), path)
-            return self._plan_tensor(_in_huge_pages(_allocate(first, leaf[1], like)), path)
+            parameter = parameters.get(entry) if is_of_parameter else None
+            may_overwrite = id(own) in registered or parameter is not None
+            if own is not None and may_overwrite and _is_like(own, first):
+                target = own
+            else:
+                target = self._allocate(first, marker, own if parameter is None else parameter)
+            self._plan_copies(plan, path, marker, rank, target)
+            return target
 
-        return tree.map_leaves(skeletons[name], plan_leaf, (name,))
+        plan.state = values.with_default_factories(
+            tree.map_leaves(skeleton, plan_leaf, (name,)), live
+        )
+        if (self._is_resized or plan.is_resharded) and Interchangeable not in state.options[name]:
+            ranks = self._saved.ranks
+            if self._is_resized:
+                ranks = ranks[self._rank :: self._world_size]
+            saved.check_agreement(
+                ranks, lambda path: self._is_interchangeable(path, live_leaves.get(path))
+            )
+            plan.seen = {entry for rank in ranks for entry in saved.entries(rank)}
 
-    def _plan_tensor(self, tensor: torch.Tensor, path: tree.Path) -> torch.Tensor:
-        local = local_shard(tensor)
-        offsets = shard_offsets(tensor) if isinstance(tensor, DTensor) else [0] * tensor.dim()
-        missing = local.numel()
-        chunks = self._chunks(path)
-        while missing:
-            rank, chunk = next(chunks, (0, None))
-            if chunk is None:
-                raise CheckpointError(f"it has only a part of {tree.key_of(path)}")
-            if boxes := overlap(chunk, offsets, list(local.shape)):
-                self._copies[str(path[0])].append(_Copy(rank, chunk, boxes[0], local[boxes[1]]))
-                missing -= math.prod(side.stop - side.start for side in boxes[1])
-        return tensor
+    def _choose_skeleton(
+        self, plan: _Plan, saved: SavedObject, live: Any
+    ) -> tuple[Any, dict[str, int]]:
+        """Returns a skeleton, and the saved rank for each entry that is not the home rank's."""
+        skeleton: Any = self._small["skeleton"][plan.name]
+        holders: dict[str, int] = {}
+        if self._is_resized:
+            is_like_home = saved.entries_of(live).keys() == saved.entries(self._home).keys()
+            if not is_like_home and saved.has_stages():
+                skeleton, holders = saved.collect(live, self._home)
+            plan.taken = set(saved.entries_of(skeleton))
+        return skeleton, holders
 
-    def _chunks(self, path: tree.Path) -> Iterator[tuple[int, Chunk]]:
-        """The nearest come first, so that a part is opened only if it is needed."""
-        own = self._chunks_of(self._home).get(path)
-        if own and own.personal:
-            yield self._home, own
+    def _registered_tensors(self, name: str) -> set[int]:
+        """Returns the ids of a module's parameters and buffers, which can be read into in place.
+
+        Any other tensor in its state, such as extra state, may be a copy or belong to others.
+        """
+        if name not in self._state.modules:
+            return set()
+        module = self._state.objects[name]
+        return {*map(id, module.parameters()), *map(id, module.buffers())}
+
+    def _allocate(
+        self, chunk: Chunk, marker: tree.Marker, like: torch.Tensor | None
+    ) -> torch.Tensor:
+        if like is None and marker.splits is not None and (self._meshes or not self._is_resized):
+            return allocation.allocate_on(allocation.find_mesh(marker, self._meshes), chunk, marker)
+        return allocation.allocate(chunk, marker, like)
+
+    def _plan_copies(
+        self, plan: _Plan, path: tree.Path, marker: tree.Marker, rank: int, target: torch.Tensor
+    ) -> None:
+        plan.is_resharded = plan.is_resharded or not _is_placed_as_saved(path, target, marker)
+        local, regions = local_shard(target), shards.regions(path, target)
+        copies = plan.tied if id(target) in plan.filled else plan.copies
+        plan.filled.add(id(target))
+
+        def chunks() -> Iterator[tuple[int, Chunk]]:
+            return self._saved.chunks(path, marker, rank, self._nearest_first)
+
+        if len(regions) > 1 and marker.group is None and not self._is_resized and marker.splits:
+            # Format 1 recorded a strided shard as one box, at the offsets of its first band.
+            recorded = (regions[0].offsets, list(local.shape))
+            found = (one for one in chunks() if (one[1].offsets, one[1].sizes) == recorded)
+            if (match := next(found, None)) is None:
+                raise CheckpointError(f"{tree.key_of(path)} was saved with other placements")
+            copies.append((Excerpt.whole(*match), local))
             return
-        seen = set()
-        for rank in self._ranks:
-            chunk = self._chunks_of(rank).get(path)
-            if chunk and not chunk.personal and (box := (*chunk.offsets, *chunk.sizes)) not in seen:
-                seen.add(box)  # several nodes, or two meshes, may each hold the same shard
-                yield rank, chunk
+        for region in regions:
+            part = local if len(regions) == 1 else local[region.local]
+            for excerpt, box in cover(path, chunks(), region.offsets, region.sizes):
+                copies.append((excerpt, part[box]))
 
-    def _check_portable(self, name: str) -> None:
-        size = self._source.world_size
-        if self._source.is_unportable(name, self._home):
-            raise CheckpointError(
-                "its weights differ between ranks but are not DTensors, so they fit only a world "
-                f"size of {size}"
-            )
-        is_module = isinstance(self._state.objects[name], nn.Module)
-        if self._rank == 0 and not is_module and self._source.is_rank_specific(name):
-            log.warning(
-                "%r differed between the %d ranks that saved it, and cannot be shared out anew: "
-                "rank R gets the state of rank R mod %d. For a position in the data, use "
-                "ElasticSampler",
-                *(name, size, size),
-            )
+    def _check_samples(self, plan: _Plan) -> None:
+        """Checks that the ranks whose shared tensors this one combines had equal replicas."""
+        ranks = {self._home, *(excerpt.rank for excerpt, _ in plan.copies)}
+        samples: dict[tree.Path, list[Excerpt]] = defaultdict(list)
+        for rank in ranks:
+            for path, chunks in self._saved.chunks_of(rank).items():
+                if path[:2] == (snapshot.SAMPLES, plan.name):
+                    samples[path].append(Excerpt.whole(rank, chunks[0]))
+        for excerpts in samples.values():
+            if (
+                len(excerpts) > 1
+                and len({values.digest(self._saved.read(e)) for e in excerpts}) > 1
+            ):
+                error = snapshot.ReplicasDiffer(plan.name)
+                if PerRank in self._state.options[plan.name]:  # fixed since: try an older step
+                    raise Damaged(f"the replicas of {plan.name!r} differed between ranks")
+                raise error
+
+    def _agree_on_problems(self, gather: Gather) -> None:
+        """Takes on what other ranks found, and fails objects with entries that no rank takes."""
+        own = {plan.name: (plan.problem, sorted(plan.seen - plan.taken)) for plan in self._plans}
+        reports = gather(own)
+        untaken = sorted({(n, e) for report in reports for n in report for e in report[n][1]})
+        taken = {(plan.name, entry) for plan in self._plans for entry in plan.taken}
+        is_taken_by_rank = gather([entry in taken for entry in untaken]) if untaken else []
+        problems: dict[str, str] = {}
+        for report in reports:
+            problems = {
+                name: problem for name, (problem, _) in report.items() if problem
+            } | problems
+        for (name, entry), *is_taken in zip(untaken, *is_taken_by_rank, strict=True):
+            if not any(is_taken):
+                problems.setdefault(name, _with_fix(CheckpointError(f"the model lacks {entry}")))
+        for plan in self._plans:
+            plan.problem = problems.get(plan.name, "")
+
+    def _is_interchangeable(self, path: tree.Path, live: Any) -> bool:
+        return _as_template(live) is not None and self._roles.of(path, live).is_interchangeable
+
+    @functools.cached_property
+    def _roles(self) -> Roles:
+        return Roles(self._state)
+
+    @functools.cached_property
+    def _meshes(self) -> list[DeviceMesh]:
+        """The meshes of the live state, for a DTensor that a fresh object does not have yet."""
+        found = members(self._state.objects.values())
+        found += [p for one in found if isinstance(one, nn.Module) for p in one.parameters()]
+        for name in self._state.objects:
+            found += tree.leaves(self._state.peek(name)).values()
+        return list(dict.fromkeys(one.device_mesh for one in found if isinstance(one, DTensor)))
 
 
-def _bytes_of(chunk: Chunk, box: Box) -> Range:
-    """The rows that the box touches."""
-    if not box:
-        return chunk.span.start, chunk.nbytes
-    row_bytes = chunk.nbytes // chunk.sizes[0]
-    return chunk.span.start + box[0].start * row_bytes, (box[0].stop - box[0].start) * row_bytes
+def _with_fix(error: Exception) -> str:
+    if isinstance(error, RanksDiffer | snapshot.ReplicasDiffer):
+        return str(error)
+    return f"{error}. Undo the change, or use another directory"
 
 
-def _check_keys(saved: dict[tree.Path, Any], live: dict[tree.Path, Any]) -> None:
-    # Below the first level lies a module's extra state, which may well change its form.
-    saved_keys, live_keys = ({str(path[1]) for path in paths} for paths in (saved, live))
-    for where, keys in (("checkpoint", live_keys - saved_keys), ("model", saved_keys - live_keys)):
-        if keys:
-            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            raise CheckpointError(f"the {where} lacks {min(keys)}{more}")
-
-
-def _checked(tensor: torch.Tensor, chunk: Chunk) -> torch.Tensor:
-    if list(tensor.shape) != chunk.shape:
-        key = tree.key_of(chunk.path)
-        raise CheckpointError(f"{key} was saved with shape {chunk.shape}, not {list(tensor.shape)}")
-    return tensor
+def _as_template(value: Any) -> torch.Tensor | None:
+    """Returns a live value if it is a tensor whose placement a restored one can copy."""
+    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+        return None
+    return value if value.layout == torch.strided and not value.is_quantized else None
 
 
 def _is_like(tensor: torch.Tensor, chunk: Chunk) -> bool:
     return (list(tensor.shape), tensor.dtype) == (chunk.shape, chunk.torch_dtype)
 
 
-def _in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Touching new memory 4 KiB at a time would take most of a restore. This is only advice."""
-    local = local_shard(tensor)
-    if local.is_cpu and local.nbytes >= _HUGE_BYTES:
-        gap = -local.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(local.data_ptr() + gap), ctypes.c_size_t(local.nbytes - gap)
-        _LIBC.madvise(start, length, mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-def _allocate(chunk: Chunk, shard_dims: list[int | None] | None, like: object) -> torch.Tensor:
-    dtype = chunk.torch_dtype
-    if not isinstance(like, torch.Tensor):
-        if shard_dims is not None:
-            raise CheckpointError(
-                f"{tree.key_of(chunk.path)} is sharded, so a fresh object must have it too"
-            )
-        return torch.empty(chunk.shape, dtype=dtype)
-    if list(like.shape) == chunk.shape and (chunk.shape or shard_dims is not None):
-        with Unplanned():
-            return torch.empty_like(like, dtype=dtype)
-    if isinstance(like, DTensor) and shard_dims is not None:
-        placements = [Replicate() if dim is None else Shard(dim) for dim in shard_dims]
-        mesh = like.device_mesh
-        return dtensor.empty(chunk.shape, dtype=dtype, device_mesh=mesh, placements=placements)
-    # An optimizer's step counter belongs on the CPU, and its load_state_dict moves the rest.
-    device = "cpu" if isinstance(like, nn.Parameter) else like.device
-    return torch.empty(chunk.shape, dtype=dtype, device=device)
+def _is_placed_as_saved(path: tree.Path, tensor: torch.Tensor, marker: tree.Marker) -> bool:
+    if not isinstance(tensor, DTensor) or marker.splits is None:
+        return not isinstance(tensor, DTensor) and marker.splits is None
+    if marker.group is None:  # format 1 does not say
+        return True
+    live = shards.marker_of(path, tensor, marker.personal)
+    return replace(live, is_cuda=marker.is_cuda, mesh_names=marker.mesh_names) == marker

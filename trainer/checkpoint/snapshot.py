@@ -11,14 +11,14 @@ import json
 import mmap
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from pydantic import TypeAdapter
 
 from elasticd.agent.snapshots import blocks
-from elasticd.trainer.checkpoint.errors import Damaged
+from elasticd.trainer.checkpoint.errors import CheckpointError, Damaged
 from elasticd.trainer.checkpoint.tree import Path
 
 _HEADER = struct.Struct("<QQ")
@@ -36,7 +36,20 @@ _EXPONENTS = {
     "float8_e4m3fn": (1, 0x7F),
 }
 
+# The chunks whose paths begin with this hold samples of shared tensors: see replication.py.
+# No object can have this name.
+SAMPLES = ""
+
 Range = tuple[int, int]  # start and length
+
+
+class ReplicasDiffer(CheckpointError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"the replicas of {name!r} have come to differ between ranks, and one rank's copy "
+            "cannot stand for all. If the script means them to differ, wrap it in "
+            "elasticd.trainer.PerRank"
+        )
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,9 @@ class Chunk:
     sizes: list[int]
     personal: bool  # it may differ on other ranks, which have their own
     span: Span = Span()
+    group: int | None = None  # see `tree.Marker`
+    interchangeable: bool = False  # at another world size, any rank's copy will do
+    digest: str = ""  # of its bytes, on disk only
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -85,8 +101,7 @@ class Label:
     step: int
     rank: int
     world_size: int
-    weight_digests: dict[str, str]  # by object. They differ where weights were split by hand
-    unportable: list[str]  # the objects for which they may
+    weight_digests: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -95,7 +110,7 @@ class Manifest:
     small: Span
     chunks: list[Chunk]
     spares: list[int]  # indices of chunks
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -136,7 +151,7 @@ class Layout:
                 self.floats.append([start, self.end - start, *_EXPONENTS[dtype]])
             self.end += -self.end % _ALIGNMENT
         spares = [index for index, piece in enumerate(pieces) if piece.is_spare]
-        self._constant = _json({"format": 1, "chunks": self.chunks, "spares": spares})
+        self._constant = _json({"format": 2, "chunks": self.chunks, "spares": spares})
 
     def manifest(self, label: Label, small: bytes) -> bytes:
         head = _json({"label": label, "small": Span(self.end, len(small))})

@@ -1,125 +1,117 @@
-"""Gets the state out of the user's objects and puts it back, under DCP's customary names.
-
-torch's `get_optimizer_state_dict` is not used, since it takes a step on an optimizer that has no
-state yet, and leaves the state out if there are gradients.
-"""
+"""Gets the state out of the user's objects and puts it back, under DCP's customary names."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import set_model_state_dict
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.tree import Path
-from elasticd.trainer.torch_private import WRAPPER_ATTRIBUTES, Unplanned
+from elasticd.trainer.checkpoint import optimizers, plain
+from elasticd.trainer.checkpoint.modules import ModuleState
+from elasticd.trainer.checkpoint.options import Option, unwrap
 
 
 class State:
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        for name, value in objects.items():
-            if not isinstance(name, str) or not name or "." in name:
-                raise ValueError(
-                    f"{name!r} cannot name a part of the state: use a word without dots"
-                )
-            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-                raise TypeError(
-                    f"{name!r} is a {type(value).__name__}, which has no state_dict and "
-                    "load_state_dict: wrap it in an object that has"
-                )
-        self.objects = dict(objects)
-        self._names: dict[str, dict[str, str]] = {}  # by object: its own keys, and DCP's
-        self._parameters = {
-            name: dict(_named_parameters(value))
-            for name, value in objects.items()
-            if isinstance(value, nn.Module)
-        }
+        self.objects: dict[str, Any] = {}  # without their wrappers
+        self.options: dict[str, frozenset[type[Option]]] = {}
+        self.modules: dict[str, ModuleState] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self._parameter_names: dict[str, dict[str, torch.Tensor]] = {}  # by optimizer
+        self._naming_modules: dict[str, dict[str, ModuleState]] = {}  # by optimizer
+        for name, given in objects.items():
+            value, self.options[name] = unwrap(given)
+            _check(name, value)
+            self.objects[name] = value
+            if isinstance(value, nn.Module):
+                self.modules[name] = ModuleState(value)
+            elif isinstance(value, Optimizer):
+                self.optimizers[name] = value
+                self._naming_modules[name] = self.modules
+                optimizers.first_settings(value)  # records them before a step or a restore
+
+    @classmethod
+    def combine(cls, states: Mapping[str, "State"]) -> "State":
+        """Joins states under name prefixes. Each object is saved as its own state saves it."""
+        combined = cls({})
+        for prefix, state in states.items():
+            for name, value in state.objects.items():
+                combined.objects[prefix + name] = value
+                combined.options[prefix + name] = state.options[name]
+            for name, module in state.modules.items():
+                combined.modules[prefix + name] = module
+            for name, optimizer in state.optimizers.items():
+                combined.optimizers[prefix + name] = optimizer
+                combined._naming_modules[prefix + name] = state._naming_modules[name]
+        return combined
 
     def peek(self, name: str) -> Any:
-        """Its tensors are the live ones."""
+        """Returns an object's state. Its tensors are the live ones."""
         value = self.objects[name]
-        if isinstance(value, nn.Module):
-            return self._module_state(name, value)
-        if isinstance(value, Optimizer):
-            return _rename(value.state_dict(), dict(enumerate(self.parameters_of(value))))
-        return value.state_dict()
+        if name in self.modules:
+            return self.modules[name].get()
+        if name in self.optimizers:
+            return optimizers.get_state(value, list(self.parameters_of(name)))
+        return value.state_dict() if has_state_dict(value) else plain.get_state(value)
 
-    def set(self, name: str, state: Any) -> None:
+    def set(self, name: str, state: Any, keep_dtypes: bool = True) -> None:
+        """Without `keep_dtypes`, buffers and optimizer state are cast as torch casts them."""
         value = self.objects[name]
-        if isinstance(value, nn.Module):
-            with Unplanned():
-                set_model_state_dict(value, state)
-        elif isinstance(value, Optimizer):
-            numbers = {key: number for number, key in enumerate(self.parameters_of(value))}
-            saved = [key for group in state["param_groups"] for key in group["params"]]
-            if saved != list(numbers):
-                odd = sorted(set(saved) ^ set(numbers))[:3] or "the same, in another order"
-                raise CheckpointError(f"it was saved for other parameters ({odd})")
-            value.load_state_dict(_rename(state, numbers))
-        else:
+        if name in self.modules:
+            self.modules[name].set(state, keep_dtypes)
+        elif name in self.optimizers:
+            optimizers.set_state(value, list(self.parameters_of(name)), state, keep_dtypes)
+        elif has_state_dict(value):
             value.load_state_dict(state)
+        else:
+            tensors = [tensor for one in self.modules.values() for tensor in one.get().values()]
+            plain.set_state(value, state, reserved={*map(plain.address, tensors)})
 
-    def _module_state(self, name: str, module: nn.Module) -> dict[str, Any]:
-        """As from `get_model_state_dict`, which takes longer than a small snapshot."""
-        own = module.state_dict(keep_vars=True)
-        names = self._names.get(name, {})
-        if names.keys() != own.keys():
-            names = self._names[name] = {key: _unwrapped(module, key) for key in own}
-        return {names[key]: value for key, value in own.items()}
-
-    def parameters_of(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
-        """By name, in the optimizer's own order."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        wanted = set(map(id, parameters))
-        places: dict[int, tuple[str, str]] = {}
-        for module, named in self._parameters.items():
-            for key, parameter in named.items():
-                if id(parameter) in wanted:
-                    places.setdefault(id(parameter), (module, key))
-        several = len({module for module, _ in places.values()}) > 1
-        names = {i: ".".join(place) if several else place[1] for i, place in places.items()}
-        return {names.get(id(p), f"parameter{n}"): p for n, p in enumerate(parameters)}
-
-    def is_weight(self, path: Path) -> bool:
-        """Is this a parameter or an optimizer's state, which data-parallel ranks keep equal?"""
-        name = str(path[0])
-        if name in self._parameters:
-            return path[1] in self._parameters[name]
-        return isinstance(self.objects[name], Optimizer)
+    def parameters_of(self, name: str) -> dict[str, torch.Tensor]:
+        """Returns an optimizer's parameters by name, in its own order."""
+        parameters = optimizers.parameters(self.optimizers[name])
+        named = self._parameter_names.get(name, {})
+        if list(map(id, named.values())) != list(map(id, parameters)):
+            named = _name_parameters(self._naming_modules[name], parameters)
+            self._parameter_names[name] = named
+        return named
 
 
-def _named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Parameter]]:
-    if isinstance(module, FSDPModule):
-        module.reshard()  # while gathered, it shows other parameters than the optimizer holds
-    for name, parameter in module.named_parameters(recurse=False):
-        yield prefix + name, parameter
-    for name, child in module.named_children():
-        yield from _named_parameters(child, prefix if _wraps(module, name) else f"{prefix}{name}.")
+def _name_parameters(
+    modules: dict[str, ModuleState], parameters: list[torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    wanted = {*map(id, parameters)}
+    places: dict[int, tuple[str, str]] = {}
+    for module_name, module in modules.items():
+        for key, parameter in module.parameters().items():
+            if id(parameter) in wanted:
+                places.setdefault(id(parameter), (module_name, key))
+    several = len({module_name for module_name, _ in places.values()}) > 1
+    names = {i: ".".join(place) if several else place[1] for i, place in places.items()}
+    return {names.get(id(p), f"parameter{n}"): p for n, p in enumerate(parameters)}
 
 
-def _unwrapped(module: object, key: str) -> str:
-    words = []
-    for word in key.split("."):
-        words += [] if _wraps(module, word) else [word]
-        module = getattr(module, word, None)
-    return ".".join(words)
+def has_state_dict(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _wraps(module: object, child: str) -> bool:
-    is_ddp = isinstance(module, DistributedDataParallel)
-    return child in WRAPPER_ATTRIBUTES or (is_ddp and child == "module")
-
-
-def _rename(state: dict[str, Any], names: Mapping[Any, Any]) -> dict[str, Any]:
-    groups = [{**g, "params": [names[key] for key in g["params"]]} for g in state["param_groups"]]
-    entries = {names.get(key, key): value for key, value in state["state"].items()}
-    return {**state, "state": entries, "param_groups": groups}
+def _check(name: object, value: Any) -> None:
+    if not isinstance(name, str) or not name or "." in name:
+        raise ValueError(f"{name!r} cannot name a part of the state: use a word without dots")
+    if not (has_state_dict(value) or plain.is_supported(value)):
+        raise TypeError(
+            f"{name!r} is a {type(value).__name__}, which cannot be restored in place: keep it in "
+            "a dict, and give the Checkpointer that dict"
+        )
+    if hasattr(value, "consolidate_state_dict"):
+        raise TypeError(
+            f"{name!r} is a {type(value).__name__}, whose state_dict() lacks the latest steps: "
+            "give the Checkpointer its `optim` attribute, and its `param_groups` if a schedule "
+            "changes them"
+        )
 
 
 def get_generators() -> dict[str, Any]:

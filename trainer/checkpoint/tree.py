@@ -1,4 +1,4 @@
-"""Walks a nested state dict, and names its leaves just as DCP does.
+"""Walks a nested state dict, and names its leaves as DCP does.
 
 A skeleton is such a tree with a marker in place of each tensor. It keeps what DCP's flat keys
 lose: keys that are not strings, empty containers, and state that a fresh object does not have yet.
@@ -6,34 +6,62 @@ lose: keys that are not strings, empty containers, and state that a fresh object
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 Path = tuple[str | int, ...]
+Split = tuple[int, int] | None  # a mesh dimension's tensor dimension and split factor, if it shards
 
-_MARK = "elasticd: tensor"
+SCALARS = (int, float, bool, str, type(None))
+PACKED = "elasticd: value"  # see values.py
+_TENSOR = "elasticd: tensor"
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Describes a saved tensor. The ranks of one group together hold one whole copy of it."""
+
+    group: int | None = None  # its lowest rank. None in format 1, which had no groups
+    personal: bool = False  # this rank saved its own data, whatever other ranks hold
+    is_cuda: bool = False
+    splits: tuple[Split, ...] | None = None  # None unless it is a DTensor
+    mesh_shape: tuple[int, ...] | None = None
+    mesh_names: tuple[str, ...] | None = None
+
+    def to_leaf(self) -> tuple[str, dict[str, Any]]:
+        return _TENSOR, dict(vars(self))
+
+    @classmethod
+    def from_leaf(cls, leaf: tuple[str, Any]) -> "Marker":
+        details = leaf[1]
+        if isinstance(details, dict):
+            return cls(**details)
+        if details is None:  # format 1 stored only the dimensions that a DTensor's mesh splits
+            return cls()
+        return cls(splits=tuple(None if dim is None else (dim, 1) for dim in details))
 
 
 def key_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def marker(shard_dims: list[int | None] | None) -> tuple[str, list[int | None] | None]:
-    """For a DTensor, `shard_dims` has the dimension that each axis of its mesh splits."""
-    return _MARK, shard_dims
-
-
 def is_marker(value: object) -> bool:
-    return type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0] == _MARK
+    return _tag_of(value) == _TENSOR
+
+
+def is_packed(value: object) -> bool:
+    return _tag_of(value) == PACKED
 
 
 def map_leaves(tree: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    if isinstance(tree, Mapping):
+    if isinstance(tree, Mapping) and all(type(key) in SCALARS for key in tree):
         items = {key: map_leaves(value, function, (*path, str(key))) for key, value in tree.items()}
         return type(tree)(items) if type(tree) in (OrderedDict, Counter) else items  # type: ignore[call-arg]
     if _has_branches(tree):
-        return [map_leaves(value, function, (*path, index)) for index, value in enumerate(tree)]
+        values = [map_leaves(value, function, (*path, index)) for index, value in enumerate(tree)]
+        return tuple(values) if type(tree) is tuple else values
     return function(path, tree)
 
 
@@ -43,8 +71,17 @@ def leaves(tree: Any, path: Path = ()) -> dict[Path, Any]:
     return found
 
 
-def _has_branches(value: object) -> bool:
-    return isinstance(value, list) and any(
-        isinstance(item, Mapping | torch.Tensor) or is_marker(item) or _has_branches(item)
+def _tag_of(value: object) -> str | None:
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is str:
+        return value[0] if value[0] in (_TENSOR, PACKED) else None
+    return None
+
+
+def _has_branches(value: Any) -> bool:
+    if not (isinstance(value, list) or type(value) is tuple) or _tag_of(value):
+        return False
+    return any(
+        isinstance(item, Mapping | torch.Tensor) or _tag_of(item) or _has_branches(item)
         for item in value
+        if type(item) not in SCALARS
     )

@@ -1,0 +1,73 @@
+"""Makes the tensors into which a restore reads, where the live state has none that fit."""
+
+import ctypes
+import mmap
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from elasticd.trainer.checkpoint import shards, tree
+from elasticd.trainer.checkpoint.errors import CheckpointError
+from elasticd.trainer.checkpoint.snapshot import Chunk
+from elasticd.trainer.torch_private import Unplanned, local_shard
+
+_HUGE_BYTES = 4 << 20
+_LIBC = ctypes.CDLL(None)
+
+
+def allocate(chunk: Chunk, marker: tree.Marker, like: torch.Tensor | None) -> torch.Tensor:
+    """Returns an empty tensor of the saved shape and dtype, placed as `like` is."""
+    dtype, splits = chunk.torch_dtype, marker.splits
+    if like is None:
+        device = "cuda" if marker.is_cuda and torch.cuda.is_available() else "cpu"
+        tensor = torch.empty(chunk.shape, dtype=dtype, device=device)
+    elif list(like.shape) == chunk.shape and (chunk.shape or splits is not None):
+        with Unplanned():
+            tensor = torch.empty_like(like, dtype=dtype)
+    elif isinstance(like, DTensor) and splits is not None:
+        tensor = allocate_on(like.device_mesh, chunk, marker)
+    else:
+        # An optimizer's step count belongs on the CPU, and its load_state_dict moves the rest.
+        on_cpu = isinstance(like, nn.Parameter)
+        tensor = torch.empty(chunk.shape, dtype=dtype, device="cpu" if on_cpu else like.device)
+    _advise_huge_pages(local_shard(tensor))
+    return tensor
+
+
+def allocate_on(mesh: DeviceMesh | None, chunk: Chunk, marker: tree.Marker) -> torch.Tensor:
+    """Returns an empty DTensor with the saved placements."""
+    if mesh is None or mesh.ndim != len(marker.splits or ()):
+        raise CheckpointError(
+            f"{tree.key_of(chunk.path)} is a DTensor, and the state has no mesh like the one that "
+            "it was saved on"
+        )
+    return shards.empty(chunk.shape, chunk.torch_dtype, mesh, marker.splits or ())
+
+
+def find_mesh(marker: tree.Marker, meshes: Iterable[DeviceMesh]) -> DeviceMesh | None:
+    """Returns the live mesh that corresponds to a saved tensor's."""
+    alike = [
+        mesh
+        for mesh in meshes
+        if mesh.ndim == len(marker.splits or ())
+        and marker.mesh_names in (None, tuple(mesh.mesh_dim_names or ()))
+    ]
+    same = [
+        mesh
+        for mesh in alike
+        if (tuple(mesh.shape), int(mesh.mesh.min())) == (marker.mesh_shape, marker.group)
+    ]
+    if same:
+        return same[0]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _advise_huge_pages(tensor: torch.Tensor) -> None:
+    """Touching new memory 4 KiB at a time would take most of a restore."""
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_BYTES:
+        gap = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = tensor.data_ptr() + gap, tensor.nbytes - gap
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

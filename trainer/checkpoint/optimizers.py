@@ -1,0 +1,99 @@
+"""Gets and sets an optimizer's state with its parameters' names in place of their numbers.
+
+torch's `get_optimizer_state_dict` is not used, since it takes a step on an optimizer that has no
+state yet, and leaves the state out if there are gradients.
+"""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from elasticd.trainer.checkpoint import tree
+from elasticd.trainer.checkpoint.errors import CheckpointError
+
+Settings = list[dict[str, Any]]  # the hyperparameters of each parameter group
+
+_first_settings: weakref.WeakKeyDictionary[Optimizer, Settings] = weakref.WeakKeyDictionary()
+
+
+def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def is_standard(state: Any) -> bool:
+    """Returns whether a state dict has the form that `Optimizer.state_dict` gives."""
+    return isinstance(state, dict) and {"state", "param_groups"} <= state.keys()
+
+
+def get_state(optimizer: Optimizer, names: list[str]) -> Any:
+    state = optimizer.state_dict()
+    return _renamed(state, dict(enumerate(names))) if is_standard(state) else state
+
+
+def set_state(optimizer: Optimizer, names: list[str], state: Any, keep_dtypes: bool) -> None:
+    if not is_standard(state):
+        optimizer.load_state_dict(state)
+        return
+    saved_names = [name for group in state["param_groups"] for name in group["params"]]
+    if saved_names != names:
+        odd = sorted(set(saved_names) ^ set(names))[:3] or "the same, in another order"
+        raise CheckpointError(f"it was saved for other parameters ({odd})")
+    optimizer.load_state_dict(_renamed(state, {name: index for index, name in enumerate(names)}))
+    if keep_dtypes:
+        for name, parameter in zip(names, parameters(optimizer), strict=True):
+            if parameter in optimizer.state and name in state["state"]:
+                loaded = optimizer.state[parameter]
+                optimizer.state[parameter] = _uncast(loaded, state["state"][name])
+
+
+def first_settings(optimizer: Optimizer) -> Settings:
+    """Returns the hyperparameters that the run began with, before a schedule changed them."""
+    if optimizer not in _first_settings:
+        _first_settings[optimizer] = [_settings_of(group) for group in optimizer.param_groups]
+    return _first_settings[optimizer]
+
+
+def adopt_settings(optimizer: Optimizer, saved: Settings | None) -> list[str]:
+    """Takes over a restored run's first settings, and describes those that the script changed."""
+    given, restored = first_settings(optimizer), list(map(_settings_of, optimizer.param_groups))
+    if saved is None:  # format 1 has only the current values, and the rate usually has a schedule
+        saved = [now | {"lr": own.get("lr")} for now, own in zip(restored, given, strict=False)]
+    changes = []
+    for index, (own, first, now) in enumerate(zip(given, saved, restored, strict=False)):
+        where = f" of group {index}" if len(given) > 1 else ""
+        for key, value in own.items():
+            if key in first and key in now and value not in (first[key], now[key]):
+                changes.append(f"{key}{where} is {now[key]}, not {value}")
+    _first_settings[optimizer] = saved
+    return changes
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in group.items()
+        if type(value) in tree.SCALARS
+        or (type(value) is tuple and all(type(item) in tree.SCALARS for item in value))
+    }
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    """Undoes what `load_state_dict` does to the state: it casts tensors to their parameter's
+    dtype, which rounds the float32 state of a bfloat16 weight, and it garbles strings."""
+    if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
+        is_cast = loaded.dtype != saved.dtype and loaded.shape == saved.shape
+        return saved.to(loaded.device) if is_cast else loaded
+    if type(loaded) is dict and isinstance(saved, dict):
+        return {key: _uncast(value, saved.get(key)) for key, value in loaded.items()}
+    if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
+        return type(loaded)(map(_uncast, loaded, saved))
+    return saved if isinstance(saved, str) else loaded
+
+
+def _renamed(state: dict[str, Any], names: Mapping[Any, Any]) -> dict[str, Any]:
+    groups = [{**g, "params": [names[key] for key in g["params"]]} for g in state["param_groups"]]
+    entries = {names.get(key, key): value for key, value in state["state"].items()}
+    return {**state, "state": entries, "param_groups": groups}

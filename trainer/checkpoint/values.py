@@ -1,0 +1,154 @@
+"""Stores, compares and rebuilds the leaves of a state that are not dense tensors.
+
+Numbers and strings stay in the skeleton as they are. Any other value is packed into bytes of its
+own, so that the checkpoint writer can read a skeleton without knowing the script's classes.
+"""
+
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from elasticd.trainer.checkpoint import snapshot, tree
+from elasticd.trainer.checkpoint.errors import CheckpointError
+
+# Tags for common values that `torch.load` refuses with `weights_only=True`.
+_NUMPY = "elasticd: numpy"
+_DEQUE = "elasticd: deque"
+_EMPTY_BYTES = "elasticd: empty bytes"
+
+
+def pack(path: tree.Path, value: Any) -> Any:
+    """Returns the leaf for a skeleton. Raises `CheckpointError` if it could not be restored."""
+    if _is_plain(value):
+        return value
+    try:
+        data = snapshot.dump(_encode(value))
+        snapshot.load(data)
+    except (pickle.PickleError, TypeError, AttributeError, RuntimeError, ValueError):
+        kind = type(value)
+        fix = (
+            "give it a name of its own in the Checkpointer's state"
+            if hasattr(value, "state_dict")
+            else "use tensors, numpy arrays, numbers, strings, and lists and dicts of those, or "
+            "allow its class with torch.serialization.add_safe_globals"
+        )
+        raise CheckpointError(
+            f"{tree.key_of(path)} holds a {kind.__module__}.{kind.__name__} that cannot be "
+            f"restored safely: {fix}"
+        ) from None
+    return tree.PACKED, _as_tensor(data)
+
+
+def unpack(path: tree.Path, leaf: Any) -> Any:
+    if not tree.is_packed(leaf):
+        return leaf
+    try:
+        return _decode(snapshot.load(leaf[1].numpy().tobytes()))
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{tree.key_of(path)} holds a class that torch.serialization.add_safe_globals has not "
+            "allowed in this process"
+        ) from None
+
+
+def for_torch_load(path: tree.Path, leaf: Any) -> bytes:
+    """Returns the value as `torch.save` writes it, which is how DCP's own reader expects it."""
+    try:
+        return snapshot.dump(unpack(path, leaf))
+    except CheckpointError:  # only the script has allowed its class
+        return bytes(leaf[1].numpy())
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Compares bit for bit, so a NaN equals itself."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(are_equal(first[k], second[k]) for k in first)
+    if isinstance(first, list | tuple | deque):
+        return len(first) == len(second) and all(map(are_equal, first, second))
+    if type(first) is torch.Tensor and first.layout == torch.strided and not first.is_quantized:
+        is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+        return is_alike and torch.equal(bytes_of(first), bytes_of(second))
+    if isinstance(first, set):
+        return bool(first == second)
+    if type(first) in tree.SCALARS:
+        return repr(first) == repr(second)
+    return snapshot.dump(first) == snapshot.dump(second)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    # A tensor of one element counts as contiguous with any stride, but `view` needs stride 1.
+    return flat.as_strided(flat.shape, [1]).view(torch.uint8)
+
+
+def digest(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(bytes_of(tensor).numpy().data)
+
+
+def digest_of_leaf(leaf: Any) -> str:
+    if tree.is_packed(leaf):
+        return digest(leaf[1])
+    return xxhash.xxh3_64_hexdigest(ascii(leaf).encode())
+
+
+def with_default_factories(saved: Any, live: Any) -> Any:
+    """Turns a saved dict back into a `defaultdict` wherever the live state has one."""
+    if type(saved) is not dict or not isinstance(live, Mapping):
+        return saved
+    factory = live.default_factory if isinstance(live, defaultdict) else None
+    default = factory() if factory else None
+    items = {
+        key: with_default_factories(value, live.get(key, default)) for key, value in saved.items()
+    }
+    return defaultdict(factory, items) if factory else items
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    return kind in tree.SCALARS or (kind in (list, tuple) and all(map(_is_plain, value)))
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    """A tensor loads much faster than `bytes` do with `weights_only=True`."""
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def _encode(value: Any) -> Any:
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        if value.dtype.kind in "OV":  # objects and records
+            return value
+        shape = value.shape if isinstance(value, np.ndarray) else None
+        return _NUMPY, value.dtype.str, shape, _as_tensor(value.tobytes())
+    if type(value) is deque:
+        return _DEQUE, _encode(list(value)), value.maxlen
+    if type(value) is bytes and not value:
+        return (_EMPTY_BYTES,)
+    if type(value) in (list, tuple):
+        return type(value)(map(_encode, value))
+    if type(value) in (dict, defaultdict):
+        return {_encode(key): _encode(item) for key, item in value.items()}
+    return value
+
+
+def _decode(value: Any) -> Any:
+    tag = value[0] if type(value) is tuple and value and type(value[0]) is str else None
+    if tag == _NUMPY:
+        _, dtype, shape, data = value
+        array = np.frombuffer(data.numpy().tobytes(), dtype).copy()
+        return array[0] if shape is None else array.reshape(shape)
+    if tag == _DEQUE:
+        return deque(_decode(value[1]), value[2])
+    if tag == _EMPTY_BYTES:
+        return b""
+    if type(value) in (list, tuple):
+        return type(value)(map(_decode, value))
+    if type(value) is dict:
+        return {_decode(key): _decode(item) for key, item in value.items()}
+    return value
