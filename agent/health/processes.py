@@ -15,6 +15,7 @@ import psutil
 
 from elasticd.agent.core.events import WorkerSampled
 from elasticd.agent.guest.stacks import MAX_FRAMES, MAX_THREADS
+from elasticd.agent.health import sockets
 
 SPY_S = 2.0
 _MAX_CHILDREN = 8
@@ -28,7 +29,7 @@ def sample(pids: Mapping[int, int]) -> list[WorkerSampled]:
         with contextlib.suppress(OSError, IndexError):
             stat = Path(f"/proc/{pid}/stat").read_bytes()
             children[int(stat.rpartition(b")")[2].split()[1])].append(pid)
-    samples = []
+    samples, traffic = [], sockets.traffic_by_socket()
     for rank, root in pids.items():
         tree, cpu_s, io_bytes, states, traced = [root], 0.0, 0, {}, False
         for pid in tree:
@@ -40,7 +41,7 @@ def sample(pids: Mapping[int, int]) -> list[WorkerSampled]:
                     cpu_s += sum(process.cpu_times()[:4])  # with the children that it has reaped
                 traced = traced or "TracerPid:\t0\n" not in Path(f"/proc/{pid}/status").read_text()
                 io = process.io_counters()
-                io_bytes += io.read_chars + io.write_chars
+                io_bytes += io.read_chars + io.write_chars + sockets.traffic_of(pid, traffic)
         in_io = psutil.STATUS_DISK_SLEEP in states.values()
         stopped = states.get(root) == psutil.STATUS_STOPPED
         samples.append(WorkerSampled(rank, cpu_s, io_bytes, in_io, stopped, traced))
