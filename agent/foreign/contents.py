@@ -19,8 +19,8 @@ _MAX_FILES_READ = 8  # of a folder, in search of an optimizer's state
 _HUGGING_FACE_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(_fsdp.*|\.safetensors.*|\.bin.*)")
 _HUGGING_FACE_OPTIMIZER = re.compile(r"(rank\d+-of-\d+-)?optimizer.*")
 _LIGHTNING_KEYS = ("global_step", "pytorch-lightning_version", "lr_schedulers", "hyper_parameters")
-_DEEPSPEED_KEYS = ("optimizer", "global_steps", "dp_world_size", "mp_world_size")
-_DEEPSPEED_MODEL = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_(\d+)_model_states\.pt")
+_DEEPSPEED_KEYS = ("optimizer", "global_steps", "dp_world_size")
+_DEEPSPEED_MODEL = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt")
 _ZERO_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_?optim_states\.pt")
 
 
@@ -57,6 +57,8 @@ def inspect(path: Path, layout: Layout) -> Contents:
     if problem := _find_damage(path, inner, layout.marker):
         return _incomplete(problem)
     contents = _RULES[framework](path, inner) if framework else _of_unknown_trainer(path, inner)
+    if contents.flaw and layout.framework is None:
+        return replace(contents, flaw=Flaw.WEIGHTS_ONLY)  # it may be an export, so it is left as is
     if contents.step is not None:
         return contents
     is_certain = framework in (Framework.HUGGING_FACE, Framework.MEGATRON) or "step" in path.name
@@ -144,17 +146,17 @@ def _of_wrapped_deepspeed(path: Path, inner: Sequence[Path]) -> Contents:
 
 def _of_deepspeed(path: Path, inner: Sequence[Path]) -> Contents:
     """The model states say how many ranks have written a file."""
-    models = {file: name for file in inner if (name := _DEEPSPEED_MODEL.fullmatch(file.name))}
+    models = [file for file in inner if _DEEPSPEED_MODEL.fullmatch(file.name)]
     if not models:
         return _incomplete("it has no model states")
-    values = files.values_in(min(models), _DEEPSPEED_KEYS)
-    replicas, parts = _number(values, "dp_world_size") or 1, _number(values, "mp_world_size") or 1
-    is_stage_3 = any(name[1] for name in models.values())
-    if len(models) < (needed := parts * replicas if is_stage_3 else parts):
-        return _incomplete(f"it has {len(models)} of {needed} model states")
+    values = files.values_in(models[0], _DEEPSPEED_KEYS)
     shards = {name.groups() for file in inner if (name := _ZERO_SHARD.search(file.name))}
-    if shards and len(shards) < replicas * parts:
-        return _incomplete(f"it has {len(shards)} of {replicas * parts} ZeRO shards")
+    ranks, needed = len({rank for rank, _ in shards}), _number(values, "dp_world_size") or 0
+    if shards and ranks < needed:
+        return _incomplete(f"it has {ranks} of {needed} ZeRO shards")
+    is_stage_3 = any(file.name.startswith("zero_") for file in models)
+    if is_stage_3 and len(models) < len(shards):
+        return _incomplete(f"it has {len(models)} of {len(shards)} model states")
     has_optimizer_files = any(file.name.endswith("optim_states.pt") for file in inner)
     if values.get("optimizer") is None and not has_optimizer_files:
         return Contents(flaw=Flaw.WEIGHTS_ONLY, problem="it has no optimizer state or ZeRO shards")
@@ -163,12 +165,11 @@ def _of_deepspeed(path: Path, inner: Sequence[Path]) -> Contents:
 
 def _of_megatron(path: Path, inner: Sequence[Path]) -> Contents:
     """It has a folder for each model-parallel rank, or is a distributed checkpoint."""
-    ranks = sorted(path.glob("mp_rank_*"))
-    states = [folder / "model_optim_rng.pt" for folder in ranks]
-    if lost := sorted(set(states) - set(inner)):
-        return _incomplete(f"it has no {lost[0].relative_to(path)}")
+    if empty := set(path.glob("mp_rank_*")) - {file.parent for file in inner}:
+        return _incomplete(f"{min(empty).name} is empty")
+    states = sorted(path.glob("mp_rank_*/model_*.pt"))
     if not (states or {path / "metadata.json", path / ".metadata"} & set(inner)):
-        return _incomplete("it has neither mp_rank_* folders nor metadata.json")
+        return _incomplete("it has neither a model file nor metadata.json")
     saved_arguments = states[0] if states else path / "common.pt"
     if files.values_in(saved_arguments, ["no_save_optim"]).get("no_save_optim") is True:
         return _weights_only("--no-save-optim")

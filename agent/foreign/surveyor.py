@@ -88,7 +88,7 @@ class Surveyor:
             claim = replace(claim, made=choice.newest, holds=choice.holds, arguments=self._digest)
             self._store(replace(claim, is_finished=False, has_failed=False, run=run), stored)
             saved_at = {entry.name: entry.saved_at for entry in entries}
-            self._start = choice.newest and _Start(choice.newest, saved_at)
+            self._start = _Start(choice.newest, saved_at) if choice.newest else None
         return Survey(choice.newest, tuple(remarks[:_MAX_REMARKS]))
 
     def _begins_a_new_run(self, claim: Claim) -> bool:

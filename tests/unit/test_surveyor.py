@@ -58,7 +58,7 @@ def save_lightning(folder, step):
 
 def save_deepspeed(folder, step, tag=None, shards=2, **more):
     tag = tag or f"global_step{step}"
-    state = {"optimizer": None, "global_steps": step, "dp_world_size": 2, "mp_world_size": 1}
+    state = {"optimizer": None, "global_steps": step, "dp_world_size": 2}
     save(folder / tag / "mp_rank_00_model_states.pt", state | more)
     for rank in range(shards):
         save(folder / tag / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
@@ -369,3 +369,11 @@ def test_a_damaged_file_raises_nothing(tmp_path_factory, at, junk, suffix):
     path.write_bytes(data[:at] + junk + data[at + len(junk) :])
     assert files.is_whole(path) in (True, False)
     assert files.values_in(path, ["global_step"]).keys() <= {"global_step"}
+
+
+def test_a_pattern_passes_over_an_exported_model_and_leaves_it_in_place(folder):
+    watcher = started(folder, "--checkpoint-glob '*'")
+    save_hugging_face(folder, 5)
+    for name in ("model.safetensors", "training_args.bin"):
+        save(folder / "best" / name)
+    assert (watcher.survey("launch").newest.step, (folder / "best").exists()) == (5, True)
