@@ -24,7 +24,7 @@ from elasticd.agent.cluster import network
 from elasticd.agent.cluster.client import stores_for
 from elasticd.agent.cluster.codec import Malformed
 from elasticd.agent.cluster.store import Store, StoreError
-from elasticd.agent.cluster.stored_value import ValueReader
+from elasticd.agent.cluster.stored_value import StoredValue
 from elasticd.agent.core.faults import HealthPolicy, Remedy
 from elasticd.agent.health.gpus import GpuDetector, Reading
 from elasticd.agent.offload import in_thread
@@ -174,7 +174,7 @@ def _store(patient: Patient) -> Iterator[Result]:
             value = (await store.read()).value
             if value is not None:
                 with contextlib.suppress(UsageError):  # the check of the secret reports that
-                    await ValueReader(secret_file.with_secret(cluster)).open(value)
+                    await StoredValue(secret_file.with_secret(cluster)).open(value)
         except Malformed as error:
             text = f"{store.name} holds {error}"
             return Result("store", "error", text, "use the job's secret, or another --rdzv-id")

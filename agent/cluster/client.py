@@ -18,7 +18,7 @@ from elasticd.agent.cluster.etcd import EtcdStore
 from elasticd.agent.cluster.peers import Peers
 from elasticd.agent.cluster.script_digest import ScriptDigest
 from elasticd.agent.cluster.store import MemoryStore, Store
-from elasticd.agent.cluster.stored_value import ValueReader
+from elasticd.agent.cluster.stored_value import StoredValue
 from elasticd.agent.cluster.watcher import Watcher
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.actions import Memory
@@ -109,10 +109,9 @@ class Client:
         self._act = act
         self._remember = remember
         seal = Seal(spec.job_id, spec.secret)
-        reader = ValueReader(spec, memory.record)
+        values = StoredValue(spec, memory.record)
         self.watchers = [
-            Watcher(index, store, seal, reader, self.emit)
-            for index, store in enumerate(stores_for(spec))
+            Watcher(index, store, values, self.emit) for index, store in enumerate(stores_for(spec))
         ]
         self._script = spec.script and ScriptDigest(
             spec.script, spec.settings.beat_s, self.node.known.set_script_digest

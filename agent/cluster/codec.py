@@ -1,5 +1,6 @@
 """Messages and store values as bytes: versioned JSON, checked on the way in, and signed."""
 
+import contextlib
 import hmac
 import json
 import re
@@ -15,6 +16,7 @@ from elasticd.agent.core.record import Record
 
 MAX_BYTES = 4 << 20
 SIGNATURE_BYTES = 16
+MALFORMED_VALUE = "a malformed value: choose another --rdzv-id"
 _MARK = b"elasticd-1"
 
 
@@ -75,6 +77,14 @@ def decode(data: bytes) -> Message:
     return message
 
 
+def decode_notice(data: bytes) -> Notice:
+    """Decodes the contents of a store's value, which always has a record."""
+    with contextlib.suppress(Malformed):
+        if isinstance(notice := decode(data), Notice) and notice.record:
+            return notice
+    raise Malformed(MALFORMED_VALUE)
+
+
 class Seal:
     """Without a secret, a signature only tells one job from another, and damage from a value."""
 
@@ -94,12 +104,7 @@ class Seal:
         mark, _, data = _split(value)
         if mark != _MARK or len(data) > MAX_BYTES:
             raise Malformed("a value that this release cannot read: choose another --rdzv-id")
-        try:
-            notice = decode(data)
-        except Malformed:
-            notice = None
-        if not isinstance(notice, Notice) or notice.record is None:
-            raise Malformed("a malformed value: choose another --rdzv-id")
+        notice = decode_notice(data)
         if not self.has_signed(value):
             raise WrongSecret(notice)
         return notice

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from elasticd.agent.cluster.codec import Malformed, Seal
+from elasticd.agent.cluster.codec import Malformed
 from elasticd.agent.cluster.store import POLL_S, Reading, Store, StoreError
-from elasticd.agent.cluster.stored_value import ValueReader
+from elasticd.agent.cluster.stored_value import StoredValue
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Swap
 from elasticd.agent.offload import Tasks
@@ -17,14 +17,12 @@ class Watcher:
         self,
         index: int,
         store: Store,
-        seal: Seal,
-        reader: ValueReader,
+        values: StoredValue,
         emit: Callable[[events.Event], None],
     ) -> None:
         self._index = index
         self._store = store
-        self._seal = seal
-        self._reader = reader
+        self._values = values
         self._emit = emit
         self._turn = asyncio.Lock()
         self._on = False
@@ -73,7 +71,7 @@ class Watcher:
             self.operations += 1
             version = None
             try:
-                version = await self._store.swap(order.version, self._seal.pack(order.notice))
+                version = await self._store.swap(order.version, self._values.pack(order.notice))
             except StoreError as error:
                 self._emit(events.StoreFailed(self._index, str(error), error.final))
                 await asyncio.sleep(POLL_S)  # a store may take reads and no writes
@@ -90,7 +88,7 @@ class Watcher:
         if self._last is None or self._last[0] != reading:
             notice, problem = None, ""
             try:
-                notice = None if reading.value is None else await self._reader.open(reading.value)
+                notice = None if reading.value is None else await self._values.open(reading.value)
             except Malformed as error:
                 problem = f"{self._store.name} holds {error}"
             seen = events.Seen(self._index, reading.version, notice, problem, reading.attendant)

@@ -47,7 +47,7 @@ def test_another_job_is_refused_with_the_difference_and_runs_afterwards(launcher
         assert difference in agent.wait(2).stderr
         assert "worker started" not in agent.stderr
     assert (owner.running(), owner.events("nodes_joined")) == (pids, [])
-    assert "hunter2" not in owner.home.job.read_text()  # which is also the value in the store
+    assert "hunter2" not in owner.home.job.read_text()  # which has all that the store has
     launcher.touch("finish")
     owner.wait()
     start(launcher, "s2", *flags, namesake, "--lr=1", "--token=hunter2").wait()
