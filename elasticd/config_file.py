@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -195,20 +196,34 @@ def _parse(path: Path) -> dict[str, Any]:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise UsageError("it is over 1 MiB, and so is hardly a config")
-        return tomllib.loads(re.sub("\r\n?", "\n", data.decode(encoding_of(data))))
+        text = re.sub("\r\n?", "\n", data.decode(encoding_of(data)))
+        return tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"cannot read it ({error.strerror})") from None
     except UnicodeError:
         raise UsageError("it is not text in UTF-8: save it as that") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"it is not TOML: {error}") from None
+        raise UsageError(f"it is not TOML: {error}{_pasting_hint(text)}") from None
+
+
+def _pasting_hint(text: str) -> str:
+    """Names what a web page or a word processor may have left in a file that does not parse."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.startswith("```"):
+            return f". Line {number} is a Markdown fence: delete it"
+        if found := re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", line.partition("#")[0]):
+            return f". Line {number} has a {unicodedata.name(found[0]).lower()}: type it again"
+    return ""
 
 
 def _flatten(document: dict[str, Any]) -> dict[str, Any]:
     if not document:  # as a failed export leaves it, and a reload would then stop the job
         raise UsageError(f"it is empty: a config without a job has at least `format = {FORMAT}`")
     if (given := document.pop("format", FORMAT)) != FORMAT:
-        raise UsageError(f"format = {given!r} is unknown: this release reads `format = {FORMAT}`")
+        quotes = ", without quotes" if isinstance(given, str) else ""
+        raise UsageError(
+            f"format = {given!r} is unknown: this release reads `format = {FORMAT}`{quotes}"
+        )
     values: dict[str, Any] = {}
     for name, content in document.items():
         if isinstance(content, dict):

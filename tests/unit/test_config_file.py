@@ -87,6 +87,10 @@ def test_the_sample_names_every_key():
         ("[node]\nmetrics_addr = '9617'", "node.metrics_addr: '9617' is not HOST:PORT"),
         ("# nothing", "it is empty"),
         ("format = 2", "this release reads `format = 1`"),
+        ("format = '1'", "`format = 1`, without quotes"),
+        ("[job]\ncold =\u00a0true", "Line 2 has a no-break space"),
+        ("[job]\nname = \u201ca\u201d", "Line 2 has a left double quotation mark"),
+        ("```toml\nformat = 1\n```", "Line 1 is a Markdown fence"),
         ("[job\n", "it is not TOML: Expected ']'"),
     ],
 )
