@@ -19,7 +19,7 @@ _MAX_OPTIONS, _MAX_VALUE_CHARS = 1024, 256
 _FLAG = re.compile(r"--?[A-Za-z]")
 _ASSIGNMENT = re.compile(r"[+~]*[A-Za-z_][\w./@-]*=")  # as in Hydra's trainer.max_steps=100
 # Matched against a lower-case name without its dashes and underscores. A generic name such as
-# `rank` counts only at the top level or in a launcher's section: `lora.rank` names no node.
+# `host` counts only at the top level or in a launcher's section: `db.host` names no node.
 _NAMES_THE_NODE = re.compile(
     r"""
     (.*\.)?(
@@ -28,7 +28,8 @@ _NAMES_THE_NODE = re.compile(
       | (node|machine|host|local|master|mainprocess)(addr|address|ip|host)
       | disturl | initmethod
     )
-    | ((dist|distributed|ddp|launcher)\.)?(rank|nr|node|host|addr|address|ip)
+    | ((dist|distributed|ddp|launcher)\.)?(nr|node|host|addr|address|ip)
+    | (dist|distributed|ddp|launcher)\.rank
     """,
     re.VERBOSE,
 )
@@ -50,13 +51,17 @@ def with_command(cluster: ClusterSpec, command: Command, directory: Path | None)
     target, own_names = _target(command), _own_names(cluster)
     literal = sorted(_options(command.args), key=lambda option: option[0])
     general = [(name, [own_names.sub("<node>", v) for v in values]) for name, values in literal]
+    general = [option for option in general if not _is_a_rank(cluster, *option)]
     # An argument such as `--log node1.log` matches another node's in its general form, and
     # `--server node1` in its literal form.
     digests = {_digest(cluster, [target, form]) for form in (literal, general)}
-    options = tuple(
-        Option(name, _shown(cluster, name, values), _shown(cluster, name, general_values))
-        for (name, values), (_, general_values) in zip(literal, general, strict=True)
-    )
+    options = []
+    for name, values in literal[:_MAX_OPTIONS]:
+        shown = _shown(cluster, name, values)
+        is_a_rank = _is_a_rank(cluster, name, values)
+        options.append(
+            Option(name, shown, "<node>" if is_a_rank else own_names.sub("<node>", shown))
+        )
     script, contents = None, ""
     if command.entry is Entry.SCRIPT:
         script = Path(directory or "", command.target).absolute()
@@ -65,7 +70,7 @@ def with_command(cluster: ClusterSpec, command: Command, directory: Path | None)
     return replace(
         cluster,
         settings=replace(cluster.settings, command_digests=tuple(sorted(digests))),
-        command=LaunchCommand(target, options[:_MAX_OPTIONS], contents),
+        command=LaunchCommand(target, tuple(options), contents),
         script=script,
     )
 
@@ -97,6 +102,14 @@ def _options(args: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
             yield from (("", [positional]) for positional in values[1:])
         else:
             yield name, values
+
+
+def _is_a_rank(cluster: ClusterSpec, name: str, values: list[str]) -> bool:
+    """`--rank` is a node's rank in some scripts, and the size of a LoRA adapter in others."""
+    if name.lstrip("-+") != "rank" or len(values) != 1:
+        return False
+    world_size = cluster.settings.max_nodes * cluster.settings.nproc_per_node
+    return bool(re.fullmatch(r"[0-9]{1,9}", values[0])) and int(values[0]) < world_size
 
 
 def _own_names(cluster: ClusterSpec) -> re.Pattern[str]:

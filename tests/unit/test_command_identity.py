@@ -14,7 +14,7 @@ from elasticd.command_identity import with_command
 
 def node(name, line, secret=b"secret"):
     target, *args = shlex.split(line)
-    cluster = ClusterSpec("job", name, Settings(rdzv_backend="c10d"), secret=secret)
+    cluster = ClusterSpec("job", name, Settings((2, 2), rdzv_backend="c10d"), secret=secret)
     return with_command(cluster, Command(Entry.SCRIPT, target, tuple(args), "python"), None)
 
 
@@ -44,6 +44,7 @@ def test_commands_that_differ_only_in_form_or_by_node_are_one_job(first, second)
         ("t.py", "t.py --bf16", "the script's --bf16 is set here, unset in the job"),
         ("t.py a b", "t.py b a", "the script's argument is b a here, a b in the job"),
         ("t.py --lora_rank 4", "t.py --lora_rank 8", "--lora_rank is 8 here, 4 in the job"),
+        ("t.py --rank 4", "t.py --rank 8", "--rank is 8 here, 4 in the job"),
         ("t.py lora.rank=4", "t.py lora.rank=8", "lora.rank is 8 here, 4 in the job"),
         ("t.py --log gpu1 --n 1", "t.py --log gpu2 --n 2", "--n is 2 here, 1 in the job"),
         ("t.py --data gpu10", "t.py --data gpu20", "--data is gpu20 here, gpu10 in the job"),
