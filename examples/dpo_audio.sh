@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # IPO on a GPT of 32 layers over text and audio tokens, on a node's GPUs. For several nodes, add
 # --nnodes and the rendezvous flags to LAUNCH. Further arguments go to the trainer and override these.
+# An elastic job, such as --nnodes 2:4, also needs --global_batch_size.
 set -euo pipefail
 
 # shellcheck disable=SC2086
