@@ -1,3 +1,4 @@
+import io
 import json
 import os
 
@@ -90,6 +91,9 @@ def test_a_config_file_takes_the_same_names_and_flags_override_it(tmp_path):
         config = parse([*REQUIRED, "--max_iters=7", "--config", str(tmp_path / name)])
         assert (config.block_size, config.learning_rate, config.max_iters) == (14080, 5e-6, 7)
         assert config.dtype == "bfloat16"
+    (tmp_path / "run.yaml").write_text("model: Tiny\npreload_checkpoint:")
+    config = parse([*REQUIRED, "--config", str(tmp_path / "run.yaml")])
+    assert config.model == "tiny" and "preload_checkpoint" not in config.model_fields_set
     (tmp_path / "run.yaml").write_text("max_iter: 3")
     with pytest.raises(InputError, match=r"run\.yaml: max_iter: did you mean --max_iters"):
         parse([*REQUIRED, "--config", str(tmp_path / "run.yaml")])
@@ -237,6 +241,12 @@ def test_the_generator_overwrites_only_its_own_data(tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"train.jsonl": ROW}
     for _ in range(2):
         sample.write(tmp_path / "new")
+
+
+def test_any_text_can_be_shown_in_an_ascii_locale(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    Report(parse([*REQUIRED, "--out_dir", str(tmp_path)]), is_writer=True).say("é")
+    assert output.buffer.getvalue() == b"\\xe9\n"
 
 
 def test_a_torn_metrics_line_is_dropped(tmp_path):

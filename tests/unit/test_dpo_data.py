@@ -164,6 +164,7 @@ def test_every_layout_gives_the_same_pair_in_every_format(tmp_path, prompt, row)
     [
         ({"task": "q", **ANSWERS}, r"there is no prompt.*ignored columns: 'task'"),
         ({"task": "q", "system": "s", **ANSWER_TURNS}, r"there is no prompt.*'task'"),
+        ({"question": "", "system": "s", **ANSWERS}, "there is no prompt"),
         ({"question": "q", "context": "c", **ANSWERS}, "give --ignore_columns context"),
         ({"prompt": "p", "question": "q", **ANSWERS}, "give --ignore_columns question"),
         ({"system": "other", **WHOLE_WITH_SYSTEM}, "give --ignore_columns system"),
@@ -300,6 +301,8 @@ def test_a_cut_prompt_keeps_its_start_token_and_system_turn(tmp_path):
         ("a.csv", as_csv(ROWS) + "a,b,c,d", "line 5: 4 fields"),
         ("a.csv", as_csv(ROWS) + 'a,"b\n\n', "line 5: not CSV"),
         ("a.csv", as_csv([ROWS[1] | {"chosen": '[{"role": cut'}]), "line 2: chosen has a conv"),
+        ("a.csv", "question, chosen, rejected\nq, y, n", "line 2: a space stands after each"),
+        ("a.csv", 'prompt,chosen,rejected\n"It is", "blue", "red"', "line 2: a space stands betw"),
         ("a.csv", 'prompt, chosen, rejected\n"It is", "blue", "red"', "line 2: a space stands"),
         ("a.tsv", 'prompt\tchosen\trejected\np\ta\t"b\nq\tc\td"', "line 2: a quote joins 2 lines"),
         ("a.tsv", 'prompt\tchosen\trejected\np\t"Yes," she said\tno', "line 2: not CSV.*double"),
@@ -372,6 +375,17 @@ def test_tokenising_goes_on_after_a_fault(tmp_path, monkeypatch):
     assert prepare(tmp_path, "a.jsonl", content).digest == expected.digest
     assert batches == [["0", "1"], ["2", "3"], ["2", "3"], ["4"]]
     assert not (tmp_path / "work").exists()
+
+
+def test_a_cache_of_the_first_release_is_not_used_if_it_dropped_the_prompt(tmp_path):
+    cache, limits = tmp_path / "cache", data.Limits(64)
+    entry = data.Entry(1, data.Pair(*map(data.as_tokens, ([0], [1], [2]))))
+    for column, is_used in (("prompt", True), ("question", False)):
+        (path := tmp_path / f"{column}.jsonl").write_text(as_lines([{column: "q", **ANSWERS}]))
+        source = text_pairs.Source(path, ByteTokenizer(), limits)
+        folder = data.cache_folder(cache, source.origin(cache), limits, format=1)
+        summary = data.write(folder, path, [entry], limits)
+        assert text_pairs.find_first_format(source, cache) == (summary if is_used else None)
 
 
 def open_tokens(folder, streams=2, row_length=None):

@@ -89,7 +89,10 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not {'TOML' if is_toml else 'YAML'}: {cause}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must give names and values, as in max_iters: 100")
-    return {_known(str(key), f"key in {path}: "): value for key, value in values.items()}
+    values = {_known(str(key), f"key in {path}: "): value for key, value in values.items()}
+    if values.get("preload_checkpoint") is None:  # a key left empty does not ask for random weights
+        values.pop("preload_checkpoint", None)
+    return values
 
 
 def _known(word: str, kind: str) -> str:
@@ -105,6 +108,8 @@ def _known(word: str, kind: str) -> str:
 def _tidy(name: str, value: Any) -> Any:
     if value == "None":
         return None
+    if name == "model" and str(value).lower() == "tiny":
+        return "tiny"
     if name == "ignore_columns" and isinstance(value, list):
         return ",".join(map(str, value))
     if name in _ANY_CASE and isinstance(value, str):

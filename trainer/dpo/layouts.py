@@ -95,7 +95,7 @@ def _from_strings(row: Row, chosen: str, rejected: str, is_chat: bool) -> TextPa
             return TextPair(prompt, chosen, rejected)
     if question or has_conversation:
         return _from_conversations(row, turn("assistant", chosen), turn("assistant", rejected))
-    if is_chat:
+    if is_chat or _value(row, "system"):
         raise _no_prompt(row, "there is no prompt")
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - text, not paths
     shared = shared.removesuffix(" ")  # a space belongs to the word after it
@@ -194,18 +194,15 @@ def _with_system(row: Row, prompt: Messages) -> Messages:
 
 def _check_nothing_is_left_out(row: Row, pair: TextPair | ChatPair) -> None:
     """Refuses a row that has a part of its prompt in a column that was not used."""
-    prompt = text_of(pair.prompt)
-    for name in (*_CHAT_COLUMNS, *_UNSUPPORTED_COLUMNS):
-        value = row.get(name)
-        if name in _CHAT_COLUMNS:
-            value = text_of(_value(row, name) or "")
-        if not _is_empty(value) and not contains(prompt, str(value)):
+    for name in filter(row.get, (*_CHAT_COLUMNS, *_UNSUPPORTED_COLUMNS)):
+        value = text_of(_value(row, name) or "") if name in _CHAT_COLUMNS else row[name]
+        if not _is_empty(value) and not contains(text_of(pair.prompt), str(value)):
             raise ValueError(
                 f"the column {name} has text that is not in the prompt: add the text to the "
                 f"prompt, or give --ignore_columns {name}"
             )
-    for name in _IMAGE_COLUMNS:
-        if not _is_empty(row.get(name)):
+    for name in filter(row.get, _IMAGE_COLUMNS):
+        if not _is_empty(row[name]):
             raise ValueError(
                 f"the column {name} is not empty, and the trainer takes only text: give "
                 f"--ignore_columns {name} to train without it"
@@ -234,7 +231,7 @@ def _completion(row: Row, name: str) -> str | Messages:
 def _value(row: Row, name: str) -> str | Messages | None:
     """Returns a part of the prompt, or None if the row has nothing in that column."""
     value = row.get(name)
-    if value in (None, "", []) or (name != "prompt" and _is_empty(value)):
+    if value is None or value in ("", []) or (name != "prompt" and _is_empty(value)):
         return None
     if name == "history":
         value = _history_as_messages(decode_literal(value) if isinstance(value, str) else value)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -45,7 +46,8 @@ class Report(contextlib.ExitStack):
 
     def say(self, text: str) -> None:
         if self._is_writer:
-            print(text, flush=True)
+            encoding = sys.stdout.encoding or "utf-8"  # the data may have any character
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def example(self, pairs: Pairs, tokenizer: Tokenizer) -> None:
         """Shows the first pair as the model will get it."""

@@ -184,7 +184,7 @@ def _csv(path: Path, file: TextIO, columns: Collection[str]) -> Rows:
         for cells in csv.reader(remembered_lines(), delimiter=mark, strict=True):
             if any(cell.strip() for cell in cells):
                 with blaming(path, number):
-                    _check_record(cells, record_lines, mark, len(header))
+                    _check_record(cells, record_lines, mark, header)
                 yield number, dict(zip(header, cells, strict=True))
             number += len(record_lines)
             record_lines.clear()
@@ -192,8 +192,14 @@ def _csv(path: Path, file: TextIO, columns: Collection[str]) -> Rows:
         raise BadRow(path, number, f"not CSV ({error}): {_QUOTING}") from None
 
 
-def _check_record(cells: list[str], lines: list[str], mark: str, width: int) -> None:
-    """Raises ValueError if a record does not fit the header, or its quotes can mean two things."""
+def _check_record(cells: list[str], lines: list[str], mark: str, header: list[str]) -> None:
+    """Raises ValueError if a record does not fit the header, or can mean two things."""
+    width = len(header)
+    if all(cell.startswith(" ") for cell in header[1:] + cells[1:]):
+        raise ValueError(
+            f"a space stands after each {mark!r}, as in the header, and may or may not be text: "
+            "remove those spaces, or only the header's to keep the others as text"
+        )
     if any(cell.startswith(" ") and cell.lstrip().startswith('"') for cell in cells):
         without_spaces = next(csv.reader(lines, delimiter=mark, skipinitialspace=True))
         if [*map(str.lstrip, without_spaces)] != [*map(str.lstrip, cells)]:

@@ -97,7 +97,10 @@ def find_first_format(source: Source, cache: Path) -> data.Summary | None:
     summary = data.find(folder, source.path)
     if summary is None:
         return None
-    _, row = next(source.read_rows())
+    try:
+        _, row = next(source.read_rows())
+    except rows.BadRow:  # that release accepted more spellings of CSV
+        return summary
     prompt_columns = ("question", "instruction", "input", "conversations")
     is_implicit = not row.get("prompt") and isinstance(row.get("chosen"), str)
     return None if is_implicit and any(map(row.get, prompt_columns)) else summary
