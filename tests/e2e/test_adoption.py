@@ -125,6 +125,7 @@ def test_megatron_is_never_reset_and_never_given_a_half_written_checkpoint(launc
     assert "iter_0000060: mp_rank_00/model_optim_rng.pt is cut short" in agent.stderr
     assert f"generation 2: resuming from {base_model}/iter_0000040 (step 40)" in agent.stderr
     assert f"given     {base_model}/iter_0000040" in agent.ctl("why")
+    assert "another job is saving in" in start().wait(1).stderr
     agent.process.terminate()
     agent.wait(75)
 
