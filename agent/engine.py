@@ -22,6 +22,8 @@ from elasticd.agent.hook import Hook
 from elasticd.agent.inquiry import Inquiry
 from elasticd.agent.offload import Tasks, happens, in_thread, unix_time
 from elasticd.agent.snapshots.depot import Depot
+from elasticd.agent.snapshots.lease_renewer import LeaseRenewer
+from elasticd.agent.snapshots.rescuer import Rescuer
 from elasticd.agent.snapshots.steward import Steward
 from elasticd.agent.snapshots.writer import Writer
 from elasticd.agent.spec import JobSpec
@@ -38,6 +40,7 @@ _DNS_S = 30.0
 _SURVEY_S = 120.0
 _LAST_PART_S = 60.0
 _ENDPOINT_RETRY_S = 1.0
+_TASK_RETRY_S = 10.0
 _STALE_S = 10.0  # the core ticks at least once a second
 _STANDBY_S, _BORROW_AGAIN_S = 0.25, 20.0
 
@@ -63,6 +66,8 @@ class Engine:
         self._template = template = Template(spec, switchboard, logs)
         self._writer = Writer(spec, switchboard, logs, template)
         self._steward = steward = Steward(spec, client, self._writer, self._spawn)
+        self._lease = LeaseRenewer(client)
+        self.rescuer = Rescuer(client, log_root.parent)
         self._stores = Stores(switchboard, logs, lambda why: self.emit(events.LaunchFailed(why)))
         services = Services(spec, switchboard, logs, template, steward, self.emit)
         self._crew = crew = Crew(services)
@@ -74,7 +79,7 @@ class Engine:
         self.inquiry = Inquiry(client, services, monitor, self._inspector)
         self.gather = client.gather
         host = spec.master_addr if spec.cluster.is_alone else identity.host
-        self._launches = Launches(services, crew, self._stores, host, self._check)
+        self._launches = Launches(services, crew, self._stores, host, self._check_launch)
         self._chores = Tasks()
         self._hurry = asyncio.Event()
         if depot:
@@ -87,15 +92,17 @@ class Engine:
         return self.node.finished or (ticked_at is not None and unix_time() < ticked_at + _STALE_S)
 
     async def run(self) -> Verdict:
-        self._spawn(self.monitor.watch_gpus())
-        self._spawn(self.monitor.watch_host())
+        self._spawn(_keep_running(self.monitor.watch_gpus))
+        self._spawn(_keep_running(self.monitor.watch_host))
+        self._spawn(self._lease.run())
         if not self.spec.cluster.is_alone:
             self.emit(events.Warming(True))
-            self._spawn(self._stand_by())
-            self._spawn(self._serve_an_endpoint())
+            self._spawn(_keep_running(self._stand_by))
+            self._spawn(_keep_running(self._serve_an_endpoint))
         try:
             verdict = await self._client.run()
             await self._finish_saves()
+            await self.rescuer.finish()
             if self._surveyor and isinstance(self.node.membership.role, Leader):
                 # The claim has to know of the last save, and whether the run is over.
                 await self._survey(self._surveyor, purpose_at_the_end(verdict))
@@ -104,6 +111,7 @@ class Engine:
         finally:
             for task in self._chores:
                 task.cancel()
+            await self._lease.release()
             helpers = (self._crew, self._template, self._stores, self._writer, self.monitor)
             await asyncio.gather(*(helper.close() for helper in helpers))
             self._switchboard.close()
@@ -137,6 +145,9 @@ class Engine:
                 self._crew.signal(number, kept)
             case actions.Direct(directive):
                 self._steward.obey(directive)
+                self._lease.follow(directive.series and directive.series.staging)
+                if directive.wants_automatic_rescue:
+                    self.rescuer.rescue_to_state_dir()
             case actions.TakeSurvey(purpose) if self._surveyor:
                 self._spawn(self._survey(self._surveyor, purpose))
             case actions.Inspect():
@@ -160,6 +171,14 @@ class Engine:
         self.emit(events.Surveyed(survey))
 
     def _check(self, task: asyncio.Task[None]) -> None:
+        """An OSError in a background task is no reason to take a healthy node out of the job."""
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, OSError):
+            log.warning("a background task of the agent has failed: %s", error)
+        elif error:
+            self._client.crash(error)
+
+    def _check_launch(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
         if isinstance(error, OSError):
             self.emit(events.LaunchFailed(f"cannot start the workers: {error}"))
@@ -204,3 +223,13 @@ class Engine:
             log.info("finishing a checkpoint; a further signal skips it")
             saving[1].add_done_callback(lambda _: self._hurry.set())
             await happens(self._hurry, within_s=_LAST_PART_S)
+
+
+async def _keep_running(task: Callable[[], Awaitable[None]]) -> None:
+    """Runs a long-lived task again after an OSError, such as a shortage of file descriptors."""
+    while True:
+        try:
+            return await task()
+        except OSError as error:
+            log.warning("a background task of the agent has failed, and will be retried: %s", error)
+            await asyncio.sleep(_TASK_RETRY_S)

@@ -41,12 +41,25 @@ def locate(chosen: Path | None) -> StateDir:
 def status(home: StateDir) -> dict[str, Any]:
     body = _request(home, "GET", "/status")
     if body is None:
-        lives = [e for e in journal.tail(home.journal) if e["type"] in _OF_A_LIFE]
-        has_ended = lives and lives[-1]["type"] != "agent_started"
-        last_words = f" ({narrate(lives[-1])})" if has_ended else ""
-        raise NotRunning(f"no elasticd is running in {home.path}{last_words}")
+        summary = _summarize_end(journal.tail(home.journal))
+        raise NotRunning(f"no elasticd is running in {home.path}{summary}")
     document: dict[str, Any] = json.loads(body)
     return document
+
+
+def _summarize_end(entries: list[journal.Entry]) -> str:
+    lives = [entry for entry in entries if entry["type"] in _OF_A_LIFE]
+    saves = [entry for entry in entries if entry["type"] in ("checkpoint", "rescued")]
+    summary = ""
+    if lives and lives[-1]["type"] != "agent_started":
+        summary = f" ({narrate(lives[-1])})"
+        if lives[-1].get("last_step") is not None:
+            summary += f"\n  last step: {lives[-1]['last_step']}"
+    if saves:
+        step, directory = saves[-1]["step"], saves[-1]["directory"]
+        place = [f"step {step}"] * (step is not None) + [str(directory)] * bool(directory)
+        summary += f"\n  last checkpoint: {' in '.join(place)}"
+    return summary
 
 
 def events(home: StateDir) -> list[journal.Entry]:

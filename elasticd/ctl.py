@@ -154,6 +154,10 @@ def _add_steering(add: Callable[..., Callable[..., None]]) -> None:
         option = add(verb, "gpu17" if verb is verbs.drain else "", "--timeout 0")
         help = "to wait until it is done; 0 only gives the order (default: 900)"
         option("--timeout", type=_at_least(0, float), default=900, metavar="SECONDS", help=help)
+        if verb is verbs.checkpoint:
+            option("--to", metavar="DIR", help="a new directory that all nodes share")
+        elif verb is not verbs.resume:
+            option("--force", action="store_true", help="even if unsaved steps are lost")
         if verb is verbs.drain:
             option("node", **node)
 

@@ -50,6 +50,12 @@ def _words(entry: Entry) -> str:
             return f"saved the checkpoint of step {step}"
         case {"type": "checkpoint_failed", "step": step, "reason": reason}:
             return f"step {step} was not saved: {reason}"
+        case {"type": "rescued", "step": step, "directory": directory}:
+            return f"saved step {step} in {directory}"
+        case {"type": "rescue_failed", "directory": directory, "reason": reason}:
+            return f"nothing was saved in {directory}: {reason}"
+        case {"type": "stop_refused", "step": step, "reason": reason}:
+            return f"not stopping, since step {step} is only in memory: {reason}"
         case {"type": "nodes_joined", "count": int(joined), "nodes": list(names)}:
             more = f" and {joined - len(names)} more" if joined > len(names) else ""
             return f"joined: {', '.join(map(str, names))}{more}"

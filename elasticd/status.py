@@ -3,6 +3,7 @@
 from typing import Any
 
 from elasticd import __version__
+from elasticd.agent.core import directory_history
 from elasticd.agent.core.goodput import Account
 from elasticd.agent.core.node import Node
 from elasticd.agent.core.record import Job, JobState, Member
@@ -40,6 +41,7 @@ def status_of(
             "goodput": account and account.goodput,
             "leader": record and record.leader.name,
             "suspect": job.suspect,
+            "stopping": job.is_stop_requested and not job.verdict,
         },
         "checkpoint": _checkpoint(job, node.known.directive)
         | _risk(job, step, account, node.policy.surveys),
@@ -93,14 +95,17 @@ def _risk(job: Job, step: int | None, account: Account | None, surveys: bool) ->
 
 
 def _checkpoint(job: Job, directive: Directive) -> dict[str, Any]:
+    directory = directive.series.directory if directive.series else ""
+    rescued = directory_history.find(job.lessons.directories, directory).rescued
     return {
         "memory_step": directive.newest and directive.newest.step,
         "replica_step": directive.safe and directive.safe.step,
         "durable_step": job.durable_step,
         "snapshot_every": directive.every,
-        "directory": (directive.series and directive.series.directory) or None,
+        "directory": directory or None,
         "path": job.resume and job.resume.path,
         "problem": job.save_problem,
+        "rescued": rescued and {"step": rescued.step, "directory": rescued.directory},
         "resumed_from": job.resumed_from,
         "restored_from": job.restored_from,
     }

@@ -1,9 +1,12 @@
 """The verbs of `elasticctl` that change the job. Each returns when the change is complete."""
 
+import itertools
 import time
 from typing import Any
 
 from elasticd import client
+from elasticd.journal import Entry
+from elasticd.narrate import narrate
 from elasticd.state_dir import StateDir
 
 Status = dict[str, Any]
@@ -15,23 +18,78 @@ _ENDED = ("succeeded", "failed")
 def steer(home: StateDir, verb: str, details: dict[str, Any], timeout_s: float) -> dict[str, Any]:
     """With a timeout of 0, it returns as soon as the job has accepted the order."""
     before = client.status(home)
+    earlier = client.events(home)[-1:] if verb in ("stop", "checkpoint") else []
     done = client.order(home, verb, details)
     if not timeout_s:
         return done
+    if verb == "checkpoint" and "directory" in done:
+        return done | {"step": _await_rescue(home, done["directory"], earlier, timeout_s)}
     try:
         status = _await(home, done, before, timeout_s)
     except client.NotRunning:
-        if verb in ("stop", "drain"):
+        if verb == "drain":
             return done
+        if verb == "stop":
+            return done | _result_of_stop(_events_after(home, earlier), details["force"])
         raise
     saved = status["checkpoint"]
     if verb == "checkpoint":
         if (saved["durable_step"] or 0) < done["step"]:
             raise client.ClientError(
-                f"it was not saved, and is being tried again: {saved['problem']}"
+                f"it was not saved, and is being tried again: {saved['problem']}. `elasticctl "
+                "checkpoint --to DIR` saves it elsewhere"
             )
         done["step"] = saved["durable_step"]
+    elif verb == "stop":
+        raise client.ClientError(
+            f"the job is paused instead, and {_only_in_memory(saved)}. `elasticctl stop --force` "
+            "stops it regardless"
+        )
+    elif verb == "pause" and not (_is_saved(saved) or details["force"]):
+        raise client.ClientError(f"the job is paused, but {_only_in_memory(saved)}")
     return done
+
+
+def _only_in_memory(saved: dict[str, Any]) -> str:
+    return (
+        f"step {saved['memory_step']} is only in memory: {saved['problem'] or 'its save is slow'}. "
+        "Fix that, or save it elsewhere with `elasticctl checkpoint --to DIR`"
+    )
+
+
+def _is_saved(saved: dict[str, Any]) -> bool:
+    rescued_step = saved["rescued"]["step"] if saved["rescued"] else 0
+    return bool(max(saved["durable_step"] or 0, rescued_step) >= (saved["memory_step"] or 0))
+
+
+def _result_of_stop(news: list[Entry], is_forced: bool) -> dict[str, Any]:
+    end = next((entry for entry in news if entry["type"] == "job_ended"), {})
+    lost_steps = end.get("lost_steps", 0)
+    if end.get("state") == "failed" or (lost_steps and not is_forced):
+        raise client.ClientError(narrate(end))
+    return {"lost_steps": lost_steps, "reason": end.get("reason")}
+
+
+def _await_rescue(home: StateDir, directory: str, earlier: list[Entry], timeout_s: float) -> int:
+    """Follows the events, since a job that was waiting for this exits right after it."""
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        is_live = home.is_live()
+        for entry in _events_after(home, earlier):
+            if entry["type"] == "rescued" and entry["directory"] == directory:
+                return int(entry["step"])
+            if entry["type"] == "rescue_failed" and entry["directory"] == directory:
+                raise client.ClientError(narrate(entry))
+        if not is_live:
+            raise client.ClientError(f"the daemon has exited, and nothing was saved in {directory}")
+        time.sleep(2 * _LOOK_S)
+    raise client.ClientError(f"the order stands, but nothing is saved after {timeout_s:g} s")
+
+
+def _events_after(home: StateDir, earlier: list[Entry]) -> list[Entry]:
+    """`earlier` has the last event that is not wanted, if there was one."""
+    newest_first = reversed(client.events(home))
+    return list(itertools.takewhile(lambda entry: entry not in earlier, newest_first))
 
 
 def _is_complete(order: dict[str, Any], before: Status, status: Status) -> bool:
@@ -43,12 +101,13 @@ def _is_complete(order: dict[str, Any], before: Status, status: Status) -> bool:
             nodes = status["nodes"]
             return all(node["name"] != order["node"] or node["state"] == "lost" for node in nodes)
         case "pause":
-            is_saved = (saved["durable_step"] or 0) >= (saved["memory_step"] or 0)
-            return job["state"] == "paused" and (is_saved or bool(saved["problem"]))
+            return job["state"] == "paused" and (_is_saved(saved) or bool(saved["problem"]))
+        case "stop":  # it ends with the daemon's exit, unless the job refuses it
+            return job["state"] == "paused" and not job["stopping"]
         case "resume" | "restart":
             is_new: bool = job["generation"] > before["job"]["generation"]
             return is_new and job["state"] == "running"
-    return False  # a stop is complete when the daemon has exited
+    return False
 
 
 def _await(home: StateDir, order: dict[str, Any], before: Status, timeout_s: float) -> Status:

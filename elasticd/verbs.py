@@ -189,8 +189,10 @@ def force(args: Args) -> None:
 
 
 def checkpoint(args: Args) -> None:
-    """Save the next step to disk."""
-    _steer(args, "checkpoint", "step {step} is on disk")
+    """Save the next step to disk. With --to, save it in another directory than the job's."""
+    _steer(
+        args, "checkpoint", "step {step} is in {directory}" if args.to else "step {step} is on disk"
+    )
 
 
 def drain(args: Args) -> None:
@@ -209,7 +211,7 @@ def resume(args: Args) -> None:
 
 
 def restart(args: Args) -> None:
-    """Start the workers anew, as after a change of the code. It costs no step and no budget."""
+    """Start the workers anew, as after a change of the code. A Checkpointer loses no step."""
     _steer(args, "restart", "the job is running")
 
 
@@ -219,10 +221,15 @@ def stop(args: Args) -> None:
 
 
 def _steer(args: Args, verb: str, outcome: str) -> None:
-    done = steer(
-        client.locate(args.state_dir), verb, {"node": vars(args).get("node")}, args.timeout
-    )
-    _show(args, done, [outcome.format(**done) if args.timeout else "the job has the order"])
+    given = vars(args)
+    details = {"node": given.get("node"), "force": given.get("force", False)}
+    if given.get("to"):
+        details["to"] = os.path.abspath(given["to"])
+    done = steer(client.locate(args.state_dir), verb, details, args.timeout)
+    lines = [outcome.format(**done) if args.timeout else "the job has the order"]
+    if details["force"] and done.get("reason"):  # it says what was lost, or where a copy is
+        lines = [f"{lines[0]}: {done['reason']}"]
+    _show(args, done, lines)
 
 
 def checkpoints(args: Args) -> None:

@@ -7,6 +7,13 @@ RESTARTS_A_DAY = 3
 DAY_S = 24 * 3600.0
 FIRST_BACKOFF_S = 0.5
 MAX_BACKOFF_S = 8.0
+_MAX_STAGES = 16
+
+CANNOT_RESUME = (
+    "the script has no known way to resume, and starting it again could overwrite its checkpoints. "
+    "If it resumes by itself, pass --max-restarts N. Otherwise use a Checkpointer, --profile or "
+    "--checkpoint-glob"
+)
 
 
 @dataclass(frozen=True)
@@ -17,10 +24,33 @@ class Budget:
     progressed: bool = False  # has `safe_step` risen since the last failure?
     strikes: int = 0  # failures in a row without progress
     failed_at: tuple[float, ...] = ()  # the last few
+    # Each stage of training counts its own steps, in its own checkpoint directory.
+    directory: str = ""  # of `safe_step`
+    other_stages: tuple[tuple[str, int], ...] = ()  # each other directory, with its safe step
 
 
-def reach(budget: Budget, step: int) -> Budget:
+def enter_stage(budget: Budget, directory: str, resumed_from: int) -> Budget:
+    """Makes `safe_step` count the steps of that directory.
+
+    A further directory is a stage only once the job has resumed from it. Otherwise a script that
+    picks a new directory at each start would seem to make progress, and be restarted for ever.
+    """
+    if directory == budget.directory or not directory:
+        return budget
+    if not budget.directory or budget.safe_step is None:
+        return replace(budget, directory=directory)
+    stages = dict(budget.other_stages)
+    if not resumed_from and directory not in stages:
+        return budget
+    safe_step = stages.pop(directory, 0)
+    others = (*stages.items(), (budget.directory, budget.safe_step))[-_MAX_STAGES:]
+    return replace(budget, directory=directory, safe_step=safe_step, other_stages=others)
+
+
+def reach(budget: Budget, step: int, directory: str = "") -> Budget:
     """This step was restored, or could be."""
+    if directory and budget.directory and directory != budget.directory:
+        return budget
     if budget.safe_step is None:
         return replace(budget, safe_step=step)
     if step > budget.safe_step:
@@ -40,12 +70,12 @@ def charge(budget: Budget, under_way: bool, now: float) -> Budget:
     )
 
 
-def exhausted(budget: Budget, max_restarts: int | None) -> str | None:
+def exhausted(budget: Budget, max_restarts: int | None, is_script_error: bool) -> str | None:
     """Says why the failure that was just charged ends the job, if it does."""
     if max_restarts is not None:
         spent = budget.failures > max_restarts
         return f"all restarts are used up (--max-restarts {max_restarts})" if spent else None
-    mend = "--max-restarts allows more"
+    mend = "`elasticctl why` shows the error" if is_script_error else "--max-restarts allows more"
     if budget.safe_step is not None:
         stalled = f"{STRIKES} failures in a row without getting past step {budget.safe_step}"
         return f"{stalled} ({mend})" if budget.strikes >= STRIKES else None

@@ -11,6 +11,7 @@ from dataclasses import replace
 from elasticd.agent.core import custody, milestones
 from elasticd.agent.core.draft import NAMES_SHOWN, Draft, Fault, Seated
 from elasticd.agent.core.faults import HealthPolicy
+from elasticd.agent.core.final_save import FinalSave
 from elasticd.agent.core.forming import Forming
 from elasticd.agent.core.judge import Judge, Timeline
 from elasticd.agent.core.knowledge import Policy
@@ -32,6 +33,7 @@ class Coordinator:
         self._roster = roster
         self._ledger = ledger
         self._plans = Plans(policy, ledger)
+        self._final_save = FinalSave(ledger, roster.began_at)
         self.wake_at = math.inf
         self.orders: deque[Order] = deque(maxlen=256)
         self._health = policy.health or HealthPolicy()
@@ -49,13 +51,14 @@ class Coordinator:
                 rule(draft)
         for rule in (
             # A cause comes before its symptoms, since the first to halt the job has the incident.
-            *(judge.hear_alarms, judge.find_hang, judge.find_crash, self._finish),
+            *(judge.hear_alarms, judge.find_weights_not_finite, judge.find_hang, judge.find_crash),
+            self._finish,
             *(judge.sideline_the_cut_off, judge.find_straggler, self.scout.watch, self._keep_out),
-            *(self._forming.grow, plans.wind_down, self._forming.form),
+            *(self._forming.grow, plans.wind_down, plans.stop_when_saved, self._forming.form),
         ):
             if not draft.job.ending:
                 rule(draft)
-        plans.conclude(draft)
+        self._final_save.conclude(draft)
         self.wake_at = draft.wake_at
         return draft.finish()
 
@@ -76,7 +79,8 @@ class Coordinator:
                     member, active=False, lost=why, losses=member.losses + 1
                 )
                 if self._settings.rdzv_backend != "alone":
-                    action = "restart" if member.active else "report"
+                    action = "restart" if draft.job.may_restart(self._settings) else "fail"
+                    action = action if member.active else "report"
                     fault = Fault(
                         "node_lost", name, ranks, f"node {name} is lost: {why}", Blame.NODE
                     )

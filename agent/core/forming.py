@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from elasticd.agent.core import seating
 from elasticd.agent.core.draft import NAMES_SHOWN, Draft, Seated
-from elasticd.agent.core.judge import Timeline
+from elasticd.agent.core.judge import Timeline, not_restarted
 from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.messages import Phase
 from elasticd.agent.core.plans import Plans
-from elasticd.agent.core.record import EXIT_FAILED, JobState, Member, Verdict
+from elasticd.agent.core.record import EXIT_FAILED, Halt, JobState, Member, Verdict
 from elasticd.agent.core.roster import Contact, Roster
 from elasticd.agent.core.scout import Scout
 
@@ -35,6 +35,7 @@ class Forming:
             job.state is not JobState.RUNNING
             or job.winding_down
             or job.size == self._settings.max_nodes
+            or not job.may_restart(self._settings)
         ):
             return
         if any(report.phase is not Phase.RUNNING for _, _, report in draft.seated()):
@@ -47,7 +48,12 @@ class Forming:
 
     def form(self, draft: Draft) -> None:
         job = draft.job
-        if job.live or self._policy.is_idle:
+        if job.live or self._policy.is_idle or job.is_stop_requested:
+            return
+        is_final = job.started and not job.may_restart(self._settings)
+        # After a planned halt, the other nodes may be about to get the same signal to stop.
+        if is_final and job.halt is not Halt.PLANNED:
+            draft.end(not_restarted(job.reason))
             return
         ready = self._ready(draft)
         answered = {member.peer.name for member, _, _ in ready}
@@ -74,6 +80,9 @@ class Forming:
             self._wait_for_nodes(draft, len(ready))
             return
         self._short_since = None
+        if is_final:
+            draft.end(not_restarted("a node has left the job"))
+            return
         gathering = job.state is JobState.WAITING or not job.started
         if gathering and self._is_batching(draft, ready, size):
             draft.update(state=JobState.WAITING, reason="giving more nodes a moment to join")
@@ -95,6 +104,7 @@ class Forming:
             master=f"{first.peer.host}:{report.port}",
             state=JobState.RECOVERING if job.started else JobState.STARTING,
             reason="starting the workers",
+            command=None,
             resumed_from=None,
             restored_from=None,
         )

@@ -40,6 +40,10 @@ class Timeline:
         draft.halt(reason, how)
 
 
+def not_restarted(cause: str) -> Verdict:
+    return Verdict(JobState.FAILED, EXIT_FAILED, f"{cause}; not restarted: {budgets.CANNOT_RESUME}")
+
+
 class Judge:
     def __init__(self, policy: HealthPolicy, timeline: Timeline, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -102,6 +106,19 @@ class Judge:
         # A download that finds no route, say, is no fault of the node's.
         is_hardware = failure.blame in ((Blame.GPU,) if failure.is_exception else _HARDWARE)
         self._convict(draft, fault, at, is_hardware, doubtful, report.excused, failure.exit_status)
+
+    def find_weights_not_finite(self, draft: Draft) -> None:
+        """Ends the job, since a restart from the last good snapshot would repeat the same steps."""
+        for member, _, report in draft.seated():
+            if draft.job.live and report.stock.not_finite:
+                key, rank = report.stock.not_finite
+                if key.generation == draft.job.generation:
+                    evidence = (
+                        f"rank {rank}'s weights are not finite at step {key.step}. The last good "
+                        "step is kept. If such values are intended, pass check_finite=False"
+                    )
+                    fault = Fault("crash", member.peer.name, [rank], evidence, Blame.USER)
+                    self._convict(draft, fault, draft.now, exit_status=EXIT_FAILED)
 
     def convict_of_quitting(self, draft: Draft, step: int, last_step: int) -> None:
         evidence = f"every worker exited with status 0 at step {step}, short of step {last_step}"
@@ -172,6 +189,9 @@ class Judge:
             return False
         if trains and self._can_wait(finding):
             return False
+        may_restart = job.may_restart(draft.settings)
+        if trains and alarm.remedy is Remedy.SIDELINE and not may_restart:
+            return False  # the job is healthy, and stopping it would end it
         soft, may_pass = alarm.remedy is Remedy.SIDELINE, self._can_wait(finding)
         quarantine = Quarantine(finding.text, finding.gpu, soft, probation=may_pass)
         if not custody.confine(draft, name, quarantine):
@@ -204,16 +224,19 @@ class Judge:
             action = "quarantine" if free else action
         if exit_status is not None:
             verdict = Verdict(JobState.FAILED, exit_status, summary)
+        elif not draft.job.may_restart(draft.settings):
+            verdict = not_restarted(summary)
         elif not free:
             under_way = draft.now > self._timeline.formed_at + START_UP_S or any(
                 report.under_way for _, _, report in draft.seated()
             )
             budget, newest = draft.job.budget, self._ledger.directive.newest
-            budget = budgets.reach(budget, newest.step) if newest else budget
+            budget = budgets.reach(budget, newest.step, newest.directory) if newest else budget
             budget = budgets.charge(budget, under_way, draft.now)
             draft.update(budget=budget)
             self._timeline.start_at = draft.now + budgets.backoff_s(budget)
-            if why := budgets.exhausted(budget, draft.settings.max_restarts):
+            is_script_error = fault.blame is Blame.USER
+            if why := budgets.exhausted(budget, draft.settings.max_restarts, is_script_error):
                 verdict = Verdict(JobState.FAILED, EXIT_FAILED, f"gave up: {why}")
         draft.incident(fault, "fail" if verdict else action)
         draft.update(culprits=(draft.job.generation, tuple(fault.ranks)))
@@ -272,6 +295,7 @@ class Judge:
         )
         replaced = False
         pays = custody.size_without_one(draft) * slow.speed_without > draft.job.size
+        pays = pays and draft.job.may_restart(draft.settings)
         if pays and (ailments or self._policy.stragglers == "replace"):
             rank = None if ailments else slow.rank
             quarantine = Quarantine(summary, soft=True, probation=True, rank=rank)

@@ -12,7 +12,17 @@ from dataclasses import dataclass, replace
 
 from elasticd.agent.core import saving
 from elasticd.agent.core.record import Job, Stamp
-from elasticd.agent.core.stock import Call, Census, Copy, Directive, Key, Series, Stock
+from elasticd.agent.core.rescue import RescueScheduler
+from elasticd.agent.core.stock import (
+    Call,
+    Census,
+    Copy,
+    Directive,
+    Key,
+    RescueRequest,
+    Series,
+    Stock,
+)
 
 HOLD_S = 2.0  # for all ranks to answer a call
 _CALL_AGAIN_S = 30.0
@@ -40,7 +50,10 @@ class Scene:
     @property
     def is_resting(self) -> bool:
         """No further step is in sight, so the last one belongs on disk."""
-        return not self.job.live and bool(self.job.ending or self.job.paused or self.leavers)
+        job = self.job
+        return not job.live and bool(
+            job.ending or job.paused or job.is_stop_requested or self.leavers
+        )
 
 
 class Ledger:
@@ -49,6 +62,8 @@ class Ledger:
         term = int(stamp.lineage.partition("-")[0]) * 10**6 + stamp.epoch
         self._tokens = itertools.count(term * 10**9)
         self._saving = saving.Saving(self._tokens, now)
+        self._rescue = RescueScheduler(self._tokens)
+        self.wants_automatic_rescue = self.has_tried_automatic_rescue = False
         self.directive = self._last_sweep = Directive()
         self.wake_at = math.inf
         self.can_park = self.is_parked = False
@@ -58,6 +73,7 @@ class Ledger:
         self._generations: set[int] = set()
         self._wants_save = False
         self._call: Call | None = None
+        self._called_step: int | None = None
         self._call_at = self._copy_at = -math.inf  # not before
         self._copy: Copy | None = None
         self._copied: tuple[Key, tuple[str, ...]] | None = None
@@ -65,10 +81,17 @@ class Ledger:
         self._failures_at_rest: int | None = None  # of saves, when the job came to rest
 
     @property
-    def owes_a_save(self) -> bool:
+    def unsaved(self) -> Key | None:
+        """The newest complete snapshot, if it is not in the checkpoint directory."""
         newest = self.directive.newest
-        tries = self._saving.failures - (self._failures_at_rest or 0)
-        return newest is not None and not self._saving.has(newest) and tries < _LAST_TRIES
+        return None if newest is None or self._saving.has(newest) else newest
+
+    @property
+    def last_save_has_failed(self) -> bool:
+        """Whether saves have failed repeatedly since the workers stopped. They are still tried."""
+        if self._failures_at_rest is None:
+            return False
+        return self._saving.failures - self._failures_at_rest >= _LAST_TRIES
 
     def needs(self, leaver: str, job_goes_on: bool) -> bool:
         """Should that node stay, for the sake of what it has in memory?"""
@@ -76,8 +99,12 @@ class Ledger:
         if newest is None or leaver not in self._census.holders[newest]:
             return False
         if self._census.copies(newest, without=self._leavers):
-            return self.owes_a_save and not job_goes_on
-        return self.owes_a_save or self._copy is not None
+            return self.unsaved is not None and not (job_goes_on or self.last_save_has_failed)
+        return self.unsaved is not None or self._copy is not None
+
+    def want_rescue(self, request: RescueRequest) -> None:
+        if self._rescue.submit(request) and request.min_step:
+            self.want_save()  # for a snapshot of the next step
 
     def want_save(self) -> None:
         self._wants_save, self._call_at = True, -math.inf
@@ -101,6 +128,9 @@ class Ledger:
         self._follow_rest(scene, newest, now)
         self._plan_call(scene, series, newest, now)
         self._plan_copy(scene, newest, now)
+        self._rescue.review(census, scene.stocks, newest, scene.is_open)
+        if self._rescue.result and self._rescue.result.request.is_automatic:
+            self.has_tried_automatic_rescue = True
         safe = next((key for key in reversed(whole) if copies[key] > 1), None)
         if safe and safe.step < (self._saving.durable_step or 0):
             safe = None
@@ -124,6 +154,10 @@ class Ledger:
             save=self._saving.order,
             durable_step=self._saving.durable_step,
             setback=self._saving.setback,
+            called_step=self._called_step,
+            rescue=self._rescue.order,
+            rescue_result=self._rescue.result,
+            wants_automatic_rescue=self.wants_automatic_rescue,
         )
         if self.directive.settled:
             self._last_sweep = self.directive
@@ -141,6 +175,9 @@ class Ledger:
             self._wants_save = False
 
     def _plan_call(self, scene: Scene, series: Series, newest: Key | None, now: float) -> None:
+        before = self.directive.series
+        if before and before.age[:2] != series.age[:2]:  # another Checkpointer counts its own steps
+            self._call = self._called_step = None
         if not scene.is_open:
             self._call = None
             return
@@ -149,6 +186,7 @@ class Ledger:
             answers = [s.holding[1] for s in active if s.holding and s.holding[0] == call.token]
             if len(answers) == len(active):
                 self._call = call = replace(call, step=max(answers) + 1)
+                self._called_step = call.step
                 self._saving.owe(max(answers) + 1)
             elif not self._wake(self._called_at + HOLD_S, now):
                 # Some rank or agent is held up. The others must not be.
@@ -225,6 +263,7 @@ class Ledger:
                 last_step = self._call.step if self._call and self._call.stop else None
                 has_room = whole and (slots > 1 or whole[-1].step >= (last_step or math.inf))
                 keys = {order and order.key, whole[-1] if has_room else None}
+            keys.add(self._rescue.order and self._rescue.order.key)
             return {key for key in keys if key}
 
         room = (slots or math.inf) - 1 - len(needed())

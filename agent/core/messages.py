@@ -10,10 +10,12 @@ from elasticd.agent.core.launch_command import LaunchCommand
 from elasticd.agent.core.record import Peer, Record, Stamp
 from elasticd.agent.core.settings import Settings
 from elasticd.agent.core.signs import Blame
-from elasticd.agent.core.stock import Directive, Stock
+from elasticd.agent.core.stock import Directive, RescueRequest, Stock
 from elasticd.agent.core.vitals import Vitals
 
-Verb = Literal["quarantine", "release", "drain", "pause", "resume", "restart", "stop", "checkpoint"]
+Verb = Literal[
+    "quarantine", "release", "drain", "pause", "resume", "restart", "stop", "checkpoint", "rescue"
+]
 
 
 class Phase(str, Enum):
@@ -61,6 +63,7 @@ class Report:
     cold_reason: str | None = None
     paths: Paths = Paths()
     under_way: bool = False
+    can_resume: bool = False  # its script has opened a Checkpointer or Progress, or is restartable
     resumed_from: int | None = None
     restored_from: str | None = None
     saved_step: int | None = None  # by a trainer that has its own checkpoints
@@ -147,6 +150,8 @@ class Order(Message):
     node: str
     reason: str = ""
     generation: int = 0  # the one to restart
+    force: bool = False  # completed steps may be lost
+    rescue: RescueRequest | None = None
 
 
 @dataclass(frozen=True)

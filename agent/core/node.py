@@ -52,6 +52,7 @@ class Node:
         self._excused = False
         self._paths = Paths()
         self._stock = Stock()
+        self._can_resume = False
         self._held_signal: tuple[int, float] | None = None  # and until when
         self._hurried = False
         self._ending = Ending(self.known, self.membership, now)
@@ -117,6 +118,9 @@ class Node:
                 self._distrust(finding, self.policy.health.remedy(finding))
             case events.Stocked(stock):
                 self._stock = stock
+                self._can_resume = self._can_resume or stock.is_open
+            case events.WorkerEntered() | events.WorkerResumed():
+                self._can_resume = True
         if self._held_signal and self._is_saving:  # that phase has its own deadline
             self._held_signal = (self._held_signal[0], self._now + max(1, self.policy.stop_grace_s))
         if self._held_signal and self._now >= self._held_signal[1]:
@@ -243,6 +247,7 @@ class Node:
             quarantine=self.known.quarantine,
             alarms=self.condition.alarms if self.condition else (),
             examined=self._examined,
+            can_resume=self._can_resume,
             stock=self._stock,
         )
         if attempt is None:

@@ -6,7 +6,9 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+from elasticd.agent.core import directory_history
 from elasticd.agent.core.budget import Budget
+from elasticd.agent.core.directory_history import DirectoryHistory
 from elasticd.agent.core.faults import Quarantine
 from elasticd.agent.core.settings import Settings
 
@@ -39,6 +41,17 @@ class Verdict:
     state: JobState
     exit_status: int
     reason: str
+    last_step: int | None = None  # that a rank completed, if the script reports steps
+    lost_steps: int = 0  # completed steps that the end of the job is known to have discarded
+
+
+@dataclass(frozen=True)
+class OperatorCommand:
+    """A stop, pause, restart or drain. Without `force`, it must not lose a completed step."""
+
+    verb: str
+    reason: str
+    force: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,11 +97,13 @@ class Lessons:
 
     has_progressed: bool = False
     has_steps: bool = False
+    can_resume: bool = False  # it has a Checkpointer, a Progress, @restartable or a resume rule
     has_saved: bool = False  # a checkpoint of the trainer's own, as it says
     longest_pause_s: float = 0.0  # that it came back from
     place: str | None = None  # of the last hang
     verdicts: int = 0  # in a row at that place
     cursed: tuple[int, ...] = ()  # ranks whose fault has followed them to another node
+    directories: tuple[DirectoryHistory, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,6 +128,7 @@ class Job:
     afresh_after: int = 0  # none of its workers may keep its process
     winding_down: str | None = None  # why they are to stop, at a step that they agree on
     paused: bool = False
+    command: OperatorCommand | None = None  # until the next generation starts
     size: int = 0  # in nodes
     master: str = ""  # HOST:PORT of the workers' store
     state: JobState = JobState.STARTING
@@ -127,12 +143,23 @@ class Job:
     resume: Resume | None = None
     saved_at: float | None = None
     save_problem: str | None = None
+    last_rescue: str | None = None  # the staging folder of the last one whose outcome is recorded
     ending: Verdict | None = None  # the verdict, while the last snapshot is being saved
     verdict: Verdict | None = None
 
     @property
     def started(self) -> bool:
         return self.restarts >= 0
+
+    @property
+    def is_stop_requested(self) -> bool:
+        return self.command is not None and self.command.verb == "stop"
+
+    def may_restart(self, settings: Settings) -> bool:
+        """A script that cannot resume would start from step 0, and overwrite its checkpoints."""
+        can_resume = self.lessons.can_resume or self.lessons.has_steps
+        is_ordered = self.command is not None and self.command.verb in ("restart", "pause")
+        return can_resume or is_ordered or settings.max_restarts is not None
 
 
 @dataclass(frozen=True)
@@ -195,6 +222,9 @@ def found(me: Peer, settings: Settings, after: Record | None) -> Record:
     stamp = Stamp(next_lineage(after, me), 1, 1)
     # One agent may found two: the others can stop the first without it.
     job = Job(stamp.lineage.replace("-", "_"), generation=after.job.generation if after else 0)
+    if after and after.job.state is not JobState.SUCCEEDED:  # this run continues that one's work
+        directories = directory_history.for_next_run(after.job.lessons.directories)
+        job = replace(job, lessons=Lessons(directories=directories))
     return Record(stamp, me, settings, job, Electorate((me.name,), me.name))
 
 

@@ -82,18 +82,11 @@ class Saving:
 
     def _begin(self, series: Series, key: Key, census: Census, now: float) -> None:
         if series.staging is None:
-            self._fail(key, f"{series.directory} does not answer", now)
+            self._fail(key, series.problem or f"{series.directory} does not answer", now)
             return
-        homes = census.homes.get(key, {})
-        taken = {rank for ranks in homes.values() for rank in ranks}
-        stand_ins = {}
-        for name, ranks in census.holders[key].items():
-            if orphans := tuple(rank for rank in ranks if rank not in taken):
-                stand_ins[name] = orphans
-                taken.update(orphans)
-        self._writers, self.ordered_at = {*homes, *stand_ins}, now
-        token = next(self._tokens)
-        self.order = Save(token, key, series.staging, series.keep, tuple(stand_ins.items()))
+        self._writers, stand_ins = census.writers(key)
+        self.ordered_at = now
+        self.order = Save(next(self._tokens), key, series.staging, series.keep, stand_ins)
 
     def _follow_order(self, order: Save, stocks: Mapping[str, Stock], now: float) -> None:
         if self.has(order.key):
@@ -104,12 +97,13 @@ class Saving:
         if all(outcome and outcome.token == order.token for outcome in outcomes):
             self.order = None
             self.owe(order.key.step)
-            errors = (outcome.error for outcome in outcomes if outcome and outcome.error)
+            failed = next((outcome for outcome in outcomes if outcome and outcome.error), None)
+            reason = failed.error if failed else "a node left before it had written"
             if self._series and self._series.staging == order.staging:
-                self._fail(order.key, next(errors, "a node left before it had written"), now)
+                self._fail(order.key, reason, now, is_missing=bool(failed and failed.is_missing))
 
-    def _fail(self, key: Key, reason: str, now: float) -> None:
+    def _fail(self, key: Key, reason: str, now: float, is_missing: bool = False) -> None:
         self.failures += 1
         tries = self.setback.tries + 1 if self.setback and self.setback.key == key else 1
-        self.setback = Setback(key, reason, tries)
+        self.setback = Setback(key, reason, tries, is_missing=is_missing)
         self.retry_at = now + min(_MAX_RETRY_S, 2.0 ** min(self.failures - 1, 16))

@@ -30,6 +30,7 @@ class Series:
     period_s: float | None  # between checkpoints; 0 for automatic
     start: int | None  # the step that it resumed from; None until it has
     disk_step: int | None  # the newest that was on disk then
+    problem: str | None = None  # why there is no staging folder
 
     @property
     def age(self) -> tuple[int, int, int]:
@@ -58,6 +59,8 @@ class Outcome:
 
     token: int
     error: str = ""
+    committed: bool = False  # this node's shard was the last, and completed the checkpoint
+    is_missing: bool = False  # the directory has been removed or unmounted
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,12 @@ class Stock:
     is_parked: bool = False
     copied: Outcome | None = None
     written: Outcome | None = None
+    rescued: Outcome | None = None
     committed: tuple[str, int] | None = None  # through which staging folder, and which step
     refused: tuple[Key, str] | None = None  # the last part that it would not take, and why
+    not_finite: tuple[Key, int] | None = (
+        None  # the first such snapshot of a generation, and its rank
+    )
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,24 @@ class Setback:
     reason: str
     tries: int  # in a row
     final: bool = False
+    is_missing: bool = False  # the directory has been removed or unmounted
+
+
+@dataclass(frozen=True)
+class RescueRequest:
+    """Asks for the newest snapshot to be saved in another directory."""
+
+    directory: str
+    staging: str  # a folder in that directory, which the requesting node has made
+    min_step: int  # while the job is training, an older snapshot is not good enough
+    is_automatic: bool
+
+
+@dataclass(frozen=True)
+class RescueResult:
+    request: RescueRequest
+    key: Key | None  # of the snapshot that was saved
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -129,13 +154,19 @@ class Directive:
     save: Save | None = None
     durable_step: int | None = None
     setback: Setback | None = None
+    # The step that the last named call had. A rank may hear of it only after a later call began.
+    called_step: int | None = None
+    rescue: Save | None = None
+    rescue_result: RescueResult | None = None
+    wants_automatic_rescue: bool = False  # the leader's node is to request one
 
     def drops(self, key: Key) -> bool:
         return self.settled is not None and key <= self.settled and key not in self.keep
 
     def drops_replica(self, key: Key) -> bool:
         """A later step is safe, so this one is kept only to be saved, by its own node."""
-        is_only_copy = self.save and self.save.key == key and self.save.stand_ins
+        saves = filter(None, (self.save, self.rescue))
+        is_only_copy = any(save.key == key and save.stand_ins for save in saves)
         is_outdated = self.settled and self.safe and key < self.safe and not is_only_copy
         return bool(is_outdated) or self.drops(key)
 
@@ -154,6 +185,17 @@ class Census:
                     self.homes[held.key][name] = held.own
                 if held.due:
                     self.due.add(held.key)
+
+    def writers(self, key: Key) -> tuple[set[str], tuple[tuple[str, tuple[int, ...]], ...]]:
+        """Returns the nodes that are to write a snapshot, and the replicas that each must write."""
+        homes = self.homes.get(key, {})
+        taken = {rank for ranks in homes.values() for rank in ranks}
+        stand_ins = {}
+        for name, ranks in self.holders[key].items():
+            if replicas := tuple(rank for rank in ranks if rank not in taken):
+                stand_ins[name] = replicas
+                taken.update(replicas)
+        return {*homes, *stand_ins}, tuple(stand_ins.items())
 
     def copies(self, key: Key, without: Collection[str] = ()) -> int:
         """Of the part that has the fewest."""

@@ -82,6 +82,18 @@ class Errands:
             self._slow_s = max(_SLOW_SAVE_S, 3 * (loop.time() - began))
         return results
 
+    async def rescue(self, order: Save) -> Outcome:
+        results = await self.save(order)
+        failed = next((written for written in results if written.error), None)
+        if failed is None:
+            return Outcome(order.token, committed=any(written.committed for written in results))
+        if failed.is_fenced or failed.is_missing:  # the requesting node made the staging folder
+            node = self._client.me.name
+            return Outcome(
+                order.token, f"node {node} does not share that directory with the others"
+            )
+        return Outcome(order.token, failed.error)
+
     async def check(self, slot: Slot) -> None:
         if (part := slot.part) and not await self._vault.check(slot):
             what = "replica" if slot.owner is None else "snapshot"

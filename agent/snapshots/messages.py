@@ -25,6 +25,12 @@ class Open(Message):
 class Opened(Message):
     is_admitted: bool  # a worker has the agent's memory for one Checkpointer at a time
     node: str
+    is_occupied: bool = False  # it is not admitted because the worker has one open
+    # What the job remembers about the directory: see `core.directory_history`.
+    saved_step: int | None = None
+    first_step: int | None = None
+    rescued_step: int | None = None
+    rescued_to: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Describe(Message):
     period_s: float | None
     start: int | None
     disk_step: int | None
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ class Orders(Message):
     call: int = 0  # see `core.stock.Call`
     call_step: int | None = None
     call_stops: bool = False
+    called_step: int | None = None  # of the last call that had one, which may be an earlier call
     durable_step: int | None = None
     failure: str | None = None  # why the last step will not get to disk
     fatal: str | None = None  # why nothing will
@@ -106,6 +114,7 @@ class Found(Message):
     """The whole snapshots of the rank's directory: a key, and its parts' sizes by node and rank."""
 
     snapshots: list[dict[str, Any]]
+    error: str = ""  # why a newer one may be missing from the list
 
 
 @dataclass(frozen=True)
@@ -156,6 +165,7 @@ class Write(Message):
     size: int
     folder: str
     keep: int
+    is_after_step: bool = False  # the state has changed since its step: see `shelf.py`
 
 
 @dataclass(frozen=True)
@@ -165,3 +175,4 @@ class Written(Message):
     error: str = ""
     is_fenced: bool = False
     is_damaged: bool = False
+    is_missing: bool = False  # the directory has been removed or unmounted

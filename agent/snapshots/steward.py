@@ -8,7 +8,7 @@ from typing import Any
 
 from elasticd.agent.channel import Channel
 from elasticd.agent.cluster.client import Client
-from elasticd.agent.core import events
+from elasticd.agent.core import directory_history, events
 from elasticd.agent.core.faults import Finding
 from elasticd.agent.core.signs import Blame
 from elasticd.agent.core.stock import Copy, Directive, Key, Outcome, Save, Series, Stock
@@ -47,6 +47,8 @@ class Steward:
         self._sealing = 0
         self._copying: tuple[Copy, asyncio.Task[None]] | None = None
         self.saving: tuple[Save, asyncio.Task[None]] | None = None
+        self._rescue: Save | None = None  # the last one that this node began
+        self._restored_directories: set[str] = set()
         self._is_changed = False
 
     def hear(self, place: Place, channel: Channel, message: wire.Message, fds: list[int]) -> None:
@@ -82,10 +84,11 @@ class Steward:
 
     def _admit(self, place: Place, channel: Channel, opened: messages.Open) -> None:
         is_worker = (opened.rank, opened.world_size) == (place.rank, place.world_size)
-        is_admitted = is_worker and place.local_rank not in self._tenants
-        channel.send(messages.Opened(is_admitted, self._client.me.name))
-        if not is_admitted:
+        is_occupied = place.local_rank in self._tenants
+        if is_occupied or not is_worker:
+            channel.send(messages.Opened(False, self._client.me.name, is_occupied))
             return
+        channel.send(self._admission(opened.directory))
         self._serials = Counter(
             {k: n for k, n in self._serials.items() if k[0] == place.generation}
         )
@@ -96,6 +99,19 @@ class Steward:
         self._tenants[place.local_rank] = tenant
         self._writer.args = opened.writer_args or self._writer.args  # a `Progress` has none
         channel.on_close = lambda: self._part_with(tenant)
+
+    def _admission(self, directory: str) -> messages.Opened:
+        record = self._client.node.record
+        history = directory_history.find(
+            record.job.lessons.directories if record else (), directory
+        )
+        opened = messages.Opened(True, self._client.me.name, first_step=history.first_step)
+        # --fresh excuses the checkpoints that were gone when this agent started, and no later loss.
+        if self._spec.fresh and directory not in self._restored_directories:
+            return opened
+        if rescued := history.rescued:
+            opened = replace(opened, rescued_step=rescued.step, rescued_to=rescued.directory)
+        return replace(opened, saved_step=history.saved_step)
 
     async def _readmit(self, place: Place, tenant: Tenant) -> None:
         """It is about to go back to an earlier step, so what follows is another series."""
@@ -113,10 +129,11 @@ class Steward:
     def _hear_tenant(self, tenant: Tenant, message: wire.Message) -> None:
         first = tenant.first
         match message:
-            case messages.Describe(staging, period_s, start, disk_step):
+            case messages.Describe(staging, period_s, start, disk_step, problem):
                 revision = self._stock.series.revision + 1 if self._stock.series else 0
                 name = (first.generation, first.serial, revision, first.directory)
-                self._learn(Series(*name, staging, tenant.opened.keep, period_s, start, disk_step))
+                settings = (staging, tenant.opened.keep, period_s)
+                self._learn(Series(*name, *settings, start, disk_step, problem and problem[:1000]))
             case wire.Resumed(step):
                 tenant.reading.close()
                 tenant.seen = replace(first, step=step)
@@ -142,6 +159,8 @@ class Steward:
         known = self._stock.series
         if series and (known is None or series.age > known.age):
             self._stock = replace(self._stock, series=series)
+            if self._spec.fresh and series.start is not None:
+                self._restored_directories.add(series.directory)
 
     def _share_for(self, tenant: Tenant, size: int) -> memory.Share:
         spec, usable = self._spec, self.vault.usable()
@@ -163,7 +182,10 @@ class Steward:
             if not is_finite:
                 reason = f"rank {tenant.opened.rank}'s weights are not finite at step {key.step}"
                 self._stock = replace(self._stock, refused=(key, reason))
-                self._warn("weights_not_finite", f"{reason}: the last good snapshot is kept")
+                earlier = self._stock.not_finite
+                if earlier is None or earlier[0].generation != key.generation:
+                    self._stock = replace(self._stock, not_finite=(key, tenant.opened.rank))
+                    self._warn("weights_not_finite", reason)
         except OSError as error:
             reason = f"cannot read the snapshot of step {filled.step} ({error})"
             self._stock = replace(self._stock, refused=(tenant.seen or tenant.first, reason))
@@ -200,13 +222,21 @@ class Steward:
     async def _save(self, order: Save) -> None:
         results = await self._errands.save(order)
         failed = next((written for written in results if written.error), None)
-        stock = replace(self._stock, written=Outcome(order.token, failed.error if failed else ""))
+        outcome = Outcome(order.token)
+        if failed:
+            outcome = Outcome(order.token, failed.error, is_missing=failed.is_missing)
+        stock = replace(self._stock, written=outcome)
         if any(written.committed for written in results):
             stock = replace(stock, committed=(order.staging, order.key.step))
         self._stock, self.saving, series = stock, None, stock.series
         if failed and failed.is_fenced and series and series.staging == order.staging:
             for tenant in self._tenants.values():
                 tenant.fatal = failed.error if series.has(tenant.first) else None
+        self._changed()
+
+    async def _write_rescue(self, order: Save) -> None:
+        outcome = await self._errands.rescue(order)
+        self._stock = replace(self._stock, rescued=outcome)
         self._changed()
 
     def _changed(self) -> None:
@@ -227,6 +257,9 @@ class Steward:
             self._copying = (copy, self._spawn(self._copy(copy)))
         if save and not self.saving and not (stock.written and stock.written.token == save.token):
             self.saving = (save, self._spawn(self._save(save)))
+        if directive.rescue and directive.rescue != self._rescue:
+            self._rescue = directive.rescue
+            self._spawn(self._write_rescue(directive.rescue))
         for tenant in list(self._tenants.values()):
             if slot := tenant.missing_slot():
                 self._spawn(self._allocate(tenant, slot))

@@ -99,6 +99,7 @@ class Tenant:
             call=call.token if call else 0,
             call_step=call.step if call else None,
             call_stops=bool(call and call.stop),
+            called_step=directive.called_step,
             durable_step=directive.durable_step,
             failure=setback.reason if setback and is_last else None,
             fatal=self.fatal,

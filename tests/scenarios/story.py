@@ -78,10 +78,12 @@ class Story:
         if step is not None:
             self.tell(*(events.WorkerStepped(rank, step) for rank in self.ranks))
 
-    def saves(self, step, resumed_from):
+    def saves(self, step, resumed_from, directory="run", serial=1):
         generation = self.starts[-1].generation
-        staging = f"staging-{generation}"
-        series = Series(generation, 1, 0, "run", staging, 3, None, resumed_from, resumed_from)
+        staging = f"staging-{generation}-{serial}"
+        series = Series(
+            generation, serial, 0, directory, staging, 3, None, resumed_from, resumed_from
+        )
         self.tell(events.Stocked(Stock(series=series, committed=(staging, step))))
 
     def raises(self, rank, error="ValueError: bad", place="job.py:1"):

@@ -1,6 +1,7 @@
 from elasticd.agent.core import events
 from elasticd.agent.core.budget import DAY_S, MAX_BACKOFF_S
 from elasticd.agent.core.record import JobState
+from elasticd.agent.core.stock import Stock
 from tests.scenarios.story import Story
 
 
@@ -47,10 +48,59 @@ def test_checkpoints_that_never_restore_are_not_progress_twice():
     assert story.verdict.state is JobState.FAILED
 
 
-def test_unknown_progress_allows_three_restarts_a_day():
+def test_a_script_with_no_known_way_to_resume_is_not_restarted():
+    story = Story()
+    fail(story, 1)
+    assert (story.verdict.exit_status, len(story.starts)) == (1, 1)
+    assert "not restarted" in story.verdict.reason and "--max-restarts" in story.verdict.reason
+    assert [incident["action"] for incident in story.records("incident")] == ["fail"]
+
+
+def test_nor_is_it_after_its_agent_was_killed():
+    first = Story()
+    first.launch()
+    second = Story(memory=first.memory)
+    second.wait(10)
+    assert (second.verdict.exit_status, second.starts) == (1, [])
+
+
+def test_a_crash_during_the_first_restore_is_restarted():
+    story = Story()
+    story.launch()
+    story.tell(events.Stocked(Stock(is_open=True)), events.Stocked(Stock()))
+    story.fails()
+    assert (story.verdict, len(story.starts)) == (None, 2)
+
+
+def run_two_stages(story, second_directory, resumed_from, saved):
+    story.launch(resume=10_000)
+    story.saves(10_000, resumed_from=10_000)
+    story.saves(saved, resumed_from, second_directory, serial=2)
+    story.fails()
+
+
+def test_a_second_stage_makes_progress_in_its_own_steps():
+    story = Story()
+    for step in range(0, 12_000, 2_000):
+        run_two_stages(story, "second", step, step + 2_000)
+    assert story.verdict is None
+    for _ in range(3):
+        run_two_stages(story, "second", 12_000, 12_000)
+    assert "without getting past step 12000" in story.verdict.reason
+
+
+def test_a_new_directory_at_each_start_is_no_progress():
+    story = Story()
+    for attempt in range(3):
+        run_two_stages(story, f"attempt-{attempt}", 0, 500)
+    assert story.verdict.state is JobState.FAILED
+
+
+def test_a_restartable_function_without_steps_gets_three_restarts_a_day():
     story = Story()
     for _ in range(10):
         story.launch()
+        story.tell(events.WorkerEntered(0, 10))
         story.now += DAY_S / 3 + 1
         story.fails()
     fail(story, 1)

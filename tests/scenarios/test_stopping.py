@@ -10,7 +10,7 @@ from tests.scenarios.story import LOST_PEER, Story
 
 
 def test_the_next_generation_waits_until_the_last_is_gone():
-    story = Story()
+    story = Story(max_restarts=1)
     story.launch()
     story.exits(0, -9)
     story.tell(events.WorkerExited(1, story.now, -15))
@@ -20,7 +20,7 @@ def test_the_next_generation_waits_until_the_last_is_gone():
 
 
 def test_a_worker_that_survives_sigkill_costs_the_node_and_ends_the_job():
-    story = Story(restart_grace_s=3)
+    story = Story(max_restarts=1, restart_grace_s=3)
     story.launch()
     story.exits(0, 1)
     story.wait(3)

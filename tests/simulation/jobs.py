@@ -7,7 +7,7 @@ from tests.simulation.world import World
 
 def form(store, nodes, nnodes, seed=0, policy=None, **settings):
     """A job that trains. Its first machine leads, and its last are the spares."""
-    settings = Settings(nnodes, rdzv_backend=store, max_restarts=1000, **settings)
+    settings = Settings(nnodes, rdzv_backend=store, **{"max_restarts": 1000} | settings)
     world = World(seed, settings, Checker(), external=store == "etcd", **policy or {})
     machines = [world.add(f"n{number}") for number in range(nodes)]
     world.endpoints = machines[:2] if store == "c10d" else []

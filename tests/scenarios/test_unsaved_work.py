@@ -1,0 +1,179 @@
+"""What the leader does about steps that are only in memory, at a stop and at the job's end."""
+
+import signal
+from dataclasses import replace
+
+import pytest
+
+from elasticd.agent.core import events
+from elasticd.agent.core.final_save import MIN_OPERATOR_WAIT_S
+from elasticd.agent.core.messages import Order
+from elasticd.agent.core.record import JobState
+from elasticd.agent.core.stock import Held, Key, Outcome, RescueRequest, Series, Stock
+from tests.scenarios.story import Story
+
+
+class CheckpointedJob(Story):
+    """One rank at step 30, with that snapshot in memory and step 10 on disk."""
+
+    def __init__(self, disk_error="", state_dir_error="", snapshot_step=30, **options):
+        super().__init__(workers=1, **options)
+        self.disk_error, self.state_dir_error = disk_error, state_dir_error
+        self.launch(resume=10, step=30)
+        generation = self.starts[-1].generation
+        self.key = Key(generation, 1, snapshot_step, False, "run", 1)
+        series = Series(generation, 1, 0, "run", "run/staging", 3, None, 10, 10)
+        held = (Held(self.key, (0,), (0,), False),)
+        self.stock = Stock()
+        self.report(series=series, held=held, is_open=True, seen=self.key, slots=3)
+
+    @property
+    def job(self):
+        return self.node.record.job
+
+    def report(self, **changes):
+        self.stock = replace(self.stock, **changes)
+        self.tell(events.Stocked(self.stock))
+
+    def order(self, verb, **details):
+        me = self.node.policy.me
+        self.tell(events.Received(Order(me, verb, me.name, verb, self.job.generation, **details)))
+
+    def rescue(self, directory, is_automatic=False):
+        self.order("rescue", rescue=RescueRequest(directory, f"{directory}/s", 0, is_automatic))
+
+    def worker_exits(self, code):
+        self.report(is_open=False, is_parked=False)
+        self.exits(0, code)
+
+    def parks(self):
+        self.report(is_parked=True)
+        self.worker_exits(-15)
+
+    def serve(self, seconds):
+        """Carries out the leader's orders to write."""
+        for _ in range(int(seconds * 2)):
+            self.wait(0.5)
+            directive = self.node.known.directive
+            if save := directive.save:
+                committed = None if self.disk_error else (save.staging, save.key.step)
+                self.report(written=Outcome(save.token, self.disk_error), committed=committed)
+            if directive.wants_automatic_rescue:
+                self.rescue("state", is_automatic=True)
+            if rescue := directive.rescue:
+                error = self.state_dir_error if rescue.staging == "state/s" else ""
+                self.report(rescued=Outcome(rescue.token, error, committed=not error))
+
+
+def test_a_job_that_succeeds_saves_its_last_snapshot_first():
+    job = CheckpointedJob()
+    job.worker_exits(0)
+    assert job.verdict is None
+    job.serve(5)
+    assert (job.verdict.exit_status, job.records("checkpoint")[-1]["step"]) == (0, 30)
+
+
+def test_a_job_whose_last_save_fails_waits_and_succeeds_once_the_disk_is_back():
+    job = CheckpointedJob("disk full")
+    job.worker_exits(0)
+    job.serve(60)
+    assert job.verdict is None
+    assert "step 30 is only in memory and in state: disk full" in job.job.reason
+    job.disk_error = ""
+    job.serve(5)
+    assert job.verdict.exit_status == 0
+
+
+def test_a_rescue_ends_the_wait_and_is_remembered_by_the_next_run():
+    job = CheckpointedJob("disk full")
+    job.state_dir_error = "no room"
+    job.tell(events.StopRequested(signal.SIGTERM))
+    job.parks()
+    job.serve(60)
+    assert job.verdict is None
+    job.rescue("elsewhere")
+    job.serve(5)
+    assert (job.verdict.exit_status, job.verdict.lost_steps) == (75, 0)
+    assert "step 30 is in elsewhere" in job.verdict.reason
+    (history,) = Story(workers=1, memory=job.memory).node.record.job.lessons.directories
+    assert (history.saved_step, history.rescued.directory, history.first_step) == (
+        10,
+        "elsewhere",
+        None,
+    )
+
+
+def test_a_run_that_has_succeeded_passes_no_history_on():
+    job = CheckpointedJob()
+    job.worker_exits(0)
+    job.serve(5)
+    assert job.job.lessons.directories[0].saved_step == 30
+    assert Story(workers=1, memory=job.memory).node.record.job.lessons.directories == ()
+
+
+@pytest.mark.parametrize(
+    ("state_dir_error", "words", "lost"),
+    [("", "step 30 is in state", 0), ("no room", "steps 11 to 30 were lost", 20)],
+)
+def test_the_wait_has_an_end_which_is_a_failure(state_dir_error, words, lost):
+    job = CheckpointedJob("disk full", state_dir_error)
+    job.worker_exits(0)
+    job.serve(MIN_OPERATOR_WAIT_S - 10)
+    assert job.verdict is None
+    job.serve(30)
+    assert (job.verdict.exit_status, job.verdict.lost_steps) == (1, lost)
+    assert words in job.verdict.reason and "disk full" in job.verdict.reason
+
+
+def test_a_signal_with_a_failing_disk_leaves_a_copy_and_is_no_clean_stop():
+    job = CheckpointedJob("disk full")
+    job.tell(events.StopRequested(signal.SIGTERM))
+    job.parks()
+    job.serve(20)
+    assert (job.verdict.exit_status, job.records("rescued")) == (
+        1,
+        [{"step": 30, "directory": "state"}],
+    )
+
+
+def test_a_stop_that_cannot_save_pauses_until_it_is_forced():
+    job = CheckpointedJob("disk full", "no room")
+    job.order("stop")
+    job.parks()
+    job.serve(20)
+    assert (job.verdict, job.job.state) == (None, JobState.PAUSED)
+    assert job.records("stop_refused") == [{"step": 30, "reason": "disk full"}]
+    job.order("stop", force=True)
+    job.serve(20)
+    assert (job.verdict.exit_status, job.verdict.lost_steps) == (75, 20)
+
+
+@pytest.mark.parametrize("verb", ["stop", "pause", "restart"])
+def test_a_command_waits_for_a_slow_step_unless_it_is_forced(verb):
+    job = CheckpointedJob(snapshot_step=20, stop_grace_s=30)
+    job.order(verb)
+    job.wait(300)
+    assert job.signals == []
+    job.order(verb, force=True)
+    job.wait(31)
+    assert job.signals[0] == signal.SIGTERM
+
+
+def test_a_stop_by_signal_names_the_steps_that_no_snapshot_had():
+    job = CheckpointedJob(snapshot_step=20, stop_grace_s=30)
+    job.tell(events.StopRequested(signal.SIGTERM))
+    job.wait(31)
+    job.worker_exits(-9)
+    job.serve(5)
+    assert (job.verdict.exit_status, job.verdict.lost_steps) == (75, 10)
+    assert "steps 21 to 30 were lost" in job.verdict.reason
+
+
+def test_weights_that_are_not_finite_end_the_job_with_the_last_good_step_saved():
+    job = CheckpointedJob()
+    job.report(not_finite=(replace(job.key, step=31), 0))
+    job.worker_exits(-15)
+    job.serve(5)
+    assert (job.verdict.exit_status, len(job.starts)) == (1, 1)
+    assert "not finite at step 31" in job.verdict.reason
+    assert job.records("checkpoint")[-1]["step"] == 30

@@ -1,0 +1,21 @@
+"""A job of several nodes whose script has no known way to resume."""
+
+from elasticd.agent.core.record import JobState
+from tests.simulation.jobs import form, generation, notes
+
+
+def test_a_lost_node_ends_the_job_although_a_spare_could_take_its_place():
+    world, (leader, lost, _) = form("etcd", 3, (2, 2), max_restarts=None)
+    lost.die()
+    assert world.run(30, lambda: notes(leader, "job_ended"))
+    (end,) = notes(leader, "job_ended")
+    assert end["state"] == JobState.FAILED.value and "not restarted" in end["reason"]
+    assert [note["action"] for note in notes(leader, "incident")] == ["fail"]
+    assert len(notes(leader, "generation")) == 1
+
+
+def test_a_node_that_joins_stays_a_spare():
+    world, _ = form("etcd", 2, (2, 3), max_restarts=None)
+    world.add("late").start()
+    world.run(90)
+    assert generation(world) == 1
