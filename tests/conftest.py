@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -46,3 +47,12 @@ def private_home(tmp_path_factory, monkeypatch):
 def launcher(tmp_path):
     with Launcher(tmp_path) as launcher:
         yield launcher
+
+
+@pytest.fixture(autouse=True)
+def no_checkpointer_stays_open():
+    """One that a test has left open would be the primary of the next test's."""
+    yield
+    if module := sys.modules.get("elasticd.trainer.checkpoint.checkpointer"):
+        for checkpointer in list(module._open):
+            checkpointer._release()

@@ -2,6 +2,7 @@
 
 from elasticd.trainer.checkpoint.checkpointer import Checkpointer
 from elasticd.trainer.checkpoint.errors import CheckpointError
+from elasticd.trainer.checkpoint.load import load
 from elasticd.trainer.checkpoint.omissions import leave_out
 from elasticd.trainer.checkpoint.options import Interchangeable, PerRank, Replicated
 from elasticd.trainer.link import generation, give_up
@@ -23,6 +24,7 @@ __all__ = [
     "generation",
     "give_up",
     "leave_out",
+    "load",
     "phase",
     "restartable",
 ]

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from elasticd.agent.guest import wire
 from elasticd.agent.snapshots import messages
-from elasticd.trainer import link
 from elasticd.trainer.checkpoint.copier import Copier
-from elasticd.trainer.checkpoint.desk import Desk
+from elasticd.trainer.checkpoint.desk import Desk, connect
+from elasticd.trainer.link import Link
 from elasticd.trainer.phases import phase
 from elasticd.trainer.restart import unwinding
 
@@ -30,17 +30,19 @@ class Progress:
 
     def __init__(self, step: int = 0) -> None:
         """`step` is the one that the trainer has resumed from."""
-        step, self._link, self._desk = operator.index(step), link.connect(), None
+        step = operator.index(step)
+        self._link: Link | None = None
+        self._desk: Desk | None = None
         self._stalled_s = 0.0
         self._is_stopping = False
+        rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        self._link, self._desk = connect(messages.Open("", rank, size, 1, []), Copier([]))
+        if self._desk:
+            self._desk.pass_step(step)
+            if rank == 0:
+                self._desk.tell(messages.Describe(None, None, step, None))
         if self._link:
             unwinding.still_open.add(self.close)
-            rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
-            self._desk = Desk.open(self._link, messages.Open("", rank, size, 1, []), Copier([]))
-            if self._desk:
-                self._desk.pass_step(step)
-                if rank == 0:
-                    self._desk.tell(messages.Describe(None, None, step, None))
             self._link.tell(wire.Resumed(step, "disk" if step else None))
 
     def step_done(self, step: int) -> bool:
@@ -52,9 +54,9 @@ class Progress:
             self._link.offer(wire.Stepped(step, self._stalled_s))
         if self._desk is None:
             return False
-        orders = self._desk.pass_step(step)
-        is_called = self._desk.answer_call(orders, step)
-        self._is_stopping = self._is_stopping or (is_called and orders.call_stops)
+        self._desk.pass_step(step)
+        is_called, stops = self._desk.answer_call(step)
+        self._is_stopping = self._is_stopping or stops
         return is_called
 
     @contextlib.contextmanager

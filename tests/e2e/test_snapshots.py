@@ -168,12 +168,9 @@ def test_storage_that_is_full_stuck_or_gone_stalls_nothing(launcher, tmp_path):
 def test_a_job_that_gives_up_saves_its_last_good_step(launcher, poison):
     job = Counter(launcher, ["--nproc-per-node", 2], snapshot_every=1, checkpoint_every=10**6)
     job.tell("poison", f"{poison} 8")
-    job.tell("until", 12)
     agent = job.start("a").wait(1)
     assert job.on_disk() == [7]
-    words = (
-        "without getting past step 7" if poison == "raise" else "rank 1's weights are not finite"
-    )
+    words = "without getting past step 7" if poison == "raise" else "not finite at step 8"
     assert words in agent.stderr.splitlines()[-1]
     assert set(job.repeats()) <= {0}
 

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from elasticd.trainer import Checkpointer, CheckpointError
-from elasticd.trainer.checkpoint import cadence, folder, reader, snapshot, writer
+from elasticd.trainer.checkpoint import cadence, folder, saved, shelf, snapshot, writer
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -157,10 +157,10 @@ def test_a_copy_under_another_steps_name_is_not_that_step(tmp_path):
 def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
     Training().run(tmp_path, 2)
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "FORMAT", 2)
+        patch.setattr(folder, "FORMAT", 3)
         Training().run(tmp_path / "later", 4)
     (tmp_path / "later" / "step-00000004").rename(tmp_path / "step-00000004")
-    with pytest.raises(CheckpointError, match=r"has format 2.*upgrade elasticd"):
+    with pytest.raises(CheckpointError, match=r"has format 3.*upgrade elasticd"):
         Training().run(tmp_path, 6)
 
 
@@ -195,17 +195,23 @@ def test_a_disk_error_anywhere_in_a_save_keeps_the_previous(tmp_path, monkeypatc
     assert Training().run(tmp_path, 2).resumed_from == 2
 
 
+def supersede(directory):
+    """Does what another job does once this one's lease has expired."""
+    shelf.take_over(staging := shelf.staging_folder(directory, "other", 1), "other", 1, None)
+    return staging.name
+
+
 def test_a_superseded_job_stops_at_its_next_save(tmp_path):
     with (
         pytest.raises(CheckpointError, match="has taken it over"),
         Checkpointer(tmp_path, Training().state, checkpoint_every=3) as stale,
     ):
         stale.restore()
-        Training().run(tmp_path, 2)
+        successor = supersede(tmp_path)
         for step in range(1, 10):
             stale.step_done(step)
     assert step == 3
-    assert names(tmp_path) == ["step-00000002"]
+    assert names(tmp_path) == [successor]
 
 
 def test_a_superseded_writer_can_neither_commit_nor_delete(tmp_path, monkeypatch):
@@ -217,11 +223,11 @@ def test_a_superseded_writer_can_neither_commit_nor_delete(tmp_path, monkeypatch
         patch.setattr(writer, "write", lambda *a: entered.set() or (release.wait(60) and write(*a)))
         stale.step_done(9)
         assert entered.wait(60)
-    Training().run(tmp_path, 4)
+    successor = supersede(tmp_path)
     release.set()
     with pytest.raises(CheckpointError, match="has taken it over"):
         stale.close()
-    assert names(tmp_path) == ["step-00000002", "step-00000004"]
+    assert names(tmp_path) == [successor, "step-00000002"]
 
 
 def test_forgetting_to_restore_overwrites_nothing(tmp_path):
@@ -279,7 +285,7 @@ def test_small_state_and_odd_tensors_come_back_as_they_were(tmp_path):
     torch.testing.assert_close(state["tensors"].value, tensors, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("value", [np.float64(1), lambda: 0, json.JSONDecoder])
+@pytest.mark.parametrize("value", [np.array([object()]), lambda: 0, json.JSONDecoder])
 def test_a_value_that_could_not_be_restored_is_refused_at_the_first_save(tmp_path, value):
     with pytest.raises(CheckpointError, match=r"box\.value holds a"):
         Checkpointer(tmp_path, {"box": Box(value)}, checkpoint_every=1).step_done(1)
@@ -289,10 +295,10 @@ def test_such_a_value_is_also_refused_when_it_appears_later(tmp_path):
     box = Box(1.0)
     with Checkpointer(tmp_path, {"box": box}, checkpoint_every=1) as saver:
         saver.step_done(1)
-        box.value = np.cos(0.5)
-        with pytest.raises(CheckpointError, match=r"box\.value holds a numpy\.float64"):
+        box.value = json.JSONDecoder()
+        with pytest.raises(CheckpointError, match=r"box\.value holds a json\.decoder\.JSONDecoder"):
             saver.step_done(2)
-        box.value = float(box.value)
+        box.value = 2.0
     assert names(tmp_path) == ["step-00000001", "step-00000002"]
 
 
@@ -331,6 +337,6 @@ def test_shards_of_any_world_size_tile_those_of_any_other(rows, saved_ranks, new
         result = torch.zeros_like(wanted)
         for offset, shard in shards(saved_ranks):
             chunk = snapshot.Chunk(("w",), "int64", [rows, 2], [offset, 0], [*shard.shape], False)
-            if boxes := reader.overlap(chunk, [start, 0], [*wanted.shape]):
+            if boxes := saved.overlap(chunk, [start, 0], [*wanted.shape]):
                 result[boxes[1]] += shard[boxes[0]]
         assert torch.equal(result, wanted)

@@ -21,6 +21,7 @@ from elasticd.agent.core.stock import Key
 from elasticd.agent.snapshots import blocks, memory
 from elasticd.agent.snapshots.vault import Part, Vault
 from elasticd.agent.snapshots.vault import Slot as VaultSlot
+from elasticd.trainer import Replicated
 from elasticd.trainer.checkpoint import cadence, sources
 from elasticd.trainer.checkpoint.capture import Capturer
 from elasticd.trainer.checkpoint.copier import Copier
@@ -47,7 +48,7 @@ def as_rank(rank, shape, whole, dim):
 
 def state_of(**tensors):
     weights = {name: nn.Parameter(t, requires_grad=False) for name, t in tensors.items()}
-    return State({"model": nn.ParameterDict(weights)})
+    return State({"model": Replicated(nn.ParameterDict(weights))})
 
 
 def capture(state, rank=0, size=1):
@@ -71,7 +72,7 @@ class Nodes(contextlib.ExitStack):
         sizes = {}
         for saved, (_, contents) in enumerate(self.parts):
             sizes.setdefault(str(saved // NODE_SIZE), {})[saved] = contents.size
-        found = {"key": {"step": 5, "world_size": self.size}, "sizes": sizes}
+        found = {"key": {"generation": 1, "step": 5, "world_size": self.size}, "sizes": sizes}
         source = sources.Memory(found, str(rank // NODE_SIZE), self._fetch, lambda spoilt: None)
         with as_rank(rank, shape, whole, dim) as expected, contextlib.closing(source):
             sharded, shared = torch.zeros_like(expected), torch.zeros_like(whole[:1])
@@ -112,7 +113,8 @@ def test_any_world_size_restores_any_other(old, new, rows, dtype, old_dim, new_d
 def test_what_ranks_share_is_kept_once_a_node_and_written_once():
     whole = torch.ones(4, 8)
     with Nodes((4, 1), whole, 0) as nodes:
-        pieces = [contents.layout.pieces for _, contents in nodes.parts]
+        layouts = [contents.layout for _, contents in nodes.parts]
+    pieces = [[piece for piece in layout.pieces if piece.is_weight] for layout in layouts]
     for node in (pieces[0] + pieces[1], pieces[2] + pieces[3]):
         assert sorted(piece.chunk.path[1] for piece in node) == ["sharded", "shared"]
     assert [[piece.is_spare for piece in own] for own in pieces] == [[False]] * 2 + [[True]] * 2
@@ -152,11 +154,12 @@ def test_a_weight_must_be_finite_and_a_buffer_need_not(dtype):
             pass
 
 
-def test_on_a_gpu_buffers_are_guarded_at_once_and_weights_at_the_optimizers_step():
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_gpu_waits_for_the_whole_copy_unless_the_weights_may_overlap(overlap):
     """Against a stand-in for CUDA's streams, which shows the order of calls and no more."""
     model = nn.BatchNorm1d(2)
     optimizer, calls = torch.optim.SGD(model.parameters()), mock.MagicMock()
-    contents, copier = capture(State({"model": model})), Copier([optimizer])
+    contents, copier = capture(State({"model": model})), Copier([optimizer], overlap)
     contents.tensors[:] = [mock.Mock(device="gpu", is_cuda=True) for _ in contents.tensors]
     kinds = [calls.weight if p.is_weight else calls.buffer for p in contents.layout.pieces]
     calls.cuda.Stream().record_event.side_effect = [calls.buffers_copied, calls.weights_copied]
@@ -165,16 +168,18 @@ def test_on_a_gpu_buffers_are_guarded_at_once_and_weights_at_the_optimizers_step
         copier.copy(contents, SimpleNamespace(prepare=lambda _: kinds), calls.publish)
         copier.wait()
         training = calls.cuda.current_stream.return_value
-        training.wait_event.assert_called_once_with(calls.buffers_copied)
-        optimizer._optimizer_step_pre_hooks.popitem()[1](optimizer, (), {})
+        if overlap:
+            training.wait_event.assert_called_once_with(calls.buffers_copied)
+            optimizer._optimizer_step_pre_hooks.popitem()[1](optimizer, (), {})
         training.wait_event.assert_called_with(calls.weights_copied)
     order = [name.rpartition(").")[2] for name, _, _ in calls.mock_calls]
-    assert [n for n in order if n.endswith(("copy_", "event", "synchronize", "publish"))] == [
+    assert [n for n in order if n.endswith(("copy_", "event"))] == [
         *["buffer.copy_"] * 3,
         *["record_event", "wait_event"],
         *["weight.copy_"] * 2,
-        *["record_event", "weights_copied.synchronize", "publish", "wait_event"],
+        *["record_event", "wait_event"],
     ]
+    assert order.index("weights_copied.synchronize") < order.index("publish")
 
 
 @pytest.mark.parametrize(

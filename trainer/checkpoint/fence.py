@@ -1,10 +1,14 @@
-"""Takes a checkpoint directory over, on the first rank. A job that has its state in memory need
-not wait for storage, so that can go on in the background."""
+"""Takes a checkpoint directory over and holds its lease, on the first rank.
 
+A job that has its state in memory need not wait for storage, so this goes on in the background.
+"""
+
+import contextlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from elasticd.agent.snapshots import lease
 from elasticd.trainer.checkpoint import shelf
 from elasticd.trainer.checkpoint.errors import CheckpointError
 
@@ -12,44 +16,59 @@ _AGAIN_S = 2.0
 
 
 class Fence:
-    def __init__(self, directory: Path, run: str, generation: int) -> None:
+    def __init__(self, directory: Path, run: str, generation: int, first_step: int | None) -> None:
+        """`first_step` is the newest step on disk when this run first used the directory."""
         self._origin = (run, generation)
+        self._first_step = first_step
         self.staging = shelf.staging_folder(directory, run, generation)
         self.steps: list[int] | None = None  # on disk, the newest first. None until it is up
-        self.on_up: Callable[[], None] = lambda: None
-        self._error: CheckpointError | None = None
+        self.problem: str | None = None  # why it is not up
+        self.on_change: Callable[[], None] = lambda: None
+        self._is_refused = False  # the directory is another job's, so trying again is of no use
         self._tried = threading.Event()
         self._closed = threading.Event()
 
-    def put_up(self, patience_s: float, is_needed: bool) -> None:
+    def put_up(self, patience_s: float, is_needed: bool, may_create: bool) -> None:
         """Unless it is needed at once, it keeps trying after this has returned."""
-        threading.Thread(target=self._try, args=[is_needed], name="fence", daemon=True).start()
+        arguments = (is_needed, may_create)
+        threading.Thread(
+            target=self._run, args=arguments, name="elasticd-fence", daemon=True
+        ).start()
         if not self._tried.wait(patience_s) and is_needed:
             raise TimeoutError(f"{self.staging.parent} has not answered for {patience_s:.0f} s")
-        if self._error and is_needed:
-            raise self._error
+        if self.problem and (is_needed or self._is_refused):
+            raise CheckpointError(self.problem)
 
     def close(self) -> None:
         self._closed.set()
 
-    def _try(self, once: bool) -> None:
-        directory = self.staging.parent
-        while self.steps is None and not self._closed.is_set():
-            try:
-                # A directory that has gone in mid-run is a mount that may come back.
-                if once:
-                    directory.mkdir(parents=True, exist_ok=True)
-                shelf.take_over(self.staging, *self._origin)
-                self.steps = shelf.steps_in(directory)
-                self.on_up()
-            except CheckpointError as error:
-                self._error, once = error, True
-            except OSError as error:
-                cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-                self._error = CheckpointError(
-                    f"cannot keep checkpoints in {directory} ({cause}): mend that, or choose "
-                    "another directory"
-                )
-            self._tried.set()
-            if once or (self.steps is None and self._closed.wait(_AGAIN_S)):
+    def _run(self, is_needed: bool, may_create: bool) -> None:
+        while not self._try_to_take_over(may_create):
+            if is_needed or self._is_refused or self._closed.wait(_AGAIN_S):
                 return
+        while not self._closed.wait(lease.RENEW_S):
+            with contextlib.suppress(OSError):  # the next save reports what is wrong
+                lease.renew(self.staging)
+        with contextlib.suppress(OSError):
+            lease.release(self.staging)
+
+    def _try_to_take_over(self, may_create: bool) -> bool:
+        directory, problem = self.staging.parent, None
+        try:
+            if may_create:
+                directory.mkdir(parents=True, exist_ok=True)
+            shelf.take_over(self.staging, *self._origin, self._first_step)
+            self.steps = shelf.steps_in(directory)
+        except CheckpointError as error:
+            problem, self._is_refused = str(error), True
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            problem = (
+                f"cannot keep checkpoints in {directory} ({cause}): fix that, or choose another "
+                "directory"
+            )
+        has_changed, self.problem = problem is None or problem != self.problem, problem
+        if has_changed:
+            self.on_change()
+        self._tried.set()
+        return problem is None

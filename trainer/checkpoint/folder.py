@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,7 +21,7 @@ from elasticd.trainer.checkpoint import tree
 from elasticd.trainer.checkpoint.errors import CheckpointError, Damaged
 from elasticd.trainer.checkpoint.snapshot import Chunk, Span
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks only fields that have defaults
 SEAL = "elasticd.json"
 DCP_METADATA = ".metadata"
 _BLOCK_BYTES = 4 << 20
@@ -39,6 +39,7 @@ class Value:
 
     path: tree.Path
     span: Span
+    digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,6 @@ class Part:
     chunks: list[Chunk]
     values: list[Value]
     small: Span
-    digests: dict[str, str]  # by object, of what this rank saved for itself alone
-    weight_digests: dict[str, str]  # by object, of its weights that are not DTensors
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,8 @@ class Seal:
     world_size: int
     run: str
     generation: int
-    unportable: list[str]  # objects whose weights were split by hand, for this world size
-    rank_specific: list[str]  # objects whose state differed between ranks
     files: dict[str, FileSum]
+    unportable: list[str] = field(default_factory=list)  # format 1: objects with per-rank weights
 
 
 PART = TypeAdapter(Part)
@@ -117,7 +115,7 @@ def read_seal(folder: Path, step: int) -> Seal:
         # Every format keeps this rule, so that damage cannot pass for a later format.
         if content.pop("checksum") != _checksum(content):
             raise Damaged(f"{SEAL} has a wrong checksum")
-        if content["format"] != FORMAT:
+        if content["format"] > FORMAT:
             raise CheckpointError(
                 f"{folder} has format {content['format']}, and this release reads {FORMAT}: "
                 "upgrade elasticd"

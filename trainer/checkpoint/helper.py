@@ -7,7 +7,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-_THREADS = 8
+_THREADS = 64  # writes that are stuck on one file system must not hold up a rescue to another
 
 
 def args() -> list[str]:

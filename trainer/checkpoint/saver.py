@@ -14,7 +14,7 @@ from elasticd.trainer import heap
 from elasticd.trainer.checkpoint import cadence, shelf, writer
 from elasticd.trainer.checkpoint.capture import Capturer
 from elasticd.trainer.checkpoint.copier import Copier
-from elasticd.trainer.checkpoint.fence import Fence
+from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.ranks import Ranks
 from elasticd.trainer.checkpoint.snapshot import Slot
 from elasticd.trainer.phases import phase
@@ -38,15 +38,27 @@ class ThreadSaver:
         self._thread = ThreadPoolExecutor(1, "checkpoint-writer")
         self._in_flight: Future[str] | None = None
         self._last_error = ""
+        self._not_finite_at: int | None = None
         self._saves = 0
 
-    def begin(self, step: int, fence: Fence) -> None:
-        self._staging = fence.staging
-        self._first_step = self._saved_step = step
+    def use(self, capturer: Capturer) -> None:
+        self._capturer = capturer
+
+    def begin(self, step: int, staging: Path, is_on_disk: bool) -> None:
+        self._staging = staging
+        self._first_step = step
+        self._saved_step = step if is_on_disk else None
+        self._not_finite_at = None
         self._began_at = self._saved_at = time.monotonic()
         self._next_look = step + 1
 
     def step_done(self, step: int, is_due: bool) -> None:
+        if self._not_finite_at is not None:
+            raise CheckpointError(
+                f"rank {self._ranks.rank}'s weights are not finite at step {self._not_finite_at}. "
+                "The last good checkpoint is kept. If such values are intended, pass "
+                "check_finite=False"
+            )
         if self._is_time(step) or is_due:
             self._save(step)
 
@@ -54,6 +66,12 @@ class ThreadSaver:
         """Returns why the step is not on disk."""
         if self._saved_step != step:
             self._save(step)
+        return self.wait()
+
+    def save_after(self, step: int, staging: Path) -> str:
+        """Saves the live state as `after-step-N`. Returns why it is not on disk."""
+        self._staging = staging
+        self._save(step, is_after_step=True)
         return self.wait()
 
     def wait(self) -> str:
@@ -81,7 +99,7 @@ class ThreadSaver:
         return bool(save_now)
 
     @phase("saving a checkpoint", 2 * SAVE_S)
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, is_after_step: bool = False) -> None:
         self.wait()  # the writer is reading the slot. If it failed, this is the next try
         shelf.check_held(self._staging)
         contents = self._capturer.capture(step)
@@ -91,8 +109,8 @@ class ThreadSaver:
             self._slot = Slot(self._fd)
         self._copier.copy(contents, self._slot, publish=lambda: None)
         self._saves += 1
-        folder = Path(self._staging, f"save-{self._saves:012d}")
-        order = Write(0, contents.size, str(folder), self._keep)
+        folder = self._staging / ("after-step" if is_after_step else f"save-{self._saves:012d}")
+        order = Write(0, contents.size, str(folder), self._keep, is_after_step)
         self._in_flight = self._thread.submit(self._write, order, contents.layout.floats, step)
         self._saved_step, self._saved_at = step, time.monotonic()
 
@@ -101,6 +119,7 @@ class ThreadSaver:
             error = writer.write(self._fd, order).error
         else:
             error = f"rank {self._ranks.rank}'s weights are not finite"
+            self._not_finite_at = step
             writer.mark_failure(Path(order.folder), self._ranks.rank, self._ranks.size)
         if error and error != self._last_error:
             log.warning("step %d was not saved: %s", step, error)

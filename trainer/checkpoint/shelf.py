@@ -3,9 +3,11 @@
     step-00000100/             a checkpoint
     .staging-RUN-3-1f0c/       generation 3's unfinished saves
     damaged-step-00000120/     one that a restore passed over
+    after-step-00000130/       the state at an exit that came after further, unreported steps
 
 That is also the fence. Before it restores, a generation renames all other staging folders away.
-Their owners' renames then fail, so a superseded generation can neither commit nor delete.
+Their owners' renames then fail, so a superseded generation can neither commit nor delete. Another
+job may do that only if nobody holds a lease in those folders.
 """
 
 import contextlib
@@ -15,6 +17,7 @@ import secrets
 import shutil
 from pathlib import Path
 
+from elasticd.agent.snapshots import lease
 from elasticd.trainer.checkpoint.errors import CheckpointError, Damaged
 from elasticd.trainer.checkpoint.folder import DCP_METADATA, SEAL, read_seal, verify
 
@@ -26,6 +29,16 @@ _STAGING = re.compile(r"\.staging-(\w+)-(\d+)-[0-9a-f]+")
 
 def step_folder(directory: Path, step: int) -> Path:
     return directory / f"step-{step:08d}"
+
+
+def after_step_folder(directory: Path, step: int) -> Path:
+    return directory / f"after-step-{step:08d}"
+
+
+def step_of(folder: Path) -> int | None:
+    """Returns the step of a checkpoint's folder, or None if it is something else."""
+    found = _STEP.search(folder.name)
+    return int(found[1]) if found and (folder / SEAL).exists() else None
 
 
 def steps_in(directory: Path) -> list[int]:
@@ -44,24 +57,56 @@ def staging_folder(directory: Path, run: str, generation: int) -> Path:
     return directory / f".staging-{run}-{generation}-{secrets.token_hex(4)}"
 
 
-def take_over(staging: Path, run: str, generation: int) -> None:
-    """Fences every earlier writer off, and makes the new staging folder."""
+def take_over(staging: Path, run: str, generation: int, first_step: int | None) -> None:
+    """Fences every earlier writer off, and makes the new staging folder with its lease.
+
+    `first_step` is the newest step on disk when this run first used the directory, if it has.
+    """
     directory = staging.parent
-    earlier = [found for name in os.listdir(directory) if (found := _STAGING.fullmatch(name))]
+    earlier = _stagings_in(directory)
     for found in earlier:
         if found[1] == run and int(found[2]) > generation:
             raise CheckpointError(f"generation {found[2]} has taken {directory} over")
+    _check_not_in_use(directory, earlier, run)
+    if first_step is not None:
+        _check_no_other_writer(directory, run, first_step)
     # Renaming and deleting come first, since they make room on a full disk.
     for found in earlier:
-        with contextlib.suppress(FileNotFoundError):
-            (directory / found[0]).rename(directory / f".fenced{found[0]}")
+        _fence_off(directory / found[0])
     for fenced in directory.glob(".fenced.staging-*"):
         shutil.rmtree(fenced, ignore_errors=True)
     staging.mkdir()
+    lease.renew(staging)
+    for found in _stagings_in(directory):  # any other one has been made in the meantime
+        if found[0] == staging.name:
+            continue
+        if found[1] != run or int(found[2]) >= generation:
+            remove_staging(staging)
+            raise CheckpointError(_in_use(directory, "a job that started at the same time"))
+        remove_staging(directory / found[0])
+
+
+def remove_staging(staging: Path) -> None:
+    """The rename comes first, so that nobody renews a lease in a folder that is half deleted."""
+    with contextlib.suppress(OSError):
+        staging = _fence_off(staging)
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def restore_staging(staging: Path) -> None:
+    """Makes the staging folder again if the directory was emptied, rather than taken over."""
+    directory = staging.parent
+    is_missing = _STAGING.fullmatch(staging.name) and is_fenced(staging)
+    if is_missing and not (_stagings_in(directory) or steps_in(directory)):
+        staging.mkdir(exist_ok=True)
+        if len(_stagings_in(directory)) > 1:  # the directory was empty in the midst of a takeover
+            remove_staging(staging)
 
 
 def check_held(staging: Path) -> None:
     """Raises if this generation is fenced off, after which none of its saves can succeed."""
+    with contextlib.suppress(OSError):  # the save reports it
+        restore_staging(staging)
     if is_fenced(staging):
         raise CheckpointError(why_fenced(staging))
 
@@ -74,7 +119,7 @@ def is_fenced(staging: Path) -> bool:
 
 
 def why_fenced(staging: Path) -> str:
-    return f"{staging.parent} was emptied, or another job or a later generation has taken it over"
+    return f"{staging.parent} has lost this job's staging folder: another job has taken it over"
 
 
 def commit(folder: Path, step: int, run: str) -> None:
@@ -86,6 +131,16 @@ def commit(folder: Path, step: int, run: str) -> None:
         return
     if target.exists():  # nothing that could be restored, or the job would be past this step
         set_aside(staging, step)
+    folder.rename(target)
+    sync(staging.parent)
+
+
+def commit_after_step(folder: Path, step: int) -> None:
+    staging = folder.parent
+    target = after_step_folder(staging.parent, step)
+    sync(folder)
+    if target.exists():
+        _delete(staging, target)
     folder.rename(target)
     sync(staging.parent)
 
@@ -114,6 +169,42 @@ def sync(directory: Path) -> None:
             os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def _fence_off(staging: Path) -> Path:
+    fenced = staging.with_name(f".fenced{staging.name}")
+    with contextlib.suppress(FileNotFoundError):
+        staging.rename(fenced)
+    return fenced
+
+
+def _stagings_in(directory: Path) -> list[re.Match[str]]:
+    return [found for name in os.listdir(directory) if (found := _STAGING.fullmatch(name))]
+
+
+def _check_not_in_use(directory: Path, stagings: list[re.Match[str]], run: str) -> None:
+    """Without an agent there is no run id, so only a lease tells a restart from another job."""
+    others = [directory / found[0] for found in stagings if found[1] != run or run == "alone"]
+    if holder := lease.live_holder(others):
+        raise CheckpointError(_in_use(directory, f"another job ({holder})"))
+
+
+def _in_use(directory: Path, user: str) -> str:
+    return (
+        f"{user} is using {directory}: choose another directory, or stop that job. To read its "
+        "checkpoints, use elasticd.trainer.load()"
+    )
+
+
+def _check_no_other_writer(directory: Path, run: str, first_step: int) -> None:
+    """Another job can get in while this one cannot renew its lease, as in a network partition."""
+    newest = max(steps_in(directory), default=0)
+    with contextlib.suppress(Damaged):
+        if newest > first_step and read_seal(step_folder(directory, newest), newest).run != run:
+            raise CheckpointError(
+                f"another job has saved step {newest} in {directory} since this job began: give "
+                "each job its own directory. To continue from that step, start this job anew"
+            )
 
 
 def _is_by(run: str, folder: Path, step: int) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import deque
+from pathlib import Path
 
 from elasticd.agent.snapshots import blocks, messages
 from elasticd.trainer.checkpoint import cadence
@@ -10,7 +11,6 @@ from elasticd.trainer.checkpoint.capture import Capturer
 from elasticd.trainer.checkpoint.copier import Copier
 from elasticd.trainer.checkpoint.desk import Desk
 from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.fence import Fence
 from elasticd.trainer.checkpoint.saver import SAVE_S
 from elasticd.trainer.phases import phase
 from elasticd.trainer.restart import unwinding
@@ -28,8 +28,13 @@ class Snapshotter:
         self._costs_s: deque[float] = deque(maxlen=9)
         self._is_due = False  # the next snapshot is for the disk
         self._is_allocating = self._is_late = False
+        self._has_captured = False  # the first capture is collective, so no rank may skip it
 
-    def begin(self, step: int, fence: Fence) -> None:
+    def use(self, capturer: Capturer) -> None:
+        self._capturer, self._has_captured = capturer, False
+
+    def begin(self, step: int, staging: Path, is_on_disk: bool) -> None:
+        """The agent learns of the staging folder and the disk's steps from the first rank."""
         self._step = step
         self._timed: deque[tuple[int, float]] = deque(maxlen=9)  # at the last snapshots
         self._desk.pass_step(step)
@@ -38,15 +43,15 @@ class Snapshotter:
         orders, last, self._step = self._desk.pass_step(step), self._step, step
         if orders.fatal:
             raise CheckpointError(orders.fatal)
-        is_called = self._desk.answer_call(orders, step)
+        is_called, stops = self._desk.answer_call(step)
         every = 0 if orders.every == 0 else self._every or orders.every or 1
         is_turn = every and step // every > last // every
         self._is_due = self._is_due or is_due or is_called
-        if is_called and orders.call_stops:
+        if stops:
             self._park(step)
         elif is_due or is_called or (is_turn and self._every):
             self._take(step, patience_s=_SLOT_S)
-        elif not self._desk.slot_size or (is_turn and self._desk.has_slot):
+        elif not (self._has_captured and self._desk.slot_size) or (is_turn and self._desk.has_slot):
             self._take(step, patience_s=0)
         elif is_turn:
             self._skip(step)
@@ -58,8 +63,8 @@ class Snapshotter:
         def is_saved() -> bool:
             return (desk.orders.durable_step or 0) >= step
 
-        if not desk.slot_size:
-            self._capturer.capture(step)  # the first is collective, and ranks hear news unevenly
+        if not self._has_captured:
+            self._capturer.capture(step)  # ranks may differ on `is_saved`, which is news to them
         if not is_saved():
             self._is_due = True
             self._take(step, _ALLOCATE_S, final=True)
@@ -84,7 +89,7 @@ class Snapshotter:
     def _take(self, step: int, patience_s: float, final: bool = False) -> None:
         """Without a free slot it is skipped, since an older one may be the only whole one."""
         desk, began = self._desk, time.monotonic()
-        contents = self._capturer.capture(step)
+        contents, self._has_captured = self._capturer.capture(step), True
         cost_s = time.monotonic() - began
         if blocks.sealed_size(contents.size) > desk.slot_size:
             self._copier.notice(contents)

@@ -10,36 +10,32 @@ import errno
 import os
 import pickle
 import shutil
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-import xxhash
-from torch.distributed.checkpoint import metadata as dcp
-
 from elasticd.agent.snapshots.messages import Write, Written
+from elasticd.trainer.checkpoint import dcp_index, shelf, snapshot, tree, values
 from elasticd.trainer.checkpoint import folder as files
-from elasticd.trainer.checkpoint import shelf, snapshot, tree
 from elasticd.trainer.checkpoint.errors import Damaged
 from elasticd.trainer.checkpoint.folder import Part, Seal, Value
-from elasticd.trainer.checkpoint.snapshot import Label, Snapshot, Span
-from elasticd.trainer.torch_private import storage_info
-
-_DCP_VERSION = "1.0.0"
+from elasticd.trainer.checkpoint.snapshot import Label, Snapshot
 
 
 def write(fd: int, order: Write) -> Written:
     """Never raises, since whoever waits for the outcome is elsewhere."""
     folder = Path(order.folder)
     try:
-        return Written(order.ticket, committed=_write(Snapshot(fd, order.size), folder, order.keep))
+        return Written(order.ticket, committed=_write(Snapshot(fd, order.size), order))
     except Damaged as damage:
         return Written(order.ticket, error=f"a snapshot is damaged: {damage}", is_damaged=True)
+    except snapshot.ReplicasDiffer as error:
+        return Written(order.ticket, error=str(error))
     except OSError as error:
         if shelf.is_fenced(folder.parent):
             return Written(order.ticket, error=shelf.why_fenced(folder.parent), is_fenced=True)
-        return Written(order.ticket, error=_explain(error, folder.parent.parent))
+        directory = folder.parent.parent
+        is_missing = error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(directory)
+        return Written(order.ticket, error=_explain(error, directory), is_missing=is_missing)
     except Exception as error:
         reason = f"the checkpoint writer failed: {type(error).__name__}: {error}"
         return Written(order.ticket, error=reason)
@@ -56,10 +52,11 @@ def mark_failure(folder: Path, rank: int, world_size: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _write(source: Snapshot, folder: Path, keep: int) -> bool:
+def _write(source: Snapshot, order: Write) -> bool:
     """Returns whether this call committed the checkpoint."""
-    label = source.manifest.label
+    label, folder = source.manifest.label, Path(order.folder)
     try:
+        shelf.restore_staging(folder.parent)
         _remove_abandoned(folder)  # first, since that makes room
         folder.mkdir(exist_ok=True)  # without parents: a fenced staging folder must stay gone
         _write_part(source, folder)
@@ -73,11 +70,14 @@ def _write(source: Snapshot, folder: Path, keep: int) -> bool:
         if any(claimed.glob("failed-*")):
             return False
         _seal(claimed, label)
+        if order.is_after_step:
+            shelf.commit_after_step(claimed, label.step)
+            return True
         shelf.commit(claimed, label.step, label.run)
     finally:
         shutil.rmtree(claimed, ignore_errors=True)
     with contextlib.suppress(OSError):  # the next commit tries again
-        shelf.retain(folder.parent, label.step, keep)
+        shelf.retain(folder.parent, label.step, order.keep)
     return True
 
 
@@ -85,22 +85,19 @@ def _write_part(source: Snapshot, folder: Path) -> None:
     manifest = source.manifest
     rank = manifest.label.rank
     small = source.read(manifest.small)
-    digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-    chunks, values, spares = [], [], set(manifest.spares)
+    chunks, leaves, spares = [], [], set(manifest.spares)
     with files.create(folder / files.data_name(rank)) as data:
         for chunk in (chunk for n, chunk in enumerate(manifest.chunks) if n not in spares):
             source.check([(chunk.span.start, chunk.span.length)])
-            chunks.append(replace(chunk, span=data.append(snapshot.dump(source.tensor(chunk)))))
-            if chunk.personal:
-                digests[str(chunk.path[0])].update(source.read(chunk.span))
-        for path, value in tree.leaves(snapshot.load(small)["skeleton"]).items():
-            if not tree.is_marker(value):
-                digests[str(path[0])].update(repr((path, value)).encode())
-                if rank == 0:
-                    values.append(Value(path, data.append(snapshot.dump(value))))
+            tensor = source.tensor(chunk)
+            span = data.append(snapshot.dump(tensor))
+            chunks.append(replace(chunk, span=span, digest=values.digest(tensor)))
+        for path, leaf in tree.leaves(snapshot.load(small)["skeleton"]).items():
+            if not tree.is_marker(leaf):
+                span = data.append(values.for_torch_load(path, leaf))
+                leaves.append(Value(path, span, values.digest_of_leaf(leaf)))
         small_span = data.append(small)
-    own = {name: digest.hexdigest() for name, digest in digests.items()}
-    part = Part(data.sum, chunks, values, small_span, own, manifest.label.weight_digests)
+    part = Part(data.sum, chunks, leaves, small_span)
     unfinished = folder / f"unfinished-{rank}"
     with files.create(unfinished) as file:
         file.append(files.PART.dump_json(part))
@@ -133,45 +130,10 @@ def _seal(folder: Path, label: Label) -> None:
         sums[files.part_name(rank)] = files.sum_of(data)
         sums[files.data_name(rank)] = parts[-1].data
     with files.create(folder / files.DCP_METADATA) as file:
-        file.append(pickle.dumps(_dcp_metadata(parts)))
+        file.append(pickle.dumps(dcp_index.metadata(parts)))
     sums[files.DCP_METADATA] = file.sum
-    unportable = snapshot.differing([part.weight_digests for part in parts])
-    differing = snapshot.differing([part.digests for part in parts])
-    seal = Seal(
-        label.step, label.world_size, label.run, label.generation, unportable, differing, sums
-    )
+    seal = Seal(label.step, label.world_size, label.run, label.generation, sums)
     files.write_seal(folder, seal)
-
-
-def _dcp_metadata(parts: list[Part]) -> dcp.Metadata:
-    """DCP's reader sees rank 0's state, with the shards of all ranks."""
-    metadata = dcp.Metadata({}, planner_data={}, storage_data={}, version=_DCP_VERSION)
-
-    def locate(path: tree.Path, offsets: list[int] | None, rank: int, span: Span) -> str:
-        key = tree.key_of(path)
-        metadata.planner_data[key] = path
-        place = storage_info(files.data_name(rank), span.start, span.length)
-        metadata.storage_data[dcp.MetadataIndex(key, offsets)] = place
-        return key
-
-    for value in parts[0].values:
-        metadata.state_dict_metadata[locate(value.path, None, 0, value.span)] = (
-            dcp.BytesStorageMetadata()
-        )
-    for rank, part in enumerate(parts):
-        for chunk in part.chunks:
-            # An empty shard would share its offsets with a neighbour.
-            if (rank and chunk.personal) or (0 in chunk.sizes and 0 not in chunk.shape):
-                continue
-            properties = dcp.TensorProperties(dtype=chunk.torch_dtype)
-            entry = metadata.state_dict_metadata.setdefault(
-                locate(chunk.path, chunk.offsets, rank, chunk.span),
-                dcp.TensorStorageMetadata(properties, torch.Size(chunk.shape), []),
-            )
-            assert isinstance(entry, dcp.TensorStorageMetadata)
-            box = dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
-            entry.chunks.append(box)
-    return metadata
 
 
 def _explain(error: OSError, directory: Path) -> str:
