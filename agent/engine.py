@@ -145,7 +145,7 @@ class Engine:
                 self._crew.signal(number, kept)
             case actions.Direct(directive):
                 self._steward.obey(directive)
-                self._lease.follow(directive.series and directive.series.staging)
+                self._lease.follow(directive.series.staging if directive.series else None)
                 if directive.wants_automatic_rescue:
                     self.rescuer.rescue_to_state_dir()
             case actions.TakeSurvey(purpose) if self._surveyor:

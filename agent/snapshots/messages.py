@@ -175,4 +175,5 @@ class Written(Message):
     error: str = ""
     is_fenced: bool = False
     is_damaged: bool = False
+    is_fatal: bool = False  # no later snapshot could be saved either
     is_missing: bool = False  # the directory has been removed or unmounted

@@ -229,7 +229,8 @@ class Steward:
         if any(written.committed for written in results):
             stock = replace(stock, committed=(order.staging, order.key.step))
         self._stock, self.saving, series = stock, None, stock.series
-        if failed and failed.is_fenced and series and series.staging == order.staging:
+        is_fatal = failed is not None and (failed.is_fenced or failed.is_fatal)
+        if failed and is_fatal and series and series.staging == order.staging:
             for tenant in self._tenants.values():
                 tenant.fatal = failed.error if series.has(tenant.first) else None
         self._changed()

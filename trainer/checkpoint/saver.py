@@ -38,7 +38,7 @@ class ThreadSaver:
         self._thread = ThreadPoolExecutor(1, "checkpoint-writer")
         self._in_flight: Future[str] | None = None
         self._last_error = ""
-        self._not_finite_at: int | None = None
+        self._fatal = ""  # why training must not go on
         self._saves = 0
 
     def use(self, capturer: Capturer) -> None:
@@ -48,17 +48,13 @@ class ThreadSaver:
         self._staging = staging
         self._first_step = step
         self._saved_step = step if is_on_disk else None
-        self._not_finite_at = None
+        self._fatal = ""
         self._began_at = self._saved_at = time.monotonic()
         self._next_look = step + 1
 
     def step_done(self, step: int, is_due: bool) -> None:
-        if self._not_finite_at is not None:
-            raise CheckpointError(
-                f"rank {self._ranks.rank}'s weights are not finite at step {self._not_finite_at}. "
-                "The last good checkpoint is kept. If such values are intended, pass "
-                "check_finite=False"
-            )
+        if self._fatal:
+            raise CheckpointError(self._fatal)
         if self._is_time(step) or is_due:
             self._save(step)
 
@@ -116,10 +112,14 @@ class ThreadSaver:
 
     def _write(self, order: Write, floats: list[list[int]], step: int) -> str:
         if blocks.seal(self._fd, order.size, floats):
-            error = writer.write(self._fd, order).error
+            written = writer.write(self._fd, order)
+            error, self._fatal = written.error, written.error if written.is_fatal else self._fatal
         else:
             error = f"rank {self._ranks.rank}'s weights are not finite"
-            self._not_finite_at = step
+            self._fatal = (
+                f"{error} at step {step}. The last good checkpoint is kept. If such values are "
+                "intended, pass check_finite=False"
+            )
             writer.mark_failure(Path(order.folder), self._ranks.rank, self._ranks.size)
         if error and error != self._last_error:
             log.warning("step %d was not saved: %s", step, error)

@@ -29,7 +29,7 @@ def write(fd: int, order: Write) -> Written:
     except Damaged as damage:
         return Written(order.ticket, error=f"a snapshot is damaged: {damage}", is_damaged=True)
     except snapshot.ReplicasDiffer as error:
-        return Written(order.ticket, error=str(error))
+        return Written(order.ticket, error=str(error), is_fatal=True)
     except OSError as error:
         if shelf.is_fenced(folder.parent):
             return Written(order.ticket, error=shelf.why_fenced(folder.parent), is_fenced=True)
