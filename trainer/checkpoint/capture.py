@@ -66,7 +66,7 @@ class Capturer:
                 return values.pack(path, value)
             tensors[path] = tensor
             mesh = (tensor.device_mesh, tensor.placements) if type(tensor) is DTensor else None
-            forms.append((path, tensor.dtype, tensor.shape, tensor.device, mesh))
+            forms.append((path, tensor.dtype, tensor.shape, tensor.get_device(), mesh))
             return self._plan.markers.get(path)
 
         states = {name: self._state.peek(name) for name in self._state.objects}
@@ -99,12 +99,15 @@ class Capturer:
         node = rank // self._node_size
         sharings = self._replication.decide(tensors)
         loads: dict[Holders, dict[int, int]] = {}  # the bytes that each holder on this node takes
+        marker_of = functools.cache(shards.marker_of)
         to_leaf = functools.cache(tree.Marker.to_leaf)  # equal markers are then pickled once
         for path, tensor in tensors.items():
             role, holders = sharings[path].role, sharings[path].holders
             regions = shards.regions(path, tensor)
             if isinstance(tensor, DTensor):
-                marker = shards.marker_of(path, tensor, personal=holders is None)
+                marker = marker_of(
+                    tensor.device_mesh, shards.splits_of(path, tensor), holders is None
+                )
             else:
                 marker = tree.Marker(holders[0] if holders else rank, not holders, tensor.is_cuda)
             plan.markers[path] = to_leaf(marker)
@@ -137,11 +140,12 @@ class Capturer:
     ) -> None:
         """Adds a small chunk that must be equal on all the ranks that share some tensors."""
         sampled: dict[tree.Path, list[tree.Path]] = defaultdict(list)
-        for path, tensor in tensors.items():
-            name, holders = str(path[0]), sharings[path].holders
-            if holders and len(holders) > 1 and not replication.is_step_count(path, tensor):
-                kind = f"{replication.label(name, holders)} {tensor.dtype} {tensor.device.type}"
-                sampled[snapshot.SAMPLES, name, kind].append(path)
+        devices: dict[torch.device, int] = {}  # numbered, since ranks have different GPUs
+        for path, holders in self._replication.to_sample(tensors, sharings):
+            name, tensor = str(path[0]), tensors[path]
+            device = devices.setdefault(tensor.device, len(devices))
+            kind = f"{replication.label(name, holders)} {tensor.dtype} {device}"
+            sampled[snapshot.SAMPLES, name, kind].append(path)
         for sample_path, paths in sampled.items():
             sample = _sample(tensors, paths)
             shape = list(sample.shape)
@@ -151,9 +155,7 @@ class Capturer:
 
 
 def _sample(tensors: Tensors, paths: list[tree.Path]) -> torch.Tensor:
-    samples = [replication.sample(local_shard(tensors[path])) for path in paths]
-    device = samples[0].device
-    return torch.cat([one if one.device == device else one.to(device) for one in samples])
+    return torch.cat([replication.sample(local_shard(tensors[path])) for path in paths])
 
 
 def _dtype_name(tensor: torch.Tensor) -> str:
@@ -162,12 +164,14 @@ def _dtype_name(tensor: torch.Tensor) -> str:
 
 def _as_dense_tensor(value: Any) -> torch.Tensor | None:
     """Returns None for anything but an ordinary tensor or a DTensor."""
-    if not isinstance(value, torch.Tensor):
-        return None
-    if type(value) not in _DENSE_TYPES and not nn.parameter.is_lazy(value):
+    if type(value) not in _DENSE_TYPES:
+        if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+            return None
         value = value.detach()  # as `state_dict` does, which unwraps a subclass of Parameter
-    is_dense = type(value) in _DENSE_TYPES and value.layout == torch.strided
-    return value if is_dense and not (value.is_quantized or value.is_meta) else None
+        if type(value) not in _DENSE_TYPES:
+            return None
+    is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_meta)
+    return value if is_dense else None
 
 
 def _check_names(paths: list[tree.Path]) -> None:

@@ -23,6 +23,10 @@ def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def is_standard(state: Any) -> bool:
     """Returns whether a state dict has the form that `Optimizer.state_dict` gives."""
     return isinstance(state, dict) and {"state", "param_groups"} <= state.keys()

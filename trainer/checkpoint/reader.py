@@ -4,7 +4,7 @@ import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -63,6 +63,7 @@ class Reader:
             key=lambda saved: (not source.is_near(saved), abs(saved - middle)),
         )
         self._small = self._saved.small_state(self._home)
+        self._marker_of = functools.cache(shards.marker_of)
         self._keep_dtypes = True  # unless the script has converted a model to another dtype
         self._plans = [_Plan(name) for name in state.objects]
         for plan in self._plans:
@@ -198,7 +199,7 @@ class Reader:
     def _plan_copies(
         self, plan: _Plan, path: tree.Path, marker: tree.Marker, rank: int, target: torch.Tensor
     ) -> None:
-        plan.is_resharded = plan.is_resharded or not _is_placed_as_saved(path, target, marker)
+        plan.is_resharded = plan.is_resharded or not self._is_placed_as_saved(path, target, marker)
         local, regions = local_shard(target), shards.regions(path, target)
         copies = plan.tied if id(target) in plan.filled else plan.copies
         plan.filled.add(id(target))
@@ -218,6 +219,19 @@ class Reader:
             part = local if len(regions) == 1 else local[region.local]
             for excerpt, box in cover(path, chunks(), region.offsets, region.sizes):
                 copies.append((excerpt, part[box]))
+
+    def _is_placed_as_saved(
+        self, path: tree.Path, tensor: torch.Tensor, marker: tree.Marker
+    ) -> bool:
+        if not isinstance(tensor, DTensor) or marker.splits is None:
+            return not isinstance(tensor, DTensor) and marker.splits is None
+        if marker.group is None:  # format 1 does not say
+            return True
+        live = self._marker_of(tensor.device_mesh, shards.splits_of(path, tensor), marker.personal)
+        return all(
+            getattr(live, name) == getattr(marker, name)
+            for name in ("group", "splits", "mesh_shape")
+        )
 
     def _check_samples(self, plan: _Plan) -> None:
         """Checks that the ranks whose shared tensors this one combines had equal replicas."""
@@ -287,12 +301,3 @@ def _as_template(value: Any) -> torch.Tensor | None:
 
 def _is_like(tensor: torch.Tensor, chunk: Chunk) -> bool:
     return (list(tensor.shape), tensor.dtype) == (chunk.shape, chunk.torch_dtype)
-
-
-def _is_placed_as_saved(path: tree.Path, tensor: torch.Tensor, marker: tree.Marker) -> bool:
-    if not isinstance(tensor, DTensor) or marker.splits is None:
-        return not isinstance(tensor, DTensor) and marker.splits is None
-    if marker.group is None:  # format 1 does not say
-        return True
-    live = shards.marker_of(path, tensor, marker.personal)
-    return replace(live, is_cuda=marker.is_cuda, mesh_names=marker.mesh_names) == marker

@@ -69,6 +69,26 @@ class Replication:
                 claims[path] = Sharing(claim.role, None)
         return claims
 
+    def to_sample(
+        self, tensors: Tensors, sharings: Mapping[tree.Path, Sharing]
+    ) -> list[tuple[tree.Path, Holders]]:
+        """Returns the shared tensors of which each snapshot needs a sample.
+
+        The state of torch's own optimizers needs none: if it differs, so do their parameters.
+        """
+        saved = set(map(id, tensors.values()))
+        found = []
+        for path, sharing in sharings.items():
+            optimizer = self._state.optimizers.get(str(path[0]))
+            follows_parameter = (
+                optimizer is not None
+                and optimizers.is_torchs_own(optimizer)
+                and id(sharing.role.parameter) in saved
+            )
+            if sharing.holders and len(sharing.holders) > 1 and not follows_parameter:
+                found.append((path, sharing.holders))
+        return found
+
     def _compare(
         self, tensors: Tensors, claims: dict[tree.Path, Sharing], structure: "_Structure"
     ) -> set[tuple[str, Holders]]:
@@ -84,7 +104,7 @@ class Replication:
         # An optimizer may have no state yet. torch's own will give all replicas the same, but
         # another may keep a parameter's state on one rank alone.
         for name, optimizer in self._state.optimizers.items():
-            if type(optimizer).__module__.startswith("torch.optim."):
+            if optimizers.is_torchs_own(optimizer):
                 settings = repr(optimizers.first_settings(optimizer)).encode()
                 expected = defaultdict(list)
                 for key, parameter in self._state.parameters_of(name).items():
@@ -133,7 +153,8 @@ class _Structure:
         if not may_share:
             return None
         if isinstance(parameter, DTensor):
-            return (self._of_mesh(parameter) or None) if is_step_count(path, tensor) else None
+            is_step_count = path[-1] == "step" and tensor.dim() == 0
+            return (self._of_mesh(parameter) or None) if is_step_count else None
         return self._everyone if Replicated in options else self._replicas.get(id(parameter))
 
     def holders_of_state(self, parameter: torch.Tensor) -> list[Holders]:
@@ -145,10 +166,6 @@ class _Structure:
 
     def _of_mesh(self, tensor: DTensor) -> Holders:
         return self._of_shard(tensor.device_mesh, (Replicate(),) * tensor.device_mesh.ndim)
-
-
-def is_step_count(path: tree.Path, tensor: torch.Tensor) -> bool:
-    return path[-1] == "step" and tensor.dim() == 0
 
 
 def label(name: str, holders: Holders) -> str:
@@ -164,10 +181,7 @@ def _digest_of(holders: Holders) -> str:
 def sample(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a few elements from all over the tensor, without copying them if it can."""
     size = tensor.numel()
-    if size <= _SAMPLED_ELEMENTS:
-        return tensor.reshape(-1)
-    stride = (size - 1) // (_SAMPLED_ELEMENTS - 1)
+    count, stride = min(size, _SAMPLED_ELEMENTS), max(1, (size - 1) // (_SAMPLED_ELEMENTS - 1))
     if tensor.is_contiguous():
-        return tensor.as_strided((_SAMPLED_ELEMENTS,), (stride,))
-    indices = torch.arange(_SAMPLED_ELEMENTS, device=tensor.device) * stride
-    return tensor.take(indices)
+        return tensor.as_strided((count,), (stride,))
+    return tensor.take(torch.arange(count, device=tensor.device) * stride)

@@ -4,6 +4,7 @@ Under a strided placement a shard is several separate bands of rows. DCP's own h
 every shard as one box, which is wrong for those.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -40,23 +41,18 @@ class _Cut:
 
 def regions(path: Path, tensor: torch.Tensor) -> list[Region]:
     """Returns none if this rank is outside the tensor's mesh. Raises `CheckpointError`."""
-    shape = list(tensor.shape)
     if not isinstance(tensor, DTensor):
+        shape = list(tensor.shape)
         return [Region([0] * len(shape), shape, tuple(slice(0, size) for size in shape))]
-    splits = splits_of(path, tensor)
-    if tensor.device_mesh.get_coordinate() is None:
+    splits, mesh = splits_of(path, tensor), tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
         return []
-    rows = _local_rows(shape, tensor.device_mesh, splits)
-    local_shape = list(torch_private.local_shard(tensor).shape)
-    if local_shape != (expected := list(map(_count, rows))):
+    expected, found = _local_layout(tensor.shape, mesh.shape, tuple(coordinate), splits)
+    if (local_shape := list(torch_private.local_shard(tensor).shape)) != expected:
         raise CheckpointError(
             f"{key_of(path)} has a shard of shape {local_shape} where its placements give "
             f"{expected}: split it as distribute_tensor does"
         )
-    found = []
-    for bands in itertools.product(*map(_with_local_slices, rows)):
-        offsets, sizes = [band.start for band, _ in bands], [len(band) for band, _ in bands]
-        found.append(Region(offsets, sizes, tuple(local for _, local in bands)))
     return found
 
 
@@ -78,11 +74,10 @@ def splits_of(path: Path, tensor: DTensor) -> tuple[Split, ...]:
     return tuple(splits)
 
 
-def marker_of(path: Path, tensor: DTensor, personal: bool = False) -> Marker:
-    mesh = tensor.device_mesh
+def marker_of(mesh: DeviceMesh, splits: tuple[Split, ...], personal: bool) -> Marker:
     names = tuple(mesh.mesh_dim_names) if mesh.mesh_dim_names else None
-    group, splits = int(mesh.mesh.min()), splits_of(path, tensor)
-    return Marker(group, personal, mesh.device_type == "cuda", splits, tuple(mesh.shape), names)
+    is_cuda = mesh.device_type == "cuda"
+    return Marker(int(mesh.mesh.min()), personal, is_cuda, splits, tuple(mesh.shape), names)
 
 
 def holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, ...]:
@@ -98,8 +93,9 @@ def holders(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, .
 def empty(
     shape: list[int], dtype: torch.dtype, mesh: DeviceMesh, splits: Sequence[Split]
 ) -> DTensor:
-    is_member = mesh.get_coordinate() is not None
-    local_shape = list(map(_count, _local_rows(shape, mesh, splits))) if is_member else [0]
+    local_shape = [0]
+    if (coordinate := mesh.get_coordinate()) is not None:
+        local_shape, _ = _local_layout(tuple(shape), mesh.shape, tuple(coordinate), tuple(splits))
     local = torch.empty(local_shape, dtype=dtype, device=mesh.device_type)
     stride = torch.empty(shape, device="meta").stride()
     placements = list(map(_placement, splits))
@@ -115,13 +111,24 @@ def _placement(split: Split) -> Placement:
     return torch_private.StridedShard(dim, split_factor=split_factor)
 
 
-def _local_rows(shape: list[int], mesh: DeviceMesh, splits: Sequence[Split]) -> list[list[range]]:
-    """Returns, for each tensor dimension, the bands of indices that this rank holds."""
+@functools.lru_cache(maxsize=1024)
+def _local_layout(
+    shape: tuple[int, ...],
+    mesh_shape: tuple[int, ...],
+    coordinate: tuple[int, ...],
+    splits: tuple[Split, ...],
+) -> tuple[list[int], list[Region]]:
+    """Returns the shape and the regions of the shard at a coordinate of the mesh."""
     cuts: list[list[_Cut]] = [[] for _ in shape]
-    for parts, index, split in zip(mesh.shape, mesh.get_coordinate() or (), splits, strict=True):
+    for parts, index, split in zip(mesh_shape, coordinate, splits, strict=True):
         if split:
             cuts[split[0]].append(_Cut(parts, index, split[1]))
-    return [_apply([range(size)], own) for size, own in zip(shape, cuts, strict=True)]
+    bands_by_dim = [_apply([range(size)], own) for size, own in zip(shape, cuts, strict=True)]
+    found = []
+    for bands in itertools.product(*map(_with_local_slices, bands_by_dim)):
+        offsets, sizes = [band.start for band, _ in bands], [len(band) for band, _ in bands]
+        found.append(Region(offsets, sizes, tuple(local for _, local in bands)))
+    return list(map(_count, bands_by_dim)), found
 
 
 def _apply(bands: list[range], cuts: list[_Cut]) -> list[range]:

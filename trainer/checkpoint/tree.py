@@ -15,6 +15,7 @@ Path = tuple[str | int, ...]
 Split = tuple[int, int] | None  # a mesh dimension's tensor dimension and split factor, if it shards
 
 SCALARS = (int, float, bool, str, type(None))
+_SCALAR_SET = frozenset(SCALARS)
 PACKED = "elasticd: value"  # see values.py
 _TENSOR = "elasticd: tensor"
 
@@ -56,7 +57,9 @@ def is_packed(value: object) -> bool:
 
 
 def map_leaves(tree: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    if isinstance(tree, Mapping) and all(type(key) in SCALARS for key in tree):
+    if isinstance(tree, torch.Tensor) or type(tree) in _SCALAR_SET:  # most leaves, so test it first
+        return function(path, tree)
+    if isinstance(tree, Mapping) and _SCALAR_SET.issuperset(map(type, tree)):
         items = {key: map_leaves(value, function, (*path, str(key))) for key, value in tree.items()}
         return type(tree)(items) if type(tree) in (OrderedDict, Counter) else items  # type: ignore[call-arg]
     if _has_branches(tree):
