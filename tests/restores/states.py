@@ -237,6 +237,10 @@ class Job:
 
 def exact_form(value):
     """Returns a string that is equal only for values that are equal bit for bit."""
+    if isinstance(value, dict):
+        return repr({key: exact_form(item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return repr(type(value)(map(exact_form, value)))
     if isinstance(value, DTensor):
         value = value.full_tensor()
     if isinstance(value, torch.Tensor):

@@ -1,0 +1,109 @@
+"""A job of two ranks: (save | check) FOLDER. Release 0.1.0 ran `save` to make format1.tar.xz.
+
+The archive has a checkpoint, the same step's snapshots, and each rank's live state.
+"""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from elasticd.agent.snapshots import blocks
+from elasticd.trainer import Checkpointer, ElasticSampler
+from elasticd.trainer.checkpoint import sources
+from elasticd.trainer.checkpoint.capture import Capturer
+from elasticd.trainer.checkpoint.copier import Copier
+from elasticd.trainer.checkpoint.ranks import Ranks
+from elasticd.trainer.checkpoint.reader import Reader
+from elasticd.trainer.checkpoint.snapshot import Slot
+from elasticd.trainer.checkpoint.stateful import State
+
+STEP = 2
+
+
+class Batch:
+    def __init__(self):
+        self.next = (torch.rand(2), torch.rand(1))
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def build(seed):
+    """Without a process group, the same objects are not distributed."""
+    torch.manual_seed(seed)
+    ddp, fsdp = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), nn.Linear(3, 5)
+    fused = torch.rand(8, 2)
+    if dist.is_initialized():
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        ddp, fsdp = nn.parallel.DistributedDataParallel(ddp), fully_shard(fsdp, mesh=mesh)
+        fused = distribute_tensor(fused, mesh, [_StridedShard(0, split_factor=2)])
+        torch.manual_seed(seed + 1 + dist.get_rank())
+    state = {"ddp": ddp, "fsdp": fsdp, "apart": nn.Linear(3, 1), "batch": Batch()}
+    for name in ("ddp", "fsdp"):
+        state[f"{name}_optimizer"] = torch.optim.AdamW(state[name].parameters())
+    state["scheduler"] = torch.optim.lr_scheduler.StepLR(state["ddp_optimizer"], 1)
+    state["strided"] = nn.ParameterDict({"fused": nn.Parameter(fused)})
+    return state | {"sampler": ElasticSampler(10, 2)}
+
+
+def whole(value):
+    if isinstance(value, dict):
+        return {str(key).removeprefix("module."): whole(item) for key, item in value.items()}
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def observe(state):
+    return {name: whole(value.state_dict()) for name, value in state.items()}
+
+
+def save(folder, rank):
+    state = build(0)
+    with Checkpointer(folder / "run", state) as checkpointer:
+        for step in range(checkpointer.restore(), STEP):
+            for name in ("ddp", "fsdp"):
+                state[name](torch.rand(4, 3)).square().sum().backward()
+                state[f"{name}_optimizer"].step()
+            state["scheduler"].step()
+            checkpointer.step_done(step + 1)
+    contents = Capturer(State(state), Ranks(), ("run", 1), check_finite=True).capture(STEP)
+    with (folder / f"snapshot-{rank}-{contents.size}").open("w+b") as file:
+        file.truncate(blocks.sealed_size(contents.size))
+        Copier([]).copy(contents, Slot(file.fileno()), publish=lambda: None)
+        blocks.seal(file.fileno(), contents.size, [])
+    torch.save(observe(state), folder / f"live-{rank}.pt")
+
+
+def check(folder, rank):
+    from tests.restores.states import exact_form
+
+    expected = exact_form(torch.load(folder / f"live-{rank}.pt"))
+    state = build(7)
+    with Checkpointer(folder / "run", state) as checkpointer:
+        assert checkpointer.restore() == STEP
+    assert exact_form(observe(state)) == expected
+
+    files = sorted(folder.glob("snapshot-*"))
+    sizes = {saved: int(path.name.split("-")[2]) for saved, path in enumerate(files)}
+    found = {"key": {"generation": 1, "step": STEP, "world_size": 2}, "sizes": {"a": sizes}}
+    source = sources.Memory(found, "a", lambda o, _: os.open(files[o.rank], os.O_RDWR), print)
+    with contextlib.closing(source):
+        Reader(source, State(state := build(9)), rank, 2).load()
+    assert exact_form(observe(state)) == expected
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    {"save": save, "check": check}[sys.argv[1]](Path(sys.argv[2]), dist.get_rank())
+    dist.destroy_process_group()

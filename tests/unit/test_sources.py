@@ -1,0 +1,78 @@
+"""Reading a snapshot's parts when a node does not answer, or has the wrong bytes."""
+
+import contextlib
+import errno
+import os
+
+import pytest
+import torch
+
+from elasticd.agent.snapshots import blocks
+from elasticd.trainer.checkpoint import sources
+from elasticd.trainer.checkpoint.capture import Capturer
+from elasticd.trainer.checkpoint.copier import Copier
+from elasticd.trainer.checkpoint.errors import Damaged
+from elasticd.trainer.checkpoint.ranks import Ranks
+from elasticd.trainer.checkpoint.reader import Reader
+from elasticd.trainer.checkpoint.snapshot import Slot
+from elasticd.trainer.checkpoint.stateful import State
+
+SAVED = torch.arange(200_000)
+
+
+class Peers:
+    """Nodes that hold a snapshot of step 5 of generation 2, and fail as they are told to."""
+
+    def __init__(self, path):
+        contents = Capturer(State({"data": SAVED}), Ranks(), ("run", 2), True).capture(5)
+        with path.open("w+b") as file:
+            file.truncate(contents.slot_size)
+            Copier([]).copy(contents, Slot(file.fileno()), publish=lambda: None)
+            blocks.seal(file.fileno(), contents.size, [])
+        self.data, self.size = path.read_bytes(), contents.size
+        self.failures, self.corrupt, self.reported = {}, set(), []
+
+    def restore(self, nodes, **key):
+        key = {"generation": 2, "step": 5, "world_size": 1} | key
+        found = {"key": key, "sizes": {node: {0: self.size} for node in nodes}}
+        source = sources.Memory(found, "here", self._fetch, lambda s: self.reported.append(s.node))
+        with contextlib.closing(source):
+            Reader(source, State({"data": (data := torch.zeros_like(SAVED))}), 0, 1).load()
+        return data
+
+    def _fetch(self, order, into):
+        if error := next(self.failures.get(order.node, iter(())), None):
+            raise error
+        data = self.data[::-1] if order.node in self.corrupt else self.data
+        for start, length in order.ranges:
+            os.pwrite(into, data[start : start + length], start)
+
+
+@pytest.fixture
+def peers(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_RETRY_DELAYS_S", (0, 0))
+    return Peers(tmp_path / "snapshot")
+
+
+@pytest.mark.parametrize("good_fetches", range(4))
+def test_a_failed_fetch_is_tried_again(peers, good_fetches):
+    errors = [TimeoutError(), OSError(errno.EMFILE, "Too many open files")]
+    peers.failures["a"] = iter([None] * good_fetches + errors)
+    assert peers.restore(["a"]).equal(SAVED)
+    assert (list(peers.failures["a"]), peers.reported) == ([], [])
+
+
+def test_a_node_that_does_not_answer_is_no_damage(peers):
+    peers.failures["silent"] = iter(lambda: TimeoutError("timed out"), None)
+    peers.corrupt.add("corrupt")
+    assert peers.restore(["silent", "corrupt", "good"]).equal(SAVED)
+    with pytest.raises(sources.Unavailable, match="on silent, timed out"):
+        peers.restore(["corrupt", "silent"])
+    assert peers.reported == ["corrupt", "corrupt"]
+
+
+@pytest.mark.parametrize("key", [{"step": 6}, {"generation": 3}])
+def test_a_part_of_another_snapshot_is_not_restored(peers, key):
+    with pytest.raises(Damaged, match="it holds step 5 of generation 2"):
+        peers.restore(["a"], **key)
+    assert peers.reported == ["a"]
