@@ -97,8 +97,7 @@ class Daemon:
         self.voice.drain(_FLUSH_S)
 
     def engage(self, config: Config, depot: Depot | None = None) -> Engine:
-        spec = _ready_to_join(config)
-        job = _recall(replace(config, job=spec), self.stored)
+        spec, job = _ready_to_join(config), _recall(config, self.stored)
         try:
             identity = identify(spec.cluster, job.peer_port)
         except OSError as error:
@@ -221,16 +220,10 @@ def _recall(config: Config, stored: JobFile) -> JobFile:
     if cluster.is_idle:
         return JobFile(memory=fresh)
     if not cluster.is_alone:
-        rendezvous = json.dumps([cluster.job_id, cluster.endpoints, cluster.settings.flags()])
-        # A run that has ended is kept for any command, so that generation numbers go on rising.
-        is_reusable = (
-            record is None
-            or record.settings.has_same_command(cluster.settings)
-            or (stored.memory.committed and record.job.verdict)
-        )
-        if stored.rendezvous == rendezvous and is_reusable:
-            return stored
-        return JobFile(rendezvous, memory=fresh)
+        rendezvous = json.dumps([cluster.job_id, cluster.endpoints])
+        # In a file of release 0.1.0 the list goes on with the settings, which the core compares.
+        is_same = stored.rendezvous.startswith(rendezvous.removesuffix("]"))
+        return stored if is_same else JobFile(rendezvous, memory=fresh)
     # Someone who only types the same command again expects a fresh budget, as with torchrun.
     if record and not (config.state_dir and record.settings == cluster.settings):
         return JobFile(memory=replace(fresh, record=closed(record), committed=True))

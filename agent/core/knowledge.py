@@ -39,6 +39,12 @@ class Knowledge:
         self.policy = policy
         self.me = policy.me
         self.settings = policy.settings
+        self._first_memory = memory
+        # A run with other settings or another command cannot be resumed. A run that this node
+        # founds still carries on its generation numbers and what it knew of its checkpoints.
+        self.predecessor: Record | None = None
+        if memory.record and not memory.record.settings.matches(self.settings):
+            self.predecessor, memory = memory.record, Memory(quarantine=memory.quarantine)
         self.accepted = memory.record
         self.committed = memory.record if memory.committed else None
         self.promised = memory.promised
@@ -47,7 +53,6 @@ class Knowledge:
         # Has it known this run unfinished? Then the verdict is its own, even if it was away.
         self.involved = bool(memory.record and not (memory.committed and memory.record.job.verdict))
         self.was_admitted = False  # has this agent been a member since it started?
-        self._first_memory = memory
         self._former_run = memory.record.job.run if memory.record and self.involved else ""
         self.command = policy.command and replace(policy.command, former_run=self._former_run)
         self.hosting = False

@@ -116,9 +116,10 @@ class Membership:
         if self._is_spare or not job.live:
             return
         available = sum(not (other.lost or other.quarantine) for other in record.members)
-        if record.settings.size_for(available) <= job.size:  # or else the job is about to grow
+        will_grow = record.settings.size_for(available) > job.size
+        if not (will_grow and job.may_restart(record.settings)):
             self._is_spare = True
-            text = "this node is a spare: it runs no workers until the job needs another node"
+            text = "this node is a spare: it runs no workers until the job can use another node"
             note = Note(round(now, 6), "notice", job.generation, {"text": text})
             self._known.actions.append(note)
 

@@ -185,7 +185,9 @@ class Seeker:
         )
         if entitled and self._has_come(self._store_seen_at + wait_s, now):
             before = max(
-                filter(None, [known.accepted, *others]), key=lambda r: r.stamp, default=None
+                filter(None, [known.accepted, known.predecessor, *others]),
+                key=lambda r: r.stamp,
+                default=None,
             )
             self.claim = found(known.me, known.settings, before)
 

@@ -55,7 +55,9 @@ def test_another_job_is_refused_with_the_difference_and_runs_afterwards(launcher
 
 
 def test_a_copy_or_an_edit_of_the_script_joins_and_a_spare_says_so(launcher):
-    flags, script = [*c10d(), "--max-restarts", 5], launcher.script(WAITS)
+    # The job has room for the node, but does not restart a script that cannot resume.
+    flags = [*c10d(), "--nnodes", "1:2", "--rdzv-conf", "last_call_timeout=0"]
+    script = launcher.script(WAITS)
     first = start(launcher, "a", *flags, script, "--node_rank", 0)
     launcher.notes(1)
     pids = first.running()
@@ -83,13 +85,17 @@ def test_nodes_may_differ_on_purpose(launcher):
 
 
 def test_a_stopped_or_killed_job_starts_again_with_new_arguments(launcher, rendezvous):
-    script = launcher.script("note(lr=sys.argv[2]); until_file('finish')")
+    script = launcher.script("""
+        note(lr=sys.argv[2], at=os.environ["ELASTICD_GENERATION"])
+        until_file("finish")
+    """)
     for lr, end in (("1", "terminate"), ("2", "kill"), ("3", "terminate")):
         agent = start(launcher, "a", *rendezvous, *QUICK, script, "--lr", lr)
         launcher.notes(1, lr=lr)
+        agent.until(lambda: f'"generation": {lr}' in agent.home.job.read_text())  # noqa: B023
         getattr(agent.process, end)()
         agent.process.wait()
-    assert [note["lr"] for note in launcher.notes()] == ["1", "2", "3"]
+    assert [note["lr"] + note["at"] for note in launcher.notes()] == ["11", "22", "33"]
 
 
 def test_a_node_with_another_home_is_told_how_to_get_the_secret(launcher, rendezvous, tmp_path):
