@@ -27,6 +27,7 @@ ALL_REDUCES = """
         time.sleep(0.05)
         done.fill_(os.path.exists("finish"))
         dist.all_reduce(done)
+    dist.destroy_process_group()  # so that no gloo thread is left running at the exit
 """
 
 

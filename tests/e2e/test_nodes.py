@@ -11,7 +11,9 @@ from tests.harness import ctl, free_port, is_alive, wait_until
 
 
 def make_job(launcher, rendezvous, nnodes, *flags, script=WAITS):
-    return Job(launcher, [*rendezvous, "--nnodes", nnodes, *flags], [launcher.script(script)])
+    # These scripts have no Checkpointer, so they are restarted only with --max-restarts.
+    flags = [*rendezvous, "--nnodes", nnodes, "--max-restarts", 9, *flags]
+    return Job(launcher, flags, [launcher.script(script)])
 
 
 def finish(launcher, *agents):

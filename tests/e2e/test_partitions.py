@@ -18,7 +18,7 @@ def test_of_two_halves_that_could_both_train_one_does(launcher, tmp_path, store,
             etcd = Etcd(tmp_path, host=network.addresses["e"], wrapper=network.enter("e"))
             endpoint = stack.enter_context(etcd).endpoints
         flags = ["--nnodes", "2:4", "--rdzv-backend", store, "--rdzv-endpoint", endpoint]
-        flags += ["--rdzv-conf", "last_call_timeout=60", "--node-timeout", 4]
+        flags += ["--rdzv-conf", "last_call_timeout=60", "--node-timeout", 4, "--max-restarts", 9]
         job = Job(launcher, flags, [launcher.script(ALL_REDUCES)])
         for name in "abcd":
             job.start(name, wrapper=network.enter(name), env={"GLOO_SOCKET_IFNAME": "eth0"})

@@ -127,7 +127,7 @@ def test_under_systemd_reloads_and_a_finished_job(systemd, launcher):
     service.until(lambda: get(port, "/readyz") == (200, "ok\n"))
     launcher.agents.append(service)
 
-    work["script"] = script
+    work |= {"script": script, "max_restarts": 1}
     write_config(service.config, node=node, job=work)
     service.do("reload")
     (first,) = launcher.notes(1)
@@ -218,7 +218,7 @@ def test_a_stop_of_the_service_does_not_cut_a_drain_short(launcher, tmp_path):
         manager.settimeout(PATIENCE_S)
         agent = serve(launcher, config, NOTIFY_SOCKET=f"@{address[1:]}")
         launcher.notes(1)
-        agent.ctl("drain", "--timeout", 0)
+        agent.ctl("drain", "--force", "--timeout", 0)
         launcher.notes(2)
         agent.process.terminate()
         agent.until(lambda: b"STOPPING=1" in manager.recv(4096))
