@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from elasticd.agent.channel import Switchboard
-from elasticd.agent.cluster import network
+from elasticd.agent.cluster import network, script_digest
 from elasticd.agent.cluster.client import Client, Identity
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.actions import Memory, Note
@@ -139,6 +139,8 @@ class Engine:
                 self._launches.prepare(generation)
             case actions.StartWorkers():
                 self._launches.start(action, self.monitor.has_gpus)
+                if script := self.spec.cluster.script:
+                    self._spawn(self._read_script(script, action.generation))
             case actions.SignalWorkers(number, kept):
                 self._launches.call_off()
                 self._steward.dismiss(but=kept)
@@ -161,6 +163,13 @@ class Engine:
             case Note():
                 self._on_note(action)
                 self._hook.hear(action, isinstance(self.node.membership.role, Leader))
+
+    async def _read_script(self, script: Path, generation: int) -> None:
+        with contextlib.suppress(OSError):  # the workers report a script that cannot be read
+            digest = await in_thread(
+                lambda: script_digest.of(script), _SURVEY_S, "reading a script"
+            )
+            self.emit(events.ScriptRead(generation, digest))
 
     async def _survey(self, surveyor: Surveyor, purpose: Purpose) -> None:
         run = self.node.record.job.run if self.node.record else None

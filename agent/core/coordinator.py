@@ -18,7 +18,7 @@ from elasticd.agent.core.knowledge import Policy
 from elasticd.agent.core.ledger import Ledger
 from elasticd.agent.core.messages import Order, Phase
 from elasticd.agent.core.plans import Plans
-from elasticd.agent.core.record import JobState, Member, Record, Verdict
+from elasticd.agent.core.record import Halt, JobState, Member, Record, Verdict
 from elasticd.agent.core.roster import Roster
 from elasticd.agent.core.scout import Scout
 from elasticd.agent.core.signs import Blame
@@ -52,7 +52,7 @@ class Coordinator:
         for rule in (
             # A cause comes before its symptoms, since the first to halt the job has the incident.
             *(judge.hear_alarms, judge.find_weights_not_finite, judge.find_hang, judge.find_crash),
-            self._finish,
+            *(self._pause_if_scripts_differ, self._finish),
             *(judge.sideline_the_cut_off, judge.find_straggler, self.scout.watch, self._keep_out),
             *(self._forming.grow, plans.wind_down, plans.stop_when_saved, self._forming.form),
         ):
@@ -114,6 +114,19 @@ class Coordinator:
     def _obey(self, draft: Draft) -> None:
         while self.orders:
             self._plans.obey(draft, self.orders.popleft())
+
+    def _pause_if_scripts_differ(self, draft: Draft) -> None:
+        """A script may be edited between generations, but then on every node."""
+        nodes = {r.script_digest: m.peer.name for m, _, r in draft.seated() if r.script_digest}
+        if draft.job.live and len(nodes) > 1:
+            first, second, *_ = nodes.values()
+            reason = (
+                f"a script that differs between nodes {first} and {second}. Give all nodes the "
+                "same file, and run `elasticctl resume`"
+            )
+            draft.update(paused=True)
+            draft.note("paused", reason=reason)
+            draft.halt(reason, Halt.PLANNED)
 
     def _keep_out(self, draft: Draft) -> None:
         confined = [one for one in draft.reporting(draft.present) if one[0].quarantine]

@@ -28,6 +28,14 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class ScriptRead:
+    """The digest of this node's script, as it was when that generation started."""
+
+    generation: int
+    digest: str
+
+
+@dataclass(frozen=True)
 class Warming:
     """Is the template still importing?"""
 
@@ -280,6 +288,7 @@ HealthEvent = Found | Ailing | Checked | Tested | Examined
 LocalEvent = (
     StopRequested
     | Prepared
+    | ScriptRead
     | Warming
     | Launched
     | LaunchFailed

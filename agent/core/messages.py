@@ -66,6 +66,7 @@ class Report:
     can_resume: bool = False  # its script has opened a Checkpointer or Progress, or is restartable
     resumed_from: int | None = None
     restored_from: str | None = None
+    script_digest: str | None = None  # at the start of this generation
     saved_step: int | None = None  # by a trainer that has its own checkpoints
     is_saving: bool = False  # for a planned stop
     busy: bool = False  # some process of a worker is left

@@ -53,6 +53,7 @@ class Node:
         self._paths = Paths()
         self._stock = Stock()
         self._can_resume = False
+        self._script: events.ScriptRead | None = None
         self._held_signal: tuple[int, float] | None = None  # and until when
         self._hurried = False
         self._ending = Ending(self.known, self.membership, now)
@@ -105,6 +106,8 @@ class Node:
                 self._examined = number
             case events.Prepared(generation, port) if generation == self._seen[1]:
                 self._port = port
+            case events.ScriptRead(generation) if generation == self._seen[1]:
+                self._script = event
             case events.Warming(busy):
                 self._warming = busy
             case events.LaunchFailed(reason):
@@ -252,6 +255,8 @@ class Node:
         )
         if attempt is None:
             return report
+        if self._script and self._script.generation == attempt.generation:
+            report = replace(report, script_digest=self._script.digest)
         phase, failure = attempt.phase, attempt.failure
         if failure and self.condition and self.condition.is_checking:
             phase, failure = Phase.RUNNING if failure.lost_peer else Phase.FAILING, None

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from elasticd import secret_file
-from tests.cluster import WAITS, Job, b64, c10d
+from tests.cluster import WAITS, Job, b64, c10d, kill_worker
 from tests.harness import ROOT
 
 SAMPLES = ROOT / "tests" / "samples" / "0.1.0" / "rendezvous"
@@ -71,6 +71,21 @@ def test_a_copy_or_an_edit_of_the_script_joins_and_a_spare_says_so(launcher):
         spare.wait(75)
         launcher.script(f"{WAITS}    # edit {run}, on b alone", "copy/job.py")
     assert first.running() == pids
+
+
+def test_a_restart_pauses_the_job_while_only_one_nodes_copy_is_edited(launcher):
+    flags = [*c10d(), "--nnodes", 2, "--max-restarts", 1]
+    (launcher.folder / "copy").mkdir()
+    first = start(launcher, "a", *flags, launcher.script(WAITS))
+    start(launcher, "b", *flags, launcher.script(WAITS, "copy/job.py"))
+    launcher.notes(2)
+    launcher.script(f"{WAITS}    # edited")
+    kill_worker(first)
+    assert "a script that differs between nodes" in first.nth("paused", 1)["reason"]
+    launcher.script(f"{WAITS}    # edited", "copy/job.py")
+    first.ctl("resume")
+    launcher.touch("finish")
+    assert len(first.wait().events("paused")) == 1
 
 
 def test_nodes_may_differ_on_purpose(launcher):
