@@ -58,7 +58,9 @@ def answer_why(entries: Sequence[Entry], is_live: bool) -> tuple[dict[str, Any] 
     if outcome:
         headline = _HEADLINES.get(outcome["state"], f"The job was {outcome['state']}")
         lines += [f"{headline} at {moment(outcome['time'])}.", ""]
-        lines += [_field("reason", outcome["reason"]), ""]
+        lines += [_field("reason", outcome["reason"])]
+        outcome["save_problem"] = problem = _save_problem(entries)
+        lines += [_field("saving", problem), ""] if problem else [""]
     lines += why(incident) if incident else ["There has been no incident."]
     if given and not (incident and incident["given"] == given):
         lines += ["", f"The last start was given {given}."]
@@ -120,6 +122,16 @@ def _outcome(entries: Sequence[Entry], is_live: bool) -> dict[str, Any] | None:
     if entries and not (is_live or has_ended):
         return {"state": "unknown", "reason": _NO_RESULT, "time": entries[-1]["time"]}
     return outcome
+
+
+def _save_problem(entries: Sequence[Entry]) -> str | None:
+    """Returns why saves fail, unless one has succeeded since."""
+    for entry in reversed(entries):
+        if entry["type"] in ("checkpoint_failed", "stop_refused"):
+            return f"step {entry['step']} was not saved: {entry['reason']}"
+        if entry["type"] in ("checkpoint", "agent_started"):
+            break
+    return None
 
 
 def _last_start(entries: Sequence[Entry]) -> str | None:

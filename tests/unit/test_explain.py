@@ -53,6 +53,13 @@ def test_every_ending_and_pause_is_shown_with_its_reason(incidents, last, is_liv
     assert "restarted" not in text
 
 
+def test_a_pause_for_a_failed_save_shows_the_cause_until_a_save_succeeds():
+    refused = [entry("stop_refused", step=9, reason="Disk quota exceeded")]
+    refused += [entry("paused", reason="a stop that could not save step 9")]
+    assert "step 9 was not saved: Disk quota exceeded" in why(*refused, is_live=True)[1]
+    assert "quota" not in why(*refused, entry("checkpoint", step=9), is_live=True)[1]
+
+
 def test_an_agent_that_was_killed_is_not_taken_for_a_healthy_job():
     document, text = why()
     assert document["outcome"]["state"] == "unknown"
