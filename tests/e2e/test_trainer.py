@@ -220,6 +220,19 @@ def test_a_new_run_says_what_it_trains_on_and_takes_one_epoch(tmp_path, capsys):
     assert lines[0]["learning_rate"] == 1e-6
     assert "prompt: '<system>Be brief.</s>\\n<user>Ask 0</s>\\n<assistant>'" in said
     assert "ignored columns: 'id'" in said
+    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
+
+
+def test_nothing_is_written_if_the_restore_refuses_the_folder(tmp_path, monkeypatch):
+    def refuse(self):
+        raise CheckpointError("a live job uses it")
+
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "lo')
+    monkeypatch.setattr(Checkpointer, "restore", refuse)
+    with pytest.raises(CheckpointError, match="a live job"):
+        go(tmp_path, "--global_batch_size", 2)
+    assert {*os.listdir(tmp_path)} <= {"metrics.jsonl", "checkpoints"}
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1, "lo'
 
 
 @pytest.mark.parametrize(

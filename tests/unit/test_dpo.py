@@ -253,7 +253,6 @@ def test_a_torn_metrics_line_is_dropped(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "lo')
     with Report(parse([*REQUIRED, "--out_dir", str(tmp_path)]), is_writer=True) as own:
         own.begin(1, 2, {})
-    assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
 
 

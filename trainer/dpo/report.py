@@ -1,6 +1,7 @@
 """What a run says and leaves in its folder, beside the checkpoints. Rank 0 alone does."""
 
 import contextlib
+import errno
 import json
 import os
 import sys
@@ -32,15 +33,13 @@ class Report(contextlib.ExitStack):
         self._origin: dict[str, int] = {}
         try:
             out_dir.mkdir(parents=True, exist_ok=True)
-            if is_writer:
-                (out_dir / "metrics.jsonl").touch()
+            if not os.access(out_dir, os.W_OK):
+                raise PermissionError(errno.EACCES, "it is read-only")
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(
                 f"cannot write in {out_dir} ({cause}): choose another --out_dir"
             ) from None
-        with writing(config.cache):  # private, because it holds the training data
-            config.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         if config.t_memmap is not None:
             self.say("warning: --t_memmap has no effect")
 

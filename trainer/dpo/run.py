@@ -12,7 +12,7 @@ from elasticd.trainer import Checkpointer, generation, phase
 from elasticd.trainer.dpo import files, splits, weights
 from elasticd.trainer.dpo.config import Config
 from elasticd.trainer.dpo.data import Limits, Pairs
-from elasticd.trainer.dpo.errors import InputError
+from elasticd.trainer.dpo.errors import InputError, writing
 from elasticd.trainer.dpo.model import Shape
 from elasticd.trainer.dpo.parallel import World
 from elasticd.trainer.dpo.policy import BuiltIn, Policy
@@ -49,6 +49,8 @@ class Run:
         """Returns the steps that are done. The first weights are read only if they are needed."""
         config, world, recipe, policy = self._config, self._world, self._recipe, self.trainer.policy
         done = checkpointer.restore()
+        # Nothing is written before the restore, which refuses a folder that a live job uses.
+        world.on_first(lambda: _make_cache(config))
         if done:
             world.on_first(self._check_first_weights)
         else:
@@ -197,6 +199,12 @@ class Run:
 
         world.on_each(load)
         return first
+
+
+def _make_cache(config: Config) -> None:
+    """The folder is private, because it holds the training data."""
+    with writing(config.cache):
+        config.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def _check_new_run(config: Config) -> None:
