@@ -192,21 +192,22 @@ def test_a_mistake_is_one_message_and_loses_nothing(launcher, undisturbed, more,
     assert [path.name for path in undisturbed.glob("checkpoints/*step*")] == ["step-00000100"]
 
 
-def test_a_full_disk_is_one_message_and_loses_no_checkpoint(launcher, tmp_path, undisturbed):
+def test_a_full_disk_is_one_message_and_loses_no_saved_step(launcher, tmp_path, undisturbed):
     with small_disk(tmp_path / "disk", "16m") as disk:
         out_dir = disk / "run"
         agent = launcher.start(
             *flags(out_dir, "--step_save_iters", 5, "--min_step_seconds", 0.3), workers=2
         )
         agent.nth("checkpoint", 1)
-        agent.until(lambda: fill(disk) or agent.process.poll())  # a failed save frees some space
+        # A failed save frees some space, so the disk is filled until the job waits for a fix.
+        agent.until(lambda: fill(disk) or "The job waits" in agent.stderr)
+        (disk / "filler").unlink()
         agent.wait(1)
         assert "Traceback" not in agent.stderr
-        assert agent.stderr.count("was not saved") <= 1
         assert "metrics.jsonl (No space left on device)" in agent.stderr.splitlines()[-1]
         assert len(agent.events("generation")) == 1
         last = agent.events("checkpoint")[-1]["step"]
-        (disk / "filler").unlink()
+        assert last > 5
         again = launcher.start(*flags(out_dir), workers=2).wait()
         assert f"resuming from step {last}\n" in again.stdout
         assert weights(out_dir) == weights(undisturbed)

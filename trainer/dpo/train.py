@@ -29,11 +29,13 @@ def train(config: Config) -> None:
             done = run.resume(checkpointer)
             origin = {"world_size": world.size, "generation": generation()}
             report.begin(done, run.schedule.max_iters, origin)
+            failure = None
             try:
                 _loop(config, run, report, checkpointer, done)
-            except NotFinite:
-                checkpointer.close()  # saves the last good step
-                raise
+            except NotFinite as error:
+                failure = error  # the block then ends normally, and saves the last good step
+        if failure:
+            raise failure
         if run.held_out:
             report.evaluation(run.schedule.max_iters, run.trainer.evaluate(run.held_out))
         target = config.out_dir / "final" / "model.safetensors"
