@@ -34,7 +34,8 @@ def has_own_shard_order(tensor: DTensor) -> bool:
 
 def buffer_names(module: nn.Module) -> list[str]:
     """Unlike `named_buffers`, this includes those that are None."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    names = dict(module._buffers.items())  # a ScriptModule's cannot be iterated directly
+    return [name for name in names if name not in module._non_persistent_buffers_set]
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -82,6 +82,12 @@ def test_dcp_and_an_export_give_each_ranks_own_state(saved, tmp_path):
     assert state["position@rank1"] == {"offset": 11}
     with pytest.raises(CheckpointException, match="Missing key"):
         dcp.load({"stage": {"weight": torch.zeros(2, 2)}}, checkpoint_id=checkpoint)
+    weights, planner = (
+        {"weight": torch.zeros(2, 2)},
+        dcp.DefaultLoadPlanner(allow_partial_load=True),
+    )
+    dcp.load({"stage": weights, "stage@rank1": weights}, checkpoint_id=checkpoint, planner=planner)
+    assert weights["weight"].eq(1).all()
     catalog.export(checkpoint.parent, [1], "stage", tmp_path / "stage.safetensors")
     exported = load_file(tmp_path / "stage.safetensors")
     sums = {key: weight.sum().item() for key, weight in exported.items()}

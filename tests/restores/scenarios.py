@@ -112,14 +112,21 @@ def ignored_and_rescaled_parameters(directory):
 
 
 def sharded_optimizer(directory):
-    def build():
+    def run(directory, steps):
+        torch.manual_seed(0)
         model = DistributedDataParallel(network())
-        model.zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
-        with pytest.raises(TypeError, match="its `optim` attribute"):
-            Checkpointer(directory, {"optimizer": model.zero})
-        return {"model": model, "optimizer": model.zero.optim}
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        with Checkpointer(directory, state) as checkpointer:
+            for step in range(checkpointer.restore() + 1, steps + 1):
+                train(model, optimizer, step)
+                scheduler.step()
+                checkpointer.step_done(step)
+        return exact_form(model.state_dict())
 
-    round_trip(directory, build, lambda model, _, step: train(model, model.zero, step))
+    run(directory, 2)
+    assert run(directory, 4) == run(directory / "straight", 4)
 
 
 def replicas_changed_by_hand(directory):

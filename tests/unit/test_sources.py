@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from elasticd.agent.snapshots import blocks
+from elasticd.trainer import CheckpointError, PerRank, Replicated
 from elasticd.trainer.checkpoint import sources
 from elasticd.trainer.checkpoint.capture import Capturer
 from elasticd.trainer.checkpoint.copier import Copier
@@ -20,16 +22,20 @@ from elasticd.trainer.checkpoint.stateful import State
 SAVED = torch.arange(200_000)
 
 
+def sealed(path, contents):
+    with path.open("w+b") as file:
+        file.truncate(contents.slot_size)
+        Copier([]).copy(contents, Slot(file.fileno()), publish=lambda: None)
+        blocks.seal(file.fileno(), contents.size, [])
+    return path
+
+
 class Peers:
     """Nodes that hold a snapshot of step 5 of generation 2, and fail as they are told to."""
 
     def __init__(self, path):
         contents = Capturer(State({"data": SAVED}), Ranks(), ("run", 2), True).capture(5)
-        with path.open("w+b") as file:
-            file.truncate(contents.slot_size)
-            Copier([]).copy(contents, Slot(file.fileno()), publish=lambda: None)
-            blocks.seal(file.fileno(), contents.size, [])
-        self.data, self.size = path.read_bytes(), contents.size
+        self.data, self.size = sealed(path, contents).read_bytes(), contents.size
         self.failures, self.corrupt, self.reported = {}, set(), []
 
     def restore(self, nodes, **key):
@@ -76,3 +82,25 @@ def test_a_part_of_another_snapshot_is_not_restored(peers, key):
     with pytest.raises(Damaged, match="it holds step 5 of generation 2"):
         peers.restore(["a"], **key)
     assert peers.reported == ["a"]
+
+
+def test_a_snapshot_of_replicas_that_have_come_to_differ_is_not_restored(tmp_path):
+    sizes = {}
+    for rank in (0, 1):
+        model = torch.nn.LayerNorm(40)
+        ranks = SimpleNamespace(rank=rank, size=2, can_talk=True, gather=lambda own: [own, own])
+        capturer = Capturer(State({"model": Replicated(model)}), ranks, ("run", 1), True)
+        capturer.capture(1)
+        model.bias.data += rank
+        sealed(tmp_path / str(rank), contents := capturer.capture(2))
+        sizes[rank] = contents.size
+
+    def fetch(order, into):
+        return os.open(tmp_path / str(order.rank), os.O_RDWR)
+
+    found = {"key": {"generation": 1, "step": 2, "world_size": 2}, "sizes": {"here": sizes}}
+    with contextlib.closing(sources.Memory(found, "here", fetch, print)) as source:
+        with pytest.raises(CheckpointError, match=r"replicas of 'model' .*PerRank"):
+            Reader(source, State({"model": Replicated(model)}), 0, 2).load()
+        with pytest.raises(Damaged):  # so that the corrected script goes on to an older step
+            Reader(source, State({"model": PerRank(model)}), 0, 2)

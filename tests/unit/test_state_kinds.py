@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elasticd.trainer import Checkpointer, CheckpointError
@@ -86,6 +87,27 @@ def test_lazy_and_quantized_modules_and_odd_buffers_come_back(tmp_path):
     state = restore(tmp_path, dict(zip(("model", "quantized"), build(), strict=True)))
     torch.testing.assert_close(state["model"].state_dict(), model.state_dict(), rtol=0, atol=0)
     assert state["quantized"].weight().equal(quantized.weight())
+
+
+WRAPPERS = [
+    checkpoint_wrapper,
+    torch.jit.script,
+    nn.utils.spectral_norm,
+    nn.utils.parametrizations.weight_norm,
+    torch.optim.swa_utils.AveragedModel,
+]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_wrapped_modules_come_back(tmp_path, wrap):
+    def build():
+        model = nn.Sequential(wrap(nn.Linear(2, 2)), nn.BatchNorm1d(2))
+        model(torch.rand(3, 2))
+        return stepped(model, torch.optim.Adam(model.parameters()))
+
+    save(tmp_path, saved := build())
+    for name, value in restore(tmp_path, build()).items():
+        assert exact_form(value.state_dict()) == exact_form(saved[name].state_dict())
 
 
 def test_a_modules_own_hooks_and_overrides_decide_what_fits(tmp_path):
@@ -169,6 +191,12 @@ def test_a_scripts_own_generators_continue(tmp_path):
 
     save(tmp_path, build(1))
     assert draws(restore(tmp_path, build(2))) == draws(build(1))
+
+
+def test_an_entry_that_an_object_needs_and_the_checkpoint_lacks_is_named(tmp_path):
+    save(tmp_path, {"box": {"other": 1}})
+    with pytest.raises(CheckpointError, match="it has no entry 'value'"):
+        restore(tmp_path, {"box": Box()})
 
 
 def test_a_defaultdict_stays_one(tmp_path):

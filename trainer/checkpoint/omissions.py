@@ -81,7 +81,8 @@ class OmissionCheck:
         optimizers = [*saved.optimizers, *stepped]
         for one in _schedulers_and_scalers() if optimizers else ():
             if isinstance(one, GradScaler):
-                if one.is_enabled() and not saved.has(one, "growth_factor"):
+                # Nothing ties a scaler to its optimizer, so any saved one may be the one in use.
+                if one.is_enabled() and not (saved.has_scaler or saved.has(one, "growth_factor")):
                     omitted.append(one)
             elif getattr(one, "optimizer", None) in optimizers and not saved.has(one, "_last_lr"):
                 omitted.append(one)
@@ -108,6 +109,7 @@ class _Contents:
                     self._has_other_tensors |= any(map(torch.is_tensor, leaves.values()))
         self.optimizers = [value for value in objects if isinstance(value, Optimizer)]
         saved = members(objects)
+        self.has_scaler = any(isinstance(value, GradScaler) for value in saved)
         self._parameters = _parameter_ids(saved)
         self._accounted_for = [*saved, *members(_left_out)]
         self._ids = set(map(id, self._accounted_for))

@@ -33,11 +33,19 @@ def is_standard(state: Any) -> bool:
 
 
 def get_state(optimizer: Optimizer, names: list[str]) -> Any:
+    if local := _local_optimizer(optimizer):
+        groups = [_without_parameters(group) for group in optimizer.param_groups]
+        return {"local": get_state(local, _local_names(optimizer, local, names)), "groups": groups}
     state = optimizer.state_dict()
     return _renamed(state, dict(enumerate(names))) if is_standard(state) else state
 
 
 def set_state(optimizer: Optimizer, names: list[str], state: Any, keep_dtypes: bool) -> None:
+    if local := _local_optimizer(optimizer):
+        set_state(local, _local_names(optimizer, local, names), state["local"], keep_dtypes)
+        for group, saved in zip(optimizer.param_groups, state["groups"], strict=True):
+            group.update(saved)
+        return
     if not is_standard(state):
         optimizer.load_state_dict(state)
         return
@@ -73,6 +81,24 @@ def adopt_settings(optimizer: Optimizer, saved: Settings | None) -> list[str]:
                 changes.append(f"{key}{where} is {now[key]}, not {value}")
     _first_settings[optimizer] = saved
     return changes
+
+
+def _local_optimizer(optimizer: Optimizer) -> Optimizer | None:
+    """Returns the optimizer for this rank's share of a `ZeroRedundancyOptimizer`'s parameters.
+
+    The outer one's `state_dict` has only what a collective has last gathered on one rank.
+    """
+    is_sharded = hasattr(optimizer, "consolidate_state_dict")
+    return getattr(optimizer, "optim", None) if is_sharded else None
+
+
+def _local_names(optimizer: Optimizer, local: Optimizer, names: list[str]) -> list[str]:
+    by_id = dict(zip(map(id, parameters(optimizer)), names, strict=True))
+    return [by_id[id(parameter)] for parameter in parameters(local)]
+
+
+def _without_parameters(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:

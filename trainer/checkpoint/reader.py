@@ -96,7 +96,7 @@ class Reader:
                 raise CheckpointError(f"{refusal}: {plan.problem}")
             try:
                 self._apply(plan)
-            except (CheckpointError, ValueError) as error:
+            except (CheckpointError, KeyError, ValueError) as error:
                 raise CheckpointError(f"{refusal}: {_with_fix(error)}") from error
         if generators and self._rank == self._home:  # a new rank must not mirror another's
             set_generators(self._small["generators"])
@@ -289,7 +289,8 @@ class Reader:
 def _with_fix(error: Exception) -> str:
     if isinstance(error, RanksDiffer | snapshot.ReplicasDiffer):
         return str(error)
-    return f"{error}. Undo the change, or use another directory"
+    cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
+    return f"{cause}. Undo the change, or use another directory"
 
 
 def _as_template(value: Any) -> torch.Tensor | None:

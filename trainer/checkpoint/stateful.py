@@ -106,12 +106,6 @@ def _check(name: object, value: Any) -> None:
             f"{name!r} is a {type(value).__name__}, which cannot be restored in place: keep it in "
             "a dict, and give the Checkpointer that dict"
         )
-    if hasattr(value, "consolidate_state_dict"):
-        raise TypeError(
-            f"{name!r} is a {type(value).__name__}, whose state_dict() lacks the latest steps: "
-            "give the Checkpointer its `optim` attribute, and its `param_groups` if a schedule "
-            "changes them"
-        )
 
 
 def get_generators() -> dict[str, Any]:
