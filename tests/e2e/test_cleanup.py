@@ -23,7 +23,8 @@ def litter(launcher, attempt):
 
 
 def start(launcher, *flags):
-    return launcher.start("--shutdown-timeout", 0.3, *flags, launcher.script(LITTER), workers=2)
+    flags = ("--max-restarts", 3, "--shutdown-timeout", 0.3, *flags)
+    return launcher.start(*flags, launcher.script(LITTER), workers=2)
 
 
 def test_not_across_a_restart_nor_at_the_end(launcher):

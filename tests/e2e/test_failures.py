@@ -66,10 +66,13 @@ def test_each_generation_has_a_fresh_store(launcher, fixed_port):
     ]
 
 
-def test_a_script_that_always_fails_gets_three_restarts_and_a_reason(launcher):
+def test_a_script_with_no_known_way_to_resume_fails_once_and_is_told_the_options(launcher):
     agent = launcher.start(launcher.script("note(); 1 / 0")).wait(1)
-    assert [note["attempt"] for note in launcher.notes()] == [0, 1, 2, 3]
-    assert "4 failures in 24 hours" in agent.stderr.splitlines()[-1]
+    assert [note["attempt"] for note in launcher.notes()] == [0]
+    last_line = agent.stderr.splitlines()[-1]
+    assert all(
+        word in last_line for word in ("ZeroDivisionError", "--max-restarts", "Checkpointer")
+    )
 
 
 def test_the_budget_and_the_journal_outlive_a_killed_agent(launcher, tmp_path):

@@ -14,6 +14,7 @@ from tests.harness import ctl, free_port, read_lines
 XID = "NVRM: Xid (PCI:0000:{bus}:00): {code}, pid=77, name=python, something has happened"
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 7 LTSSM Fault Up"
 # How the second GPU, or the node, is made to fail; the incident's cause and action; its words.
+RESTARTS = ["--max-restarts", 3]  # the scripts here have no way to resume
 MATRIX = [
     (lambda node: node.xid(1, 31), "gpu_fault", "restart", "Xid 31"),
     (lambda node: node.xid(1, 79), "gpu_fault", "quarantine", "Xid 79"),
@@ -47,7 +48,7 @@ def scrape(port):
 @pytest.mark.parametrize("names", ["a", "abc"], ids=["1 node", "3 nodes"])
 def test_every_kind_of_fault_has_its_gpu(launcher, tmp_path, names):
     meet = [*c10d(), "--nnodes", 3] if names == "abc" else []
-    own = ["--nproc-per-node", 2, "--on-fault", "hot=quarantine"]
+    own = ["--nproc-per-node", 2, "--on-fault", "hot=quarantine", *RESTARTS]
     job = Job(launcher, [*meet, *own], [launcher.script(WAITS)])
     hardware = start(job, tmp_path, names, gpus=2)
     generation = 0
@@ -94,7 +95,7 @@ def test_a_lost_gpu_moves_the_dpo_job_to_a_spare(launcher, tmp_path, undisturbed
 
 
 def test_soft_signals_move_a_job_but_never_starve_it(launcher, tmp_path):
-    job = Job(launcher, [*c10d(), "--nnodes", 2], [launcher.script(WAITS)])
+    job = Job(launcher, [*c10d(), "--nnodes", 2, *RESTARTS], [launcher.script(WAITS)])
     hardware = start(job, tmp_path, "abc")
     job.reaches("a", c="spare")
     hardware["b"].port("1: DOWN")
@@ -111,13 +112,13 @@ def test_soft_signals_move_a_job_but_never_starve_it(launcher, tmp_path):
 def test_a_quarantine_outlives_the_daemon_and_a_release_does_not_hide_a_fault(launcher, tmp_path):
     hardware, script = Hardware(tmp_path, "a"), launcher.script(WAITS)
     options = {"env": hardware.env, "state_dir": tmp_path / "state"}
-    agent = launcher.start(*hardware.flags, script, **options)
+    agent = launcher.start(*RESTARTS, *hardware.flags, script, **options)
     launcher.notes(1)
     hardware.xid(0, 48)
     agent.status(lambda status: status["job"]["state"] == "waiting")
     agent.process.terminate()
     agent.wait(75)
-    agent = launcher.start(*hardware.flags, script, **options)
+    agent = launcher.start(*RESTARTS, *hardware.flags, script, **options)
     (node,) = agent.status(lambda status: "quarantined" in status["job"]["reason"])["nodes"]
     assert (node["state"], node["reason"]) == ("quarantined", "GPU-a0: Xid 48 (ecc uncorrectable)")
     hardware.set(0, remap_failed=1)
@@ -193,7 +194,7 @@ def test_what_cannot_be_read_is_unknown(launcher, tmp_path, driver):
 
 
 def test_an_operator_and_a_self_test_keep_a_node_out(launcher):
-    job = Job(launcher, [*c10d(), "--nnodes", "1:2"], [launcher.script(WAITS)])
+    job = Job(launcher, [*c10d(), "--nnodes", "1:2", *RESTARTS], [launcher.script(WAITS)])
     job.start_in_order("a")
     job.start("b", "--self-test", "test -e mended || { echo no link >&2; exit 3; }")
     status = job.reaches("b", a="active", b="quarantined")

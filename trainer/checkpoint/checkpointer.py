@@ -118,7 +118,14 @@ class Checkpointer:
         """Saves the last step and waits for it, as the end of a `with` block does."""
         error = sys.exc_info()[1]
         error = None if error is self._earlier_exception else error
-        self._close(error, saves=exits.is_deliberate(error))
+        saves = exits.is_deliberate(error)
+        if not saves and isinstance(error, Exception) and not self._member.is_closed:
+            log.warning(
+                "close() does not save the live state while a %s is being handled, since it may be "
+                "that of half a step. To save it, call close() after the `except` block",
+                type(error).__name__,
+            )
+        self._close(error, saves)
 
     @phase("restoring a checkpoint", STORAGE_S)
     def restore(self) -> int:
