@@ -24,7 +24,11 @@ def test_a_slow_rank_is_named_once_and_only_reported(launcher, tmp_path, names):
 
 def test_a_throttled_node_is_replaced_and_readmitted_after_its_probation(launcher, tmp_path):
     set_pace(tmp_path, b=2)
-    job = Job(launcher, [*c10d(), "--nnodes", 2, "--probation", 2], [JOBS / "paced.py"])
+    job = Job(
+        launcher,
+        [*c10d(), "--nnodes", 2, "--probation", 2, "--max-restarts", 0],
+        [JOBS / "paced.py"],
+    )
     for name in "abc":
         hardware = Hardware(tmp_path, name)
         hardware.set(0, clock_reasons=0x48 if name == "b" else 0)
