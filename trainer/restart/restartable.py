@@ -34,6 +34,7 @@ _AGAIN_S = 0.02
 _CLEAN_UP_S = 0.5  # for an `except` or `finally` block, before it is interrupted too
 _MAX_TEXT = 32_000
 _NOT_WITHIN = {"_find_and_load", "_release"}  # half an import, or half a clean-up, would stay
+_CHANGE_WITH_SIZE = ("RANK", "WORLD_SIZE", "GROUP_RANK")
 _calls = itertools.count()
 
 
@@ -96,7 +97,20 @@ def _obstacle() -> str | None:
         return "it was in a second restartable call"
     if dist.is_initialized():
         return "its process group was made outside the function"
+    if variable := _rank_variable_of_callers():
+        return f"it read {variable} outside the function, and that can change"
     return "its Checkpointer or Progress was made outside" if unwinding.still_open else None
+
+
+def _rank_variable_of_callers() -> str | None:
+    """Returns a variable that a caller of the function names, and that a resize would change."""
+    least, _, most = os.environ.get("ELASTICD_NNODES", "").partition(":")
+    if least != most:
+        for frame, _line in traceback.walk_stack(sys._getframe()):
+            for variable in _CHANGE_WITH_SIZE:
+                if variable in frame.f_code.co_consts:
+                    return variable
+    return None
 
 
 class _Harness:
