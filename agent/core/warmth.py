@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from elasticd.agent.core.messages import Failure
 
 MAX_DOUBTS = 2
+PRELOAD_MISMATCH = "a preloaded import"  # a signature: see the same name in `guest/wire.py`
 _REMEMBERED = 16
 
 
@@ -26,6 +27,8 @@ def after_failure(warmth: Warmth, failure: Failure, warm: bool, under_way: bool)
     if not warm:
         seen = (*warmth.cold_failures[-_REMEMBERED:], failure.signature)
         return replace(warmth, cold_failures=seen, retry_cold=False)
+    if failure.signature == PRELOAD_MISMATCH:  # the cold start teaches the template about it
+        return replace(warmth, doubts=warmth.doubts + 1, retry_cold=True)
     if under_way:
         return replace(warmth, doubts=0)
     if failure.signature and failure.signature not in warmth.cold_failures:

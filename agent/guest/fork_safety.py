@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _TRIAL_S = 60
 # jemalloc, which Arrow bundles, handles a fork itself.
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
+_NATIVE_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_LOCALID")
 
 
 @contextlib.contextmanager
-def watch_reads(names: frozenset[str]) -> Iterator[set[str]]:
-    """Collects those of the variables that Python code asks for by name."""
+def watch_variables() -> Iterator[set[str]]:
+    """Collects the environment variables that Python code asks for by name."""
     read: set[str] = set()
     plain: Any = type(os.environ)
 
     def spy(environ: object, name: str) -> Any:
-        if name in names:
-            read.add(name)
+        read.add(name)
         return plain.__getitem__(environ, name)
 
     os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": spy})
@@ -31,6 +33,52 @@ def watch_reads(names: frozenset[str]) -> Iterator[set[str]]:
         yield read
     finally:
         os.environ.__class__ = plain
+
+
+@contextlib.contextmanager
+def watch_arguments() -> Iterator[set[str]]:
+    """Yields a set that has "sys.argv" afterwards if the script's arguments were read or kept."""
+    read: set[str] = set()
+
+    def spy(method: str) -> Any:
+        def call(arguments: list[str], *args: Any) -> Any:
+            if (method, *args) != ("__getitem__", 0):  # the script's name is always the same
+                read.add("sys.argv")
+            return getattr(list, method)(arguments, *args)
+
+        return call
+
+    methods = {name: spy(name) for name in ("__getitem__", "__iter__", "__contains__")}
+    plain, sys.argv = sys.argv, type("list", (list,), methods)(sys.argv)
+    watched = weakref.ref(sys.argv)
+    try:
+        yield read
+    finally:
+        sys.argv = plain
+        if watched() is not None:
+            read.add("sys.argv")
+
+
+def native_libraries() -> set[str]:
+    with open("/proc/self/maps") as maps:
+        return {line.split(None, 5)[5].rstrip("\n") for line in maps if ".so" in line}
+
+
+def native_rank_variable(libraries: Iterable[str]) -> str | None:
+    """Returns a rank variable that one of the libraries may have read as it was loaded.
+
+    Reads by native code cannot be watched, so the variable's name in the file has to do. torch
+    and NVIDIA's libraries read theirs later, when a process group is made.
+    """
+    for path in libraries:
+        if "/torch/" in path or "/nvidia/" in path:
+            continue
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            for name in _NATIVE_RANK_NAMES if data.find(b"getenv\0") >= 0 else ():
+                if data.find(f"\0{name}\0".encode()) >= 0:
+                    return name
+    return None
 
 
 def shared_descriptors() -> set[str]:

@@ -1,4 +1,4 @@
-"""Notes which installed modules a script imports, in what order and under what environment."""
+"""Notes which installed modules a script imports, and what it has changed before each."""
 
 from __future__ import annotations
 
@@ -6,88 +6,97 @@ import contextlib
 import functools
 import gc
 import os
-import site
 import sys
-import sysconfig
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from types import FrameType
+from collections.abc import Callable, Collection, Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from types import CodeType
 from typing import Any
 
-from . import wire
+from . import context, import_events, origins, settings, wire
+from .namespaces import MAIN_NAMES, Namespaces, loaded_since
 from .script import Script
 
+MODULES = "sys.modules"  # in the key of a change, where a module's name would be
 _PAUSE_S = 0.2
-_MAX_NOTES = 20_000
-_MAX_WATCHED = 5_000
+_MAX_FILES = 20_000
+# A comparison of all modules takes tens of milliseconds. Imports beyond these limits are not
+# reported, and so not preloaded.
+_MAX_IMPORTS = 400
+_MAX_CHANGES = 300
 # Imports make many objects and little garbage. Collecting it takes a fifth of torch's import.
 _WHILE_IMPORTING = (200_000, 10, 10)
 
 
-def changes(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, Any]:
-    """The variables that differ, with None for those that were removed."""
-    names = before.keys() | after.keys()
-    return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
-
-
-def file_of(module: object) -> str | None:
-    # `getattr` would make a lazy module load itself.
-    with contextlib.suppress(AttributeError):
-        file = object.__getattribute__(module, "__dict__").get("__file__")
-        if isinstance(file, str) and os.path.isabs(file):
-            return file
-    return None
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    folders = [paths["stdlib"], paths["platstdlib"], *site.getsitepackages()]
-    folders += [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
-    return tuple(os.path.join(folder, "") for folder in folders)
-
-
-def _is_own(name: str, file: str, script: Script) -> bool:
-    """Is this the job's own code, which may be edited while it runs?"""
-    if name.partition(".")[0] == "elasticd":
-        return False  # wherever it lies: torch imports its plug-in, and the trainer is a library
-    if script.module and name.partition(".")[0] == script.module.partition(".")[0]:
-        return True
-    return not file.startswith(_library_folders())
-
-
-def mtime_ns(path: str) -> int:
-    try:
-        return os.stat(path).st_mtime_ns
-    except OSError:
-        return 0
-
-
 class ImportLog:
-    """A finder for `sys.meta_path` that finds nothing and remembers what it was asked."""
+    """A finder for `sys.meta_path` that leaves the finding to the others, and takes notes.
 
-    def __init__(self, script: Script) -> None:
+    An import is "outermost" if no library's import is running when it starts. What changes
+    between two outermost imports is the script's doing.
+    """
+
+    def __init__(
+        self, script: Script, namespaces: Namespaces | None = None, known: Collection[str] = ()
+    ) -> None:
+        """A warm worker has `namespaces` from the template. The agent needs no news of `known`."""
+        self._launch_context = context.read()
+        self._added_paths: list[str] = []
         self._script = script
-        self._launch_env = dict(os.environ)
-        self._notes: deque[tuple[str, dict[str, Any] | None]] = deque(maxlen=_MAX_NOTES)
-        self._watched: set[str] = set()
+        self._known = known
+        self._namespaces = namespaces or Namespaces()
+        if namespaces is None:
+            self._namespaces.add(list(sys.modules))
+        self._settings: dict[str, object] = {}
+        self._changes: set[str] = set()  # all of the script's, so far
+        self._outermost: dict[str, Any] | None = None
+        self._began: list[str] = []  # the modules of that import, in order
+        self._last_statement: tuple[CodeType, int] | None = None
+        self._finished: deque[dict[str, Any]] = deque()
+        self._imports_left = _MAX_IMPORTS
+        self._problem = ""
+        self._own: deque[tuple[str, str, int]] = deque(maxlen=_MAX_FILES)
+        self._installed: deque[tuple[str, int]] = deque(maxlen=_MAX_FILES)
+        self._own_names: set[str] = set()
         self._main_thread = threading.get_ident()
         self._last_import_at = time.monotonic()
         self._pid, self._thresholds = os.getpid(), gc.get_threshold()
         os.register_at_fork(after_in_child=self._collect_as_usual)
+        if script.path:
+            self._own.append(("", script.path, origins.stamp(script.path)))
+        self._installed += [(folder, origins.stamp(folder)) for folder in origins.site_folders()]
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+    def install(self, *ahead: Any) -> None:
+        """Puts this finder in front of all but those that are given."""
+        sys.meta_path[:0] = [*ahead, self]
+        self._settings = settings.read()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if os.getpid() != self._pid:
+            return None
         self._last_import_at = time.monotonic()
-        if gc.get_threshold() == self._thresholds and os.getpid() == self._pid:
+        if gc.get_threshold() == self._thresholds:
             gc.set_threshold(*_WHILE_IMPORTING)
-        # What a package imports of itself follows from importing it, and is not worth a request.
-        crosses = _importing_package(sys._getframe(1)) != name.partition(".")[0]
-        self._notes.append((name, changes(self._launch_env, os.environ) if crosses else None))
+        spec = self._ask_the_others(name, path, target)
+        if spec is None:
+            return None
+        file = spec.origin if spec.has_location and os.path.isabs(spec.origin or "") else None
+        if file and origins.is_own(name, file, self._script):
+            # Not only imports count here: `python -m` just looks for the module that it runs.
+            self._own.append((name, file, origins.stamp(file)))
+            self._own_names.add(name)
+            self._last_statement = None
+        elif import_events.is_import(sys._getframe()):
+            if file and not origins.is_standard(file):
+                self._installed.append((file, origins.stamp(file)))
+            with self._stop_at_an_error():
+                self._begin(name, file or "")
+        return spec
 
     def has_news(self) -> bool:
-        return bool(self._notes)
+        is_hurrying = gc.get_threshold() == _WHILE_IMPORTING
+        return bool(self._finished or self._own or self._installed or is_hurrying)
 
     def is_paused(self) -> bool:
         """A slow import, such as that of a large native library, is not a pause."""
@@ -99,36 +108,133 @@ class ImportLog:
         return frame is None
 
     def report(self) -> wire.Imported:
-        modules, own_modules = [], []
-        # Installing or removing a package touches its site folder.
-        paths = [*_library_folders(), self._script.path or file_of(sys.modules["__main__"])]
-        self._collect_as_usual()  # after that, which imports too. A later import is news again
-        notes: dict[str, dict[str, Any] | None] = {}
-        while self._notes:
-            name, env = self._notes.popleft()
-            notes.pop(name, None)  # that was only a look whether it is installed
-            notes[name] = env
-        for name, env in notes.items():
-            file = file_of(sys.modules.get(name))
-            if file and _is_own(name, file, self._script):
-                own_modules.append(name)
-                paths.append(file)
-                continue
-            if file and name.startswith("elasticd."):
-                paths.append(file)
-            if file and (env is not None or name.startswith("elasticd.trainer.")):
-                modules.append({"name": name, "file": file, "env": env or {}})
-        new = [path for path in paths if path and path not in self._watched]
-        new = new[: _MAX_WATCHED - len(self._watched)]
-        self._watched.update(new)
-        return wire.Imported(modules, own_modules, {path: mtime_ns(path) for path in new})
+        self._collect_as_usual()
+        own = list(_drain(self._own))
+        return wire.Imported(
+            modules=list(_drain(self._finished)),
+            own_modules=[name for name, _, _ in own if name],
+            own_files={file: stamp for _, file, stamp in reversed(own)},
+            installed_files=dict(_drain(self._installed)),
+            problem=self._problem,
+        )
+
+    def context(self) -> dict[str, Any]:
+        """Returns how the context differs from the one that the process started with."""
+        return context.difference(self._launch_context, context.read(self._added_paths))
+
+    def script_settings(self) -> list[str]:
+        """Returns the settings that are no longer as the imports have left them."""
+        return settings.changed(self._settings, settings.read())
+
+    def expect_import(self) -> Callable[[], list[str]]:
+        """Returns a function to call after an import, so that the script is not held to have
+        made the import's changes. That function returns the settings among them."""
+        paths, before = list(sys.path), settings.read()
+
+        def note_changes() -> list[str]:
+            self._note_added_paths(paths)
+            after = settings.read()
+            names = settings.changed(before, after)
+            by_script = set(settings.changed(self._settings, before))
+            kept = {name: self._settings.get(name) for name in by_script}
+            self._settings = {**after, **kept}
+            return names
+
+        return note_changes
+
+    def _note_added_paths(self, before: list[str]) -> None:
+        known = [*before, *self._added_paths]
+        self._added_paths += [entry for entry in sys.path if entry not in known]
+
+    def _ask_the_others(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+        finders = list(sys.meta_path)
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
+            if not hasattr(finder, "find_spec"):  # only the import system can ask an older kind
+                return None
+            if (spec := finder.find_spec(name, path, target)) is not None:
+                return spec
+        return None
+
+    def _begin(self, name: str, file: str) -> None:
+        if name in self._namespaces.module_ids:  # the script has removed it, to import it again
+            self._changes.add(f"{MODULES} {name}")
+        if self._outermost is None:
+            self._begin_outermost(name, file)
+        elif import_events.importing_package(sys._getframe()) != name.partition(".")[0]:
+            # Another package's module can be preloaded even if the outermost import cannot.
+            if file:
+                self._outermost["nested"].append(self._describe(name, file))
+            end = functools.partial(self._end_nested, len(self._began), list(sys.path))
+            import_events.when_done(name, end)
+        self._began.append(name)
+
+    def _end_nested(self, first: int, paths: list[str]) -> None:
+        with self._stop_at_an_error():
+            self._note_added_paths(paths)
+            self._namespaces.add(self._began[first:])
+
+    def _begin_outermost(self, name: str, file: str) -> None:
+        is_news = bool(file) and name not in self._known and self._imports_left > 0
+        statement = import_events.statement(sys._getframe())
+        if is_news and not import_events.are_adjacent(self._last_statement, statement):
+            self._note_script_changes()
+        self._last_statement = statement if is_news else None
+        self._imports_left -= is_news
+        record = {**self._describe(name, file), "nested": []}
+        record["changes"] = sorted([*self._changes, *map(settings.key, self.script_settings())])
+        old_modules, note_changes = dict(sys.modules), self.expect_import()
+
+        def end() -> None:
+            with self._stop_at_an_error():
+                new_modules = loaded_since(old_modules) - self._own_names
+                made = list(map(settings.key, note_changes()))
+                if is_news and len(self._changes) <= _MAX_CHANGES and self._imports_left >= 0:
+                    self._finish(record, made, new_modules)
+                self._namespaces.add(new_modules)
+            self._outermost, self._began = None, []
+
+        self._outermost = record
+        import_events.when_done(name, end)
+
+    def _finish(self, record: dict[str, Any], made: list[str], new_modules: set[str]) -> None:
+        """`made` matters if the import is left out: it then changes things before later ones."""
+        if not origins.is_standard(record["file"]):
+            changes = self._namespaces.changes()
+            made += [c.key for c in changes if c.target is not None and not c.is_part_of_importing]
+        # A module with a file that this finder was not asked for has come from an import hook.
+        unasked = [sys.modules.get(name) for name in new_modules.difference(self._began)]
+        specs = [origins.namespace_of(module).get("__spec__") for module in unasked]
+        names = {spec.name for spec in specs if isinstance(spec, ModuleSpec) and spec.has_location}
+        record["is_hooked"] = bool(names.difference(self._began).intersection(new_modules))
+        record["is_loaded"] = record["name"] in sys.modules
+        self._finished.append({**record, "made": made})
+
+    def _note_script_changes(self) -> None:
+        changes = self._namespaces.changes()
+        self._changes.update(change.key for change in changes if not change.is_part_of_importing)
+        known = self._namespaces.module_ids
+        for name, module in list(sys.modules.items()):
+            is_exempt = name in self._own_names or name in MAIN_NAMES
+            if known.get(name) != id(module) and not is_exempt:
+                self._changes.add(f"{MODULES} {name}")
+
+    @contextlib.contextmanager
+    def _stop_at_an_error(self) -> Iterator[None]:
+        """Modules can hold any object. One that cannot be inspected must not fail the import."""
+        try:
+            yield
+        except Exception as error:
+            self._imports_left, self._problem = -1, repr(error)[:200]
+
+    def _describe(self, name: str, file: str) -> dict[str, Any]:
+        return {"name": name, "file": file, "context": self.context()}
 
     def _collect_as_usual(self) -> None:
         if gc.get_threshold() == _WHILE_IMPORTING:  # else the script has its own
             gc.set_threshold(*self._thresholds)
 
 
-def _importing_package(frame: FrameType | None) -> str:
-    while frame is not None and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
+def _drain(queue: deque[Any]) -> Iterable[Any]:
+    """Empties a queue to which another thread may be adding."""
+    while queue:
+        yield queue.popleft()

@@ -24,7 +24,6 @@ from . import pace, torch_private, wire
 from .connection import Connection
 from .imports import ImportLog
 from .lookout import Lookout
-from .script import Script
 
 # The probe looks often at first, when the agent is waiting to hear that a restart has worked.
 _MIN_TICK_S = 0.01
@@ -34,11 +33,11 @@ _MAX_TEXT = 32_000
 
 
 class Probe:
-    def __init__(self, agent: Connection, script: Script, paces: bool) -> None:
+    def __init__(self, agent: Connection, imports: ImportLog, paces: bool) -> None:
         self._agent = agent
         self._pid = os.getpid()
         self._inode = os.fstat(agent.socket.fileno()).st_ino
-        self._imports = ImportLog(script)
+        self._imports = imports
         self._paces = paces
         self._lookout = Lookout(agent, paces, threading.get_ident())
         self._began = time.monotonic()
@@ -51,7 +50,6 @@ class Probe:
         ctypes.CDLL(None).prctl(
             _PR_SET_PTRACER, ctypes.c_ulong(struct.unpack("3i", peer)[0]), 0, 0, 0
         )
-        sys.meta_path.insert(0, self._imports)
         atexit.register(self._stop)
         # A bare thread stays out of `threading.enumerate()`. It inherits the mask, and so never
         # takes a signal that was meant to interrupt the script.
@@ -76,6 +74,18 @@ class Probe:
             self._agent.send(report)
         except OSError:
             sys.stderr.write(report.printed)
+
+    def end_for_a_cold_start(self, reason: str) -> None:
+        """Ends a warm worker that would not behave like a cold one. The script cannot catch it."""
+        summary = f"{reason}, so the workers have to start cold"
+        with contextlib.suppress(OSError):
+            if self._is_connected():
+                self._agent.send(
+                    wire.Raised(
+                        time.monotonic(), summary, wire.PRELOAD_MISMATCH, "", summary + "\n"
+                    )
+                )
+                os._exit(1)
 
     def _watch(self) -> None:
         look_at = time.monotonic()

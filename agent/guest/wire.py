@@ -23,6 +23,11 @@ MAX_BODY_BYTES = 8 << 20
 MAX_FDS = 8
 TIMEOUT_S = 600.0
 
+# The `place` of a warm worker's failure, when it finds that a preloaded import does not fit.
+PRELOAD_MISMATCH = "a preloaded import"
+# The `problem` of an import that may be fit, if a new template makes it with what is known now.
+IMPORT_AGAIN = "has to be imported again"
+
 HEADER = struct.Struct("!IB")
 _TYPES: dict[str, type[Message]] = {}
 _JSON_TYPES: dict[str, Any] = {
@@ -102,9 +107,11 @@ class Assign(Message):
 class Imported(Message):
     """What a worker has imported since its last report."""
 
-    modules: list[dict[str, Any]]  # name, file, and the script's changes to the environment
+    modules: list[dict[str, Any]]  # the outermost imports, as `imports.ImportLog` describes them
     own_modules: list[str]
-    watched: dict[str, int]  # path to mtime: a change here outdates the template
+    own_files: dict[str, int]  # each with its `origins.stamp`
+    installed_files: dict[str, int]  # the same, and the site folders
+    problem: str = ""  # why the worker has stopped reporting modules
 
 
 @dataclass(frozen=True)
@@ -247,7 +254,7 @@ class Forget(Message):
 class Preload(Message):
     modules: list[dict[str, Any]]
     own_modules: list[str]
-    watched: dict[str, int]
+    own_files: list[str]
     rank_variables: list[str]
     left_out: list[str]
 
@@ -259,7 +266,7 @@ class Fork(Message):
 
 @dataclass(frozen=True)
 class Check(Message):
-    """Would a fork still be the same as a fresh start?"""
+    """Is the template still answering?"""
 
 
 @dataclass(frozen=True)
@@ -268,6 +275,7 @@ class Verdict(Message):
 
     problem: str  # empty if all is well
     module: str  # the import that caused it, if one did
+    files: dict[str, int] | None = None  # what the template has read, with the stamps
 
 
 # Between the agent and the store host.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
 
-from . import template, wire
+from . import wire
 from .connection import Connection
+from .imports import ImportLog
 from .probe import Probe
 from .script import Script
+from .template import Template
 
 _boot_module = sys.modules["__main__"]  # its frame is still running when the script replaces it
 
@@ -20,9 +21,10 @@ def main() -> None:
     script.set_path()
     agent = Connection.to_agent()
     order, _ = agent.receive()
-    import_effects: dict[str, Any] = {}
+    template = None
     if isinstance(order, wire.Preload):
-        spawn, import_effects = template.serve(agent, order)
+        template = Template(script)
+        spawn = template.serve(agent, order)
         script = Script(spawn.argv[3:])  # after python, -u and boot.py
         script.set_argv()
         os.environ.clear()
@@ -31,8 +33,10 @@ def main() -> None:
         order, _ = agent.receive()
     assert isinstance(order, wire.Assign)
     os.environ.update(order.env)
-    probe = Probe(agent, script, order.paces)
-    template.apply_changes(import_effects)
+    imports = template.import_log(script) if template else ImportLog(script)
+    probe = Probe(agent, imports, order.paces)
+    preloaded = template and template.hand_over(script, imports, probe.end_for_a_cold_start)
+    imports.install(*([preloaded] if preloaded else []))
     probe.start()
     try:
         script.run()
@@ -41,4 +45,7 @@ def main() -> None:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
             os.environ[wire.SCRIPT_FAILED_VARIABLE] = "1"
         raise  # the interpreter picks the exit status and runs the exit handlers
+    finally:
+        if preloaded:  # their exit handlers are registered, whether the script imported them or not
+            preloaded.reveal_all()
     probe.report_end(SystemExit())

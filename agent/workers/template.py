@@ -14,6 +14,7 @@ from elasticd.agent.guest import wire
 from elasticd.agent.offload import happens
 from elasticd.agent.spec import JobSpec
 from elasticd.agent.workers import environment
+from elasticd.agent.workers.code_changes import CodeChanges
 from elasticd.agent.workers.logs import Logs
 from elasticd.agent.workers.preload import Loan, Plan
 from elasticd.agent.workers.process import Launcher, Process
@@ -22,8 +23,10 @@ log = logging.getLogger(__name__)
 
 _PRELOAD_S = 600.0
 _CHECK_S = 10.0
-# A template that is still importing has a head start on a cold worker, so it is worth a wait.
-_WAIT_S = 30.0
+# A restart waits this long for a template that is busy. One that has been ready is only adding
+# a late import, which a cold worker would have to make too, after all the others.
+_WAIT_S, _WAIT_FOR_ADDITION_S = 0.5, 3.0
+_HELPER_WAIT_S = 30.0
 _MAX_SETBACKS = 12
 _MAX_DEATHS = 3
 _LOAN = TypeAdapter(Loan)
@@ -75,7 +78,8 @@ class Template:
         self._spec = spec
         self._switchboard = switchboard
         self._logs = logs
-        self._plan = self._new_plan()
+        self.code = CodeChanges()
+        self._plan = Plan(gpu_by_rank=spec.virtual_local_rank)
         self._instance: _Instance | None = None
         self._retired: list[_Instance] = []
         self._loaded: wire.Preload | None = None
@@ -94,6 +98,8 @@ class Template:
     @property
     def cold_reason(self) -> str | None:
         """Why a restart at this moment would not be warm."""
+        if self._loaded and self.is_warming:
+            return self._never or "the template is warming up"
         return self._never or (None if self._loaded else self._not_yet)
 
     @property
@@ -113,25 +119,36 @@ class Template:
             self._warm()
 
     def learn(self, report: wire.Imported) -> None:
+        if report.problem:
+            self._plan.left_out["a later import"] = f"could not be inspected ({report.problem})"
+        self.code.watch(report.own_files, are_own=True)
+        self.code.watch(report.installed_files)
         if self._plan.learn(report):
             self._retire("the template is being rebuilt")
         self._warm()
 
-    async def launcher(self) -> Launcher | None:
-        """Returns what forks a worker's keeper, unless workers have to start cold."""
-        await happens(self._settled, _WAIT_S)
+    async def launcher(self, for_workers: bool = False) -> Launcher | None:
+        """Returns what forks a process's keeper, unless the process has to start cold."""
+        wait_s = _WAIT_FOR_ADDITION_S if self._loaded else _WAIT_S
+        await happens(self._settled, wait_s if for_workers else _HELPER_WAIT_S)
         instance = self._instance
-        if self.cold_reason or instance is None or not self._settled.is_set():
+        if self.cold_reason or instance is None:
             return None
         async with self._busy:
             verdict = await instance.ask(wire.Check(), _CHECK_S)
-        if instance is not self._instance:  # it has died or been retired, and the plan stands
+        if verdict is None and instance is self._instance:
+            self._retire("the template did not answer")
+            self._warm()
+        if not await self.code.check() or self.code.paths:
             return None
-        if verdict and not verdict.problem:
-            return instance.fork
-        self._retire(verdict.problem if verdict else "the template did not answer")
-        self._plan = self._new_plan()
-        return None
+        return instance.fork if instance is self._instance else None
+
+    def start_over(self, reason: str) -> None:
+        """Forgets the imports. Edited code may import other things, and change others first."""
+        self._retire(reason)
+        self._setbacks = 0
+        old = self._plan
+        self._plan = Plan(own_modules=old.own_modules, gpu_by_rank=self._spec.virtual_local_rank)
 
     async def close(self) -> None:
         self._never = "the job has ended"
@@ -140,18 +157,17 @@ class Template:
         self._retire(self._never)
         await asyncio.gather(*(instance.kill() for instance in self._retired))
 
-    def _new_plan(self) -> Plan:
-        self._setbacks = 0
-        return Plan(gpu_by_rank=self._spec.virtual_local_rank)
+    def _is_behind(self) -> bool:
+        return not (self._never or self._plan.is_empty or self._loaded == self._plan.order())
 
     def _warm(self) -> None:
-        if not self._never and (self._warming is None or self._warming.done()):
+        if self._is_behind() and (self._warming is None or self._warming.done()):
             self._settled.clear()
             self._warming = asyncio.create_task(self._catch_up())
 
     async def _catch_up(self) -> None:
         try:
-            while not self._never and self._plan.watched and self._loaded != self._plan.order():
+            while self._is_behind():
                 async with self._busy:
                     await self._preload(self._plan.order())
         except OSError as error:
@@ -168,12 +184,16 @@ class Template:
             self._give_up(f"the template's imports took more than {_PRELOAD_S:.0f} s")
         elif not verdict.problem:
             self._loaded = order
-        elif not verdict.module or self._setbacks >= _MAX_SETBACKS:
+            self.code.watch(verdict.files or {})
+        elif not verdict.module or self._setbacks >= 2 * _MAX_SETBACKS:
             self._give_up(f"{verdict.module} {verdict.problem}".strip())
         else:
             # An import cannot be undone, so start again without it.
             self._setbacks += 1
-            self._plan.left_out[verdict.module] = verdict.problem
+            if verdict.problem != wire.IMPORT_AGAIN:
+                self._plan.left_out[verdict.module] = verdict.problem
+            if self._setbacks >= _MAX_SETBACKS:  # make do with the imports before it
+                self._plan.last = verdict.module
             self._retire("the template is warming up")
 
     async def _start(self) -> _Instance:

@@ -1,0 +1,158 @@
+"""Keeps each preloaded import out of a worker's sight until the script asks for it.
+
+A new worker takes the preloaded modules out of `sys.modules`, and undoes what their imports did
+to the process. The script's `import` then puts a module back and makes those changes again, so
+that everything happens in the order of a cold start.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from . import context, import_events, origins, settings
+from .assignments import Assignable
+from .imports import ImportLog
+from .namespaces import MISSING, Change
+
+
+@dataclass
+class Additions:
+    """What an import has added to one of the interpreter's lists."""
+
+    front: list[Any]
+    back: list[Any]
+
+    @classmethod
+    def between(cls, before: list[Any], after: list[Any]) -> Additions:
+        old = [index for index, item in enumerate(after) if item in before]
+        first_old = old[0] if old else len(after)
+        return cls(after[:first_old], [item for item in after[first_old:] if item not in before])
+
+    def undo(self, items: list[Any]) -> None:
+        items[:] = [item for item in items if item not in self.front and item not in self.back]
+
+    def redo(self, items: list[Any]) -> None:
+        self.undo(items)
+        items[:] = [*self.front, *items, *self.back]
+
+
+@dataclass
+class PreloadedImport:
+    """One import that the template has made, with all the modules that it loaded."""
+
+    name: str
+    modules: dict[str, Any]
+    replaced: dict[str, tuple[Any, Any]]  # earlier entries of `sys.modules`, before and after
+    needs: dict[str, Any]  # the parts of the context that it depends on, with their values
+    variables: dict[str, Any]  # what it did to the environment
+    code: list[Change]  # the submodules that it attached, and the functions that it replaced
+    data: list[Change]  # the other public attributes that it set in earlier modules
+    paths: Additions
+    filters: Additions
+    recursion_limit: int | None
+    random_words: int  # how many it drew from Python's global generator
+    harmless_changes: set[str] = field(default_factory=set)  # of the script's: it uses none
+
+    def undo(self) -> None:
+        for name in self.modules:
+            sys.modules.pop(name, None)
+        sys.modules.update({name: before for name, (before, _) in self.replaced.items()})
+        for change in self.code:  # data stays: it may have to agree with other data
+            _assign(change, change.before)
+        self.paths.undo(sys.path)
+        self.filters.undo(warnings.filters)  # type: ignore[arg-type]
+
+    def redo(self) -> None:
+        for name, module in self.modules.items():
+            sys.modules.setdefault(name, module)
+        sys.modules.update({name: after for name, (_, after) in self.replaced.items()})
+        for change in [*self.code, *self.data]:
+            _assign(change, change.after)
+        context.apply(self.variables)
+        self.paths.redo(sys.path)
+        self.filters.redo(warnings.filters)  # type: ignore[arg-type]
+        random.getrandbits(32 * self.random_words)
+        if self.recursion_limit:
+            sys.setrecursionlimit(self.recursion_limit)
+
+
+class PreloadedImports:
+    """The finder and loader of the preloaded modules, in a warm worker."""
+
+    def __init__(
+        self,
+        imports: list[PreloadedImport],
+        assignable: list[Assignable],
+        log: ImportLog,
+        on_mismatch: Callable[[str], None],
+    ) -> None:
+        self._hidden = list(imports)
+        self._assignable = assignable
+        self._log = log
+        self._on_mismatch = on_mismatch
+        self._lock = threading.RLock()
+        self._specs: dict[int, object] = {}  # by the id of the module
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if self._import_of(name) and import_events.is_import(sys._getframe()):
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        with self._lock:
+            # The import may depend on any of those before it.
+            while wanted := self._import_of(spec.name):
+                if self._hidden[0] is wanted and (difference := self._difference(wanted)):
+                    self._on_mismatch(f"{spec.name} was preloaded with another {difference}")
+                note_changes = self._log.expect_import()
+                self._hidden.pop(0).redo()
+                note_changes()
+            module = sys.modules[spec.name]
+            self._specs[id(module)] = origins.namespace_of(module).get("__spec__")
+            return module
+
+    def exec_module(self, module: object) -> None:
+        """Gives the module its own spec back, which the import system has just replaced."""
+        origins.namespace_of(module)["__spec__"] = self._specs.pop(id(module))
+
+    def reveal_all(self) -> None:
+        with self._lock:
+            while self._hidden:
+                self._hidden.pop(0).redo()
+
+    def _import_of(self, name: str) -> PreloadedImport | None:
+        return next((hidden for hidden in self._hidden if name in hidden.modules), None)
+
+    def _difference(self, wanted: PreloadedImport) -> str | None:
+        """Returns what this run of the script has done differently from the cold ones."""
+        now = self._log.context()
+        for name, value in wanted.needs.items():
+            if now.get(name) != value:
+                return context.describe(name)
+        for attribute in self._assignable:
+            if attribute.has_changed() and attribute.key not in wanted.harmless_changes:
+                return attribute.path
+        if any(name.startswith(settings.HOOK) for name in self._log.script_settings()):
+            return "set of import hooks"
+        return None
+
+
+def _assign(change: Change, value: Any) -> None:
+    """Bypasses any `__setattr__` of the module's or class's own."""
+    target, name = change.target, change.name
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        if not isinstance(target, type):
+            namespace = object.__getattribute__(target, "__dict__")
+            namespace.pop(name) if value is MISSING else namespace.update({name: value})
+        elif value is MISSING:
+            type.__delattr__(target, name)
+        else:
+            type.__setattr__(target, name, value)

@@ -1,0 +1,232 @@
+"""A warm worker behaves like a cold one, whatever the script does before its imports."""
+
+import os
+import signal
+import subprocess
+import textwrap
+
+import pytest
+
+from tests.harness import need_program
+from tests.warm import Environment, restart
+
+HOST = """
+    import types
+    FLAG, OPTIONS, STATE, _mode = False, {"inner": {}}, types.SimpleNamespace(size=1), "usual"
+    def function(): return "stock"
+    def configure(mode): globals().update(_mode=mode)
+    def mode(): return _mode
+    class Thing:
+        def __len__(self): return 1
+"""
+# By name: what the script does first, the package, and what the script looks at afterwards.
+# An import that the template cannot repeat:
+LEFT_OUT = {
+    "patched": ("host.function = lambda: 'patched'", "from host import function", "p.function()"),
+    "starred": ("", "from host import *", "p.function()"),
+    "flagged": ("host.FLAG = True", "import host as h; X = h.FLAG", "p.X"),
+    "option": ("host.OPTIONS['inner']['a'] = 1", "import host; X = str(host.OPTIONS)", "p.X"),
+    "field": ("host.STATE.size = 2", "from host import STATE; X = STATE.size", "p.X"),
+    "configured": ("host.configure('fast')", "import host; X = host.mode()", "p.X"),
+    "method": ("host.Thing.__len__ = lambda _: 2", "import host; X = len(host.Thing())", "p.X"),
+    "builtin": ("builtins.round = lambda x: 'mine'", "X = round(1.5)", "p.X"),
+    "stubbed": (
+        "sys.modules['optional'] = None",
+        "try: import optional; X = 'found'\nexcept ImportError: X = 'missing'",
+        "p.X",
+    ),
+}
+LEFT_OUT_FOR_THEIR_EFFECT = {
+    "logs": (
+        "logging.basicConfig(level=logging.INFO)",
+        "import logging; logging.basicConfig(level=logging.ERROR)",
+        "[logging.root.level, len(logging.root.handlers)]",
+    ),
+    "quiet": (
+        "logging.getLogger('quiet').setLevel(40)",
+        "import logging; logging.getLogger('quiet').setLevel(20)",
+        "logging.getLogger('quiet').level",
+    ),
+    "draws": ("random.seed(1)", "import random; X = random.random()", "[p.X, random.random()]"),
+    "seeds": ("", "import random; random.seed(2)", "random.random()"),
+    "handles": (
+        "signal.signal(signal.SIGUSR2, signal.SIG_DFL)",
+        "import signal; signal.signal(signal.SIGUSR2, signal.SIG_IGN)",
+        "signal.getsignal(signal.SIGUSR2)",
+    ),
+    "parses": ("sys.argv.append('--fast')", "import sys; X = '--fast' in sys.argv", "p.X"),
+    "patcher": ("", "import os, host; os.getenv('RANK'); host.FLAG = 'by patcher'", "0"),
+    "after_patcher": ("", "import host; X = host.FLAG", "p.X"),
+    "hooked": (
+        "sys.meta_path.insert(0, Hook())",
+        "import optional",
+        "[name for name in Hook.asked if name == 'optional']",
+    ),
+}
+# An import that stays in the template:
+SHARED = {
+    "unseen": ("seen = 'unseen' in sys.modules", "", "seen"),
+    "unrelated": ("host.FLAG = True; random.seed(1)", "import host; X = host.mode()", "p.X"),
+    "variable": ("os.environ['A'] = 'a'", "import os; X = os.getenv('A')", "p.X"),
+    "overwrites": (
+        "os.environ['B'] = 'script'",
+        "import os; os.environ['B'] = 'p'",
+        "os.getenv('B')",
+    ),
+    "exports": (
+        "early = os.getenv('C')",
+        "import os; os.environ['C'] = 'c'",
+        "[early, os.getenv('C')]",
+    ),
+    "filters": (
+        "warnings.simplefilter('ignore')",
+        "import warnings; warnings.simplefilter('always', UserWarning)",
+        "[entry[0] for entry in warnings.filters]",
+    ),
+    "wraps": (
+        "early = host.function",
+        "import host; host.function = lambda: 'wrapped'",
+        "[early(), host.function()]",
+    ),
+    "replaces": (
+        "import optional as early",
+        "import sys, types; sys.modules['optional'] = types.ModuleType('other')",
+        "[early.__name__, __import__('optional').__name__]",
+    ),
+    "searches": ("sys.path.insert(0, '/first')", "import sys; X = sys.path[0]", "p.X"),
+    "extends": ("", "import sys; sys.path.insert(0, '/vendored')", "sys.path[:2]"),
+    "located": ("os.chdir('inner')", "import os; X = os.getcwd()", "[p.X, os.chdir('..')]"),
+}
+SCRIPT = """
+import builtins, logging, random, warnings, host
+class Hook:
+    asked = []
+    def find_spec(self, name, *_):
+        self.asked.append(name)
+facts, shared = {}, []
+"""
+
+
+@pytest.fixture
+def env(launcher):
+    (launcher.folder / "inner").mkdir()
+    return Environment(launcher, {"host": HOST, "optional": ""})
+
+
+@pytest.mark.parametrize(
+    ("cases", "are_shared"), [(LEFT_OUT, False), (LEFT_OUT_FOR_THEIR_EFFECT, False), (SHARED, True)]
+)
+def test_a_warm_worker_sees_what_the_cold_one_saw(launcher, env, cases, are_shared):
+    script = SCRIPT
+    for name, (first, package, fact) in cases.items():
+        env.install(name, f"{package}\nimport os; BORN = os.getpid()")
+        script += f"{first}\nimport {name} as p\nfacts['{name}'] = {fact}\n"
+        script += f"shared += ['{name}'] * (p.BORN != os.getpid())\n"
+    agent = env.start(script + "note(pid=os.getpid(), facts=facts, shared=shared); signal.pause()")
+    cold = launcher.notes(2)
+    env.settled(agent)
+    warm = restart(launcher)
+    assert [event["start"] for event in agent.events("generation")] == ["cold", "warm"]
+    assert [note["facts"] for note in warm] == [note["facts"] for note in cold]
+    assert warm[0]["shared"] == (list(cases) if are_shared else [])
+
+
+@pytest.mark.parametrize("change", ["host.FLAG = 'resumed'", "os.environ['FLAG'] = 'resumed'"])
+def test_a_change_that_only_a_restart_makes_leads_to_a_free_cold_start(launcher, env, change):
+    env.install("reader", "import host, os; X = host.FLAG or os.getenv('FLAG')")
+    script = f"""
+        import host
+        if os.path.exists("notes.jsonl") and int(os.environ["ELASTICD_GENERATION"]) > 1:
+            {change}
+        import reader
+        note(pid=os.getpid(), x=reader.X, attempt=int(os.environ["ELASTICD_GENERATION"]) - 1)
+        signal.pause()
+    """
+    agent = env.start(script, max_restarts=2)
+    notes = launcher.notes(2)
+    env.settled(agent)
+    os.kill(notes[0]["pid"], signal.SIGKILL)
+    assert [note["x"] for note in launcher.notes(2, attempt=2)] == ["resumed"] * 2
+    assert "reader was preloaded with another" in agent.events("incident")[1]["evidence"]
+    env.settled(agent, "reader")
+    assert [note["x"] for note in restart(launcher, attempt=3)] == ["resumed"] * 2
+    assert agent.nth("generation", 4)["start"] == "warm"
+
+
+def test_generators_without_a_seed_differ_and_seeded_ones_stay(launcher, env):
+    env.use_our_packages()
+    env.install(
+        "dice",
+        """
+        import os, random, numpy.random as npr
+        from numpy.random import default_rng
+        BORN = os.getpid()
+        FREE = [random.Random(), default_rng(), npr.RandomState(), default_rng().spawn(1)[0]]
+        SEEDED = [random.Random(1), default_rng(1), npr.RandomState(1), random.Random()]
+        SEEDED[-1].seed(1)
+        """,
+    )
+    env.install("drawn", "import random; X = random.Random().random()")
+    env.install("drawn_by_numpy", "import numpy; X = numpy.random.default_rng().random()")
+    env.install("named", "import uuid; X = uuid.uuid4().hex")
+    agent = env.start("""
+        import dice, drawn, drawn_by_numpy, named, random
+        random.seed(0)
+        import rich.style
+        free = [g.random() for g in dice.FREE] + [drawn.X, drawn_by_numpy.X, named.X]
+        seeded = [g.random() for g in [*dice.SEEDED, random]]
+        note(pid=os.getpid(), free=free, seeded=seeded, shared=dice.BORN != os.getpid())
+        signal.pause()
+    """)
+    launcher.notes(2)
+    assert env.settled(agent)["left_out"].keys() == {"drawn", "drawn_by_numpy", "named"}
+    assert all(note["shared"] for attempt in (1, 2) for note in restart(launcher, attempt))
+    notes = launcher.notes()
+    assert len({draw for note in notes for draw in note["free"]}) == 6 * 7
+    assert len({tuple(note["seeded"]) for note in notes}) == 1
+
+
+def test_torchs_settings_reach_an_import_and_torch_stays_preloaded(launcher, env):
+    env.use_our_packages()
+    env.install("typed", "import os, torch; X = str(torch.ones(1).dtype); BORN = os.getpid()")
+    env.install("threads", "import torch; X = torch.get_num_threads()")
+    env.install("binds", "from torch.utils.checkpoint import checkpoint as X")
+    script = """
+        import logging, torch, torch.distributed, torch.utils.checkpoint
+        logging.basicConfig(level=logging.INFO)
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        torch.set_num_threads(3)
+        torch.optim.AdamW(torch.nn.Linear(1, 1).parameters()).step()  # imports torch._dynamo
+        torch.set_default_dtype(torch.float64)
+        torch.utils.checkpoint.checkpoint = len
+        import typed, threads, binds
+        facts = [typed.X, threads.X, binds.X is len, torch.rand(1).item()]
+        note(pid=os.getpid(), facts=facts, shared=typed.BORN != os.getpid())
+        signal.pause()
+    """
+    agent = env.start(script, workers=1)
+    [cold] = launcher.notes(1)
+    assert env.settled(agent, "binds")["left_out"].keys() == {"threads", "binds"}
+    [warm] = restart(launcher, workers=1)
+    assert (warm["facts"], warm["shared"]) == (cold["facts"], True)
+
+
+def test_native_code_that_reads_the_rank_is_not_shared(launcher, env):
+    source = """
+        #include <stdlib.h>
+        int rank = -1;
+        __attribute__((constructor)) static void start(void) {
+            if (getenv("LOCAL_RANK")) rank = atoi(getenv("LOCAL_RANK"));
+        }
+    """
+    library = launcher.folder / "libranked.so"
+    compiler = [need_program("cc"), "-shared", "-fPIC", "-xc", "-o", library, "-"]
+    subprocess.run(compiler, input=textwrap.dedent(source), text=True, check=True)
+    env.install(
+        "native", f"from ctypes import *; X = c_int.in_dll(CDLL('{library}'), 'rank').value"
+    )
+    agent = env.start("import native; note(pid=os.getpid(), x=native.X); signal.pause()")
+    launcher.notes(2)
+    assert "native" in env.settled(agent)["left_out"]
+    assert [note["x"] for note in restart(launcher)] == [0, 1]

@@ -1,0 +1,46 @@
+"""A virtual environment with small packages of the test's own, for tests of warm restarts."""
+
+import os
+import signal
+import sysconfig
+import textwrap
+import venv
+from pathlib import Path
+
+from tests.harness import ROOT
+
+
+class Environment:
+    def __init__(self, launcher, packages):
+        self._launcher = launcher
+        base = launcher.folder / "env"
+        venv.create(base, symlinks=True)
+        self._python = base / "bin" / "python"
+        self.site = Path(sysconfig.get_path("purelib", vars={"base": base}))
+        for name, source in packages.items():
+            self.install(name, source)
+
+    def install(self, name, source):
+        (self.site / f"{name}.py").write_text(textwrap.dedent(source))
+
+    def use_our_packages(self):
+        """Adds torch, elasticd and all else that the tests have."""
+        (self.site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n")
+        (self.site / "elasticd").symlink_to(ROOT / "elasticd")
+
+    def start(self, body, *flags, workers=2, max_restarts=9, env=None):
+        flags = ["--python", self._python, "--max-restarts", max_restarts, *flags]
+        return self._launcher.start(*flags, self._launcher.script(body), workers=workers, env=env)
+
+    def settled(self, agent, left_out=None):
+        """Waits until restarts are warm. A script that imports in several bursts names the last
+        package that is to be left out."""
+        if left_out:
+            agent.status(lambda status: left_out in agent.node(status)["restart"]["left_out"])
+        return agent.warm()
+
+
+def restart(launcher, attempt=1, workers=2):
+    """Kills a worker, and returns the notes of the next ones."""
+    os.kill(launcher.notes(workers, attempt=attempt - 1)[0]["pid"], signal.SIGKILL)
+    return launcher.notes(workers, attempt=attempt)
