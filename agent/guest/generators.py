@@ -40,6 +40,8 @@ class Generators:
         self._global_states: dict[str, Any] = {}
         self._unseeded: dict[int, tuple[Any, object]] = {}  # by id, with their first state
         self._entropy: set[int] = set()  # all that numpy may have made a seed of
+        # Those of `RandomState(seed)`, which takes entropy first and then discards it.
+        self._legacy_seeded: dict[int, object] = {}
         self._has_drawn = False
         self.words_drawn = 0  # harmlessly, from Python's global generator. A word has 32 bits
         self._note_global("random")
@@ -144,7 +146,8 @@ class Generators:
             if isinstance(entropy, int) and entropy in self._entropy:
                 self._unseeded[id(generator)] = generator, _state(type(generator)(sequence))
                 unexplained.discard(entropy)
-            elif sequence is None:  # `RandomState(seed)` takes entropy first, and discards it
+            elif sequence is None and id(generator) not in self._legacy_seeded:
+                self._legacy_seeded[id(generator)] = generator
                 reseeded += 1
         self._has_drawn |= len(unexplained) > reseeded  # a generator was used and thrown away
         self._entropy.clear()
