@@ -18,7 +18,9 @@ from elasticd.trainer.checkpoint import catalog, shelf
 from tests.restores.ranks import PROCESSES, TIERS, restored_sizes, saved_size
 from tests.restores.states import KINDS, Recipe, exact_form
 
-SEEDS = list(range(*map(int, os.environ.get("RESTORE_SEEDS", f"0:{3 * len(KINDS)}").split(":"))))
+SEEDS = [*range(3 * len(KINDS)), 174]  # the last hides a 2D mesh's optimizer in a user's object
+if "RESTORE_SEEDS" in os.environ:
+    SEEDS = list(range(*map(int, os.environ["RESTORE_SEEDS"].split(":"))))
 STATISTICS = ("running_mean", "running_var")  # each rank estimates them from its own batches
 
 

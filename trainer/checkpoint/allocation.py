@@ -18,6 +18,34 @@ _HUGE_BYTES = 4 << 20
 _LIBC = ctypes.CDLL(None)
 
 
+class LiveDTensors:
+    """Places a DTensor that a fresh object does not have yet, such as an optimizer's state inside
+    an object of the user's, after the DTensors that the live state does have."""
+
+    def __init__(self, tensors: Iterable[DTensor]) -> None:
+        self._kinds = {(one.device_mesh, one.shape, one.placements): one for one in tensors}
+
+    def __bool__(self) -> bool:
+        return bool(self._kinds)
+
+    def allocate(self, chunk: Chunk, marker: tree.Marker) -> torch.Tensor:
+        mesh = _find_mesh(marker, dict.fromkeys(mesh for mesh, _, _ in self._kinds))
+        by_splits = {
+            shards.splits_of(chunk.path, one): one
+            for (own_mesh, shape, _), one in self._kinds.items()
+            if own_mesh == mesh and list(shape) == chunk.shape
+        }
+        if marker.splits not in by_splits:  # a split factor depends on the size of the mesh
+            for splits, one in by_splits.items():
+                if _dimensions(splits) == _dimensions(marker.splits or ()):
+                    return allocate(chunk, marker, one)
+        return _allocate_on(mesh, chunk, marker)
+
+
+def _dimensions(splits: Iterable[tree.Split]) -> list[int | None]:
+    return [split[0] if split else None for split in splits]
+
+
 def allocate(chunk: Chunk, marker: tree.Marker, like: torch.Tensor | None) -> torch.Tensor:
     """Returns an empty tensor of the saved shape and dtype, placed as `like` is."""
     dtype, splits = chunk.torch_dtype, marker.splits
@@ -28,7 +56,7 @@ def allocate(chunk: Chunk, marker: tree.Marker, like: torch.Tensor | None) -> to
         with Unplanned():
             tensor = torch.empty_like(like, dtype=dtype)
     elif isinstance(like, DTensor) and splits is not None:
-        tensor = allocate_on(like.device_mesh, chunk, marker)
+        tensor = _allocate_on(like.device_mesh, chunk, marker)
     else:
         # An optimizer's step count belongs on the CPU, and its load_state_dict moves the rest.
         on_cpu = isinstance(like, nn.Parameter)
@@ -37,7 +65,7 @@ def allocate(chunk: Chunk, marker: tree.Marker, like: torch.Tensor | None) -> to
     return tensor
 
 
-def allocate_on(mesh: DeviceMesh | None, chunk: Chunk, marker: tree.Marker) -> torch.Tensor:
+def _allocate_on(mesh: DeviceMesh | None, chunk: Chunk, marker: tree.Marker) -> torch.Tensor:
     """Returns an empty DTensor with the saved placements."""
     if mesh is None or mesh.ndim != len(marker.splits or ()):
         raise CheckpointError(
@@ -47,7 +75,7 @@ def allocate_on(mesh: DeviceMesh | None, chunk: Chunk, marker: tree.Marker) -> t
     return shards.empty(chunk.shape, chunk.torch_dtype, mesh, marker.splits or ())
 
 
-def find_mesh(marker: tree.Marker, meshes: Iterable[DeviceMesh]) -> DeviceMesh | None:
+def _find_mesh(marker: tree.Marker, meshes: Iterable[DeviceMesh]) -> DeviceMesh | None:
     """Returns the live mesh that corresponds to a saved tensor's."""
     alike = [
         mesh

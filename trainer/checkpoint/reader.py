@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from elasticd.trainer.checkpoint import allocation, optimizers, shards, snapshot, tree, values
@@ -192,8 +191,8 @@ class Reader:
     def _allocate(
         self, chunk: Chunk, marker: tree.Marker, like: torch.Tensor | None
     ) -> torch.Tensor:
-        if like is None and marker.splits is not None and (self._meshes or not self._is_resized):
-            return allocation.allocate_on(allocation.find_mesh(marker, self._meshes), chunk, marker)
+        if like is None and marker.splits is not None and (self._dtensors or not self._is_resized):
+            return self._dtensors.allocate(chunk, marker)
         return allocation.allocate(chunk, marker, like)
 
     def _plan_copies(
@@ -277,13 +276,12 @@ class Reader:
         return Roles(self._state)
 
     @functools.cached_property
-    def _meshes(self) -> list[DeviceMesh]:
-        """The meshes of the live state, for a DTensor that a fresh object does not have yet."""
+    def _dtensors(self) -> allocation.LiveDTensors:
         found = members(self._state.objects.values())
         found += [p for one in found if isinstance(one, nn.Module) for p in one.parameters()]
         for name in self._state.objects:
             found += tree.leaves(self._state.peek(name)).values()
-        return list(dict.fromkeys(one.device_mesh for one in found if isinstance(one, DTensor)))
+        return allocation.LiveDTensors(one for one in found if isinstance(one, DTensor))
 
 
 def _with_fix(error: Exception) -> str:
