@@ -141,6 +141,7 @@ def _add_steering(add: Callable[..., Callable[..., None]]) -> None:
     option = add(verbs.quarantine, "gpu17 --reason 'its fan has failed'")
     option("node", **node)
     option("--reason", default="an operator has said so", help="shown in the status")
+    option("--force", action="store_true", help="even if unsaved steps are lost")
     add(verbs.release, "gpu17")("node", **node)
     add(verbs.force)
     for verb in (

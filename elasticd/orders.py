@@ -67,7 +67,7 @@ async def _checkpoint(engine: Engine, order: Order, directory: object) -> dict[s
 
 
 def _stops_workers(order: Order, record: Record) -> bool:
-    if order.verb == "drain":
+    if order.verb in ("drain", "quarantine"):
         return record.by_name[order.node].active
     return order.verb in ("stop", "pause", "restart")
 

@@ -30,7 +30,10 @@ def steer(home: StateDir, verb: str, details: dict[str, Any], timeout_s: float) 
         if verb == "drain":
             return done
         if verb == "stop":
-            return done | _result_of_stop(_events_after(home, earlier), details["force"])
+            had_snapshot = before["checkpoint"]["memory_step"] is not None
+            return done | _result_of_stop(
+                _events_after(home, earlier), had_snapshot, details["force"]
+            )
         raise
     saved = status["checkpoint"]
     if verb == "checkpoint":
@@ -62,8 +65,12 @@ def _is_saved(saved: dict[str, Any]) -> bool:
     return bool(max(saved["durable_step"] or 0, rescued_step) >= (saved["memory_step"] or 0))
 
 
-def _result_of_stop(news: list[Entry], is_forced: bool) -> dict[str, Any]:
+def _result_of_stop(news: list[Entry], had_snapshot: bool, is_forced: bool) -> dict[str, Any]:
     end = next((entry for entry in news if entry["type"] == "job_ended"), {})
+    if not end and not any(entry["type"] == "agent_ended" for entry in news) and had_snapshot:
+        raise client.ClientError(
+            "the daemon has died during the stop: see `elasticctl checkpoints`"
+        )
     lost_steps = end.get("lost_steps", 0)
     if end.get("state") == "failed" or (lost_steps and not is_forced):
         raise client.ClientError(narrate(end))

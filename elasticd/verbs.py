@@ -171,7 +171,7 @@ def diagnose(args: Args) -> None:
 
 def quarantine(args: Args) -> None:
     """Keep a node out of the job until it is released, also across its restarts."""
-    order = {"node": args.node, "reason": args.reason}
+    order = {"node": args.node, "reason": args.reason, "force": args.force}
     done = client.order(client.locate(args.state_dir), "quarantine", order)
     _show(args, done, [f"node {done['node']} is quarantined"])
 

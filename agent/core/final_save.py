@@ -100,6 +100,8 @@ class FinalSave:
         remarks = [result.reason]
         if copy:
             remarks.append(f"step {copy.step} is in {copy.directory}, not in its own directory")
+        elif unsaved is None and self._failing_since is not None:
+            remarks.append(f"step {saved_step} has since been saved")
         if last_step > saved_step:
             remarks.append(_describe_loss(saved_step + 1, last_step))
             result = replace(result, lost_steps=last_step - saved_step)

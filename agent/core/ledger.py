@@ -27,6 +27,7 @@ from elasticd.agent.core.stock import (
 HOLD_S = 2.0  # for all ranks to answer a call
 _CALL_AGAIN_S = 30.0
 _COPY_AGAIN_S, _ARRIVAL_S = 5.0, 2.0
+_MAX_DIRECTORIES = 16
 _LAST_TRIES = 2  # of a save that a node or the job is waiting for
 
 
@@ -71,6 +72,8 @@ class Ledger:
         self._leavers: tuple[str, ...] = ()
         self._began_at = self._called_at = self._sent_at = now
         self._generations: set[int] = set()
+        self._series_by_directory: dict[str, Series] = {}  # each with its newest step on disk
+        self._later_stage: Series | None = None
         self._wants_save = False
         self._call: Call | None = None
         self._called_step: int | None = None
@@ -121,10 +124,12 @@ class Ledger:
             k: census.copies(k) for k in sorted(census.holders) if not self._last_sweep.drops(k)
         }
         whole = [key for key in copies if copies[key] and not series.has_left(key)]
+        series = self._series_to_follow(scene, series, whole)
         elsewhere = [key for key in whole if key.directory != series.directory]
         whole = [key for key in whole if key.directory == series.directory]
         newest = whole[-1] if whole else None
         self._saving.follow(series, scene.stocks, now)
+        self._remember(series)
         self._follow_rest(scene, newest, now)
         self._plan_call(scene, series, newest, now)
         self._plan_copy(scene, newest, now)
@@ -162,6 +167,30 @@ class Ledger:
         if self.directive.settled:
             self._last_sweep = self.directive
         self._wake(self._saving.retry_at, now)
+
+    def _remember(self, series: Series) -> None:
+        known = self._series_by_directory
+        known.pop(series.directory, None)
+        known[series.directory] = replace(series, disk_step=self._saving.durable_step)
+        if len(known) > _MAX_DIRECTORIES:
+            del known[next(iter(known))]
+
+    def _series_to_follow(self, scene: Scene, newest: Series, whole: list[Key]) -> Series:
+        """Returns the newest series, or a later stage that has an unsaved snapshot.
+
+        After a restart, a script passes through its finished stages again. If the job stops
+        meanwhile, the snapshot to save is that of the stage which the restart interrupted.
+        """
+        if not scene.is_resting:
+            self._later_stage = None
+        elif self._later_stage is None:
+            earlier = [key for key in whole if key.generation < newest.generation]
+            has_trained = any(newest.has(key) and key.step > (newest.start or 0) for key in whole)
+            if earlier and earlier[-1].directory != newest.directory and not has_trained:
+                stage = self._series_by_directory.get(earlier[-1].directory)
+                if stage and earlier[-1].step > (stage.disk_step or 0):
+                    self._later_stage = stage
+        return self._later_stage or newest
 
     def _follow_rest(self, scene: Scene, newest: Key | None, now: float) -> None:
         if not scene.is_resting:

@@ -22,7 +22,7 @@ class RescueScheduler:
 
     def submit(self, request: RescueRequest) -> bool:
         """Returns whether the request was accepted. It must be new, and no other in progress."""
-        if request in self._seen or self.order:
+        if request in self._seen or (self._request and not self.result):
             return False
         self._seen.append(request)
         self._request, self.order, self.result = request, None, None

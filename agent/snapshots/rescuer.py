@@ -30,7 +30,7 @@ class Rescuer:
         self._client = client
         self._state_dir = state_dir
         self._tasks = Tasks()
-        self._current: RescueRequest | None = None
+        self._is_finishing = False
         self._has_tried_state_dir = False
 
     async def rescue_to(self, directory: Path, min_step: int) -> RescueRequest:
@@ -50,7 +50,7 @@ class Rescuer:
 
     async def finish(self) -> None:
         """Waits for the staging folders to be removed."""
-        self._current = None
+        self._is_finishing = True
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_STORAGE_S)
 
@@ -64,9 +64,9 @@ class Rescuer:
 
     async def _submit(self, request: RescueRequest) -> None:
         """Repeats the order until the leader has recorded its outcome, since it may be lost."""
-        self._current, me = request, self._client.me
+        me = self._client.me
         repeat_at = began = unix_time()
-        while self._current == request and unix_time() < began + _RESCUE_S:
+        while not self._is_finishing and unix_time() < began + _RESCUE_S:
             record = self._client.node.record
             if record and record.job.last_rescue == request.staging:
                 break

@@ -181,7 +181,8 @@ class Steward:
             key, is_finite = await tenant.seal(slot, filled)
             if not is_finite:
                 reason = f"rank {tenant.opened.rank}'s weights are not finite at step {key.step}"
-                self._stock = replace(self._stock, refused=(key, reason))
+                refusal = f"{reason}. If such values are intended, pass check_finite=False"
+                self._stock = replace(self._stock, refused=(key, refusal))
                 earlier = self._stock.not_finite
                 if earlier is None or earlier[0].generation != key.generation:
                     self._stock = replace(self._stock, not_finite=(key, tenant.opened.rank))

@@ -98,7 +98,7 @@ def test_megatron_under_slurm_through_kills_and_a_requeue(slurm, base_model, tmp
     seen = [(note["resumed"], note["has_optim"]) for note in starts(tmp_path, 16)]
     assert seen == [(0, False)] * 8 + [(40, True)] * 4 + [(60, True)] * 4
     agent.status(lambda status: status["job"]["state"] == "running")
-    agent.ctl("quarantine", "n1")
+    agent.ctl("quarantine", "n1", "--force")
     agent.status(lambda status: status["job"]["world_size"] == 2)
     replace_text(tmp_path / "hold", 100)
     wait_until(lambda: slurm.show(job, "JobState") == "COMPLETED", "the end")

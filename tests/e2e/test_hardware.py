@@ -202,7 +202,7 @@ def test_an_operator_and_a_self_test_keep_a_node_out(launcher):
     launcher.touch("mended")
     job["a"].ctl("release", "b")
     generation = job.reaches("b", a="active", b="active")["job"]["generation"]
-    job["b"].ctl("quarantine", "a", "--reason", "[red]new fans")
+    job["b"].ctl("quarantine", "a", "--force", "--reason", "[red]new fans")
     job.reaches("b", after=generation, a="quarantined")
     assert "a: [red]new fans" in job["b"].ctl("status")
     refused = ctl("--state-dir", job["a"].home.path, "release", "aa")

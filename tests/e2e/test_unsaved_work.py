@@ -190,7 +190,7 @@ with Checkpointer("run", {"state": actor}) as saver:
 def test_a_script_that_cannot_be_made_to_save_needs_force(launcher):
     agent = launcher.start(launcher.script("until_file('never')"))
     pids = agent.running()
-    for verb in ("stop", "pause", "restart", "drain"):
+    for verb in ("stop", "pause", "restart", "drain", "quarantine"):
         assert f"To {verb} anyway, add --force" in refused(agent, verb)
     assert agent.running() == pids
     agent.ctl("restart", "--force")

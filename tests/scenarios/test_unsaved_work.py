@@ -81,7 +81,7 @@ def test_a_job_whose_last_save_fails_waits_and_succeeds_once_the_disk_is_back():
     assert "step 30 is only in memory and in state: disk full" in job.job.reason
     job.disk_error = ""
     job.serve(5)
-    assert job.verdict.exit_status == 0
+    assert job.verdict.reason.endswith("status 0; step 30 has since been saved")
 
 
 def test_a_rescue_ends_the_wait_and_is_remembered_by_the_next_run():

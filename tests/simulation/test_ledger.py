@@ -190,3 +190,11 @@ def test_the_last_steps_second_snapshot_takes_no_place_in_the_queue():
     for step in range(1, 7):
         node.takes(step, due=True)
     assert [key.step for key in node.takes(6, due=True, final=True).keep] == [1, 4, 5, 6]
+
+
+def test_a_stop_during_the_replay_of_an_earlier_stage_saves_the_later_stages_snapshot():
+    node = Alone(slots=3, series=replace(SERIES, serial=2, directory="second", staging="its own"))
+    wanted = node.takes(50).newest
+    node.review(series=replace(SERIES, generation=2, start=9, disk_step=9))
+    save = node.review(replace(PAUSED, generation=2), is_open=False).save
+    assert (save.key, save.staging, node.ledger.unsaved) == (wanted, "its own", wanted)

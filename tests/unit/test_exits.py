@@ -62,7 +62,19 @@ def test_a_break_before_step_done_keeps_the_state_apart_from_the_checkpoints(tmp
     assert "call step_done before leaving the loop" in caplog.text
     load(tmp_path / "after-step-00000003", (loaded := Training()).state)
     loaded.assert_equals(training)
+    with pytest.raises(CheckpointError, match="after-step-00000003 to read it"):
+        load(tmp_path, loaded.state)
     Training().run(tmp_path, 4).assert_equals(training)
+    assert load(tmp_path, loaded.state) == 4
+
+
+def test_a_run_that_left_only_such_a_state_does_not_start_from_nothing(tmp_path):
+    training = Training()
+    with Checkpointer(tmp_path, training.state) as saver:
+        train(training, saver, 3)
+        training.step()
+    with pytest.raises(CheckpointError, match="left its last state in after-step-00000003"):
+        Training().run(tmp_path, 4)
 
 
 def test_the_optimizer_of_another_model_does_not_count(tmp_path):
@@ -88,7 +100,7 @@ def test_weights_that_are_not_finite_stop_the_script_and_keep_the_last_good_step
 
 
 NEVER_CLOSES = """
-import multiprocessing, sys
+import multiprocessing, shutil, sys
 from elasticd.trainer import Checkpointer
 
 def main():
@@ -97,14 +109,22 @@ def main():
     child = multiprocessing.get_context("fork").Process()
     child.start(), child.join()
     saver.step_done(3)
-    assert sys.argv[2] == "clean"
+    exec(sys.argv[2])
 
 main()
 """
 
 
-@pytest.mark.parametrize("end", ["clean", "crash"])
-def test_a_script_that_never_closes_saves_when_it_ends_cleanly(tmp_path, end):
-    done = run(sys.executable, "-c", NEVER_CLOSES, tmp_path, end)
-    expected = (0, ["step-00000003"]) if end == "clean" else (1, [])
-    assert (done.returncode, saved(tmp_path)) == expected, done.stderr
+@pytest.mark.parametrize(
+    ("end", "status", "folders"),
+    [
+        ("pass", 0, ["step-00000003"]),
+        ("1 / 0", 1, []),
+        ("sys.exit('the loss is NaN')", 1, ["after-step-00000003"]),
+        ("shutil.rmtree(sys.argv[1])", 1, []),
+    ],
+)
+def test_a_script_that_never_closes_saves_when_it_ends_cleanly(tmp_path, end, status, folders):
+    done = run(sys.executable, "-c", NEVER_CLOSES, tmp_path / "run", end)
+    found = [path.name for path in tmp_path.glob("run/*step*")]
+    assert (done.returncode, found) == (status, folders), done.stderr

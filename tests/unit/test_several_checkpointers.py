@@ -122,3 +122,16 @@ def test_an_optimizer_may_be_saved_apart_from_its_model(tmp_path):
 
     train(3)
     train(6).assert_equals(Training().run(tmp_path / "straight", 6))
+
+
+def test_the_one_that_trains_must_not_come_after_one_that_stands_still(tmp_path):
+    with (
+        Checkpointer(tmp_path / "first", {"model": counter()}) as first,
+        Checkpointer(tmp_path / "second", {"model": counter()}) as second,
+        pytest.raises(CheckpointError, match="Close the first before this one trains"),
+    ):
+        first.step_done(10)
+        for step in range(1, 100):
+            second.step_done(step)
+    assert step == 2
+    assert load(tmp_path / "first", {"model": counter()}) == 10

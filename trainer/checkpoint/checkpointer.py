@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch.nn import Module
@@ -104,6 +104,8 @@ class Checkpointer:
         self._why_closed = "this Checkpointer is closed"
         self._thread = threading.current_thread()  # the last one that used it
         self._earlier_exception = sys.exc_info()[1]  # the whole run may be in an `except` block
+        self._may_be_in_mid_step = False
+        _exit_hook.watch_script()
         _open.append(self)
         if self._link:
             unwinding.still_open.add(self._release)
@@ -169,6 +171,8 @@ class Checkpointer:
         ):
             self._is_due = True
         primary = self._open_primary()
+        if primary and primary._group.would_outrun_primary(self._member):
+            self._refuse_to_outrun(primary)
         is_awaited = primary is not None and not primary._group.is_step_complete
         if primary:
             primary._group.report(self._member, step)
@@ -188,6 +192,15 @@ class Checkpointer:
         is_due, self._is_due = self._is_due, False
         self._saver.step_done(self._member.step, is_due)
         self._stalled_s += time.monotonic() - began
+
+    def _refuse_to_outrun(self, primary: "Checkpointer") -> NoReturn:
+        """Snapshots and planned stops follow the primary's steps, so these steps would be lost."""
+        primary.close()
+        raise CheckpointError(
+            f"the Checkpointer of {primary.directory} was opened first, but that of "
+            f"{self.directory} reports more steps. Close the first before this one trains, or open "
+            "this one first. To read a model's weights, use elasticd.trainer.load()"
+        )
 
     def _restore_with(self, primary: "Checkpointer") -> int:
         """Restores this secondary to the moment that the primary has resumed from."""
@@ -239,7 +252,7 @@ class Checkpointer:
         step, ranks = self._member.step, self._ranks
         if state := self._group.changed_state():
             self._saver.use(self._make_capturer(state))
-        is_ahead = any(ranks.gather(self._group.has_unreported_step()))
+        is_ahead = any(ranks.gather(self._may_be_in_mid_step or self._group.has_unreported_step()))
         errors = ranks.gather(self._save_after(step) if is_ahead else self._saver.finish(step))
         # The staging folder stays while an agent or another rank may still write in it.
         agent_is_done = not (any(errors) or is_ahead)
@@ -262,8 +275,9 @@ class Checkpointer:
             saver.close()
         if self._ranks.rank == 0 and not error:
             log.warning(
-                "an optimizer has stepped since step_done(%d), so the last state is saved as %s. "
-                "load() reads it, but a restart does not: call step_done before leaving the loop",
+                "the state may have changed since step_done(%d), so it is saved as %s. load() "
+                "reads that, but restore() does not: call step_done before leaving the loop, and "
+                "close the Checkpointer before sys.exit",
                 step,
                 shelf.after_step_folder(self.directory, step),
             )
@@ -306,17 +320,23 @@ def _close_those_using(directory: Path) -> None:
         other._release()
 
 
-def _close_at_exit() -> None:
+def _close_at_exit() -> bool:
+    """Returns whether all that were open have saved their last step."""
+    are_saved = True
     for checkpointer in reversed(list(_open)):
         thread = checkpointer._thread
         if thread is not threading.current_thread() and thread.is_alive():
             continue  # it is still training
+        # A worker of elasticd knows its exit status. Any other process may have failed alone.
         if checkpointer._link is None:
-            checkpointer._ranks.close()  # the exit status is unknown, so the others may not come
+            checkpointer._ranks.close()
+            checkpointer._may_be_in_mid_step = not _exit_hook.has_script_returned
         try:
             checkpointer.close()
         except CheckpointError as error:
             log.error("%s", error)
+            are_saved = False
+    return are_saved
 
 
 def _check_counts(**counts: int | None) -> None:
@@ -325,5 +345,5 @@ def _check_counts(**counts: int | None) -> None:
             raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")
 
 
-exits.call_at_clean_exit(_close_at_exit)
+_exit_hook = exits.ExitHook(_close_at_exit)
 os.register_at_fork(after_in_child=_open.clear)  # a data loader's process must not save

@@ -157,6 +157,13 @@ class Directory:
                 f"no checkpoint in {self.path} is good ({restorer.problems()}). Put a good one "
                 "back. To start from step 0, move them away and pass --fresh"
             )
+        if last_state := shelf.newest_after_step(self.path):
+            self.remove_staging()
+            raise CheckpointError(
+                f"{self.path} has no checkpoint of a whole step, but an earlier run left its last "
+                f"state in {last_state[1].name}. Read that with elasticd.trainer.load() and use "
+                "another directory, or move it away to start from step 0"
+            )
         if saved_step:
             self.remove_staging()
             raise self._vanished(saved_step)

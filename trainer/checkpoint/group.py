@@ -42,6 +42,7 @@ class Group:
         self._secondaries: dict[Member, str] = {}  # each with the prefix of its names
         self._saved: list[Member] = []  # the secondaries in the current `saved_state`
         self._awaited: list[Member] = []
+        self._ahead: set[Member] = set()  # those with a step that the primary has not matched
 
     def add(self, secondary: Member) -> None:
         name = secondary.directory.name.replace(".", "_")
@@ -73,13 +74,19 @@ class Group:
         if member is self.primary:
             self._secondaries = {m: p for m, p in self._secondaries.items() if not m.is_closed}
             self._awaited = [one for one in self._secondaries if self._is_due_to_report(one, step)]
+            self._ahead.clear()
         elif member in self._awaited:
             self._awaited.remove(member)
+        else:
+            self._ahead.add(member)
         member.step, member.has_stepped = step, True
         member.watch.reset()
         for secondary in self._secondaries:
             if secondary.resumed_apart and secondary.has_stepped and self._is_primary_training:
                 raise CheckpointError(self._describe_mismatch(secondary))
+
+    def would_outrun_primary(self, secondary: Member) -> bool:
+        return secondary in self._ahead
 
     @property
     def is_step_complete(self) -> bool:

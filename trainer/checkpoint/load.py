@@ -62,6 +62,12 @@ def _list_checkpoints(directory: Path, wanted: int | None) -> list[tuple[int, st
             folders = {n: shelf.step_folder(directory, n) for n in shelf.steps_in(directory)}
     except OSError as error:
         raise CheckpointError(f"cannot read {directory} ({error.strerror})") from None
+    last_state = shelf.newest_after_step(directory)
+    if wanted is None and last_state and last_state[0] >= max(folders, default=0):
+        raise CheckpointError(
+            f"the newest state in {directory} is not that of a whole step: pass {last_state[1]} to "
+            "read it, or `step=` for a checkpoint"
+        )
     if not folders:
         raise CheckpointError(f"{directory} has no checkpoints")
     if wanted is not None and wanted not in folders:

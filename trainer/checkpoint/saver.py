@@ -115,10 +115,9 @@ class ThreadSaver:
             written = writer.write(self._fd, order)
             error, self._fatal = written.error, written.error if written.is_fatal else self._fatal
         else:
-            error = f"rank {self._ranks.rank}'s weights are not finite"
-            self._fatal = (
-                f"{error} at step {step}. The last good checkpoint is kept. If such values are "
-                "intended, pass check_finite=False"
+            error = self._fatal = (
+                f"rank {self._ranks.rank}'s weights are not finite at step {step}. The last good "
+                "checkpoint is kept. If such values are intended, pass check_finite=False"
             )
             writer.mark_failure(Path(order.folder), self._ranks.rank, self._ranks.size)
         if error and error != self._last_error:

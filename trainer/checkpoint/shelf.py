@@ -3,7 +3,7 @@
     step-00000100/             a checkpoint
     .staging-RUN-3-1f0c/       generation 3's unfinished saves
     damaged-step-00000120/     one that a restore passed over
-    after-step-00000130/       the state at an exit that came after further, unreported steps
+    after-step-00000130/       the state at an exit that may have come after step 130
 
 That is also the fence. Before it restores, a generation renames all other staging folders away.
 Their owners' renames then fail, so a superseded generation can neither commit nor delete. Another
@@ -33,6 +33,11 @@ def step_folder(directory: Path, step: int) -> Path:
 
 def after_step_folder(directory: Path, step: int) -> Path:
     return directory / f"after-step-{step:08d}"
+
+
+def newest_after_step(directory: Path) -> tuple[int, Path] | None:
+    found = ((step_of(path), path) for path in directory.glob("after-step-*"))
+    return max(((step, path) for step, path in found if step is not None), default=None)
 
 
 def step_of(folder: Path) -> int | None:
