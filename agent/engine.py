@@ -79,7 +79,7 @@ class Engine:
         self.inquiry = Inquiry(client, services, monitor, self._inspector)
         self.gather = client.gather
         host = spec.master_addr if spec.cluster.is_alone else identity.host
-        self._launches = Launches(services, crew, self._stores, host, self._check_launch)
+        self._launches = Launches(services, crew, self._stores, host, self._check_launch, on_note)
         self._chores = Tasks()
         self._hurry = asyncio.Event()
         if depot:

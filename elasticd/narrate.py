@@ -61,6 +61,10 @@ def _words(entry: Entry) -> str:
             return f"joined: {', '.join(map(str, names))}{more}"
         case {"type": "node_left", "node": node, "reason": reason}:
             return f"node {node} has left: {reason}"
+        case {"type": "code_changed", "files": list(files), "count": int(changed)}:
+            more = f" and {changed - len(files)} more" if changed > len(files) else ""
+            paths = ", ".join(map(str, files))
+            return f"generation {generation} runs code that has changed: {paths}{more}"
         case {"type": "notice", "text": text}:
             return str(text)
         case {"type": "finding", "node": node, "text": text}:

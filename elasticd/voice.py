@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _NO_NEWS = ("channel_cleanup", "xid_notice", "pcie_corrected", "cgroup_oom", "host_oom", "disk_low")
 _WARNINGS = (
     *("incident", "checkpoint_failed", "finding", "suspect"),
-    *("quarantined", "trouble", "config_refused", "rescue_failed", "stop_refused"),
+    *("quarantined", "trouble", "config_refused", "code_changed", "rescue_failed", "stop_refused"),
 )
 _PRIORITIES = {logging.ERROR: 3, logging.WARNING: 4}  # syslog's; the rest is 6
 
