@@ -59,9 +59,8 @@ def test_workers_see_what_they_see_under_torchrun(tmp_path, flags):
 
 def test_a_warm_worker_sees_what_a_cold_one_saw(launcher, tmp_path):
     env = {"OBSERVATIONS": str(tmp_path), "HOLD": "1"}
-    agent = launcher.start(
-        "--master-port", free_port(), JOBS / "observer.py", *ARGS, workers=2, env=env
-    )
+    flags = ["--max-restarts", 1, "--master-port", free_port()]
+    agent = launcher.start(*flags, JOBS / "observer.py", *ARGS, workers=2, env=env)
     agent.until(lambda: len(list(tmp_path.glob("0-?.json"))) == 2)
     agent.warm()
     os.kill(agent.running()[0], signal.SIGKILL)
@@ -82,7 +81,7 @@ def test_the_job_may_have_an_interpreter_without_elasticd(launcher, tmp_path):
         note(python=sys.executable, has_elasticd=bool(importlib.util.find_spec("elasticd")))
         sys.exit(3 if ATTEMPT == 0 else 0)
     """)
-    agent = launcher.start("--python", "bare/bin/python", script).wait()
+    agent = launcher.start("--max-restarts", 1, "--python", "bare/bin/python", script).wait()
     seen = [(note["python"], note["has_elasticd"]) for note in launcher.notes()]
     assert seen == [(str(tmp_path / "bare/bin/python"), False)] * 2
     assert agent.events("generation")[1]["start"] == "warm"

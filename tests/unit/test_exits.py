@@ -128,3 +128,10 @@ def test_a_script_that_never_closes_saves_when_it_ends_cleanly(tmp_path, end, st
     done = run(sys.executable, "-c", NEVER_CLOSES, tmp_path / "run", end)
     found = [path.name for path in tmp_path.glob("run/*step*")]
     assert (done.returncode, found) == (status, folders), done.stderr
+
+
+def test_a_frozen_mask_may_be_infinite(tmp_path):
+    model = torch.nn.ParameterList([torch.full((2, 2), -torch.inf).triu(1)]).requires_grad_(False)
+    with Checkpointer(tmp_path, {"model": model}) as saver:
+        saver.step_done(1)
+    assert names(tmp_path) == ["step-00000001"]

@@ -149,6 +149,7 @@ def test_a_weight_must_be_finite_and_a_buffer_need_not(dtype):
             0, torch.tensor(300_000), value
         )
         state = state_of(odd=torch.ones(3, dtype=torch.int8), weight=weight.to(dtype))
+        state.objects["model"]["weight"].requires_grad_()
         state.objects["model"].register_buffer("mask", torch.full([3], -torch.inf).to(dtype))
         with filled(capture(state), is_finite=value > 0):
             pass

@@ -65,7 +65,9 @@ class Roles:
             return Role(True, parameter, is_interchangeable)
         if name in self._state.modules:
             parameter = self._parameters[name].get(str(path[1]))
-            return Role(parameter is not None, parameter, is_interchangeable)
+            if parameter is None or _is_frozen_mask(parameter):
+                return Role(False, None, is_interchangeable)
+            return Role(True, parameter, is_interchangeable)
         return Role(self._looks_like_weight(name, tensor), None, is_interchangeable)
 
     def _looks_like_weight(self, name: str, tensor: torch.Tensor) -> bool:
@@ -79,6 +81,12 @@ class Roles:
         else:
             may_be_weight = tensor.dim() > 1 and has_state_dict(self._state.objects[name])
         return may_be_weight and not _is_mask(local_shard(tensor))
+
+
+def _is_frozen_mask(parameter: torch.Tensor) -> bool:
+    """Some models keep a constant such as an attention mask as a parameter, not as a buffer."""
+    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    return is_plain and not parameter.requires_grad and _is_mask(parameter)
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
