@@ -7,7 +7,7 @@ import textwrap
 import venv
 from pathlib import Path
 
-from tests.harness import ROOT
+from tests.harness import PRELUDE, ROOT
 
 
 class Environment:
@@ -28,9 +28,10 @@ class Environment:
         (self.site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n")
         (self.site / "elasticd").symlink_to(ROOT / "elasticd")
 
-    def start(self, body, *flags, workers=2, max_restarts=9, env=None):
+    def start(self, body, *flags, workers=2, max_restarts=9, env=None, opening=""):
         flags = ["--python", self._python, "--max-restarts", max_restarts, *flags]
-        return self._launcher.start(*flags, self._launcher.script(body), workers=workers, env=env)
+        script = self._launcher.script(body, prelude=opening + PRELUDE)
+        return self._launcher.start(*flags, script, workers=workers, env=env)
 
     def settled(self, agent, left_out=None):
         """Waits until restarts are warm. A script that imports in several bursts names the last

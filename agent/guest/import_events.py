@@ -14,7 +14,7 @@ _OF_IMPORT_STATEMENTS = _IMPORTS | {
     number
     for name, number in opcode.opmap.items()
     if name in ("LOAD_CONST", "LOAD_SMALL_INT", "STORE_NAME", "STORE_FAST", "POP_TOP")
-    or name in ("SWAP", "ROT_TWO", "EXTENDED_ARG", "CACHE", "NOP")
+    or name in ("SWAP", "ROT_TWO", "EXTENDED_ARG", "CACHE", "NOP", "RESUME")
 }
 _running: set[weakref.ref[object]] = set()
 
@@ -61,3 +61,10 @@ def are_adjacent(first: tuple[CodeType, int] | None, second: tuple[CodeType, int
     if first is None or second is None or first[0] is not second[0] or first[1] > second[1]:
         return False
     return _OF_IMPORT_STATEMENTS.issuperset(first[0].co_code[first[1] : second[1] : 2])
+
+
+def opens(script_path: str | None, running: tuple[CodeType, int] | None) -> bool:
+    """Returns whether a statement is among the imports that a script begins with."""
+    if running is None or (running[0].co_filename, running[0].co_name) != (script_path, "<module>"):
+        return False
+    return are_adjacent((running[0], 0), running)

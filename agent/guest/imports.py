@@ -10,10 +10,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import context, import_events, origins, settings, wire
 from .namespaces import MAIN_NAMES, Namespaces, loaded_since
@@ -30,6 +30,14 @@ _MAX_CHANGES = 300
 _WHILE_IMPORTING = (200_000, 10, 10)
 
 
+class Baseline(NamedTuple):
+    """The state of a process before its script starts."""
+
+    namespaces: Namespaces
+    settings: dict[str, object]
+    known: frozenset[str]  # imports that the agent needs no news of
+
+
 class ImportLog:
     """A finder for `sys.meta_path` that leaves the finding to the others, and takes notes.
 
@@ -38,17 +46,17 @@ class ImportLog:
     """
 
     def __init__(
-        self, script: Script, namespaces: Namespaces | None = None, known: Collection[str] = ()
+        self, script: Script, baseline: Baseline | None = None, added_paths: Iterable[str] = ()
     ) -> None:
-        """A warm worker has `namespaces` from the template. The agent needs no news of `known`."""
-        self._launch_context = context.read()
-        self._added_paths: list[str] = []
+        """A warm worker gets its baseline from the template, since making one takes time."""
+        if baseline is None:
+            baseline = Baseline(Namespaces(), settings.read(), frozenset())
+            baseline.namespaces.add(list(sys.modules))
+        self._namespaces, self._settings, self._known = baseline
+        self._added_paths = list(added_paths)  # by imports, and not by the script
+        self._launch_context = context.read(self._added_paths)
         self._script = script
-        self._known = known
-        self._namespaces = namespaces or Namespaces()
-        if namespaces is None:
-            self._namespaces.add(list(sys.modules))
-        self._settings: dict[str, object] = {}
+        self._is_opening = True  # the script has done nothing yet but import libraries
         self._changes: set[str] = set()  # all of the script's, so far
         self._outermost: dict[str, Any] | None = None
         self._began: list[str] = []  # the modules of that import, in order
@@ -65,12 +73,13 @@ class ImportLog:
         os.register_at_fork(after_in_child=self._collect_as_usual)
         if script.path:
             self._own.append(("", script.path, origins.stamp(script.path)))
-        self._installed += [(folder, origins.stamp(folder)) for folder in origins.site_folders()]
+        if not self._known:
+            self._installed += [(path, origins.stamp(path)) for path in origins.site_folders()]
 
     def install(self, *ahead: Any) -> None:
         """Puts this finder in front of all but those that are given."""
         sys.meta_path[:0] = [*ahead, self]
-        self._settings = settings.read()
+        self._settings.update(settings.read_hooks())
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if os.getpid() != self._pid:
@@ -86,7 +95,7 @@ class ImportLog:
             # Not only imports count here: `python -m` just looks for the module that it runs.
             self._own.append((name, file, origins.stamp(file)))
             self._own_names.add(name)
-            self._last_statement = None
+            self._last_statement, self._is_opening = None, False
         elif import_events.is_import(sys._getframe()):
             if file and not origins.is_standard(file):
                 self._installed.append((file, origins.stamp(file)))
@@ -122,11 +131,19 @@ class ImportLog:
         """Returns how the context differs from the one that the process started with."""
         return context.difference(self._launch_context, context.read(self._added_paths))
 
-    def script_settings(self) -> list[str]:
+    def has_script_hooks(self) -> bool:
+        """Returns whether there is an import hook that no import has installed."""
+        return not settings.read_hooks().items() <= self._settings.items()
+
+    def ignore_paths(self, entries: Iterable[str]) -> None:
+        """Takes entries of `sys.path` that a preloaded import has added."""
+        self._added_paths += entries
+
+    def _script_settings(self) -> list[str]:
         """Returns the settings that are no longer as the imports have left them."""
         return settings.changed(self._settings, settings.read())
 
-    def expect_import(self) -> Callable[[], list[str]]:
+    def _expect_import(self) -> Callable[[], list[str]]:
         """Returns a function to call after an import, so that the script is not held to have
         made the import's changes. That function returns the settings among them."""
         paths, before = list(sys.path), settings.read()
@@ -180,9 +197,10 @@ class ImportLog:
             self._note_script_changes()
         self._last_statement = statement if is_news else None
         self._imports_left -= is_news
-        record = {**self._describe(name, file), "nested": []}
-        record["changes"] = sorted([*self._changes, *map(settings.key, self.script_settings())])
-        old_modules, note_changes = dict(sys.modules), self.expect_import()
+        self._is_opening &= import_events.opens(self._script.path, statement)
+        record = {**self._describe(name, file), "nested": [], "is_opening": self._is_opening}
+        record["changes"] = sorted([*self._changes, *map(settings.key, self._script_settings())])
+        old_modules, note_changes = dict(sys.modules), self._expect_import()
 
         def end() -> None:
             with self._stop_at_an_error():

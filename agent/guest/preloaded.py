@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from . import context, import_events, origins, settings
+from . import context, import_events, origins
 from .assignments import Assignable
 from .imports import ImportLog
 from .namespaces import MISSING, Change
@@ -36,8 +36,13 @@ class Additions:
         first_old = old[0] if old else len(after)
         return cls(after[:first_old], [item for item in after[first_old:] if item not in before])
 
+    @property
+    def items(self) -> list[Any]:
+        return [*self.front, *self.back]
+
     def undo(self, items: list[Any]) -> None:
-        items[:] = [item for item in items if item not in self.front and item not in self.back]
+        if added := self.items:
+            items[:] = [item for item in items if item not in added]
 
     def redo(self, items: list[Any]) -> None:
         self.undo(items)
@@ -59,6 +64,7 @@ class PreloadedImport:
     filters: Additions
     recursion_limit: int | None
     random_words: int  # how many it drew from Python's global generator
+    is_opening: bool = False  # nothing in the script comes before it, so it need not be hidden
     harmless_changes: set[str] = field(default_factory=set)  # of the script's: it uses none
 
     def undo(self) -> None:
@@ -112,9 +118,9 @@ class PreloadedImports:
             while wanted := self._import_of(spec.name):
                 if self._hidden[0] is wanted and (difference := self._difference(wanted)):
                     self._on_mismatch(f"{spec.name} was preloaded with another {difference}")
-                note_changes = self._log.expect_import()
-                self._hidden.pop(0).redo()
-                note_changes()
+                preloaded = self._hidden.pop(0)
+                preloaded.redo()
+                self._log.ignore_paths(preloaded.paths.items)
             module = sys.modules[spec.name]
             self._specs[id(module)] = origins.namespace_of(module).get("__spec__")
             return module
@@ -140,7 +146,7 @@ class PreloadedImports:
         for attribute in self._assignable:
             if attribute.has_changed() and attribute.key not in wanted.harmless_changes:
                 return attribute.path
-        if any(name.startswith(settings.HOOK) for name in self._log.script_settings()):
+        if self._log.has_script_hooks():
             return "set of import hooks"
         return None
 

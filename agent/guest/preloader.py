@@ -138,6 +138,7 @@ class Preloader:
     def _check_changes(self, module: dict[str, Any]) -> None:
         """Runs for each order, since a later report can tell of more changes before an import."""
         preloaded, usage = self._by_module[module["name"]]
+        preloaded.is_opening |= module["is_opening"] and preloaded.name == module["name"]
         # An import that is left out may have made these, or the preloaded ones within it may have.
         inherited = set(module["inherited"]) - self._made
         changes = inherited.union(module["changes"]) - preloaded.harmless_changes

@@ -56,10 +56,15 @@ def read() -> dict[str, object]:
         "the signal handlers": tuple(id(signal.getsignal(n)) for n in range(1, signal.SIGRTMIN)),
         ERRORS: [f for f in warnings.filters if f[0] == "error"],
     }
+    return {**values, **read_hooks(), **_read_loggers(), **_read_torch()}
+
+
+def read_hooks() -> dict[str, object]:
+    values: dict[str, object] = {}
     for hook in [*sys.meta_path, *sys.path_hooks]:
-        name = getattr(hook, "__qualname__", type(hook).__qualname__)
-        values[f"{HOOK}{name}"] = id(hook), values.get(f"{HOOK}{name}")
-    return {**values, **_read_loggers(), **_read_torch()}
+        name = HOOK + getattr(hook, "__qualname__", type(hook).__qualname__)
+        values[name] = id(hook), values.get(name)
+    return values
 
 
 def _read_torch() -> dict[str, object]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import warnings
 from collections.abc import Callable
 
-from . import assignments, context, fork_safety, keeper, origins, wire
+from . import assignments, context, fork_safety, keeper, origins, settings, wire
 from .connection import Connection
-from .imports import ImportLog
-from .preloaded import PreloadedImports
+from .imports import Baseline, ImportLog
+from .preloaded import PreloadedImport, PreloadedImports
 from .preloader import Preloader
 from .script import Script
 
@@ -22,7 +23,8 @@ class Template:
         self._script = script
         self._preloader = Preloader()
         self._assignable: list[assignments.Assignable] = []
-        self._known: frozenset[str] = frozenset()
+        self._baseline: Baseline | None = None
+        self._hidden: list[PreloadedImport] = []
         self._stamped: set[str] = set()
 
     def serve(self, agent: Connection, first: wire.Preload) -> wire.Spawn:
@@ -52,24 +54,25 @@ class Template:
         self._preloader.generators.reseed()
         return spawn
 
-    def import_log(self, script: Script) -> ImportLog:
-        """Undoes the preloaded imports in a new worker, and returns its log of further ones."""
+    def prepare_worker(self, script: Script) -> ImportLog:
+        """Hides the preloaded imports from a new worker, and returns its log of further ones."""
+        imports = self._preloader.imports
+        shown = imports  # to a helper, such as the checkpoint writer
         if self._is_the_job(script):
-            for preloaded in reversed(self._preloader.imports):
-                preloaded.undo()
-            with warnings.catch_warnings():  # this makes the interpreter read the filters again
-                pass
-        return ImportLog(script, self._preloader.namespaces, self._known)
-
-    def hand_over(
-        self, script: Script, log: ImportLog, on_mismatch: Callable[[str], None]
-    ) -> PreloadedImports | None:
-        """Returns the finder of the preloaded modules. A helper gets them all at once instead."""
-        if self._is_the_job(script):
-            return PreloadedImports(self._preloader.imports, self._assignable, log, on_mismatch)
-        for preloaded in self._preloader.imports:
+            shown = list(itertools.takewhile(lambda one: one.is_opening, imports))
+        self._hidden = imports[len(shown) :]
+        for preloaded in reversed(self._hidden):
+            preloaded.undo()
+        with warnings.catch_warnings():  # this makes the interpreter read the filters again
+            pass
+        paths = [entry for preloaded in shown for entry in preloaded.paths.items]
+        log = ImportLog(script, self._baseline, paths)
+        for preloaded in shown:
             context.apply(preloaded.variables)
-        return None
+        return log
+
+    def finder(self, log: ImportLog, on_mismatch: Callable[[str], None]) -> PreloadedImports:
+        return PreloadedImports(self._hidden, self._assignable, log, on_mismatch)
 
     def _is_the_job(self, script: Script) -> bool:
         return (script.path, script.module) == (self._script.path, self._script.module)
@@ -80,7 +83,8 @@ class Template:
         gc.disable()  # it would take a sixth of the time, and one collection at the end will do
         if refusal := preloader.load(order):
             return refusal
-        self._known = frozenset([*order.left_out, *(module["name"] for module in order.modules)])
+        known = frozenset([*order.left_out, *(module["name"] for module in order.modules)])
+        self._baseline = Baseline(preloader.namespaces, settings.read(), known)
         made = [change for one in preloader.imports for change in [*one.code, *one.data]]
         self._assignable = assignments.find(order.own_files, preloader.namespaces, made)
         if len(preloader.imports) == count:

@@ -33,9 +33,9 @@ def main() -> None:
         order, _ = agent.receive()
     assert isinstance(order, wire.Assign)
     os.environ.update(order.env)
-    imports = template.import_log(script) if template else ImportLog(script)
+    imports = template.prepare_worker(script) if template else ImportLog(script)
     probe = Probe(agent, imports, order.paces)
-    preloaded = template and template.hand_over(script, imports, probe.end_for_a_cold_start)
+    preloaded = template and template.finder(imports, probe.end_for_a_cold_start)
     imports.install(*([preloaded] if preloaded else []))
     probe.start()
     try:

@@ -41,6 +41,7 @@ class _Import:
     made: set[str] = field(default_factory=set)  # that the import itself made
     nested: dict[str, "_Import"] = field(default_factory=dict)  # its imports of other packages
     is_loaded: bool = True  # and did not raise
+    is_opening: bool = True  # the script begins with nothing but imports up to this one
     is_hooked: bool = False  # an import hook provided some of its modules
 
 
@@ -67,6 +68,7 @@ class Plan:
             known = self._merge(self.imports, module)
             known.changes.update(module["changes"])
             known.made.update(module["made"])
+            known.is_opening &= module["is_opening"]
             known.is_hooked |= module["is_hooked"]
             known.is_loaded &= module["is_loaded"]
             for nested in module["nested"]:
@@ -115,18 +117,24 @@ class Plan:
     def _modules(self) -> list[dict[str, Any]]:
         """Returns the imports to make. One that is left out gives way to those nested in it."""
         modules = [
-            {**vars(lent), "file": "", "context": {}, "expects": lent.context}
+            {**vars(lent), "file": "", "context": {}, "is_opening": False, "expects": lent.context}
             for lent in self.borrowed
             if lent.name not in self.imports
         ]
         inherited: set[str] = set()  # what the imports that are left out have changed
+        is_opening = True
         for name, outermost in self.imports.items():
+            is_opening &= outermost.is_opening
             candidates = {name: outermost}
             if not (outermost.is_loaded and self._is_wanted(name)):
-                candidates = outermost.nested
+                candidates, is_opening = outermost.nested, False
                 inherited |= outermost.made
             relevant = [k for k in inherited if outermost.is_hooked or not k.startswith(_HOOK)]
-            before = {"changes": sorted(outermost.changes), "inherited": sorted(relevant)}
+            before = {
+                "is_opening": is_opening,
+                "changes": sorted(outermost.changes),
+                "inherited": sorted(relevant),
+            }
             for candidate, one in candidates.items():
                 modules.append(
                     {"name": candidate, "file": one.file, "context": one.context} | before

@@ -153,6 +153,18 @@ def test_a_change_that_only_a_restart_makes_leads_to_a_free_cold_start(launcher,
     assert agent.nth("generation", 4)["start"] == "warm"
 
 
+def test_the_imports_that_a_script_begins_with_have_the_same_effects(launcher, env):
+    env.install("first", "import os, sys; os.environ['D'] = 'd'; sys.path.append('/vendored')")
+    env.install("second", "import os, sys; X = [os.getenv('D'), sys.path[-1]]; BORN = os.getpid()")
+    script = "import second; note(pid=os.getpid(), x=second.X, born=second.BORN); signal.pause()"
+    agent = env.start(script, opening="import first\n")
+    launcher.notes(2)
+    agent.warm()
+    for note in restart(launcher):
+        assert (note["x"], note["born"] != note["pid"]) == (["d", "/vendored"], True)
+    assert len(agent.events("incident")) == 1
+
+
 def test_generators_without_a_seed_differ_and_seeded_ones_stay(launcher, env):
     env.use_our_packages()
     env.install(
