@@ -27,7 +27,7 @@ class Launches:
         stores: Stores,
         host: str,
         on_end: Callable[[asyncio.Task[None]], None],
-        on_note: Callable[[actions.Note], None] = lambda note: None,
+        on_note: Callable[[actions.Note], None],
     ) -> None:
         self._services = services
         self._crew = crew
