@@ -59,6 +59,7 @@ class ImportLog:
         self._is_opening = True  # the script has done nothing yet but import libraries
         self._changes: set[str] = set()  # all of the script's, so far
         self._outermost: dict[str, Any] | None = None
+        self._hooks_before_import: dict[str, object] = {}
         self._began: list[str] = []  # the modules of that import, in order
         self._last_statement: tuple[CodeType, int] | None = None
         self._finished: deque[dict[str, Any]] = deque()
@@ -133,7 +134,9 @@ class ImportLog:
 
     def has_script_hooks(self) -> bool:
         """Returns whether there is an import hook that no import has installed."""
-        return not settings.read_hooks().items() <= self._settings.items()
+        # A library whose import is still running may have added one of its own.
+        hooks = self._hooks_before_import if self._outermost else settings.read_hooks()
+        return not hooks.items() <= self._settings.items()
 
     def ignore_paths(self, entries: Iterable[str]) -> None:
         """Takes entries of `sys.path` that a preloaded import has added."""
@@ -211,7 +214,7 @@ class ImportLog:
                 self._namespaces.add(new_modules)
             self._outermost, self._began = None, []
 
-        self._outermost = record
+        self._outermost, self._hooks_before_import = record, settings.read_hooks()
         import_events.when_done(name, end)
 
     def _finish(self, record: dict[str, Any], made: list[str], new_modules: set[str]) -> None:

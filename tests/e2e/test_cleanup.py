@@ -54,9 +54,8 @@ def test_not_when_the_agent_is_killed(launcher, attempt):
 
 
 def test_a_killed_keeper_takes_its_worker_along(launcher):
-    agent = launcher.start(
-        launcher.script("note(pid=subprocess.Popen(['sleep', '600']).pid); signal.pause()")
-    )
+    script = launcher.script("note(pid=subprocess.Popen(['sleep', '600']).pid); signal.pause()")
+    agent = launcher.start("--max-restarts", 1, script)
     (worker,), child = agent.running(), launcher.notes(1)[0]["pid"]
     psutil.Process(worker).parent().kill()
     agent.running(generation=2)
@@ -65,9 +64,8 @@ def test_a_killed_keeper_takes_its_worker_along(launcher):
 
 def test_a_child_that_the_agent_inherited_is_left_alone(launcher, tmp_path):
     script = launcher.script("sys.exit(ATTEMPT == 0)")
-    shell = (
-        f"sleep 600 >/dev/null 2>&1 & echo $!; exec {BIN}/elasticd run --metrics-addr off {script}"
-    )
+    command = f"{BIN}/elasticd run --metrics-addr off --max-restarts 1 {script}"
+    shell = f"sleep 600 >/dev/null 2>&1 & echo $!; exec {command}"
     bystander = int(subprocess.check_output(["sh", "-c", shell], cwd=tmp_path, timeout=120))
     assert is_alive(bystander)
     os.kill(bystander, signal.SIGKILL)
