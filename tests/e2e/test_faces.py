@@ -23,7 +23,7 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
     """)
     port, home = free_port(), tmp_path / ("a-long-name" * 12)
     flags = ["--metrics-addr", f"127.0.0.1:{port}", "--node-name", "[red]a", "--rdzv-id", "dpo"]
-    agent = launcher.start(*flags, script, workers=2, state_dir=home)
+    agent = launcher.start("--max-restarts", 1, *flags, script, workers=2, state_dir=home)
     pids = agent.running(generation=2)
 
     status = json.loads(ctl("status", "--json").stdout)
@@ -39,6 +39,7 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
         "goodput": None,
         "leader": "[red]a",
         "suspect": None,
+        "stopping": False,
     }
     assert (status["schema"], set(status["checkpoint"].values())) == (1, {None})
     (node,) = status["nodes"]
@@ -89,7 +90,7 @@ def test_a_flood_into_a_stuck_console_stalls_nothing_and_fills_no_disk(launcher)
         ATTEMPT or signal.pause()
     """)
     stuck = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    agent = launcher.start("--max-log-size", "1M", script, **stuck)
+    agent = launcher.start("--max-restarts", 1, "--max-log-size", "1M", script, **stuck)
     os.kill(launcher.notes(1)[0]["pid"], signal.SIGKILL)
     agent.wait()
     for generation in (1, 2):
@@ -146,7 +147,7 @@ def test_a_taken_default_metrics_port_is_only_a_warning(launcher, tmp_path):
 def test_a_full_state_directory_costs_logs_but_not_the_job(launcher, tmp_path):
     script = launcher.script("print('x' * 9000); note(pid=os.getpid()); until_file('finish')")
     with small_disk(tmp_path / "disk", "1m") as disk:
-        agent = launcher.start(script, workers=2, state_dir=disk / "state")
+        agent = launcher.start("--max-restarts", 2, script, workers=2, state_dir=disk / "state")
         for attempt in range(2):
             pid = launcher.notes(2, attempt=attempt)[0]["pid"]
             fill(disk)

@@ -153,7 +153,7 @@ def test_what_is_not_the_jobs_never_restarts_it(launcher, tmp_path):
 def test_a_blocked_driver_is_a_finding_and_freezes_nothing(launcher, tmp_path):
     hardware, port = Hardware(tmp_path, "a"), free_port()
     metrics_addr = ["--metrics-addr", f"127.0.0.1:{port}"]
-    agent = launcher.start(*metrics_addr, launcher.script(WAITS), env=hardware.env)
+    agent = launcher.start(*RESTARTS, *metrics_addr, launcher.script(WAITS), env=hardware.env)
     agent.running()
     assert 'elasticd_gpu_healthy{uuid="GPU-a0"} 1.0' in scrape(port)
     hardware.set(None, block=1)
