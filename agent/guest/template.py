@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import os
@@ -95,6 +96,8 @@ class Template:
         # Otherwise a worker's first collection would touch, and so copy, every page.
         gc.collect()
         gc.freeze()
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)  # a fork takes longer the more pages there are
         return wire.Verdict(fork_safety.trial(), "", files)
 
     def _stamp(self, paths: list[str]) -> dict[str, int]:
