@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elasticd.trainer import Checkpointer, CheckpointError
 from tests.restores.states import exact_form
+from tests.unit.test_checkpointer import Box
 
 
 def save(directory, state):
@@ -31,17 +32,6 @@ def stepped(model, optimizer):
     sum(parameter.sum() for parameter in model.parameters()).backward()
     optimizer.step()
     return {"model": model, "optimizer": optimizer}
-
-
-class Box:
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
 
 
 class Remembering(nn.Linear):
