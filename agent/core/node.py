@@ -298,7 +298,13 @@ class Node:
     def _drain(self, number: int, reason: str) -> None:
         """Workers that have steps to save get the signal once they have agreed on the last."""
         self.leaving = Verdict(JobState.STOPPED, EXIT_STOPPED, reason)
-        if self._stock.is_open and self.attempt and self.attempt.stepped:
+        # Another node may have completed a step that this node's ranks have yet to report.
+        attempt = self.attempt
+        if (
+            self._stock.is_open
+            and attempt
+            and (attempt.stepped or attempt.resumed_from is not None)
+        ):
             self._held_signal = (number, self._now + self.policy.stop_grace_s)
         else:
             self._stop(number, self.policy.stop_grace_s)

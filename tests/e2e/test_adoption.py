@@ -179,8 +179,9 @@ def test_a_framework_resumes_after_a_kill_and_loses_nothing_at_a_restart(launche
     flags = ["--profile", framework, "--checkpoint-dir", "out"]
     command = [JOBS / "frameworks.py", framework, "--output_dir", "out"]
     agent = launcher.start(*flags, *command, workers=2, env=env)
-    agent.warm()
-    agent.status(lambda s: s["checkpoint"]["durable_step"] and 2 <= s["job"]["step"] % 10 <= 4)
+    # The first save imports more modules, which the template then has to add.
+    agent.status(lambda status: (status["checkpoint"]["durable_step"] or 0) >= 40)
+    agent.status(lambda s: agent.node(s)["restart"]["warm"] and 2 <= s["job"]["step"] % 10 <= 4)
     kill_worker(agent)
     first = steps(2)[0]
     assert (first % 10, 0 <= steps(1)[-1] - first <= 10) == (1, True)

@@ -157,7 +157,7 @@ def test_a_full_state_directory_costs_logs_but_not_the_job(launcher, tmp_path):
         launcher.touch("finish")
         agent.wait()
         assert agent.stderr.count("logs have gaps") == 1
-        assert agent.stderr.count("cannot write the journal") == 1
+        assert agent.stderr.count("job.json (No space left on device)") == 1
         fill(disk)
         refused = launcher.start(script, state_dir=disk / "state").wait(2)
         assert "No space left on device" in refused.stderr

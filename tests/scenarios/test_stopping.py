@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elasticd.agent.core import events
+from elasticd.agent.core.actions import SignalWorkers
 from elasticd.agent.core.attempt import KILL_S
 from elasticd.agent.core.record import JobState
+from elasticd.agent.core.stock import Stock
 from tests.scenarios.story import LOST_PEER, Story
 
 
@@ -88,3 +90,12 @@ def test_generations_never_overlap_and_a_stop_always_ends_the_job(moves):
     assert len(story.records("job_ended")) == 1
     crashes = [i for i in story.records("incident") if i["cause"] == "crash"]
     assert len(crashes) <= len(story.starts) <= 6
+
+
+def test_a_signal_before_the_first_step_is_the_leaders_to_pass_on():
+    """Another node may have reported that step already, and the ranks can then save the next."""
+    story = Story(stop_grace_s=60)
+    story.launch(resume=5)
+    story.tell(events.Stocked(Stock(is_open=True)))
+    first = story.node.step(events.StopRequested(signal.SIGUSR1), story.now)
+    assert not any(isinstance(action, SignalWorkers) for action in first)
