@@ -79,9 +79,13 @@ def test_the_job_may_have_an_interpreter_without_elasticd(launcher, tmp_path):
     script = launcher.script("""
         import importlib.util
         note(python=sys.executable, has_elasticd=bool(importlib.util.find_spec("elasticd")))
+        until_file("end")
         sys.exit(3 if ATTEMPT == 0 else 0)
     """)
-    agent = launcher.start("--max-restarts", 1, "--python", "bare/bin/python", script).wait()
+    agent = launcher.start("--max-restarts", 1, "--python", "bare/bin/python", script)
+    agent.warm()
+    launcher.touch("end")
+    agent.wait()
     seen = [(note["python"], note["has_elasticd"]) for note in launcher.notes()]
     assert seen == [(str(tmp_path / "bare/bin/python"), False)] * 2
     assert agent.events("generation")[1]["start"] == "warm"
