@@ -34,11 +34,9 @@ def follow(draft: Draft, directive: Directive, timeline: Timeline, surveys: bool
 
 def _note_the_resume(draft: Draft, reports: list[Report], directive: Directive) -> None:
     series = directive.series
-    is_current = series is not None and series.generation == draft.job.generation
-    directory = series.directory if series and is_current else ""
-    if series and is_current and series.start is not None:
-        draft.update(budget=budgets.enter_stage(draft.job.budget, directory, series.start))
-        _reach(draft, series.start, directory)
+    if series and series.generation == draft.job.generation and series.start is not None:
+        draft.update(budget=budgets.enter_stage(draft.job.budget, series.directory, series.start))
+        _reach(draft, series.start, series.directory)
     for report in reports:
         if report.resumed_from is not None and draft.job.resumed_from is None:
             if not draft.job.budget.directory:

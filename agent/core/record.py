@@ -47,7 +47,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class OperatorCommand:
-    """A stop, pause, restart or drain. Without `force`, it must not lose a completed step."""
+    """A stop, pause or restart. Without `force`, it must not lose a completed step."""
 
     verb: str
     reason: str

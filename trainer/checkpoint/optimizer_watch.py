@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from elasticd.trainer.checkpoint import optimizers
 from elasticd.trainer.checkpoint.members import members
 from elasticd.trainer.checkpoint.stateful import State
 
@@ -41,7 +42,7 @@ class OptimizerWatch:
 
 def _parameters(owner: object) -> list[torch.Tensor]:
     if isinstance(owner, Optimizer):
-        return [parameter for group in owner.param_groups for parameter in group["params"]]
+        return optimizers.parameters(owner)
     if isinstance(owner, nn.Module):
         return list(owner.parameters())
     return [owner] if isinstance(owner, nn.Parameter) else []
