@@ -13,7 +13,7 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 25
 
 test-unit: $(READY)
-	$(BIN)/pytest tests/unit tests/scenarios
+	$(BIN)/pytest tests/unit
 
 lint: $(READY)
 	$(BIN)/ruff check .

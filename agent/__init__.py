@@ -1,1 +1,1 @@
-"""Supervision of one node."""
+"""Supervises the workers of one node, and agrees on the job with the other nodes."""

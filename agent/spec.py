@@ -5,16 +5,44 @@ from dataclasses import dataclass, field
 from enum import Enum, IntFlag
 from pathlib import Path
 
-from elasticd.agent.core.faults import HealthPolicy
-from elasticd.agent.core.knowledge import Policy
-from elasticd.agent.core.launch_command import LaunchCommand
-from elasticd.agent.core.settings import Settings
-from elasticd.agent.foreign.layouts import Layout
+from elasticd.agent.core.model import policy
+from elasticd.agent.core.model.faults import HealthPolicy
+from elasticd.agent.core.model.launch_command import LaunchCommand
+from elasticd.agent.core.model.settings import JobSettings
+
+
+class Framework(str, Enum):
+    MEGATRON = "megatron"
+    HUGGING_FACE = "huggingface"
+    LIGHTNING = "lightning"
+    DEEPSPEED = "deepspeed"
+
+
+@dataclass(frozen=True)
+class CheckpointLayout:
+    patterns: tuple[str, ...]
+    framework: Framework | None = None
+    marker: str | None = None  # a file that a complete folder has
+    pointer: str | None = None  # a file beside them that names the newest: writing it commits
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """One worker's part in one generation."""
+
+    generation: int
+    restarts: int
+    rank: int
+    local_rank: int
+    world_size: int
+    node_rank: int = 0
+    node_count: int = 1
+
 
 Endpoint = tuple[str, int]
 
 
-class Stream(IntFlag):
+class StdStream(IntFlag):
     """Numbered as in torchrun's --redirects and --tee."""
 
     NONE = 0
@@ -22,7 +50,7 @@ class Stream(IntFlag):
     STDERR = 2
 
 
-class Entry(Enum):
+class EntrypointType(Enum):
     SCRIPT = "script"
     MODULE = "module"
     FUNCTION = "function"  # module:name
@@ -30,26 +58,26 @@ class Entry(Enum):
 
 
 @dataclass(frozen=True)
-class Command:
-    entry: Entry
+class Entrypoint:
+    kind: EntrypointType
     target: str
     args: tuple[str, ...]
     python: str
 
     @property
     def is_python(self) -> bool:
-        return self.entry is not Entry.PROGRAM
+        return self.kind is not EntrypointType.PROGRAM
 
 
 @dataclass(frozen=True)
-class Resumption:
+class ResumeSpec:
     """Where another trainer saves, and how its arguments change once it has."""
 
     directory: Path
-    layout: Layout
+    layout: CheckpointLayout
     # Each is a flag, and a word for each of its values.
-    drop: tuple[tuple[str, ...], ...] = ()
-    add: tuple[tuple[str, ...], ...] = ()
+    drop_flags: tuple[tuple[str, ...], ...] = ()
+    add_flags: tuple[tuple[str, ...], ...] = ()
     fresh: bool = False
 
 
@@ -58,11 +86,11 @@ class LogSpec:
     max_bytes: int = 128 << 20  # for each stream of each rank in each generation
     log_dir: Path | None = None
     # By local rank.
-    redirects: Mapping[int, Stream] = field(default_factory=dict)
-    tee: Mapping[int, Stream] = field(default_factory=dict)
+    redirects: Mapping[int, StdStream] = field(default_factory=dict)
+    tee: Mapping[int, StdStream] = field(default_factory=dict)
     console_ranks: frozenset[int] | None = None
     prefix_template: str | None = None
-    filters: Mapping[Stream, tuple[str, ...]] = field(default_factory=dict)
+    filters: Mapping[StdStream, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,10 +105,10 @@ class EtcdSpec:
 
 
 @dataclass(frozen=True)
-class ClusterSpec:
+class RendezvousSpec:
     job_id: str
     node_name: str
-    settings: Settings
+    settings: JobSettings
     endpoints: tuple[Endpoint, ...] = ()
     node_rank: int | None = None
     local_addr: str | None = None
@@ -92,32 +120,32 @@ class ClusterSpec:
     allows_different_commands: bool = False
     # These three are filled in just before the node joins.
     secret: bytes = field(default=b"", repr=False)
-    command: LaunchCommand | None = None
-    script: Path | None = None
+    launch_command: LaunchCommand | None = None
+    script_path: Path | None = None
     etcd: EtcdSpec = field(default_factory=EtcdSpec)
-    last_call_s: float = Policy.last_call_s
-    join_timeout_s: float = Policy.join_timeout_s
-    stop_grace_s: float = Policy.stop_grace_s
-    restart_grace_s: float = Policy.restart_grace_s
+    last_call_s: float = policy.DEFAULT_LAST_CALL_S
+    join_timeout_s: float = policy.DEFAULT_JOIN_TIMEOUT_S
+    stop_grace_s: float = policy.DEFAULT_STOP_GRACE_S
+    restart_grace_s: float = policy.DEFAULT_RESTART_GRACE_S
     health: HealthPolicy | None = None
     is_idle: bool = False
-    surveys: bool = False
+    scans_checkpoints: bool = False
     last_step: int | None = None
 
     @property
-    def is_alone(self) -> bool:
+    def is_standalone(self) -> bool:
         return self.settings.rdzv_backend == "alone"
 
     @property
-    def is_embedded(self) -> bool:
+    def has_embedded_backend(self) -> bool:
         return self.settings.rdzv_backend in ("c10d", "static")
 
 
 @dataclass(frozen=True)
 class JobSpec:
     name: str
-    cluster: ClusterSpec
-    command: Command
+    rendezvous: RendezvousSpec
+    entrypoint: Entrypoint
     env: Mapping[str, str]
     logs: LogSpec = field(default_factory=LogSpec)
     role: str = "default"
@@ -130,7 +158,7 @@ class JobSpec:
     kernel_log: Path = Path("/dev/kmsg")
     snapshot_memory: int | None = None  # bytes on this node; None for what is free
     replica_rate: int = 1 << 30  # bytes a second from this node; 0 for no replicas
-    resumption: Resumption | None = None
+    resume: ResumeSpec | None = None
     fresh: bool = False  # the job may start from step 0 although it has saved before
     # For `sh -c`.
     self_test: str | None = None
@@ -145,5 +173,5 @@ class JobSpec:
         return "SLURM_JOB_ID" in self.env or "SLURM_PROCID" in self.env
 
     @property
-    def workers(self) -> int:
-        return self.cluster.settings.nproc_per_node
+    def local_world_size(self) -> int:
+        return self.rendezvous.settings.nproc_per_node

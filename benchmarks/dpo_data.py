@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 from benchmarks.dpo import MIXES, trainer_argv, watch, write_pairs
-from elasticd.trainer.dpo import data, text_pairs
-from elasticd.trainer.dpo.ranks import Ranks
-from elasticd.trainer.dpo.texts import ByteTokenizer
+from elasticd.trainer.dpo.collectives import StartupCollectives
+from elasticd.trainer.dpo.data import dataset, text_pairs
+from elasticd.trainer.dpo.data.tokenization import ByteTokenizer
 
 
 def main() -> None:
@@ -19,8 +19,10 @@ def main() -> None:
             source, run = Path(name, "pairs.jsonl"), Path(name, "run")
             write_pairs(source, count, MIXES["even"])
             began = time.monotonic()
-            pairs = text_pairs.Source(source, ByteTokenizer(), data.Limits(1024))
-            text_pairs.prepare(pairs, Path(name, "cache"), Path(name, "work"), Ranks())
+            pairs = text_pairs.TextPairFile(source, ByteTokenizer(), dataset.LengthLimits(1024))
+            text_pairs.build_cache(
+                pairs, Path(name, "cache"), Path(name, "work"), StartupCollectives()
+            )
             seconds = time.monotonic() - began
             # This run prepares the data again, so that the peak covers that too.
             _, peak = watch(

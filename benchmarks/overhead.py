@@ -53,7 +53,7 @@ def main() -> None:
         (sensor,) = (
             child.pid
             for child in psutil.Process(idle.process.pid).children(recursive=True)
-            if "health.sensor" in str(child.cmdline())
+            if "health.nvml_server" in str(child.cmdline())
         )
         clocks = {
             "a worker's probe": (worker.pid, probe),

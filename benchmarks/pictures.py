@@ -12,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.terminal_theme import MONOKAI
 
-from elasticd import status_table
+from elasticd.ctl.views import status_table
 from tests import dpo_runs
 from tests.cluster import Job, c10d, kill_worker
 from tests.hardware import Hardware
@@ -46,7 +46,7 @@ def main() -> None:
         status = train(220)
         job["gpu1"].ctl("report", "-o", folder / "report.html")
         console = Console(record=True, width=100, file=io.StringIO(), highlight=False)
-        console.print("$ elasticctl status", status_table.view(status))
+        console.print("$ elasticctl status", status_table.render_status(status))
         form = "<body style='background:{background};color:{foreground}'><pre>{code}</pre>"
         html = console.export_html(theme=MONOKAI, inline_styles=True, code_format=form)
         (folder / "status.html").write_text(f"<!doctype html><meta charset=utf-8>{html}")

@@ -19,13 +19,14 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
-from elasticd.agent.cluster import network
-from elasticd.agent.cluster.client import Client, identify
+from elasticd.agent import net
+from elasticd.agent.aio import unix_time
 from elasticd.agent.core import actions, events
-from elasticd.agent.core.settings import Settings
-from elasticd.agent.offload import unix_time
-from elasticd.agent.spec import ClusterSpec
-from elasticd.agent.workers.store_server import serve
+from elasticd.agent.core.model import cluster_state
+from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.rendezvous.client import RendezvousClient, create_identity
+from elasticd.agent.spec import RendezvousSpec
+from elasticd.agent.workers.tcp_store_server import start_tcp_store
 from tests.cluster import Etcd
 from tests.simulation.checker import Checker
 from tests.simulation.world import World
@@ -37,19 +38,21 @@ Round = tuple[float, int, int]  # seconds, store operations, messages
 class Member:
     """A node whose one worker starts and stops in no time."""
 
-    def __init__(self, spec: ClusterSpec, started: asyncio.Queue[int]) -> None:
-        self.client = Client(spec, identify(spec), actions.Memory(), self._act)
+    def __init__(self, spec: RendezvousSpec, started: asyncio.Queue[int]) -> None:
+        self.client = RendezvousClient(
+            spec, create_identity(spec), cluster_state.PersistentState(), self._act
+        )
         self._started = started
         self._rank = 0
 
     def end_worker(self) -> None:
         self.client.emit(events.WorkerExited(self._rank, unix_time(), 1))
-        self.client.emit(events.WorkerGone(self._rank))
+        self.client.emit(events.WorkerReaped(self._rank))
 
     def _act(self, action: actions.LocalAction) -> None:
         match action:
-            case actions.Prepare(generation):
-                self.client.emit(events.Prepared(generation, 1))
+            case actions.OpenStorePort(generation):
+                self.client.emit(events.StorePortOpened(generation, 1))
             case actions.StartWorkers(seat=rank):
                 self._rank = rank
                 self.client.emit(events.WorkerStarted(rank, 1))
@@ -60,11 +63,11 @@ class Member:
 
 
 async def ours(backend: str, address: str, size: int, rounds: int) -> list[Round]:
-    settings = Settings((size, size), max_restarts=rounds, node_timeout=30, rdzv_backend=backend)
-    endpoints, started = (network.split(address),), asyncio.Queue[int]()
-    specs = [ClusterSpec(f"job{size}", f"n{n}", settings, endpoints) for n in range(size)]
+    settings = JobSettings((size, size), max_restarts=rounds, node_timeout=30, rdzv_backend=backend)
+    endpoints, started = (net.split_address(address),), asyncio.Queue[int]()
+    specs = [RendezvousSpec(f"job{size}", f"n{n}", settings, endpoints) for n in range(size)]
     members = [Member(spec, started) for spec in specs]
-    members[0].client.emit(events.Hosting())
+    members[0].client.emit(events.EndpointHosted())
     tasks = [asyncio.create_task(member.client.run()) for member in members]
 
     async def formed() -> None:
@@ -72,8 +75,12 @@ async def ours(backend: str, address: str, size: int, rounds: int) -> list[Round
         assert sorted(ranks) == list(range(size))
 
     def totals() -> Round:
-        operations = sum(member.client.watchers[0].operations for member in members)
-        return time.monotonic(), operations, sum(member.client.peers.sent for member in members)
+        operations = sum(member.client.watchers[0].operation_count for member in members)
+        return (
+            time.monotonic(),
+            operations,
+            sum(member.client.transport.sent_count for member in members),
+        )
 
     await formed()
     results = []
@@ -117,7 +124,7 @@ def torchs(port: int, size: int, rounds: int) -> list[Round]:
 
 
 def simulated(backend: str, size: int) -> dict[str, int]:
-    settings = Settings((size - 1, size), rdzv_backend=backend)
+    settings = JobSettings((size - 1, size), rdzv_backend=backend)
     world = World(0, settings, Checker(), external=backend == "etcd")
     machines = [world.add(f"n{number}") for number in range(size)]
     world.endpoints = machines[:1] if backend == "c10d" else []
@@ -144,8 +151,8 @@ def main() -> None:
     args = parser.parse_args()
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    listener = network.listen("127.0.0.1", 0)
-    server = serve(TCPStore, listener.getsockname()[1], listener.detach())
+    listener = net.listen("127.0.0.1", 0)
+    server = start_tcp_store(TCPStore, listener.getsockname()[1], listener.detach())
     print(f"{'':<18}{'nodes':>6}{'seconds':>10}{'store operations':>18}{'messages':>10}")
     with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
         for backend, address in (("c10d", f"127.0.0.1:{server.port}"), ("etcd", etcd.endpoints)):

@@ -9,7 +9,7 @@ import time
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from elasticd.state_dir import StateDir
+from elasticd.state.directory import StateDir
 from tests.harness import BIN, Launcher, run
 from tests.statuses import large_status
 

@@ -1,5 +1,5 @@
 import sys
 
-from elasticd.cli import main
+from elasticd.cli.dispatch import main
 
 sys.exit(main())

@@ -6,8 +6,8 @@ from typing import Any
 
 def creator() -> Callable[[Any], Any]:
     def create(parameters: Any) -> Any:
-        from elasticd.torchrun_etcd import Handler
+        from elasticd.launchers.torchrun_handler import EtcdRendezvousHandler
 
-        return Handler(parameters)
+        return EtcdRendezvousHandler(parameters)
 
     return create

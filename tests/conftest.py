@@ -54,5 +54,5 @@ def no_checkpointer_stays_open():
     """One that a test has left open would be the primary of the next test's."""
     yield
     if module := sys.modules.get("elasticd.trainer.checkpoint.checkpointer"):
-        for checkpointer in list(module._open):
+        for checkpointer in list(module._open_checkpointers):
             checkpointer._release()

@@ -17,8 +17,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from elasticd import client, journal
-from elasticd.state_dir import StateDir
+from elasticd.ctl import client
+from elasticd.state import journal
+from elasticd.state.directory import StateDir
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
@@ -165,7 +166,7 @@ class Agent:
 
     def status(self, condition=lambda status: True):
         def check():
-            with contextlib.suppress(client.NotRunning):
+            with contextlib.suppress(client.DaemonNotRunning):
                 status = client.status(self.home)
                 return condition(status) and status
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from elasticd import client, registry
+from elasticd.ctl import client
+from elasticd.state import registry
 from tests.harness import BIN, ROOT, Agent, need, need_program, run, wait_until
 
 _CONFIG = """
@@ -89,8 +90,8 @@ class Slurm(contextlib.AbstractContextManager):
         """One that elasticctl would find, in its default state directory."""
 
         def find():
-            for home in registry.known():
-                with contextlib.suppress(client.NotRunning):
+            for home in registry.list_state_dirs():
+                with contextlib.suppress(client.DaemonNotRunning):
                     if client.status(home)["daemon"]["node"] == name:
                         return home
             return None

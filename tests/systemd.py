@@ -7,7 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from elasticd.state_dir import StateDir
+from elasticd.state.directory import StateDir
 from tests.harness import BIN, Agent, need, need_program, run, wait_until
 
 _MANAGER = """

@@ -2,13 +2,13 @@
 
 from elasticd.trainer.checkpoint.checkpointer import Checkpointer
 from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.load import load
-from elasticd.trainer.checkpoint.omissions import leave_out
-from elasticd.trainer.checkpoint.options import Interchangeable, PerRank, Replicated
-from elasticd.trainer.link import generation, give_up
-from elasticd.trainer.phases import phase
-from elasticd.trainer.progress import Progress
-from elasticd.trainer.restart.restartable import restartable
+from elasticd.trainer.checkpoint.load.api import load
+from elasticd.trainer.checkpoint.state.omissions import leave_out
+from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, PerRank, Replicated
+from elasticd.trainer.client.connection import generation, give_up
+from elasticd.trainer.client.phases import phase
+from elasticd.trainer.client.progress import Progress
+from elasticd.trainer.inprocess.wrapper import restartable
 from elasticd.trainer.sampler import ElasticSampler
 from elasticd.trainer.torch_private import Unplanned
 

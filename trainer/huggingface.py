@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from elasticd.trainer.phases import phase
-from elasticd.trainer.progress import Progress
+from elasticd.trainer.client.phases import phase
+from elasticd.trainer.client.progress import Progress
 
 
 class ElasticCallback(TrainerCallback):
@@ -15,47 +15,49 @@ class ElasticCallback(TrainerCallback):
     def __init__(self, evaluation_timeout: float | None = 3600) -> None:
         self._evaluation_timeout = evaluation_timeout
         self._progress: Progress | None = None
-        self._is_called = False
-        self._doing = contextlib.ExitStack()
+        self._is_save_requested = False
+        self._current_phase = contextlib.ExitStack()
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         self.on_train_end()  # after an exception, the Trainer has not called it
         self._progress = Progress(state.global_step)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._doing.close()
+        self._current_phase.close()
 
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._is_called = bool(self._progress and self._progress.step_done(state.global_step))
-        self._begin(state, control)
+        self._is_save_requested = bool(
+            self._progress and self._progress.step_done(state.global_step)
+        )
+        self._begin_next_phase(state, control)
 
     def on_epoch_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._begin(state, control)
+        self._begin_next_phase(state, control)
 
     def on_evaluate(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._begin(state, control)
+        self._begin_next_phase(state, control)
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        self._is_called = False
-        self._doing.close()
+        self._is_save_requested = False
+        self._current_phase.close()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._doing.close()
+        self._current_phase.close()
         if self._progress:
             self._progress.close()
         self._progress = None
 
-    def _begin(self, state: TrainerState, control: TrainerControl) -> None:
+    def _begin_next_phase(self, state: TrainerState, control: TrainerControl) -> None:
         """The Trainer says what it is about to do: first it evaluates, and then it saves."""
-        self._doing.close()
-        control.should_save = control.should_save or self._is_called
+        self._current_phase.close()
+        control.should_save = control.should_save or self._is_save_requested
         if control.should_evaluate:
-            self._doing.enter_context(phase("evaluation", self._evaluation_timeout))
+            self._current_phase.enter_context(phase("evaluation", self._evaluation_timeout))
         elif control.should_save and self._progress:
-            self._doing.enter_context(self._progress.saving(state.global_step))
+            self._current_phase.enter_context(self._progress.saving(state.global_step))

@@ -9,9 +9,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from elasticd.agent.guest import wire
-from elasticd.trainer.phases import phase
-from elasticd.trainer.progress import Progress
+from elasticd.agent.runtime.ipc import framing
+from elasticd.trainer.client.phases import phase
+from elasticd.trainer.client.progress import Progress
 
 
 class ElasticCallback(Callback):
@@ -27,7 +27,7 @@ class ElasticCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
-        if wire.ADDRESS_VARIABLE in os.environ and is_main:
+        if framing.AGENT_ADDRESS_VARIABLE in os.environ and is_main:
             # Lightning's handlers start collectives and requeue the job, which is the agent's part.
             for number in (signal.SIGTERM, signal.SIGUSR1):
                 signal.signal(number, signal.SIG_DFL)

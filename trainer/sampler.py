@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
-from elasticd.trainer.checkpoint.omissions import note_use
-from elasticd.trainer.loader import SeededBatches, unchanged
+from elasticd.trainer.checkpoint.state.omissions import record_sampler_use
+from elasticd.trainer.seeded_batches import SeededBatches, identity_collate
 
-_ROUNDS = 6
+_FEISTEL_ROUNDS = 6
 _FIXED_OPTIONS = {
     "batch_sampler",
     "batch_size",
@@ -29,7 +29,7 @@ _FIXED_OPTIONS = {
 
 
 @dataclass(frozen=True)
-class _Order:
+class _SamplerConfig:
     size: int
     global_batch_size: int
     seed: int
@@ -53,12 +53,12 @@ class ElasticSampler:
             raise ValueError("ElasticSampler needs at least one sample")
         if global_batch_size < 1:
             raise ValueError(f"global_batch_size must be 1 or more, not {global_batch_size}")
-        self._order = _Order(size, global_batch_size, seed, shuffle)
+        self._config = _SamplerConfig(size, global_batch_size, seed, shuffle)
 
     @property
     def loss_scale(self) -> float:
         """The factor for a rank's summed loss that makes DDP's mean that of the global batch."""
-        return _rank_and_world_size()[1] / self._order.global_batch_size
+        return _rank_and_world_size()[1] / self._config.global_batch_size
 
     def global_batch(self, step: int) -> list[int]:
         return self.local_batch(step, rank=0, world_size=1)
@@ -72,8 +72,8 @@ class ElasticSampler:
         world_size = own_size if world_size is None else world_size
         if not 0 <= rank < world_size:
             raise ValueError(f"there is no rank {rank} in a world of {world_size}")
-        note_use(self)
-        return [sample_id for _, sample_id in self._share(rank, world_size, step)]
+        record_sampler_use(self)
+        return [sample_id for _, sample_id in self._local_samples(rank, world_size, step)]
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[list[int]]:
         """The sample ids of this rank's batches, from step `start` on."""
@@ -94,7 +94,7 @@ class ElasticSampler:
         Random augmentation repeats exactly after a resume, if it draws from the global generators
         of Python, numpy or torch. `options`, such as `num_workers`, go to the DataLoader.
         """
-        order, (rank, world_size) = self._order, _rank_and_world_size()
+        order, (rank, world_size) = self._config, _rank_and_world_size()
         if fixed := sorted(_FIXED_OPTIONS & options.keys()):
             raise ValueError(f"ElasticSampler decides the batches and their order: omit {fixed[0]}")
         if len(dataset) != order.size:
@@ -107,19 +107,19 @@ class ElasticSampler:
                 f"a batch of {order.global_batch_size} leaves some of {world_size} ranks without "
                 "a sample: raise global_batch_size, or pass a collate_fn that takes an empty list"
             )
-        note_use(self)
-        share = functools.partial(self._share, rank, world_size)
+        record_sampler_use(self)
+        share = functools.partial(self._local_samples, rank, world_size)
         return DataLoader(
             SeededBatches(dataset, share, order.seed, collate_fn or default_collate),
             batch_size=None,
             sampler=range(start, sys.maxsize if stop is None else stop),
-            collate_fn=unchanged,
+            collate_fn=identity_collate,
             generator=torch.Generator(),  # or each start would draw from the restored generator
             **options,
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self._order)
+        return asdict(self._config)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         changed = [
@@ -130,16 +130,16 @@ class ElasticSampler:
         if changed:
             raise ValueError(f"the order of samples would change: {', '.join(changed)}")
 
-    def _share(self, rank: int, world_size: int, step: int) -> list[tuple[int, int]]:
+    def _local_samples(self, rank: int, world_size: int, step: int) -> list[tuple[int, int]]:
         """Returns the position in the stream and the id of each sample in one rank's batch."""
         if step < 0:
             raise ValueError(f"step must be 0 or more, not {step}")
-        size = self._order.global_batch_size
+        size = self._config.global_batch_size
         positions = range(step * size + rank, (step + 1) * size, world_size)
         return [(position, self._sample_at(position)) for position in positions]
 
     def _sample_at(self, position: int) -> int:
-        order = self._order
+        order = self._config
         epoch, index = divmod(position, order.size)
         return _permute(index, order.size, f"{order.seed} {epoch}") if order.shuffle else index
 
@@ -159,7 +159,7 @@ def _permute(index: int, size: int, key: str) -> int:
     mask = (1 << bits) - 1
     while True:
         left, right = index >> bits, index & mask
-        for turn in range(_ROUNDS):
+        for turn in range(_FEISTEL_ROUNDS):
             noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
             left, right = right, left ^ (int.from_bytes(noise, "big") & mask)
         index = left << bits | right

@@ -26,7 +26,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def has_own_shard_order(tensor: DTensor) -> bool:
+def has_custom_shard_order(tensor: DTensor) -> bool:
     """Returns whether the mesh's dimensions split the tensor in another order than their own."""
     order = getattr(tensor._spec, "shard_order", None) or ()  # torch 2.8 has no such attribute
     return any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in order)
@@ -100,7 +100,7 @@ def abort_nccl() -> None:
             distributed_c10d._abort_process_group()
 
 
-def forget_the_world() -> None:
+def reset_distributed_state() -> None:
     """Meshes of one shape are equal, so a cached plan would bring the old groups back."""
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,84 +1,75 @@
 """What the core asks the agent to do, in order."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from elasticd.agent.core.faults import Quarantine
-from elasticd.agent.core.messages import Message, Notice
-from elasticd.agent.core.record import Record, Resume
-from elasticd.agent.core.scout import Purpose
-from elasticd.agent.core.stock import Directive
+from msgspec import Struct
+
+from elasticd.agent.core.messages import PeerMessage, StateAnnouncement
+from elasticd.agent.core.model.cluster_state import PersistentState
+from elasticd.agent.core.model.external_checkpoints import ScanPurpose
+from elasticd.agent.core.model.job import ExternalCheckpoint
+from elasticd.agent.core.model.snapshots import SnapshotPlan
 
 
-@dataclass(frozen=True)
-class Prepare:
+class OpenStorePort(Struct, frozen=True):
     """Open a port for the store of the generation after this one. Answered by `Prepared`."""
 
     generation: int
 
 
-@dataclass(frozen=True)
-class StartWorkers:
-    run: str
+class StartWorkers(Struct, frozen=True):
+    run_id: str
     generation: int
     restarts: int
-    seat: int
-    size: int
-    master: str
+    node_rank: int
+    node_count: int
+    store_address: str
     cold_reason: str | None  # set if they must not be forked from the template
-    resume: Resume | None = None
-    kept: tuple[int, ...] = ()  # the local ranks whose processes go on
+    external_checkpoint: ExternalCheckpoint | None = None
+    kept_local_ranks: tuple[int, ...] = ()  # the local ranks whose processes go on
 
 
-@dataclass(frozen=True)
-class SignalWorkers:
+class SignalWorkers(Struct, frozen=True):
     signal: int
-    kept: frozenset[int] = frozenset()  # these ranks are to unwind instead
+    kept_ranks: frozenset[int] = frozenset()  # these ranks are to unwind instead
 
 
-@dataclass(frozen=True)
-class Inspect:
+class SampleWorkers(Struct, frozen=True):
     """Look at quiet workers. Answered by `WorkerSampled` and, if it can, `WorkerLooked`."""
 
     ranks: tuple[int, ...]
-    deep: tuple[int, ...]  # read these ranks' flight recorders too
+    flight_recorder_ranks: tuple[int, ...]  # read these ranks' flight recorders too
 
 
-@dataclass(frozen=True)
-class Examine:
+class DumpStacks(Struct, frozen=True):
     """Save every worker's stack and flight record. Answered by `Examined`."""
 
     number: int
 
 
-@dataclass(frozen=True)
-class CheckHealth:
+class CheckHealth(Struct, frozen=True):
     """Have the detectors look now. Answered by `Checked`."""
 
 
-@dataclass(frozen=True)
-class SelfTest:
+class RunSelfTest(Struct, frozen=True):
     """Tell of all that is wrong with the node, known or not. Answered by `Tested`."""
 
     number: int
 
 
-@dataclass(frozen=True)
-class TakeSurvey:
+class ScanCheckpoints(Struct, frozen=True):
     """Look at another trainer's checkpoints. Answered by `Surveyed`."""
 
-    purpose: Purpose
+    purpose: ScanPurpose
 
 
-@dataclass(frozen=True)
-class Direct:
+class ApplySnapshotPlan(Struct, frozen=True):
     """Do with the snapshots as the leader says."""
 
-    directive: Directive
+    snapshot_plan: SnapshotPlan
 
 
-@dataclass(frozen=True)
-class Note:
+class LogEvent(Struct, frozen=True):
     """An entry for the journal."""
 
     time: float
@@ -88,51 +79,43 @@ class Note:
     is_history: bool = False  # from before this agent knew the job
 
 
-@dataclass(frozen=True)
-class Send:
+class SendMessage(Struct, frozen=True):
     address: str
-    message: Message
+    message: PeerMessage
 
 
-@dataclass(frozen=True)
-class Memory:
-    """What an agent keeps on disk."""
-
-    record: Record | None = None
-    committed: bool = False
-    promised: int = 0  # it follows no leader of a lower epoch
-    noted: int = 0  # the number of the last entry in its journal
-    quarantine: Quarantine | None = None
+class PersistState(Struct, frozen=True):
+    persistent_state: PersistentState
+    must_sync: bool  # it has to be on disk before another message is sent
 
 
-@dataclass(frozen=True)
-class Remember:
-    memory: Memory
-    binding: bool  # it has to be on disk before another message is sent
-
-
-@dataclass(frozen=True)
-class Watch:
+class WatchBackend(Struct, frozen=True):
     """Whether to report what the stores hold. A follower has no need to."""
 
-    on: bool
+    enabled: bool
 
 
-@dataclass(frozen=True)
-class Swap:
+class CompareAndSet(Struct, frozen=True):
     """Write to a store if it still holds that version. Answered by `Swapped`."""
 
-    store: int
-    version: str
-    notice: Notice
+    backend_index: int
+    expected_version: str
+    announcement: StateAnnouncement
 
 
-@dataclass(frozen=True)
-class Attend:
+class RenewLeaderLease(Struct, frozen=True):
     """Renew the leader's lease."""
 
 
-ClusterAction = Send | Remember | Watch | Swap | Attend
-HealthAction = Inspect | Examine | CheckHealth | SelfTest
-LocalAction = Prepare | StartWorkers | SignalWorkers | TakeSurvey | Direct | Note | HealthAction
+ClusterAction = SendMessage | PersistState | WatchBackend | CompareAndSet | RenewLeaderLease
+HealthAction = SampleWorkers | DumpStacks | CheckHealth | RunSelfTest
+LocalAction = (
+    OpenStorePort
+    | StartWorkers
+    | SignalWorkers
+    | ScanCheckpoints
+    | ApplySnapshotPlan
+    | LogEvent
+    | HealthAction
+)
 Action = ClusterAction | LocalAction

@@ -1,298 +1,265 @@
 """What the agent observes. Times are seconds on one clock that never steps."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
-from elasticd.agent.core.faults import Finding
-from elasticd.agent.core.messages import Message, Notice
-from elasticd.agent.core.scout import Survey
-from elasticd.agent.core.stock import Stock
-from elasticd.agent.core.vitals import Group
+from elasticd.agent.core.messages import PeerMessage, StateAnnouncement
+from elasticd.agent.core.model.external_checkpoints import ScanResult
+from elasticd.agent.core.model.faults import Finding
+from elasticd.agent.core.model.snapshots import SnapshotReport
+from elasticd.agent.core.model.telemetry import ProcessGroupState
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Struct, frozen=True):
     """Time has passed."""
 
 
-@dataclass(frozen=True)
-class StopRequested:
+class StopRequested(Struct, frozen=True):
     signal: int
 
 
-@dataclass(frozen=True)
-class Prepared:
+class StorePortOpened(Struct, frozen=True):
     """This node could host the store of the generation after the given one."""
 
     generation: int
     port: int
 
 
-@dataclass(frozen=True)
-class ScriptRead:
+class ScriptRead(Struct, frozen=True):
     """The digest of this node's script, as it was when that generation started."""
 
     generation: int
     digest: str
 
 
-@dataclass(frozen=True)
-class Warming:
+class PreloadChanged(Struct, frozen=True):
     """Is the template still importing?"""
 
-    busy: bool
+    is_preloading: bool
 
 
-@dataclass(frozen=True)
-class Launched:
+class WorkersLaunched(Struct, frozen=True):
     """Every worker of the generation has been asked for."""
 
     cold_reason: str | None  # None if they are forked from the template
 
 
-@dataclass(frozen=True)
-class LaunchFailed:
+class LaunchFailed(Struct, frozen=True):
     reason: str
 
 
-@dataclass(frozen=True)
-class Stocked:
+class SnapshotsChanged(Struct, frozen=True):
     """The snapshots in this node's memory have changed."""
 
-    stock: Stock
+    snapshot_report: SnapshotReport
 
 
-@dataclass(frozen=True)
-class WorkerEvent:
+class WorkerEvent(Struct, frozen=True):
     rank: int
 
 
-@dataclass(frozen=True)
-class WorkerStarted(WorkerEvent):
+class WorkerStarted(WorkerEvent, frozen=True):
     pid: int
 
 
-@dataclass(frozen=True)
-class WorkerCommunicated(WorkerEvent):
+class WorkerCommunicated(WorkerEvent, frozen=True):
     """It has begun another collective or transfer."""
 
     completed: bool = True
 
 
-@dataclass(frozen=True)
-class WorkerFinished(WorkerEvent):
+class WorkerFinished(WorkerEvent, frozen=True):
     """Its script has ended well. Its threads and exit handlers may still be running."""
 
 
-@dataclass(frozen=True)
-class PhaseBegan(WorkerEvent):
+class WorkerPhaseBegan(WorkerEvent, frozen=True):
     token: int
     name: str
     timeout_s: float
 
 
-@dataclass(frozen=True)
-class PhaseEnded(WorkerEvent):
+class WorkerPhaseEnded(WorkerEvent, frozen=True):
     token: int
 
 
-@dataclass(frozen=True)
-class WorkerLooked(WorkerEvent):
+class WorkerProbed(WorkerEvent, frozen=True):
     """Its probe's answer."""
 
-    waiting: bool
-    place: str
-    debugged: bool = False
-    groups: tuple[Group, ...] | None = None
+    is_waiting: bool
+    location: str
+    is_debugged: bool = False
+    groups: tuple[ProcessGroupState, ...] | None = None
 
 
-@dataclass(frozen=True)
-class WorkerLocated(WorkerEvent):
+class WorkerStackRead(WorkerEvent, frozen=True):
     """Its stack was read from outside."""
 
-    place: str
+    location: str
 
 
-@dataclass(frozen=True)
-class WorkerSampled(WorkerEvent):
+class WorkerSampled(WorkerEvent, frozen=True):
     """Its process tree, as the kernel and NVML see it."""
 
     cpu_s: float
     io_bytes: int = 0
     in_io: bool = False
-    stopped: bool = False
-    traced: bool = False
+    is_stopped: bool = False
+    is_traced: bool = False
     gpu_busy: bool | None = None
     has_probe: bool = True
 
 
-@dataclass(frozen=True)
-class WorkerPaced(WorkerEvent):
+class WorkerBusyShare(WorkerEvent, frozen=True):
     """The shares of a second or more that it spent outside collectives, and waiting for a CPU."""
 
-    outside: float
-    starved: float
+    busy_share: float
+    cpu_wait_share: float
     groups: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class WorkerLogged(WorkerEvent):
+class WorkerLoggedNcclError(WorkerEvent, frozen=True):
     """NCCL has said that it is giving up. The process would take a minute to follow."""
 
     at: float
     line: str
 
 
-@dataclass(frozen=True)
-class WorkerResumed(WorkerEvent):
+class WorkerResumed(WorkerEvent, frozen=True):
     step: int
     tier: str | None = None
 
 
-@dataclass(frozen=True)
-class WorkerStepped(WorkerEvent):
+class WorkerStepped(WorkerEvent, frozen=True):
     step: int
     stalled_s: float = 0.0  # by snapshots and saves, in all
 
 
-@dataclass(frozen=True)
-class WorkerSaved(WorkerEvent):
+class WorkerSaved(WorkerEvent, frozen=True):
     step: int
 
 
-@dataclass(frozen=True)
-class WorkerRaised(WorkerEvent):
+class WorkerRaised(WorkerEvent, frozen=True):
     """Its script has ended badly. The process is still running its exit handlers."""
 
     at: float
     summary: str = ""  # empty for a plain `sys.exit`
-    place: str = ""
+    location: str = ""
     traceback: str = ""
     is_waiting: bool = False  # rather, it waits to be told whether to unwind
 
 
-@dataclass(frozen=True)
-class WorkerEntered(WorkerEvent):
+class WorkerEnteredRestartable(WorkerEvent, frozen=True):
     """It is in a `restartable` function."""
 
-    unwind_s: float
+    interrupt_timeout_s: float
 
 
-@dataclass(frozen=True)
-class WorkerUnwound(WorkerEvent):
+class WorkerInterrupted(WorkerEvent, frozen=True):
     """It has no process group any more, and waits for its next place."""
 
 
-@dataclass(frozen=True)
-class WorkerUnfit(WorkerEvent):
+class WorkerNotReusable(WorkerEvent, frozen=True):
     reason: str
 
 
-@dataclass(frozen=True)
-class WorkerGaveUp(WorkerEvent):
+class WorkerGaveUp(WorkerEvent, frozen=True):
     reason: str
     status: int
 
 
-@dataclass(frozen=True)
-class WorkerExited(WorkerEvent):
+class WorkerExited(WorkerEvent, frozen=True):
     at: float
     code: int  # negative for a signal
-    last_words: str = ""
+    error_output: str = ""
 
 
-@dataclass(frozen=True)
-class WorkerGone(WorkerEvent):
+class WorkerReaped(WorkerEvent, frozen=True):
     """Nothing is left of its process tree."""
 
 
-@dataclass(frozen=True)
-class Found:
+class FaultDetected(Struct, frozen=True):
     finding: Finding
 
 
-@dataclass(frozen=True)
-class Ailing:
+class ActiveFindings(Struct, frozen=True):
     """All the findings that still hold."""
 
     findings: tuple[Finding, ...]
 
 
-@dataclass(frozen=True)
-class Checked:
+class HealthChecked(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Tested:
+class SelfTestFinished(Struct, frozen=True):
     number: int
 
 
-@dataclass(frozen=True)
-class Examined:
+class StacksDumped(Struct, frozen=True):
     number: int
 
 
-@dataclass(frozen=True)
-class Received:
-    message: Message
+class MessageReceived(Struct, frozen=True):
+    message: PeerMessage
 
 
-@dataclass(frozen=True)
-class Refused:
+class ConnectionRefused(Struct, frozen=True):
     """Nothing listens at a peer's address."""
 
     address: str
 
 
-@dataclass(frozen=True)
-class Seen:
+class BackendRead(Struct, frozen=True):
     """What one of the stores holds."""
 
-    store: int
+    backend_index: int
     version: str  # empty if it holds nothing
-    notice: Notice | None = None
+    announcement: StateAnnouncement | None = None
     problem: str = ""  # why what it holds is no notice
-    attendant: str = ""  # the instance that has lately said that it leads
+    lease_holder: str = ""  # the instance that has lately said that it leads
 
 
-@dataclass(frozen=True)
-class Swapped:
-    store: int
+class CompareAndSetDone(Struct, frozen=True):
+    backend_index: int
     version: str | None  # None if it failed, or may have
 
 
-@dataclass(frozen=True)
-class StoreFailed:
-    store: int
+class BackendFailed(Struct, frozen=True):
+    backend_index: int
     reason: str
-    final: bool = False  # trying again cannot help
+    is_permanent: bool = False  # trying again cannot help
 
 
-@dataclass(frozen=True)
-class Surveyed:
-    survey: Survey
+class CheckpointsScanned(Struct, frozen=True):
+    scan_result: ScanResult
 
 
-@dataclass(frozen=True)
-class Hosting:
+class EndpointHosted(Struct, frozen=True):
     """This node serves the first c10d endpoint, and so may found a run."""
 
 
-@dataclass(frozen=True)
-class Forced:
+class QuorumForced(Struct, frozen=True):
     """An operator vouches that the missing nodes are not training."""
 
 
-ClusterEvent = Received | Refused | Seen | Swapped | StoreFailed | Surveyed | Hosting | Forced
-HealthEvent = Found | Ailing | Checked | Tested | Examined
+ClusterEvent = (
+    MessageReceived
+    | ConnectionRefused
+    | BackendRead
+    | CompareAndSetDone
+    | BackendFailed
+    | CheckpointsScanned
+    | EndpointHosted
+    | QuorumForced
+)
+HealthEvent = FaultDetected | ActiveFindings | HealthChecked | SelfTestFinished | StacksDumped
 LocalEvent = (
     StopRequested
-    | Prepared
+    | StorePortOpened
     | ScriptRead
-    | Warming
-    | Launched
+    | PreloadChanged
+    | WorkersLaunched
     | LaunchFailed
-    | Stocked
+    | SnapshotsChanged
     | WorkerEvent
     | HealthEvent
 )

@@ -1,24 +1,24 @@
 """What agents say to each other. Any of it may be lost, late or repeated."""
 
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
-from elasticd.agent.core.faults import Alarm, Quarantine
-from elasticd.agent.core.goodput import Account
-from elasticd.agent.core.launch_command import LaunchCommand
-from elasticd.agent.core.record import Peer, Record, Stamp
-from elasticd.agent.core.settings import Settings
-from elasticd.agent.core.signs import Blame
-from elasticd.agent.core.stock import Directive, RescueRequest, Stock
-from elasticd.agent.core.vitals import Vitals
+from msgspec import Struct, field
 
-Verb = Literal[
+from elasticd.agent.core.model.cluster_state import ClusterState, Peer, StateVersion
+from elasticd.agent.core.model.faults import FaultDomain, Quarantine, ReportedFinding
+from elasticd.agent.core.model.goodput import GoodputStats
+from elasticd.agent.core.model.launch_command import LaunchCommand
+from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.core.model.snapshots import RescueRequest, SnapshotPlan, SnapshotReport
+from elasticd.agent.core.model.telemetry import Telemetry
+
+CommandName = Literal[
     "quarantine", "release", "drain", "pause", "resume", "restart", "stop", "checkpoint", "rescue"
 ]
 
 
-class Phase(str, Enum):
+class WorkerGroupState(str, Enum):
     """Of a node's part in a generation."""
 
     IDLE = "idle"  # it has none
@@ -30,8 +30,7 @@ class Phase(str, Enum):
     STOPPED = "stopped"
 
 
-@dataclass(frozen=True)
-class Failure:
+class WorkerFailure(Struct, frozen=True):
     rank: int
     at: float
     summary: str
@@ -40,114 +39,105 @@ class Failure:
     signature: str = ""
     lost_peer: bool = False
     exit_status: int | None = None  # set if a restart cannot help
-    blame: Blame | None = None
+    fault_domain: FaultDomain | None = None
     is_exception: bool = False
 
 
-@dataclass(frozen=True)
-class Paths:
+class RestartModes(Struct, frozen=True):
     """How this node's workers came into a generation, by local rank."""
 
     kept: tuple[int, ...] = ()
     replaced: tuple[tuple[int, str], ...] = ()  # with why. Empty if none was restartable
 
 
-@dataclass(frozen=True)
-class Report:
+class NodeReport(Struct, frozen=True):
     """A node's whole state, not its news, so that a new leader needs only the latest."""
 
     generation: int = 0
-    phase: Phase = Phase.IDLE
-    failure: Failure | None = None
-    excused: bool = False  # the failure may be the warm start's doing
+    worker_state: WorkerGroupState = WorkerGroupState.IDLE
+    failure: WorkerFailure | None = None
+    suspects_warm_start: bool = False  # the failure may be the warm start's doing
     cold_reason: str | None = None
-    paths: Paths = Paths()
-    under_way: bool = False
+    restart_modes: RestartModes = RestartModes()
+    has_progressed: bool = False
     can_resume: bool = False  # its script has opened a Checkpointer or Progress, or is restartable
     resumed_from: int | None = None
     restored_from: str | None = None
     script_digest: str | None = None  # at the start of this generation
     saved_step: int | None = None  # by a trainer that has its own checkpoints
     is_saving: bool = False  # for a planned stop
-    busy: bool = False  # some process of a worker is left
-    port: int | None = None  # for the next generation's store. Offering one says "I am ready"
-    warming: bool = False
-    leaving: str | None = None
-    hurried: bool = False  # it will not wait for its snapshots to be saved
-    broken: bool = False  # it is leaving because it cannot run workers
+    has_processes: bool = False  # some process of a worker is left
+    store_port: int | None = None  # for the next generation's store. Offering one says "I am ready"
+    is_preloading: bool = False
+    leave_reason: str | None = None
+    skip_final_save: bool = False  # it will not wait for its snapshots to be saved
+    cannot_run_workers: bool = False  # it is leaving because it cannot run workers
     quarantine: Quarantine | None = None  # as it remembers it, for a job that does not
-    alarms: tuple[Alarm, ...] = ()  # the last few
-    examined: int = 0
-    stock: Stock = field(default_factory=Stock)
+    reported_findings: tuple[ReportedFinding, ...] = ()  # the last few
+    stack_dump_number: int = 0
+    snapshot_report: SnapshotReport = field(default_factory=SnapshotReport)
 
     def is_done(self, generation: int) -> bool:
-        return (self.generation, self.phase) == (generation, Phase.DONE)
+        return (self.generation, self.worker_state) == (generation, WorkerGroupState.DONE)
 
 
-@dataclass(frozen=True)
-class Message:
+class PeerMessage(Struct, frozen=True):
     sender: Peer
 
 
-@dataclass(frozen=True)
-class Beat(Message):
+class Heartbeat(PeerMessage, frozen=True):
     """To the leader, or to whoever may be. It asks to join, acknowledges and reports."""
 
-    settings: Settings
-    accepted: Stamp | None
+    settings: JobSettings
+    accepted_version: StateVersion | None
     committed: bool  # does it know that what it has accepted is committed?
-    promised: int
-    report: Report
-    vitals: Vitals = field(default_factory=Vitals)
-    detail: dict[str, Any] = field(default_factory=dict)  # for `status` alone
-    account: Account | None = None  # for a leader that has an older one
-    command: LaunchCommand | None = None  # only from a node that asks to join
+    current_term: int
+    report: NodeReport
+    telemetry: Telemetry = field(default_factory=Telemetry)
+    node_status: dict[str, Any] = field(default_factory=dict)  # for `status` alone
+    goodput: GoodputStats | None = None  # for a leader that has an older one
+    launch_command: LaunchCommand | None = None  # only from a node that asks to join
 
 
-@dataclass(frozen=True)
-class Lead(Message):
+class LeaderUpdate(PeerMessage, frozen=True):
     """From the leader."""
 
-    committed: Stamp | None
-    newest: Stamp
-    record: Record | None  # the newest, for a node that lacks it
-    trouble: str = ""  # why it can commit nothing
-    directive: Directive | None = None
-    account: Account | None = None
+    committed_version: StateVersion | None
+    latest_version: StateVersion
+    cluster_state: ClusterState | None  # the newest, for a node that lacks it
+    commit_problem: str = ""  # why it can commit nothing
+    snapshot_plan: SnapshotPlan | None = None
+    goodput: GoodputStats | None = None
 
 
-@dataclass(frozen=True)
-class Notice(Message):
+class StateAnnouncement(PeerMessage, frozen=True):
     """The newest record that the sender knows. This is also what a store holds."""
 
-    record: Record | None
+    cluster_state: ClusterState | None = field(name="record")
     committed: bool
-    led: bool  # the sender is the leader, or hears from it
-    is_answer: bool = False
+    has_leader: bool = field(name="led")  # the sender is the leader, or hears from it
+    is_reply: bool = field(name="is_answer", default=False)
 
 
-@dataclass(frozen=True)
-class Canvass(Message):
+class VoteRequest(PeerMessage, frozen=True):
     """Asks for a vote. A trial round comes first, so that a lost cause disturbs nobody."""
 
-    accepted: Stamp
-    epoch: int
-    binding: bool
+    accepted_version: StateVersion
+    term: int
+    is_binding: bool
 
 
-@dataclass(frozen=True)
-class Vote(Message):
-    epoch: int
-    binding: bool
+class VoteResponse(PeerMessage, frozen=True):
+    term: int
+    is_binding: bool
     granted: bool
-    promised: int
+    current_term: int
 
 
-@dataclass(frozen=True)
-class Order(Message):
+class CommandRequest(PeerMessage, frozen=True):
     """An operator's, to the leader. Carrying it out twice changes nothing."""
 
-    verb: Verb
+    command: CommandName
     node: str
     reason: str = ""
     generation: int = 0  # the one to restart
@@ -155,7 +145,6 @@ class Order(Message):
     rescue: RescueRequest | None = None
 
 
-@dataclass(frozen=True)
-class Refusal(Message):
+class JoinRejected(PeerMessage, frozen=True):
     instance: str  # of the node that is refused
     reason: str

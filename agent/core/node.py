@@ -6,326 +6,400 @@ to the next generation, is the leader's to say, even in a job of one node that l
 
 import math
 import signal
-from dataclasses import replace
 
-from elasticd.agent.core import attempt as attempts
-from elasticd.agent.core import events, goodput, keeping, warmth
-from elasticd.agent.core.actions import Action, Examine, Memory, Prepare, StartWorkers
-from elasticd.agent.core.attempt import Attempt
-from elasticd.agent.core.blame import signal_name
-from elasticd.agent.core.condition import Condition
-from elasticd.agent.core.ending import Ending
-from elasticd.agent.core.faults import Finding, Remedy
-from elasticd.agent.core.knowledge import Knowledge, Policy
-from elasticd.agent.core.membership import Membership
-from elasticd.agent.core.messages import Paths, Phase, Report
-from elasticd.agent.core.record import EXIT_FAILED, EXIT_STOPPED, Halt, JobState, Record, Verdict
-from elasticd.agent.core.stock import Stock
-from elasticd.agent.core.stopwatch import Stopwatch
-from elasticd.agent.core.vigil import Vigil
-from elasticd.agent.core.vitals import Vitals
-from elasticd.agent.core.warmth import Warmth
+from elasticd.agent.core import events
+from elasticd.agent.core.actions import Action, DumpStacks, OpenStorePort, StartWorkers
+from elasticd.agent.core.consensus.roles import Consensus
+from elasticd.agent.core.consensus.state import ConsensusState
+from elasticd.agent.core.diagnosis.root_cause import signal_name
+from elasticd.agent.core.messages import NodeReport, RestartModes, WorkerGroupState
+from elasticd.agent.core.model import goodput, replace
+from elasticd.agent.core.model.cluster_state import ClusterState, PersistentState
+from elasticd.agent.core.model.faults import FaultAction, Finding
+from elasticd.agent.core.model.job import EXIT_FAILED, EXIT_STOPPED, JobResult, JobState, StopReason
+from elasticd.agent.core.model.policy import AgentPolicy
+from elasticd.agent.core.model.snapshots import SnapshotReport
+from elasticd.agent.core.model.telemetry import Telemetry
+from elasticd.agent.core.shutdown import ShutdownPolicy
+from elasticd.agent.core.supervisor import restart_mode
+from elasticd.agent.core.supervisor import worker_group as attempts
+from elasticd.agent.core.supervisor.node_health import NodeHealth
+from elasticd.agent.core.supervisor.progress_monitor import ProgressMonitor
+from elasticd.agent.core.supervisor.restart_mode import WarmStartHistory
+from elasticd.agent.core.supervisor.step_timer import StepTimer
+from elasticd.agent.core.supervisor.worker_group import WorkerGroupStatus
 
-_MAX_DETAIL = 8_000
+_MAX_DETAIL_CHARS = 8_000
 
 
 class Node:
-    def __init__(self, policy: Policy, memory: Memory, now: float) -> None:
+    def __init__(self, policy: AgentPolicy, memory: PersistentState, now: float) -> None:
         self.policy = policy
-        self.known = Knowledge(policy, memory)
-        self.membership = Membership(self.known, now)
-        self.attempt: Attempt | None = None
-        self.warmth = Warmth()
-        self.condition = Condition(policy.health) if policy.health else None
-        self.known.vitals = self._vitals
-        self._vigil: Vigil | None = None
-        self._stopwatch: Stopwatch | None = None
+        self.consensus_state = ConsensusState(policy, memory)
+        self.consensus = Consensus(self.consensus_state, now)
+        self.worker_group: WorkerGroupStatus | None = None
+        self.warm_start_history = WarmStartHistory()
+        self.health = NodeHealth(policy.health) if policy.health else None
+        self.consensus_state.get_telemetry = self._make_telemetry
+        self._progress_monitor: ProgressMonitor | None = None
+        self._step_timer: StepTimer | None = None
         self._progress_at: float | None = None
-        self._examination = self._examined = 0
-        self.leaving: Verdict | None = None  # this node's own end, while the job may go on
-        self.verdict: Verdict | None = None
-        self.finished = False
-        self._seen = ("", 0)  # the run and generation that the report is about
-        self._asked_for_port = False
-        self._port: int | None = None
-        self._warming = False
-        self._excused = False
-        self._paths = Paths()
-        self._stock = Stock()
+        self._requested_stack_dump = self._finished_stack_dump = 0
+        self.leave_result: JobResult | None = None  # this node's own end, while the job may go on
+        self.result: JobResult | None = None
+        self.is_finished = False
+        self._run_and_generation = ("", 0)  # the run and generation that the report is about
+        self._has_requested_port = False
+        self._store_port: int | None = None
+        self._is_preloading = False
+        self._suspects_warm_start = False
+        self._restart_modes = RestartModes()
+        self._snapshot_report = SnapshotReport()
         self._can_resume = False
         self._script: events.ScriptRead | None = None
-        self._held_signal: tuple[int, float] | None = None  # and until when
-        self._hurried = False
-        self._ending = Ending(self.known, self.membership, now)
+        self._deferred_signal: tuple[int, float] | None = None  # and until when
+        self._skip_final_save = False
+        self._shutdown = ShutdownPolicy(self.consensus_state, self.consensus, now)
         self._now = now
 
     @property
-    def record(self) -> Record | None:
-        return self.known.record
+    def cluster_state(self) -> ClusterState | None:
+        return self.consensus_state.cluster_state
 
     @property
     def deadline(self) -> float:
         """When the next `Tick` is due."""
-        attempt = self.attempt
+        attempt = self.worker_group
         own = attempt.deadline if attempt else None
-        look = self._vigil.due if self._vigil and attempt and not attempt.signal else math.inf
-        grace = self._held_signal[1] if self._held_signal else math.inf
-        return min(self.membership.role.due, look, grace, math.inf if own is None else own)
+        look = (
+            self._progress_monitor.deadline
+            if self._progress_monitor and attempt and not attempt.stop_signal
+            else math.inf
+        )
+        grace = self._deferred_signal[1] if self._deferred_signal else math.inf
+        return min(self.consensus.role.next_tick_at, look, grace, math.inf if own is None else own)
 
     @property
-    def is_busy(self) -> bool:
-        return self.attempt is not None and not self.attempt.gone
+    def has_processes(self) -> bool:
+        return self.worker_group is not None and not self.worker_group.is_gone
 
     @property
     def _is_saving(self) -> bool:
-        return bool(self.is_busy and self._stopwatch and self._stopwatch.is_saving_for_a_stop)
+        return bool(self.has_processes and self._step_timer and self._step_timer.is_saving_for_stop)
 
     def step(self, event: events.Event, now: float) -> list[Action]:
         self._now = now
-        if not self.finished:
-            before = self.known.committed
-            if self._vigil:
-                self._vigil.wake(now)
+        if not self.is_finished:
+            before = self.consensus_state.committed_state
+            if self._progress_monitor:
+                self._progress_monitor.reset_if_suspended(now)
             if isinstance(event, events.Tick | events.ClusterEvent):
-                self.membership.handle(event, now)
+                self.consensus.handle(event, now)
             if not isinstance(event, events.ClusterEvent):
-                self._observe(event)
+                self._on_local_event(event)
             # Most messages are beats, which change nothing for this node's own workers.
-            if not isinstance(event, events.Received) or before is not self.known.committed:
-                self._follow()
-                self.membership.tell(self._report(), now)
-            self._conclude()
-        actions, self.known.actions = self.known.actions, []
+            if (
+                not isinstance(event, events.MessageReceived)
+                or before is not self.consensus_state.committed_state
+            ):
+                self._reconcile_workers()
+                self.consensus.update_report(self._make_report(), now)
+            self._finish_if_done()
+        actions, self.consensus_state.actions = self.consensus_state.actions, []
         return actions
 
-    def _observe(self, event: events.Tick | events.LocalEvent) -> None:
+    def _on_local_event(self, event: events.Tick | events.LocalEvent) -> None:
         match event:
             case events.WorkerStepped() | events.WorkerCommunicated():
                 self._progress_at = self._now
-            case events.Examined(number):
-                self._examined = number
-            case events.Prepared(generation, port) if generation == self._seen[1]:
-                self._port = port
-            case events.ScriptRead(generation) if generation == self._seen[1]:
+            case events.StacksDumped(number):
+                self._finished_stack_dump = number
+            case events.StorePortOpened(generation, port) if (
+                generation == self._run_and_generation[1]
+            ):
+                self._store_port = port
+            case events.ScriptRead(generation) if generation == self._run_and_generation[1]:
                 self._script = event
-            case events.Warming(busy):
-                self._warming = busy
+            case events.PreloadChanged(busy):
+                self._is_preloading = busy
             case events.LaunchFailed(reason):
-                self._leave(Verdict(JobState.FAILED, EXIT_FAILED, reason))
-            case events.StopRequested() if self.leaving or self.verdict:
-                self._hurried = True  # asked again: no more patience
-                self._kill()
+                self._leave(JobResult(JobState.FAILED, EXIT_FAILED, reason))
+            case events.StopRequested() if self.leave_result or self.result:
+                self._skip_final_save = True  # asked again: no more patience
+                self._kill_workers()
             case events.StopRequested(number):
                 self._drain(number, f"stopped by {signal_name(number)}")
-            case events.Found(finding) if self.policy.health:
-                self._distrust(finding, self.policy.health.remedy(finding))
-            case events.Stocked(stock):
-                self._stock = stock
+            case events.FaultDetected(finding) if self.policy.health:
+                self._mark_not_reusable(finding, self.policy.health.action_for(finding))
+            case events.SnapshotsChanged(stock):
+                self._snapshot_report = stock
                 self._can_resume = self._can_resume or stock.is_open
-            case events.WorkerEntered() | events.WorkerResumed():
+            case events.WorkerEnteredRestartable() | events.WorkerResumed():
                 self._can_resume = True
-        if self._held_signal and self._is_saving:  # that phase has its own deadline
-            self._held_signal = (self._held_signal[0], self._now + max(1, self.policy.stop_grace_s))
-        if self._held_signal and self._now >= self._held_signal[1]:
-            self._held_signal = None
-            self._kill()
-        if self.condition:
-            was_checking = self.condition.is_checking
-            self.condition.observe(event, self._seen[1], self._now)
-            if was_checking and not self.condition.is_checking:
-                self._explain(self.condition)
-        if self._vigil and self.attempt and not self.attempt.signal:
-            self.known.actions += self._vigil.step(event, self._now)
-        if self._stopwatch:
-            account = self.known.account
-            self._stopwatch.observe(event, account.reached if account else None, self._now)
-        if self.attempt:
-            self._watch(self.attempt, event)
+        if self._deferred_signal and self._is_saving:  # that phase has its own deadline
+            self._deferred_signal = (
+                self._deferred_signal[0],
+                self._now + max(1, self.policy.stop_grace_s),
+            )
+        if self._deferred_signal and self._now >= self._deferred_signal[1]:
+            self._deferred_signal = None
+            self._kill_workers()
+        if self.health:
+            was_checking = self.health.is_checking
+            self.health.handle_event(event, self._run_and_generation[1], self._now)
+            if was_checking and not self.health.is_checking:
+                self._attach_health_findings(self.health)
+        if self._progress_monitor and self.worker_group and not self.worker_group.stop_signal:
+            self.consensus_state.actions += self._progress_monitor.handle_event(event, self._now)
+        if self._step_timer:
+            account = self.consensus_state.goodput
+            self._step_timer.handle_event(
+                event, account.highest_past_step if account else None, self._now
+            )
+        if self.worker_group:
+            self._step_worker_group(self.worker_group, event)
 
-    def _distrust(self, finding: Finding, remedy: Remedy) -> None:
+    def _mark_not_reusable(self, finding: Finding, remedy: FaultAction) -> None:
         """The leader may hear of it only once the job has halted for something else."""
-        for local_rank, worker in enumerate(self.attempt.workers if self.attempt else ()):
+        for local_rank, worker in enumerate(self.worker_group.workers if self.worker_group else ()):
             is_its = finding.gpu and finding.local_rank == local_rank
-            if self.attempt and worker.unwind_s and is_its and remedy >= Remedy.RESTART:
-                self._watch(self.attempt, events.WorkerUnfit(worker.rank, "its GPU had a fault"))
+            if (
+                self.worker_group
+                and worker.interrupt_timeout_s
+                and is_its
+                and remedy >= FaultAction.RESTART
+            ):
+                self._step_worker_group(
+                    self.worker_group, events.WorkerNotReusable(worker.rank, "its GPU had a fault")
+                )
 
-    def _explain(self, condition: Condition) -> None:
-        if self.attempt and self.attempt.failure:
-            failure = condition.explain(self.attempt.failure, self._now)
-            self.attempt = replace(self.attempt, failure=failure)
+    def _attach_health_findings(self, condition: NodeHealth) -> None:
+        if self.worker_group and self.worker_group.failure:
+            failure = condition.annotate_failure(self.worker_group.failure, self._now)
+            self.worker_group = replace(self.worker_group, failure=failure)
 
-    def _watch(self, before: Attempt, event: events.Event) -> None:
-        self.attempt, actions = attempts.step(before, event, self._now)
-        self.known.actions += actions
-        attempt = self.attempt
+    def _step_worker_group(self, before: WorkerGroupStatus, event: events.Event) -> None:
+        self.worker_group, actions = attempts.handle_event(before, event, self._now)
+        self.consensus_state.actions += actions
+        attempt = self.worker_group
         if attempt.failure and not before.failure:
             if not attempt.failure.lost_peer:
                 under_way = attempt.is_under_way(self._now, self._reports_steps())
-                if self._paths.kept and not under_way:  # it may be the short cut's doing
-                    self._excused = bool(attempt.failure.signature)
+                if self._restart_modes.kept and not under_way:  # it may be the short cut's doing
+                    self._suspects_warm_start = bool(attempt.failure.signature)
                 else:
-                    self.warmth = warmth.after_failure(
-                        self.warmth, attempt.failure, attempt.warm, under_way
+                    self.warm_start_history = restart_mode.record_start_failure(
+                        self.warm_start_history, attempt.failure, attempt.is_warm, under_way
                     )
-                    self._excused = self.warmth.retry_cold
-            if self.condition:
-                self.known.actions += self.condition.check()
-            self._stop(signal.SIGTERM, self.policy.restart_grace_s)
-        elif attempt.done:
-            self._stop(signal.SIGTERM, self.policy.restart_grace_s)  # whatever they left running
-        if attempt.stuck and not before.stuck:
+                    self._suspects_warm_start = self.warm_start_history.should_retry_cold
+            if self.health:
+                self.consensus_state.actions += self.health.start_health_check()
+            self._stop_workers(signal.SIGTERM, self.policy.restart_grace_s)
+        elif attempt.is_done:
+            self._stop_workers(
+                signal.SIGTERM, self.policy.restart_grace_s
+            )  # whatever they left running
+        if attempt.is_stuck and not before.is_stuck:
             # New workers would only fight the stuck ones for their GPUs.
-            ranks = ", ".join(str(worker.rank) for worker in attempt.workers if not worker.gone)
+            ranks = ", ".join(str(worker.rank) for worker in attempt.workers if not worker.is_gone)
             reason = (
-                f"processes of rank {ranks} survived SIGKILL for {attempts.KILL_S:.0f} s: look for "
+                f"processes of rank {ranks} survived SIGKILL for {attempts.KILL_TIMEOUT_S:.0f} s: look for "
                 f"a stuck driver or file system on {self.policy.me.name}"
             )
-            self.leaving = Verdict(JobState.FAILED, EXIT_FAILED, reason)
+            self.leave_result = JobResult(JobState.FAILED, EXIT_FAILED, reason)
 
-    def _follow(self) -> None:
-        record = self.record
+    def _reconcile_workers(self) -> None:
+        record = self.cluster_state
         if record is None:
             return
-        job, member = record.job, record.member(self.policy.me)
+        job, member = record.job, record.find_member(self.policy.me)
         is_mine = bool(member and member.active)
-        is_new = self._seen != (job.run, job.generation)
-        if self.condition and (member is None or member.quarantine):
-            self.condition.doubt()
-            self._port, self._asked_for_port = None, False
-        if member and member.draining and not self.leaving:
-            self._drain(signal.SIGTERM, member.draining)
-        is_next = (job.run, job.generation - 1) == self._seen and job.live
-        if is_mine and is_next and self._port is not None:
-            if self.attempt and self.attempt.kept:  # only this record may have named the culprit
-                self._stop(signal.SIGTERM, self.policy.restart_grace_s)
+        is_new = self._run_and_generation != (job.run_id, job.generation)
+        if self.health and (member is None or member.quarantine):
+            self.health.invalidate_self_test()
+            self._store_port, self._has_requested_port = None, False
+        if member and member.drain_reason and not self.leave_result:
+            self._drain(signal.SIGTERM, member.drain_reason)
+        is_next = (job.run_id, job.generation - 1) == self._run_and_generation and job.live
+        if is_mine and is_next and self._store_port is not None:
+            if (
+                self.worker_group and self.worker_group.kept_ranks
+            ):  # only this record may have named the culprit
+                self._stop_workers(signal.SIGTERM, self.policy.restart_grace_s)
         elif is_new or not is_mine:
             # The job has gone on without these workers. They must not get to save anything.
-            self._kill()
-        elif not job.live and job.halt is Halt.HANG:
-            self._kill(may_keep=True)
+            self._kill_workers()
+        elif not job.live and job.stop_reason is StopReason.HANG:
+            self._kill_workers(may_keep=True)
         elif not job.live:
-            is_planned = job.halt is Halt.PLANNED
+            is_planned = job.stop_reason is StopReason.PLANNED
             grace_s = self.policy.stop_grace_s if is_planned else self.policy.restart_grace_s
-            self._stop(self._held_signal[0] if self._held_signal else signal.SIGTERM, grace_s)
-        elif job.examination != self._examination:
-            self._examination = job.examination
-            self.known.actions.append(Examine(job.examination))
-        elif self.is_busy and self.membership.may_have_a_rival(self._now):
-            self._stop(signal.SIGTERM, self.policy.restart_grace_s)
-        if self.is_busy or self.leaving or self.verdict or job.verdict or job.ending:
+            self._stop_workers(
+                self._deferred_signal[0] if self._deferred_signal else signal.SIGTERM, grace_s
+            )
+        elif job.stack_dump_number != self._requested_stack_dump:
+            self._requested_stack_dump = job.stack_dump_number
+            self.consensus_state.actions.append(DumpStacks(job.stack_dump_number))
+        elif self.has_processes and self.consensus.may_have_rival_group(self._now):
+            self._stop_workers(signal.SIGTERM, self.policy.restart_grace_s)
+        if (
+            self.has_processes
+            or self.leave_result
+            or self.result
+            or job.result
+            or job.pending_result
+        ):
             return
         if is_new:
-            self._paths = keeping.paths(self.attempt)
-            self._seen, self._port, self._asked_for_port = (job.run, job.generation), None, False
-            self.attempt, self._vigil, self._stopwatch, self._excused = None, None, None, False
-            self._examination = job.examination
-            if member and member.seat is not None and is_mine and job.live:
-                self._start(record, member.seat)
+            self._restart_modes = restart_mode.restart_modes(self.worker_group)
+            self._run_and_generation, self._store_port, self._has_requested_port = (
+                (job.run_id, job.generation),
+                None,
+                False,
+            )
+            (
+                self.worker_group,
+                self._progress_monitor,
+                self._step_timer,
+                self._suspects_warm_start,
+            ) = None, None, None, False
+            self._requested_stack_dump = job.stack_dump_number
+            if member and member.node_rank is not None and is_mine and job.live:
+                self._start_workers(record, member.node_rank)
                 return
-        if self.condition and member and not member.quarantine:
-            self.known.actions += self.condition.prove()
-        if not self._asked_for_port and (self.condition is None or self.condition.is_fit):
-            self._asked_for_port = True
-            self.known.actions.append(Prepare(job.generation))
+        if self.health and member and not member.quarantine:
+            self.consensus_state.actions += self.health.start_self_test()
+        if not self._has_requested_port and (
+            self.health is None or self.health.has_passed_self_test
+        ):
+            self._has_requested_port = True
+            self.consensus_state.actions.append(OpenStorePort(job.generation))
 
-    def _start(self, record: Record, seat: int) -> None:
-        job, ranks = record.job, record.settings.ranks_at(seat)
-        self.attempt = attempts.begin(job.generation, ranks, self._now)
-        self._stopwatch = Stopwatch(ranks[0], goodput.launching(job), self._now)
+    def _start_workers(self, record: ClusterState, seat: int) -> None:
+        job, ranks = record.job, record.settings.ranks_of_node(seat)
+        self.worker_group = attempts.initial_status(job.generation, ranks, self._now)
+        self._step_timer = StepTimer(ranks[0], goodput.launch_category(job), self._now)
         if self.policy.health:
-            self._vigil = Vigil(self.policy.health, ranks, self._now)
-        place = (seat, job.size, job.master, self.warmth.cold_reason, job.resume, self._paths.kept)
-        self.known.actions.append(StartWorkers(job.run, job.generation, job.restarts, *place))
-        self.warmth = replace(self.warmth, retry_cold=False)
+            self._progress_monitor = ProgressMonitor(self.policy.health, ranks, self._now)
+        place = (
+            seat,
+            job.node_count,
+            job.store_address,
+            self.warm_start_history.cold_reason,
+            job.external_checkpoint,
+            self._restart_modes.kept,
+        )
+        self.consensus_state.actions.append(
+            StartWorkers(job.run_id, job.generation, job.restarts, *place)
+        )
+        self.warm_start_history = replace(self.warm_start_history, should_retry_cold=False)
 
-    def _report(self) -> Report:
-        attempt, leaving = self.attempt, self.leaving
-        report = Report(
-            generation=self._seen[1],
-            port=self._port,
-            warming=self._warming,
-            leaving=leaving.reason if leaving else None,
-            hurried=self._hurried,
-            broken=leaving is not None and leaving.state is JobState.FAILED,
-            quarantine=self.known.quarantine,
-            alarms=self.condition.alarms if self.condition else (),
-            examined=self._examined,
+    def _make_report(self) -> NodeReport:
+        attempt, leaving = self.worker_group, self.leave_result
+        report = NodeReport(
+            generation=self._run_and_generation[1],
+            store_port=self._store_port,
+            is_preloading=self._is_preloading,
+            leave_reason=leaving.reason if leaving else None,
+            skip_final_save=self._skip_final_save,
+            cannot_run_workers=leaving is not None and leaving.state is JobState.FAILED,
+            quarantine=self.consensus_state.quarantine,
+            reported_findings=self.health.reported_findings if self.health else (),
+            stack_dump_number=self._finished_stack_dump,
             can_resume=self._can_resume,
-            stock=self._stock,
+            snapshot_report=self._snapshot_report,
         )
         if attempt is None:
             return report
         if self._script and self._script.generation == attempt.generation:
             report = replace(report, script_digest=self._script.digest)
-        phase, failure = attempt.phase, attempt.failure
-        if failure and self.condition and self.condition.is_checking:
-            phase, failure = Phase.RUNNING if failure.lost_peer else Phase.FAILING, None
+        phase, failure = attempt.state, attempt.failure
+        if failure and self.health and self.health.is_checking:
+            phase, failure = (
+                WorkerGroupState.RUNNING if failure.lost_peer else WorkerGroupState.FAILING,
+                None,
+            )
         return replace(
             report,
-            phase=phase,
-            failure=failure and replace(failure, detail=failure.detail[-_MAX_DETAIL:]),
-            excused=self._excused,
+            worker_state=phase,
+            failure=failure and replace(failure, detail=failure.detail[-_MAX_DETAIL_CHARS:]),
+            suspects_warm_start=self._suspects_warm_start,
             cold_reason=attempt.cold_reason,
-            paths=self._paths,
-            under_way=attempt.stepped or (attempt.communicated and not self._reports_steps()),
+            restart_modes=self._restart_modes,
+            has_progressed=attempt.has_stepped
+            or (attempt.has_communicated and not self._reports_steps()),
             resumed_from=attempt.resumed_from,
             restored_from=attempt.restored_from,
             saved_step=attempt.saved_step,
             is_saving=self._is_saving,
-            busy=not attempt.gone,
+            has_processes=not attempt.is_gone,
         )
 
-    def _vitals(self, now: float) -> Vitals:
-        return Vitals(
-            quiet_s=None if self._progress_at is None else now - self._progress_at,
-            step=self.attempt.step if self.attempt else None,
-            quiet=self._vigil.quiet(now) if self._vigil else (),
-            paces=self._vigil.paces() if self._vigil else (),
-            ailments=self.condition.ailments if self.condition else (),
-            laps=self._stopwatch.laps(now) if self._stopwatch else None,
+    def _make_telemetry(self, now: float) -> Telemetry:
+        return Telemetry(
+            since_progress_s=None if self._progress_at is None else now - self._progress_at,
+            step=self.worker_group.step if self.worker_group else None,
+            stalled_ranks=self._progress_monitor.stalled_ranks(now)
+            if self._progress_monitor
+            else (),
+            busy_shares=self._progress_monitor.busy_shares() if self._progress_monitor else (),
+            active_findings=self.health.active_findings if self.health else (),
+            time_breakdown=self._step_timer.time_breakdown(now) if self._step_timer else None,
         )
 
-    def _conclude(self) -> None:
-        is_working = self.is_busy and not (self.attempt and self.attempt.stuck)
+    def _finish_if_done(self) -> None:
+        is_working = self.has_processes and not (self.worker_group and self.worker_group.is_stuck)
         if is_working:
-            self._ending.idle_since = self._now
-        self.verdict = self.verdict or self._ending.verdict(self.leaving, self._seen[1], self._now)
-        if (self.verdict and is_working) or (self.attempt and self.attempt.kept):
-            self._stop(signal.SIGTERM, self.policy.restart_grace_s)  # any that is no longer wanted
-        if self.verdict and (not self.is_busy or (self.attempt and self.attempt.stuck)):
-            self.finished = self._ending.take_leave(self.verdict, self._seen[1], self._now)
+            self._shutdown.idle_since = self._now
+        self.result = self.result or self._shutdown.decide_result(
+            self.leave_result, self._run_and_generation[1], self._now
+        )
+        if (self.result and is_working) or (self.worker_group and self.worker_group.kept_ranks):
+            self._stop_workers(
+                signal.SIGTERM, self.policy.restart_grace_s
+            )  # any that is no longer wanted
+        if self.result and (
+            not self.has_processes or (self.worker_group and self.worker_group.is_stuck)
+        ):
+            self.is_finished = self._shutdown.try_exit(
+                self.result, self._run_and_generation[1], self._now
+            )
 
     def _drain(self, number: int, reason: str) -> None:
         """Workers that have steps to save get the signal once they have agreed on the last."""
-        self.leaving = Verdict(JobState.STOPPED, EXIT_STOPPED, reason)
+        self.leave_result = JobResult(JobState.STOPPED, EXIT_STOPPED, reason)
         # Another node may have completed a step that this node's ranks have yet to report.
-        attempt = self.attempt
+        attempt = self.worker_group
         if (
-            self._stock.is_open
+            self._snapshot_report.is_open
             and attempt
-            and (attempt.stepped or attempt.resumed_from is not None)
+            and (attempt.has_stepped or attempt.resumed_from is not None)
         ):
-            self._held_signal = (number, self._now + self.policy.stop_grace_s)
+            self._deferred_signal = (number, self._now + self.policy.stop_grace_s)
         else:
-            self._stop(number, self.policy.stop_grace_s)
+            self._stop_workers(number, self.policy.stop_grace_s)
 
-    def _leave(self, verdict: Verdict) -> None:
-        self.leaving = self.leaving or verdict
-        self._stop(signal.SIGTERM, self.policy.restart_grace_s)
+    def _leave(self, verdict: JobResult) -> None:
+        self.leave_result = self.leave_result or verdict
+        self._stop_workers(signal.SIGTERM, self.policy.restart_grace_s)
 
-    def _stop(self, number: int, grace_s: float, may_keep: bool = True) -> None:
-        if attempt := self.attempt:
-            stays = may_keep and not (self.leaving or self.verdict)
-            job = self.record.job if self.record and stays else None
+    def _stop_workers(self, number: int, grace_s: float, may_keep: bool = True) -> None:
+        if attempt := self.worker_group:
+            stays = may_keep and not (self.leave_result or self.result)
+            job = self.cluster_state.job if self.cluster_state and stays else None
             under_way = attempt.is_under_way(self._now, self._reports_steps())
-            reasons = keeping.wanted(attempt, job, under_way)
-            self.attempt, actions = attempts.stop(attempt, number, grace_s, self._now, reasons)
-            self.known.actions += actions
+            reasons = restart_mode.replacement_reasons(attempt, job, under_way)
+            self.worker_group, actions = attempts.stop_workers(
+                attempt, number, grace_s, self._now, reasons
+            )
+            self.consensus_state.actions += actions
 
-    def _kill(self, may_keep: bool = False) -> None:
-        if self.is_busy or (self.attempt and self.attempt.kept and not may_keep):
-            self._stop(signal.SIGKILL, attempts.KILL_S, may_keep)
+    def _kill_workers(self, may_keep: bool = False) -> None:
+        if self.has_processes or (
+            self.worker_group and self.worker_group.kept_ranks and not may_keep
+        ):
+            self._stop_workers(signal.SIGKILL, attempts.KILL_TIMEOUT_S, may_keep)
 
     def _reports_steps(self) -> bool:
-        resumed = self.attempt is not None and self.attempt.resumed_from is not None
-        return resumed or bool(self.record and self.record.job.lessons.has_steps)
+        resumed = self.worker_group is not None and self.worker_group.resumed_from is not None
+        return resumed or bool(self.cluster_state and self.cluster_state.job.history.has_steps)

@@ -1,1 +1,1 @@
-"""Observations of the node. Nothing here decides."""
+"""GPU, host and kernel log detectors. They report findings, and the core decides the action."""

@@ -5,32 +5,31 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from elasticd.agent.core import signs
-from elasticd.agent.core.faults import Finding
-from elasticd.agent.core.signs import Blame
+from elasticd.agent.core.diagnosis import log_patterns
+from elasticd.agent.core.model.faults import FaultDomain, Finding
 
 _POWER_BRAKE, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x80, 0x48, 0x20
 # These flicker while clocks change, and count only in so many readings in a row.
-_FLICKERING = (
+_DEBOUNCED_KINDS = (
     *("hardware_slowdown", "power_brake", "thermal_slowdown"),
     *("clock_low", "pcie_narrow", "nvlink_down"),
 )
-_IN_A_ROW = 3
+_DEBOUNCE_READINGS = 3
 # By counter: how much it must rise from one reading to the next, and what that means.
-_RISES = {
+_COUNTER_THRESHOLDS = {
     "ecc_uncorrected": (1, "ecc_uncorrectable", "uncorrectable ECC errors"),
     "ecc_corrected": (100, "ecc_corrected", "corrected ECC errors"),
     "nvlink_errors": (100, "nvlink_errors", "NVLink errors"),
     "pcie_replays": (10, "pcie_replays", "PCIe replays"),
 }
-_HARMLESS = ("gpu_memory_full", "row_remap_pending", "ecc_corrected")
+_HARMLESS_KINDS = ("gpu_memory_full", "row_remap_pending", "ecc_corrected")
 
 
 @dataclass(frozen=True)
-class Reading:
+class GpuReading:
     uuid: str
     bus: tuple[int, ...] | None = None
-    lost: str | None = None  # NVML's words
+    lost_reason: str | None = None  # NVML's words
     recovery_action: int | None = None
     ecc_corrected: int | None = None
     ecc_uncorrected: int | None = None
@@ -53,7 +52,7 @@ class Reading:
     utilization: float | None = None
 
     @property
-    def is_known(self) -> bool:
+    def has_fault_data(self) -> bool:
         """Has the GPU answered any question about its faults?"""
         answers = (
             self.recovery_action,
@@ -67,52 +66,58 @@ class Reading:
 class GpuDetector:
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self.readings: list[Reading] = []  # in the order of CUDA_VISIBLE_DEVICES
-        self._best: dict[tuple[str, str], int] = {}  # by GPU: links and lanes that it has had
+        self.readings: list[GpuReading] = []  # in the order of CUDA_VISIBLE_DEVICES
+        self._max_link_counts: dict[
+            tuple[str, str], int
+        ] = {}  # by GPU: links and lanes that it has had
         self._streaks: Counter[tuple[str, str]] = Counter()
 
-    def finding(self, uuid: str, sign: signs.Sign, text: str) -> Finding:
+    def make_finding(self, uuid: str, sign: log_patterns.LogMatch, text: str) -> Finding:
         index = [reading.uuid for reading in self.readings].index(uuid)
         rank = index if index < self._workers else None
         # A worker that has caused such an Xid itself fails by itself.
-        foreign = rank is None and sign.blame is Blame.USER
-        return Finding(sign.cause, sign.blame, f"{uuid}: {text}", uuid, rank, sign.xid, foreign)
+        foreign = rank is None and sign.fault_domain is FaultDomain.USER
+        return Finding(
+            sign.cause, sign.fault_domain, f"{uuid}: {text}", uuid, rank, sign.xid, foreign
+        )
 
-    def update(self, readings: Sequence[Reading]) -> list[Finding]:
+    def update(self, readings: Sequence[GpuReading]) -> list[Finding]:
         """Returns what holds now. Counters that were high to begin with are no news."""
         last, listed = {old.uuid: old for old in self.readings}, {new.uuid for new in readings}
         if len(readings) < len(last):
             gone = [old for old in last.values() if old.uuid not in listed]
             readings = [
                 *readings,
-                *(Reading(old.uuid, old.bus, "no longer listed") for old in gone),
+                *(GpuReading(old.uuid, old.bus, "no longer listed") for old in gone),
             ]
         self.readings = list(readings)
         found = []
         for new in readings:
-            peers = [other for other in readings if other is not new and not other.lost]
+            peers = [other for other in readings if other is not new and not other.lost_reason]
             troubles = [
-                *self._faults(new),
-                *_slowdowns(new, peers),
-                *_rises(new, last.get(new.uuid)),
+                *self._find_faults(new),
+                *_find_slowdowns(new, peers),
+                *_find_counter_increases(new, last.get(new.uuid)),
             ]
             for kind, text in troubles:
-                blame = Blame.NODE if kind == "node_reboot_required" else Blame.GPU
-                sign = signs.Sign(kind, Blame.NONE if kind in _HARMLESS else blame)
-                found.append(self.finding(new.uuid, sign, text))
+                blame = FaultDomain.NODE if kind == "node_reboot_required" else FaultDomain.GPU
+                sign = log_patterns.LogMatch(
+                    kind, FaultDomain.NONE if kind in _HARMLESS_KINDS else blame
+                )
+                found.append(self.make_finding(new.uuid, sign, text))
         keys = [(str(finding.gpu), finding.kind) for finding in found]
         self._streaks = Counter({key: self._streaks[key] + 1 for key in keys})
         return [
             finding
             for finding, key in zip(found, keys, strict=True)
-            if finding.kind not in _FLICKERING or self._streaks[key] >= _IN_A_ROW
+            if finding.kind not in _DEBOUNCED_KINDS or self._streaks[key] >= _DEBOUNCE_READINGS
         ]
 
-    def _faults(self, gpu: Reading) -> Iterator[tuple[str, str]]:
-        if gpu.lost:
-            yield "gpu_lost", f"it does not answer ({gpu.lost})"
+    def _find_faults(self, gpu: GpuReading) -> Iterator[tuple[str, str]]:
+        if gpu.lost_reason:
+            yield "gpu_lost", f"it does not answer ({gpu.lost_reason})"
         if gpu.recovery_action:
-            kind = signs.of_recovery_action(gpu.recovery_action).cause
+            kind = log_patterns.classify_recovery_action(gpu.recovery_action).cause
             need = "a reboot" if kind == "node_reboot_required" else "a reset"
             yield kind, f"the driver asks for {need} (recovery action {gpu.recovery_action})"
         for holds, kind, text in (
@@ -131,15 +136,17 @@ class GpuDetector:
             (gpu.nvlinks_up, "nvlink_down", "NVLinks"),
             (gpu.pcie_width, "pcie_narrow", "PCIe lanes"),
         ):
-            best = self._best[gpu.uuid, kind] = max(self._best.get((gpu.uuid, kind), 0), count or 0)
+            best = self._max_link_counts[gpu.uuid, kind] = max(
+                self._max_link_counts.get((gpu.uuid, kind), 0), count or 0
+            )
             if count is not None and count < best:
                 yield kind, f"only {count} of its {best} {what} are up"
         if gpu.memory_used and gpu.memory_total and gpu.memory_used > 0.995 * gpu.memory_total:
             yield "gpu_memory_full", f"its {gpu.memory_total / 2**30:.0f} GiB of memory are full"
 
 
-def _slowdowns(gpu: Reading, peers: Sequence[Reading]) -> Iterator[tuple[str, str]]:
-    def usual(field: str, among: Sequence[Reading] = peers) -> float | None:
+def _find_slowdowns(gpu: GpuReading, peers: Sequence[GpuReading]) -> Iterator[tuple[str, str]]:
+    def usual(field: str, among: Sequence[GpuReading] = peers) -> float | None:
         values = [value for peer in among if (value := getattr(peer, field))]
         return statistics.median(values) if values else None
 
@@ -171,14 +178,14 @@ def _slowdowns(gpu: Reading, peers: Sequence[Reading]) -> Iterator[tuple[str, st
         )
 
 
-def _rises(new: Reading, old: Reading | None) -> Iterator[tuple[str, str]]:
-    for counter, (limit, kind, what) in _RISES.items():
+def _find_counter_increases(new: GpuReading, old: GpuReading | None) -> Iterator[tuple[str, str]]:
+    for counter, (limit, kind, what) in _COUNTER_THRESHOLDS.items():
         now, before = getattr(new, counter), getattr(old, counter, None)
         if now is not None and before is not None and now - before >= limit:
             yield kind, f"its count of {what} has risen from {before} to {now}"
 
 
-def select(uuids: list[str], visible_devices: str | None) -> list[str]:
+def select_visible(uuids: list[str], visible_devices: str | None) -> list[str]:
     """Reads CUDA_VISIBLE_DEVICES as CUDA does: up to the first entry that names no GPU.
 
     An index is taken in NVML's order, which is CUDA's too where the GPUs are alike.

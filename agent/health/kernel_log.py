@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-_RECORD = re.compile(rb"(\d+),\d+,\d+,[^;]*;")
-_READS_A_TURN = 200
-_RECORD_BYTES = 8192
+_LINE_PREFIX = re.compile(rb"(\d+),\d+,\d+,[^;]*;")
+_MAX_READS_PER_CALL = 200
+_MAX_LINE_BYTES = 8192
 
 
 class KernelLog:
     def __init__(self, path: Path, on_line: Callable[[str], None]) -> None:
         self._on_line = on_line
-        self._unfinished = b""
+        self._partial_line = b""
         self._fd: int | None = None
         with contextlib.suppress(OSError):
             # With a writer of its own, a pipe does not end when another's has gone.
@@ -32,11 +32,11 @@ class KernelLog:
         return self._fd is not None
 
     def read(self) -> None:
-        for _ in range(_READS_A_TURN):
+        for _ in range(_MAX_READS_PER_CALL):
             if self._fd is None:
                 return
             try:
-                data = os.read(self._fd, _RECORD_BYTES)
+                data = os.read(self._fd, _MAX_LINE_BYTES)
             except BrokenPipeError:  # records were overwritten
                 continue
             except BlockingIOError:
@@ -45,9 +45,9 @@ class KernelLog:
                 data = b""
             if not data:
                 self.close()
-            *lines, self._unfinished = (self._unfinished[-_RECORD_BYTES:] + data).split(b"\n")
+            *lines, self._partial_line = (self._partial_line[-_MAX_LINE_BYTES:] + data).split(b"\n")
             for line in lines:
-                record = _RECORD.match(line)
+                record = _LINE_PREFIX.match(line)
                 # Any program can write to the log, but only the kernel as facility 0.
                 if not line.startswith(b" ") and (record is None or int(record[1]) < 8):
                     text = line[record.end() if record else 0 :].decode(errors="replace")

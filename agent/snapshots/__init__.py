@@ -1,1 +1,1 @@
-"""The memory snapshots that workers hand to the agent."""
+"""Holds the workers' memory snapshots, replicates them, and serves them for restores and saves."""

@@ -5,44 +5,48 @@ import contextlib
 from functools import partial
 from pathlib import Path
 
-from elasticd.agent.cluster.client import Client
-from elasticd.agent.offload import happens, in_thread
-from elasticd.agent.snapshots import lease
-from elasticd.agent.snapshots.vault import SLOW_S
+from elasticd.agent import lease
+from elasticd.agent.aio import run_in_thread, wait_for_event
+from elasticd.agent.rendezvous.client import RendezvousClient
+from elasticd.agent.snapshots.buffer_pool import IO_TIMEOUT_S
 
-_RELEASE_S = 2.0
+_RELEASE_TIMEOUT_S = 2.0
 
 
 class LeaseRenewer:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: RendezvousClient) -> None:
         self._client = client
-        self._staging: Path | None = None
-        self._has_changed = asyncio.Event()
+        self._staging_dir: Path | None = None
+        self._staging_changed = asyncio.Event()
 
-    def follow(self, staging: str | None) -> None:
-        if staging and Path(staging) != self._staging:
-            self._staging = Path(staging)
-            self._has_changed.set()
+    def set_staging_dir(self, staging: str | None) -> None:
+        if staging and Path(staging) != self._staging_dir:
+            self._staging_dir = Path(staging)
+            self._staging_changed.set()
 
     async def run(self) -> None:
         while True:
-            await happens(self._has_changed, within_s=lease.RENEW_S)
-            self._has_changed.clear()
-            if self._staging and self._is_leader:
+            await wait_for_event(self._staging_changed, timeout_s=lease.RENEW_INTERVAL_S)
+            self._staging_changed.clear()
+            if self._staging_dir and self._is_leader:
                 # Trouble with the file system shows in the saves, which report it.
                 with contextlib.suppress(OSError):
-                    await in_thread(partial(lease.renew, self._staging), SLOW_S, "renewing a lease")
+                    await run_in_thread(
+                        partial(lease.renew, self._staging_dir), IO_TIMEOUT_S, "renewing a lease"
+                    )
 
     async def release(self) -> None:
         """Spares the next job on another host the wait for the leases to expire."""
-        record = self._client.node.record
-        has_job_ended = bool(record and record.job.verdict and self._is_leader)
+        record = self._client.node.cluster_state
+        has_job_ended = bool(record and record.job.result and self._is_leader)
         release = lease.release_all if has_job_ended else lease.release
-        if self._staging:
+        if self._staging_dir:
             with contextlib.suppress(OSError):
-                await in_thread(partial(release, self._staging), _RELEASE_S, "releasing a lease")
+                await run_in_thread(
+                    partial(release, self._staging_dir), _RELEASE_TIMEOUT_S, "releasing a lease"
+                )
 
     @property
     def _is_leader(self) -> bool:
-        record = self._client.node.record
+        record = self._client.node.cluster_state
         return record is not None and record.leader == self._client.me

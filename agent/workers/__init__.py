@@ -1,1 +1,1 @@
-"""Process trees, their logs and their environment."""
+"""This node's worker group: its launch, its TCPStore and its inspection."""

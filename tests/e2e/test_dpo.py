@@ -68,11 +68,11 @@ def test_each_sharding_under_sruns_variables_with_ranks_that_have_no_pair(tmp_pa
     strategies = ["full_shard", "shard_grad_op", "hybrid_shard", "no_shard"]
     script = """if True:
         import os, sys
-        from elasticd.trainer.dpo.flags import parse
-        from elasticd.trainer.dpo.train import train
+        from elasticd.trainer.dpo.flags import parse_flags
+        from elasticd.trainer.dpo.training.loop import train
         for name, port in zip(sys.argv[1].split(), sys.argv[2].split()):
             own = ["--out_dir", name, "--sharding_strategy", name, "--master_port", port]
-            train(parse([*sys.argv[3:], *own]))
+            train(parse_flags([*sys.argv[3:], *own]))
             os.environ.pop("RANK", None)
     """
     small = ["--do_ipo", "--dpo_beta", 1, "--sft_loss_scale", 0.1, "--global_batch_size", 3]
@@ -106,7 +106,7 @@ def test_each_sharding_under_sruns_variables_with_ranks_that_have_no_pair(tmp_pa
 
 def test_ranks_share_the_tokenising_and_refuse_weights_that_differ_between_nodes(tmp_path):
     script = """if True:
-        from elasticd.trainer.dpo import text_pairs
+        from elasticd.trainer.dpo.data import text_pairs
         from elasticd.trainer.dpo.main import main
         write_shard = text_pairs._write_shard
         text_pairs._write_shard = lambda *args: print("shard") or write_shard(*args)

@@ -109,11 +109,11 @@ def test_closed_descriptors_harm_neither_the_agent_nor_the_script(launcher, tmp_
 
 def test_a_later_connection_is_not_taken_for_a_probe_that_has_gone(launcher):
     script = launcher.script("""
-        from elasticd.agent.guest.connection import Connection
+        from elasticd.agent.runtime.ipc.connection import IpcConnection
         os.closerange(3, 1000)
         note()
         until_file("connect")
-        line = Connection.to_agent()
+        line = IpcConnection.connect_to_agent()
         note(got=type(line.receive()[0]).__name__)
         until_file("finish")
         note(got=line.poll() and "more")
@@ -126,4 +126,4 @@ def test_a_later_connection_is_not_taken_for_a_probe_that_has_gone(launcher):
     agent.ctl("stacks")
     launcher.touch("finish")
     agent.wait()
-    assert [note["got"] for note in launcher.notes()[1:]] == ["Assign", None]
+    assert [note["got"] for note in launcher.notes()[1:]] == ["RankAssignment", None]

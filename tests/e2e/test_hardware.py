@@ -171,7 +171,7 @@ def test_a_blocked_driver_is_a_finding_and_freezes_nothing(launcher, tmp_path):
 def test_gpus_are_watched_from_their_first_answer_however_late_it_is(launcher, tmp_path):
     impatient = (
         "import runpy, sys; from elasticd.agent.health import monitor; "
-        "monitor._GPU_S, monitor._NO_GPU_S = 0.01, 1e6; "
+        "monitor._GPU_INTERVAL_S, monitor._NO_GPU_RETRY_S = 0.01, 1e6; "
         "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     )
     hardware, wrapper = Hardware(tmp_path, "a"), [sys.executable, "-c", impatient]

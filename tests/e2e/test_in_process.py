@@ -6,7 +6,7 @@ import signal
 import sys
 from statistics import median_low
 
-from elasticd.trainer.restart.restartable import _rank_variable_of_callers
+from elasticd.trainer.inprocess.wrapper import _find_rank_variable_in_callers
 from tests.cluster import Job, c10d, kill_worker
 from tests.harness import JOBS, replace_text, run
 
@@ -147,10 +147,10 @@ def test_it_is_a_plain_call_without_an_agent_and_says_why_it_cannot_help(launche
 def test_a_rank_that_was_read_outside_the_function_is_an_obstacle_if_it_can_change(monkeypatch):
     def script():
         os.environ.get("WORLD_SIZE")
-        return _rank_variable_of_callers()
+        return _find_rank_variable_in_callers()
 
     monkeypatch.setenv("ELASTICD_NNODES", "2:2")
     assert script() is None
     monkeypatch.setenv("ELASTICD_NNODES", "2:3")
     assert script().startswith("WORLD")
-    assert _rank_variable_of_callers() is None
+    assert _find_rank_variable_in_callers() is None

@@ -53,7 +53,9 @@ def test_the_wheel_and_a_git_url_install_the_same_and_the_demo_runs(clone, tmp_p
     from_git = install(f"git+file://{clone}", tmp_path / "git")
     assert files(install(wheel, tmp_path / "wheel")) == files(from_git)
     shutil.rmtree(clone)
-    assert {"elasticd/report.html", "elasticd/systemd/elasticd@.service"} <= files(from_git)
+    assert {"elasticd/ctl/views/report.html", "elasticd/systemd/elasticd@.service"} <= files(
+        from_git
+    )
     where = run(
         tmp_path / "wheel/bin/python", "-c", "import elasticd; print(elasticd)", cwd=tmp_path
     )

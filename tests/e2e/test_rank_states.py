@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 
 from elasticd.trainer import Checkpointer, CheckpointError, Interchangeable
-from elasticd.trainer.checkpoint import catalog
+from elasticd.trainer.checkpoint import tool
 from tests.harness import BIN, run
 from tests.restores import format1, scenarios
 from tests.restores.states import exact_form
@@ -88,7 +88,7 @@ def test_dcp_and_an_export_give_each_ranks_own_state(saved, tmp_path):
     )
     dcp.load({"stage": weights, "stage@rank1": weights}, checkpoint_id=checkpoint, planner=planner)
     assert weights["weight"].eq(1).all()
-    catalog.export(checkpoint.parent, [1], "stage", tmp_path / "stage.safetensors")
+    tool.export_safetensors(checkpoint.parent, [1], "stage", tmp_path / "stage.safetensors")
     exported = load_file(tmp_path / "stage.safetensors")
     sums = {key: weight.sum().item() for key, weight in exported.items()}
     assert sums == {"weight@rank0": 0, "weight@rank1": 4}
@@ -105,7 +105,7 @@ def test_a_checkpoint_of_release_0_1_0_loads_at_another_size_and_exports(saved):
     assert exact_form(format1.observe(state)) == exact_form({name: live[0][name] for name in state})
 
     def exported(name):
-        return catalog.whole_tensors(folder / "run" / "step-00000002", format1.STEP, name)
+        return tool.read_full_tensors(folder / "run" / "step-00000002", format1.STEP, name)
 
     for name in ("ddp", "fsdp"):
         torch.testing.assert_close(exported(name), live[0][name], rtol=0, atol=0)
@@ -113,6 +113,6 @@ def test_a_checkpoint_of_release_0_1_0_loads_at_another_size_and_exports(saved):
 
 
 def test_the_catalog_looks_one_folder_down_and_does_not_guess(saved):
-    assert catalog.find_directory(saved / "release_0_1_0") == saved / "release_0_1_0" / "run"
+    assert tool.find_directory(saved / "release_0_1_0") == saved / "release_0_1_0" / "run"
     with pytest.raises(CheckpointError, match=r"several folders \(ddp, declared_replicated"):
-        catalog.find_directory(saved)
+        tool.find_directory(saved)

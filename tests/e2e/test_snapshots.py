@@ -6,16 +6,16 @@ import os
 import random
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from elasticd.agent.cluster.client import Client, identify
-from elasticd.agent.core.actions import Memory
-from elasticd.agent.core.record import Peer
-from elasticd.agent.core.settings import Settings
-from elasticd.agent.core.stock import Key
-from elasticd.agent.snapshots.courier import Courier
-from elasticd.agent.snapshots.vault import Part, Slot, Vault
-from elasticd.agent.spec import ClusterSpec
+from elasticd.agent.core.model.cluster_state import Peer, PersistentState
+from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.core.model.snapshots import SnapshotKey
+from elasticd.agent.rendezvous.client import RendezvousClient, create_identity
+from elasticd.agent.snapshots.buffer_pool import Buffer, BufferPool, SnapshotShard
+from elasticd.agent.snapshots.transfer import SnapshotTransfer
+from elasticd.agent.spec import RendezvousSpec
 from tests.cluster import c10d, kill_worker, ranks
 from tests.counters import Counter
 from tests.harness import ctl, fill, small_disk
@@ -54,19 +54,25 @@ def test_a_kill_at_any_stage_leaves_a_whole_and_right_step(launcher, etcd):
         job.tell(f"{name}.trip", order)
         job[names[0]].until(lambda: not (job.folder / f"{name}.trip").exists(), order)
 
-    for stage in ("Slot.prepare after", "Copier.copy before", "Copier.copy after"):
+    for stage in ("MappedBuffer.prepare after", "Stager.stage before", "Stager.stage after"):
         strike(dice.choice(names), f"{stage} die")
         status = job.steady("a", 3, status["job"]["generation"])
         assert status["checkpoint"]["restored_from"] == "memory"
-    job.tell("c.trip", "Reader.load after die")
+    job.tell("c.trip", "LoadPlanner.load after die")
     status = job.steady("a", 3, kill_worker(job["b"]) + 1)
     assert max(job.repeats()) <= 1
-    strike("b", "_write_part after die")  # the writer alone
+    strike("b", "_write_shard after die")  # the writer alone
     job["a"].until(lambda: job.on_disk() and job.on_disk()[-1] > status["job"]["step"] + 8)
-    for stage in ("seal after", "_send before", "_receive after", "_write_part after", "commit"):
+    for stage in (
+        "append_checksums after",
+        "_send_ranges before",
+        "_receive_ranges after",
+        "_write_shard after",
+        "commit",
+    ):
         safe = job.steady(names[0], 3, tier="replica_step")["checkpoint"]["replica_step"]
         if stage == "commit":  # whichever writer comes last does it
-            stage = dice.choice(["_seal after", "commit after"])
+            stage = dice.choice(["_write_metadata after", "commit_checkpoint after"])
             for name in names:
                 job.tell(f"{name}.trip", f"{stage} {job[name].process.pid}")
             job[names[0]].until(lambda: any(job[name].process.poll() for name in names))
@@ -145,7 +151,7 @@ def test_storage_that_is_full_stuck_or_gone_stalls_nothing(launcher, tmp_path):
         job = Counter(launcher, ["--nproc-per-node", 2], checkpoint_every=2)
         agent = job.start("a")
         job.steady("a", 2, tier="durable_step")
-        job.tell("a.trip", "_write_part before block")
+        job.tell("a.trip", "_write_shard before block")
         agent.until(lambda: not (tmp_path / "a.trip").exists())
         trains_on()
         fill(disk)
@@ -200,18 +206,21 @@ def test_only_members_get_or_put_snapshots(launcher, tmp_path):
     port = json.loads(job["a"].home.job.read_text())["peer_port"]
     holder = Peer("a", f"127.0.0.1:{port}", "")
     record = json.loads(job["a"].home.job.read_text())["memory"]["record"]
-    member = Peer(**record["leader"])
-    key = Key(1, 1, job.last_step(), False, str(tmp_path / "run"), 1)
+    member = msgspec.convert(record["leader"], Peer)
+    key = SnapshotKey(1, 1, job.last_step(), False, str(tmp_path / "run"), 1)
 
     async def attempt(secret, caller):
-        spec = ClusterSpec("job", "x", Settings(), secret=secret)
-        client, vault = Client(spec, identify(spec), Memory(), print), Vault(None, tmp_path, int)
+        spec = RendezvousSpec("job", "x", JobSettings(), secret=secret)
+        client, vault = (
+            RendezvousClient(spec, create_identity(spec), PersistentState(), print),
+            BufferPool(None, tmp_path, int),
+        )
         client.me = caller or client.me
-        courier, part = Courier(client, vault), Part(key, 0, 100, False)
-        await vault.allocate(slot := Slot(None, 4096))
+        courier, part = SnapshotTransfer(client, vault), SnapshotShard(key, 0, 100, False)
+        await vault.allocate(slot := Buffer(None, 4096))
         calls = (
-            courier.get(holder, key, 0, [(0, 64)], slot.fd),
-            courier.put(holder, slot, part, 1e9),
+            courier.fetch_ranges(holder, key, 0, [(0, 64)], slot.fd),
+            courier.send_replica(holder, slot, part, 1e9),
         )
         return [error is None for error in await asyncio.gather(*calls, return_exceptions=True)]
 

@@ -16,15 +16,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from elasticd.agent.snapshots import blocks
+from elasticd.agent.snapshots import checksums
 from elasticd.trainer import Checkpointer, ElasticSampler
-from elasticd.trainer.checkpoint import sources
-from elasticd.trainer.checkpoint.capture import Capturer
-from elasticd.trainer.checkpoint.copier import Copier
-from elasticd.trainer.checkpoint.ranks import Ranks
-from elasticd.trainer.checkpoint.reader import Reader
-from elasticd.trainer.checkpoint.snapshot import Slot
-from elasticd.trainer.checkpoint.stateful import State
+from elasticd.trainer.checkpoint.collectives import Collectives
+from elasticd.trainer.checkpoint.load import sources
+from elasticd.trainer.checkpoint.load.planner import LoadPlanner
+from elasticd.trainer.checkpoint.save.planner import SavePlanner
+from elasticd.trainer.checkpoint.snapshot_format import MappedBuffer
+from elasticd.trainer.checkpoint.stager import Stager
+from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 
 STEP = 2
 
@@ -77,11 +77,13 @@ def save(folder, rank):
                 state[f"{name}_optimizer"].step()
             state["scheduler"].step()
             checkpointer.step_done(step + 1)
-    contents = Capturer(State(state), Ranks(), ("run", 1), check_finite=True).capture(STEP)
+    contents = SavePlanner(
+        StatefulObjects(state), Collectives(), ("run", 1), check_finite=True
+    ).build_payload(STEP)
     with (folder / f"snapshot-{rank}-{contents.size}").open("w+b") as file:
-        file.truncate(blocks.sealed_size(contents.size))
-        Copier([]).copy(contents, Slot(file.fileno()), publish=lambda: None)
-        blocks.seal(file.fileno(), contents.size, [])
+        file.truncate(checksums.size_with_checksums(contents.size))
+        Stager([]).stage(contents, MappedBuffer(file.fileno()), on_done=lambda: None)
+        checksums.append_checksums(file.fileno(), contents.size, [])
     torch.save(observe(state), folder / f"live-{rank}.pt")
 
 
@@ -97,9 +99,11 @@ def check(folder, rank):
     files = sorted(folder.glob("snapshot-*"))
     sizes = {saved: int(path.name.split("-")[2]) for saved, path in enumerate(files)}
     found = {"key": {"generation": 1, "step": STEP, "world_size": 2}, "sizes": {"a": sizes}}
-    source = sources.Memory(found, "a", lambda o, _: os.open(files[o.rank], os.O_RDWR), print)
+    source = sources.SnapshotSource(
+        found, "a", lambda o, _: os.open(files[o.rank], os.O_RDWR), print
+    )
     with contextlib.closing(source):
-        Reader(source, State(state := build(9)), rank, 2).load()
+        LoadPlanner(source, StatefulObjects(state := build(9)), rank, 2).load()
     assert exact_form(observe(state)) == expected
 
 

@@ -15,17 +15,18 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from elasticd.agent.snapshots import blocks
-from elasticd.agent.snapshots.messages import Write
+from elasticd.agent.runtime.ipc.snapshot_messages import WriteShard
+from elasticd.agent.snapshots import checksums
 from elasticd.trainer import CheckpointError
-from elasticd.trainer.checkpoint import folder, shelf, sources, writer
-from elasticd.trainer.checkpoint.capture import Capturer
-from elasticd.trainer.checkpoint.copier import Copier
-from elasticd.trainer.checkpoint.ranks import Ranks
-from elasticd.trainer.checkpoint.reader import Reader
-from elasticd.trainer.checkpoint.snapshot import Slot
-from elasticd.trainer.checkpoint.stateful import State
-from elasticd.trainer.torch_private import forget_the_world
+from elasticd.trainer.checkpoint.collectives import Collectives
+from elasticd.trainer.checkpoint.load import sources
+from elasticd.trainer.checkpoint.load.planner import LoadPlanner
+from elasticd.trainer.checkpoint.save.planner import SavePlanner
+from elasticd.trainer.checkpoint.snapshot_format import MappedBuffer
+from elasticd.trainer.checkpoint.stager import Stager
+from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
+from elasticd.trainer.checkpoint.storage import disk_format, paths, writer
+from elasticd.trainer.torch_private import reset_distributed_state
 from tests.restores.states import KINDS, Job, Recipe, meshes
 
 PROCESSES, NODE_SIZE = 4, 2
@@ -42,17 +43,21 @@ def restored_sizes(seed):
 
 def save(seed, directory, ranks):
     job = Job(seed, weights_seed=0)
-    capturer = Capturer(State(job.state), ranks, ("run", 1), check_finite=True)
+    capturer = SavePlanner(StatefulObjects(job.state), ranks, ("run", 1), check_finite=True)
     for step in range(1, job.recipe.saved_step + 1):
         job.step(step)
-        contents = capturer.capture(step)
+        contents = capturer.build_payload(step)
     staging = directory / "staging"
     staging.mkdir(parents=True, exist_ok=True)
     with (directory / f"snapshot-{ranks.rank}").open("w+b") as file:
-        file.truncate(contents.slot_size)
-        Copier([]).copy(contents, Slot(file.fileno()), publish=lambda: None)
-        assert blocks.seal(file.fileno(), contents.size, contents.layout.floats)
-        written = writer.write(file.fileno(), Write(0, contents.size, str(staging / "save-1"), 1))
+        file.truncate(contents.buffer_size)
+        Stager([]).stage(contents, MappedBuffer(file.fileno()), on_done=lambda: None)
+        assert checksums.append_checksums(
+            file.fileno(), contents.size, contents.layout.float_ranges
+        )
+        written = writer.write_snapshot(
+            file.fileno(), WriteShard(0, contents.size, str(staging / "save-1"), 1)
+        )
     assert not written.error, written.error
     (directory / f"size-{ranks.rank}").write_text(str(contents.size))
     return job.observe()
@@ -62,9 +67,9 @@ def save(seed, directory, ranks):
 def open_source(seed, directory, tier, rank):
     step, size = Recipe.draw(seed).saved_step, saved_size(seed)
     if tier == "disk":
-        path = shelf.step_folder(directory, step)
-        folder.verify(path, seal := folder.read_seal(path, step))
-        yield sources.Folder(path, seal)
+        path = paths.step_dir(directory, step)
+        disk_format.verify_files(path, seal := disk_format.read_manifest(path, step))
+        yield sources.DiskSource(path, seal)
         return
 
     def fetch(order, into):
@@ -81,7 +86,7 @@ def open_source(seed, directory, tier, rank):
         sizes.setdefault(f"node{saved // NODE_SIZE}", {})[saved] = length
     found = {"key": {"generation": 1, "step": step, "world_size": size}, "sizes": sizes}
     node = f"node{rank // NODE_SIZE}" if tier == "memory" else "a spare"
-    with contextlib.closing(sources.Memory(found, node, fetch, print)) as source:
+    with contextlib.closing(sources.SnapshotSource(found, node, fetch, print)) as source:
         yield source
         assert source.tier == "peer" or tier == "memory"
 
@@ -89,9 +94,9 @@ def open_source(seed, directory, tier, rank):
 def restore(seed, directory, tier, ranks):
     job = Job(seed, weights_seed=1)
     with open_source(seed, directory, tier, ranks.rank) as source:
-        reader = Reader(source, State(job.state), ranks.rank, ranks.size)
+        reader = LoadPlanner(source, StatefulObjects(job.state), ranks.rank, ranks.world_size)
         try:
-            ranks.on_each(lambda: reader.load(gather=ranks.gather))
+            ranks.run_on_all(lambda: reader.load(all_gather=ranks.all_gather))
         except CheckpointError as error:
             return str(error)
     return job.observe()
@@ -110,7 +115,7 @@ def main(rank, root, seeds):
             continue
         store = f"file://{root}/store-{turn}"
         dist.init_process_group("gloo", store, timedelta(minutes=20), size, rank)
-        ranks = Ranks()
+        ranks = Collectives()
         for seed in seeds if saves else ():
             if saved_size(seed) == size:
                 results[f"{seed} saved"] = save(seed, root / str(seed), ranks)
@@ -120,7 +125,7 @@ def main(rank, root, seeds):
                 results[f"{seed} {size} {tier}"] = restore(seed, root / str(seed), tier, ranks)
         dist.barrier()
         meshes.cache_clear()
-        forget_the_world()
+        reset_distributed_state()
     (root / f"results-{rank}.json").write_text(json.dumps(results))
 
 

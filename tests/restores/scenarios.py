@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from elasticd.trainer import Checkpointer, CheckpointError, PerRank, Replicated
-from elasticd.trainer.checkpoint.options import unwrap
+from elasticd.trainer.checkpoint.state.wrappers import unwrap
 from tests.restores import format1
 from tests.restores.states import exact_form
 

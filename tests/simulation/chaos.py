@@ -11,12 +11,12 @@ import signal
 import sys
 
 from elasticd.agent.core import actions, events
-from elasticd.agent.core.record import JobState, Verdict
-from elasticd.agent.core.settings import Settings
+from elasticd.agent.core.model.job import JobResult, JobState
+from elasticd.agent.core.model.settings import JobSettings
 from tests.simulation.checker import Checker
 from tests.simulation.world import STORE, World
 
-DONE = Verdict(JobState.SUCCEEDED, 0, "every worker exited with status 0")
+DONE = JobResult(JobState.SUCCEEDED, 0, "every worker exited with status 0")
 FAULTS = [
     "crash",
     "kill",
@@ -43,7 +43,7 @@ def build(seed):
     static = low == high and not external and dice.random() < 0.3
     sizes = (low, high) if high > low + 1 and dice.random() < 0.3 else ()
     backend = "etcd" if external else "static" if static else "c10d"
-    settings = Settings((low, high), sizes, dice.randint(1, 2), 10**6, 5.0, backend)
+    settings = JobSettings((low, high), sizes, dice.randint(1, 2), 10**6, 5.0, backend)
     world = World(seed, settings, Checker(), external, join_timeout_s=1e6)
     for number in range(high if static else count):
         world.add(f"n{number}", high - 1 - number if static else None)
@@ -54,7 +54,7 @@ def build(seed):
 
 def inject(world, fault, log):
     dice, machines = world.dice, list(world.machines.values())
-    leaders = [m for m in machines if m.node and type(m.node.membership.role).__name__ == "Leader"]
+    leaders = [m for m in machines if m.node and type(m.node.consensus.role).__name__ == "Leader"]
     victim = dice.choice(leaders if leaders and dice.random() < 0.4 else machines)
     lasting_s = dice.choice([0.05, 1, 4, 6, 12, 25]) * dice.uniform(0.8, 1.2)
     log(f"{fault} {victim.name} for {lasting_s:.2f} s")
@@ -120,14 +120,14 @@ def play(seed, trace=False):
             machine.thaw()
             if machine.node is None:
                 machine.start()
-            if machine.node.known.quarantine:
+            if machine.node.consensus_state.quarantine:
                 machine.orders("release")
-        records = [m.node.record for m in machines if not m.node.leaving]
+        records = [m.node.cluster_state for m in machines if not m.node.leave_result]
         settled = len(records) == len(machines) and all(
             r
             and r.job.state is JobState.RUNNING
-            and r.member(m.node.policy.me)
-            and r.stamp == records[0].stamp
+            and r.find_member(m.node.policy.me)
+            and r.version == records[0].version
             for m, r in zip(machines, records, strict=True)
         )
         return settled and [len(group) for group in world.training()] == [full]
@@ -145,21 +145,27 @@ def play(seed, trace=False):
 
 
 def show(machine, todo, log):
-    role = type(machine.node.membership.role).__name__
+    role = type(machine.node.consensus.role).__name__
     if role != getattr(machine, "shown_role", None):
         machine.shown_role = role
         log(f"{machine.node.policy.me.instance} is a {role}")
     for action in todo:
-        if isinstance(action, actions.Remember) and action.memory.record and role == "Leader":
+        if (
+            isinstance(action, actions.PersistState)
+            and action.persistent_state.cluster_state
+            and role == "Leader"
+        ):
             record, verb = (
-                action.memory.record,
-                "commits" if action.memory.committed else "proposes",
+                action.persistent_state.cluster_state,
+                "commits" if action.persistent_state.committed else "proposes",
             )
-            log(f"{machine.name} {verb} {record.stamp} {record.voters.names}: {record.job.reason}")
+            log(
+                f"{machine.name} {verb} {record.version} {record.voters.names}: {record.job.reason}"
+            )
         elif isinstance(action, actions.StartWorkers | actions.SignalWorkers):
             log(f"{machine.name} {action}")
-    if machine.node.finished:
-        log(f"{machine.name} exits: {machine.node.verdict}")
+    if machine.node.is_finished:
+        log(f"{machine.name} exits: {machine.node.result}")
 
 
 def failure(seed):

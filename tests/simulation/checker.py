@@ -10,27 +10,27 @@ class Checker:
         self.outdone_since = {}  # by generation
 
     def on_memory(self, machine, memory):
-        record = memory.record
+        record = memory.cluster_state
         if not memory.committed:
             return
-        key = (record.stamp.lineage, record.stamp.serial)
+        key = (record.version.cluster_id, record.version.index)
         assert self.records.setdefault(key, record) == record, f"two records are committed as {key}"
-        if verdict := record.job.verdict:
-            assert self.verdicts.setdefault(record.job.run, verdict) == verdict, "two verdicts"
+        if verdict := record.job.result:
+            assert self.verdicts.setdefault(record.job.run_id, verdict) == verdict, "two verdicts"
 
     def on_start(self, machine, order):
         assert not (machine.workers and machine.workers.alive), "a node is in two generations"
-        key = (order.run, order.generation)
+        key = (order.run_id, order.generation)
         run, generation = self.last_started.get(machine, ("", 0))
-        assert run != order.run or generation < order.generation, "a node went back a generation"
+        assert run != order.run_id or generation < order.generation, "a node went back a generation"
         self.last_started[machine] = key
-        shape, seats = self.orders.setdefault(key, ((order.master, order.size), {}))
-        assert shape == (order.master, order.size), f"two groups are generation {key}"
-        assert seats.setdefault(order.seat, machine) is machine, "two nodes have one rank"
-        assert not machine.node.known.quarantine, "a quarantined node trains"
+        shape, seats = self.orders.setdefault(key, ((order.store_address, order.node_count), {}))
+        assert shape == (order.store_address, order.node_count), f"two groups are generation {key}"
+        assert seats.setdefault(order.node_rank, machine) is machine, "two nodes have one rank"
+        assert not machine.node.consensus_state.quarantine, "a quarantined node trains"
         settings = machine.node.policy.settings
         low, high = settings.nnodes
-        assert order.size in (settings.node_sizes or range(low, high + 1)), "an illegal size"
+        assert order.node_count in (settings.node_sizes or range(low, high + 1)), "an illegal size"
 
     def on_steps(self, world, training):
         """A superseded group may compute until it learns of that, but not for long."""
@@ -39,14 +39,14 @@ class Checker:
         for group in by_age[:-1]:
             # An external store lets in nodes of which a cut-off group cannot know. Only the
             # checkpoint directory's fence stops that group.
-            known = [m.node.known.committed.by_name for m in group]
+            known = [m.node.consensus_state.committed_state.members_by_name for m in group]
             strangers = any(
-                rival.name not in members or members[rival.name].lost
+                rival.name not in members or members[rival.name].lost_reason
                 for members in known
                 for rival in by_age[-1]
             )
             if not (world.store and strangers):
-                key = group[0].workers.order.master
+                key = group[0].workers.order.store_address
                 outdone[key] = self.outdone_since.get(key, world.now)
                 assert world.now - outdone[key] <= 3 * world.timeout_s, (
                     "two groups train side by side"

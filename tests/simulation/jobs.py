@@ -1,13 +1,13 @@
 """Simulated jobs to tell stories about."""
 
-from elasticd.agent.core.settings import Settings
+from elasticd.agent.core.model.settings import JobSettings
 from tests.simulation.checker import Checker
 from tests.simulation.world import World
 
 
 def form(store, nodes, nnodes, seed=0, policy=None, **settings):
     """A job that trains. Its first machine leads, and its last are the spares."""
-    settings = Settings(nnodes, rdzv_backend=store, **{"max_restarts": 1000} | settings)
+    settings = JobSettings(nnodes, rdzv_backend=store, **{"max_restarts": 1000} | settings)
     world = World(seed, settings, Checker(), external=store == "etcd", **policy or {})
     machines = [world.add(f"n{number}") for number in range(nodes)]
     world.endpoints = machines[:2] if store == "c10d" else []
@@ -26,7 +26,7 @@ def form(store, nodes, nnodes, seed=0, policy=None, **settings):
 
 def seats(world):
     (group,) = world.training()
-    return {machine.name: machine.workers.order.seat for machine in group}
+    return {machine.name: machine.workers.order.node_rank for machine in group}
 
 
 def generation(world):

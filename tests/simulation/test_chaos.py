@@ -1,7 +1,7 @@
 import pytest
 
-from elasticd.agent.core.record import Electorate, Peer, closed, found
-from elasticd.agent.core.settings import Settings
+from elasticd.agent.core.model.cluster_state import Peer, VoterSet, abandon_run, create_run
+from elasticd.agent.core.model.settings import JobSettings
 from tests.simulation import chaos
 
 
@@ -12,8 +12,8 @@ def test_random_faults_break_no_rule_and_the_job_resumes(first):
 
 def test_an_agent_that_founds_a_second_run_gives_it_another_name():
     me = Peer("a", "a:1", "instance")
-    first = found(me, Settings(), None)
-    assert found(me, Settings(), closed(first)).job.run != first.job.run
+    first = create_run(me, JobSettings(), None)
+    assert create_run(me, JobSettings(), abandon_run(first)).job.run_id != first.job.run_id
 
 
 def test_a_seed_replays_exactly(capsys):
@@ -26,7 +26,7 @@ def test_a_seed_replays_exactly(capsys):
 
 def test_without_the_majority_rule_the_job_splits(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Electorate, "is_quorum", lambda self, present: bool(present))
+        patch.setattr(VoterSet, "is_quorum", lambda self, present: bool(present))
         seed = next(seed for seed in range(300) if ": two " in (chaos.failure(seed) or ""))
         assert chaos.failure(seed) == chaos.failure(seed)
     assert chaos.failure(seed) is None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from elasticd.agent.core.actions import Memory
+from elasticd.agent.core.model.cluster_state import PersistentState
 from tests.simulation.jobs import form, generation, notes, seats
 from tests.simulation.world import LOST_PEER, STORE
 
@@ -93,7 +93,7 @@ def test_a_node_that_had_finished_and_dies_as_the_job_restarts_is_lost(store):
     machines[2].end_workers(0)
     world.run(0.2)
     machines[2].launch = lambda order: setattr(machines[2], "frozen", True)
-    machines[2].node.membership.tell = lambda *_: None  # its last report stays the last
+    machines[2].node.consensus.update_report = lambda *_: None  # its last report stays the last
     machines[1].end_workers(1)
     assert world.run(30, lambda: [len(group) for group in world.training()] == [2])
 
@@ -116,7 +116,7 @@ def test_a_node_that_has_lost_its_disk_knows_old_incidents_as_history(store):
         world.run(5)
         heard = [note.is_history for note in machines[2].journal if note.type == "incident"]
         machines[2].die()
-        machines[2].disk, machines[2].journal = Memory(), []
+        machines[2].disk, machines[2].journal = PersistentState(), []
         world.run(2)
         machines[2].start()
         world.run(10)
@@ -129,7 +129,7 @@ def test_a_silent_node_costs_detection_time_even_if_one_record_replaces_it(store
     machines[1].frozen = True
     machines[0].end_workers(1, last_words=LOST_PEER)
     world.run(20)
-    assert machines[0].node.known.account.seconds["detection"] > 3
+    assert machines[0].node.consensus_state.goodput.seconds["detection"] > 3
 
 
 @pytest.mark.parametrize("away_s", [1, 8, 30])
@@ -138,7 +138,7 @@ def test_a_leader_that_comes_back_to_a_fixed_size_leaves_one_history(store, away
     for seed in range(10):
         world, (first, second) = form(store, 2, (2, 2), seed)
         first.die()
-        first.disk = first.disk if keeps_its_disk else Memory()
+        first.disk = first.disk if keeps_its_disk else PersistentState()
         world.run(away_s + world.dice.random())
         first.start()
         assert world.run(30, world.training)
@@ -174,4 +174,4 @@ def test_every_incident_of_a_mass_loss_reaches_every_survivor(store, is_deaf):
         assert sorted(lost) == sorted(spare.name for spare in spares)
     machines[2].end_workers(1)
     world.run(5)
-    assert len(machines[0].node.record.entries) <= 32
+    assert len(machines[0].node.cluster_state.events) <= 32

@@ -1,6 +1,6 @@
 """A job of several nodes whose script has no known way to resume."""
 
-from elasticd.agent.core.record import JobState
+from elasticd.agent.core.model.job import JobState
 from tests.simulation.jobs import form, generation, notes
 
 

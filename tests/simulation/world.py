@@ -6,12 +6,12 @@ import random
 from collections import Counter
 
 from elasticd.agent.core import actions, events
-from elasticd.agent.core.faults import Finding, HealthPolicy
-from elasticd.agent.core.knowledge import Policy
-from elasticd.agent.core.messages import Order
+from elasticd.agent.core.messages import CommandRequest
+from elasticd.agent.core.model import cluster_state
+from elasticd.agent.core.model.cluster_state import Peer
+from elasticd.agent.core.model.faults import FaultDomain, Finding, HealthPolicy
+from elasticd.agent.core.model.policy import AgentPolicy
 from elasticd.agent.core.node import Node
-from elasticd.agent.core.record import Peer
-from elasticd.agent.core.signs import Blame
 
 LOST_PEER = "RuntimeError: Connection closed by peer"
 STORE = "store"  # the external store's place in the network
@@ -37,7 +37,7 @@ class Machine:
     def __init__(self, world, name, wanted_seat=None):
         self.world, self.name, self.wanted_seat = world, name, wanted_seat
         self.address = f"{name}:1"
-        self.disk = actions.Memory()
+        self.disk = cluster_state.PersistentState()
         self.node = self.workers = self.board = self.verdict = None
         self.powered = True  # a machine without power does not even refuse connections
         self.frozen = False
@@ -51,14 +51,14 @@ class Machine:
         world = self.world
         me = Peer(self.name, self.address, f"{self.name}.{next(world.serials)}", self.wanted_seat)
         self.skew = world.dice.uniform(0, 1e4)  # no two clocks agree
-        policy = Policy(me, **{**world.policy, **policy})
+        policy = AgentPolicy(me, **{**world.policy, **policy})
         self.node = Node(policy, self.disk, world.now + self.skew)
         self.powered, self.verdict, self.tick_at, self.watching = True, None, None, False
         self.tell(events.Tick())
         if self in world.endpoints:
             self.board = Store()
             if self is world.endpoints[0]:
-                self.tell(events.Hosting())
+                self.tell(events.EndpointHosted())
 
     def die(self, powered=True):
         node, self.node, self.board = self.node, None, None
@@ -69,19 +69,19 @@ class Machine:
                 self.world.break_collectives(self)
         if node and powered:  # its connections close, and dialling it again is refused
             for other in self.world.talked_to.pop(self, {}):
-                self.world.carry(self, other, events.Refused(self.address))
+                self.world.carry(self, other, events.ConnectionRefused(self.address))
 
     def thaw(self):
         self.frozen, backlog, self.backlog = False, self.backlog, []
         for event in backlog:
             self.tell(event)
 
-    def finds(self, kind, blame=Blame.GPU, **details):
-        self.tell(events.Found(Finding(kind, blame, kind, f"GPU-{self.name}", **details)))
+    def finds(self, kind, blame=FaultDomain.GPU, **details):
+        self.tell(events.FaultDetected(Finding(kind, blame, kind, f"GPU-{self.name}", **details)))
 
     def orders(self, verb):
         if self.node:
-            self.tell(events.Received(Order(self.node.policy.me, verb, self.name)))
+            self.tell(events.MessageReceived(CommandRequest(self.node.policy.me, verb, self.name)))
 
     def later(self, delay_s, event):
         node = self.node
@@ -99,8 +99,8 @@ class Machine:
             world.trace(self, event, todo)
         for action in todo:
             self.do(action)
-        if node.finished:
-            self.verdict = node.verdict
+        if node.is_finished:
+            self.verdict = node.result
             self.disk = self.unsynced
             self.die()
             return
@@ -118,46 +118,46 @@ class Machine:
     def do(self, action):
         world = self.world
         match action:
-            case actions.Send(address, message):
+            case actions.SendMessage(address, message):
                 world.send(self, world.machines[address.partition(":")[0]], message)
-            case actions.Remember(memory, binding):
+            case actions.PersistState(memory, binding):
                 self.unsynced = memory
                 if binding or world.dice.random() < 0.7:  # a crash may lose the others
                     self.disk = memory
                 world.checker.on_memory(self, memory)
-            case actions.Watch(on):
+            case actions.WatchBackend(on):
                 self.watching = on and object()
                 if on:
                     self.poll(self.watching)
-            case actions.Swap():
+            case actions.CompareAndSet():
                 self.swap(action)
-            case actions.Attend():
+            case actions.RenewLeaderLease():
                 if world.store and world.reaches_store(self, 0):
                     world.counts["leases"] += 1
                     world.store.lease = (
                         self.node.policy.me.instance,
                         world.now + world.timeout_s - 1,
                     )
-            case actions.Prepare(generation):
-                self.later(0.001, events.Prepared(generation, next(world.serials)))
+            case actions.OpenStorePort(generation):
+                self.later(0.001, events.StorePortOpened(generation, next(world.serials)))
             case actions.StartWorkers():
                 self.launch(action)
             case actions.SignalWorkers(number):
                 self.end_workers(-number, delay_s=world.dice.uniform(0.01, 0.1))
-            case actions.SelfTest(number):
-                self.later(0.001, events.Tested(number))
+            case actions.RunSelfTest(number):
+                self.later(0.001, events.SelfTestFinished(number))
             case actions.CheckHealth():
-                self.later(0.001, events.Checked())
-            case actions.Examine(number):
-                self.later(0.1, events.Examined(number))
-            case actions.Note():
+                self.later(0.001, events.HealthChecked())
+            case actions.DumpStacks(number):
+                self.later(0.1, events.StacksDumped(number))
+            case actions.LogEvent():
                 self.journal.append(action)
 
     def launch(self, order):
         each = self.node.policy.settings.nproc_per_node
         self.world.checker.on_start(self, order)
-        self.workers = Workers(order, range(order.seat * each, (order.seat + 1) * each))
-        self.later(0.001, events.Launched(None))
+        self.workers = Workers(order, range(order.node_rank * each, (order.node_rank + 1) * each))
+        self.later(0.001, events.WorkersLaunched(None))
         for rank in self.workers.ranks:
             self.later(0.002, events.WorkerStarted(rank, rank))
 
@@ -171,7 +171,7 @@ class Machine:
                     self.tell(
                         events.WorkerExited(rank, self.world.now + self.skew, code, last_words)
                     )
-                    self.tell(events.WorkerGone(rank))
+                    self.tell(events.WorkerReaped(rank))
                 if code:
                     self.world.break_collectives(self, workers)
 
@@ -190,23 +190,23 @@ class Machine:
         store = world.reaches_store(self, index)
         world.counts["reads"] += 1
         if store is None:
-            self.answer(events.StoreFailed(index, "cannot reach the store"))
+            self.answer(events.BackendFailed(index, "cannot reach the store"))
         else:
             attendant = store.lease[0] if world.now < store.lease[1] else ""
-            self.answer(events.Seen(index, store.version, store.notice, "", attendant))
+            self.answer(events.BackendRead(index, store.version, store.notice, "", attendant))
 
     def swap(self, action):
         world = self.world
-        store = world.reaches_store(self, action.store)
+        store = world.reaches_store(self, action.backend_index)
         world.counts["writes"] += 1
         version = None
-        if store and store.version == action.version:
-            store.notice, store.version = action.notice, str(next(world.serials))
+        if store and store.version == action.expected_version:
+            store.notice, store.version = action.announcement, str(next(world.serials))
             # The write may get through though its answer is lost.
             version = None if world.dice.random() < world.loss else store.version
-        self.answer(events.Swapped(action.store, version))
+        self.answer(events.CompareAndSetDone(action.backend_index, version))
         if version is None:
-            self.read(action.store)
+            self.read(action.backend_index)
 
     def answer(self, event):
         """A store's answers arrive in order."""
@@ -221,7 +221,7 @@ class World:
         self.now = 0.0
         self.policy = {
             "settings": settings,
-            "store_decides": external,
+            "commits_via_backend": external,
             "health": HealthPolicy(),
         } | policy
         self.timeout_s = settings.node_timeout
@@ -292,9 +292,9 @@ class World:
         if target.node:
             self.talked_to.setdefault(target, {})[source] = None
             self.talked_to.setdefault(source, {})[target] = None
-            self.carry(source, target, events.Received(message))
+            self.carry(source, target, events.MessageReceived(message))
         elif target.powered and self.reaches(source, target):
-            self.carry(target, source, events.Refused(target.address))
+            self.carry(target, source, events.ConnectionRefused(target.address))
 
     def carry(self, source, target, event):
         if target.node and self.reaches(source, target):
@@ -306,7 +306,9 @@ class World:
         for machine in self.machines.values():
             if machine.workers and machine.workers.alive:
                 order = machine.workers.order
-                groups.setdefault((order.run, order.generation, order.master), []).append(machine)
+                groups.setdefault((order.run_id, order.generation, order.store_address), []).append(
+                    machine
+                )
         return groups
 
     def training(self):
@@ -314,14 +316,14 @@ class World:
         return [
             group
             for group in self.groups().values()
-            if len(group) == group[0].workers.order.size
+            if len(group) == group[0].workers.order.node_count
             and not any(m.frozen or self.sides.get(m) != self.sides.get(group[0]) for m in group)
         ]
 
     def break_collectives(self, source, workers=None):
         """Once for each generation, so that a large job's failures are not squared."""
         order = (workers or source.workers).order
-        key = (order.run, order.generation, order.master)
+        key = (order.run_id, order.generation, order.store_address)
         if self.counts[key] == 0:
             self.counts[key] = 1
             for other in self.groups().get(key, []):

@@ -13,9 +13,10 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from pathlib import Path
 
+from elasticd.agent.core.model import replace
 from tests import dpo_runs
 from tests.harness import BIN, SAMPLE, run, wait_until
 from tests.soak import faults

@@ -11,12 +11,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elasticd import config_file, diagnose, journal, report
-from elasticd.agent.core import signs
-from elasticd.agent.guest import wire
+from elasticd.agent.core.diagnosis import log_patterns
+from elasticd.agent.core.model import faults
+from elasticd.agent.runtime.ipc import framing
+from elasticd.checks import log_analysis
+from elasticd.config import toml_file
+from elasticd.ctl.views import report
 from elasticd.errors import UsageError
-from elasticd.narrate import narrate
-from elasticd.state_dir import StateDir
+from elasticd.state import journal
+from elasticd.state.directory import StateDir
+from elasticd.state.event_text import format_event
 from elasticd.trainer import Checkpointer, CheckpointError
 
 JSON = st.recursive(
@@ -43,28 +47,32 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz")
 
 
-@given(st.data(), st.sampled_from(wire.Message.__subclasses__()), JSON, st.binary(max_size=9))
+@given(st.data(), st.sampled_from(framing.IpcMessage.__subclasses__()), JSON, st.binary(max_size=9))
 def test_a_wire_message_is_well_typed_or_refused(data, kind, name, junk):
-    content = {field.name: data.draw(JSON) for field in fields(kind)}
-    for body in ({"type": kind.__name__, **content}, {"type": name}, name):
+    content = {
+        kind.wire_names.get(field.name, field.name): data.draw(JSON) for field in fields(kind)
+    }
+    for body in ({"type": kind.wire_tag, **content}, {"type": name}, name):
         for raw in (json.dumps(body).encode(), json.dumps(body).encode()[:-1] + junk):
-            with contextlib.suppress(wire.WireError):
-                message = wire.decode(raw)
-                assert message is None or wire.encode(message).endswith(b"}")
+            with contextlib.suppress(framing.IpcProtocolError):
+                message = framing.decode(raw)
+                assert message is None or framing.encode(message).endswith(b"}")
 
 
 @given(st.lists(st.sampled_from(LOG_WORDS) | st.text(max_size=5)).map("".join), st.booleans())
 def test_any_log_has_a_diagnosis(folder, text, is_zipped):
     data = text.encode(errors="replace")
     (folder / "log").write_bytes(gzip.compress(data)[:-3] if is_zipped else data)
-    assert diagnose.diagnose(str(folder / "log"))["blame"] in {blame.value for blame in signs.Blame}
-    sign = signs.of_kernel_line(text[:500])
+    assert log_analysis.analyze_log(str(folder / "log"))["blame"] in {
+        blame.value for blame in faults.FaultDomain
+    }
+    sign = log_patterns.classify_kernel_line(text[:500])
     assert sign is None or sign.cause.isidentifier()
 
 
 @given(
     st.dictionaries(
-        st.sampled_from(list(config_file.KEYS)), JSON.filter(lambda v: v is not None), max_size=3
+        st.sampled_from(list(toml_file.KEYS)), JSON.filter(lambda v: v is not None), max_size=3
     )
 )
 def test_any_config_is_taken_or_explained(folder, values):
@@ -72,7 +80,7 @@ def test_any_config_is_taken_or_explained(folder, values):
     lines = (f"{key} = {json.dumps(value)}".replace('": ', '" = ') for key, value in values.items())
     (folder / "a.toml").write_text("\n".join(["format = 1", *lines]))
     with contextlib.suppress(UsageError):
-        assert config_file.load(folder / "a.toml", {"PATH": ""}).digest
+        assert toml_file.load(folder / "a.toml", {"PATH": ""}).job_digest
 
 
 @given(st.binary(max_size=30), JSON)
@@ -80,8 +88,8 @@ def test_a_journal_with_any_line_in_it_still_makes_a_report(folder, junk, value)
     entry = {"time": 1, "type": "agent_started", "generation": 0, "job": "a", "state_dir": "b"}
     lines = [json.dumps(one).encode() for one in (entry, value, entry | {"type": value})]
     (folder / "journal.jsonl").write_bytes(b"\n".join([*lines, junk]))
-    assert narrate(journal.read(folder / "journal.jsonl")[0]).startswith("job a")
-    assert "<h1>a</h1>" in report.render(report.gather(StateDir(folder)))
+    assert format_event(journal.read(folder / "journal.jsonl")[0]).startswith("job a")
+    assert "<h1>a</h1>" in report.render_html(report.collect_data(StateDir(folder)))
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,1 @@
-"""From live state to a snapshot, from a snapshot to a DCP folder, and back."""
+"""Saves training state to in-memory snapshots and DCP checkpoints, and restores it."""

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-TINY = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "max_cut_fraction": 1.0}
-_ONLY_BUILT_IN = (
+TINY_PRESET = {"n_layer": 2, "n_head": 4, "d_head": 16, "block_size": 256, "max_cut_fraction": 1.0}
+_GPT_ONLY_FLAGS = (
     *(
         "n_layer",
         "n_head",
@@ -20,16 +20,16 @@ _ONLY_BUILT_IN = (
     *("train_metas_filename", "train_info_filename", "coarse_n_codebooks"),
 )
 
-Loss = Literal["dpo", "robust", "ipo", "ipo_sum"]
-Sharding = Literal["full_shard", "shard_grad_op", "hybrid_shard", "no_shard"]
-Kernel = Literal["auto", "torch", "tao", "flash", "math"]
+LossType = Literal["dpo", "robust", "ipo", "ipo_sum"]
+ShardingStrategy = Literal["full_shard", "shard_grad_op", "hybrid_shard", "no_shard"]
+AttentionType = Literal["auto", "torch", "tao", "flash", "math"]
 
 
 def _flag(default: Any, help: str, **limits: Any) -> Any:
     return Field(default, description=help, **limits)
 
 
-class Config(BaseModel):
+class DPOConfig(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -85,7 +85,7 @@ class Config(BaseModel):
     semantic_codebook_weight: float = _flag(1.0, "the first stream's weight", gt=0)
     last_codebook_weight: float = _flag(1.0, "the others' weights fall from 1 to this", ge=0)
 
-    loss_type: Loss = _flag("dpo", "dpo, robust, ipo or ipo_sum")
+    loss_type: LossType = _flag("dpo", "dpo, robust, ipo or ipo_sum")
     do_ipo: bool = _flag(False, "short for --loss_type ipo")
     dpo_beta: float = _flag(0.1, "how strongly to stay near the reference", gt=0)
     label_smoothing: float = _flag(0.0, "the share of labels taken to be wrong", ge=0, lt=0.5)
@@ -102,11 +102,15 @@ class Config(BaseModel):
     allow_optimizer_change: bool = _flag(False, "let a resume change the four flags above")
 
     fsdp: bool = _flag(True, "False is --sharding_strategy no_shard")
-    sharding_strategy: Sharding = _flag("full_shard", "or shard_grad_op, hybrid_shard, no_shard")
+    sharding_strategy: ShardingStrategy = _flag(
+        "full_shard", "or shard_grad_op, hybrid_shard, no_shard"
+    )
     grad_checkpointing: bool = _flag(False, "compute each block again rather than keep its values")
     dtype: Literal["float32", "bfloat16"] = _flag("float32", "bfloat16 is mixed precision")
     compile: bool = _flag(False, "torch.compile each block")
-    attention_type: Kernel = _flag("auto", "tao or flash prefer flash attention; math is plain")
+    attention_type: AttentionType = _flag(
+        "auto", "tao or flash prefer flash attention; math is plain"
+    )
 
     eval_interval: int | None = _flag(None, "steps between evaluations; one at the end", ge=1)
     eval_iters: int | None = _flag(None, "global batches in one; else all pairs", ge=1)
@@ -123,30 +127,30 @@ class Config(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _apply_presets(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {**TINY, **values} if values.get("model") == "tiny" else values
+        return {**TINY_PRESET, **values} if values.get("model") == "tiny" else values
 
     @model_validator(mode="after")
-    def _check_together(self) -> "Config":
-        if self.is_hugging_face and (odd := [*filter(self.is_given, _ONLY_BUILT_IN)]):
+    def _check_flag_combinations(self) -> "DPOConfig":
+        if self.is_huggingface and (odd := [*filter(self.is_given, _GPT_ONLY_FLAGS)]):
             raise ValueError(f"--{odd[0]} is for the built-in GPT, not --model {self.model}")
-        if self.chat_template and not self.is_hugging_face:
+        if self.chat_template and not self.is_huggingface:
             raise ValueError("--chat_template is for a Hugging Face model: drop it")
         if self.n_head % self.kv_heads:
             raise ValueError(f"--n_kv_head {self.kv_heads} must divide --n_head {self.n_head}")
         if self.do_ipo and self.is_given("loss_type") and "ipo" not in self.loss_type:
             raise ValueError(f"--do_ipo contradicts --loss_type {self.loss_type}: drop one")
-        if self.label_smoothing and "ipo" in self.loss:
+        if self.label_smoothing and "ipo" in self.effective_loss_type:
             raise ValueError("--label_smoothing does not apply to IPO: drop it")
         if self.eval_interval and not self.val_filename:
             raise ValueError("--eval_interval needs --val_filename")
         is_val_stored = self.val_filename and (_is_bin(self.val_filename) or self.val_info_filename)
-        if self.val_filename and bool(is_val_stored) != self.has_token_pairs:
+        if self.val_filename and bool(is_val_stored) != self.is_pretokenized:
             raise ValueError(
                 "the held-out and the training data must both be token pairs, or neither"
             )
-        if self.has_token_pairs and self.is_hugging_face:
+        if self.is_pretokenized and self.is_huggingface:
             raise ValueError("token pairs in a .bin are for the built-in GPT: drop --model")
-        if self.coarse_n_codebooks and not self.has_token_pairs:
+        if self.coarse_n_codebooks and not self.is_pretokenized:
             raise ValueError("--coarse_n_codebooks needs token pairs: text has one stream")
         return self
 
@@ -163,10 +167,10 @@ class Config(BaseModel):
         return 100 if self.model == "tiny" else None
 
     @property
-    def first_weights_source(self) -> str:
+    def initial_weights_source(self) -> str:
         if self.preload_checkpoint:
             return f"--preload_checkpoint {self.preload_checkpoint}"
-        return f"--model {self.model}" if self.is_hugging_face else f"--seed {self.full_seed}"
+        return f"--model {self.model}" if self.is_huggingface else f"--seed {self.full_seed}"
 
     @property
     def score_tolerance(self) -> float:
@@ -183,11 +187,11 @@ class Config(BaseModel):
         return tuple(sorted(name.strip() for name in names if name.strip()))
 
     @property
-    def is_hugging_face(self) -> bool:
+    def is_huggingface(self) -> bool:
         return self.model not in (None, "tiny")
 
     @property
-    def has_token_pairs(self) -> bool:
+    def is_pretokenized(self) -> bool:
         return _is_bin(self.train_filename) or self.train_info_filename is not None
 
     @property
@@ -195,7 +199,7 @@ class Config(BaseModel):
         return self.n_kv_head or self.n_head
 
     @property
-    def loss(self) -> str:
+    def effective_loss_type(self) -> str:
         return "ipo" if self.do_ipo and self.loss_type == "dpo" else self.loss_type
 
     @property
@@ -203,11 +207,11 @@ class Config(BaseModel):
         return self.seed + self.custom_seed_offset
 
     @property
-    def cache(self) -> Path:
+    def effective_cache_dir(self) -> Path:
         return self.cache_dir or self.out_dir / "cache"
 
     @property
-    def pairs_a_rank(self) -> int | None:
+    def pairs_per_rank(self) -> int | None:
         """Set if it is this that fixes the global batch, with the run's first world size."""
         if self.is_given("global_batch_size") or not self.is_given("batch_size"):
             return None

@@ -15,7 +15,7 @@ class RunError(Exception):
     """The run cannot go on, and has lost nothing."""
 
 
-def extra(module: str, name: str, purpose: str) -> Any:
+def import_optional(module: str, name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -23,7 +23,7 @@ def extra(module: str, name: str, purpose: str) -> Any:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def explain_read_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -32,7 +32,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained(problem: str) -> Iterator[None]:
+def explain_library_errors(problem: str) -> Iterator[None]:
     """Turns a library's error into an InputError that has the first line of its message."""
     try:
         yield
@@ -42,7 +42,7 @@ def explained(problem: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -6,13 +6,13 @@ import torch
 
 from elasticd.trainer import CheckpointError, give_up, restartable
 from elasticd.trainer.dpo.errors import InputError, RunError
-from elasticd.trainer.dpo.flags import parse
-from elasticd.trainer.dpo.train import train
+from elasticd.trainer.dpo.flags import parse_flags
+from elasticd.trainer.dpo.training.loop import train
 
 
 def main() -> None:
     try:
-        config = parse(sys.argv[1:])
+        config = parse_flags(sys.argv[1:])
         in_process = (
             not torch.cuda.is_available() if config.in_process is None else config.in_process
         )

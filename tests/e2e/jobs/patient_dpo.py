@@ -6,8 +6,8 @@ import runpy
 import time
 from pathlib import Path
 
-from elasticd import client
-from elasticd.state_dir import StateDir
+from elasticd.ctl import client
+from elasticd.state.directory import StateDir
 from elasticd.trainer import Checkpointer
 
 HOME = StateDir(Path("b.state"))

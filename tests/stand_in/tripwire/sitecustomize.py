@@ -13,13 +13,14 @@ import time
 from pathlib import Path
 
 STAGES = {
-    "elasticd.trainer.checkpoint.snapshot": ["Slot.prepare"],
-    "elasticd.trainer.checkpoint.copier": ["Copier.copy"],
-    "elasticd.trainer.checkpoint.reader": ["Reader.load"],
-    "elasticd.trainer.checkpoint.writer": ["_write_part", "_seal"],
-    "elasticd.trainer.checkpoint.shelf": ["commit", "take_over"],
-    "elasticd.agent.snapshots.blocks": ["seal"],
-    "elasticd.agent.snapshots.courier": ["_send", "_receive"],
+    "elasticd.trainer.checkpoint.snapshot_format": ["MappedBuffer.prepare"],
+    "elasticd.trainer.checkpoint.stager": ["Stager.stage"],
+    "elasticd.trainer.checkpoint.load.planner": ["LoadPlanner.load"],
+    "elasticd.trainer.checkpoint.storage.writer": ["_write_shard", "_write_metadata"],
+    "elasticd.trainer.checkpoint.storage.commit": ["commit_checkpoint"],
+    "elasticd.trainer.checkpoint.storage.staging_dirs": ["take_over"],
+    "elasticd.agent.snapshots.checksums": ["append_checksums"],
+    "elasticd.agent.snapshots.transfer": ["_send_ranges", "_receive_ranges"],
 }
 
 
@@ -64,7 +65,7 @@ class Loader(importlib.machinery.SourceFileLoader):
     def find_spec(name, path, target=None):
         if name in STAGES:
             spec = importlib.machinery.PathFinder.find_spec(name, path)
-            spec.loader = Loader(name, spec.origin)
+            spec.loader = Loader(name, spec.cache_key)
             return spec
         return None
 

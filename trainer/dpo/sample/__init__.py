@@ -13,35 +13,40 @@ import random
 from pathlib import Path
 from typing import Any
 
-FOLDER = Path(__file__).parent
-TRAIN = FOLDER / "train.jsonl"
-VAL = FOLDER / "val.jsonl"
+SAMPLE_DIR = Path(__file__).parent
+TRAIN_FILE = SAMPLE_DIR / "train.jsonl"
+VAL_FILE = SAMPLE_DIR / "val.jsonl"
 
-_KINDS = {
+_CATEGORIES = {
     "animal": ("cat", "dog", "fox", "owl", "yak", "hen"),
     "colour": ("red", "blue", "pink", "grey", "teal", "jade"),
     "number": ("one", "two", "six", "ten", "five", "nine"),
 }
 _QUESTIONS = ("Name one {}:", "Pick any {}:", "Tell me which {}:")
-_HELD_OUT = 120
-_WORDS = [word for words in _KINDS.values() for word in words]
+_VAL_ROWS = 120
+_WORDS = [word for words in _CATEGORIES.values() for word in words]
 
 
-def write(folder: Path, as_tokens: bool = False) -> None:
+def write_sample_data(folder: Path, as_tokens: bool = False) -> None:
     """As tokens, an answer is 3 streams of numbers below 32, and the files are named *-tokens."""
     rows: list[dict[str, Any]] = [
         {"prompt": question.format(kind), "chosen": f" {right}", "rejected": f" {wrong}"}
-        for kind, other in itertools.permutations(_KINDS, 2)
-        for question, right, wrong in itertools.product(_QUESTIONS, _KINDS[kind], _KINDS[other])
+        for kind, other in itertools.permutations(_CATEGORIES, 2)
+        for question, right, wrong in itertools.product(
+            _QUESTIONS, _CATEGORIES[kind], _CATEGORIES[other]
+        )
     ]
     random.Random(0).shuffle(rows)
     if as_tokens:
-        rows = [row | {side: _tokens(row[side]) for side in ("chosen", "rejected")} for row in rows]
+        rows = [
+            row | {side: _encode_answer(row[side]) for side in ("chosen", "rejected")}
+            for row in rows
+        ]
     suffix = "-tokens.jsonl" if as_tokens else ".jsonl"
     lines = [json.dumps(row).encode() + b"\n" for row in rows]
     files = {
-        folder / f"val{suffix}": b"".join(lines[:_HELD_OUT]),
-        folder / f"train{suffix}": b"".join(lines[_HELD_OUT:]),
+        folder / f"val{suffix}": b"".join(lines[:_VAL_ROWS]),
+        folder / f"train{suffix}": b"".join(lines[_VAL_ROWS:]),
     }
     for path, content in files.items():
         # Users' own data has these names too. One byte more tells a longer file from ours.
@@ -53,6 +58,6 @@ def write(folder: Path, as_tokens: bool = False) -> None:
         path.write_bytes(content)
 
 
-def _tokens(answer: str) -> list[list[int]]:
+def _encode_answer(answer: str) -> list[list[int]]:
     word = answer.strip()
     return [[_WORDS.index(word), ord(letter) - ord("a"), at] for at, letter in enumerate(word)]

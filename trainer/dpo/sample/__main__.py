@@ -9,6 +9,6 @@ parser.add_argument("--tokens", action="store_true", help="as a source for token
 args = parser.parse_args()
 folder = args.folder
 try:
-    sample.write(folder, args.tokens)
+    sample.write_sample_data(folder, args.tokens)
 except OSError as error:
     parser.exit(2, f"error: cannot write in {folder} ({error.strerror}): choose another folder\n")

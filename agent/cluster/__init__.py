@@ -1,1 +1,0 @@
-"""How agents reach each other and their stores. Nothing here decides."""

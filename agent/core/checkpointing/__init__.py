@@ -1,0 +1,1 @@
+"""The leader's decisions about which snapshots to keep, replicate and save."""

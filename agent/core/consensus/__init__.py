@@ -1,0 +1,1 @@
+"""Leader election, and replication of the cluster state: candidate, follower and leader."""

@@ -1,0 +1,1 @@
+"""The leader's response to crashes, hangs, stragglers and hardware faults."""

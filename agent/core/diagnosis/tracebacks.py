@@ -1,0 +1,90 @@
+"""Finds the line that names a Python exception in a log, whatever prefix its lines have."""
+
+import re
+from enum import Enum, auto
+
+_MAX_OPEN_TRACEBACKS = 64
+_HEADER = "Traceback (most recent call last)"
+_IGNORED_MARKER = (
+    "Exception ignored "  # Python's words before an error in a destructor or exit handler
+)
+# A frame as Python prints it, or the lower edge of the box that rich draws around the frames.
+_FRAME = re.compile(r'  File \\?"[^"]*", line \d+|╰─')
+# The parts of a prefix that change from line to line: dates, clocks and Unix times.
+_TIME = re.compile(r"(?<!\d)\d+(?:[-:.,/T]\d+)+|\d{7,}")
+_LOG_LEVELS = r"(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|FATAL)\b"
+_ANY_NAME = re.compile(rf"(?!{_LOG_LEVELS})[^\W\d][\w.<>]*(?::( |$)|\s*$)")
+_USUAL_NAME = re.compile(
+    r"(?<![\w.])(?<!raise )(?<!except )(?<!import )"
+    r"(?:[\w.]*(?:\wError|Exception|ExceptionGroup)|Stop(?:Async)?Iteration|KeyboardInterrupt)"
+    r"(?:: |\s*$)"
+)
+
+
+class TracebackLineKind(Enum):
+    EXCEPTION = auto()  # the line that ends a traceback
+    IGNORED = auto()  # a frame, its source code, or an exception that Python has ignored
+    OTHER = auto()
+
+
+def find_exception_name(line: str) -> int | None:
+    """Returns where the line has a name such as `ValueError: `, even without a traceback."""
+    found = _USUAL_NAME.search(line)
+    return found.start() if found else None
+
+
+class TracebackReader:
+    """Takes a log's lines in order.
+
+    An exception can have any name, so it is known by its position: it is the first line after the
+    frames that is not indented. The frames show what the prefix of the lines is, and the prefix
+    tells the interleaved tracebacks of several ranks apart.
+    """
+
+    def __init__(self) -> None:
+        self._prefixes: dict[str, None] = {}  # of the lines that were last in a frame, oldest first
+        self._open_tracebacks = 0  # of tracebacks that have not ended yet
+        self._ignored_tracebacks = 0  # how many of those Python has ignored
+        self._was_ignored = False  # the line before said that Python ignores an exception
+
+    def classify_line(self, line: str) -> tuple[TracebackLineKind, int]:
+        """Returns the line's role, and the index at which an exception's name begins."""
+        follows_ignored, self._was_ignored = self._was_ignored, _IGNORED_MARKER in line
+        if self._was_ignored:
+            return TracebackLineKind.IGNORED, 0
+        if _HEADER in line:
+            self._open_tracebacks = min(self._open_tracebacks + 1, _MAX_OPEN_TRACEBACKS)
+            self._ignored_tracebacks = min(
+                self._ignored_tracebacks + follows_ignored, self._open_tracebacks
+            )
+            return TracebackLineKind.OTHER, 0
+        if not self._open_tracebacks:
+            return TracebackLineKind.OTHER, 0
+        if frame := _FRAME.search(line):
+            self._prefixes[_without_times(line[: frame.start()])] = None
+            if len(self._prefixes) > _MAX_OPEN_TRACEBACKS:
+                del self._prefixes[next(iter(self._prefixes))]
+            return TracebackLineKind.IGNORED, 0
+        return self._classify_after_frame(line)
+
+    def _classify_after_frame(self, line: str) -> tuple[TracebackLineKind, int]:
+        timeless = _without_times(line)
+        prefix = max(filter(timeless.startswith, self._prefixes), key=len, default=None)
+        if prefix is None:
+            return TracebackLineKind.OTHER, 0
+        text = timeless[len(prefix) :]
+        if text.startswith("  "):
+            return TracebackLineKind.IGNORED, 0
+        name = _ANY_NAME.match(text)
+        if name is None:
+            return TracebackLineKind.OTHER, 0
+        self._open_tracebacks -= 1
+        del self._prefixes[prefix]
+        if self._ignored_tracebacks:
+            self._ignored_tracebacks -= 1
+            return TracebackLineKind.IGNORED, 0
+        return TracebackLineKind.EXCEPTION, max(0, line.find(name[0]))
+
+
+def _without_times(text: str) -> str:
+    return _TIME.sub("0", text)

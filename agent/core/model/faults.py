@@ -1,0 +1,102 @@
+"""What the detectors find, and the table of what to do about each."""
+
+from collections.abc import Mapping
+from enum import Enum, IntEnum
+from typing import Literal
+
+from msgspec import Struct, field
+
+
+class FaultDomain(str, Enum):
+    GPU = "gpu"
+    NODE = "node"
+    NETWORK = "network"
+    STORAGE = "storage"
+    USER = "user"
+    PEER = "peer"  # a symptom of something on another rank
+    NONE = "none"
+
+
+class FaultAction(IntEnum):
+    IGNORE = 0
+    RESTART = 1
+    SIDELINE = 2  # quarantine, unless the job cannot do without the node
+    QUARANTINE = 3
+
+
+_KINDS_BY_ACTION = {
+    FaultAction.QUARANTINE: """
+        gpu_lost fallen_off_bus gpu_init_failed gpu_reset_required node_reboot_required gsp_timeout
+        ecc_uncorrectable ecc_uncontained sram_threshold row_remap_failure power_connector
+        nvlink_error nvswitch_fatal self_test
+    """,
+    FaultAction.SIDELINE: "nvlink_down fabric_not_ready ib_port_down host_memory_error",
+    FaultAction.RESTART: "graphics_exception mmu_fault channel_error ecc_contained ctx_switch_timeout",
+    FaultAction.IGNORE: """
+        channel_stopped channel_cleanup xid_notice xid_unknown recovery_action_changed
+        recovery_action_cleared ecc_corrected row_remap_pending nvlink_nonfatal nvlink_errors
+        nvswitch_nonfatal pcie_replays pcie_narrow pcie_error pcie_corrected hardware_slowdown
+        power_brake thermal_slowdown hot power_limit_low clock_low gpu_memory_full driver_blocked
+        driver_mismatch no_driver cgroup_oom host_oom host_memory_corrected host_memory_low disk_low
+        disk_error fs_read_only ib_module_error ib_link_flap
+        snapshot_memory_short snapshot_damaged replica_failed weights_not_finite storage_slow
+        checkpoint_damaged
+    """,
+}
+DEFAULT_ACTIONS = {
+    kind: remedy for remedy, kinds in _KINDS_BY_ACTION.items() for kind in kinds.split()
+}
+# These explain a straggler.
+SLOWDOWN_KINDS = frozenset(
+    {
+        *("hardware_slowdown", "power_brake", "thermal_slowdown", "power_limit_low", "clock_low"),
+        *("pcie_narrow", "nvlink_down"),
+    }
+)
+
+
+class Finding(Struct, frozen=True):
+    kind: str
+    fault_domain: FaultDomain
+    text: str
+    gpu: str | None = None  # its UUID
+    local_rank: int | None = None  # of the worker that uses it
+    xid: int | None = None
+    is_other_device: bool = False  # about a device that is not known to be the job's
+
+
+class ReportedFinding(Struct, frozen=True):
+    """A finding on its way to the leader."""
+
+    number: int
+    generation: int
+    finding: Finding
+    action: FaultAction
+
+
+class Quarantine(Struct, frozen=True):
+    reason: str
+    gpu: str | None = None
+    soft: bool = False  # it is lifted if the job cannot go on otherwise
+    probation: bool = False  # it is lifted after a while
+    rank: int | None = None  # set if the fault may be this rank's rather than the node's
+
+
+class HealthPolicy(Struct):
+    """All parts of an agent share one, so that a change applies at once."""
+
+    hang_timeout_s: float = 60.0
+    start_timeout_s: float = 1800.0
+    stragglers: Literal["off", "report", "replace"] = "report"
+    probation_s: float = 600.0
+    action_overrides: Mapping[str, FaultAction] = field(
+        default_factory=dict
+    )  # by kind, or as in xid_79
+
+    def action_for(self, finding: Finding) -> FaultAction:
+        if finding.is_other_device:
+            return FaultAction.IGNORE
+        by_kind = self.action_overrides.get(
+            finding.kind, DEFAULT_ACTIONS.get(finding.kind, FaultAction.IGNORE)
+        )
+        return self.action_overrides.get(f"xid_{finding.xid}", by_kind)

@@ -1,0 +1,102 @@
+"""The restart budget: whether a failure ends the job, and how long to wait if it does not."""
+
+from msgspec import Struct, field
+
+from elasticd.agent.core.model import replace
+
+MAX_FAILURES_WITHOUT_PROGRESS = 3
+MAX_RESTARTS_PER_DAY = 3
+DAY_S = 24 * 3600.0
+FIRST_BACKOFF_S = 0.5
+MAX_BACKOFF_S = 8.0
+_MAX_STAGES = 16
+
+CANNOT_RESUME_MESSAGE = (
+    "the script has no known way to resume, and starting it again could overwrite its checkpoints. "
+    "If it resumes by itself, pass --max-restarts N. Otherwise use a Checkpointer, --profile or "
+    "--checkpoint-glob"
+)
+
+
+class RestartBudget(Struct, frozen=True):
+    failures: int = 0
+    # The newest step that a restart would resume from; None if the script never says.
+    safe_step: int | None = None
+    progressed: bool = False  # has `safe_step` risen since the last failure?
+    failures_without_progress: int = field(
+        name="strikes", default=0
+    )  # failures in a row without progress
+    failed_at: tuple[float, ...] = ()  # the last few
+    # Each stage of training counts its own steps, in its own checkpoint directory.
+    directory: str = ""  # of `safe_step`
+    other_stages: tuple[tuple[str, int], ...] = ()  # each other directory, with its safe step
+
+
+def enter_stage(budget: RestartBudget, directory: str, resumed_from: int) -> RestartBudget:
+    """Makes `safe_step` count the steps of that directory.
+
+    A further directory is a stage only once the job has resumed from it. Otherwise a script that
+    picks a new directory at each start would seem to make progress, and be restarted for ever.
+    """
+    if directory == budget.directory or not directory:
+        return budget
+    if not budget.directory or budget.safe_step is None:
+        return replace(budget, directory=directory)
+    stages = dict(budget.other_stages)
+    if not resumed_from and directory not in stages:
+        return budget
+    safe_step = stages.pop(directory, 0)
+    others = (*stages.items(), (budget.directory, budget.safe_step))[-_MAX_STAGES:]
+    return replace(budget, directory=directory, safe_step=safe_step, other_stages=others)
+
+
+def advance_safe_step(budget: RestartBudget, step: int, directory: str = "") -> RestartBudget:
+    """This step was restored, or could be."""
+    if directory and budget.directory and directory != budget.directory:
+        return budget
+    if budget.safe_step is None:
+        return replace(budget, safe_step=step)
+    if step > budget.safe_step:
+        return replace(budget, safe_step=step, progressed=True, failures_without_progress=0)
+    # A fall-back past a damaged checkpoint must not make the same steps count as progress again.
+    return budget
+
+
+def charge_failure(budget: RestartBudget, under_way: bool, now: float) -> RestartBudget:
+    progressed = under_way if budget.safe_step is None else budget.progressed
+    return replace(
+        budget,
+        failures=budget.failures + 1,
+        progressed=False,
+        failures_without_progress=0 if progressed else budget.failures_without_progress + 1,
+        failed_at=(*budget.failed_at[-MAX_RESTARTS_PER_DAY:], now),
+    )
+
+
+def exhaustion_reason(
+    budget: RestartBudget, max_restarts: int | None, is_script_error: bool
+) -> str | None:
+    """Says why the failure that was just charged ends the job, if it does."""
+    if max_restarts is not None:
+        spent = budget.failures > max_restarts
+        return f"all restarts are used up (--max-restarts {max_restarts})" if spent else None
+    mend = "`elasticctl why` shows the error" if is_script_error else "--max-restarts allows more"
+    if budget.safe_step is not None:
+        stalled = f"{MAX_FAILURES_WITHOUT_PROGRESS} failures in a row without getting past step {budget.safe_step}"
+        return (
+            f"{stalled} ({mend})"
+            if budget.failures_without_progress >= MAX_FAILURES_WITHOUT_PROGRESS
+            else None
+        )
+    times = budget.failed_at
+    if len(times) > MAX_RESTARTS_PER_DAY and times[-1] - times[0] < DAY_S:
+        return f"{len(times)} failures in 24 hours, and the script reports no progress ({mend})"
+    return None
+
+
+def backoff_s(budget: RestartBudget) -> float:
+    if budget.failures_without_progress < 2:
+        return 0.0
+    return min(
+        MAX_BACKOFF_S, FIRST_BACKOFF_S * 2.0 ** min(budget.failures_without_progress - 2, 16)
+    )

@@ -1,0 +1,1 @@
+"""Finds and validates the checkpoints of Megatron, Hugging Face, Lightning and DeepSpeed."""

@@ -1,0 +1,1 @@
+"""Output of workers and helper processes: routing, log files and the console."""

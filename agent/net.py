@@ -1,0 +1,146 @@
+"""Addresses and TCP sockets, for host names, IPv4 and IPv6 alike."""
+
+import asyncio
+import contextlib
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+
+import psutil
+
+from elasticd.agent.aio import run_in_thread
+from elasticd.agent.spec import Endpoint
+
+_BACKLOG = 65535
+# Looked up ahead of time, because `listen` runs on the event loop and must not wait for DNS.
+_chosen_ips: dict[str, ipaddress.IPv4Address | ipaddress.IPv6Address] = {}
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> Endpoint:
+    host, _, port = address.rpartition(":")
+    if not host or not 0 <= int(port) <= 65535:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, asyncio.TimeoutError | TimeoutError):
+        return "no answer"
+    if isinstance(error, socket.gaierror):
+        return "no such host"
+    number = getattr(error, "errno", None) or 0
+    return os.strerror(number) if number in errno.errorcode else str(error) or type(error).__name__
+
+
+def choose_interface(host: str, for_other_hosts: bool) -> None:
+    """Looks up the address on which `listen` will serve callers of `host`. Blocks on DNS.
+
+    No address is chosen if it is unclear where the calls will arrive: the host is not local, as
+    behind NAT, or its name has several addresses, or it resolves to loopback on this host alone.
+    """
+    _chosen_ips.pop(host, None)
+    with contextlib.suppress(OSError):
+        ips = [ipaddress.ip_address(ip) for ip in _resolve(host)]
+        if not _as_ip(host):
+            ips = [
+                ip for ip in ips if not (ip.is_link_local or (for_other_hosts and ip.is_loopback))
+            ]
+        if len(ips) == 1 and not ips[0].is_unspecified and is_local(str(ips[0])):
+            _chosen_ips[host] = ips[0]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Listens on loopback or the host's chosen address. Without one, on every interface."""
+    ip = _loopback_ip(host) or _chosen_ips.get(host)
+    try:
+        if ip:
+            family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
+            return socket.create_server((str(ip), port), family=family, backlog=_BACKLOG)
+        dual = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if dual else socket.AF_INET
+        return socket.create_server(
+            ("", port), family=family, backlog=_BACKLOG, dualstack_ipv6=dual
+        )
+    except OSError as error:
+        raise OSError(
+            f"cannot listen on port {port} ({describe_error(error)}): choose another"
+        ) from None
+
+
+async def connect(
+    host: str, port: int, timeout_s: float
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Tries each of the host's addresses. A refusal is raised only if none merely timed out."""
+    ips = [host] if _as_ip(host) else await run_in_thread(lambda: _resolve(host), timeout_s, "DNS")
+    errors: list[OSError] = []
+    for ip in ips:
+        try:
+            return await asyncio.wait_for(asyncio.open_connection(ip, port), timeout_s)
+        except asyncio.TimeoutError:
+            errors.append(TimeoutError())
+        except OSError as error:
+            errors.append(error)
+    raise min(
+        errors, key=lambda e: (type(e) is not TimeoutError, type(e) is not ConnectionRefusedError)
+    )
+
+
+def is_loopback_address(host: str) -> bool:
+    """Returns whether `host` means the caller's own host wherever it is dialled."""
+    return _loopback_ip(host) is not None
+
+
+def is_local(host: str) -> bool:
+    """Blocks on DNS."""
+    with contextlib.suppress(OSError):
+        for ip in _resolve(host):
+            with contextlib.suppress(OSError), _datagram_socket(ip) as sock:
+                sock.bind((ip, 0))
+                return True
+    return False
+
+
+def find_own_host(endpoints: Sequence[Endpoint]) -> str:
+    """The address at which whoever reaches an endpoint should reach us. Blocks on DNS."""
+    for host, _ in endpoints:
+        if is_local(host):
+            return host  # by name: a host often resolves its own to loopback
+    for host, port in endpoints:
+        with contextlib.suppress(OSError):
+            ip = _resolve(host)[0]
+            with _datagram_socket(ip) as sock:
+                sock.connect((ip, port))  # picks a route, and sends nothing
+                return str(sock.getsockname()[0])
+    entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
+    ips = [entry.address for entry in entries if entry.family == socket.AF_INET]
+    return next((ip for ip in ips if not ip.startswith("127.")), "localhost")
+
+
+def _resolve(host: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise socket.gaierror from None
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def _loopback_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    ip = _as_ip("127.0.0.1" if host == "localhost" else host)
+    return ip if ip and ip.is_loopback else None
+
+
+def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _datagram_socket(ip: str) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM)

@@ -1,0 +1,1 @@
+"""The protocol between the agent and the processes that it starts."""

@@ -1,0 +1,122 @@
+"""Carries the wire's messages, with descriptors attached."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from .framing import (
+    AGENT_ADDRESS_VARIABLE,
+    HEADER,
+    MAX_BODY_BYTES,
+    MAX_FDS,
+    PROCESS_TOKEN_VARIABLE,
+    TIMEOUT_S,
+    IpcMessage,
+    IpcProtocolError,
+    close_fds,
+    decode,
+    encode,
+)
+from .worker_messages import Hello
+
+
+class IpcConnection:
+    """Messages and descriptors over a Unix stream socket."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.set_inheritable(False)
+        self.socket = sock
+        self._buffer = bytearray()
+        self._fds: deque[int] = deque()
+        self._send_lock = threading.Lock()
+
+    @classmethod
+    def connect_to_agent(cls) -> IpcConnection:
+        """Connects as the process that the environment names."""
+        sock = socket.socket(socket.AF_UNIX)
+        sock.settimeout(TIMEOUT_S)
+        try:
+            sock.connect("\0" + os.environ[AGENT_ADDRESS_VARIABLE])
+        except OSError:
+            sock.close()
+            raise
+        connection = cls(sock)
+        connection.send(Hello(os.environ[PROCESS_TOKEN_VARIABLE]))
+        return connection
+
+    def send(self, message: IpcMessage, fds: Sequence[int] = ()) -> None:
+        data = encode(message, len(fds))
+        with self._send_lock:
+            while data:
+                if not self._wait_until_ready(select.POLLOUT, TIMEOUT_S):
+                    raise TimeoutError(f"the other end read nothing for {TIMEOUT_S:.0f} s")
+                data, fds = data[self.write(data, fds) :], ()
+
+    def try_send(self, message: IpcMessage) -> None:
+        """Sends a short message unless the other end has fallen behind."""
+        if self._wait_until_ready(select.POLLOUT, 0):
+            self.send(message)
+
+    def write(self, data: bytes, fds: Sequence[int]) -> int:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
+        return self.socket.sendmsg([data], rights if fds else [], socket.MSG_NOSIGNAL)
+
+    def receive(self, timeout_s: float | None = TIMEOUT_S) -> tuple[IpcMessage, list[int]]:
+        """Waits for a message. Only a server, which ends with its client, waits without limit."""
+        began = time.monotonic()
+        while (packet := self.poll()) is None:
+            left_s = None if timeout_s is None else max(0, began + timeout_s - time.monotonic())
+            if not self._wait_until_ready(select.POLLIN, left_s):
+                raise TimeoutError(f"no answer within {timeout_s:.0f} s")
+        return packet
+
+    def poll(self) -> tuple[IpcMessage, list[int]] | None:
+        """Returns the next message if it has arrived. Raises ConnectionError at the end."""
+        while (packet := self._pop_message()) is None:
+            try:
+                data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, MAX_FDS)
+            except BlockingIOError:
+                return None
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            self._fds.extend(fds)
+            if not data:
+                raise ConnectionError("the connection was closed")
+            if len(self._fds) > 2 * MAX_FDS:
+                raise IpcProtocolError("descriptors arrived without a message")
+            self._buffer += data
+        return packet
+
+    def close(self) -> None:
+        self.socket.close()
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def _pop_message(self) -> tuple[IpcMessage, list[int]] | None:
+        while len(self._buffer) >= HEADER.size:
+            length, fd_count = HEADER.unpack_from(self._buffer)
+            if length > MAX_BODY_BYTES or fd_count > len(self._fds):
+                raise IpcProtocolError(f"a frame claims {length} bytes and {fd_count} descriptors")
+            end = HEADER.size + length
+            if len(self._buffer) < end:
+                break
+            message = decode(bytes(self._buffer[HEADER.size : end]))
+            del self._buffer[:end]
+            fds = [self._fds.popleft() for _ in range(fd_count)]
+            if message is not None:
+                return message, fds
+            close_fds(fds)
+        return None
+
+    def _wait_until_ready(self, event: int, timeout_s: float | None) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, event)
+        return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))

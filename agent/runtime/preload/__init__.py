@@ -1,0 +1,1 @@
+"""Tracks a worker's imports, and preloads them in the fork server."""

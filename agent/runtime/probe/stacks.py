@@ -1,0 +1,59 @@
+"""This process's Python stacks, and what they say of it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+MAX_FRAMES, MAX_THREADS = 100, 64
+_DEBUGGERS = ("pdb", "pudb", "pydevd", "debugpy", "debugger")
+_DEBUGGER_PAUSE_FUNCTIONS = (
+    "interaction",
+    "do_wait_suspend",
+    "_do_wait_suspend",
+    "wait_for_client",
+)
+_C10D_FILES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
+_MAY_WAIT_PATHS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/")
+
+
+def walk_frames(frame: FrameType | None) -> list[list[Any]]:
+    """File, line and function, the innermost first."""
+    frames: list[list[Any]] = []
+    while frame is not None and len(frames) < MAX_FRAMES:
+        frames.append([frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name])
+        frame = frame.f_back
+    return frames
+
+
+def thread_stacks(main: int) -> list[dict[str, Any]]:
+    """The main one comes first. The caller's own is left out."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    current = sys._current_frames()
+    del current[threading.get_ident()]
+    idents = sorted(current, key=lambda ident: ident != main)[:MAX_THREADS]
+    return [{"name": names.get(i, "native"), "frames": walk_frames(current[i])} for i in idents]
+
+
+def is_debugged(all_threads: list[dict[str, Any]]) -> bool:
+    """Is a debugger holding a thread, or waiting for its user to connect?"""
+    frames = (frame for thread in all_threads for frame in thread["frames"])
+    return any(
+        name in _DEBUGGER_PAUSE_FUNCTIONS and any(d in file for d in _DEBUGGERS)
+        for file, _, name in frames
+    )
+
+
+def is_in_c10d(frames: list[list[Any]]) -> bool:
+    return bool(frames) and frames[0][0].endswith(_C10D_FILES)
+
+
+def may_be_waiting(main: int) -> bool:
+    """The recorder's counters can show a collective as pending that ended out of turn."""
+    frame = sys._current_frames().get(main)
+    if frame is None:
+        return False
+    code = frame.f_code
+    return "wait" in code.co_names or any(part in code.co_filename for part in _MAY_WAIT_PATHS)

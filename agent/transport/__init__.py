@@ -1,0 +1,1 @@
+"""Signed TCP messages between agents."""

@@ -1,0 +1,137 @@
+"""Asks the workers where they stand, and saves their stacks before a hang is ended."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from elasticd.agent.aio import run_in_thread
+from elasticd.agent.core import events
+from elasticd.agent.core.actions import SampleWorkers
+from elasticd.agent.core.model import replace
+from elasticd.agent.logs.router import STACKS_FILE, LogRouter
+from elasticd.agent.spec import JobSpec
+from elasticd.agent.workers import process_stats
+from elasticd.agent.workers.process_stats import read_child_stacks, read_stacks
+from elasticd.agent.workers.worker import Worker
+from elasticd.agent.workers.worker_group import WorkerGroup
+
+_SAMPLE_TIMEOUT_S = 600.0
+_SAVE_TIMEOUT_S = 1.0
+_PY_SPY_TIMEOUT_S = process_stats.PY_SPY_TIMEOUT_S + 1
+
+
+class WorkerInspector:
+    def __init__(
+        self,
+        spec: JobSpec,
+        crew: WorkerGroup,
+        logs: LogRouter,
+        gpu_is_busy: Callable[[int], bool | None],
+        emit: Callable[[events.Event], None],
+    ) -> None:
+        self._spec = spec
+        self._worker_group = crew
+        self._logs = logs
+        self._is_gpu_busy = gpu_is_busy
+        self._emit = emit
+        self._is_sampling = False
+
+    async def sample_workers(self, order: SampleWorkers) -> None:
+        workers = [
+            worker
+            for worker in self._worker_group.live_workers
+            if worker.rank_info.rank in order.ranks
+        ]
+        for worker in workers:
+            worker.poll_probe(
+                read_flight_recorder=worker.rank_info.rank in order.flight_recorder_ranks
+            )
+        await self._sample_processes(workers)
+
+    async def dump_stacks(self, number: int) -> None:
+        workers = self._worker_group.live_workers
+        await asyncio.gather(*map(self._save_stack, workers))
+        await self._sample_processes(workers)
+        self._emit(events.StacksDumped(number))
+
+    async def collect_stacks(self) -> list[dict[str, Any]]:
+        return await asyncio.gather(
+            *(self._collect_stack(worker, None) for worker in self._worker_group.live_workers)
+        )
+
+    async def _sample_processes(self, workers: Sequence[Worker]) -> None:
+        if self._is_sampling or not workers:  # reading /proc can block behind a stuck process
+            return
+        self._is_sampling = True
+        pids = {worker.rank_info.rank: worker.pid for worker in workers if worker.pid}
+
+        def sample_all() -> list[events.WorkerSampled]:
+            try:
+                return process_stats.sample_process_trees(pids)
+            finally:
+                self._is_sampling = False
+
+        try:
+            samples = await run_in_thread(sample_all, _SAMPLE_TIMEOUT_S, "reading /proc")
+        except TimeoutError:
+            return
+        has_probe = self._spec.entrypoint.is_python
+        for worker, sample in zip(workers, samples, strict=True):
+            if not worker.exit_info:
+                busy = self._is_gpu_busy(worker.rank_info.local_rank)
+                self._emit(replace(sample, gpu_busy=busy, has_probe=has_probe))
+
+    async def _save_stack(self, worker: Worker) -> None:
+        folder = self._logs.rank_dir(worker.rank_info)
+        stack = await self._collect_stack(worker, folder / "flight-record.json")
+
+        def write() -> None:
+            if stack["source"] != "probe":
+                _request_nccl_dump(worker.assignment.env, worker.rank_info.rank)
+            (folder / STACKS_FILE).write_text(json.dumps(stack))
+
+        with contextlib.suppress(OSError):
+            await run_in_thread(write, _SAVE_TIMEOUT_S, "saving a stack")
+
+    async def _collect_stack(self, worker: Worker, record_file: Path | None) -> dict[str, Any]:
+        rank, pid, looked = (
+            worker.rank_info.rank,
+            worker.pid,
+            await worker.request_stacks(record_file),
+        )
+        threads, source = (looked.threads, "probe") if looked else ([], None)
+        problem = None if looked else "its probe does not answer"
+        if pid and not looked:
+            try:
+                threads, source = (
+                    await run_in_thread(lambda: read_stacks(pid), _PY_SPY_TIMEOUT_S, "py-spy"),
+                    "py-spy",
+                )
+            except OSError as error:
+                problem = f"{problem}, and py-spy cannot read it ({error})"
+            if threads and not worker.exit_info:
+                self._emit(
+                    events.WorkerStackRead(
+                        rank, process_stats.source_location(threads[0]["frames"])
+                    )
+                )
+        elif pid and looked and not looked.is_waiting:  # it may be waiting for its data loader
+            with contextlib.suppress(TimeoutError):
+                threads += await run_in_thread(
+                    lambda: read_child_stacks(pid), _PY_SPY_TIMEOUT_S, "py-spy"
+                )
+        who = {"rank": rank, "node": self._spec.rendezvous.node_name, "pid": pid}
+        return {**who, "source": source, "problem": problem, "threads": threads}
+
+
+def _request_nccl_dump(env: dict[str, str], rank: int) -> None:
+    """NCCL's own thread needs no GIL to write the flight record."""
+    if prefix := env.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE"):
+        with contextlib.suppress(OSError):
+            pipe = os.open(f"{prefix}{rank}.pipe", os.O_WRONLY | os.O_NONBLOCK)
+            with open(pipe, "wb", buffering=0) as file:
+                file.write(b"1\n")

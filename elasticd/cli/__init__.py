@@ -1,0 +1,5 @@
+"""The `elasticd` command: run, serve, install-service and demo."""
+
+from elasticd.cli.dispatch import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Turns command-line flags or a TOML file into a validated DaemonConfig."""

@@ -1,0 +1,1 @@
+"""Formats status, incidents, stacks and the HTML report for `elasticctl`."""

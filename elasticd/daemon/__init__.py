@@ -1,0 +1,1 @@
+"""The daemon around the agent: service loop, control API, status and metrics."""

@@ -1,0 +1,1 @@
+"""Integration with other launchers: Slurm, and torchrun's rendezvous plugin."""

@@ -1,1 +1,0 @@
-"""`elasticctl lint`: the traps in a launch script."""

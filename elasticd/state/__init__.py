@@ -1,0 +1,1 @@
+"""The state directory: event journal, job file and goodput history."""

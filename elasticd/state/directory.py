@@ -1,0 +1,132 @@
+"""Where a daemon keeps its control socket, journal and logs."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from elasticd.agent import files
+
+_SOCKET_NAME = "control.sock"
+_OWN_FILE_NAMES = frozenset(
+    [
+        *(_SOCKET_NAME, "lock", "logs", "journal.jsonl", "journal.jsonl.1"),
+        *("job.json", "goodput.json", "history.json", "claim.json", "rescued"),
+    ]
+)
+_GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
+
+@dataclass(frozen=True)
+class StateDir:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def job(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def goodput(self) -> Path:
+        return self.path / "goodput.json"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.json"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def lock(self) -> int | None:
+        """Returns the descriptor that holds the lock, or None if another daemon has it."""
+        self.path.mkdir(mode=files.PRIVATE_DIR_MODE, parents=True, exist_ok=True)
+        self._make_private()
+        fd = files.open_private(self.path / "lock", os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            return None
+        return fd
+
+    def _make_private(self) -> None:
+        """Closes the folder to other users. Raises PermissionError if another user controls it.
+
+        A folder that also holds the user's other files, such as a project's, keeps its mode. Only
+        elasticd's own files in it are closed then.
+        """
+        status = self.path.stat()
+        if status.st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, "it belongs to another user")
+        names = set(os.listdir(self.path))
+        is_only_ours = names <= _OWN_FILE_NAMES and not status.st_mode & stat.S_ISVTX
+        if not is_only_ours and status.st_mode & stat.S_IWOTH:
+            raise PermissionError(errno.EPERM, "every user can write in it")
+        paths = [self.path] if is_only_ours else []
+        paths += [self.path / name for name in names & _OWN_FILE_NAMES]
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):  # a running daemon may have rotated it
+                mode = stat.S_IMODE(path.stat().st_mode)
+                if mode & _GROUP_AND_OTHERS:
+                    path.chmod(mode & ~_GROUP_AND_OTHERS)
+
+    def listen(self) -> socket.socket:
+        """Only for the holder of the lock."""
+        self.remove_socket()
+        listener = socket.socket(socket.AF_UNIX)
+        with self._socket_address() as address:
+            listener.bind(address)
+        os.chmod(self.path / _SOCKET_NAME, 0o600)  # nobody can connect before `listen`
+        listener.listen()
+        return listener
+
+    def remove_socket(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / _SOCKET_NAME).unlink()
+
+    def connect(self, timeout_s: float) -> socket.socket | None:
+        """Returns None if no daemon is running here."""
+        sock = socket.socket(socket.AF_UNIX)
+        sock.settimeout(timeout_s)
+        try:
+            with self._socket_address() as address:
+                sock.connect(address)
+        except OSError as error:
+            sock.close()
+            if isinstance(error, FileNotFoundError | NotADirectoryError | ConnectionRefusedError):
+                return None
+            raise
+        return sock
+
+    def is_live(self) -> bool:
+        try:
+            sock = self.connect(timeout_s=1)
+        except OSError as error:
+            return isinstance(error, BlockingIOError | TimeoutError)  # there, but too busy
+        if sock:
+            sock.close()
+        return sock is not None
+
+    def last_used(self) -> float:
+        try:
+            return self.journal.stat().st_mtime
+        except OSError:
+            return 0.0
+
+    @contextlib.contextmanager
+    def _socket_address(self) -> Iterator[str]:
+        """A socket's path may have 107 bytes, and a state directory's is often longer."""
+        fd = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{fd}/{_SOCKET_NAME}"
+        finally:
+            os.close(fd)

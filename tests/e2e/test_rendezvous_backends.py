@@ -1,0 +1,233 @@
+"""One contract for every store, and then what etcd adds to it."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import socket
+import ssl
+
+import pytest
+from torch.distributed import TCPStore
+
+from elasticd.agent import net
+from elasticd.agent.core.model import replace
+from elasticd.agent.rendezvous.backend import BackendError, MemoryBackend
+from elasticd.agent.rendezvous.c10d_backend import C10dBackend
+from elasticd.agent.rendezvous.etcd_backend import EtcdBackend
+from elasticd.agent.rendezvous.file_backend import FileBackend
+from elasticd.agent.spec import EtcdSpec
+from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES, MalformedError, MessageSigner
+from tests.cluster import Etcd, b64
+from tests.harness import PATIENCE_S, free_port, need_program, run, wait_until
+
+
+class Clients(contextlib.AbstractContextManager):
+    """Lets a plain test call stores."""
+
+    def __init__(self):
+        self._loop = asyncio.new_event_loop()
+        self._stores = []
+
+    def __call__(self, awaitable):
+        return self._loop.run_until_complete(asyncio.wait_for(awaitable, PATIENCE_S))
+
+    def open(self, make):
+        async def opened():
+            return make()
+
+        self._stores.append(self(opened()))
+        return self._stores[-1]
+
+    def etcd(self, etcd, job="job", **spec):
+        endpoints = [net.split_address(address) for address in etcd.endpoints.split(",")]
+        return self.open(lambda: EtcdBackend(endpoints, job, EtcdSpec(**spec), node_timeout_s=2))
+
+    def put(self, store, value):
+        """As the agent does: a write that fails is tried again, on what the store holds then."""
+
+        def written():
+            with contextlib.suppress(BackendError):
+                return self(store.compare_and_set(self(store.read()).version, value))
+
+        return wait_until(written, "a write")
+
+    def __exit__(self, *_):
+        for store in self._stores:
+            self(store.close())
+        self._loop.close()
+
+
+@pytest.fixture
+def call():
+    with Clients() as clients:
+        yield clients
+
+
+@pytest.fixture(scope="module")
+def shared_etcd(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+@pytest.fixture(params=["memory", "c10d", "etcd", "file"])
+def connect(request, call, tmp_path):
+    """Makes a new client of one job's value."""
+    if request.param == "etcd":
+        etcd = request.getfixturevalue("shared_etcd")
+        return lambda job="job": call.etcd(etcd, f"{tmp_path}{job}")
+    if request.param == "c10d":
+        server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        return lambda job="job": call.open(lambda: C10dBackend(("127.0.0.1", server.port), job))
+    if request.param == "file":
+        return lambda job="job": FileBackend(tmp_path / "new folder" / job)
+    stores = {}
+    return lambda job="job": stores.setdefault(job, MemoryBackend())
+
+
+def test_a_swap_needs_the_version_that_was_read(call, connect):
+    one, other = connect(), connect()
+    assert (call(one.read()).value, call(other.read()).version) == (None, "")
+    first = call(one.compare_and_set("", b"\0first\xff"))
+    assert call(other.compare_and_set("", b"late")) is None
+    reading = call(other.read())
+    assert (reading.value, reading.version) == (b"\0first\xff", first)
+    assert call(other.compare_and_set(first, b"second")) not in (None, first)
+    assert call(one.compare_and_set(first, b"stale")) is None
+    assert call(one.read()).value == b"second"
+
+
+def test_jobs_do_not_see_each_other(call, connect):
+    call.put(connect("job"), b"mine")
+    assert [call(connect(job).read()).value for job in ("jo", "job2", "job ü")] == [None] * 3
+
+
+def test_a_wait_ends_after_a_change(call, connect):
+    watcher = connect()
+    call(watcher.read())
+    call.put(connect(), bytes(600_000))
+    call(watcher.wait_for_change())
+    assert call(watcher.read()).value == bytes(600_000)
+
+
+@pytest.mark.parametrize("connect", ["memory", "c10d", "etcd"], indirect=True)
+def test_racing_writers_lose_no_update(call, connect):
+    async def count(name, store):
+        for _ in range(10):
+            version = None
+            while version is None:
+                reading = await store.read()
+                version = await store.compare_and_set(
+                    reading.version, (reading.value or b"") + name
+                )
+
+    async def race(stores):
+        await asyncio.gather(*(count(name, store) for name, store in stores.items()))
+
+    call(race({name: connect() for name in (b"a", b"b", b"c")}))
+    assert bytes(sorted(call(connect().read()).value)) == b"a" * 10 + b"b" * 10 + b"c" * 10
+
+
+def test_an_oversized_c10d_value_is_not_read_and_can_be_replaced(call):
+    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    server.set("elasticd/job", bytes(MAX_MESSAGE_BYTES + 1))
+    server.wait(["elasticd/job"])
+    store = call.open(lambda: C10dBackend(("127.0.0.1", server.port), "job"))
+    value = call(store.read()).value
+    assert len(value) < 100
+    with pytest.raises(MalformedError):
+        MessageSigner("job", b"").decode_signed(value)
+    call.put(store, b"mended")
+    assert server.get("elasticd/job") == b"mended"
+
+
+def test_a_slow_c10d_store_is_not_dialled_again(call):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        store = call.open(lambda: C10dBackend(silent.getsockname(), "job"))
+        for _ in range(2):
+            with pytest.raises(BackendError, match="no answer"):
+                call(store.read())
+        silent.setblocking(False)
+        with silent.accept()[0], pytest.raises(BlockingIOError):
+            silent.accept()
+
+
+def test_an_unreachable_store_is_named(call):
+    endpoint = ("::1", free_port())
+    for make in (
+        lambda: C10dBackend(endpoint, "job"),
+        lambda: EtcdBackend([endpoint], "job", EtcdSpec(), 5),
+    ):
+        with pytest.raises(BackendError, match=rf"\[::1\]:{endpoint[1]} \(Connection refused\)"):
+            call(call.open(make).read())
+
+
+def test_a_watch_from_a_compacted_revision_misses_nothing(call, shared_etcd):
+    watcher, writer = call.etcd(shared_etcd, "compacted"), call.etcd(shared_etcd, "compacted")
+    call(watcher.read())
+    revision = [call.put(writer, value) for value in (b"1", b"2", b"3")][-1]
+    shared_etcd.call("kv/compaction", {"revision": revision, "physical": True})
+    call(watcher.wait_for_change())
+    assert call(watcher.read()).value == b"3"
+
+
+def test_an_expired_lease_is_replaced(call, shared_etcd):
+    leader, other = call.etcd(shared_etcd, "lease"), call.etcd(shared_etcd, "lease")
+    for _ in range(2):
+        call(leader.renew_lease("me"))
+        assert call(other.read()).lease_holder == "me"
+        wait_until(lambda: call(other.read()).lease_holder == "", "the lease's end")
+
+
+def test_a_frozen_member_and_a_killed_leader_are_passed_over(call, tmp_path):
+    with Etcd(tmp_path, members=3) as etcd:
+        store = call.etcd(etcd)
+        etcd.processes[0].send_signal(signal.SIGSTOP)
+        call.put(store, b"one")
+        etcd.processes[0].send_signal(signal.SIGCONT)
+        wait_until(etcd.is_up)
+        etcd.kill(etcd.leader())
+        call.put(store, b"two")
+        assert call(store.read()).value == b"two"
+
+
+def test_a_password_outlives_its_token(call, tmp_path):
+    with Etcd(tmp_path, flags=["--bcrypt-cost=4"]) as etcd:
+        call.put(early := call.etcd(etcd, user="root", password="right"), b"before")
+        etcd.call("auth/user/add", {"name": "root", "password": "right"})
+        etcd.call("auth/role/add", {"name": "root"})
+        etcd.call("auth/user/grant", {"user": "root", "role": "root"})
+        etcd.call("auth/enable", {})
+        assert call(early.read()).value == b"before"
+        for login in ({}, {"user": "root", "password": "wrong"}):
+            with pytest.raises(BackendError, match="see user and password_file") as refusal:
+                call(call.etcd(etcd, **login).read())
+            assert refusal.value.is_permanent
+        etcd.kill(0)  # its tokens are in its memory alone
+        etcd.start(0)
+        call.put(early, b"after")
+
+
+def test_tls_with_client_certificates(call, tmp_path):
+    def certify(name, *more):
+        key, cert = tmp_path / f"{name}.key", tmp_path / f"{name}.pem"
+        new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        files = ["-keyout", key, "-out", cert, "-subj", f"/CN={name}"]
+        run(need_program("openssl"), "req", "-x509", *new_key, *files, *more).check_returncode()
+        return str(cert), str(key)
+
+    ca, ca_key = certify("ca")
+    signed = ["-CA", ca, "-CAkey", ca_key, "-addext", "subjectAltName=IP:127.0.0.1"]
+    server, client = certify("server", *signed), certify("client", *signed)
+    context = ssl.create_default_context(cafile=ca)
+    context.load_cert_chain(*client)
+    flags = [f"--cert-file={server[0]}", f"--key-file={server[1]}", f"--trusted-ca-file={ca}"]
+    good = EtcdSpec(tls=True, ca_cert=ca, ssl_cert=client[0], ssl_cert_key=client[1])
+    with Etcd(tmp_path, flags=[*flags, "--client-cert-auth"], tls=context) as etcd:
+        call.put(call.etcd(etcd, **vars(good)), b"value")
+        assert b64(b"value") in json.dumps(
+            etcd.call("kv/range", {"key": b64(b"/elasticd/job/record")})
+        )
+        for fault, words in (({"ca_cert": None}, "ca_cert"), ({"ssl_cert": None}, "ssl_cert")):
+            with pytest.raises(BackendError, match=words):
+                call(call.etcd(etcd, **vars(replace(good, **fault))).read())

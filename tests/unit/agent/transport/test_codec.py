@@ -1,0 +1,89 @@
+import asyncio
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elasticd.agent import net
+from elasticd.agent.core.messages import JoinRejected, StateAnnouncement
+from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.cluster_state import ClusterMember, Peer, create_run
+from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.transport import codec
+from elasticd.agent.transport.peers import PeerTransport
+
+ME = Peer("nöde \udcff", "[::1]:80", "abc")
+RECORD = replace(create_run(ME, JobSettings(), None), members=(ClusterMember(ME, 0, True),))
+NOTICE = StateAnnouncement(ME, RECORD, committed=True, has_leader=True)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+def test_a_value_opens_only_for_its_job_and_secret():
+    value = codec.MessageSigner("job", b"secret").encode_signed(NOTICE)
+    assert codec.MessageSigner("job", b"secret").decode_signed(value) == NOTICE
+    for seal in (codec.MessageSigner("other", b"secret"), codec.MessageSigner("job", b"")):
+        with pytest.raises(codec.MalformedError):
+            seal.decode_signed(value)
+
+
+@given(st.data())
+def test_a_damaged_value_is_rejected(data):
+    value = bytearray(codec.MessageSigner("job", b"").encode_signed(NOTICE))
+    value[data.draw(st.integers(0, len(value) - 1))] ^= data.draw(st.integers(1, 255))
+    with pytest.raises(codec.MalformedError):
+        codec.MessageSigner("job", b"").decode_signed(bytes(value))
+
+
+@given(st.data(), JSON)
+def test_any_field_may_hold_anything(data, junk):
+    holder = message = json.loads(codec.encode(NOTICE))
+    while True:
+        key = data.draw(
+            st.sampled_from(list(holder if type(holder) is dict else range(len(holder))))
+        )
+        if not (
+            isinstance(holder[key], dict | list) and holder[key] and data.draw(st.integers(0, 3))
+        ):
+            break
+        holder = holder[key]
+    holder[key] = junk
+    try:
+        decoded = codec.decode(json.dumps(message).encode())
+    except codec.MalformedError:
+        return
+    assert codec.decode(codec.encode(decoded)) == decoded
+
+
+def test_two_nodes_in_one_seat_are_rejected():
+    job = replace(RECORD.job, live=True, node_count=2, store_address="a:1")
+    twice = replace(RECORD, job=job, members=RECORD.members * 2)
+    with pytest.raises(codec.MalformedError):
+        codec.decode(codec.encode(replace(NOTICE, cluster_state=twice)))
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1", "::1"])
+def test_only_a_holder_of_the_secret_is_heard_and_only_up_to_the_limit(host):
+    async def talk():
+        heard, listener = asyncio.Queue(), net.listen(host, 0)
+        address = net.join_address(host, listener.getsockname()[1])
+        server, stranger, wordy, friend = (
+            PeerTransport(
+                f"x:{n}", codec.MessageSigner("job", secret), 60, heard.put_nowait, lambda _: None
+            )
+            for n, secret in enumerate([b"right", b"wrong", b"right", b"right"])
+        )
+        await server.serve(listener)
+        stranger.send(address, JoinRejected(ME, "", "stranger"))
+        wordy.send(address, JoinRejected(ME, "", "x" * codec.MAX_MESSAGE_BYTES))
+        for number in range(20):
+            friend.send(address, JoinRejected(ME, "", str(number)))
+            assert (await asyncio.wait_for(heard.get(), 60)).reason == str(number)
+        await asyncio.gather(*(peers.close() for peers in (server, stranger, wordy, friend)))
+        assert heard.empty()
+
+    asyncio.run(talk())

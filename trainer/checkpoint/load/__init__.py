@@ -1,0 +1,1 @@
+"""Loads a snapshot or a checkpoint into the live objects, at any world size."""

@@ -1,0 +1,1 @@
+"""Determines how each tensor is sharded or replicated across ranks."""

@@ -1,0 +1,1 @@
+"""Converts the user's modules, optimizers and other objects to state dicts and back."""

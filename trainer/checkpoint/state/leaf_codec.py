@@ -1,0 +1,168 @@
+"""Stores, compares and rebuilds the leaves of a state that are not dense tensors.
+
+Numbers and strings stay in the skeleton as they are. Any other value is packed into bytes of its
+own, so that the checkpoint writer can read a skeleton without knowing the script's classes.
+"""
+
+import io
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from elasticd.trainer.checkpoint.errors import (
+    CheckpointError,
+)
+from elasticd.trainer.checkpoint.state import tree
+
+
+def torch_dumps(value: Any) -> bytes:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def torch_loads(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+# Tags for common values that `torch.load` refuses with `weights_only=True`.
+_NUMPY_TAG = "elasticd: numpy"
+_DEQUE_TAG = "elasticd: deque"
+_EMPTY_BYTES_TAG = "elasticd: empty bytes"
+
+
+def pack(path: tree.KeyPath, value: Any) -> Any:
+    """Returns the leaf for a skeleton. Raises `CheckpointError` if it could not be restored."""
+    if _is_plain(value):
+        return value
+    try:
+        data = torch_dumps(_encode(value))
+        torch_loads(data)
+    except (pickle.PickleError, TypeError, AttributeError, RuntimeError, ValueError):
+        kind = type(value)
+        fix = (
+            "give it a name of its own in the Checkpointer's state"
+            if hasattr(value, "state_dict")
+            else "use tensors, numpy arrays, numbers, strings, and lists and dicts of those, or "
+            "allow its class with torch.serialization.add_safe_globals"
+        )
+        raise CheckpointError(
+            f"{tree.flat_key(path)} holds a {kind.__module__}.{kind.__name__} that cannot be "
+            f"restored safely: {fix}"
+        ) from None
+    return tree.PACKED_TAG, _as_tensor(data)
+
+
+def unpack(path: tree.KeyPath, leaf: Any) -> Any:
+    if not tree.is_packed(leaf):
+        return leaf
+    try:
+        return _decode(torch_loads(leaf[1].numpy().tobytes()))
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{tree.flat_key(path)} holds a class that torch.serialization.add_safe_globals has not "
+            "allowed in this process"
+        ) from None
+
+
+def to_dcp_bytes(path: tree.KeyPath, leaf: Any) -> bytes:
+    """Returns the value as `torch.save` writes it, which is how DCP's own reader expects it."""
+    try:
+        return torch_dumps(unpack(path, leaf))
+    except CheckpointError:  # only the script has allowed its class
+        return bytes(leaf[1].numpy())
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Compares bit for bit, so a NaN equals itself."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(are_equal(first[k], second[k]) for k in first)
+    if isinstance(first, list | tuple | deque):
+        return len(first) == len(second) and all(map(are_equal, first, second))
+    if type(first) is torch.Tensor and first.layout == torch.strided and not first.is_quantized:
+        is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+        return is_alike and torch.equal(tensor_bytes(first), tensor_bytes(second))
+    if isinstance(first, set):
+        return bool(first == second)
+    if type(first) in tree.SCALAR_TYPES:
+        return repr(first) == repr(second)
+    return torch_dumps(first) == torch_dumps(second)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    # A tensor of one element counts as contiguous with any stride, but `view` needs stride 1.
+    return flat.as_strided(flat.shape, [1]).view(torch.uint8)
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor_bytes(tensor).numpy().data)
+
+
+def leaf_digest(leaf: Any) -> str:
+    if tree.is_packed(leaf):
+        return tensor_digest(leaf[1])
+    return xxhash.xxh3_64_hexdigest(ascii(leaf).encode())
+
+
+def with_default_factories(saved: Any, live: Any) -> Any:
+    """Turns a saved dict back into a `defaultdict` wherever the live state has one."""
+    if type(saved) is not dict or not isinstance(live, Mapping):
+        return saved
+    factory = live.default_factory if isinstance(live, defaultdict) else None
+    default = factory() if factory else None
+    items = {
+        key: with_default_factories(value, live.get(key, default)) for key, value in saved.items()
+    }
+    return defaultdict(factory, items) if factory else items
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    return kind in tree.SCALAR_TYPES or (kind in (list, tuple) and all(map(_is_plain, value)))
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    """A tensor loads much faster than `bytes` do with `weights_only=True`."""
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+def _encode(value: Any) -> Any:
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        if value.dtype.kind in "OV":  # objects and records
+            return value
+        shape = value.shape if isinstance(value, np.ndarray) else None
+        return _NUMPY_TAG, value.dtype.str, shape, _as_tensor(value.tobytes())
+    if type(value) is deque:
+        return _DEQUE_TAG, _encode(list(value)), value.maxlen
+    if type(value) is bytes and not value:
+        return (_EMPTY_BYTES_TAG,)
+    if type(value) in (list, tuple):
+        return type(value)(map(_encode, value))
+    if type(value) in (dict, defaultdict):
+        return {_encode(key): _encode(item) for key, item in value.items()}
+    return value
+
+
+def _decode(value: Any) -> Any:
+    tag = value[0] if type(value) is tuple and value and type(value[0]) is str else None
+    if tag == _NUMPY_TAG:
+        _, dtype, shape, data = value
+        array = np.frombuffer(data.numpy().tobytes(), dtype).copy()
+        return array[0] if shape is None else array.reshape(shape)
+    if tag == _DEQUE_TAG:
+        return deque(_decode(value[1]), value[2])
+    if tag == _EMPTY_BYTES_TAG:
+        return b""
+    if type(value) in (list, tuple):
+        return type(value)(map(_decode, value))
+    if type(value) is dict:
+        return {_decode(key): _decode(item) for key, item in value.items()}
+    return value

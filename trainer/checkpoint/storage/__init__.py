@@ -1,0 +1,1 @@
+"""Checkpoints on disk: the format, the writer, commit, retention and fencing."""

@@ -1,0 +1,43 @@
+"""The process in which an agent runs the writer. Its argument is the worker's `sys.path`."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+_MAX_THREADS = 64  # writes that are stuck on one file system must not hold up a rescue to another
+
+
+def command_args() -> list[str]:
+    return [os.path.abspath(__file__), json.dumps([os.path.abspath(entry) for entry in sys.path])]
+
+
+def main() -> None:
+    # A scheduler sends these to every process of a job, just when the last save is due.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.argv[1:]:
+        sys.path[:] = json.loads(sys.argv[1])
+    from elasticd.agent.runtime.ipc.connection import IpcConnection
+    from elasticd.agent.runtime.ipc.snapshot_messages import WriterReady, WriteShard
+    from elasticd.trainer.checkpoint.storage import writer
+
+    agent = IpcConnection.connect_to_agent()
+
+    def save(order: WriteShard, fd: int) -> None:
+        written = writer.write_snapshot(fd, order)
+        os.close(fd)
+        agent.send(written)
+
+    with ThreadPoolExecutor(_MAX_THREADS) as pool, contextlib.suppress(ConnectionError):
+        agent.send(WriterReady())
+        while True:
+            order, fds = agent.receive(None)
+            if isinstance(order, WriteShard):
+                pool.submit(save, order, fds[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reads, tokenizes, caches, orders and packs preference pairs."""

@@ -1,0 +1,59 @@
+"""The process group, and FSDP2 applied from outside the model. One path for CUDA and the CPU."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from elasticd.trainer.dpo.collectives import StartupCollectives
+from elasticd.trainer.dpo.config import DPOConfig
+from elasticd.trainer.dpo.errors import InputError
+
+_SLURM_VARIABLES = {
+    "RANK": "SLURM_PROCID",
+    "LOCAL_RANK": "SLURM_LOCALID",
+    "WORLD_SIZE": "SLURM_NTASKS",
+}
+# srun and mpirun set these. SLURM_NTASKS would not do: a batch script's one process has it too.
+_TASK_COUNT_VARIABLES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+class DistributedContext(StartupCollectives):
+    def __init__(self, config: DPOConfig) -> None:
+        """Joins the launcher's process group, or srun's, or makes one of this process alone."""
+        env = os.environ
+        if "RANK" not in env and config.master_addr and env.keys() >= {*_SLURM_VARIABLES.values()}:
+            env.update({ours: env[theirs] for ours, theirs in _SLURM_VARIABLES.items()})
+            env.update(MASTER_ADDR=config.master_addr, MASTER_PORT=str(config.master_port))
+        self.local_rank = int(env.get("LOCAL_RANK", "0"))
+        self.device = _select_device()
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        if "RANK" in env:
+            dist.init_process_group(backend)
+        else:
+            _check_single_task()
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        super().__init__()
+
+
+def _check_single_task() -> None:
+    for name in _TASK_COUNT_VARIABLES:
+        if int(os.environ.get(name) or 1) > 1:
+            raise InputError(
+                f"{name} is {os.environ[name]}, and each task would train alone in the same "
+                "--out_dir: start the trainer with `elasticd run`, or give --master_addr under srun"
+            )
+
+
+def _select_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    count, index = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", "0"))
+    is_bound = count == 1 and "LOCAL_WORLD_SIZE" not in os.environ  # srun gave each task its own
+    if index >= count and not is_bound:
+        raise InputError(
+            f"there are more workers than the {count} GPUs: lower --nproc-per-node, or set "
+            "CUDA_VISIBLE_DEVICES= to train on the CPU"
+        )
+    torch.cuda.set_device(device := torch.device("cuda", index % count))
+    return device

@@ -1,0 +1,1 @@
+"""The training loop, losses, reference cache, run signature and metrics."""

@@ -1,0 +1,163 @@
+"""Settings that are fixed at the start of a run, and saved in each checkpoint.
+
+A resume refuses a flag that contradicts them. Where a flag is not given, the run keeps its own
+value, so a change of the defaults does not change a run that has begun.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from elasticd.trainer import CheckpointError
+from elasticd.trainer.dpo.config import DPOConfig
+from elasticd.trainer.dpo.errors import InputError
+
+SIGNATURE_FORMAT = 2
+
+_COMPARED_FLAGS = {
+    "shuffle_data",
+    "local_shuffle_data",
+    "dpo_beta",
+    "label_smoothing",
+    "sft_loss_scale",
+}
+_OPTIMIZER_FLAGS = ("learning_rate", "min_lr", "warmup_iters", "grad_clip")
+
+
+@dataclass(frozen=True)
+class TrainingSchedule:
+    learning_rate: float
+    min_lr: float
+    warmup_iters: int
+    grad_clip: float
+    max_iters: int
+
+    def learning_rate_at(self, step: int) -> float:
+        """A linear warm-up, then half a cosine. Steps count from 1."""
+        if step <= self.warmup_iters:
+            return self.learning_rate * step / self.warmup_iters
+        decayed = (step - 1 - self.warmup_iters) / (self.max_iters - self.warmup_iters)
+        span = self.learning_rate - self.min_lr
+        return self.min_lr + span * (1 + math.cos(math.pi * decayed)) / 2
+
+
+class RunSignature:
+    """A new run fills in the attributes, and a resumed one loads them."""
+
+    def __init__(self, config: DPOConfig, model_description: Mapping[str, Any]) -> None:
+        self._config = config
+        self._settings = {
+            **model_description,
+            "seed": config.full_seed,
+            "loss_type": config.effective_loss_type,
+            **config.model_dump(include=_COMPARED_FLAGS),
+        }
+        self._optimizer = {name: getattr(config, name) for name in _OPTIMIZER_FLAGS}
+        self._max_iters = config.default_max_iters if config.max_iters is None else config.max_iters
+        if config.learning_rate is None:
+            self._optimizer["learning_rate"] = config.default_learning_rate
+        self._pairs_a_rank = config.pairs_per_rank
+        self.global_batch_size = config.global_batch_size
+        self.training_data = ""  # its size and checksum
+        self.data_format: int | None = None  # set if the run began on an earlier format
+        self.first_weights = ""  # their digest
+        self.first_weights_source: str | None = None  # the flag's value; None if not recorded
+        self.reference_environment: dict[str, Any] | None = None  # None if not recorded
+        self.is_packed = True
+
+    def build_schedule(self, pairs: int) -> TrainingSchedule:
+        """Without --max_iters, the run takes one epoch of that many pairs."""
+        self._max_iters = self._max_iters or math.ceil(pairs / self.global_batch_size)
+        schedule = TrainingSchedule(**self._optimizer, max_iters=self._max_iters)
+        if schedule.min_lr > schedule.learning_rate:
+            raise InputError(
+                f"--min_lr must not be above --learning_rate, which is {schedule.learning_rate}"
+            )
+        return schedule
+
+    def set_training_data(self, description: str) -> None:
+        """Records the data of a new run. Raises CheckpointError if a resumed run had other data."""
+        if self.training_data not in ("", description):
+            cause = "The file, the tokenizer, a limit or the release of elasticd has changed"
+            raise CheckpointError(
+                f"cannot resume {self._config.out_dir}: training_data was {self.training_data} "
+                f"and is now {description}. {cause}: undo that, or use another --out_dir"
+            )
+        self.training_data = description
+
+    def state_dict(self) -> dict[str, Any]:
+        """The keys are a stored format. To change one, raise FORMAT and extend `_migrate`."""
+        return {
+            "format": SIGNATURE_FORMAT,
+            "settings": {**self._settings, "training_data": self.training_data},
+            "optimizer": dict(self._optimizer),
+            "max_iters": self._max_iters,
+            "pairs_a_rank": self._pairs_a_rank,
+            "global_batch_size": self.global_batch_size,
+            "data_format": self.data_format,
+            "first_weights": self.first_weights,
+            "first_weights_source": self.first_weights_source,
+            "reference_environment": self.reference_environment,
+            "is_packed": self.is_packed,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        config = self._config
+        saved = _migrate(saved, config)
+        given = {name: getattr(config, name) for name in _OPTIMIZER_FLAGS if config.is_given(name)}
+        changes = _describe_changes(saved["settings"], self._settings) + self._batch_changes(saved)
+        if not config.allow_optimizer_change and (
+            own := _describe_changes(saved["optimizer"], given)
+        ):
+            changes.append(f"{', '.join(own)} (--allow_optimizer_change accepts that)")
+        if changes:
+            raise ValueError(", ".join(changes))
+        self._optimizer = saved["optimizer"] | given
+        self._max_iters = config.max_iters or saved["max_iters"]
+        self._pairs_a_rank = saved["pairs_a_rank"]
+        self.global_batch_size = saved["global_batch_size"]
+        self.training_data = saved["settings"]["training_data"]
+        self.data_format = saved["data_format"]
+        self.first_weights = saved["first_weights"]
+        self.first_weights_source = saved["first_weights_source"]
+        self.reference_environment = saved["reference_environment"]
+        self.is_packed = saved["is_packed"]
+
+    def _batch_changes(self, saved: dict[str, Any]) -> list[str]:
+        """If --batch_size did not fix the global batch, it only limits the memory."""
+        config = self._config
+        if config.is_given("global_batch_size"):
+            return _describe_changes(saved, {"global_batch_size": config.global_batch_size})
+        if config.pairs_per_rank and saved["pairs_a_rank"]:  # the first world size still counts
+            name = "batch_size x gradient_accumulation_steps"
+            return _describe_changes({name: saved["pairs_a_rank"]}, {name: config.pairs_per_rank})
+        return []
+
+
+def _describe_changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} was {saved[name]} and is now {value}"
+        for name, value in current.items()
+        if name in saved and saved[name] != value
+    ]
+
+
+def _migrate(saved: dict[str, Any], config: DPOConfig) -> dict[str, Any]:
+    """Returns a stored recipe in the current format."""
+    format = saved.get("format", 1)
+    if format > SIGNATURE_FORMAT:
+        raise ValueError(f"a newer elasticd saved it (format {format}): upgrade elasticd")
+    if format == SIGNATURE_FORMAT:
+        return saved
+    # Format 1 has no optimizer settings. They were the flags, or else these defaults.
+    rate = 1e-3 if config.model == "tiny" else 1e-4
+    defaults = {"learning_rate": rate, "min_lr": 0.0, "warmup_iters": 10, "grad_clip": 1.0}
+    given = {name: getattr(config, name) for name in defaults if config.is_given(name)}
+    return saved | {
+        "optimizer": defaults | given,
+        "max_iters": 100,
+        "data_format": 1,
+        "first_weights_source": None,
+        "reference_environment": None,
+    }

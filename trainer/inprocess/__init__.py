@@ -1,0 +1,1 @@
+"""`@restartable`: restarts the training function without replacing its process."""

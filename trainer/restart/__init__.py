@@ -1,1 +1,0 @@
-"""Recovery within the surviving processes."""

@@ -1,0 +1,61 @@
+"""The data set behind `ElasticSampler.loader`: item N is this rank's whole batch of step N."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+
+@dataclass
+class SeededBatches(Dataset[Any]):
+    """Seeds the global generators for each sample, from the sample's position in the stream.
+
+    A sample's augmentation then does not depend on the process that loads it, on how far ahead
+    that process reads, or on the step at which the run resumed.
+    """
+
+    dataset: Any
+    samples_for_step: Callable[
+        [int], list[tuple[int, int]]
+    ]  # gives a step's positions and sample ids
+    seed: int
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, step: int) -> Any:
+        samples = []
+        with _preserving_generators():
+            for position, sample_id in self.samples_for_step(step):
+                _seed_generators(f"{self.seed} {position}")
+                samples.append(self.dataset[sample_id])
+            return self.collate(samples)
+
+
+def identity_collate(batch: Any) -> Any:
+    return batch
+
+
+def _seed_generators(key: str) -> None:
+    """Gives each generator its own seed, since all three would make related numbers from one."""
+    digest = hashlib.blake2b(key.encode(), digest_size=20).digest()
+    random.seed(int.from_bytes(digest[:8], "big"))
+    np.random.seed(int.from_bytes(digest[8:12], "big"))
+    torch.default_generator.manual_seed(int.from_bytes(digest[12:], "big"))
+
+
+@contextlib.contextmanager
+def _preserving_generators() -> Iterator[None]:
+    """Without loader workers, the model draws from the same generators as the data set."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
