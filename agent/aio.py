@@ -1,12 +1,13 @@
-"""Keeps whatever can block away from the event loop."""
+"""Small asyncio helpers: deadlines, blocking calls, background tasks and request/reply matching."""
 
 import asyncio
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -14,12 +15,19 @@ _UNIX_OFFSET_S = time.time() - time.monotonic()
 
 
 def unix_time(monotonic: float | None = None) -> float:
-    """Unix seconds that do not step when the wall clock is set."""
+    """Convert a `time.monotonic` reading (by default, the current one) to Unix seconds.
+
+    Unlike `time.time`, the result does not jump when the wall clock is set.
+    """
     return _UNIX_OFFSET_S + (time.monotonic() if monotonic is None else monotonic)
 
 
 async def run_in_thread(function: Callable[[], T], timeout_s: float, what: str) -> T:
-    """Unlike an executor's, the thread is a daemon: one that is stuck does not block the exit."""
+    """Run a blocking function in a new thread, and raise TimeoutError if it takes too long.
+
+    `what` describes the work, for the thread's name and the error. The thread is a daemon, unlike
+    those of an executor, so a call that never returns does not keep the process from exiting.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -37,21 +45,57 @@ async def run_in_thread(function: Callable[[], T], timeout_s: float, what: str) 
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
+    """Wait until the event is set or the time is up, and return whether it is set."""
     if not event.is_set():
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(event.wait(), timeout_s)
     return event.is_set()
 
 
+class PendingRequests(Generic[T]):
+    """Matches replies to requests by id. Ids start at 1, so 0 can mean that nobody waits."""
+
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[T | None]] = {}
+
+    async def request(self, send: Callable[[int], object], timeout_s: float) -> T | None:
+        """Call `send` with a new id, and return the reply.
+
+        Return None if the time runs out or `abandon_all` is called first.
+        """
+        request_id = next(self._ids)
+        reply = self._replies[request_id] = asyncio.get_running_loop().create_future()
+        try:
+            send(request_id)
+            await asyncio.wait([reply], timeout=timeout_s)
+        finally:
+            self._replies.pop(request_id, None)
+        return reply.result() if reply.done() else None
+
+    def resolve(self, request_id: int, reply: T) -> None:
+        """Deliver a reply. A late, repeated or unknown one is ignored."""
+        if waiting := self._replies.pop(request_id, None):
+            waiting.set_result(reply)
+
+    def abandon_all(self) -> None:
+        """End every wait without a reply, as when the other process has exited."""
+        while self._replies:
+            _, waiting = self._replies.popitem()
+            waiting.set_result(None)
+
+
 class TaskSet(set[asyncio.Task[Any]]):
-    """Those that are running. The loop itself does not keep a task alive."""
+    """Holds running tasks, to which the event loop itself keeps only weak references."""
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self.add(task)
         task.add_done_callback(self.discard)
         return task
 
     async def cancel(self) -> None:
+        """Cancel every task, and wait until all have ended."""
         for task in self:
             task.cancel()
         await asyncio.gather(*self, return_exceptions=True)
