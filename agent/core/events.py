@@ -264,3 +264,12 @@ LocalEvent = (
     | HealthEvent
 )
 Event = Tick | ClusterEvent | LocalEvent
+
+
+def is_progress(event: Event) -> bool:
+    """Returns True if a worker has completed a step, or has begun or completed a collective."""
+    return isinstance(event, WorkerStepped | WorkerCommunicated)
+
+
+def shows_script_can_resume(event: Event) -> bool:
+    return isinstance(event, WorkerEnteredRestartable | WorkerResumed)

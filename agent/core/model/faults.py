@@ -20,8 +20,20 @@ class FaultDomain(str, Enum):
 class FaultAction(IntEnum):
     IGNORE = 0
     RESTART = 1
-    SIDELINE = 2  # quarantine, unless the job cannot do without the node
+    SOFT_QUARANTINE = 2  # quarantine, unless the job cannot do without the node
+    SIDELINE = 2
     QUARANTINE = 3
+
+
+# The names that users give to `--on-fault`.
+FAULT_ACTIONS = {
+    "ignore": FaultAction.IGNORE,
+    "restart": FaultAction.RESTART,
+    "soft-quarantine": FaultAction.SOFT_QUARANTINE,
+    "quarantine": FaultAction.QUARANTINE,
+}
+# Accepted too, since existing configs contain it, but not documented.
+FAULT_ACTION_ALIASES = {"sideline": FaultAction.SOFT_QUARANTINE}
 
 
 _KINDS_BY_ACTION = {
@@ -30,8 +42,10 @@ _KINDS_BY_ACTION = {
         ecc_uncorrectable ecc_uncontained sram_threshold row_remap_failure power_connector
         nvlink_error nvswitch_fatal self_test
     """,
-    FaultAction.SIDELINE: "nvlink_down fabric_not_ready ib_port_down host_memory_error",
-    FaultAction.RESTART: "graphics_exception mmu_fault channel_error ecc_contained ctx_switch_timeout",
+    FaultAction.SOFT_QUARANTINE: "nvlink_down fabric_not_ready ib_port_down host_memory_error",
+    FaultAction.RESTART: """
+        graphics_exception mmu_fault channel_error ecc_contained ctx_switch_timeout
+    """,
     FaultAction.IGNORE: """
         channel_stopped channel_cleanup xid_notice xid_unknown recovery_action_changed
         recovery_action_cleared ecc_corrected row_remap_pending nvlink_nonfatal nvlink_errors

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from .framing import (
@@ -75,11 +76,22 @@ class ProbeResponse(IpcMessage):
     is_recorder_missing: bool  # it has had collectives, and the flight recorder knows of none
 
 
+class PhaseKind(str, Enum):
+    """The library's phases that the agent treats specially. The values are sent on the wire."""
+
+    ORDINARY = "ordinary"
+    RESTORE = "restore"  # a Checkpointer restores its state
+    FINAL_SAVE = "final_save"  # a Checkpointer saves the last step, after the training loop
+    SAVE_FOR_STOP = "save_for_stop"  # an external trainer saves for a graceful stop
+    STOPPING = "stopping"  # the rank is ready to stop, and waits for its signal
+
+
 @dataclass(frozen=True)
 class BeginPhase(IpcMessage, tag="PhaseBegan"):
     token: int
     name: str
     timeout_s: float
+    kind: str = PhaseKind.ORDINARY  # an unknown kind counts as ordinary
 
 
 @dataclass(frozen=True)
@@ -101,6 +113,7 @@ class ScriptFailed(IpcMessage):
     location: str
     traceback: str
     excepthook_output: str  # what the exception hook wrote, kept from the console
+    is_preload_mismatch: bool = False  # a preloaded import is unsafe, so workers must start cold
 
 
 @dataclass(frozen=True)
