@@ -18,13 +18,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from elasticd.agent.snapshots import checksums
 from elasticd.trainer import Checkpointer, ElasticSampler
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.load import sources
 from elasticd.trainer.checkpoint.load.planner import LoadPlanner
 from elasticd.trainer.checkpoint.save.planner import SavePlanner
 from elasticd.trainer.checkpoint.snapshot_format import MappedBuffer
 from elasticd.trainer.checkpoint.stager import Stager
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
+from elasticd.trainer.collectives import Collectives
 
 STEP = 2
 

@@ -18,7 +18,6 @@ import torch.distributed as dist
 from elasticd.agent.runtime.ipc.snapshot_messages import WriteShard
 from elasticd.agent.snapshots import checksums
 from elasticd.trainer import CheckpointError
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.load import sources
 from elasticd.trainer.checkpoint.load.planner import LoadPlanner
 from elasticd.trainer.checkpoint.save.planner import SavePlanner
@@ -26,6 +25,7 @@ from elasticd.trainer.checkpoint.snapshot_format import MappedBuffer
 from elasticd.trainer.checkpoint.stager import Stager
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import disk_format, paths, writer
+from elasticd.trainer.collectives import Collectives
 from elasticd.trainer.torch_private import reset_distributed_state
 from tests.restores.states import KINDS, Job, Recipe, meshes
 
@@ -115,7 +115,7 @@ def main(rank, root, seeds):
             continue
         store = f"file://{root}/store-{turn}"
         dist.init_process_group("gloo", store, timedelta(minutes=20), size, rank)
-        ranks = Collectives()
+        ranks = Collectives([CheckpointError])
         for seed in seeds if saves else ():
             if saved_size(seed) == size:
                 results[f"{seed} saved"] = save(seed, root / str(seed), ranks)

@@ -19,7 +19,6 @@ from elasticd.trainer.checkpoint.checkpointer_group import (
     CheckpointerGroup,
     CheckpointerGroupMember,
 )
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.directory import STORAGE_TIMEOUT_S, CheckpointDirectory
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.load.loader import CheckpointLoader, RestoreResult
@@ -33,6 +32,7 @@ from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import paths, writer_process
 from elasticd.trainer.client import interrupt
 from elasticd.trainer.client.phases import phase
+from elasticd.trainer.collectives import Collectives
 
 log = logging.getLogger("elasticd")
 
@@ -82,7 +82,7 @@ class Checkpointer:
         self._check_finite = check_finite
         period_s = checkpoint_seconds or (None if checkpoint_every else 0)  # 0 is automatic
         self._stager = Stager(self._state.optimizers.values(), overlap_copy)
-        self._collectives = ranks = Collectives()
+        self._collectives = ranks = Collectives([CheckpointError])
         self._open_request = snapshot_messages.OpenSession(
             str(self.directory), ranks.rank, ranks.world_size, keep, writer_process.command_args()
         )

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from elasticd.agent.runtime.ipc import snapshot_messages
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.load.loader import CheckpointLoader, RestoreResult
 from elasticd.trainer.checkpoint.snapshot_client import SnapshotClient
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import commit, disk_format, paths, staging_dirs
 from elasticd.trainer.checkpoint.storage.fence import DirectoryFence
+from elasticd.trainer.collectives import Collectives
 
 STORAGE_TIMEOUT_S = 3600.0  # storage may be slow, and that is no hang
 _TIMEOUT_WITH_SNAPSHOT_S = 5.0  # a job that has its state in memory waits no longer for it
@@ -141,8 +141,8 @@ class CheckpointDirectory:
 
     def _path_mismatch_error(self, first_path: Path) -> CheckpointError:
         return CheckpointError(
-            f"rank 0's checkpoint directory is {first_path}, and rank {self._collectives.rank}'s is "
-            f"{self.path}: give all ranks the same directory"
+            f"rank 0's checkpoint directory is {first_path}, and rank {self._collectives.rank}'s "
+            f"is {self.path}: give all ranks the same directory"
         )
 
     def _disk_checkpoints(self, preferred_step: int | None) -> list[tuple[int, Path]]:
@@ -164,8 +164,8 @@ class CheckpointDirectory:
         if restorer and self.steps_on_disk:
             self.remove_staging_dir()
             raise CheckpointError(
-                f"no checkpoint in {self.path} is good ({restorer.describe_corrupt()}). Put a good one "
-                "back. To start from step 0, move them away and pass --fresh"
+                f"no checkpoint in {self.path} is good ({restorer.describe_corrupt()}). "
+                "Put a good one back. To start from step 0, move them away and pass --fresh"
             )
         if last_state := paths.newest_after_step(self.path):
             self.remove_staging_dir()

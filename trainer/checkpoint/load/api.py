@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.load.loader import CheckpointLoader
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import paths
 from elasticd.trainer.client.phases import phase
+from elasticd.trainer.collectives import Collectives
 
 _MAX_ATTEMPTS = 5
 
@@ -25,7 +25,11 @@ def load(path: str | os.PathLike[str], state: Mapping[str, Any], *, step: int | 
     the saved objects. The default is the newest good checkpoint. The global random generators are
     left alone. If there is a process group, every rank makes this call.
     """
-    directory, objects, ranks = Path(path).absolute(), StatefulObjects(state), Collectives()
+    directory, objects, ranks = (
+        Path(path).absolute(),
+        StatefulObjects(state),
+        Collectives([CheckpointError]),
+    )
     try:
         for _ in range(_MAX_ATTEMPTS):
             if (loaded := _try_to_load(directory, step, objects, ranks)) is not None:

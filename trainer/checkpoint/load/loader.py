@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from elasticd.agent.runtime.ipc import snapshot_messages
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
 from elasticd.trainer.checkpoint.load import sources
 from elasticd.trainer.checkpoint.load.planner import LoadPlanner
 from elasticd.trainer.checkpoint.snapshot_client import SnapshotClient
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import disk_format
+from elasticd.trainer.collectives import Collectives
 
 log = logging.getLogger("elasticd")
 

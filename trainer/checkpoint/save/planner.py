@@ -18,7 +18,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from elasticd.trainer.checkpoint import snapshot_format
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.sharding import dtensor_layout, replication
 from elasticd.trainer.checkpoint.sharding.replication import (
@@ -36,6 +35,7 @@ from elasticd.trainer.checkpoint.snapshot_format import (
 )
 from elasticd.trainer.checkpoint.state import leaf_codec, optimizers, tree
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects, get_rng_states
+from elasticd.trainer.collectives import Collectives
 from elasticd.trainer.torch_private import local_shard
 
 _DENSE_TYPES = (torch.Tensor, nn.Parameter, DTensor)

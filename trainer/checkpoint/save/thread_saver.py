@@ -11,7 +11,6 @@ from pathlib import Path
 from elasticd.agent.runtime.ipc.snapshot_messages import WriteShard
 from elasticd.agent.snapshots import checksums
 from elasticd.trainer import heap
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.save import intervals
 from elasticd.trainer.checkpoint.save.planner import SavePlanner
@@ -19,6 +18,7 @@ from elasticd.trainer.checkpoint.snapshot_format import MappedBuffer
 from elasticd.trainer.checkpoint.stager import Stager
 from elasticd.trainer.checkpoint.storage import staging_dirs, writer
 from elasticd.trainer.client.phases import phase
+from elasticd.trainer.collectives import Collectives
 
 log = logging.getLogger("elasticd")
 
@@ -131,8 +131,8 @@ class ThreadSaver:
             )
         else:
             error = self._fatal_error = (
-                f"rank {self._collectives.rank}'s weights are not finite at step {step}. The last good "
-                "checkpoint is kept. If such values are intended, pass check_finite=False"
+                f"rank {self._collectives.rank}'s weights are not finite at step {step}. The "
+                "last good checkpoint is kept. If such values are intended, pass check_finite=False"
             )
             writer.mark_failure(
                 Path(order.directory), self._collectives.rank, self._collectives.world_size

@@ -16,12 +16,12 @@ import xxhash
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
 
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.sharding import ddp, dtensor_layout
 from elasticd.trainer.checkpoint.sharding.tensor_roles import TensorClassifier, TensorRole
 from elasticd.trainer.checkpoint.state import leaf_codec, optimizers, tree
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.state.wrappers import PerRank, Replicated
+from elasticd.trainer.collectives import Collectives
 from elasticd.trainer.torch_private import local_shard
 
 ReplicaRanks = tuple[int, ...]  # ranks that have the same data, in order

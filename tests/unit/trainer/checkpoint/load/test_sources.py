@@ -10,7 +10,6 @@ import torch
 
 from elasticd.agent.snapshots import checksums
 from elasticd.trainer import CheckpointError, PerRank, Replicated
-from elasticd.trainer.checkpoint.collectives import Collectives
 from elasticd.trainer.checkpoint.errors import CorruptCheckpoint
 from elasticd.trainer.checkpoint.load import sources
 from elasticd.trainer.checkpoint.load.planner import LoadPlanner
@@ -18,6 +17,7 @@ from elasticd.trainer.checkpoint.save.planner import SavePlanner
 from elasticd.trainer.checkpoint.snapshot_format import MappedBuffer
 from elasticd.trainer.checkpoint.stager import Stager
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
+from elasticd.trainer.collectives import Collectives
 
 SAVED = torch.arange(200_000)
 

@@ -1,0 +1,98 @@
+"""Collectives on small values, over a gloo group that training does not use.
+
+Values travel as JSON, never as pickles, so a tuple arrives as a list.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class Collectives:
+    """Every rank must make the same calls, including the one to the constructor.
+
+    Without a process group, there is one rank.
+    """
+
+    def __init__(
+        self,
+        shared_errors: Sequence[type[Exception]] = (),
+        timeout: timedelta = timedelta(hours=1),
+    ) -> None:
+        """`shared_errors` are the exception types that `run_on_all` and `run_on_rank0` raise on
+        every rank. `timeout` must allow for the work of the slowest rank."""
+        is_distributed = dist.is_initialized()
+        self.rank = dist.get_rank() if is_distributed else 0
+        self.world_size = dist.get_world_size() if is_distributed else 1
+        self._shared_errors = tuple(shared_errors)
+        self._default_group = dist.group.WORLD
+        self._group = None
+        if self.world_size > 1:
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
+
+    @property
+    def is_connected(self) -> bool:
+        """False if there is only one rank, or once the script has destroyed its process groups."""
+        return self._group is not None and dist.group.WORLD is self._default_group
+
+    def all_reduce_max(self, number: int) -> int:
+        result = torch.tensor(number)
+        if self.is_connected:
+            dist.all_reduce(result, dist.ReduceOp.MAX, group=self._group)
+        return int(result)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value in rank order, or only this rank's if it is not connected."""
+        data = _encode(value)
+        if not self.is_connected:
+            return [_decode(data)]
+        padding = self.all_reduce_max(len(data)) - len(data)
+        padded = torch.nn.functional.pad(data, (0, padding), value=ord(" "))
+        gathered = [torch.empty_like(padded) for _ in range(self.world_size)]
+        dist.all_gather(gathered, padded, group=self._group)
+        return [_decode(tensor) for tensor in gathered]
+
+    def run_on_all(self, work: Callable[[], Any]) -> list[Any]:
+        """Runs `work` on every rank. Returns all results, or raises the first shared error."""
+        outcomes = self.all_gather(self._run_catching(work))
+        return [self._result_or_raise(outcome) for outcome in outcomes]
+
+    def run_on_rank0(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on rank 0. Returns its result, or raises its shared error, on every rank."""
+        data = _encode(self._run_catching(work) if self.rank == 0 else {"result": None})
+        if self.is_connected:
+            length = torch.tensor(len(data))
+            dist.broadcast(length, 0, group=self._group)
+            if self.rank != 0:
+                data = torch.empty(int(length), dtype=torch.uint8)
+            dist.broadcast(data, 0, group=self._group)
+        return self._result_or_raise(_decode(data))
+
+    def close(self) -> None:
+        if self.is_connected:
+            dist.destroy_process_group(self._group)
+        self._group = self._default_group = None
+
+    def _run_catching(self, work: Callable[[], Any]) -> dict[str, Any]:
+        try:
+            return {"result": work()}
+        except self._shared_errors as error:
+            matches = [isinstance(error, error_type) for error_type in self._shared_errors]
+            return {"error": str(error), "type_index": matches.index(True)}
+
+    def _result_or_raise(self, outcome: dict[str, Any]) -> Any:
+        if "error" in outcome:
+            raise self._shared_errors[outcome["type_index"]](outcome["error"])
+        return outcome["result"]
+
+
+def _encode(value: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def _decode(data: torch.Tensor) -> Any:
+    return json.loads(data.numpy().tobytes())
