@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from elasticd.agent.core.messages import PeerMessage, StateAnnouncement
 from elasticd.agent.core.model.external_checkpoints import ScanResult
-from elasticd.agent.core.model.faults import Finding
+from elasticd.agent.core.model.faults import Finding, HealthPolicy
 from elasticd.agent.core.model.snapshots import SnapshotReport
 from elasticd.agent.core.model.telemetry import ProcessGroupState
 
@@ -198,6 +198,18 @@ class StacksDumped(Struct, frozen=True):
     number: int
 
 
+class HealthPolicyChanged(Struct, frozen=True):
+    """The configuration was reloaded."""
+
+    policy: HealthPolicy
+
+
+class ScriptDigestRefreshed(Struct, frozen=True):
+    """The script was read again because a node asks to join."""
+
+    digest: str
+
+
 class MessageReceived(Struct, frozen=True):
     message: PeerMessage
 
@@ -250,6 +262,7 @@ ClusterEvent = (
     | CheckpointsScanned
     | EndpointHosted
     | QuorumForced
+    | ScriptDigestRefreshed
 )
 HealthEvent = FaultDetected | ActiveFindings | HealthChecked | SelfTestFinished | StacksDumped
 LocalEvent = (
@@ -262,6 +275,7 @@ LocalEvent = (
     | SnapshotsChanged
     | WorkerEvent
     | HealthEvent
+    | HealthPolicyChanged
 )
 Event = Tick | ClusterEvent | LocalEvent
 

@@ -52,6 +52,9 @@ class JobController:
             policy, roster, self._graceful_stop, self.external_resume, self.recovery_timer
         )
 
+    def set_health_policy(self, policy: HealthPolicy) -> None:
+        self._health_policy = self._failure_handler._policy = policy
+
     def propose_next_state(self, record: ClusterState, now: float) -> ClusterState | None:
         """Returns the next record, if one is called for."""
         draft, judge, plans = (

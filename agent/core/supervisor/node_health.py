@@ -43,6 +43,8 @@ class NodeHealth:
                 self._report_finding(finding, generation, now)
             case events.ActiveFindings(findings):
                 self.active_findings = findings[:_MAX_REPORTED_FINDINGS]
+            case events.HealthPolicyChanged(policy):
+                self._policy = policy
             case events.HealthChecked():
                 self.is_checking = False
             case events.SelfTestFinished(number) if (

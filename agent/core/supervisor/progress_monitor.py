@@ -85,6 +85,8 @@ class ProgressMonitor:
         self._awake_at = now
 
     def handle_event(self, event: events.Event, now: float) -> list[Action]:
+        if isinstance(event, events.HealthPolicyChanged):
+            self._policy = event.policy
         if isinstance(event, events.WorkerEvent) and event.rank in self._ranks:
             self._apply_event(self._ranks[event.rank], event, now)
         if not isinstance(event, events.Tick) or now < self.deadline:
