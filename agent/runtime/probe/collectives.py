@@ -71,7 +71,7 @@ class CollectiveMonitor:
             records = torch_private.dump_flight_recorder(with_entries=True)
             entries = flight_recorder.extract_entries(records)
             groups = flight_recorder.group_states(torch_private.live_groups(), entries)
-            pending = any(group["pending"] is not None for group in groups)
+            pending = any(group["pending_seq_id"] is not None for group in groups)
             self._cached_group_states = (
                 self._last_reported,
                 groups,

@@ -1,4 +1,4 @@
-"""Reads flight records: where a rank stands in each group, and how long collectives took it."""
+"""Reads flight recorder entries: a rank's state in each group, and its time in collectives."""
 
 from __future__ import annotations
 
@@ -9,43 +9,51 @@ from ..torch_private import LiveProcessGroup
 
 RecorderEntry = dict[str, Any]
 
-# The others take sizes that may differ between ranks.
+# All ranks pass tensors of one size to these. In other collectives, sizes may differ by rank.
 _SAME_SIZE_COLLECTIVES = ("all_reduce", "broadcast")
 
 
-def extract_entries(records: dict[str, Any]) -> list[RecorderEntry]:
-    entries = (entry for record in records.values() for entry in record.get("entries", []))
+def extract_entries(dumps: dict[str, Any]) -> list[RecorderEntry]:
+    """Return the entries of all backends' dumps that belong to a process group."""
+    entries = (entry for dump in dumps.values() for entry in dump.get("entries", []))
     return [entry for entry in entries if entry.get("process_group")]
 
 
 def group_states(
     groups: Sequence[LiveProcessGroup], entries: Sequence[RecorderEntry]
 ) -> list[dict[str, Any]]:
-    """Groups are matched by name, and collectives by a number that sends do not move."""
-    by_name: dict[str, list[RecorderEntry]] = {}
+    """Return this rank's state in each group, with the fields of the agent's `ProcessGroupState`.
+
+    Groups are matched by name, because their ids differ between ranks. Collectives are counted by
+    `collective_seq_id`, which sends and receives do not advance.
+    """
+    collectives_by_group: dict[str, list[RecorderEntry]] = {}
     for entry in entries:
         if not entry.get("is_p2p"):
-            by_name.setdefault(entry["process_group"][0], []).append(entry)
-    result = []
-    for group in groups:
-        own = by_name.get(group.name, [])
-        pending = next((entry for entry in own if not _is_complete(entry)), None)
-        entered = own[-1]["collective_seq_id"] if own else 0
-        # With NCCL's timing on, the record shows what the GPU has begun, not only the host.
-        is_timed = any("duration_ms" in entry for entry in own)
-        if pending and is_timed and pending.get("state") == "scheduled":
-            entered, pending = pending["collective_seq_id"] - 1, None
-        result.append(
-            {
-                "name": group.name,
-                "members": as_ranges(group.ranks),
-                "entered": entered,
-                "pending": pending and pending["collective_seq_id"],
-                "operation": _describe_operation(pending) if pending else "",
-                "timeout_s": group.timeout_s,
-            }
-        )
-    return result
+            collectives_by_group.setdefault(entry["process_group"][0], []).append(entry)
+    return [_group_state(group, collectives_by_group.get(group.name, [])) for group in groups]
+
+
+def _group_state(group: LiveProcessGroup, collectives: Sequence[RecorderEntry]) -> dict[str, Any]:
+    pending = next((entry for entry in collectives if not _is_complete(entry)), None)
+    last_seq_id = collectives[-1]["collective_seq_id"] if collectives else 0
+    # With NCCL's timing on, "scheduled" means that the host has enqueued the collective and the
+    # GPU has not started it. The rank then does not count as having entered it.
+    is_timed = any("duration_ms" in entry for entry in collectives)
+    if pending and is_timed and pending.get("state") == "scheduled":
+        last_seq_id = pending["collective_seq_id"] - 1
+        pending = None
+    pending_seq_id = pending["collective_seq_id"] if pending else None
+    return {
+        "name": group.name,
+        "members": as_ranges(group.ranks),
+        "last_seq_id": last_seq_id,
+        "pending_seq_id": pending_seq_id,
+        "entered": last_seq_id,
+        "pending": pending_seq_id,
+        "operation": _describe_operation(pending) if pending else "",
+        "timeout_s": group.timeout_s,
+    }
 
 
 def has_pending_p2p(entries: Sequence[RecorderEntry]) -> bool:
@@ -53,7 +61,10 @@ def has_pending_p2p(entries: Sequence[RecorderEntry]) -> bool:
 
 
 def p2p_group_names(entries: Sequence[RecorderEntry]) -> set[str]:
-    """The groups that carry sends and receives. gloo records none, but they use up numbers."""
+    """Return the names of the groups that carry sends and receives.
+
+    gloo does not record those, but they advance `op_id` beyond `collective_seq_id`.
+    """
     return {
         entry["process_group"][0]
         for entry in entries
@@ -66,7 +77,11 @@ def p2p_group_names(entries: Sequence[RecorderEntry]) -> set[str]:
 
 
 def device_busy_share(entries: Sequence[RecorderEntry], since_ns: int) -> float | None:
-    """From NCCL's timing on the device. Groups overlap, so the one that waits most counts."""
+    """Return the share of time outside collectives, from NCCL's timing on the device.
+
+    The collectives of different groups overlap, so only the group with the most time counts. Return
+    None if there are too few timed entries.
+    """
     timed = [e for e in entries if "duration_ms" in e and e["time_created_ns"] >= since_ns]
     if len(timed) < 10:
         return None
@@ -79,14 +94,17 @@ def device_busy_share(entries: Sequence[RecorderEntry], since_ns: int) -> float 
 
 
 def as_ranges(ranks: Sequence[int]) -> list[list[int]]:
-    """Sorted ranks as start, stop and step. A mesh's groups take one range each."""
+    """Compress sorted ranks to [start, stop, step] ranges. A device mesh's group needs one."""
     ranges: list[list[int]] = []
     for rank in ranks:
-        last = ranges[-1] if ranges else None
-        if last and (last[1] - last[0] == 1 or rank - last[1] + 1 == last[2]):
-            last[1:] = rank + 1, rank - last[1] + 1
-        else:
-            ranges.append([rank, rank + 1, 1])
+        if ranges:
+            start, stop, step = ranges[-1]
+            distance = rank - (stop - 1)
+            has_one_rank = stop - start == 1
+            if has_one_rank or distance == step:
+                ranges[-1] = [start, rank + 1, distance]
+                continue
+        ranges.append([rank, rank + 1, 1])
     return ranges
 
 
@@ -98,4 +116,5 @@ def _describe_operation(entry: RecorderEntry) -> str:
     name = str(entry["profiling_name"]).partition(":")[2][:60]
     if name not in _SAME_SIZE_COLLECTIVES or not entry.get("input_sizes"):
         return name
-    return f"{name} of {''.join(entry.get('input_dtypes', [])[:1])}{entry['input_sizes'][0]}"[:120]
+    dtype = "".join(entry.get("input_dtypes", [])[:1])
+    return f"{name} of {dtype}{entry['input_sizes'][0]}"[:120]
