@@ -2,34 +2,52 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from elasticd.agent.core.diagnosis import log_patterns
 from elasticd.agent.core.model.faults import FaultDomain, Finding
 
-_POWER_BRAKE, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x80, 0x48, 0x20
-# These flicker while clocks change, and count only in so many readings in a row.
+# Bits of NVML's clock event reasons.
+_POWER_BRAKE = 0x80
+_HARDWARE_SLOWDOWN = 0x48
+_SOFTWARE_THERMAL = 0x20
+# These conditions appear briefly while clocks change, so they must hold for several readings.
 _DEBOUNCED_KINDS = (
-    *("hardware_slowdown", "power_brake", "thermal_slowdown"),
-    *("clock_low", "pcie_narrow", "nvlink_down"),
+    "hardware_slowdown",
+    "power_brake",
+    "thermal_slowdown",
+    "clock_low",
+    "pcie_narrow",
+    "nvlink_down",
 )
 _DEBOUNCE_READINGS = 3
-# By counter: how much it must rise from one reading to the next, and what that means.
+# For each counter: the rise between two readings that is a finding, its kind, and its description.
 _COUNTER_THRESHOLDS = {
     "ecc_uncorrected": (1, "ecc_uncorrectable", "uncorrectable ECC errors"),
     "ecc_corrected": (100, "ecc_corrected", "corrected ECC errors"),
     "nvlink_errors": (100, "nvlink_errors", "NVLink errors"),
     "pcie_replays": (10, "pcie_replays", "PCIe replays"),
 }
-_HARMLESS_KINDS = ("gpu_memory_full", "row_remap_pending", "ecc_corrected")
+# The fault domain of every other kind is the GPU.
+_FAULT_DOMAINS = {
+    "node_reboot_required": FaultDomain.NODE,
+    "gpu_memory_full": FaultDomain.NONE,
+    "row_remap_pending": FaultDomain.NONE,
+    "ecc_corrected": FaultDomain.NONE,
+}
+_BUSY_UTILIZATION = 0.5
+
+_Problem = tuple[str, str]  # a finding's kind and text
 
 
 @dataclass(frozen=True)
 class GpuReading:
+    """The state of one GPU. A value that NVML does not report is None."""
+
     uuid: str
     bus: tuple[int, ...] | None = None
-    lost_reason: str | None = None  # NVML's words
+    lost_reason: str | None = None  # NVML's error message
     recovery_action: int | None = None
     ecc_corrected: int | None = None
     ecc_uncorrected: int | None = None
@@ -53,7 +71,7 @@ class GpuReading:
 
     @property
     def has_fault_data(self) -> bool:
-        """Has the GPU answered any question about its faults?"""
+        """Whether NVML reported any of the values that would show a fault."""
         answers = (
             self.recovery_action,
             self.ecc_uncorrected,
@@ -64,131 +82,152 @@ class GpuReading:
 
 
 class GpuDetector:
+    """Checks each reading by itself, against the previous one, and against the other GPUs."""
+
     def __init__(self, workers: int) -> None:
-        self._workers = workers
+        self._worker_count = workers
         self.readings: list[GpuReading] = []  # in the order of CUDA_VISIBLE_DEVICES
-        self._max_link_counts: dict[
-            tuple[str, str], int
-        ] = {}  # by GPU: links and lanes that it has had
+        # Both are keyed by GPU and finding kind.
+        self._max_link_counts: Counter[tuple[str, str]] = Counter()
         self._streaks: Counter[tuple[str, str]] = Counter()
 
-    def make_finding(self, uuid: str, sign: log_patterns.LogMatch, text: str) -> Finding:
+    def make_finding(self, uuid: str, match: log_patterns.LogMatch, text: str) -> Finding:
         index = [reading.uuid for reading in self.readings].index(uuid)
-        rank = index if index < self._workers else None
-        # A worker that has caused such an Xid itself fails by itself.
-        foreign = rank is None and sign.fault_domain is FaultDomain.USER
+        local_rank = index if index < self._worker_count else None
+        # An application error on a GPU without a worker is another program's. If one of the
+        # job's workers had caused it, that worker would fail anyway.
+        is_other_device = local_rank is None and match.fault_domain is FaultDomain.USER
         return Finding(
-            sign.cause, sign.fault_domain, f"{uuid}: {text}", uuid, rank, sign.xid, foreign
+            kind=match.cause,
+            fault_domain=match.fault_domain,
+            text=f"{uuid}: {text}",
+            gpu=uuid,
+            local_rank=local_rank,
+            xid=match.xid,
+            is_other_device=is_other_device,
         )
 
     def update(self, readings: Sequence[GpuReading]) -> list[Finding]:
-        """Returns what holds now. Counters that were high to begin with are no news."""
-        last, listed = {old.uuid: old for old in self.readings}, {new.uuid for new in readings}
-        if len(readings) < len(last):
-            gone = [old for old in last.values() if old.uuid not in listed]
-            readings = [
-                *readings,
-                *(GpuReading(old.uuid, old.bus, "no longer listed") for old in gone),
-            ]
+        """Returns the findings that hold now. An error counter counts only when it rises."""
+        previous = {old.uuid: old for old in self.readings}
         self.readings = list(readings)
-        found = []
-        for new in readings:
-            peers = [other for other in readings if other is not new and not other.lost_reason]
-            troubles = [
-                *self._find_faults(new),
-                *_find_slowdowns(new, peers),
-                *_find_counter_increases(new, last.get(new.uuid)),
+        if len(readings) < len(previous):
+            listed = {new.uuid for new in readings}
+            self.readings += [
+                GpuReading(old.uuid, old.bus, lost_reason="no longer listed")
+                for old in previous.values()
+                if old.uuid not in listed
             ]
-            for kind, text in troubles:
-                blame = FaultDomain.NODE if kind == "node_reboot_required" else FaultDomain.GPU
-                sign = log_patterns.LogMatch(
-                    kind, FaultDomain.NONE if kind in _HARMLESS_KINDS else blame
-                )
-                found.append(self.make_finding(new.uuid, sign, text))
-        keys = [(str(finding.gpu), finding.kind) for finding in found]
+        findings = []
+        for gpu in self.readings:
+            peers = [other for other in self.readings if other is not gpu and not other.lost_reason]
+            problems = [
+                *_find_faults(gpu),
+                *self._find_lost_links(gpu),
+                *_find_slowdowns(gpu, peers),
+                *_find_counter_increases(gpu, previous.get(gpu.uuid)),
+            ]
+            for kind, text in problems:
+                match = log_patterns.LogMatch(kind, _FAULT_DOMAINS.get(kind, FaultDomain.GPU))
+                findings.append(self.make_finding(gpu.uuid, match, text))
+        return self._debounce(findings)
+
+    def _debounce(self, findings: list[Finding]) -> list[Finding]:
+        keys = [(str(finding.gpu), finding.kind) for finding in findings]
         self._streaks = Counter({key: self._streaks[key] + 1 for key in keys})
         return [
             finding
-            for finding, key in zip(found, keys, strict=True)
+            for finding, key in zip(findings, keys, strict=True)
             if finding.kind not in _DEBOUNCED_KINDS or self._streaks[key] >= _DEBOUNCE_READINGS
         ]
 
-    def _find_faults(self, gpu: GpuReading) -> Iterator[tuple[str, str]]:
-        if gpu.lost_reason:
-            yield "gpu_lost", f"it does not answer ({gpu.lost_reason})"
-        if gpu.recovery_action:
-            kind = log_patterns.classify_recovery_action(gpu.recovery_action).cause
-            need = "a reboot" if kind == "node_reboot_required" else "a reset"
-            yield kind, f"the driver asks for {need} (recovery action {gpu.recovery_action})"
-        for holds, kind, text in (
-            (gpu.remap_failed, "row_remap_failure", "it could not remap a bad row of memory"),
-            (
-                gpu.remap_pending,
-                "row_remap_pending",
-                "a bad row will be remapped at its next reset",
-            ),
-            (gpu.sram_exceeded, "sram_threshold", "its SRAM has had too many errors"),
-            (gpu.fabric_failed, "fabric_not_ready", "it could not join the NVLink fabric"),
-        ):
-            if holds:
-                yield kind, text
-        for count, kind, what in (
+    def _find_lost_links(self, gpu: GpuReading) -> Iterator[_Problem]:
+        for count, kind, links in (
             (gpu.nvlinks_up, "nvlink_down", "NVLinks"),
             (gpu.pcie_width, "pcie_narrow", "PCIe lanes"),
         ):
-            best = self._max_link_counts[gpu.uuid, kind] = max(
-                self._max_link_counts.get((gpu.uuid, kind), 0), count or 0
-            )
-            if count is not None and count < best:
-                yield kind, f"only {count} of its {best} {what} are up"
-        if gpu.memory_used and gpu.memory_total and gpu.memory_used > 0.995 * gpu.memory_total:
-            yield "gpu_memory_full", f"its {gpu.memory_total / 2**30:.0f} GiB of memory are full"
+            most = max(self._max_link_counts[gpu.uuid, kind], count or 0)
+            self._max_link_counts[gpu.uuid, kind] = most
+            if count is not None and count < most:
+                yield kind, f"only {count} of its {most} {links} are up"
 
 
-def _find_slowdowns(gpu: GpuReading, peers: Sequence[GpuReading]) -> Iterator[tuple[str, str]]:
-    def usual(field: str, among: Sequence[GpuReading] = peers) -> float | None:
-        values = [value for peer in among if (value := getattr(peer, field))]
-        return statistics.median(values) if values else None
+def _find_faults(gpu: GpuReading) -> Iterator[_Problem]:
+    if gpu.lost_reason:
+        yield "gpu_lost", f"the GPU does not answer ({gpu.lost_reason})"
+    if gpu.recovery_action:
+        kind = log_patterns.classify_recovery_action(gpu.recovery_action).cause
+        action = "a reboot" if kind == "node_reboot_required" else "a reset"
+        yield kind, f"the driver asks for {action} (recovery action {gpu.recovery_action})"
+    if gpu.remap_failed:
+        yield "row_remap_failure", "the GPU could not remap a bad row of memory"
+    if gpu.remap_pending:
+        yield "row_remap_pending", "a bad row of memory will be remapped at the next GPU reset"
+    if gpu.sram_exceeded:
+        yield "sram_threshold", "the SRAM error count is above NVIDIA's threshold"
+    if gpu.fabric_failed:
+        yield "fabric_not_ready", "the GPU could not join the NVLink fabric"
+    if gpu.memory_used and gpu.memory_total and gpu.memory_used > 0.995 * gpu.memory_total:
+        yield "gpu_memory_full", f"all {gpu.memory_total / 2**30:.0f} GiB of GPU memory are in use"
 
-    busy_peers = [peer for peer in peers if (peer.utilization or 0) > 0.5]
-    reasons, mhz, usual_mhz = gpu.clock_reasons or 0, gpu.sm_mhz, usual("sm_mhz", busy_peers)
-    lag = mhz / usual_mhz if mhz and usual_mhz and (gpu.utilization or 0) > 0.5 else 1
-    figures = ", ".join(
-        f"{value:.0f} {unit}" + (f" (the others {other:.0f})" if other else "")
-        for value, unit, other in (
-            (mhz, "MHz", usual("sm_mhz")),
-            (gpu.celsius, "°C", usual("celsius")),
-        )
-        if value is not None
-    )
+
+def _find_slowdowns(gpu: GpuReading, peers: Sequence[GpuReading]) -> Iterator[_Problem]:
+    busy_peer_mhz = _median(peer.sm_mhz for peer in peers if _is_busy(peer))
+    clock_ratio = 1.0
+    if _is_busy(gpu) and gpu.sm_mhz and busy_peer_mhz:
+        clock_ratio = gpu.sm_mhz / busy_peer_mhz
+    reasons = gpu.clock_reasons or 0
+    figures = _format_clock_and_temperature(gpu, peers)
     if reasons & _POWER_BRAKE:
         yield "power_brake", f"the power brake is on, at {figures}"
     elif reasons & _HARDWARE_SLOWDOWN:
-        yield "hardware_slowdown", f"the hardware has slowed it down, at {figures}"
-    elif reasons & _SOFTWARE_THERMAL and lag < 0.9:
-        yield "thermal_slowdown", f"heat has slowed it down, at {figures}"
-    elif lag < 0.8:
-        yield "clock_low", f"its clock is low, at {figures}"
+        yield "hardware_slowdown", f"the hardware is throttling the clock, at {figures}"
+    elif reasons & _SOFTWARE_THERMAL and clock_ratio < 0.9:
+        yield "thermal_slowdown", f"heat is throttling the clock, at {figures}"
+    elif clock_ratio < 0.8:
+        yield "clock_low", f"the clock is low, at {figures}"
     if gpu.celsius and gpu.slowdown_celsius and gpu.celsius >= gpu.slowdown_celsius - 3:
-        yield "hot", f"it is at {gpu.celsius} °C, and slows down at {gpu.slowdown_celsius}"
-    if gpu.limit_watts and (others := usual("limit_watts")) and gpu.limit_watts < 0.9 * others:
-        yield (
-            "power_limit_low",
-            f"its power limit is {gpu.limit_watts:.0f} W, the others' {others:.0f}",
-        )
+        yield "hot", f"the GPU is at {gpu.celsius} °C, and throttles at {gpu.slowdown_celsius} °C"
+    peer_watts = _median(peer.limit_watts for peer in peers)
+    if gpu.limit_watts and peer_watts and gpu.limit_watts < 0.9 * peer_watts:
+        text = f"the power limit is {gpu.limit_watts:.0f} W (other GPUs: {peer_watts:.0f} W)"
+        yield "power_limit_low", text
 
 
-def _find_counter_increases(new: GpuReading, old: GpuReading | None) -> Iterator[tuple[str, str]]:
-    for counter, (limit, kind, what) in _COUNTER_THRESHOLDS.items():
-        now, before = getattr(new, counter), getattr(old, counter, None)
-        if now is not None and before is not None and now - before >= limit:
-            yield kind, f"its count of {what} has risen from {before} to {now}"
+def _format_clock_and_temperature(gpu: GpuReading, peers: Sequence[GpuReading]) -> str:
+    figures = []
+    for value, unit, peer_value in (
+        (gpu.sm_mhz, "MHz", _median(peer.sm_mhz for peer in peers)),
+        (gpu.celsius, "°C", _median(peer.celsius for peer in peers)),
+    ):
+        if value is not None:
+            comparison = f" (other GPUs: {peer_value:.0f} {unit})" if peer_value else ""
+            figures.append(f"{value} {unit}{comparison}")
+    return ", ".join(figures)
+
+
+def _is_busy(gpu: GpuReading) -> bool:
+    return (gpu.utilization or 0) > _BUSY_UTILIZATION
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    """Returns the median of the values that are known and not zero."""
+    known = [value for value in values if value]
+    return statistics.median(known) if known else None
+
+
+def _find_counter_increases(new: GpuReading, old: GpuReading | None) -> Iterator[_Problem]:
+    for counter, (threshold, kind, errors) in _COUNTER_THRESHOLDS.items():
+        count, previous = getattr(new, counter), getattr(old, counter, None)
+        if count is not None and previous is not None and count - previous >= threshold:
+            yield kind, f"the count of {errors} has risen from {previous} to {count}"
 
 
 def select_visible(uuids: list[str], visible_devices: str | None) -> list[str]:
-    """Reads CUDA_VISIBLE_DEVICES as CUDA does: up to the first entry that names no GPU.
+    """Returns the UUIDs that CUDA_VISIBLE_DEVICES selects.
 
-    An index is taken in NVML's order, which is CUDA's too where the GPUs are alike.
+    Like CUDA, this stops at the first entry that names no GPU. An index refers to NVML's order,
+    which is also CUDA's if all GPUs are of the same model.
     """
     if visible_devices is None:
         return uuids

@@ -1,4 +1,4 @@
-"""Findings about the host: its memory, its disk and its InfiniBand ports. Reading may block."""
+"""Checks the host's memory, disk space and InfiniBand ports."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,19 +11,20 @@ from elasticd.agent.core.model.faults import FaultDomain, Finding
 _LOW_MEMORY_FRACTION = 0.03
 _LOW_DISK_BYTES = 256 << 20
 _PORT_DOWN_READINGS = 2
+_UNREADABLE = -1
 
 
 class HostDetector:
     def __init__(self, disk: Path, sysfs: Path) -> None:
         self._disk = disk
         self._infiniband = sysfs / "class" / "infiniband"
-        self._down_streaks: dict[
-            Path, int
-        ] = {}  # readings in a row, for each port that was ever active
+        # For each port that has ever been active: the consecutive readings in which it was not.
+        self._down_streaks: dict[Path, int] = {}
         self._flap_counts: dict[Path, int] = {}
-        self.metrics: dict[str, float] = {}  # at the last reading
+        self.metrics: dict[str, float] = {}  # from the last reading
 
     def read(self) -> list[Finding]:
+        """Returns the findings that hold now. May block, so the monitor calls it in a thread."""
         return [*self._check_resources(), *self._check_infiniband()]
 
     def _check_resources(self) -> Iterator[Finding]:
@@ -31,35 +32,41 @@ class HostDetector:
         self.metrics["memory_available_bytes"] = memory.available
         self.metrics["memory_total_bytes"] = memory.total
         if memory.available < _LOW_MEMORY_FRACTION * memory.total:
-            text = f"{memory.available >> 20} of the host's {memory.total >> 20} MiB are available"
+            text = f"only {memory.available >> 20} of {memory.total >> 20} MiB of RAM are available"
             yield Finding("host_memory_low", FaultDomain.NODE, text)
         with contextlib.suppress(OSError):
-            self.metrics["disk_free_bytes"] = free = psutil.disk_usage(str(self._disk)).free
-            if free < _LOW_DISK_BYTES:
-                yield Finding(
-                    "disk_low", FaultDomain.STORAGE, f"{self._disk} has {free >> 20} MiB free"
-                )
+            free_bytes = psutil.disk_usage(str(self._disk)).free
+            self.metrics["disk_free_bytes"] = free_bytes
+            if free_bytes < _LOW_DISK_BYTES:
+                text = f"{self._disk} has only {free_bytes >> 20} MiB free"
+                yield Finding("disk_low", FaultDomain.STORAGE, text)
 
     def _check_infiniband(self) -> Iterator[Finding]:
         for port in sorted({*self._infiniband.glob("*/ports/*"), *self._down_streaks}):
-            name, state = (
-                f"InfiniBand port {port.parent.parent.name}:{port.name}",
-                _read_sysfs(port / "state"),
-            )
+            name = f"InfiniBand port {port.parent.parent.name}:{port.name}"
+            state = _read_sysfs(port / "state")  # such as "4: ACTIVE" or "1: DOWN"
             if "ACTIVE" in state:
                 self._down_streaks[port] = 0
             elif port in self._down_streaks:
                 self._down_streaks[port] += 1
-                if self._down_streaks[port] >= _PORT_DOWN_READINGS:
-                    text = f"{name} is {state.rpartition(' ')[2].lower() or 'gone'}"
-                    yield Finding("ib_port_down", FaultDomain.NETWORK, text)
-            # A restricted function logs an error at each failed read, so one is enough.
-            if port in self._down_streaks and self._flap_counts.get(port) != -1:
-                count = _read_sysfs(port / "counters" / "link_downed")
-                flaps = int(count) if count.isdigit() else -1
-                if flaps > self._flap_counts.get(port, flaps):
-                    yield Finding("ib_link_flap", FaultDomain.NETWORK, f"{name} has lost its link")
-                self._flap_counts[port] = flaps
+            else:
+                continue  # a port that has never been active is not in use
+            if self._down_streaks[port] >= _PORT_DOWN_READINGS:
+                state_name = state.rpartition(" ")[2].lower() or "gone"
+                yield Finding("ib_port_down", FaultDomain.NETWORK, f"{name} is {state_name}")
+            if self._has_flapped(port):
+                yield Finding("ib_link_flap", FaultDomain.NETWORK, f"{name} has lost its link")
+
+    def _has_flapped(self, port: Path) -> bool:
+        """Returns whether the port's link has gone down since the last reading."""
+        previous = self._flap_counts.get(port)
+        # A restricted PCI function logs a kernel error at each failed read, so do not retry.
+        if previous == _UNREADABLE:
+            return False
+        text = _read_sysfs(port / "counters" / "link_downed")
+        count = int(text) if text.isdigit() else _UNREADABLE
+        self._flap_counts[port] = count
+        return previous is not None and count > previous
 
 
 def _read_sysfs(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Reads GPUs through NVML. Any call can block on a sick driver, so it runs in helper processes."""
+"""Reads GPUs through NVML. Only helper processes use this, because a faulty driver can block."""
 
 import contextlib
 import ctypes
@@ -11,49 +11,60 @@ from elasticd.agent.health.gpus import GpuReading, select_visible
 
 T = TypeVar("T")
 
-XID, DOUBLE_BIT_ECC = 0x8, 0x2
-_INVALID_ARGUMENT, _UNKNOWN = 2, 999
-_GPU_LOST_ERRORS = (
-    6,
-    8,
-    11,
-    15,
-    16,
-    28,
-)  # not found, no power, no interrupts, lost, and needs a reset
+# Event types.
+XID = 0x8
+DOUBLE_BIT_ECC = 0x2
+
+# Error codes, as numbers because older versions of pynvml lack some of the names.
+_INVALID_ARGUMENT = 2
+_NOT_FOUND = 6
+_UNKNOWN = 999
+# Not found, insufficient power, interrupt issue, GPU is lost, reset required, GPU not found.
+_GPU_LOST_ERRORS = (_NOT_FOUND, 8, 11, 15, 16, 28)
+# Not supported, no permission, function not found, argument version mismatch, deprecated.
 _UNSUPPORTED_ERRORS = (3, 4, 13, 25, 26)
 _LOST_AFTER_UNKNOWNS = 3
-_RECOVERY_ACTION, _NVLINK_COUNT, _NVLINK_ERRORS = 230, 91, (38, 45, 52, 59)
+
+# Field ids for nvmlDeviceGetFieldValues, and the members of the union that holds a field's value.
+_RECOVERY_ACTION = 230
+_NVLINK_COUNT = 91
+_NVLINK_ERRORS = (38, 45, 52, 59)
 _VALUE_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+
 _FABRIC_DONE = 3
+_MAX_NVLINKS = 64
+_MAX_EVENTS_PER_POLL = 100
 
 
 class Gpu:
+    """One NVML device. A query that the device does not support is not repeated."""
+
     def __init__(self, index: int) -> None:
         self._unsupported: set[str] = set()
         self._errors: list[pynvml.NVMLError] = []
         self._unknown_error_streak = 0
         self.handle = self._try_call("handle", lambda: pynvml.nvmlDeviceGetHandleByIndex(index))
-        # A lost GPU may no longer say who it is.
+        # A lost GPU may no longer report its UUID.
         self.uuid = self._get("UUID") or f"index-{index}"
         pci = self._get("PciInfo")
         self._bus = (pci.domain, pci.bus, pci.device) if pci else None
         self.is_forbidden = "handle" in self._unsupported
-        self._open_error = self._find_lost_reason(answers=False) if self.handle is None else None
+        self._open_error = self._find_lost_reason(responds=False) if self.handle is None else None
 
     def read(self) -> GpuReading:
-        """What a GPU does not tell is None, and never a 0 that would look healthy."""
+        """A value that the GPU does not report is None, never a 0 that would look healthy."""
         if self.handle is None:
-            return GpuReading(self.uuid, self._bus, self._open_error)
-        get, self._errors = self._get, []
+            return GpuReading(self.uuid, self._bus, lost_reason=self._open_error)
+        self._errors = []
+        get = self._get
         fields = self._get_fields(_RECOVERY_ACTION, _NVLINK_COUNT, *_NVLINK_ERRORS)
         link_errors = [fields[field] for field in _NVLINK_ERRORS if field in fields]
-        links = range(min(64, fields.get(_NVLINK_COUNT, 0)))
-        before = len(self._errors)
-        states = [get("NvLinkState", link) for link in links]
-        failed = any(error.value != _INVALID_ARGUMENT for error in self._errors[before:])
-        rows, memory, load = get("RemappedRows"), get("MemoryInfo"), get("UtilizationRates")
-        power_mw, limit_mw = get("PowerUsage"), get("EnforcedPowerLimit")
+        nvlinks_up = self._count_active_nvlinks(fields.get(_NVLINK_COUNT, 0))
+        rows = get("RemappedRows")
+        memory = get("MemoryInfo")
+        utilization = get("UtilizationRates")
+        power_mw = get("PowerUsage")
+        limit_mw = get("EnforcedPowerLimit")
         sram = self._get_struct("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t")
         fabric = self._get_struct("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v2_t")
         reading = GpuReading(
@@ -65,7 +76,7 @@ class Gpu:
             sram_exceeded=sram and bool(sram.bThresholdExceeded),
             remap_pending=rows and bool(rows[2]),
             remap_failed=rows and bool(rows[3]),
-            nvlinks_up=sum(map(bool, states)) if states and not failed else None,
+            nvlinks_up=nvlinks_up,
             nvlink_errors=sum(link_errors) if link_errors else None,
             fabric_failed=fabric and fabric.state == _FABRIC_DONE and fabric.status != 0,
             pcie_replays=get("PcieReplayCounter"),
@@ -84,41 +95,50 @@ class Gpu:
             limit_watts=limit_mw and limit_mw / 1000,
             memory_used=memory and memory.used,
             memory_total=memory and memory.total,
-            utilization=load and load.gpu / 100,
+            utilization=utilization and utilization.gpu / 100,
         )
-        loss = self._find_lost_reason(answers=memory is not None)
-        return GpuReading(self.uuid, self._bus, loss) if loss else reading
+        lost_reason = self._find_lost_reason(responds=memory is not None)
+        return GpuReading(self.uuid, self._bus, lost_reason) if lost_reason else reading
 
-    def _find_lost_reason(self, answers: bool) -> str | None:
-        has_unknown = any(error.value == _UNKNOWN for error in self._errors)
-        self._unknown_error_streak = (
-            self._unknown_error_streak + 1 if has_unknown and not answers else 0
-        )
+    def _count_active_nvlinks(self, link_count: int) -> int | None:
+        """Returns None if a query failed, so that the failure does not look like a lost link."""
+        earlier_errors = len(self._errors)
+        states = [self._get("NvLinkState", link) for link in range(min(_MAX_NVLINKS, link_count))]
+        failed = any(error.value != _INVALID_ARGUMENT for error in self._errors[earlier_errors:])
+        return sum(map(bool, states)) if states and not failed else None
+
+    def _find_lost_reason(self, responds: bool) -> str | None:
+        """Returns the error that shows the GPU to be lost. An unknown error has to repeat."""
+        if not responds and any(error.value == _UNKNOWN for error in self._errors):
+            self._unknown_error_streak += 1
+        else:
+            self._unknown_error_streak = 0
         is_repeated = self._unknown_error_streak >= _LOST_AFTER_UNKNOWNS
-        return next(
-            (_format_error(e) for e in self._errors if e.value in _GPU_LOST_ERRORS or is_repeated),
-            None,
-        )
+        for error in self._errors:
+            if is_repeated or error.value in _GPU_LOST_ERRORS:
+                return _format_error(error)
+        return None
 
     def _get(self, name: str, *args: Any) -> Any:
-        function = getattr(pynvml, f"nvmlDeviceGet{name}", None)  # an older binding lacks some
+        function = getattr(pynvml, f"nvmlDeviceGet{name}", None)  # an older pynvml may lack it
         if function is None or self.handle is None:
             return None
         return self._try_call(f"{name}{args}", lambda: function(self.handle, *args))
 
-    def _get_with_fallback(self, name: str, older: str, *args: Any) -> Any:
+    def _get_with_fallback(self, name: str, older_name: str, *args: Any) -> Any:
         value = self._get(name, *args)
-        return self._get(older, *args) if value is None else value
+        return self._get(older_name, *args) if value is None else value
 
-    def _get_struct(self, name: str, kind: str) -> Any:
-        if not (hasattr(pynvml, kind) and hasattr(pynvml, f"nvmlDeviceGet{name}")):
+    def _get_struct(self, name: str, struct_name: str) -> Any:
+        if not (hasattr(pynvml, struct_name) and hasattr(pynvml, f"nvmlDeviceGet{name}")):
             return None
-        result, function = getattr(pynvml, kind)(), getattr(pynvml, f"nvmlDeviceGet{name}")
+        result = getattr(pynvml, struct_name)()
+        function = getattr(pynvml, f"nvmlDeviceGet{name}")
         failed = self._try_call(name, lambda: function(self.handle, ctypes.byref(result))) is None
         return None if failed else result
 
     def _get_fields(self, *ids: int) -> dict[int, int]:
-        """The call succeeds even if a field fails, and that field then reads 0."""
+        """Returns the fields that NVML could read. It reports 0 for the others, with an error."""
         values = self._get("FieldValues", ids) or ()
         return {
             value.fieldId: int(getattr(value.value, _VALUE_TYPES[value.valueType]))
@@ -132,13 +152,14 @@ class Gpu:
         except pynvml.NVMLError as error:
             if error.value in _UNSUPPORTED_ERRORS:
                 self._unsupported.add(name)
-            elif error.value != 6 or name == "handle":  # a feature may be "not found" too
+            # "Not found" from any other query means only that the GPU lacks the feature.
+            elif error.value != _NOT_FOUND or name == "handle":
                 self._errors.append(error)
             return None
 
 
 def open_visible_gpus(visible_devices: str | None) -> list[Gpu]:
-    """Raises OSError if NVML cannot say."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES selects. Raises OSError if NVML fails."""
     try:
         pynvml.nvmlInit()
         gpus = [Gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -146,26 +167,30 @@ def open_visible_gpus(visible_devices: str | None) -> list[Gpu]:
         raise OSError(_format_error(error)) from None
     # The count includes GPUs that this process may not open, which CUDA does not number.
     gpus = [gpu for gpu in gpus if not gpu.is_forbidden]
-    wanted = [
+    # A lost GPU that reports no UUID gets a requested UUID that matches no other GPU.
+    requested = [name.strip() for name in (visible_devices or "").split(",")]
+    unmatched = [
         name
-        for name in map(str.strip, (visible_devices or "").split(","))
-        if name.startswith("GPU-")
+        for name in requested
+        if name.startswith("GPU-") and not any(gpu.uuid.startswith(name) for gpu in gpus)
     ]
-    unknown = [name for name in wanted if not any(gpu.uuid.startswith(name) for gpu in gpus)]
-    for gpu, name in zip((g for g in gpus if g.uuid.startswith("index-")), unknown, strict=False):
+    unnamed = [gpu for gpu in gpus if gpu.uuid.startswith("index-")]
+    for gpu, name in zip(unnamed, unmatched, strict=False):
         gpu.uuid = name
     by_uuid = {gpu.uuid: gpu for gpu in gpus}
     return [by_uuid[uuid] for uuid in select_visible(list(by_uuid), visible_devices)]
 
 
 class NvmlEventSet:
+    """A subscription to the GPUs' Xid and ECC events. False if no GPU could be registered."""
+
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._uuids = {}
         with contextlib.suppress(pynvml.NVMLError):
             self._set = pynvml.nvmlEventSetCreate()
             for gpu in (gpu for gpu in gpus if gpu.handle is not None):
                 with contextlib.suppress(pynvml.NVMLError):
-                    # One bit that the GPU lacks would have it register nothing.
+                    # Asking for one unsupported event type would register none.
                     supported = pynvml.nvmlDeviceGetSupportedEventTypes(gpu.handle)
                     wanted = supported & (XID | DOUBLE_BIT_ECC)
                     pynvml.nvmlDeviceRegisterEvents(gpu.handle, wanted, self._set)
@@ -175,8 +200,8 @@ class NvmlEventSet:
         return bool(self._uuids)
 
     def poll(self, wait_ms: int) -> Iterator[tuple[str, int, int]]:
-        """Yields the GPU, type and data of those that have come. Raises OSError on trouble."""
-        for _ in range(100):
+        """Yields each waiting event's GPU UUID, type and data. Raises OSError if NVML fails."""
+        for _ in range(_MAX_EVENTS_PER_POLL):
             try:
                 event = pynvml.nvmlEventSetWait_v2(self._set, wait_ms)
             except pynvml.NVMLError as error:
@@ -189,7 +214,7 @@ class NvmlEventSet:
 
 
 def _handle_address(handle: Any) -> int | None:
-    """Two handles of one GPU do not compare equal."""
+    """Returns a key for a GPU. Two handle objects for the same GPU do not compare equal."""
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 

@@ -1,4 +1,8 @@
-"""The process that talks to NVML. A sick driver can hold it beyond SIGKILL, but not the agent."""
+"""The helper process that reads NVML for the agent.
+
+A faulty driver can block a process so that even SIGKILL does not end it, so the agent never
+calls NVML itself.
+"""
 
 import contextlib
 import os
@@ -12,6 +16,7 @@ from elasticd.agent.runtime.ipc import helper_messages
 from elasticd.agent.runtime.ipc.connection import IpcConnection
 
 _WAIT_MS = 5000
+_DOUBLE_BIT_ECC_XID = 48
 
 
 def main() -> None:
@@ -22,14 +27,11 @@ def main() -> None:
             agent.receive(None)
             try:
                 gpus = _open_gpus(agent) if gpus is None else gpus
-            except OSError as error:  # as just after a reset, so it is tried again
+            except OSError as error:  # common just after a GPU reset; the next request retries
                 agent.send(helper_messages.GpuReadings([], str(error)))
             else:
-                agent.send(
-                    helper_messages.GpuReadings(
-                        [msgspec.to_builtins(gpu.read()) for gpu in gpus], ""
-                    )
-                )
+                readings = [msgspec.to_builtins(gpu.read()) for gpu in gpus]
+                agent.send(helper_messages.GpuReadings(readings, problem=""))
     os._exit(0)
 
 
@@ -43,7 +45,9 @@ def _open_gpus(agent: IpcConnection) -> list[nvml.Gpu]:
 def _forward_events(events: nvml.NvmlEventSet, agent: IpcConnection) -> None:
     while True:
         try:
-            for uuid, kind, data in events.poll(_WAIT_MS):
-                agent.send(helper_messages.GpuEvent(uuid, data if kind == nvml.XID else 48))
+            for uuid, event_type, data in events.poll(_WAIT_MS):
+                xid = data if event_type == nvml.XID else _DOUBLE_BIT_ECC_XID
+                agent.send(helper_messages.GpuEvent(uuid, xid))
         except OSError:
-            time.sleep(1)  # a lost GPU fails each wait at once, and the readings tell of it
+            # With a lost GPU, each wait fails immediately. The readings report the loss.
+            time.sleep(1)
