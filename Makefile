@@ -1,19 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 15
 
-.PHONY: demo test test-unit lint soak gpu-check peers bench bench-parts clean
+.PHONY: demo test test-unit test-full lint docs soak gpu-check peers bench bench-parts compile clean
 
 demo: $(READY)
 	$(BIN)/elasticd demo
 
-# The tests start hundreds of agents, which would each compile the source where Python may not cache.
-test: $(READY)
-	$(BIN)/python -m compileall -q elasticd agent trainer
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 25
+test: compile
+	$(PYTEST) -m "not full"
 
-test-unit: $(READY)
-	$(BIN)/pytest tests/unit
+test-unit: compile
+	$(PYTEST) tests/unit
+
+# The tests that `make test` leaves out. CONTRIBUTING.md says which those are.
+test-full: compile
+	$(PYTEST) -m full
+
+# Where Python may not write bytecode, each of hundreds of agents would compile the source again.
+compile: $(READY)
+	$(BIN)/python -m compileall -q elasticd agent trainer
+
+docs: $(READY)
+	$(BIN)/python -m docs.generate
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,7 +37,7 @@ soak: $(READY)
 gpu-check: $(READY)
 	$(BIN)/pytest tests/gpu -v
 
-# Those with a launcher also get elasticd, for the DPO trainer that they are to run.
+# The peers that have a launcher also get elasticd, because they run its DPO trainer.
 peers:
 	for peer in nvidia dlrover torchft; do \
 	  $(PYTHON) -m venv .peers/$$peer && .peers/$$peer/bin/pip install --quiet torch==2.13.0 || exit; \
@@ -36,13 +46,12 @@ peers:
 	.peers/dlrover/bin/pip install --quiet -e . transformers protobuf 'dlrover[k8s,torch]==0.6.1'
 	.peers/torchft/bin/pip install --quiet numpy torchft==0.2.0 opentelemetry-sdk==1.39.1
 
-bench: $(READY)
-	$(BIN)/python -m compileall -q elasticd agent trainer
+bench: compile
 	$(BIN)/python -m benchmarks.restart
 	$(BIN)/python -m benchmarks.in_process
 	$(BIN)/python -m benchmarks.goodput
 
-bench-parts: $(READY)
+bench-parts: compile
 	$(BIN)/python -m benchmarks.nodes
 	$(BIN)/python -m benchmarks.rendezvous
 	$(BIN)/python -m benchmarks.detection
@@ -52,7 +61,7 @@ bench-parts: $(READY)
 	$(BIN)/python -m benchmarks.dpo
 	$(BIN)/python -m benchmarks.dpo_data
 
-# torch goes first and alone, so that nothing else picks its version.
+# torch is installed first, so that no other package chooses its version.
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
@@ -60,4 +69,4 @@ $(READY): setup.cfg
 	touch $@
 
 clean:
-	rm -rf .venv build dist *.egg-info .*_cache .hypothesis
+	rm -rf .venv build dist *.egg-info .*_cache .hypothesis test-logs

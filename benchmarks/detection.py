@@ -13,7 +13,7 @@ from tests.hardware import GPU_IS_LOST, Hardware
 from tests.harness import JOBS, Launcher, order_fault, set_pace
 
 HANG_TIMEOUT_S = 10
-SETTLE_S = 12.3  # for the template, and to fill the detectors' windows
+SETTLE_S = 12.3  # for the fork server, and to fill the detectors' windows
 
 
 def hang(launcher: Launcher, kind: str, runs: int) -> Iterator[float]:
@@ -26,7 +26,7 @@ def hang(launcher: Launcher, kind: str, runs: int) -> Iterator[float]:
     for attempt in range(runs):
         time.sleep(1)
         began = time.monotonic()
-        # Two kinds in turn, since verdicts at one place double the deadline.
+        # Two kinds in turn, because repeated hangs at one location double the deadline.
         order_fault(folder, kind.split()[attempt % len(kind.split())], attempt % 3, attempt)
         agent.until((folder / f"trained-0-{attempt + 1}").exists)
         yield time.monotonic() - began

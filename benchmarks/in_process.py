@@ -54,7 +54,7 @@ def running(wrapper: str, set_up_s: float) -> Iterator[Path]:
             stack.enter_context(launched(argv, env, log.parent))
         wait_until(lambda: len({pid for pid, _ in calls(log)}) == RANKS, "the first step")
         if wrapper in ("elasticd", "none"):
-            time.sleep(BETWEEN_S)  # for the template
+            time.sleep(BETWEEN_S)  # for the fork server
         yield log
 
 
@@ -65,7 +65,7 @@ def kill(log: Path, then: int) -> float:
     killed_at, firsts = time.monotonic(), {}
     os.kill(pid, signal.SIGKILL)
     while len(firsts) < then:
-        time.sleep(0.5)  # looking takes a CPU
+        time.sleep(0.5)  # polling takes CPU time from the job
         if time.monotonic() > killed_at + PATIENCE_S:
             raise TimeoutError(f"no step within {PATIENCE_S} s")
         new = [(at, key[0]) for key, (at, _) in calls(log).items() if key not in old]

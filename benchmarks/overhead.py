@@ -50,7 +50,7 @@ def main() -> None:
         time.sleep(10)
         worker = psutil.Process(agent.running()[0])
         probe = sorted(thread.id for thread in worker.threads())[1]  # it starts first
-        (sensor,) = (
+        (nvml_helper,) = (
             child.pid
             for child in psutil.Process(idle.process.pid).children(recursive=True)
             if "health.nvml_server" in str(child.cmdline())
@@ -59,7 +59,7 @@ def main() -> None:
             "a worker's probe": (worker.pid, probe),
             "the agent": (agent.process.pid,),
             "an agent whose job is idle": (idle.process.pid,),
-            "its sensor, on 8 stand-in GPUs": (sensor,),
+            "its NVML helper, 8 stand-in GPUs": (nvml_helper,),
             "torchrun": (torchrun.pid,),
         }
         first = [last_step(folder) for folder in (ours, theirs)]

@@ -54,8 +54,9 @@ def measure(peer: peers.Peer, imports: list[str], kills: int) -> Iterator[tuple[
             processes = peers.tree(launcher)
             if not kill:
                 others = [process for pid, process in processes.items() if pid not in workers]
-                template = [p for p in others if "boot.py " + str(JOB) in " ".join(p.cmdline())]
-                for name, group in (("memory", {*others} - {*template}), ("template", template)):
+                fork_server = [p for p in others if "boot.py " + str(JOB) in " ".join(p.cmdline())]
+                groups = {"memory": {*others} - {*fork_server}, "fork server": fork_server}
+                for name, group in groups.items():
                     yield name, sum(process.memory_full_info().pss for process in group) / 2**20
             killed_at = time.monotonic()
             processes[sorted(workers)[kill % RANKS]].kill()
@@ -87,8 +88,8 @@ def main() -> None:
     results.record("Kill to next step", "s", found["later"])
     results.record("The same, at a job's first restart", "s", found["first"])
     results.record("Launch to first step", "s", found["launch"])
-    template = {"elasticd's template": found["template"]["elasticd"]}
-    results.record("Memory without the workers (PSS)", "MiB", found["memory"] | template)
+    fork_server = {"elasticd's fork server": found["fork server"]["elasticd"]}
+    results.record("Memory without the workers (PSS)", "MiB", found["memory"] | fork_server)
 
     found = in_turn(launchers, [TRANSFORMERS], args.kills)
     every = {name: found["first"][name] + found["later"][name] for name in found["first"]}

@@ -1,10 +1,18 @@
+import contextlib
+import re
+import shutil
 import signal
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.harness import Launcher
+from tests.harness import ROOT, Launcher
+
+FAILED_TEST_LOGS = ROOT / "test-logs"
+_LOG_SUFFIXES = (".err", ".out", ".log", ".json", ".jsonl")
+_MAX_LOG_BYTES = 4 << 20
+_REPORTED_LINES = 40
 
 settings.register_profile(
     "seeded",
@@ -17,9 +25,39 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Keeps the logs of a failed test, since a race may not show again when the test is rerun."""
+    report = yield
+    test_dir = getattr(item, "funcargs", {}).get("tmp_path")
+    if report.failed and test_dir:
+        kept = FAILED_TEST_LOGS / re.sub(r"[^\w.-]+", "_", item.nodeid)[-200:]
+        shutil.rmtree(kept, ignore_errors=True)
+        kept.mkdir(parents=True)
+        (kept / "failure.txt").write_text(report.longreprtext, errors="replace")
+        _copy_logs(test_dir, kept)
+        # CI may keep only what pytest prints.
+        for path in sorted(kept.glob("*.err")):
+            lines = path.read_text(errors="replace").splitlines()
+            report.sections.append((f"End of {path.name}", "\n".join(lines[-_REPORTED_LINES:])))
+        report.sections.append(("Logs", f"kept in {kept}"))
+    return report
+
+
+def _copy_logs(source, target):
+    for path in source.rglob("*"):
+        # The test's processes are still running, and may remove a file.
+        with contextlib.suppress(OSError):
+            is_log = path.suffix in _LOG_SUFFIXES and path.is_file()
+            if is_log and path.stat().st_size <= _MAX_LOG_BYTES:
+                copy = target / path.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def default_signals_for_children():
-    """nohup and a script's `&` ignore these, which children would inherit. A handler they don't."""
+    """Children inherit signals that nohup or a shell's `&` ignores, but do not inherit handlers."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
@@ -27,7 +65,7 @@ def default_signals_for_children():
 
 @pytest.fixture(autouse=True, scope="session")
 def private_config(tmp_path_factory):
-    """Agents make their secret here, also those that a module's or the session's fixture starts."""
+    """Gives agents that module and session fixtures start a temporary directory for the secret."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield
@@ -35,12 +73,12 @@ def private_config(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
-    """Keeps the tests' daemons and the user's apart."""
+    """Keeps the tests' daemons away from the user's own state and secret."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # each node takes all cores for its own
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # the nodes of a test share the cores
 
 
 @pytest.fixture
@@ -51,7 +89,7 @@ def launcher(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_checkpointer_stays_open():
-    """One that a test has left open would be the primary of the next test's."""
+    """Closes a Checkpointer that a test left open, which would affect the next test's."""
     yield
     if module := sys.modules.get("elasticd.trainer.checkpoint.checkpointer"):
         for checkpointer in list(module._open_checkpointers):

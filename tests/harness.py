@@ -44,7 +44,7 @@ def wait_until(condition, what="the condition"):
     while not (result := condition()):
         waited_s = time.monotonic() - began
         assert waited_s < PATIENCE_S, f"gave up waiting for {what}"
-        time.sleep(min(0.01 + waited_s / 50, 0.06))  # looking takes the CPU from what is awaited
+        time.sleep(min(0.01 + waited_s / 50, 0.06))  # polling takes CPU time from the job
     return result
 
 
@@ -60,8 +60,11 @@ def need_program(name):
 
 @functools.cache
 def _own_ports():
-    """A port lies unused while its node is down, so tests that run side by side share none. All
-    are below torchrun's defaults, and below the ports that the kernel hands out."""
+    """Returns ports that no other pytest worker uses.
+
+    A port is free while its node is down, so another worker could otherwise take it. All are below
+    torchrun's default ports and the kernel's ephemeral ports.
+    """
     share = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     ports = range(10_000 + share, 29_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
     return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
@@ -87,24 +90,24 @@ def is_alive(pid):
 
 
 def read_lines(path):
-    """The whole lines of a JSON Lines file that may be being written."""
+    """Returns the complete lines of a JSON Lines file that another process may be writing."""
     text = path.read_text() if path.exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 def replace_text(path, value):
-    """A reader sees the old text or the new."""
+    """Replaces the file atomically."""
     path.with_name("new").write_text(f"{value}\n")
     path.with_name("new").rename(path)
 
 
 def order_fault(folder, kind, rank, attempt):
-    """To jobs/faulty.py."""
+    """Tells jobs/faulty.py which fault to produce."""
     replace_text(folder / "fault", f"{kind} {rank} {attempt}")
 
 
 def set_pace(folder, **pace):
-    """Of jobs/paced.py."""
+    """Sets the step times of jobs/paced.py."""
     replace_text(folder / "pace", json.dumps(pace))
 
 
@@ -220,7 +223,7 @@ class Launcher(contextlib.AbstractContextManager):
         return self.agents[-1]
 
     def notes(self, count=0, **matching):
-        """Waits for so many of the script's notes."""
+        """Returns the script's notes that match, after waiting until there are `count` of them."""
 
         def found():
             notes = read_lines(self.folder / "notes.jsonl")

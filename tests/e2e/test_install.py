@@ -10,6 +10,8 @@ import pytest
 
 from tests.harness import ROOT, need, need_program, run
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def clone(tmp_path):
@@ -29,13 +31,13 @@ def clone(tmp_path):
 
 
 def install(source, base):
-    """Into a new environment that borrows the dependencies, to save fetching torch again."""
+    """Installs into a new environment that shares our dependencies, which saves fetching torch."""
     venv.create(base, symlinks=True)
     site = base / sysconfig.get_path("purelib", vars={"base": base})
     pip = [sys.executable, "-m", "pip", "--python", base / "bin" / "python"]
     done = run(*pip, "install", "--no-deps", source)
     assert done.returncode == 0, done.stderr
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "shared.pth").write_text(sysconfig.get_path("purelib"))
     return site
 
 

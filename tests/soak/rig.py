@@ -22,8 +22,8 @@ print(ask(f"http://{sys.argv[1]}/v3/maintenance/status", b"{}", 5).read().decode
 
 
 def trainer_flags(out_dir, steps):
-    # Another world size rounds otherwise. At the tiny model's own rate, training amplifies that
-    # beyond 1e-4 within 120 steps, with or without a fault.
+    # Rounding differs between world sizes. At the tiny model's default learning rate, training
+    # amplifies the difference beyond 1e-4 within 120 steps, with or without a fault.
     own = ["--max_iters", steps, "--step_save_iters", 10, "--learning_rate", 3e-5]
     return dpo_runs.flags(out_dir, *own)[2:]
 
@@ -47,24 +47,25 @@ class Size:
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, folder, store, is_elastic, steps):
+    def __init__(self, folder, backend, is_elastic, steps, slow):
         super().__init__()
         self.folder, self.out_dir, self.etcd = folder, folder / "run", None
-        self._store, self._is_elastic, self._steps = store, is_elastic, steps
+        self._backend, self._is_elastic, self._steps = backend, is_elastic, steps
+        self._slow = slow
         self.sizes = {}  # by an agent's pid, after each fault
 
     def start(self):
         folder = self.folder
         self.network = network = self.enter_context(Network(NODES + "e"))
         endpoints = ",".join(network.addresses[node] for node in NODES)
-        if self._store == "etcd":
+        if self._backend == "etcd":
             self.etcd = Etcd(folder, 3, host=network.addresses["e"], wrapper=network.enter("e"))
             endpoints = self.enter_context(self.etcd).endpoints
         self.out_dir.mkdir()
         self.disk = self.enter_context(small_disk(self.out_dir / "checkpoints", "64m"))
         self.hardware = {node: Hardware(folder, node) for node in NODES}
-        replace_text(folder / "slow", "nobody")
-        flags = ["--rdzv-backend", self._store, "--rdzv-endpoint", endpoints, "--rdzv-id", "soak"]
+        replace_text(folder / "slow", self._slow)
+        flags = ["--rdzv-backend", self._backend, "--rdzv-endpoint", endpoints, "--rdzv-id", "soak"]
         flags += ["--nnodes", "2:4" if self._is_elastic else "3"]
         command = [JOBS / "slowable_dpo.py", *trainer_flags(self.out_dir, self._steps)]
         self.job = Job(self.enter_context(Launcher(folder)), flags, command)

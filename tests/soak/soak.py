@@ -1,6 +1,6 @@
 """The soak: python -m tests.soak.soak --faults 300. It needs root, for network namespaces.
 
-It runs the trainer again and again, on each store in turn, until there have been so many faults.
+The trainer runs repeatedly, on each rendezvous backend in turn, until there were enough faults.
 """
 
 import argparse
@@ -18,13 +18,13 @@ from pathlib import Path
 
 from elasticd.agent.core.model import replace
 from tests import dpo_runs
-from tests.harness import BIN, SAMPLE, run, wait_until
+from tests.harness import BIN, SAMPLE, replace_text, run, wait_until
 from tests.soak import faults
 from tests.soak.rig import NODES, Rig, Size, trainer_flags
 
 _LAST_STEPS = 60  # a fault must be over before the run is
 _MAX_FAILED_RUNS = 3
-_LIMIT = Size(48 << 20, 120, 16, 250)  # the memory is what may come on top
+_LIMIT = Size(48 << 20, 120, 16, 250)  # the memory limit is on an agent's growth
 
 
 def run_undisturbed(folder, steps):
@@ -34,28 +34,31 @@ def run_undisturbed(folder, steps):
     return folder
 
 
-def schedule(dice, is_elastic):
+def schedule(rng, is_elastic):
     """An elastic job is slow to take back a node that is often lost, so that is rare."""
     counts, once = Counter(), faults.LOSE_A_NODE if is_elastic else ()
     while True:
         limits = {f: 1 if f in once else most for f, (_, most) in faults.SCHEDULE.items()}
         due = {f: weight for f, (weight, _) in faults.SCHEDULE.items() if counts[f] != limits[f]}
-        (fault,) = dice.choices(list(due), due.values())
+        (fault,) = rng.choices(list(due), due.values())
         counts[fault] += 1
         yield fault
 
 
-def soak(folder, store, is_elastic, steps, coming, dice, tally):
-    """One run, with as many of the coming faults as fit. Returns its folder."""
-    with Rig(folder, store, is_elastic, steps) as rig:
+def soak(folder, backend, is_elastic, steps, planned, rng, tally, slow="nobody"):
+    """Runs the trainer once, with as many of the faults as fit, and returns its `out_dir`.
+
+    `slow` is written to the file of that name until the last fault: see jobs/slowable_dpo.py.
+    """
+    with Rig(folder, backend, is_elastic, steps, slow) as rig:
         rig.start()
         status, seen = rig.settle(), 0
-        for fault in coming:
+        for fault in planned:
             if status["job"]["step"] > steps - _LAST_STEPS:
                 break
             began = time.monotonic()
-            time.sleep(dice.random() / 10)  # to land anywhere within a step
-            expected = fault(rig, status, dice)
+            time.sleep(rng.random() / 10)  # to land anywhere within a step
+            expected = fault(rig, status, rng)
             rig.await_incidents(seen + len(expected))
             status = rig.settle()
             found = rig.incidents()[seen:]
@@ -64,8 +67,10 @@ def soak(folder, store, is_elastic, steps, coming, dice, tally):
             tally[fault.__name__] += 1
             took = f"{time.monotonic() - began:.1f} s, step {status['job']['step']}"
             print(
-                f"{tally.total():>4} {store} {fault.__name__} {expected[0][1]}: {took}", flush=True
+                f"{tally.total():>4} {backend} {fault.__name__} {expected[0][1]}: {took}",
+                flush=True,
             )
+        replace_text(folder / "slow", "nobody")
         for node in NODES:
             agent = rig.job[node]
             agent.process.wait(steps)
@@ -103,20 +108,20 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=600, help="of each run")
-    parser.add_argument("--stores", nargs="+", default=["c10d", "etcd"], choices=["c10d", "etcd"])
+    parser.add_argument("--backends", nargs="+", default=["c10d", "etcd"], choices=["c10d", "etcd"])
     args = parser.parse_args()
-    base, dice, tally = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed), Counter()
+    base, rng, tally = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed), Counter()
     print(f"a run that fails leaves its files in {base}", flush=True)
     undisturbed = run_undisturbed(base / "undisturbed", args.steps)
     failed = []
-    kinds = itertools.cycle(itertools.product((True, False), args.stores))
-    for number, (is_elastic, store) in enumerate(kinds):
+    kinds = itertools.cycle(itertools.product((True, False), args.backends))
+    for number, (is_elastic, backend) in enumerate(kinds):
         if tally.total() >= args.faults:
             break
         (folder := base / f"run{number}").mkdir()
-        coming = itertools.islice(schedule(dice, is_elastic), args.faults - tally.total())
+        planned = itertools.islice(schedule(rng, is_elastic), args.faults - tally.total())
         try:
-            out_dir = soak(folder, store, is_elastic, args.steps, coming, dice, tally)
+            out_dir = soak(folder, backend, is_elastic, args.steps, planned, rng, tally)
             check_the_result(out_dir, undisturbed, is_elastic)
         except AssertionError:
             traceback.print_exc()
@@ -124,7 +129,7 @@ def main():
                 break
         else:
             size = "2 to 4" if is_elastic else 3
-            print(f"run {number} is right: {store}, {size} nodes", flush=True)
+            print(f"run {number} is right: {backend}, {size} nodes", flush=True)
             shutil.rmtree(folder)
     print(f"{tally.total()} faults: {dict(tally.most_common())}")
     if failed:
