@@ -20,6 +20,7 @@ from elasticd.agent.core.model.external_checkpoints import (
     ScanResult,
     final_scan_purpose,
 )
+from elasticd.agent.core.model.goodput import GoodputStats
 from elasticd.agent.core.model.job import JobResult, JobState
 from elasticd.agent.external_checkpoints.scanner import CheckpointScanner
 from elasticd.agent.health.monitor import HealthMonitor
@@ -29,13 +30,14 @@ from elasticd.agent.process.forkserver import ForkServer
 from elasticd.agent.process.ipc_server import IpcServer
 from elasticd.agent.queries import QueryHandler
 from elasticd.agent.rendezvous import script_digest
-from elasticd.agent.rendezvous.client import NodeIdentity, RendezvousClient
+from elasticd.agent.rendezvous.client import NodeIdentity, PeerServices, RendezvousClient
 from elasticd.agent.snapshots.fd_store import FdStore
 from elasticd.agent.snapshots.lease_renewer import LeaseRenewer
 from elasticd.agent.snapshots.manager import SnapshotManager
 from elasticd.agent.snapshots.rescuer import Rescuer
 from elasticd.agent.snapshots.writer_client import WriterClient
 from elasticd.agent.spec import JobSpec
+from elasticd.agent.view import AgentView, make_view
 from elasticd.agent.workers.inspector import WorkerInspector
 from elasticd.agent.workers.launcher import WorkerLauncher
 from elasticd.agent.workers.tcp_store import TCPStoreHost
@@ -64,11 +66,12 @@ class ElasticAgent:
         on_note: Callable[[LogEvent], None],
         remember: Callable[[PersistentState], Awaitable[None]],
         depot: FdStore | None = None,
+        goodput: GoodputStats | None = None,
     ) -> None:
         self.spec = spec
         self._on_log_event = on_note
         self._client = client = RendezvousClient(
-            spec.rendezvous, identity, memory, self._execute, remember
+            spec.rendezvous, identity, memory, self._execute, remember, goodput
         )
         self.node = client.node
         self._ipc_server = switchboard = IpcServer()
@@ -91,7 +94,7 @@ class ElasticAgent:
             rules, spec.entrypoint.args, log_root.parent
         )
         self.queries = QueryHandler(client, services, monitor, self._inspector)
-        self.query_all_nodes = client.query_all_nodes
+        self.query_all_nodes = client.rpc.query_all_nodes
         host = spec.master_addr if spec.rendezvous.is_standalone else identity.host
         self._launcher = WorkerLauncher(
             services, crew, self._tcp_store_host, host, self._on_launch_done, on_note
@@ -111,6 +114,9 @@ class ElasticAgent:
             ticked_at is not None and unix_time() < ticked_at + _MAX_TICK_AGE_S
         )
 
+    def view(self) -> AgentView:
+        return make_view(self.node, unix_time())
+
     async def run(self) -> JobResult:
         self._spawn(_retry_on_os_error(self.health_monitor.watch_gpus))
         self._spawn(_retry_on_os_error(self.health_monitor.watch_host))
@@ -120,7 +126,16 @@ class ElasticAgent:
             self._spawn(_retry_on_os_error(self._preload_while_spare))
             self._spawn(_retry_on_os_error(self._host_c10d_endpoint))
         try:
-            verdict = await self._client.run()
+            verdict = await self._client.run(
+                PeerServices(
+                    {
+                        **self.queries.query_handlers,
+                        **getattr(self._snapshots, "query_handlers", {}),
+                    },
+                    getattr(self._snapshots, "handle_bulk_connection", None),
+                    self.queries.describe_node,
+                )
+            )
             await self._finish_saves()
             await self.rescuer.finish()
             if self._checkpoint_scanner and isinstance(self.node.consensus.role, Leader):
@@ -253,7 +268,7 @@ class ElasticAgent:
                 continue
             lender = next((member.peer for member in record.members if member.active), None)
             if lender and self.node.worker_group is None and unix_time() >= borrow_at:
-                plan = await self._client.query(lender.address, "imports", {})
+                plan = await self._client.rpc.query(lender.address, "imports", {})
                 self._fork_server.adopt_plan(plan or {})
                 borrow_at = unix_time() + (_PRELOAD_PLAN_REFRESH_S if plan else 4 * _SPARE_POLL_S)
             if self._fork_server.is_preloading != self.node.consensus_state.report.is_preloading:

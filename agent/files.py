@@ -1,22 +1,43 @@
-"""Small files that are replaced atomically, and files and folders that only their owner can use."""
+"""Atomic replacement of files, and files and directories that only their owner can use."""
 
+import contextlib
 import os
+import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 PRIVATE_FILE_MODE = 0o600
 PRIVATE_DIR_MODE = 0o700
 
 
-def write_atomically(path: Path, text: str, sync: bool = True, private: bool = False) -> None:
-    """A reader finds the old text or the new. Without `sync`, a crash of the host may lose both."""
-    temporary = path.with_name(f".{path.name}.tmp")
+@contextlib.contextmanager
+def atomic_replace(path: Path, sync: bool = True, concurrent: bool = False) -> Iterator[Path]:
+    """Yield a temporary path to write to, and rename it to `path` if the block succeeds.
+
+    A reader sees either the old file or the new one. Without `sync`, a crash of the host may lose
+    both. With `concurrent`, several processes may write at once: each gets its own temporary
+    file, `.NAME.*.tmp`, which stays behind if that process is killed.
+    """
+    unique = f".{secrets.token_hex(4)}" if concurrent else ""
+    temporary = path.with_name(f".{path.name}{unique}.tmp")
     temporary.unlink(missing_ok=True)  # a leftover would keep its own mode
-    with open(temporary, "w", encoding="utf-8", opener=open_private if private else None) as file:
-        file.write(text)
+    try:
+        yield temporary
         if sync:
-            file.flush()
-            os.fsync(file.fileno())
-    temporary.replace(path)
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str, sync: bool = True, private: bool = False) -> None:
+    opener = open_private if private else None
+    with (
+        atomic_replace(path, sync) as temporary,
+        open(temporary, "w", encoding="utf-8", opener=opener) as file,
+    ):
+        file.write(text)
 
 
 def open_private(path: str | Path, flags: int) -> int:
@@ -25,14 +46,14 @@ def open_private(path: str | Path, flags: int) -> int:
 
 
 def make_private_dir(path: Path) -> None:
-    """Creates the folder and its missing parents, all closed to other users."""
-    for folder in reversed((path, *path.parents)):
-        if not folder.is_dir():
-            folder.mkdir(PRIVATE_DIR_MODE, exist_ok=True)
+    """Create a directory and its missing parents, all closed to other users."""
+    for directory in reversed((path, *path.parents)):
+        if not directory.is_dir():
+            directory.mkdir(PRIVATE_DIR_MODE, exist_ok=True)
 
 
 def fsync_dir(path: Path) -> None:
-    """Makes a rename within the folder survive a crash of the host."""
+    """Make a rename within a directory survive a crash of the host."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)

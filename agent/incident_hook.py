@@ -10,6 +10,7 @@ from collections import deque
 from elasticd.agent.aio import wait_for_event
 from elasticd.agent.core.actions import LogEvent
 from elasticd.agent.core.controller.node_tracker import MAX_NODES
+from elasticd.agent.core.journal_events import IncidentEntry
 from elasticd.agent.health.monitor import HealthMonitor
 from elasticd.agent.process.process import run_command
 from elasticd.agent.workers.worker import WorkerContext
@@ -28,17 +29,18 @@ class IncidentHook:
         self._worker_group = crew
         self._health_monitor = monitor
         self.command = services.spec.on_incident
-        self._pending: deque[LogEvent] = deque(maxlen=_MAX_PENDING)
+        self._pending: deque[IncidentEntry] = deque(maxlen=_MAX_PENDING)
         self._task: asyncio.Task[None] | None = None
 
     def on_log_event(self, note: LogEvent, is_leader: bool) -> None:
         """The blamed node runs it, or the leader if that node is lost or there is none."""
-        spec, node = self._context.spec, note.details.get("node")
-        if note.type != "incident" or note.is_history or self.command is None:
+        spec, incident = self._context.spec, note.to_entry()
+        if incident["type"] != "incident" or note.is_history or self.command is None:
             return
-        is_gone = node is None or note.details.get("cause") == "node_lost"
+        node = incident["node"]
+        is_gone = node is None or incident["cause"] == "node_lost"
         if is_leader if is_gone else node == spec.rendezvous.node_name:
-            self._pending.append(note)
+            self._pending.append(incident)
             if self._task is None or self._task.done():
                 self._task = asyncio.create_task(self._run_pending(self.command))
 
@@ -59,21 +61,20 @@ class IncidentHook:
 
     async def _run_pending(self, command: str) -> None:
         while self._pending:
-            note = self._pending.popleft()
+            incident = self._pending.popleft()
             async with contextlib.AsyncExitStack() as stack:
-                if note.details.get("gpu") and note.details.get("action") == "quarantine":
+                if incident.get("gpu") and incident["action"] == "quarantine":
                     for worker in self._worker_group.workers:
                         await wait_for_event(worker.gone, _WORKER_EXIT_TIMEOUT_S)
                     await stack.enter_async_context(self._health_monitor.pause_nvml())
-                await self._run(command, note)
+                await self._run(command, incident)
 
-    async def _run(self, command: str, note: LogEvent) -> None:
+    async def _run(self, command: str, incident: IncidentEntry) -> None:
         services = self._context
-        incident = {"time": note.time, "type": note.type, "generation": note.generation}
         env = {
             **services.spec.env,
-            **{f"ELASTICD_{k.upper()}": str(note.details.get(k) or "") for k in _EXPORTED_DETAILS},
-            "ELASTICD_INCIDENT": json.dumps(incident | note.details),
+            **{f"ELASTICD_{k.upper()}": str(incident.get(k) or "") for k in _EXPORTED_DETAILS},
+            "ELASTICD_INCIDENT": json.dumps(incident),
             "ELASTICD_STATE_DIR": str(services.logs.root.parent),
         }
         routes = services.logs.helper_routes("hook")

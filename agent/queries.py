@@ -29,8 +29,7 @@ class QueryHandler:
         self._context = services
         self._health_monitor = monitor
         self._inspector = inspector
-        client.node.consensus_state.describe_node = self.describe_node
-        client.query_handlers |= {
+        self.query_handlers = {
             topic: functools.partial(self._handle_query, topic)
             for topic in ("nodes", "imports", "stacks", "saved_stacks", "logs")
         }
@@ -62,7 +61,7 @@ class QueryHandler:
     async def describe_all_nodes(self) -> dict[str, Any]:
         role, others = self._node.consensus.role, None
         if isinstance(role, Follower):
-            others = await self._client.query(role.leader.address, "nodes", {})
+            others = await self._client.rpc.query(role.leader.address, "nodes", {})
         return (others or {}) | self.describe_known_nodes()
 
     async def _handle_query(self, topic: str, question: dict[str, Any]) -> dict[str, Any]:

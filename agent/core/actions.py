@@ -1,9 +1,10 @@
 """What the core asks the agent to do, in order."""
 
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Struct
 
+from elasticd.agent.core.journal_events import JournalEntry, entry_details
 from elasticd.agent.core.messages import PeerMessage, StateAnnouncement
 from elasticd.agent.core.model.cluster_state import PersistentState
 from elasticd.agent.core.model.external_checkpoints import ScanPurpose
@@ -27,6 +28,7 @@ class StartWorkers(Struct, frozen=True):
     cold_reason: str | None  # set if they must not be forked from the template
     external_checkpoint: ExternalCheckpoint | None = None
     kept_local_ranks: tuple[int, ...] = ()  # the local ranks whose processes go on
+    detects_stragglers: bool = False
 
 
 class SignalWorkers(Struct, frozen=True):
@@ -77,6 +79,15 @@ class LogEvent(Struct, frozen=True):
     generation: int
     details: dict[str, Any]
     is_history: bool = False  # from before this agent knew the job
+
+    @classmethod
+    def create(cls, entry: JournalEntry, generation: int, now: float) -> "LogEvent":
+        return cls(round(now, 6), entry["type"], generation, entry_details(entry))
+
+    def to_entry(self) -> JournalEntry:
+        header = {"time": self.time, "type": self.type, "generation": self.generation}
+        # The header's keys come first, and a detail of the same name cannot replace them.
+        return cast(JournalEntry, header | self.details | header)
 
 
 class SendMessage(Struct, frozen=True):

@@ -41,6 +41,8 @@ class WorkerFailure(Struct, frozen=True):
     exit_status: int | None = None  # set if a restart cannot help
     fault_domain: FaultDomain | None = None
     is_exception: bool = False
+    signal: int | None = None  # the signal that killed the process
+    is_preload_mismatch: bool = False  # a preloaded import is unsafe, so workers must start cold
 
 
 class RestartModes(Struct, frozen=True):
@@ -143,6 +145,7 @@ class CommandRequest(PeerMessage, frozen=True):
     generation: int = 0  # the one to restart
     force: bool = False  # completed steps may be lost
     rescue: RescueRequest | None = None
+    id: str = ""  # the leader acknowledges a command that has one, in `Job.applied_command_ids`
 
 
 class JoinRejected(PeerMessage, frozen=True):

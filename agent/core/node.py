@@ -33,14 +33,20 @@ _MAX_DETAIL_CHARS = 8_000
 
 
 class Node:
-    def __init__(self, policy: AgentPolicy, memory: PersistentState, now: float) -> None:
+    def __init__(
+        self,
+        policy: AgentPolicy,
+        memory: PersistentState,
+        now: float,
+        goodput: goodput.GoodputStats | None = None,
+    ) -> None:
         self.policy = policy
-        self.consensus_state = ConsensusState(policy, memory)
+        self.consensus_state = ConsensusState(policy, memory, self._make_telemetry, goodput)
+        self.leave_signal: int | None = None
         self.consensus = Consensus(self.consensus_state, now)
         self.worker_group: WorkerGroupStatus | None = None
         self.warm_start_history = WarmStartHistory()
         self.health = NodeHealth(policy.health) if policy.health else None
-        self.consensus_state.get_telemetry = self._make_telemetry
         self._progress_monitor: ProgressMonitor | None = None
         self._step_timer: StepTimer | None = None
         self._progress_at: float | None = None
@@ -110,7 +116,7 @@ class Node:
 
     def _on_local_event(self, event: events.Tick | events.LocalEvent) -> None:
         match event:
-            case events.WorkerStepped() | events.WorkerCommunicated():
+            case _ if events.is_progress(event):
                 self._progress_at = self._now
             case events.StacksDumped(number):
                 self._finished_stack_dump = number
@@ -128,13 +134,14 @@ class Node:
                 self._skip_final_save = True  # asked again: no more patience
                 self._kill_workers()
             case events.StopRequested(number):
+                self.leave_signal = number
                 self._drain(number, f"stopped by {signal_name(number)}")
             case events.FaultDetected(finding) if self.policy.health:
                 self._mark_not_reusable(finding, self.policy.health.action_for(finding))
             case events.SnapshotsChanged(stock):
                 self._snapshot_report = stock
                 self._can_resume = self._can_resume or stock.is_open
-            case events.WorkerEnteredRestartable() | events.WorkerResumed():
+            case _ if events.shows_script_can_resume(event):
                 self._can_resume = True
         if self._deferred_signal and self._is_saving:  # that phase has its own deadline
             self._deferred_signal = (
@@ -203,8 +210,8 @@ class Node:
             # New workers would only fight the stuck ones for their GPUs.
             ranks = ", ".join(str(worker.rank) for worker in attempt.workers if not worker.is_gone)
             reason = (
-                f"processes of rank {ranks} survived SIGKILL for {attempts.KILL_TIMEOUT_S:.0f} s: look for "
-                f"a stuck driver or file system on {self.policy.me.name}"
+                f"processes of rank {ranks} survived SIGKILL for {attempts.KILL_TIMEOUT_S:.0f} s: "
+                f"look for a stuck driver or file system on {self.policy.me.name}"
             )
             self.leave_result = JobResult(JobState.FAILED, EXIT_FAILED, reason)
 
@@ -290,7 +297,13 @@ class Node:
             self._restart_modes.kept,
         )
         self.consensus_state.actions.append(
-            StartWorkers(job.run_id, job.generation, job.restarts, *place)
+            StartWorkers(
+                job.run_id,
+                job.generation,
+                job.restarts,
+                *place,
+                bool(self.policy.health and self.policy.health.stragglers != "off"),
+            )
         )
         self.warm_start_history = replace(self.warm_start_history, should_retry_cold=False)
 

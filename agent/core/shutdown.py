@@ -1,11 +1,10 @@
 """When this node's agent has no more part in the job, and with what verdict."""
 
-import msgspec
-
 from elasticd.agent.core.actions import LogEvent
 from elasticd.agent.core.consensus.leader import Leader
 from elasticd.agent.core.consensus.roles import Consensus, Follower
 from elasticd.agent.core.consensus.state import ConsensusState
+from elasticd.agent.core.journal_events import EndedEntry
 from elasticd.agent.core.model.job import EXIT_FAILED, EXIT_USAGE, JobResult, JobState
 
 _LOG_PROBLEM_AFTER_S = 8.0  # an election or a store's start takes less, and is no news
@@ -40,7 +39,9 @@ class ShutdownPolicy:
         since, reason = trouble
         if now > since + _LOG_PROBLEM_AFTER_S and reason != self._last_logged_problem:
             self._last_logged_problem = reason
-            known.actions.append(LogEvent(round(now, 6), "trouble", generation, {"reason": reason}))
+            known.actions.append(
+                LogEvent.create({"type": "trouble", "reason": reason}, generation, now)
+            )
         waited_s = now - max(since, self.idle_since)
         if leaving:
             return leaving if waited_s >= policy.settings.node_timeout else None
@@ -59,9 +60,14 @@ class ShutdownPolicy:
             return False
         if isinstance(role, Follower):
             known.send(role.leader.address, known.make_heartbeat(now))
-        kind = (
-            "job_ended" if known.cluster_state and known.cluster_state.job.result else "agent_ended"
-        )
-        details = msgspec.to_builtins(verdict)
-        known.actions.append(LogEvent(round(now, 6), kind, generation, details))
+        has_job_ended = known.cluster_state and known.cluster_state.job.result
+        entry: EndedEntry = {
+            "type": "job_ended" if has_job_ended else "agent_ended",
+            "state": verdict.state.value,
+            "exit_status": verdict.exit_status,
+            "reason": verdict.reason,
+            "last_step": verdict.last_step,
+            "lost_steps": verdict.lost_steps,
+        }
+        known.actions.append(LogEvent.create(entry, generation, now))
         return True

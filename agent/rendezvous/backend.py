@@ -1,4 +1,4 @@
-"""What the protocol needs of a store: one value for each job, with a compare-and-swap."""
+"""The interface of a rendezvous backend, and the in-memory backend for jobs of one node."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -11,64 +11,78 @@ WATCH_TIMEOUT_S = 5.0
 
 
 class BackendError(Exception):
-    """Names the store. A write that raises this may have happened all the same."""
+    """A call to a backend failed. A write that raises this may still have taken effect.
 
-    def __init__(self, reason: str, is_permanent: bool = False) -> None:
+    The message names the backend. `is_permanent` means that a retry cannot help, as with a wrong
+    password. `is_refused` means that nothing listens at the backend's address.
+    """
+
+    def __init__(self, reason: str, is_permanent: bool = False, is_refused: bool = False) -> None:
         super().__init__(reason)
-        self.is_permanent = is_permanent  # trying again cannot help
+        self.is_permanent = is_permanent
+        self.is_refused = is_refused
 
 
 @dataclass(frozen=True)
 class VersionedValue:
     value: bytes | None
-    version: str  # empty if there is no value
-    lease_holder: str = ""
+    version: str  # torchelastic's "token"; empty if there is no value
+    lease_holder: str = ""  # the agent instance that holds the leader's lease, if any
 
 
 class RendezvousBackend(ABC):
-    """Every call ends within a few seconds. `read` and `swap` are never called side by side."""
+    """Stores one value for a job, and replaces it by compare-and-set.
 
-    name: str
+    Every call must return or raise BackendError within a few seconds. The agent never runs
+    `get_state` and `set_state` concurrently.
+    """
+
+    name: str  # for messages, such as "the c10d store at HOST:PORT"
 
     @abstractmethod
-    async def read(self) -> VersionedValue: ...
+    async def get_state(self) -> VersionedValue:
+        """Return the stored value and its version."""
 
     @abstractmethod
-    async def compare_and_set(self, version: str, value: bytes) -> str | None:
-        """Returns the new version, or None if the store no longer had that one."""
+    async def set_state(self, value: bytes, expected_version: str) -> str | None:
+        """Store `value` if the version is unchanged. Return the new version, or else None."""
+
+    async def read(self) -> VersionedValue:
+        return await self.get_state()
 
     async def wait_for_change(self) -> None:
-        """Returns when there may be news since the last `read`."""
+        """Return when the value may have changed since the last `get_state`."""
         await asyncio.sleep(POLL_INTERVAL_S)
 
-    async def renew_lease(self, instance: str) -> None:  # noqa: B027 - only a deciding store has leases
-        """Makes `instance` the attendant for a few seconds."""
+    async def renew_lease(self, instance: str) -> None:  # noqa: B027
+        """Make `instance` the lease holder for a few seconds.
+
+        While the leader holds the lease, a node that cannot reach it does not take over.
+        """
 
     async def close(self) -> None:  # noqa: B027
         pass
 
 
 class MemoryBackend(RendezvousBackend):
-    """For a job of one node."""
-
     name = "memory"
 
     def __init__(self) -> None:
-        self._value: bytes | None = None
+        self._state = VersionedValue(None, "")
         self._write_count = 0
         self._changed = asyncio.Event()
 
-    async def read(self) -> VersionedValue:
+    async def get_state(self) -> VersionedValue:
         self._changed.clear()
-        return VersionedValue(self._value, str(self._write_count or ""))
+        return self._state
 
-    async def compare_and_set(self, version: str, value: bytes) -> str | None:
-        if version != str(self._write_count or ""):
+    async def set_state(self, value: bytes, expected_version: str) -> str | None:
+        if expected_version != self._state.version:
             return None
-        self._value = value
         self._write_count += 1
+        self._state = VersionedValue(value, str(self._write_count))
         self._changed.set()
-        return str(self._write_count)
+        return self._state.version
 
     async def wait_for_change(self) -> None:
         await wait_for_event(self._changed, WATCH_TIMEOUT_S)

@@ -1,18 +1,17 @@
-"""A file on shared storage that says where a c10d job is, and how it ended.
+"""The discovery file: a file on shared storage that says where a c10d job is, or how it ended.
 
-Its swap is not atomic between hosts, and need not be: nothing is decided by it.
+`set_state` is not atomic between hosts. That is safe, because a c10d job commits by majority and
+uses its backends only for discovery.
 """
 
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import xxhash
 
-from elasticd.agent import net
+from elasticd.agent import files, net
 from elasticd.agent.aio import run_in_thread
-from elasticd.agent.files import open_private
 from elasticd.agent.rendezvous.backend import BackendError, RendezvousBackend, VersionedValue
 from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES
 
@@ -27,24 +26,11 @@ class FileBackend(RendezvousBackend):
         self._path = path
         self._is_thread_running = False
 
-    async def read(self) -> VersionedValue:
+    async def get_state(self) -> VersionedValue:
         return await self._call(self._read)
 
-    async def compare_and_set(self, version: str, value: bytes) -> str | None:
-        def write() -> str | None:
-            if self._read().version != version:
-                return None
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}")
-            try:
-                with open(unfinished, "xb", opener=open_private) as file:
-                    file.write(value)
-                unfinished.replace(self._path)
-            finally:
-                unfinished.unlink(missing_ok=True)
-            return xxhash.xxh3_128_hexdigest(value)
-
-        return await self._call(write)
+    async def set_state(self, value: bytes, expected_version: str) -> str | None:
+        return await self._call(lambda: self._write(value, expected_version))
 
     def _read(self) -> VersionedValue:
         try:
@@ -52,13 +38,24 @@ class FileBackend(RendezvousBackend):
                 value = file.read(2 * MAX_MESSAGE_BYTES)
         except FileNotFoundError:
             value = b""
-        return (
-            VersionedValue(value, xxhash.xxh3_128_hexdigest(value))
-            if value
-            else VersionedValue(None, "")
-        )
+        if not value:
+            return VersionedValue(None, "")
+        return VersionedValue(value, xxhash.xxh3_128_hexdigest(value))
+
+    def _write(self, value: bytes, expected_version: str) -> str | None:
+        if self._read().version != expected_version:
+            return None
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            files.atomic_replace(self._path, sync=False, concurrent=True) as temporary,
+            open(temporary, "xb", opener=files.open_private) as file,
+        ):
+            file.write(value)
+        return xxhash.xxh3_128_hexdigest(value)
 
     async def _call(self, function: Callable[[], T]) -> T:
+        """Run `function` in a thread. Fail at once while an earlier thread is still stuck."""
+
         def run() -> T:
             try:
                 return function()
@@ -66,9 +63,9 @@ class FileBackend(RendezvousBackend):
                 self._is_thread_running = False
 
         try:
-            if self._is_thread_running:  # one stuck thread is enough
+            if self._is_thread_running:
                 raise TimeoutError
             self._is_thread_running = True
-            return await run_in_thread(run, _TIMEOUT_S, "the discovery file")
+            return await run_in_thread(run, _TIMEOUT_S, "accessing the discovery file")
         except OSError as error:
             raise BackendError(f"cannot use {self.name} ({net.describe_error(error)})") from None

@@ -1,1 +1,1 @@
-"""Signed TCP messages between agents."""
+"""Signed TCP connections between agents: the core's messages, queries, and bulk transfers."""

@@ -1,4 +1,8 @@
-"""Messages and store values as bytes: versioned JSON, checked on the way in, and signed."""
+"""Encodes, validates and signs the messages between agents.
+
+A message is the JSON array `[TAG, FIELDS]`. A rendezvous backend stores a `StateAnnouncement` in
+the same form.
+"""
 
 import contextlib
 import hmac
@@ -20,22 +24,24 @@ _SIGNED_PREFIX = b"elasticd-1"
 
 
 class MalformedError(ValueError):
-    pass
+    """A message or a stored value cannot be used.
+
+    For a stored value, the text completes the sentence "The backend holds ...".
+    """
 
 
 class WrongSecretError(MalformedError):
-    """A well-formed store value with another signature. Anybody may have written its `notice`."""
+    """A stored value is well formed but has the wrong signature. `announcement` is unverified."""
 
-    def __init__(self, notice: StateAnnouncement) -> None:
+    def __init__(self, announcement: StateAnnouncement) -> None:
         super().__init__("a job with another secret")
-        self.announcement = notice
+        self.announcement = announcement
 
 
-# The tag of a StateAnnouncement is stored in the rendezvous backend, so it must not change.
 _TYPES_BY_TAG: dict[str, type[PeerMessage]] = {
+    "Notice": StateAnnouncement,  # this tag is stored, so it must not change
     "Heartbeat": messages.Heartbeat,
     "LeaderUpdate": messages.LeaderUpdate,
-    "Notice": StateAnnouncement,
     "VoteRequest": messages.VoteRequest,
     "VoteResponse": messages.VoteResponse,
     "JoinRejected": messages.JoinRejected,
@@ -43,7 +49,7 @@ _TYPES_BY_TAG: dict[str, type[PeerMessage]] = {
     "PeerQuery": PeerQuery,
     "PeerReply": PeerReply,
 }
-_TAGS_BY_TYPE = {kind: tag for tag, kind in _TYPES_BY_TAG.items()}
+_TAGS_BY_TYPE = {message_type: tag for tag, message_type in _TYPES_BY_TAG.items()}
 
 
 def encode(message: PeerMessage) -> bytes:
@@ -53,32 +59,31 @@ def encode(message: PeerMessage) -> bytes:
 
 
 def decode(data: bytes) -> PeerMessage:
+    """Return a validated message, or raise MalformedError."""
     try:
-        kind, content = json.loads(data, parse_constant=_reject_constant)
-        message = msgspec.convert(content, _TYPES_BY_TAG[kind], str_keys=True)
-        net.split_address(message.sender.address)
-        if (
-            isinstance(message, messages.Heartbeat)
-            and not 0 < (message.report.store_port or 1) < 65536
-        ):
-            raise ValueError("no such port")
-        if record := getattr(message, "cluster_state", None):
-            _validate_cluster_state(record)
+        tag, fields = json.loads(data, parse_constant=_reject_constant)
+        message = msgspec.convert(fields, _TYPES_BY_TAG[tag], str_keys=True)
+        _validate(message)
     except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
         raise MalformedError(type(error).__name__) from None
     return message
 
 
 def decode_announcement(data: bytes) -> StateAnnouncement:
-    """Decodes the contents of a store's value, which always has a record."""
+    """Decode the content of a stored value, which must include a cluster state."""
     with contextlib.suppress(MalformedError):
-        if isinstance(notice := decode(data), StateAnnouncement) and notice.cluster_state:
-            return notice
+        message = decode(data)
+        if isinstance(message, StateAnnouncement) and message.cluster_state:
+            return message
     raise MalformedError(MALFORMED_VALUE)
 
 
 class MessageSigner:
-    """Without a secret, a signature only tells one job from another, and damage from a value."""
+    """Signs with a key derived from the job's id and secret.
+
+    With an empty secret, anybody can sign. A signature then only tells jobs apart and detects
+    corruption.
+    """
 
     def __init__(self, job_id: str, secret: bytes) -> None:
         self._key = hmac.digest(secret, job_id.encode(errors="surrogateescape"), "sha256")
@@ -88,47 +93,63 @@ class MessageSigner:
         signature.update(data)
         return signature.digest()[:SIGNATURE_BYTES]
 
-    def encode_signed(self, notice: StateAnnouncement) -> bytes:
-        data = encode(notice)
-        return b" ".join([_SIGNED_PREFIX, self.sign(_SIGNED_PREFIX, data).hex().encode(), data])
+    def encode_signed(self, announcement: StateAnnouncement) -> bytes:
+        """Return the unencrypted form of a stored value: `elasticd-1 SIGNATURE JSON`."""
+        data = encode(announcement)
+        return b" ".join([_SIGNED_PREFIX, self._sign_value(data), data])
 
     def decode_signed(self, value: bytes) -> StateAnnouncement:
-        mark, _, data = _split_signed_value(value)
-        if mark != _SIGNED_PREFIX or len(data) > MAX_MESSAGE_BYTES:
+        prefix, _, data = _split_signed_value(value)
+        if prefix != _SIGNED_PREFIX or len(data) > MAX_MESSAGE_BYTES:
             raise MalformedError("a value that this release cannot read: choose another --rdzv-id")
-        notice = decode_announcement(data)
+        announcement = decode_announcement(data)
         if not self.has_valid_signature(value):
-            raise WrongSecretError(notice)
-        return notice
+            raise WrongSecretError(announcement)
+        return announcement
 
     def has_valid_signature(self, value: bytes) -> bool:
         _, signature, data = _split_signed_value(value)
-        return hmac.compare_digest(signature, self.sign(_SIGNED_PREFIX, data).hex().encode())
+        return hmac.compare_digest(signature, self._sign_value(data))
+
+    def _sign_value(self, data: bytes) -> bytes:
+        return self.sign(_SIGNED_PREFIX, data).hex().encode()
 
 
 def _split_signed_value(value: bytes) -> tuple[bytes, bytes, bytes]:
-    """Returns a store value's format mark, signature and data."""
-    mark, _, rest = value.partition(b" ")
+    """Return the format prefix, the signature and the data of a stored value."""
+    prefix, _, rest = value.partition(b" ")
     signature, _, data = rest.partition(b" ")
-    return mark, signature, data
+    return prefix, signature, data
 
 
-def _validate_cluster_state(record: ClusterState) -> None:
-    job = record.job
-    if not re.fullmatch(r"\d{6,12}-\w+", record.version.cluster_id) or not re.fullmatch(
-        r"\w+", job.run_id
-    ):
-        raise ValueError("a bad name")
-    for peer in (record.leader, *(member.peer for member in record.members)):
-        net.split_address(peer.address)
+def _validate(message: PeerMessage) -> None:
+    """Raise ValueError for fields that have the right type but would break the receiver."""
+    net.split_address(message.sender.address)
+    if isinstance(message, messages.Heartbeat):
+        port = message.report.store_port
+        if port and not 0 < port < 65536:
+            raise ValueError(f"invalid port {port}")
+    elif isinstance(message, messages.LeaderUpdate | StateAnnouncement) and message.cluster_state:
+        _validate_cluster_state(message.cluster_state)
+
+
+def _validate_cluster_state(state: ClusterState) -> None:
+    job = state.job
+    if not re.fullmatch(r"\d{6,12}-\w+", state.version.cluster_id):
+        raise ValueError("invalid cluster id")
+    if not re.fullmatch(r"\w+", job.run_id):
+        raise ValueError("invalid run id")
+    net.split_address(state.leader.address)
+    for member in state.members:
+        net.split_address(member.peer.address)
     if job.live:
         net.split_address(job.store_address)
-        seats = [member.node_rank for member in record.members if member.active]
-        if len(set(seats)) != len(seats) or not all(
-            seat in range(job.node_count) for seat in seats
-        ):
-            raise ValueError("bad seats")
+        node_ranks = [member.node_rank for member in state.members if member.active]
+        are_unique = len(set(node_ranks)) == len(node_ranks)
+        if not are_unique or any(rank not in range(job.node_count) for rank in node_ranks):
+            raise ValueError("invalid node ranks")
 
 
 def _reject_constant(constant: str) -> None:
+    """Reject NaN and Infinity, which `json` would otherwise accept."""
     raise ValueError(constant)

@@ -1,4 +1,7 @@
-"""Carries messages between agents over TCP. It may drop any: the core says everything again."""
+"""Carries messages between agents over TCP.
+
+Delivery is best effort. Any message may be dropped, because the core repeats whatever matters.
+"""
 
 import asyncio
 import contextlib
@@ -13,60 +16,73 @@ from elasticd.agent.core.messages import PeerMessage
 from elasticd.agent.transport import codec
 from elasticd.agent.transport.connection import CONNECTION_ERRORS, PeerConnection
 
+BulkHandler = Callable[[PeerConnection], Awaitable[None]]
+
 _MAX_QUEUED_MESSAGES = 16
 _MAX_PENDING_HANDSHAKES = 4096
 _CONNECT_ATTEMPTS = 3
-_BULK = "bulk"  # in place of an address, from a caller that wants a line of its own
+_MAX_CONNECT_TIMEOUT_S = 2.0
+# A caller that wants a connection for bulk data sends this instead of its address.
+_BULK = "bulk"
 
 
 class PeerTransport:
+    """Keeps a connection to each peer, and opens it when the first message is sent.
+
+    `on_refused` is called with the address of a peer that refuses a connection.
+    """
+
     def __init__(
         self,
         address: str,
-        seal: codec.MessageSigner,
+        signer: codec.MessageSigner,
         timeout_s: float,
         on_message: Callable[[PeerMessage], None],
         on_refused: Callable[[str], None],
     ) -> None:
         self._address = address
-        self._signer = seal
+        self._signer = signer
         self._timeout_s = timeout_s
         self._on_message = on_message
         self._on_refused = on_refused
         self._connections: dict[str, PeerConnection] = {}
+        # The messages that wait for a connection to open, by address.
         self._connecting: dict[str, deque[bytes]] = {}
         self._pending_handshakes = 0
-        self._last_encoded: tuple[PeerMessage | None, bytes] = (
-            None,
-            b"",
-        )  # a broadcast is encoded once
+        # The last message is kept with its encoding, so that a broadcast is encoded only once.
+        self._last_message: PeerMessage | None = None
+        self._last_encoding = b""
         self._tasks = TaskSet()
         self._server: asyncio.Server | None = None
         self._is_closed = False
         self.sent_count = 0
-        self.on_bulk_connection: Callable[[PeerConnection], Awaitable[None]] | None = None
+        self.on_bulk_connection: BulkHandler | None = None
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, on_bulk: BulkHandler | None = None) -> None:
+        """Start to accept connections. `on_bulk` gets those made by `open_bulk_connection`."""
+
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._spawn(self._accept(reader, writer))
+            self._spawn(self._accept(reader, writer, on_bulk or self.on_bulk_connection))
 
         self._server = await asyncio.start_server(
             accept, sock=listener, backlog=_MAX_PENDING_HANDSHAKES
         )
 
     def send(self, address: str, message: PeerMessage) -> None:
-        if self._last_encoded[0] is not message:
-            self._last_encoded = (message, codec.encode(message))
+        if message is not self._last_message:
+            self._last_encoding = codec.encode(message)
+            self._last_message = message
         self.sent_count += 1
-        if line := self._connections.get(address):
-            line.send(self._last_encoded[1])
+        if connection := self._connections.get(address):
+            connection.send(self._last_encoding)
         else:
-            self._start_connecting(address).append(self._last_encoded[1])
+            self._start_connecting(address).append(self._last_encoding)
 
     async def open_bulk_connection(self, address: str) -> PeerConnection:
-        """A line to that agent's `on_bulk`, so that no beat waits behind a snapshot."""
+        """Open a separate connection, so that heartbeats do not queue behind a snapshot."""
         reader, writer = await net.connect(*net.split_address(address), self._timeout_s)
-        return (await self._handshake(reader, writer, _BULK))[0]
+        connection, _ = await self._handshake(reader, writer, _BULK)
+        return connection
 
     async def close(self) -> None:
         self._is_closed = True
@@ -75,81 +91,92 @@ class PeerTransport:
         await self._tasks.cancel()
 
     def _start_connecting(self, address: str) -> deque[bytes]:
+        """Return the queue of messages to send once the connection is open."""
         if address not in self._connecting:
             self._connecting[address] = deque(maxlen=_MAX_QUEUED_MESSAGES)
             self._spawn(self._connect(address))
         return self._connecting[address]
 
     async def _connect(self, address: str) -> None:
-        line = None
-        for _ in range(_CONNECT_ATTEMPTS):  # an agent that is dying may accept one last call
+        connection = None
+        timeout_s = min(_MAX_CONNECT_TIMEOUT_S, self._timeout_s)
+        for _ in range(_CONNECT_ATTEMPTS):
             try:
-                streams = await net.connect(*net.split_address(address), min(2.0, self._timeout_s))
-                line, _ = await self._handshake(*streams, self._address)
+                reader, writer = await net.connect(*net.split_address(address), timeout_s)
+                connection, _ = await self._handshake(reader, writer, self._address)
             except (ConnectionResetError, BrokenPipeError, EOFError):
-                continue
+                continue  # an agent that is exiting may accept a connection and then close it
             except ConnectionRefusedError:
                 self._on_refused(address)
             except CONNECTION_ERRORS:
                 pass
             break
-        waiting = self._connecting.pop(address)
-        if line:
-            for data in waiting:
-                line.send(data)
-            await self._receive_loop(line, address)
+        queued = self._connecting.pop(address)
+        if connection:
+            for data in queued:
+                connection.send(data)
+            await self._receive_loop(connection, address)
 
-    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _accept(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        on_bulk: BulkHandler | None,
+    ) -> None:
         if self._pending_handshakes >= _MAX_PENDING_HANDSHAKES:
             writer.close()
             return
         self._pending_handshakes += 1
         try:
-            line, address = await self._handshake(reader, writer, self._address)
+            connection, address = await self._handshake(reader, writer, self._address)
         except CONNECTION_ERRORS:
             return
         finally:
             self._pending_handshakes -= 1
         if address != _BULK:
-            await self._receive_loop(line, address)
+            await self._receive_loop(connection, address)
             return
         with contextlib.closing(writer), contextlib.suppress(*CONNECTION_ERRORS):
-            if self.on_bulk_connection:
-                await self.on_bulk_connection(line)
+            if on_bulk:
+                await on_bulk(connection)
 
     async def _handshake(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, caller: str
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, own_address: str
     ) -> tuple[PeerConnection, str]:
+        """Return the authenticated connection, and the address that the other side gave."""
         try:
-            # Or, after a partition, TCP would retry on the old connection at ever longer intervals.
+            # Without TCP_USER_TIMEOUT, TCP retries on a partitioned connection at growing
+            # intervals, and is slow to notice that the network is back.
             timeout_ms = min(int(self._timeout_s * 1000), 2**31 - 1)
             sock = writer.get_extra_info("socket")
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            line = PeerConnection(reader, writer, self._signer)
-            return line, await asyncio.wait_for(line.handshake(caller), self._timeout_s)
+            connection = PeerConnection(reader, writer, self._signer)
+            address = await asyncio.wait_for(connection.handshake(own_address), self._timeout_s)
+            return connection, address
         except BaseException:
             writer.close()
             raise
 
-    async def _receive_loop(self, line: PeerConnection, address: str) -> None:
-        self._connections[address] = line
-        hung_up = False
+    async def _receive_loop(self, connection: PeerConnection, address: str) -> None:
+        self._connections[address] = connection
+        was_closed_by_peer = False
         try:
             while not self._is_closed:
-                self._on_message(codec.decode(await line.receive(codec.MAX_MESSAGE_BYTES)))
+                self._on_message(codec.decode(await connection.receive(codec.MAX_MESSAGE_BYTES)))
         except CONNECTION_ERRORS as error:
-            hung_up = isinstance(error, EOFError | ConnectionError)
+            was_closed_by_peer = isinstance(error, EOFError | ConnectionError)
         finally:
-            line.writer.close()
-            in_use = self._connections.get(address) is line
-            if in_use:
+            connection.writer.close()
+            was_in_use = self._connections.get(address) is connection
+            if was_in_use:
                 del self._connections[address]
-        if in_use and hung_up:
+        if was_in_use and was_closed_by_peer:
+            # Reconnect at once: a refusal shows that the peer has exited.
             with contextlib.suppress(ValueError):
-                net.split_address(address)
-                self._start_connecting(address)  # a refusal then shows that it has exited
+                net.split_address(address)  # the peer chose this address, so validate it
+                self._start_connecting(address)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         if self._is_closed:

@@ -48,7 +48,7 @@ class Clients(contextlib.AbstractContextManager):
 
         def written():
             with contextlib.suppress(BackendError):
-                return self(store.compare_and_set(self(store.read()).version, value))
+                return self(store.compare_and_set(self(store.get_state()).version, value))
 
         return wait_until(written, "a write")
 
@@ -87,27 +87,27 @@ def connect(request, call, tmp_path):
 
 def test_a_swap_needs_the_version_that_was_read(call, connect):
     one, other = connect(), connect()
-    assert (call(one.read()).value, call(other.read()).version) == (None, "")
+    assert (call(one.get_state()).value, call(other.get_state()).version) == (None, "")
     first = call(one.compare_and_set("", b"\0first\xff"))
     assert call(other.compare_and_set("", b"late")) is None
-    reading = call(other.read())
+    reading = call(other.get_state())
     assert (reading.value, reading.version) == (b"\0first\xff", first)
     assert call(other.compare_and_set(first, b"second")) not in (None, first)
     assert call(one.compare_and_set(first, b"stale")) is None
-    assert call(one.read()).value == b"second"
+    assert call(one.get_state()).value == b"second"
 
 
 def test_jobs_do_not_see_each_other(call, connect):
     call.put(connect("job"), b"mine")
-    assert [call(connect(job).read()).value for job in ("jo", "job2", "job ü")] == [None] * 3
+    assert [call(connect(job).get_state()).value for job in ("jo", "job2", "job ü")] == [None] * 3
 
 
 def test_a_wait_ends_after_a_change(call, connect):
     watcher = connect()
-    call(watcher.read())
+    call(watcher.get_state())
     call.put(connect(), bytes(600_000))
     call(watcher.wait_for_change())
-    assert call(watcher.read()).value == bytes(600_000)
+    assert call(watcher.get_state()).value == bytes(600_000)
 
 
 @pytest.mark.parametrize("connect", ["memory", "c10d", "etcd"], indirect=True)
@@ -116,7 +116,7 @@ def test_racing_writers_lose_no_update(call, connect):
         for _ in range(10):
             version = None
             while version is None:
-                reading = await store.read()
+                reading = await store.get_state()
                 version = await store.compare_and_set(
                     reading.version, (reading.value or b"") + name
                 )
@@ -125,7 +125,7 @@ def test_racing_writers_lose_no_update(call, connect):
         await asyncio.gather(*(count(name, store) for name, store in stores.items()))
 
     call(race({name: connect() for name in (b"a", b"b", b"c")}))
-    assert bytes(sorted(call(connect().read()).value)) == b"a" * 10 + b"b" * 10 + b"c" * 10
+    assert bytes(sorted(call(connect().get_state()).value)) == b"a" * 10 + b"b" * 10 + b"c" * 10
 
 
 def test_an_oversized_c10d_value_is_not_read_and_can_be_replaced(call):
@@ -133,7 +133,7 @@ def test_an_oversized_c10d_value_is_not_read_and_can_be_replaced(call):
     server.set("elasticd/job", bytes(MAX_MESSAGE_BYTES + 1))
     server.wait(["elasticd/job"])
     store = call.open(lambda: C10dBackend(("127.0.0.1", server.port), "job"))
-    value = call(store.read()).value
+    value = call(store.get_state()).value
     assert len(value) < 100
     with pytest.raises(MalformedError):
         MessageSigner("job", b"").decode_signed(value)
@@ -146,7 +146,7 @@ def test_a_slow_c10d_store_is_not_dialled_again(call):
         store = call.open(lambda: C10dBackend(silent.getsockname(), "job"))
         for _ in range(2):
             with pytest.raises(BackendError, match="no answer"):
-                call(store.read())
+                call(store.get_state())
         silent.setblocking(False)
         with silent.accept()[0], pytest.raises(BlockingIOError):
             silent.accept()
@@ -159,24 +159,24 @@ def test_an_unreachable_store_is_named(call):
         lambda: EtcdBackend([endpoint], "job", EtcdSpec(), 5),
     ):
         with pytest.raises(BackendError, match=rf"\[::1\]:{endpoint[1]} \(Connection refused\)"):
-            call(call.open(make).read())
+            call(call.open(make).get_state())
 
 
 def test_a_watch_from_a_compacted_revision_misses_nothing(call, shared_etcd):
     watcher, writer = call.etcd(shared_etcd, "compacted"), call.etcd(shared_etcd, "compacted")
-    call(watcher.read())
+    call(watcher.get_state())
     revision = [call.put(writer, value) for value in (b"1", b"2", b"3")][-1]
     shared_etcd.call("kv/compaction", {"revision": revision, "physical": True})
     call(watcher.wait_for_change())
-    assert call(watcher.read()).value == b"3"
+    assert call(watcher.get_state()).value == b"3"
 
 
 def test_an_expired_lease_is_replaced(call, shared_etcd):
     leader, other = call.etcd(shared_etcd, "lease"), call.etcd(shared_etcd, "lease")
     for _ in range(2):
         call(leader.renew_lease("me"))
-        assert call(other.read()).lease_holder == "me"
-        wait_until(lambda: call(other.read()).lease_holder == "", "the lease's end")
+        assert call(other.get_state()).lease_holder == "me"
+        wait_until(lambda: call(other.get_state()).lease_holder == "", "the lease's end")
 
 
 def test_a_frozen_member_and_a_killed_leader_are_passed_over(call, tmp_path):
@@ -188,7 +188,7 @@ def test_a_frozen_member_and_a_killed_leader_are_passed_over(call, tmp_path):
         wait_until(etcd.is_up)
         etcd.kill(etcd.leader())
         call.put(store, b"two")
-        assert call(store.read()).value == b"two"
+        assert call(store.get_state()).value == b"two"
 
 
 def test_a_password_outlives_its_token(call, tmp_path):
@@ -198,10 +198,10 @@ def test_a_password_outlives_its_token(call, tmp_path):
         etcd.call("auth/role/add", {"name": "root"})
         etcd.call("auth/user/grant", {"user": "root", "role": "root"})
         etcd.call("auth/enable", {})
-        assert call(early.read()).value == b"before"
+        assert call(early.get_state()).value == b"before"
         for login in ({}, {"user": "root", "password": "wrong"}):
             with pytest.raises(BackendError, match="see user and password_file") as refusal:
-                call(call.etcd(etcd, **login).read())
+                call(call.etcd(etcd, **login).get_state())
             assert refusal.value.is_permanent
         etcd.kill(0)  # its tokens are in its memory alone
         etcd.start(0)
@@ -230,4 +230,4 @@ def test_tls_with_client_certificates(call, tmp_path):
         )
         for fault, words in (({"ca_cert": None}, "ca_cert"), ({"ssl_cert": None}, "ssl_cert")):
             with pytest.raises(BackendError, match=words):
-                call(call.etcd(etcd, **vars(replace(good, **fault))).read())
+                call(call.etcd(etcd, **vars(replace(good, **fault))).get_state())

@@ -126,7 +126,7 @@ class Consensus:
         if not (will_grow and job.may_restart(record.settings)):
             self._is_spare = True
             text = "this node is a spare: it runs no workers until the job can use another node"
-            note = LogEvent(round(now, 6), "notice", job.generation, {"text": text})
+            note = LogEvent.create({"type": "notice", "text": text}, job.generation, now)
             self._consensus_state.actions.append(note)
 
     def _detect_suspension(self, now: float) -> None:

@@ -1,7 +1,6 @@
 """What one agent knows of the job, whichever role it has, and the rule for learning more."""
 
 from collections.abc import Callable
-from typing import Any
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import (
@@ -23,7 +22,13 @@ from elasticd.agent.core.model.telemetry import Telemetry
 
 
 class ConsensusState:
-    def __init__(self, policy: AgentPolicy, memory: PersistentState) -> None:
+    def __init__(
+        self,
+        policy: AgentPolicy,
+        memory: PersistentState,
+        get_telemetry: Callable[[float], Telemetry],
+        goodput: GoodputStats | None,
+    ) -> None:
         self.policy = policy
         self.me = policy.me
         self.settings = policy.settings
@@ -55,9 +60,8 @@ class ConsensusState:
         self.hosts_endpoint = False
         self.report = NodeReport()
         self.snapshot_plan = SnapshotPlan()
-        self.goodput: GoodputStats | None = None
-        self.get_telemetry: Callable[[float], Telemetry] = lambda now: Telemetry()
-        self.describe_node: Callable[[], dict[str, Any]] = dict
+        self.goodput = goodput
+        self.get_telemetry = get_telemetry
         self.backend_reads: dict[int, events.BackendRead] = {}
         self.backend_failures: dict[int, str] = {}
         self.backend_failed_at = 0.0
@@ -164,11 +168,10 @@ class ConsensusState:
             self.current_term,
             self.report,
             self.get_telemetry(now),
-            self.describe_node(),
         )
         account = self.goodput and self.goodput.advanced_to(now)
         command = None if self.was_admitted else self.launch_command
-        return Heartbeat(self.me, self.settings, stamp, *state, account, command)
+        return Heartbeat(self.me, self.settings, stamp, *state, {}, account, command)
 
     def make_announcement(self, has_leader: bool, is_reply: bool = False) -> StateAnnouncement:
         return StateAnnouncement(

@@ -110,6 +110,7 @@ class Job(Struct, frozen=True):
         name="ending", default=None
     )  # the verdict, while the last snapshot is being saved
     result: JobResult | None = field(name="verdict", default=None)
+    applied_command_ids: tuple[str, ...] = ()  # of the last few operator commands
 
     @property
     def has_started(self) -> bool:

@@ -15,7 +15,7 @@ def test_a_refusal_that_comes_just_as_the_agent_ends_prints_no_traceback(monkeyp
 
     async def main():
         store = C10dBackend(("localhost", 1), "job")
-        reading = asyncio.create_task(store.read())
+        reading = asyncio.create_task(store.get_state())
         await dialling.wait()
         reading.cancel()
         await store.close()

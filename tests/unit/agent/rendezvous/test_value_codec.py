@@ -32,16 +32,16 @@ def notice(record):
 def test_only_a_holder_of_the_secret_can_read_the_value():
     value = values(b"right").encode(notice(RECORD))
     assert b"hunter2" not in value
-    assert asyncio.run(values(b"right").open(value)) == notice(RECORD)
+    assert asyncio.run(values(b"right").decode(value)) == notice(RECORD)
     for other, fix in ((values(b"wrong"), "scp gpu1:"), (values(b""), "drop --insecure")):
         with pytest.raises(MalformedError, match=fix):
-            asyncio.run(other.open(value))
+            asyncio.run(other.decode(value))
 
 
 @pytest.mark.parametrize("secret", [b"other", b""])
 def test_a_job_that_has_ended_frees_its_id_for_another_secret(secret):
     value = values(secret).encode(notice(abandon_run(RECORD)))
-    assert asyncio.run(values(b"right").open(value)) is None
+    assert asyncio.run(values(b"right").decode(value)) is None
 
 
 @given(st.data())
@@ -51,7 +51,7 @@ def test_a_damaged_or_cut_value_is_rejected(data):
     value[at] ^= data.draw(st.integers(1, 255))
     for damaged in (value, value[:at]):
         with pytest.raises(MalformedError):
-            asyncio.run(values(b"right").open(bytes(damaged)))
+            asyncio.run(values(b"right").decode(bytes(damaged)))
 
 
 def test_a_job_of_the_first_release_is_not_taken_over_while_its_agent_runs():
@@ -63,11 +63,11 @@ def test_a_job_of_the_first_release_is_not_taken_over_while_its_agent_runs():
         await old_agent.serve(listener)
         upgraded, value = values(b"new", remembered=record), seal.encode_signed(notice(record))
         with pytest.raises(MalformedError, match="runs without a secret"):
-            await upgraded.open(value)
+            await upgraded.decode(value)
         await old_agent.close()
-        assert await upgraded.open(value) == notice(record)
-        assert await values(b"new").open(value) is None
-        await upgraded.open(upgraded.encode(notice(record)))
-        assert await upgraded.open(value) is None
+        assert await upgraded.decode(value) == notice(record)
+        assert await values(b"new").decode(value) is None
+        await upgraded.decode(upgraded.encode(notice(record)))
+        assert await upgraded.decode(value) is None
 
     asyncio.run(upgrade())

@@ -1,0 +1,22 @@
+"""Chooses the rendezvous backends of a job."""
+
+from elasticd.agent.rendezvous.backend import MemoryBackend, RendezvousBackend
+from elasticd.agent.rendezvous.c10d_backend import C10dBackend
+from elasticd.agent.rendezvous.etcd_backend import EtcdBackend
+from elasticd.agent.rendezvous.file_backend import FileBackend
+from elasticd.agent.spec import RendezvousSpec
+
+
+def create_backends(spec: RendezvousSpec) -> list[RendezvousBackend]:
+    """Return the job's backends. The first is the primary one: only it can start a new run."""
+    if spec.is_standalone:
+        return [MemoryBackend()]
+    if spec.settings.rdzv_backend == "etcd":
+        return [EtcdBackend(spec.endpoints, spec.job_id, spec.etcd, spec.settings.node_timeout)]
+    # c10d and static jobs publish their state at every endpoint, and in the discovery file.
+    backends: list[RendezvousBackend] = [
+        C10dBackend(endpoint, spec.job_id) for endpoint in spec.endpoints
+    ]
+    if spec.discovery_file:
+        backends.append(FileBackend(spec.discovery_file))
+    return backends
