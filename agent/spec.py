@@ -40,6 +40,7 @@ class RankInfo:
 
 
 Endpoint = tuple[str, int]
+DEFAULT_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 
 class StdStream(IntFlag):
@@ -152,7 +153,7 @@ class JobSpec:
     # Of the workers' store in a job of one node. Port 0 is a free one for each generation.
     master_addr: str = "localhost"
     master_port: int = 0
-    stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+    stop_signals: tuple[str, ...] = DEFAULT_STOP_SIGNALS
     virtual_local_rank: bool = False
     cold: bool = False
     kernel_log: Path = Path("/dev/kmsg")

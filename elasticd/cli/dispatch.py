@@ -1,16 +1,17 @@
-"""The `elasticd` command."""
+"""The entry point of the `elasticd` command, which selects the subcommand."""
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from elasticd import __version__
 from elasticd.agent.core.model.job import EXIT_USAGE
-from elasticd.config import secret_file
-from elasticd.config.flags import RunFlagParser
+from elasticd.config import flags, secret_file
 from elasticd.config.job import build_config
+from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
 from elasticd.launchers import slurm, slurm_tasks
 from elasticd.text import escape_controls, escape_unencodable_stdout
@@ -19,12 +20,12 @@ _HELP = """\
 usage: elasticd COMMAND ...
 
   run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]   supervise a job, in place of torchrun
-  serve --config FILE [--check]                  the same as a service, from a TOML file
-  install-service                                install the units for systemd
+  serve --config FILE [--check]                  supervise a job as a service, from a TOML file
+  install-service                                install the systemd units
   demo                                           train a small model through faults
   --version
 
-Each command has a --help. elasticctl shows what a running job is doing."""
+Each command has a --help. Use elasticctl to inspect and control a running job."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,21 +37,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"elasticd: {escape_controls(str(error))}", file=sys.stderr)
         return EXIT_USAGE
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
 
 
 def _open_missing_std_fds() -> None:
-    """After `2>&-`, the next socket would become stderr, here and in every child."""
+    """Opens /dev/null for each closed standard stream.
+
+    After `2>&-`, the next socket would otherwise become stderr, here and in every child.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
 
 
 def _dispatch(words: list[str]) -> int:
-    # The imports are late so that help and usage errors come at once.
+    # Subcommands are imported on demand, so that help and usage errors appear without delay.
     match words:
         case ["run", *rest]:
-            return _run(RunFlagParser().parse(rest, os.environ))
+            return _run(flags.parse_flags(rest, os.environ))
         case ["serve", *rest]:
             return _serve(rest)
         case ["install-service", *rest]:
@@ -73,36 +77,44 @@ def _dispatch(words: list[str]) -> int:
     return 0
 
 
-def _run(args: argparse.Namespace) -> int:
-    def as_agent() -> int:
-        if step:
-            slurm.apply_step_defaults(step, args)
-        config = build_config(args, os.environ)
-        if not args.dry_run:
-            from elasticd.cli import run
+def _run(settings: UserSettings) -> int:
+    if settings.help:
+        print(flags.format_help(), end="")
+        return 0
+    if not (settings.script or settings.module or settings.function or settings.program):
+        raise UsageError("name the script to run: elasticd run [OPTIONS] SCRIPT [ARGS...]")
+    step = None if settings.standalone else slurm.detect_step(os.environ)
+    if step is None:
+        return _run_agent(settings)
+    slurm.check_task_layout(step, settings, os.environ)
+    return slurm_tasks.run_in_first_task(
+        step, lambda: _run_agent(slurm.with_step_defaults(settings, step))
+    )
 
-            return run.run_job(config)
+
+def _run_agent(settings: UserSettings) -> int:
+    config = build_config(settings, os.environ)
+    if settings.dry_run:
         from elasticd.cli import dry_run
 
-        secret_file.check(config.job.rendezvous)
+        secret_file.check(config.job.rendezvous, config.names)
         print(escape_controls("\n".join(dry_run.describe_launch(config))))
         return 0
+    from elasticd.cli import run
 
-    step = None if args.standalone else slurm.detect_step(os.environ)
-    if step is None:
-        return as_agent()
-    slurm.check_task_layout(step, args, os.environ)
-    return slurm_tasks.run_in_first_task(step, as_agent)
+    return run.run_job(config)
 
 
 def _serve(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="elasticd serve",
-        description="Runs the configured job, and watches the node when there is none. SIGHUP "
+        description="Runs the configured job. Without a job, monitors the node's health. SIGHUP "
         "reloads the config, and SIGTERM drains the node.",
     )
-    parser.add_argument("--config", type=Path, required=True, metavar="FILE", help="in TOML")
-    parser.add_argument("--check", action="store_true", help="only say whether the file is good")
+    parser.add_argument(
+        "--config", type=Path, required=True, metavar="FILE", help="The config file, in TOML."
+    )
+    parser.add_argument("--check", action="store_true", help="Validate the file, and run nothing.")
     args = parser.parse_args(words)
     if not args.check:
         from elasticd.daemon import service
@@ -111,9 +123,6 @@ def _serve(words: list[str]) -> int:
     from elasticd.config import toml_file
 
     name = toml_file.load_and_check_secret(args.config, os.environ).job.name
-    print(
-        escape_controls(
-            f"{args.config} is good: {f'the job is {name}' if name else 'it has no job'}"
-        )
-    )
+    job = f"the job is {name}" if name else "it has no job"
+    print(escape_controls(f"{args.config} is valid: {job}"))
     return 0

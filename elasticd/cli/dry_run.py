@@ -1,4 +1,4 @@
-"""`elasticd run --dry-run`: what would be run. It starts and writes nothing."""
+"""`elasticd run --dry-run`: describes what would be run, without starting or writing anything."""
 
 import shlex
 from collections.abc import Iterator
@@ -12,38 +12,44 @@ from elasticd.agent.workers import arguments
 from elasticd.config.model import DaemonConfig
 from elasticd.text import format_count
 
+_PLACEHOLDER_CHECKPOINT = ExternalCheckpoint("${checkpoint}", None, 0)
+_ENTRYPOINT_FLAGS = {EntrypointType.MODULE: ["-m"], EntrypointType.FUNCTION: ["--function"]}
+
 
 def describe_launch(config: DaemonConfig) -> Iterator[str]:
-    spec, cluster, rules = config.job, config.job.rendezvous, config.job.resume
-    nodes = ":".join(map(str, dict.fromkeys(cluster.settings.nnodes)))
+    """Yields the lines of the description."""
+    spec = config.job
+    rendezvous, settings = spec.rendezvous, spec.rendezvous.settings
+    min_nodes, max_nodes = settings.nnodes
+    nodes = min_nodes if min_nodes == max_nodes else f"{min_nodes}:{max_nodes}"
     yield f"job      {spec.name}: {nodes} x {format_count(spec.local_world_size, 'worker')}"
-    if not cluster.is_standalone:
-        endpoints = ",".join(net.join_address(*endpoint) for endpoint in cluster.endpoints)
-        yield f"meets    at {endpoints} ({cluster.settings.rdzv_backend}), as {cluster.job_id}"
+    if not rendezvous.is_standalone:
+        endpoints = ",".join(net.join_address(*endpoint) for endpoint in rendezvous.endpoints)
+        yield f"backend  {settings.rdzv_backend} at {endpoints}, with the id {rendezvous.job_id}"
     yield f"first    {_format_command_line(spec, None)}"
-    if rules is None:
+    if spec.resume is None:
         yield "restart  the same"
         return
-    surveyor = CheckpointScanner(rules, spec.entrypoint.args, config.state_dir)
+    scanner = CheckpointScanner(spec.resume, spec.entrypoint.args, config.state_dir)
     try:
-        survey = surveyor.scan("preview")
+        scan = scanner.scan("preview")
     except OSError as error:
-        survey = ScanResult(refusal_reason=str(error))
-    yield f"restart  {_format_command_line(spec, survey.newest or ExternalCheckpoint('${checkpoint}', None, 0))}"
-    if survey.newest:
-        yield f"now      the restart command, since this run has saved {survey.newest.path}"
-    elif survey.refusal_reason:
-        yield f"now      neither: {survey.refusal_reason}"
+        scan = ScanResult(refusal_reason=str(error))
+    yield f"restart  {_format_command_line(spec, scan.newest or _PLACEHOLDER_CHECKPOINT)}"
+    if scan.newest:
+        yield f"now      the restart command, since this run has saved {scan.newest.path}"
+    elif scan.refusal_reason:
+        yield f"now      neither: {scan.refusal_reason}"
     else:
-        yield f"now      the first command, since this run has saved nothing in {rules.directory}"
-    if cluster.last_step:
-        yield f"success  exit status 0, at step {cluster.last_step} or later"
+        directory = spec.resume.directory
+        yield f"now      the first command, since this run has saved nothing in {directory}"
+    if rendezvous.last_step:
+        yield f"success  exit status 0, at step {rendezvous.last_step} or later"
 
 
 def _format_command_line(spec: JobSpec, resume: ExternalCheckpoint | None) -> str:
-    command = spec.entrypoint
-    python = [] if command.kind is EntrypointType.PROGRAM else [command.python, "-u"]
-    module = {EntrypointType.MODULE: ["-m"], EntrypointType.FUNCTION: ["--function"]}.get(
-        command.kind, []
-    )
-    return shlex.join([*python, *module, command.target, *arguments.generation_args(spec, resume)])
+    entrypoint = spec.entrypoint
+    python = [entrypoint.python, "-u"] if entrypoint.is_python else []
+    flags = _ENTRYPOINT_FLAGS.get(entrypoint.kind, [])
+    args = arguments.generation_args(spec, resume)
+    return shlex.join([*python, *flags, entrypoint.target, *args])

@@ -1,4 +1,7 @@
-"""Questions to the job's interpreter, asked before anything starts."""
+"""Finds the job's interpreter, and runs it to check the entrypoint and count the devices.
+
+The `setting` parameters name the setting that selects the interpreter, for error messages.
+"""
 
 import os
 import shutil
@@ -18,7 +21,7 @@ _DEVICE_COUNT_CODE = {
 DEVICE_KINDS = ("cpu", *_DEVICE_COUNT_CODE)
 _TIMEOUT_S = 300
 
-# Walks down the package without importing it, which could take seconds.
+# Finds a module without importing its packages, which could take seconds.
 _FIND_MODULE_CODE = """
 import sys
 name, path = "", None
@@ -36,54 +39,63 @@ for part in sys.argv[1].split("."):
 """
 
 
-def find_python(name: str | None, env: Mapping[str, str]) -> str:
+def find_python(setting: str, name: str | None, env: Mapping[str, str]) -> str:
+    """Returns the absolute path of the interpreter, or of elasticd's own if `name` is None."""
     if name is None:
         return sys.executable
     found = shutil.which(name, path=env.get("PATH"))
     if found is None:
-        raise UsageError(f"--python {name}: there is no such program")
-    python = os.path.abspath(found)  # links stay: they are what selects a virtual environment
-    if _run_python(python, "import sys; print(sys.version_info >= (3, 9))", env) != "True":
-        raise UsageError(f"--python {name}: the job needs Python 3.9 or later")
+        raise UsageError(f"{setting}: there is no program {name}: give the interpreter's path")
+    # Symbolic links are not resolved, because the link's location selects the virtual environment.
+    python = os.path.abspath(found)
+    if (
+        _run_python(setting, python, ["import sys; print(sys.version_info >= (3, 9))"], env)
+        != "True"
+    ):
+        raise UsageError(f"{setting}: the job needs Python 3.9 or later, and {name} is not that")
     return python
 
 
-def check_entrypoint(command: Entrypoint, env: Mapping[str, str], directory: Path | None) -> None:
-    target = command.target
-    path = os.path.join(directory or "", target)
-    if command.kind in (EntrypointType.MODULE, EntrypointType.FUNCTION):
-        target = target.partition(":")[0]
-        if _run_python(command.python, _FIND_MODULE_CODE, env, target, cwd=directory) == "missing":
+def check_entrypoint(
+    entrypoint: Entrypoint, env: Mapping[str, str], working_dir: Path | None, setting: str
+) -> None:
+    """Raises UsageError if the script, module or program is missing or cannot be run."""
+    target, python = entrypoint.target, entrypoint.python
+    path = os.path.join(working_dir or "", target)
+    if entrypoint.kind in (EntrypointType.MODULE, EntrypointType.FUNCTION):
+        module = target.partition(":")[0]
+        if _run_python(setting, python, [_FIND_MODULE_CODE, module], env, working_dir) == "missing":
             raise UsageError(
-                f"{command.python} finds no module {target}: install it there, or use --python"
+                f"{python} finds no module {module}: install it there, or use {setting}"
             )
-    elif command.kind is EntrypointType.PROGRAM:
+    elif entrypoint.kind is EntrypointType.PROGRAM:
         if not shutil.which(path if "/" in target else target, path=env.get("PATH")):
             raise UsageError(f"{target} is not an executable program: check its path and its mode")
     elif not os.path.exists(path):
-        raise UsageError(f"there is no script {target} (looked from {directory or os.getcwd()})")
+        raise UsageError(f"there is no script {target} (looked from {working_dir or os.getcwd()})")
     elif not os.access(path, os.R_OK):
         raise UsageError(f"cannot read the script {target}: check its permissions")
     elif os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
-        raise UsageError(f"{target} is a folder without a __main__.py: name the script in it")
+        raise UsageError(f"{target} is a directory without a __main__.py: name the script in it")
 
 
-def count_devices(kind: str, python: str, env: Mapping[str, str]) -> int:
+def count_devices(kind: str, python: str, env: Mapping[str, str], setting: str) -> int:
+    """Returns the number of devices of a kind. For "auto" without accelerators, counts the CPUs."""
     cpus = len(os.sched_getaffinity(0))
     if kind == "cpu":
         return cpus
-    devices = int(_run_python(python, f"import torch; print(int({_DEVICE_COUNT_CODE[kind]}))", env))
-    if not devices and kind != "auto":
-        raise UsageError(f"--nproc-per-node {kind}: torch finds no such device; give a number")
-    return devices or cpus
+    code = f"import torch; print(int({_DEVICE_COUNT_CODE[kind]}))"
+    devices = int(_run_python(setting, python, [code], env))
+    return cpus if kind == "auto" and not devices else devices
 
 
 def _run_python(
-    python: str, code: str, env: Mapping[str, str], *args: str, cwd: Path | None = None
+    setting: str, python: str, args: list[str], env: Mapping[str, str], cwd: Path | None = None
 ) -> str:
+    """Runs `python -c` with the arguments, and returns the last line that it prints."""
     try:
-        answer = subprocess.run(
-            [python, "-c", code, *args],
+        result = subprocess.run(
+            [python, "-c", *args],
             env=env,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
@@ -94,7 +106,9 @@ def _run_python(
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UsageError(f"cannot run {python}: {error}") from None
-    if answer.returncode:
-        last_line = answer.stderr.strip().rpartition("\n")[2] or f"status {answer.returncode}"
-        raise UsageError(f"{python} cannot run the job ({last_line}): see --python")
-    return answer.stdout.strip().rpartition("\n")[2]
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
+        raise UsageError(
+            f"{python} cannot run the job ({cause}): choose another interpreter with {setting}"
+        )
+    return result.stdout.strip().rpartition("\n")[2]

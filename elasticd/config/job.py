@@ -1,13 +1,14 @@
-"""Checks the flags of `elasticd run` and turns them into a config."""
+"""Validates the user's settings, and builds the DaemonConfig from them."""
 
-import argparse
 import os
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
+from typing import TypeVar
 
-from elasticd.agent.core.model import replace
+from elasticd.agent.core.model import faults, policy, replace
 from elasticd.agent.spec import (
     Entrypoint,
     EntrypointType,
@@ -17,182 +18,262 @@ from elasticd.agent.spec import (
     StdStream,
 )
 from elasticd.config import interpreter
-from elasticd.config.flags import DEFAULT_METRICS_ADDR
-from elasticd.config.health import build_health_policy
 from elasticd.config.model import DaemonConfig
-from elasticd.config.parsers import parse_address, parse_seconds, parse_size
-from elasticd.config.rendezvous import build_rendezvous_spec, static_endpoint
+from elasticd.config.parsers import check_seconds, parse_address, parse_size
+from elasticd.config.rendezvous import build_rendezvous_spec, has_static_address, static_endpoints
 from elasticd.config.resume import build_resume_spec, resolve_last_step
+from elasticd.config.settings import DEFAULT_METRICS_ADDR, SETTINGS, UserSettings
 from elasticd.errors import UsageError
 
+_Choice = TypeVar("_Choice", bound=str)
+
 _MAX_WORKERS = 1024
+_SHUTDOWN_TIMEOUT_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
-def build_config(
-    args: argparse.Namespace, env: Mapping[str, str], directory: Path | None = None
-) -> DaemonConfig:
-    _reject_unsupported_flags(args)
-    if args.max_restarts is not None and args.max_restarts < 0:
-        raise UsageError(f"--max-restarts must be 0 or more, not {args.max_restarts}")
-    if args.requeue and "SLURM_JOB_ID" not in env and not args.dry_run:
-        raise UsageError("--requeue is for a job under Slurm: drop it")
-    command = _build_entrypoint(args, env)
-    workers = _local_world_size(args, command.python, env)
-    cluster = build_rendezvous_spec(args, env, workers, _shutdown_timeout_s(args, env))
-    cluster = replace(cluster, health=build_health_policy(args), last_step=resolve_last_step(args))
-    resumption = build_resume_spec(args, directory)
-    master_addr, master_port = _master_endpoint(args, cluster)
-    memory = args.snapshot_memory
-    job = JobSpec(
-        name=_job_name(args, command),
-        rendezvous=replace(cluster, scans_checkpoints=resumption is not None),
-        resume=resumption,
-        entrypoint=command,
-        env=dict(env),
-        logs=_build_log_spec(args, workers, env),
-        role=args.role,
-        master_addr=master_addr,
-        master_port=master_port,
-        stop_signals=_parse_signals(args.signals_to_handle),
-        virtual_local_rank=args.virtual_local_rank,
-        cold=args.cold,
-        fresh=args.fresh,
-        kernel_log=Path(args.kernel_log),
-        snapshot_memory=None
-        if memory is None
-        else _parse_size_or_zero("--snapshot-memory", memory),
-        replica_rate=_parse_size_or_zero("--replica-rate", args.replica_rate),
-        self_test=args.self_test,
-        on_incident=args.on_incident,
-    )
-    if args.training_script is not None:
-        interpreter.check_entrypoint(command, env, directory)
-    metrics = args.metrics_addr or DEFAULT_METRICS_ADDR
+def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig:
+    """Raises UsageError for the first bad setting, and names that setting as the user wrote it.
+
+    Settings without an entrypoint are valid. They give a job whose name and target are empty.
+    """
+    names = settings.names
+    env = {**env, **{name: str(value) for name, value in settings.env.items()}}
+    directory = Path(settings.directory) if settings.directory else None
+    _reject_unsupported(settings)
+    if settings.requeue and "SLURM_JOB_ID" not in env and not settings.dry_run:
+        raise UsageError(f"{names['requeue']} works only for a job under Slurm: remove it")
+    job = _build_job_spec(settings, env, directory)
+    if job.entrypoint.target:
+        interpreter.check_entrypoint(job.entrypoint, env, directory, names["python"])
     return DaemonConfig(
         job=job,
-        state_dir=None if args.state_dir is None else Path(args.state_dir).absolute(),
-        metrics_addr=None if metrics.lower() == "off" else parse_address("--metrics-addr", metrics),
-        metrics_required=args.metrics_addr is not None,
-        print_events=args.event_log_handler == "console",
+        state_dir=None if settings.state_dir is None else Path(settings.state_dir).absolute(),
+        metrics_addr=_metrics_address(settings),
+        metrics_required=settings.metrics_addr is not None,
+        print_events=settings.event_log_handler == "console",
         working_dir=directory,
-        requeue=args.requeue,
+        requeue=settings.requeue,
+        names=names,
     )
 
 
-def _parse_size_or_zero(flag: str, text: str) -> int:
-    return 0 if text.strip() == "0" else parse_size(flag, text)
+def _build_job_spec(
+    settings: UserSettings, env: Mapping[str, str], directory: Path | None
+) -> JobSpec:
+    names = settings.names
+    entrypoint = _build_entrypoint(settings, env)
+    workers = _local_world_size(settings, entrypoint.python, env)
+    resume = build_resume_spec(settings, directory)
+    stop_grace_s = _shutdown_timeout_s(settings, env)
+    rendezvous = replace(
+        build_rendezvous_spec(settings, env, workers),
+        stop_grace_s=stop_grace_s,
+        restart_grace_s=min(stop_grace_s, policy.DEFAULT_RESTART_GRACE_S),
+        health=_build_health_policy(settings),
+        last_step=resolve_last_step(settings),
+        scans_checkpoints=resume is not None,
+    )
+    master_addr, master_port = _master_endpoint(settings, rendezvous)
+    memory = None
+    if settings.snapshot_memory is not None:
+        memory = parse_size(names["snapshot_memory"], settings.snapshot_memory, allows_zero=True)
+    return JobSpec(
+        name=_job_name(settings, entrypoint),
+        rendezvous=rendezvous,
+        resume=resume,
+        entrypoint=entrypoint,
+        env=env,
+        logs=_build_log_spec(settings, workers, env),
+        role=settings.role,
+        master_addr=master_addr,
+        master_port=master_port,
+        stop_signals=_stop_signals(settings),
+        virtual_local_rank=settings.virtual_local_rank,
+        cold=settings.cold,
+        fresh=settings.fresh,
+        kernel_log=Path(settings.kernel_log),
+        snapshot_memory=memory,
+        replica_rate=parse_size(names["replica_rate"], settings.replica_rate, allows_zero=True),
+        self_test=settings.self_test,
+        on_incident=settings.on_incident,
+    )
 
 
-def _reject_unsupported_flags(args: argparse.Namespace) -> None:
-    if args.numa_binding:
+def _reject_unsupported(settings: UserSettings) -> None:
+    names = settings.names
+    if settings.numa_binding is not None:
         raise UsageError(
-            "--numa-binding is not supported: leave it out, or start each worker under numactl "
-            "with --no-python"
+            f"{names['numa_binding']} is not supported: leave it out, or start each worker under "
+            "numactl with --no-python"
         )
-    if args.logs_specs not in (None, "default"):
-        raise UsageError("--logs-specs plug-ins are not supported: use --log-dir and --tee")
-    if args.event_log_handler not in ("null", "console"):
-        raise UsageError("--event-log-handler takes null or console: see also elasticctl events")
-
-
-def _build_entrypoint(args: argparse.Namespace, env: Mapping[str, str]) -> Entrypoint:
-    if args.module and args.no_python and not args.run_path:
-        raise UsageError("-m and --no-python exclude each other: drop one")
-    entry = EntrypointType.SCRIPT
-    if not args.run_path:
-        entry = (
-            EntrypointType.PROGRAM
-            if args.no_python
-            else EntrypointType.MODULE
-            if args.module
-            else EntrypointType.SCRIPT
+    if settings.logs_specs != "default":
+        raise UsageError(
+            f"{names['logs_specs']} plugins are not supported: use --log-dir and --tee"
         )
-    if args.function:
-        entry = EntrypointType.FUNCTION
-        target = args.training_script
-        if target is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", target):
-            raise UsageError(f"--function takes MODULE:NAME, not {target!r}")
-    python = interpreter.find_python(args.python or env.get("PYTHON_EXEC"), env)
-    return Entrypoint(entry, args.training_script or "", tuple(args.training_script_args), python)
+    _check_choice(names["event_log_handler"], settings.event_log_handler, ("null", "console"))
+    _check_choice(names["start_method"], settings.start_method, ("spawn", "fork", "forkserver"))
 
 
-def _job_name(args: argparse.Namespace, command: Entrypoint) -> str:
-    if args.training_script is None:
+def _check_choice(setting: str, value: str, choices: Sequence[_Choice]) -> _Choice:
+    for choice in choices:
+        if choice == value:
+            return choice
+    raise UsageError(f"{setting} takes {', '.join(choices[:-1])} or {choices[-1]}, not {value!r}")
+
+
+def _build_entrypoint(settings: UserSettings, env: Mapping[str, str]) -> Entrypoint:
+    names = settings.names
+    if settings.module and settings.program and not settings.script:
+        raise UsageError(f"{names['module']} and {names['program']} exclude each other: remove one")
+    if settings.function:
+        kind, target = EntrypointType.FUNCTION, settings.function
+        if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", target):
+            raise UsageError(f"{names['function']} takes MODULE:NAME, not {target!r}")
+    elif settings.script:  # as in torchrun, --run-path overrides -m and --no-python
+        kind, target = EntrypointType.SCRIPT, settings.script
+    elif settings.program:
+        kind, target = EntrypointType.PROGRAM, settings.program
+    elif settings.module:
+        kind, target = EntrypointType.MODULE, settings.module
+    else:
+        kind, target = EntrypointType.SCRIPT, ""
+    if settings.python:
+        python = interpreter.find_python(names["python"], settings.python, env)
+    else:
+        python = interpreter.find_python("PYTHON_EXEC", env.get("PYTHON_EXEC"), env)
+    return Entrypoint(kind=kind, target=target, args=settings.script_args, python=python)
+
+
+def _job_name(settings: UserSettings, entrypoint: Entrypoint) -> str:
+    if not entrypoint.target:
         return ""
-    if args.rdzv_id not in ("none", ""):
-        return str(args.rdzv_id)
-    if command.kind in (EntrypointType.MODULE, EntrypointType.FUNCTION):
-        return command.target.partition(":")[0].rpartition(".")[2]
-    return Path(command.target).stem or "job"
+    if settings.rdzv_id not in ("none", ""):
+        return settings.rdzv_id
+    if entrypoint.kind in (EntrypointType.MODULE, EntrypointType.FUNCTION):
+        module = entrypoint.target.partition(":")[0]
+        return module.rpartition(".")[2]
+    return Path(entrypoint.target).stem or "job"
 
 
-def _local_world_size(args: argparse.Namespace, python: str, env: Mapping[str, str]) -> int:
-    text = args.nproc_per_node.strip().lower()
+def _local_world_size(settings: UserSettings, python: str, env: Mapping[str, str]) -> int:
+    names = settings.names
+    text = str(settings.nproc_per_node).strip().lower()
     if text in interpreter.DEVICE_KINDS:
-        workers = interpreter.count_devices(text, python, env)
-    elif text.isdecimal() and 1 <= int(text) <= _MAX_WORKERS:
+        workers = interpreter.count_devices(text, python, env, names["python"])
+        if not workers:
+            raise UsageError(
+                f"{names['nproc_per_node']} is {text}, but torch finds no such device: "
+                "give a number"
+            )
+    elif re.fullmatch(r"\d{1,9}", text) and 1 <= int(text) <= _MAX_WORKERS:
         workers = int(text)
     else:
-        kinds = ", ".join(interpreter.DEVICE_KINDS)
-        raise UsageError(f"--nproc-per-node takes 1 to {_MAX_WORKERS}, {kinds}; not {text!r}")
-    visible = env.get("CUDA_VISIBLE_DEVICES")
-    if args.virtual_local_rank and visible is not None and len(visible.split(",")) < workers:
         raise UsageError(
-            f"--virtual-local-rank needs a GPU for each of {workers} workers, "
+            f"{names['nproc_per_node']} takes a number from 1 to {_MAX_WORKERS}, or one of "
+            f"{', '.join(interpreter.DEVICE_KINDS)}; not {text!r}"
+        )
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    if settings.virtual_local_rank and visible is not None and len(visible.split(",")) < workers:
+        raise UsageError(
+            f"{names['virtual_local_rank']} needs a GPU for each of {workers} workers, "
             f"but CUDA_VISIBLE_DEVICES is {visible!r}"
         )
     return workers
 
 
-def _master_endpoint(args: argparse.Namespace, cluster: RendezvousSpec) -> tuple[str, int]:
-    """Where a job of one node has its workers' store, as under torchrun."""
-    is_placed = args.rdzv_backend == "static" and (
-        args.rdzv_endpoint or args.master_port is not None
+def _master_endpoint(settings: UserSettings, rendezvous: RendezvousSpec) -> tuple[str, int]:
+    """Returns the address of the workers' TCPStore in a job of one node, as torchrun picks it."""
+    if rendezvous.is_standalone and has_static_address(settings) and not settings.standalone:
+        setting, endpoints = static_endpoints(settings)
+        if len(endpoints) > 1:
+            raise UsageError(f"{setting} takes one address for a static job of one node")
+        return parse_address(setting, endpoints[0])
+    return settings.local_addr or "localhost", 0
+
+
+def _metrics_address(settings: UserSettings) -> tuple[str, int] | None:
+    text = settings.metrics_addr or DEFAULT_METRICS_ADDR
+    return None if text.lower() == "off" else parse_address(settings.names["metrics_addr"], text)
+
+
+def _build_health_policy(settings: UserSettings) -> faults.HealthPolicy:
+    names = settings.names
+    return faults.HealthPolicy(
+        hang_timeout_s=check_seconds(names["hang_timeout"], settings.hang_timeout, at_least=1),
+        start_timeout_s=check_seconds(names["start_timeout"], settings.start_timeout, at_least=1),
+        stragglers=_check_choice(
+            names["stragglers"], settings.stragglers, ("off", "report", "replace")
+        ),
+        probation_s=check_seconds(names["probation"], settings.probation, at_least=0),
+        action_overrides=_parse_fault_actions(names["on_fault"], settings.on_fault),
     )
-    if cluster.is_standalone and is_placed and not args.standalone:
-        return parse_address("--master-addr or --rdzv-endpoint", static_endpoint(args))
-    return args.local_addr or "localhost", 0
 
 
-def _build_log_spec(args: argparse.Namespace, workers: int, env: Mapping[str, str]) -> LogSpec:
-    ranks = None
-    if args.local_ranks_filter:
-        if not re.fullmatch(r" *\d+ *(, *\d+ *)*", args.local_ranks_filter):
-            raise UsageError("--local-ranks-filter takes local ranks, such as 0,1,2")
-        ranks = frozenset(map(int, args.local_ranks_filter.split(",")))
+def _parse_fault_actions(setting: str, words: Mapping[str, str]) -> dict[str, faults.FaultAction]:
+    known_actions = faults.FAULT_ACTIONS | faults.FAULT_ACTION_ALIASES
+    actions = {}
+    for pair in words.items():
+        kind, word = (text.strip().lower() for text in pair)
+        if kind not in faults.DEFAULT_ACTIONS and not re.fullmatch(r"xid_[1-9]\d*", kind):
+            similar = get_close_matches(kind, faults.DEFAULT_ACTIONS, n=1) or ["xid_NUMBER"]
+            raise UsageError(f"{setting}: there is no fault {kind}: did you mean {similar[0]}?")
+        if word not in known_actions:
+            raise UsageError(
+                f"{setting}: the action for {kind} must be one of "
+                f"{', '.join(faults.FAULT_ACTIONS)}; not {word!r}"
+            )
+        actions[kind] = known_actions[word]
+    return actions
+
+
+def _build_log_spec(settings: UserSettings, workers: int, env: Mapping[str, str]) -> LogSpec:
+    names, ranks = settings.names, settings.local_ranks_filter
+    if any(rank < 0 for rank in ranks):
+        raise UsageError(f"{names['local_ranks_filter']} takes ranks from 0 up, not {min(ranks)}")
     filters = {
-        StdStream.STDOUT: tuple(args.duplicate_stdout_filters),
-        StdStream.STDERR: tuple(args.duplicate_stderr_filters),
+        StdStream.STDOUT: settings.duplicate_stdout_filters,
+        StdStream.STDERR: settings.duplicate_stderr_filters,
     }
     return LogSpec(
-        max_bytes=parse_size("--max-log-size", args.max_log_size),
-        log_dir=Path(os.path.abspath(args.log_dir)) if args.log_dir else None,
-        redirects=_parse_streams("--redirects", args.redirects, workers),
-        tee=_parse_streams("--tee", args.tee, workers),
-        console_ranks=ranks,
+        max_bytes=parse_size(names["max_log_size"], settings.max_log_size),
+        log_dir=Path(os.path.abspath(settings.log_dir)) if settings.log_dir else None,
+        redirects=_parse_streams(names["redirects"], settings.redirects, workers),
+        tee=_parse_streams(names["tee"], settings.tee, workers),
+        console_ranks=frozenset(ranks) or None,
         prefix_template=env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
-        filters={stream: needles for stream, needles in filters.items() if needles},
+        filters={stream: texts for stream, texts in filters.items() if texts},
     )
 
 
-def _parse_streams(flag: str, text: str, workers: int) -> dict[int, StdStream]:
+def _parse_streams(setting: str, text: str, workers: int) -> dict[int, StdStream]:
+    """Returns the selected streams of each local rank."""
     if re.fullmatch(r"[0-3]", text):
         return dict.fromkeys(range(workers), StdStream(int(text)))
     if not re.fullmatch(r"\d+:[0-3](,\d+:[0-3])*", text):
-        raise UsageError(f"{flag} takes 0 to 3, or that by local rank as in 0:1,1:3; not {text!r}")
+        raise UsageError(
+            f"{setting} takes 0 to 3, or one such number for each local rank as in 0:1,1:3; "
+            f"not {text!r}"
+        )
     pairs = (item.split(":") for item in text.split(","))
     return {int(rank): StdStream(int(streams)) for rank, streams in pairs}
 
 
-def _shutdown_timeout_s(args: argparse.Namespace, env: Mapping[str, str]) -> float:
-    given = args.shutdown_timeout
-    given = env.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30") if given is None else given
-    return parse_seconds("--shutdown-timeout or TORCH_ELASTIC_SHUTDOWN_TIMEOUT", given, at_least=0)
+def _shutdown_timeout_s(settings: UserSettings, env: Mapping[str, str]) -> float:
+    setting, seconds = settings.names["shutdown_timeout"], settings.shutdown_timeout
+    if seconds is None:
+        setting = _SHUTDOWN_TIMEOUT_VARIABLE
+        if setting not in env:
+            return policy.DEFAULT_STOP_GRACE_S
+        seconds = SETTINGS["shutdown_timeout"].parse_text(setting, env[setting])
+    return check_seconds(setting, seconds, at_least=0)
 
 
-def _parse_signals(text: str) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in text.split(",") if name.strip())
-    for name in names:
+def _stop_signals(settings: UserSettings) -> tuple[str, ...]:
+    signals = tuple(name.strip() for name in settings.signals_to_handle if name.strip())
+    for name in signals:
         if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
-            raise UsageError(f"--signals-to-handle: {name} is no signal that can be handled")
-    return names
+            raise UsageError(
+                f"{settings.names['signals_to_handle']} takes signals that a process can handle, "
+                f"such as SIGTERM; not {name!r}"
+            )
+    return signals

@@ -1,9 +1,11 @@
-"""All that a daemon is told, and the parsers for values that several settings share."""
+"""The validated configuration with which a daemon runs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from elasticd.agent.spec import JobSpec
+from elasticd.config.settings import FLAG_NAMES
 
 
 @dataclass(frozen=True)
@@ -11,8 +13,10 @@ class DaemonConfig:
     job: JobSpec
     state_dir: Path | None = None
     metrics_addr: tuple[str, int] | None = None
-    metrics_required: bool = False  # the user chose the address, so it must work
+    metrics_required: bool = False  # the user chose the address, so a failure to bind is an error
     print_events: bool = False
     requeue: bool = False
-    working_dir: Path | None = None  # the job's, where that is not the daemon's own
-    job_digest: str = ""  # tells one job of a service from the next
+    working_dir: Path | None = None  # of the job; None for the daemon's own
+    job_digest: str = ""  # changes when a service is given another job
+    # For error messages: the flag or TOML key of each field of UserSettings, as the user wrote it.
+    names: Mapping[str, str] = field(default_factory=lambda: FLAG_NAMES, repr=False, compare=False)

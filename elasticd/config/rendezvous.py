@@ -1,203 +1,230 @@
-"""Checks the flags that say how nodes meet, and reads them as torchrun does."""
+"""Validates the rendezvous settings, with torchrun's meanings, and builds the RendezvousSpec."""
 
-import argparse
 import re
 import socket
 import ssl
 import uuid
-from collections.abc import Mapping
-from difflib import get_close_matches
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.settings import JobSettings
 from elasticd.agent.spec import Endpoint, EtcdSpec, RendezvousSpec
 from elasticd.config import secret_file
-from elasticd.config.parsers import parse_address, parse_seconds
+from elasticd.config.parsers import check_port, check_seconds, parse_address
+from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
 
 _BACKENDS = {"static": "static", "c10d": "c10d", "etcd": "etcd", "etcd-v3": "etcd"}
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
-_SUPPORTED_KEYS = (
-    *("join_timeout", "timeout", "last_call_timeout", "is_host", "discovery_file", "peer_port"),
-    *("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file", "key_prefix"),
-)
-# torchrun's, for mechanisms that this protocol does not have.
-_IGNORED_KEYS = (
-    *("read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_interval"),
-    *("keep_alive_max_attempt", "store_type", "use_libuv", "rank"),
-)
-_TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
+_MAX_NODE_NAME_CHARS = 255
 MIN_NODE_TIMEOUT_S = 0.5
 
 
 def build_rendezvous_spec(
-    args: argparse.Namespace, env: Mapping[str, str], workers: int, stop_grace_s: float
+    settings: UserSettings, env: Mapping[str, str], workers: int
 ) -> RendezvousSpec:
-    nnodes = _parse_nnodes(args.nnodes)
-    backend = _BACKENDS.get(args.rdzv_backend)
-    if backend is None and not args.standalone:
-        raise UsageError(f"--rdzv-backend takes static, c10d or etcd (v3), not {args.rdzv_backend}")
-    if args.standalone and nnodes[1] > 1:
-        raise UsageError(f"--standalone is for one node, and --nnodes is {args.nnodes}: drop one")
-    if args.node_rank is not None and not 0 <= args.node_rank < nnodes[1] and backend == "static":
-        raise UsageError(f"--node-rank {args.node_rank} is beyond --nnodes {args.nnodes}")
-    if args.insecure and args.secret_file:
-        raise UsageError("--insecure and --secret-file exclude each other: drop one")
-    conf = parse_rdzv_conf(args.rdzv_conf)
-    settings = JobSettings(
-        nnodes=nnodes,
-        node_sizes=_parse_node_sizes(args.node_sizes, nnodes),
-        nproc_per_node=workers,
-        max_restarts=args.max_restarts,
-        node_timeout=parse_seconds(
-            "--node-timeout", args.node_timeout, at_least=MIN_NODE_TIMEOUT_S
-        ),
+    job_settings = _build_job_settings(settings, workers)
+    _check_combinations(settings, job_settings.nnodes)
+    spec = RendezvousSpec(
+        job_id=settings.job_id or settings.rdzv_id,
+        node_name=_node_name(settings, env),
+        settings=job_settings,
+        join_timeout_s=_join_timeout_s(settings),
     )
-    name = args.node_name or env.get("SLURMD_NODENAME") or socket.gethostname()
-    if len(name) > 255 or not name.isprintable():
-        raise UsageError("--node-name takes up to 255 printable characters")
-    spec = RendezvousSpec(args.job_id or args.rdzv_id, name, settings, stop_grace_s=stop_grace_s)
-    spec = replace(spec, join_timeout_s=_join_timeout_s(spec, conf))
-    unplaced = backend == "static" and not args.rdzv_endpoint and args.master_port is None
-    if args.standalone or (unplaced and nnodes[1] == 1):
+    if settings.standalone:
         return replace(spec, job_id=str(uuid.uuid4()))
-    # One node needs a rendezvous only if it may have spares.
-    private = not args.rdzv_endpoint or args.rdzv_endpoint.endswith(":0")
-    if nnodes[1] == 1 and (backend == "static" or (backend == "c10d" and private)):
-        return spec
-    assert backend is not None
+    backend = _BACKENDS[settings.rdzv_backend]
+    if job_settings.nnodes == (1, 1):
+        if backend == "static" and not has_static_address(settings):
+            return replace(spec, job_id=str(uuid.uuid4()))
+        # One node needs a rendezvous only if spares could find it.
+        has_known_port = settings.rdzv_endpoint and not settings.rdzv_endpoint[-1].endswith(":0")
+        if backend == "static" or (backend == "c10d" and not has_known_port):
+            return spec
     spec = replace(
         spec,
-        settings=replace(settings, rdzv_backend=backend),
-        node_rank=args.node_rank,
-        local_addr=args.local_addr and parse_address("--local-addr", f"{args.local_addr}:0")[0],
-        secret_file=Path(args.secret_file).absolute() if args.secret_file else None,
-        insecure=args.insecure,
-        allows_different_commands=args.allow_different_commands,
+        settings=replace(job_settings, rdzv_backend=backend),
+        node_rank=settings.node_rank,
+        allows_different_commands=settings.allow_different_commands,
     )
+    if settings.local_addr:
+        host, _ = parse_address(settings.names["local_addr"], f"{settings.local_addr}:0")
+        spec = replace(spec, local_addr=host)
+    spec = with_backend_settings(spec, settings)
     if backend != "static":
-        return apply_rdzv_conf(spec, args.rdzv_endpoint, conf)
-    if nnodes[0] != nnodes[1]:
-        raise UsageError(f"--nnodes {args.nnodes} needs --rdzv-backend c10d or etcd")
-    spec = apply_rdzv_conf(spec, static_endpoint(args), conf)
-    first = not args.node_rank
-    local_addr = spec.local_addr or (spec.endpoints[0][0] if first else None)
-    return replace(spec, node_rank=args.node_rank or 0, is_host=first, local_addr=local_addr)
+        return spec
+    if not settings.node_rank:
+        local_addr = spec.local_addr or spec.endpoints[0][0]
+        return replace(spec, node_rank=0, is_host=True, local_addr=local_addr)
+    return replace(spec, is_host=False)
 
 
-def static_endpoint(args: argparse.Namespace) -> str:
-    port = _DEFAULT_PORTS["static"] if args.master_port is None else args.master_port
-    if not 0 <= port <= 65535:
-        raise UsageError(f"--master-port takes a port up to 65535, not {port}")
-    return str(args.rdzv_endpoint or f"{args.master_addr}:{port}")
-
-
-def parse_rdzv_conf(text: str) -> dict[str, str]:
-    conf = {}
-    for setting in filter(None, text.strip().split(",")):
-        key, _, value = (part.strip() for part in setting.partition("="))
-        if not value:
-            raise UsageError(f"--rdzv-conf takes KEY=VALUE,...; not {setting!r}")
-        if key not in (*_SUPPORTED_KEYS, *_IGNORED_KEYS):
-            near = get_close_matches(key, _SUPPORTED_KEYS, n=1) or _SUPPORTED_KEYS
-            raise UsageError(f"--rdzv-conf has no {key}: did you mean {' or '.join(near)}?")
-        conf[key] = value
-    return conf
-
-
-def apply_rdzv_conf(
-    spec: RendezvousSpec, endpoints: str, conf: Mapping[str, str]
-) -> RendezvousSpec:
-    is_etcd = spec.settings.rdzv_backend == "etcd"
-    if is_etcd and "discovery_file" in conf:
-        raise UsageError("--rdzv-conf discovery_file is for c10d: with etcd, drop it")
-    last_call = conf.get("last_call_timeout", spec.last_call_s)
+def with_backend_settings(spec: RendezvousSpec, settings: UserSettings) -> RendezvousSpec:
+    """Returns the spec with the endpoints, the secret's file and the keys of --rdzv-conf."""
+    names, backend = settings.names, spec.settings.rdzv_backend
+    if backend == "etcd" and settings.discovery_file:
+        raise UsageError(f"{names['discovery_file']} is only for c10d: remove it to use etcd")
+    if backend == "static":
+        endpoints = _parse_endpoints(*static_endpoints(settings), _DEFAULT_PORTS[backend])
+    else:
+        given = settings.rdzv_endpoint or ("localhost",)
+        endpoints = _parse_endpoints(names["rdzv_endpoint"], given, _DEFAULT_PORTS[backend])
     return replace(
         spec,
-        endpoints=_parse_endpoints(endpoints, _DEFAULT_PORTS[spec.settings.rdzv_backend]),
-        is_host=parse_conf_bool(conf, "is_host"),
-        discovery_file=Path(conf["discovery_file"]).absolute()
-        if "discovery_file" in conf
-        else None,
-        peer_port=parse_address("--rdzv-conf peer_port", f"any:{conf.get('peer_port', 0)}")[1],
-        join_timeout_s=_join_timeout_s(spec, conf),
-        last_call_s=parse_seconds("--rdzv-conf last_call_timeout", last_call, at_least=0),
-        etcd=_build_etcd_spec(conf, "https://" in endpoints.lower()) if is_etcd else EtcdSpec(),
+        endpoints=endpoints,
+        secret_file=_absolute_path(settings.secret_file),
+        insecure=settings.insecure,
+        is_host=settings.is_host,
+        discovery_file=_absolute_path(settings.discovery_file),
+        peer_port=check_port(names["peer_port"], settings.peer_port),
+        join_timeout_s=_join_timeout_s(settings),
+        last_call_s=check_seconds(names["last_call_timeout"], settings.last_call_timeout, 0),
+        etcd=_build_etcd_spec(settings) if backend == "etcd" else EtcdSpec(),
     )
 
 
-def parse_conf_bool(conf: Mapping[str, str], key: str) -> bool | None:
-    """Returns None if the key is not given."""
-    if key not in conf:
-        return None
-    if conf[key].lower() not in (*_TRUE, *_FALSE):
-        raise UsageError(f"--rdzv-conf {key} takes true or false, not {conf[key]!r}")
-    return conf[key].lower() in _TRUE
+def has_static_address(settings: UserSettings) -> bool:
+    """Returns whether the user chose the static backend's endpoint or port."""
+    has_address = bool(settings.rdzv_endpoint) or settings.master_port is not None
+    return settings.rdzv_backend == "static" and has_address
 
 
-def _join_timeout_s(spec: RendezvousSpec, conf: Mapping[str, str]) -> float:
-    given = conf.get("join_timeout", conf.get("timeout", spec.join_timeout_s))
-    return parse_seconds("--rdzv-conf join_timeout", given, at_least=1)
+def static_endpoints(settings: UserSettings) -> tuple[str, tuple[str, ...]]:
+    """Returns the name of the setting that gives the static backend's address, and its value."""
+    port = _DEFAULT_PORTS["static"] if settings.master_port is None else settings.master_port
+    check_port(settings.names["master_port"], port)
+    if settings.rdzv_endpoint:
+        return settings.names["rdzv_endpoint"], settings.rdzv_endpoint
+    return settings.names["master_addr"], (f"{settings.master_addr}:{port}",)
 
 
-def _parse_nnodes(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", text.strip())
-    if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
-        raise UsageError(f"--nnodes takes N or MIN:MAX, from 1 up; not {text!r}")
-    return int(found[1]), int(found[2] or found[1])
+def _build_job_settings(settings: UserSettings, workers: int) -> JobSettings:
+    names = settings.names
+    min_nodes, max_nodes = _parse_nnodes(names["nnodes"], settings.nnodes)
+    for size in settings.node_sizes:
+        if not min_nodes <= size <= max_nodes:
+            raise UsageError(
+                f"{names['node_sizes']} has {size}, which is outside {names['nnodes']} "
+                f"{settings.nnodes}: change one of them"
+            )
+    if settings.max_restarts is not None and settings.max_restarts < 0:
+        raise UsageError(f"{names['max_restarts']} must be 0 or more, not {settings.max_restarts}")
+    node_timeout = check_seconds(names["node_timeout"], settings.node_timeout, MIN_NODE_TIMEOUT_S)
+    return JobSettings(
+        nnodes=(min_nodes, max_nodes),
+        node_sizes=tuple(sorted(set(settings.node_sizes))),
+        nproc_per_node=workers,
+        max_restarts=settings.max_restarts,
+        node_timeout=node_timeout,
+    )
 
 
-def _parse_node_sizes(text: str | None, nnodes: tuple[int, int]) -> tuple[int, ...]:
-    items = [item.strip() for item in text.split(",")] if text else []
-    if not all(item.isdecimal() and nnodes[0] <= int(item) <= nnodes[1] for item in items):
-        raise UsageError(f"--node-sizes takes numbers within --nnodes, such as 2,4,8; not {text!r}")
-    return tuple(sorted(set(map(int, items))))
+def _parse_nnodes(setting: str, value: int | str) -> tuple[int, int]:
+    if found := re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", str(value).strip()):
+        min_nodes, max_nodes = int(found[1]), int(found[2] or found[1])
+        if 0 < min_nodes <= max_nodes:
+            return min_nodes, max_nodes
+    raise UsageError(f"{setting} takes N or MIN:MAX, from 1 up; not {value!r}")
 
 
-def _parse_endpoints(text: str, default_port: int) -> tuple[Endpoint, ...]:
+def _check_combinations(settings: UserSettings, nnodes: tuple[int, int]) -> None:
+    names, (min_nodes, max_nodes) = settings.names, nnodes
+    given_nnodes = f"{names['nnodes']} {settings.nnodes}"
+    if settings.rdzv_backend not in _BACKENDS and not settings.standalone:
+        raise UsageError(
+            f"{names['rdzv_backend']} takes static, c10d or etcd (the v3 API), "
+            f"not {settings.rdzv_backend!r}"
+        )
+    if settings.standalone and max_nodes > 1:
+        raise UsageError(f"{names['standalone']} is for one node, not {given_nnodes}: remove one")
+    if settings.insecure and settings.secret_file:
+        raise UsageError(
+            f"{names['insecure']} and {names['secret_file']} exclude each other: remove one"
+        )
+    if settings.rdzv_backend != "static":
+        return
+    if settings.node_rank is not None and not 0 <= settings.node_rank < max_nodes:
+        raise UsageError(
+            f"{names['node_rank']} must be from 0 to {max_nodes - 1} with {given_nnodes}, "
+            f"not {settings.node_rank}"
+        )
+    if min_nodes != max_nodes:
+        raise UsageError(f"{given_nnodes} needs {names['rdzv_backend']} c10d or etcd")
+
+
+def _node_name(settings: UserSettings, env: Mapping[str, str]) -> str:
+    name = settings.node_name or env.get("SLURMD_NODENAME") or socket.gethostname()
+    if len(name) > _MAX_NODE_NAME_CHARS or not name.isprintable():
+        raise UsageError(
+            f"{settings.names['node_name']} takes up to {_MAX_NODE_NAME_CHARS} printable "
+            f"characters, not {name[:_MAX_NODE_NAME_CHARS]!r}"
+        )
+    return name
+
+
+def _join_timeout_s(settings: UserSettings) -> float:
+    if settings.join_timeout is None:
+        return check_seconds(settings.names["timeout"], settings.timeout, at_least=1)
+    return check_seconds(settings.names["join_timeout"], settings.join_timeout, at_least=1)
+
+
+def _absolute_path(path: str | None) -> Path | None:
+    return Path(path).absolute() if path else None
+
+
+def _parse_endpoints(setting: str, items: Sequence[str], default_port: int) -> tuple[Endpoint, ...]:
     endpoints = []
-    for item in (text or "localhost").split(","):
-        item = re.sub(r"^https?://|/$", "", item.strip(), flags=re.IGNORECASE)
-        has_port = ":" in item and not item.endswith("]")
-        endpoint = parse_address("--rdzv-endpoint", item if has_port else f"{item}:{default_port}")
-        if not endpoint[1]:
-            raise UsageError(f"--rdzv-endpoint {item}: several nodes need a port other than 0")
-        endpoints.append(endpoint)
+    # An item of a TOML list may itself list several addresses, as the flag does.
+    for text in (text for item in items for text in item.split(",")):
+        address = re.sub(r"^https?://|/$", "", text.strip(), flags=re.IGNORECASE)
+        has_port = ":" in address and not address.endswith("]")
+        host, port = parse_address(setting, address if has_port else f"{address}:{default_port}")
+        if not port:
+            raise UsageError(f"{setting} {address}: several nodes need a port other than 0")
+        endpoints.append((host, port))
     return tuple(dict.fromkeys(endpoints))
 
 
-def _build_etcd_spec(conf: Mapping[str, str], has_https_url: bool) -> EtcdSpec:
+def _build_etcd_spec(settings: UserSettings) -> EtcdSpec:
     from elasticd.agent.rendezvous.etcd_client import tls_context  # aiohttp is slow to import
 
-    files = {key: conf.get(key) for key in ("ca_cert", "ssl_cert", "ssl_cert_key")}
-    protocol = conf.get("protocol", "https" if has_https_url or any(files.values()) else "http")
-    protocol = protocol.lower()
-    if protocol not in ("http", "https"):
-        raise UsageError(f"--rdzv-conf protocol takes http or https, not {protocol!r}")
-    if ("user" in conf) != ("password_file" in conf):
-        raise UsageError("--rdzv-conf takes user and password_file together")
-    password = b""
-    if "password_file" in conf:
-        if protocol == "http" and "protocol" not in conf:
-            raise UsageError(
-                "the etcd password would cross the network unencrypted: use an https:// endpoint "
-                'or --rdzv-conf ca_cert, or set --rdzv-conf protocol to "http" to accept that'
-            )
-        password = secret_file.read("--rdzv-conf password_file", conf["password_file"], 1)
+    names = settings.names
+    if settings.protocol not in (None, "http", "https"):
+        raise UsageError(f"{names['protocol']} takes http or https, not {settings.protocol!r}")
+    files = {key: getattr(settings, key) for key in ("ca_cert", "ssl_cert", "ssl_cert_key")}
+    if settings.protocol is None:
+        has_https_url = any("https://" in item.lower() for item in settings.rdzv_endpoint)
+        uses_tls = has_https_url or any(files.values())
+    else:
+        uses_tls = settings.protocol == "https"
     spec = EtcdSpec(
-        tls=protocol == "https",
-        user=conf.get("user"),
-        password=password.decode(errors="replace"),
-        key_prefix=conf.get("key_prefix", EtcdSpec.key_prefix),
+        tls=uses_tls,
+        user=settings.user,
+        password=_read_etcd_password(settings, uses_tls),
+        key_prefix=settings.key_prefix,
         **files,
     )
     try:
         tls_context(spec)
     except OSError as error:
-        given = ", ".join(f"{key}={path}" for key, path in files.items() if path)
-        why = (
-            "not a matching set of PEM files" if isinstance(error, ssl.SSLError) else error.strerror
-        )
-        raise UsageError(f"--rdzv-conf {given}: {why}") from None
+        given = ", ".join(f"{names[key]}={path}" for key, path in files.items() if path)
+        is_invalid = isinstance(error, ssl.SSLError)
+        cause = "not a matching set of PEM files" if is_invalid else error.strerror
+        raise UsageError(f"cannot load {given} ({cause})") from None
     return spec
+
+
+def _read_etcd_password(settings: UserSettings, uses_tls: bool) -> str:
+    names = settings.names
+    if bool(settings.user) != bool(settings.password_file):
+        raise UsageError(f"{names['user']} and {names['password_file']} must be given together")
+    if not settings.password_file:
+        return ""
+    if not uses_tls and settings.protocol is None:
+        raise UsageError(
+            "the etcd password would cross the network unencrypted: use an https:// endpoint or "
+            f'{names["ca_cert"]}, or set {names["protocol"]} to "http" to accept that'
+        )
+    password = secret_file.read(names["password_file"], settings.password_file, min_bytes=1)
+    return password.decode(errors="replace")

@@ -5,32 +5,35 @@ import os
 import secrets
 import shlex
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 from elasticd.agent import files
 from elasticd.agent.core.model import replace
 from elasticd.agent.spec import RendezvousSpec
+from elasticd.config.settings import FLAG_NAMES
 from elasticd.errors import UsageError
 from elasticd.state import registry
 
-SERVICE_SECRET_NAME = "elasticd.secret"  # the name of a service's secret, in its config's folder
-_MIN_BYTES, _MAX_BYTES = 16, 4096
+SERVICE_SECRET_NAME = "elasticd.secret"  # a service's secret, beside its config file
+_MIN_BYTES = 16
+_MAX_BYTES = 4096
 
 
-def with_secret(cluster: RendezvousSpec) -> RendezvousSpec:
+def with_secret(spec: RendezvousSpec, names: Mapping[str, str] = FLAG_NAMES) -> RendezvousSpec:
     """Returns the spec with its secret read. Creates the user's own secret at its first use."""
-    if cluster.is_standalone or cluster.insecure:
-        return cluster
-    path = cluster.secret_file or _ensure_default_secret()
-    return replace(cluster, secret_file=path, secret=read("--secret-file", path))
+    if spec.is_standalone or spec.insecure:
+        return spec
+    path = spec.secret_file or _ensure_default_secret(names)
+    return replace(spec, secret_file=path, secret=read(names["secret_file"], path))
 
 
-def check(cluster: RendezvousSpec) -> None:
+def check(spec: RendezvousSpec, names: Mapping[str, str]) -> None:
     """Raises UsageError if the secret would be refused. Creates nothing."""
-    if cluster.is_standalone or cluster.insecure:
+    if spec.is_standalone or spec.insecure:
         return
-    if cluster.secret_file or os.path.exists(user_secret_path()):
-        read("--secret-file", cluster.secret_file or user_secret_path())
+    if spec.secret_file or os.path.exists(user_secret_path()):
+        read(names["secret_file"], spec.secret_file or user_secret_path())
 
 
 def user_secret_path() -> Path:
@@ -60,31 +63,30 @@ def create(path: Path) -> None:
     if os.path.lexists(path):
         return
     files.make_private_dir(path.parent)
-    unfinished = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    candidate = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
     try:
-        with open(unfinished, "x", opener=files.open_private) as file:
-            file.write(f"{secrets.token_hex(32)}\n")
-            file.flush()
-            os.fsync(file.fileno())
-        # A link appears complete and never replaces another node's file, also on NFS.
+        files.write_atomically(candidate, f"{secrets.token_hex(32)}\n", private=True)
+        # Unlike a rename, a link never replaces the file of another node, even on NFS.
         with contextlib.suppress(FileExistsError):
-            os.link(unfinished, path)
+            os.link(candidate, path)
     finally:
-        unfinished.unlink(missing_ok=True)
+        candidate.unlink(missing_ok=True)
 
 
-def _ensure_default_secret() -> Path:
-    """A container's home folder is often read-only. The nodes of one host can still share /tmp."""
+def _ensure_default_secret(names: Mapping[str, str]) -> Path:
+    """Creates the user's secret if it is missing, and returns its path."""
     try:
         create(user_secret_path())
         return user_secret_path()
     except OSError as error:
         cause = error.strerror
+    # A container's home directory is often read-only. The nodes of one host can still share /tmp.
     try:
-        create(path := registry.temporary_root() / "secret")
+        path = registry.temporary_root() / "secret"
+        create(path)
     except OSError:
         raise UsageError(
             f"cannot create the secret {user_secret_path()} ({cause}): give every node the same "
-            "--secret-file, or --insecure to run without authentication"
+            f"{names['secret_file']}, or {names['insecure']} to run without authentication"
         ) from None
     return path

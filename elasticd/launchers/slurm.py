@@ -1,6 +1,5 @@
-"""Under srun, the step says who the nodes are and where they meet. Flags still come first."""
+"""Derives the nodes, ranks and rendezvous endpoint from the srun step, and requeues a job."""
 
-import argparse
 import logging
 import re
 import socket
@@ -9,101 +8,124 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from elasticd.agent.core.model import replace
+from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _SCONTROL_TIMEOUT_S = 60
-_RDZV_PORTS = range(20_000, 29_000)  # below the kernel's own, and torchrun's
-_FIRST_SPECIAL_STEP_ID = 0xFFFFFFF0  # from here up: the batch script, and salloc's shell
+_RDZV_PORTS = range(20_000, 29_000)  # below torchrun's ports and the kernel's ephemeral range
+_FIRST_SPECIAL_STEP_ID = 0xFFFFFFF0  # ids from here up belong to the batch script and to salloc
 
 
 @dataclass(frozen=True)
 class SlurmStep:
-    name: str  # new for each step of each try of a job
+    name: str  # unique to this step and this attempt of the job
     first_node: str
     node_id: int
-    tasks_per_node: tuple[int, ...]  # on each node
+    tasks_per_node: tuple[int, ...]  # indexed by node id
     local_id: int
+
+    @property
+    def local_tasks(self) -> int:
+        return self.tasks_per_node[self.node_id]
 
 
 def detect_step(env: Mapping[str, str]) -> SlurmStep | None:
-    """None outside srun, and in an interactive shell, which runs on one node only."""
+    """Returns None outside srun, and in an interactive shell, which runs on one node only."""
     if "SLURM_STEP_NODELIST" not in env or "SLURM_PTY_PORT" in env:
         return None
     try:
-        number = int(env["SLURM_STEP_ID"])
+        step_id = int(env["SLURM_STEP_ID"])
+        # The variable looks like 4(x2),3.
         groups = re.findall(r"(\d+)(?:\(x(\d{1,6})\))?", env["SLURM_STEP_TASKS_PER_NODE"])
-        tasks = tuple(int(each) for each, times in groups for _ in range(int(times or 1)))
+        tasks = tuple(int(count) for count, nodes in groups for _ in range(int(nodes or 1)))
         step = SlurmStep(
-            name=f"slurm-{env['SLURM_JOB_ID']}.{number}-{env.get('SLURM_RESTART_COUNT', 0)}",
+            name=f"slurm-{env['SLURM_JOB_ID']}.{step_id}-{env.get('SLURM_RESTART_COUNT', 0)}",
             first_node=first_host(env["SLURM_STEP_NODELIST"]),
-            node_id=range(len(tasks))[int(env["SLURM_NODEID"])],
+            node_id=range(len(tasks)).index(int(env["SLURM_NODEID"])),
             tasks_per_node=tasks,
             local_id=int(env["SLURM_LOCALID"]),
         )
-    except (KeyError, ValueError, IndexError) as error:
+    except (KeyError, ValueError) as error:
         raise UsageError(
-            f"srun's variables are incomplete ({error}): keep all, or unset SLURM_STEP_NODELIST"
+            f"srun's SLURM_* variables are incomplete ({error}): pass all of them on, or unset "
+            "SLURM_STEP_NODELIST"
         ) from None
-    return step if 0 <= number < _FIRST_SPECIAL_STEP_ID else None
+    return step if 0 <= step_id < _FIRST_SPECIAL_STEP_ID else None
 
 
 def first_host(nodes: str) -> str:
-    """Of a list such as rack[01-02]n[3,7],login."""
+    """Returns the first name in a Slurm host list such as rack[01-02]n[3,7],login."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def check_task_layout(step: SlurmStep, args: argparse.Namespace, env: Mapping[str, str]) -> None:
-    tasks = step.tasks_per_node[step.node_id]
+def check_task_layout(step: SlurmStep, settings: UserSettings, env: Mapping[str, str]) -> None:
+    """Raises UsageError if one agent per node cannot stand in for the step's tasks."""
     if len(set(step.tasks_per_node)) > 1:
         raise UsageError("srun has put more tasks on some nodes: give it --ntasks-per-node")
-    if tasks > 1 and "nproc_per_node" in args.given and args.nproc_per_node != str(tasks):
+    tasks = step.local_tasks
+    if tasks == 1:
+        return
+    if "nproc_per_node" in settings.given and settings.nproc_per_node != str(tasks):
         raise UsageError(
-            f"srun has started {tasks} tasks on this node, and --nproc-per-node is "
-            f"{args.nproc_per_node}: drop that, or give srun --ntasks-per-node=1"
+            f"srun has started {tasks} tasks on this node, but {settings.names['nproc_per_node']} "
+            f"is {settings.nproc_per_node}: remove it, or give srun --ntasks-per-node=1"
         )
     binding = env.get("SLURM_GPU_BIND", env.get("SLURM_TRES_BIND", ""))
-    if tasks > 1 and "none" not in binding and ("gpu" in binding or "SLURM_GPUS_PER_TASK" in env):
+    if "none" not in binding and ("gpu" in binding or "SLURM_GPUS_PER_TASK" in env):
         raise UsageError(
-            "each task has its own GPUs, but one agent starts all of a node's workers: use "
-            "--gpus-per-node, or give srun --gpu-bind=none"
+            "srun has bound each task to its own GPUs, but one agent starts all of a node's "
+            "workers: use --gpus-per-node, or give srun --gpu-bind=none"
         )
 
 
-def apply_step_defaults(step: SlurmStep, args: argparse.Namespace) -> None:
-    given = args.given
+def with_step_defaults(settings: UserSettings, step: SlurmStep) -> UserSettings:
+    """Fills in, from the step, the settings that the user did not give."""
+    given, nodes = settings.given, len(step.tasks_per_node)
     if "nproc_per_node" not in given:
-        args.nproc_per_node = str(step.tasks_per_node[step.node_id])
+        settings = replace(settings, nproc_per_node=step.local_tasks)
     if "nnodes" not in given:
-        args.nnodes = str(len(step.tasks_per_node))
-    has_spares = len(step.tasks_per_node) > 1 and given & {"rdzv_endpoint", "rdzv_backend"}
-    if args.nnodes in ("1", "1:1") and not has_spares:
-        return  # as under torchrun, each node has a job of its own
-    is_placed = bool(given & {"rdzv_endpoint", "master_addr"})  # perhaps with an srun a node
+        settings = replace(settings, nnodes=str(nodes))
+    has_spares = nodes > 1 and given & {"rdzv_endpoint", "rdzv_backend"}
+    if settings.nnodes in ("1", "1:1") and not has_spares:
+        return settings  # as under torchrun, each node runs a job of its own
+    has_address = bool(given & {"rdzv_endpoint", "master_addr"})
     if "node_rank" not in given:
-        args.node_rank = step.node_id
+        settings = replace(settings, node_rank=step.node_id)
     if "rdzv_id" not in given:
-        args.job_id = re.sub(r"\.\d+", "", step.name) if is_placed else step.name
-    if not is_placed and args.rdzv_backend in ("static", "c10d"):
-        port = args.master_port or _RDZV_PORTS[zlib.crc32(step.name.encode()) % len(_RDZV_PORTS)]
-        args.rdzv_backend, args.rdzv_endpoint = "c10d", f"{_node_address(step.first_node)}:{port}"
-        args.rdzv_conf = ",".join(filter(None, [f"is_host={step.node_id == 0}", args.rdzv_conf]))
+        # With an explicit address, each node may be in a step of its own. Leave out the step id.
+        job_id = re.sub(r"\.\d+", "", step.name) if has_address else step.name
+        settings = replace(settings, job_id=job_id)
+    if has_address or settings.rdzv_backend not in ("static", "c10d"):
+        return settings
+    port = settings.master_port or _RDZV_PORTS[zlib.crc32(step.name.encode()) % len(_RDZV_PORTS)]
+    return replace(
+        settings,
+        rdzv_backend="c10d",
+        rdzv_endpoint=(f"{_node_address(step.first_node)}:{port}",),
+        is_host=step.node_id == 0 if settings.is_host is None else settings.is_host,
+    )
 
 
 def requeue(env: Mapping[str, str]) -> None:
-    job = env["SLURM_JOB_ID"]
+    """Requeues the Slurm job if it is still running. A failure is only logged."""
+    job_id = env["SLURM_JOB_ID"]
     try:
-        if "JobState=RUNNING" not in _scontrol("show", "job", job):
+        if "JobState=RUNNING" not in _scontrol("show", "job", job_id):
             raise UsageError("it has been cancelled, or has ended")
-        _scontrol("requeue", job)
-        log.info("requeued job %s", job)
+        _scontrol("requeue", job_id)
+        log.info("requeued job %s", job_id)
     except UsageError as error:
-        log.warning("job %s is not requeued: %s", job, error)
+        log.warning("job %s is not requeued: %s", job_id, error)
 
 
 def _node_address(node: str) -> str:
-    """A node's name is mostly a host name. Asking from each node would burden the controller."""
+    """Returns the node's name if it resolves, and otherwise its NodeAddr.
+
+    The name is tried first, because a query from every node would burden the Slurm controller.
+    """
     try:
         socket.getaddrinfo(node, None)
     except (OSError, UnicodeError):
@@ -112,13 +134,14 @@ def _node_address(node: str) -> str:
     return node
 
 
-def _scontrol(*words: str) -> str:
+def _scontrol(*args: str) -> str:
+    argv = ["scontrol", *args]
     try:
-        done = subprocess.run(
-            ["scontrol", *words], capture_output=True, errors="replace", timeout=_SCONTROL_TIMEOUT_S
+        result = subprocess.run(
+            argv, capture_output=True, errors="replace", timeout=_SCONTROL_TIMEOUT_S
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise UsageError(f"cannot run scontrol {' '.join(words)} ({error})") from None
-    if done.returncode:
-        raise UsageError(f"scontrol {' '.join(words)}: {(done.stderr or done.stdout).strip()}")
-    return done.stdout
+        raise UsageError(f"cannot run {' '.join(argv)} ({error})") from None
+    if result.returncode:
+        raise UsageError(f"{' '.join(argv)} failed: {(result.stderr or result.stdout).strip()}")
+    return result.stdout

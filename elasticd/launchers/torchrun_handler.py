@@ -1,7 +1,7 @@
-"""`torchrun --rdzv-backend=etcd-v3`: elasticd's membership behind torchelastic's interface.
+"""Implements `torchrun --rdzv-backend=etcd-v3` with elasticd's rendezvous.
 
-torchrun keeps its workers, restart count and exit status. To the core, they all look like one
-worker, which runs from one `next_rendezvous` to the next.
+torchrun stays in charge of its workers, restart count and exit status. The core sees all of a
+node's workers as one worker, which runs from one call of `next_rendezvous` to the next.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ import socket
 import sys
 import threading
 from datetime import timedelta
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from torch.distributed import PrefixStore, TCPStore
@@ -26,44 +25,58 @@ from elasticd.agent.core.model.settings import ANY_COMMAND, JobSettings
 from elasticd.agent.rendezvous.client import RendezvousClient, create_identity
 from elasticd.agent.spec import RendezvousSpec
 from elasticd.agent.workers.tcp_store_server import start_tcp_store
-from elasticd.config.parsers import parse_seconds
-from elasticd.config.rendezvous import MIN_NODE_TIMEOUT_S, apply_rdzv_conf, parse_conf_bool
+from elasticd.config.flags import RDZV_CONF_KEYS
+from elasticd.config.parsers import check_seconds, split_list
+from elasticd.config.rendezvous import MIN_NODE_TIMEOUT_S, with_backend_settings
 from elasticd.config.secret_file import with_secret
+from elasticd.config.settings import FLAG_NAMES, SETTINGS, UserSettings
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 _LOOP_TIMEOUT_S = 30.0
+# torchrun stops its workers only after its next poll, and with a timeout of its own.
+_STOP_GRACE_S = 600.0
+# torchrun has no flags for the last three, so they are keys of its --rdzv-conf too.
+_CONF_KEYS = (*RDZV_CONF_KEYS, "node_timeout", "secret_file", "insecure")
+
+_Update = actions.StartWorkers | JobResult | BaseException
+
+
+def _build_spec(parameters: rendezvous.RendezvousParameters) -> RendezvousSpec:
+    names = {**FLAG_NAMES, **{key: f"--rdzv-conf {key}" for key in _CONF_KEYS}}
+    values = {
+        key: SETTINGS[key].parse_text(names[key], str(value))
+        for key, value in parameters.config.items()
+        if key in _CONF_KEYS
+    }
+    settings = UserSettings(**values, rdzv_endpoint=split_list(parameters.endpoint), names=names)
+    node_timeout = check_seconds(names["node_timeout"], settings.node_timeout, MIN_NODE_TIMEOUT_S)
+    spec = RendezvousSpec(
+        job_id=parameters.run_id,
+        node_name=f"{socket.gethostname()}-{os.getpid()}",
+        settings=JobSettings(
+            nnodes=(parameters.min_nodes, parameters.max_nodes),
+            max_restarts=sys.maxsize,
+            node_timeout=node_timeout,
+            rdzv_backend="etcd",
+            command_digests=ANY_COMMAND,  # torchrun does not tell the handler what it runs
+        ),
+        local_addr=parameters.local_addr,
+        stop_grace_s=_STOP_GRACE_S,
+        restart_grace_s=_STOP_GRACE_S,
+    )
+    return with_secret(with_backend_settings(spec, settings), names)
 
 
 class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
+    """Runs a RendezvousClient on a background thread, and answers torchrun's calls from it."""
+
     def __init__(self, parameters: rendezvous.RendezvousParameters) -> None:
-        conf = {key: str(value) for key, value in parameters.config.items()}
-        settings = JobSettings(
-            nnodes=(parameters.min_nodes, parameters.max_nodes),
-            max_restarts=sys.maxsize,
-            node_timeout=parse_seconds(
-                "--rdzv-conf node_timeout", conf.get("node_timeout", 5), MIN_NODE_TIMEOUT_S
-            ),
-            rdzv_backend="etcd",
-            command_digests=ANY_COMMAND,  # torchrun does not tell a rendezvous what it runs
-        )
-        spec = RendezvousSpec(
-            job_id=parameters.run_id,
-            node_name=f"{socket.gethostname()}-{os.getpid()}",
-            settings=settings,
-            local_addr=parameters.local_addr,
-            secret_file=Path(conf["secret_file"]).absolute() if "secret_file" in conf else None,
-            insecure=bool(parse_conf_bool(conf, "insecure")),
-            # torchrun stops its workers only when it next asks, and takes its own time.
-            stop_grace_s=600,
-            restart_grace_s=600,
-        )
-        self._spec = with_secret(apply_rdzv_conf(spec, parameters.endpoint, conf))
+        self._spec = _build_spec(parameters)
         self._identity = create_identity(self._spec)
-        self._updates: SimpleQueue[actions.StartWorkers | JobResult | BaseException] = SimpleQueue()
-        self._start_action: actions.StartWorkers | None = (
-            None  # the newest that is not yet answered
-        )
-        self._has_workers = False  # torchrun has started workers for it
+        self._updates: SimpleQueue[_Update] = SimpleQueue()
+        # The core's latest request to start workers, until their exit has been reported to it.
+        self._start_action: actions.StartWorkers | None = None
+        self._has_workers = False  # torchrun has started workers for `_start_action`
         self._needs_restart = False
         self._listener: socket.socket | None = None
         self._tcp_store: TCPStore | None = None
@@ -87,24 +100,23 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
         else:
             self._loop.call_soon_threadsafe(self._on_workers_exited, 1)
         while True:
-            news = self._next_update()
-            if isinstance(news, BaseException):
-                raise news
-            if isinstance(news, JobResult):
-                self._updates.put(news)
-                if news.state is JobState.SUCCEEDED:
-                    raise rendezvous.RendezvousGracefulExitError(news.reason)
-                raise rendezvous.RendezvousClosedError(news.reason)
-            if asyncio.run_coroutine_threadsafe(self._accept_start(news), self._loop).result(
-                _LOOP_TIMEOUT_S
-            ):
-                host, port = net.split_address(news.store_address)
+            update = self._next_update()
+            if isinstance(update, BaseException):
+                raise update
+            if isinstance(update, JobResult):
+                self._updates.put(update)
+                if update.state is JobState.SUCCEEDED:
+                    raise rendezvous.RendezvousGracefulExitError(update.reason)
+                raise rendezvous.RendezvousClosedError(update.reason)
+            accepted = asyncio.run_coroutine_threadsafe(self._accept_start(update), self._loop)
+            if accepted.result(_LOOP_TIMEOUT_S):
+                host, port = net.split_address(update.store_address)
                 store = PrefixStore("torchrun", TCPStore(host, port, timeout=_STORE_TIMEOUT))
-                where = rendezvous.RendezvousStoreInfo(host, port)
-                return rendezvous.RendezvousInfo(store, news.node_rank, news.node_count, where)
+                info = rendezvous.RendezvousStoreInfo(host, port)
+                return rendezvous.RendezvousInfo(store, update.node_rank, update.node_count, info)
 
     def num_nodes_waiting(self) -> int:
-        """torchrun takes any number above 0 as the call to meet again."""
+        """Returns 1 to make torchrun restart its workers and call `next_rendezvous` again."""
         return int(self._needs_restart)
 
     def is_closed(self) -> bool:
@@ -114,7 +126,7 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
         self._leave_job(succeeded=False)
 
     def shutdown(self) -> bool:
-        # torchrun calls this from a `finally`, and in no other way says how the workers ended.
+        # torchrun calls this in a `finally` block. A pending exception is the only sign of failure.
         self._leave_job(succeeded=sys.exc_info()[1] is None)
         return True
 
@@ -126,7 +138,7 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
             self._loop.call_soon_threadsafe(self._on_workers_exited, int(not succeeded))
             self._thread.join(_LOOP_TIMEOUT_S)
 
-    def _next_update(self) -> actions.StartWorkers | JobResult | BaseException:
+    def _next_update(self) -> _Update:
         while True:
             try:
                 return self._updates.get(timeout=1)  # short, so that signal handlers get to run
@@ -146,12 +158,13 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
             self._updates.put(error)
         self._needs_restart = self._has_workers
 
-    async def _accept_start(self, order: actions.StartWorkers) -> bool:
-        if order is self._start_action:
+    async def _accept_start(self, start: actions.StartWorkers) -> bool:
+        """Reports the workers as started. Returns False if the core has withdrawn the request."""
+        if start is self._start_action:
             self._has_workers = True
-            self._client.emit(events.WorkerStarted(order.node_rank, os.getpid()))
-            self._client.emit(events.WorkerCommunicated(order.node_rank))
-        return order is self._start_action
+            self._client.emit(events.WorkerStarted(start.node_rank, os.getpid()))
+            self._client.emit(events.WorkerCommunicated(start.node_rank))
+        return start is self._start_action
 
     def _on_action(self, action: actions.LocalAction) -> None:
         match action:
@@ -159,13 +172,12 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
                 if self._listener:
                     self._listener.close()
                 self._listener = net.listen(self._identity.host, 0)
-                self._client.emit(
-                    events.StorePortOpened(generation, self._listener.getsockname()[1])
-                )
-            case actions.StartWorkers(node_rank=seat):
-                if seat == 0 and self._listener:
-                    port, fd = self._listener.getsockname()[1], self._listener.detach()
-                    self._tcp_store = start_tcp_store(TCPStore, port, fd)
+                port = self._listener.getsockname()[1]
+                self._client.emit(events.StorePortOpened(generation, port))
+            case actions.StartWorkers(node_rank=node_rank):
+                if node_rank == 0 and self._listener:
+                    port = self._listener.getsockname()[1]
+                    self._tcp_store = start_tcp_store(TCPStore, port, self._listener.detach())
                 self._start_action = action
                 self._updates.put(action)
             case actions.SignalWorkers():
@@ -174,12 +186,9 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
                     self._on_workers_exited(1)
 
     def _on_workers_exited(self, code: int) -> None:
-        order, self._start_action, self._has_workers, self._needs_restart = (
-            self._start_action,
-            None,
-            False,
-            False,
-        )
-        if order:
-            self._client.emit(events.WorkerExited(order.node_rank, unix_time(), code))
-            self._client.emit(events.WorkerReaped(order.node_rank))
+        start = self._start_action
+        self._start_action = None
+        self._has_workers = self._needs_restart = False
+        if start:
+            self._client.emit(events.WorkerExited(start.node_rank, unix_time(), code))
+            self._client.emit(events.WorkerReaped(start.node_rank))

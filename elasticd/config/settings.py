@@ -1,0 +1,338 @@
+"""Declares every setting once: its type, flag, TOML key, help text and default.
+
+`flags.py` and `toml_file.py` both fill a `UserSettings`, and `job.build_config` validates it. To
+add a setting, add a field here and use it there. The help and the reference are made from this.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated
+
+from msgspec import Struct, field
+
+from elasticd.agent.core.model import policy
+from elasticd.agent.core.model.faults import FAULT_ACTIONS, HealthPolicy
+from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.spec import DEFAULT_STOP_SIGNALS, EtcdSpec
+from elasticd.config.parsers import single_item, split_filters
+from elasticd.config.schema import Setting, SettingGroup, collect_settings
+
+DEFAULT_METRICS_ADDR = "127.0.0.1:9617"
+_DEFAULT_HEALTH = HealthPolicy()
+
+# Each of these takes the flag's usage, the TOML key or None, and the help text.
+_torchrun = partial(Setting, SettingGroup.TORCHRUN)
+_elasticd = partial(Setting, SettingGroup.ELASTICD)
+_resume = partial(Setting, SettingGroup.RESUME)
+_rdzv_conf = partial(Setting, SettingGroup.RDZV_CONF)
+_file_only = partial(Setting, SettingGroup.CONFIG_FILE, "")
+
+
+class UserSettings(Struct, frozen=True, kw_only=True):
+    """The settings as the user gave them. Their types are checked, but not yet their values."""
+
+    # fmt: off
+    nnodes: Annotated[int | str, _torchrun("--nnodes N", "rendezvous.nnodes",
+        "The number of nodes, or MIN:MAX for an elastic job. Further nodes are spares.",
+    )] = "1:1"
+    nproc_per_node: Annotated[int | str, _torchrun("--nproc-per-node N", "job.nproc_per_node",
+        "The number of workers on each node, or gpu, xpu, cpu or auto for one per device.",
+    )] = "1"
+    rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backend",
+        "The rendezvous backend: static, c10d or etcd (the v3 API, also spelled etcd-v3).",
+        unset="static; c10d in a config file that has endpoints", ignores_case=True,
+    )] = "static"
+    rdzv_endpoint: Annotated[tuple[str, ...], _torchrun(
+        "--rdzv-endpoint HOST:PORT,...", "rendezvous.endpoints",
+        "The addresses of the rendezvous backend. The port defaults to 29400 for c10d, 2379 for "
+        "etcd and 29500 for static.",
+    )] = ()
+    rdzv_id: Annotated[str, _torchrun("--rdzv-id ID", "job.name",
+        "The job's name, which must be the same on every node.",
+    )] = "none"
+    rdzv_conf: Annotated[dict[str, str], _torchrun("--rdzv-conf KEY=VALUE,...", None,
+        "Further settings of the rendezvous, such as join_timeout=900.",
+    )] = field(default_factory=dict)
+    standalone: Annotated[bool, _torchrun("--standalone", None,
+        "Run on this node alone, with a free port.",
+    )] = False
+    max_restarts: Annotated[int | None, _torchrun("--max-restarts N", "job.max_restarts",
+        "The number of restarts for the whole job. Membership changes and preemption are free.",
+        unset="restart a script that can resume, for as long as it makes progress",
+    )] = None
+    monitor_interval: Annotated[float, _torchrun("--monitor-interval SECONDS", None,
+        "Has no effect, because elasticd sees a worker's exit immediately.",
+    )] = 0.1
+    start_method: Annotated[str, _torchrun("--start-method METHOD", None,
+        "spawn, fork or forkserver. Has no effect: --cold decides how workers start.",
+    )] = "spawn"
+    event_log_handler: Annotated[str, _torchrun("--event-log-handler NAME", None,
+        "null, or console to print each event as JSON.",
+    )] = "null"
+    role: Annotated[str, _torchrun("--role NAME", "job.role",
+        "The workers' ROLE_NAME, which also appears in the prefix of their output.",
+    )] = "default"
+
+    # The entrypoint. On the command line the four flags are switches, and each one that is
+    # present receives the SCRIPT argument. Without any of them, `script` receives it.
+    module: Annotated[str | None, _torchrun("-m --module", "job.module",
+        "Run a Python module, as python -m does.",
+    )] = None
+    program: Annotated[str | None, _torchrun("--no-python", "job.program",
+        "Run an executable program directly, without Python.",
+    )] = None
+    script: Annotated[str | None, _torchrun("--run-path", "job.script",
+        "Run a Python file. The command line does so by default.",
+    )] = None
+    function: Annotated[str | None, _elasticd("--function", "job.function",
+        "Call a Python function, given as MODULE:NAME. It finds its arguments in sys.argv.",
+    )] = None
+    args: Annotated[tuple[str | int | float, ...], _file_only("job.args",
+        "The script's arguments.",
+    )] = ()
+    options: Annotated[dict[str, str | int | float | bool], _file_only("job.options",
+        "Further arguments for the script. Each is passed as --NAME=VALUE.",
+    )] = field(default_factory=dict)
+    directory: Annotated[str | None, _file_only("job.directory",
+        "The job's working directory.", unset="the config file's directory", is_path=True,
+    )] = None
+    env: Annotated[dict[str, str | int | float], _file_only("job.env",
+        "Environment variables for the job.",
+    )] = field(default_factory=dict)
+
+    log_dir: Annotated[str | None, _torchrun("--log-dir DIR", None,
+        "The directory for redirected output and error files, in torchrun's layout.",
+    )] = None
+    redirects: Annotated[str, _torchrun("-r --redirects STREAMS", None,
+        "The streams that go to files only: 1 for stdout, 2 for stderr, 3 for both, or one "
+        "number for each local rank, as in 0:1,1:3.",
+    )] = "0"
+    tee: Annotated[str, _torchrun("-t --tee STREAMS", None,
+        "The streams that go to files, and with a prefix to the console. See --redirects.",
+    )] = "0"
+    local_ranks_filter: Annotated[tuple[int, ...], _torchrun(
+        "--local-ranks-filter RANKS", "job.console_ranks",
+        "The local ranks whose output is shown on the console, or in a service's journal.",
+        unset="all on the command line; none in a config file",
+    )] = ()
+    duplicate_stdout_filters: Annotated[tuple[str, ...], _torchrun(
+        "--duplicate-stdout-filters TEXT,...", None,
+        "Copy the --tee lines that contain one of these texts to filtered_stdout.log.",
+        from_text=split_filters,
+    )] = ()
+    duplicate_stderr_filters: Annotated[tuple[str, ...], _torchrun(
+        "--duplicate-stderr-filters TEXT,...", None,
+        "Copy the --tee lines that contain one of these texts to filtered_stderr.log.",
+        from_text=split_filters,
+    )] = ()
+    node_rank: Annotated[int | None, _torchrun("--node-rank N", "node.rank",
+        "This node's rank. With c10d or etcd it is a request, which is met if that rank exists.",
+        unset="0 with the static backend; otherwise any",
+    )] = None
+    master_addr: Annotated[str, _torchrun("--master-addr HOST", None,
+        "The address of node 0, for the static backend.",
+    )] = "127.0.0.1"
+    master_port: Annotated[int | None, _torchrun("--master-port PORT", None,
+        "The port on node 0, for the static backend.", unset="29500; a free port for one node",
+    )] = None
+    local_addr: Annotated[str | None, _torchrun("--local-addr HOST", "node.address",
+        "The address at which other nodes reach this node.",
+        unset="the address that reaches the endpoints",
+    )] = None
+    logs_specs: Annotated[str, _torchrun("--logs-specs NAME", None,
+        "Only default is supported.", reads_pet_variable=False,
+    )] = "default"
+    numa_binding: Annotated[str | None, _torchrun("--numa-binding MODE", None,
+        "Not supported.", reads_pet_variable=False,
+    )] = None
+    signals_to_handle: Annotated[tuple[str, ...], _torchrun("--signals-to-handle SIGNALS", None,
+        "The signals that stop this node and are passed on to its workers. SIGUSR1 always does.",
+    )] = DEFAULT_STOP_SIGNALS
+    shutdown_timeout: Annotated[float | None, _torchrun(
+        "--shutdown-timeout SECONDS", "job.shutdown_timeout",
+        "The seconds that workers have to exit after a stop signal, before they get SIGKILL.",
+        unset=f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT, or {policy.DEFAULT_STOP_GRACE_S:g}",
+    )] = None
+    virtual_local_rank: Annotated[bool, _torchrun("--virtual-local-rank", "job.virtual_local_rank",
+        "Show each worker only its own GPU, as device 0.",
+    )] = False
+
+    state_dir: Annotated[str | None, _elasticd("--state-dir DIR", "node.state_dir",
+        "The directory for the control socket, the journal and the logs.",
+        unset="one for each user and job; under systemd, the unit's StateDirectory", is_path=True,
+    )] = None
+    node_name: Annotated[str | None, _elasticd("--node-name NAME", "node.name",
+        "This node's name. Nodes that share a host need different names.",
+        unset="Slurm's node name, or the host name",
+    )] = None
+    metrics_addr: Annotated[str | None, _elasticd("--metrics-addr HOST:PORT", "node.metrics_addr",
+        "The address for /metrics, /healthz and /readyz, or off. A port that is in use is an error "
+        "if you chose it, and a warning if it is the default.", unset=DEFAULT_METRICS_ADDR,
+    )] = None
+    node_timeout: Annotated[float, _elasticd("--node-timeout SECONDS", "rendezvous.node_timeout",
+        "The seconds of silence after which a node counts as lost, if training has stalled too.",
+    )] = JobSettings().node_timeout
+    node_sizes: Annotated[tuple[int, ...], _elasticd("--node-sizes N,...", "rendezvous.node_sizes",
+        "The only numbers of nodes on which the job may train.", unset="any",
+    )] = ()
+    secret_file: Annotated[str | None, _elasticd("--secret-file FILE", "rendezvous.secret_file",
+        "The file with the job's secret. Only nodes that have the same secret can join.",
+        unset="elasticd.secret beside the config file if it exists, or ~/.config/elasticd/secret, "
+        "which is created at first use", is_path=True,
+    )] = None
+    insecure: Annotated[bool, _elasticd("--insecure", "rendezvous.insecure",
+        "Use no secret. Anybody who can reach a node can then join the job.",
+    )] = False
+    allow_different_commands: Annotated[bool, _elasticd(
+        "--allow-different-commands", "job.allow_different_commands",
+        "Accept nodes that have another script or other arguments. Set this on every node.",
+    )] = False
+    hang_timeout: Annotated[float, _elasticd("--hang-timeout SECONDS", "health.hang_timeout",
+        "The least number of seconds that other ranks wait for an idle rank before it counts as "
+        "hung. A busy rank gets the process group's whole timeout.",
+    )] = _DEFAULT_HEALTH.hang_timeout_s
+    start_timeout: Annotated[float, _elasticd("--start-timeout SECONDS", "health.start_timeout",
+        "The seconds that a rank has to reach its first collective or step.",
+    )] = _DEFAULT_HEALTH.start_timeout_s
+    probation: Annotated[float, _elasticd("--probation SECONDS", "health.probation",
+        "The seconds for which a straggler's node stays out of the job.",
+    )] = _DEFAULT_HEALTH.probation_s
+    stragglers: Annotated[str, _elasticd("--stragglers MODE", "health.stragglers",
+        "off ignores stragglers. report reports them, and replaces a node only on hardware "
+        "evidence. replace also replaces a node without such evidence.", ignores_case=True,
+    )] = _DEFAULT_HEALTH.stragglers
+    on_fault: Annotated[dict[str, str], _elasticd("--on-fault KIND=ACTION,...", "health.on_fault",
+        "The action for a kind of fault, as in xid_13=ignore,hot=quarantine. The actions are "
+        f"{', '.join(FAULT_ACTIONS)}.", is_repeatable=True,
+    )] = field(default_factory=dict)
+    on_incident: Annotated[str | None, _elasticd("--on-incident COMMAND", "health.on_incident",
+        "A shell command to run at each incident. $ELASTICD_INCIDENT holds the incident as JSON.",
+    )] = None
+    self_test: Annotated[str | None, _elasticd("--self-test COMMAND", "node.self_test",
+        "A shell command that must succeed before this node joins the job.",
+    )] = None
+    kernel_log: Annotated[str, _elasticd("--kernel-log FILE", "node.kernel_log",
+        "The device or pipe from which to read kernel messages, such as Xids.", is_path=True,
+    )] = "/dev/kmsg"
+    snapshot_memory: Annotated[int | str | None, _elasticd(
+        "--snapshot-memory SIZE", "node.snapshot_memory",
+        "The most host memory to use for snapshots on this node, such as 200G.",
+        unset="the free memory",
+    )] = None
+    replica_rate: Annotated[int | str, _elasticd("--replica-rate SIZE", "node.replica_rate",
+        "The most snapshot data to send to a peer each second. 0 turns replication off.",
+    )] = "1G"
+    python: Annotated[str | None, _elasticd("--python PATH", "job.python",
+        "The job's interpreter: Python 3.9 or later, with or without elasticd installed.",
+        unset="PYTHON_EXEC, or the interpreter that runs elasticd",
+    )] = None
+    cold: Annotated[bool, _elasticd("--cold", "job.cold",
+        "Start every worker in a new interpreter, and never from the fork server.",
+    )] = False
+    max_log_size: Annotated[int | str, _elasticd("--max-log-size SIZE", "node.max_log_size",
+        "The most output to keep for each stream of each rank in each generation.",
+    )] = "128M"
+    requeue: Annotated[bool, _elasticd("--requeue", None,
+        "Requeue the Slurm job after SIGUSR1 has stopped it.",
+    )] = False
+    dry_run: Annotated[bool, _elasticd("--dry-run", None,
+        "Show the commands for the first start and for a restart, and run nothing.",
+    )] = False
+    help: Annotated[bool, _elasticd("-h --help", None, "Show this help.")] = False
+
+    profile: Annotated[str | None, _resume("--profile NAME", "job.profile",
+        "The trainer's framework: megatron, lightning, huggingface or deepspeed. A profile finds "
+        "the checkpoints and changes the script's arguments to resume.", ignores_case=True,
+    )] = None
+    checkpoint_dir: Annotated[str | None, _resume("--checkpoint-dir DIR", "job.checkpoint_dir",
+        "The directory in which the trainer saves, relative to the job's working directory.",
+        unset="the profile reads it from the script's arguments",
+    )] = None
+    checkpoint_glob: Annotated[str | None, _resume(
+        "--checkpoint-glob PATTERN", "job.checkpoint_glob",
+        "The names of the checkpoints in that directory, as in 'step-*.pt'.",
+    )] = None
+    checkpoint_marker: Annotated[str | None, _resume(
+        "--checkpoint-marker FILE", "job.checkpoint_marker",
+        "The file that the trainer writes last into a checkpoint's directory.",
+    )] = None
+    resume_add: Annotated[tuple[str, ...], _resume("--resume-add WORDS", "job.resume_add",
+        "A flag to add to the script's arguments once this run has saved, as in "
+        "'--resume ${checkpoint}'.", is_repeatable=True, from_text=single_item,
+    )] = ()
+    resume_drop: Annotated[tuple[str, ...], _resume("--resume-drop WORDS", "job.resume_drop",
+        "A flag to remove once this run has saved, with one word for each of its values, as in "
+        "'--init-from PATH'.", is_repeatable=True, from_text=single_item,
+    )] = ()
+    last_step: Annotated[int | None, _resume("--last-step N", "job.last_step",
+        "Exit status 0 before this step counts as a failure. 0 turns the check off.",
+        unset="--train-iters with the megatron profile; otherwise no check",
+    )] = None
+    fresh: Annotated[bool, _resume("--fresh", "job.fresh",
+        "Allow a start from step 0 although checkpoints have vanished or an earlier run left some.",
+    )] = False
+
+    join_timeout: Annotated[float | None, _rdzv_conf(
+        "join_timeout=SECONDS", "rendezvous.join_timeout",
+        "The seconds to wait for the minimum number of nodes.",
+        unset=f"{policy.DEFAULT_JOIN_TIMEOUT_S:g}; a week in a config file",
+    )] = None
+    timeout: Annotated[float, _rdzv_conf("timeout=SECONDS", None,
+        "Used as join_timeout if that is not given.",
+    )] = policy.DEFAULT_JOIN_TIMEOUT_S
+    last_call_timeout: Annotated[float, _rdzv_conf(
+        "last_call_timeout=SECONDS", "rendezvous.last_call_timeout",
+        "The seconds to wait for more nodes once the minimum number has joined.",
+    )] = policy.DEFAULT_LAST_CALL_S
+    is_host: Annotated[bool | None, _rdzv_conf("is_host=BOOL", "rendezvous.is_host",
+        "For c10d: whether this node serves the first endpoint.",
+        unset="true if that address is local",
+    )] = None
+    discovery_file: Annotated[str | None, _rdzv_conf(
+        "discovery_file=FILE", "rendezvous.discovery_file",
+        "For c10d: a file on shared storage through which new nodes find the job.", is_path=True,
+    )] = None
+    peer_port: Annotated[int, _rdzv_conf("peer_port=PORT", "rendezvous.peer_port",
+        "The port on which this agent accepts other agents. Set it behind a firewall.",
+        unset="a free port",
+    )] = 0
+    protocol: Annotated[str | None, _rdzv_conf("protocol=NAME", "rendezvous.protocol",
+        "For etcd: http or https.", ignores_case=True,
+        unset="https if an endpoint says so or a certificate is given; otherwise http",
+    )] = None
+    ca_cert: Annotated[str | None, _rdzv_conf("ca_cert=FILE", "rendezvous.ca_cert",
+        "For etcd: the CA certificate that verifies the servers, as PEM.", is_path=True,
+    )] = None
+    ssl_cert: Annotated[str | None, _rdzv_conf("ssl_cert=FILE", "rendezvous.ssl_cert",
+        "For etcd: the client certificate, as PEM.", is_path=True,
+    )] = None
+    ssl_cert_key: Annotated[str | None, _rdzv_conf("ssl_cert_key=FILE", "rendezvous.ssl_cert_key",
+        "For etcd: the client certificate's private key, as PEM.", is_path=True,
+    )] = None
+    user: Annotated[str | None, _rdzv_conf("user=NAME", "rendezvous.user",
+        "For etcd: the user name. It needs password_file too.",
+    )] = None
+    password_file: Annotated[str | None, _rdzv_conf(
+        "password_file=FILE", "rendezvous.password_file",
+        "For etcd: a file with the user's password, which only its owner can read.", is_path=True,
+    )] = None
+    key_prefix: Annotated[str, _rdzv_conf("key_prefix=PREFIX", "rendezvous.key_prefix",
+        "For etcd: the prefix of the keys that elasticd writes.",
+    )] = EtcdSpec().key_prefix
+    # fmt: on
+
+    # The remaining fields are not settings.
+    given: frozenset[str] = frozenset()  # the names of the fields that the user set
+    # For error messages: the flag, variable or key by which the user knows each field.
+    names: Mapping[str, str] = field(default_factory=lambda: FLAG_NAMES)
+    job_id: str | None = None  # from Slurm; replaces `rdzv_id` in the rendezvous only
+
+    @property
+    def script_args(self) -> tuple[str, ...]:
+        options = (f"--{name}={value}" for name, value in self.options.items())
+        return (*map(str, self.args), *options)
+
+
+SETTINGS = collect_settings(UserSettings)
+FLAG_NAMES: Mapping[str, str] = {name: s.flag or s.key or name for name, s in SETTINGS.items()}
+KEY_NAMES: Mapping[str, str] = {name: s.key or FLAG_NAMES[name] for name, s in SETTINGS.items()}
