@@ -1,4 +1,4 @@
-"""`elasticd run`: one job, until it ends."""
+"""`elasticd run`: supervises one job in the foreground until it ends."""
 
 import asyncio
 import contextlib
@@ -18,24 +18,24 @@ log = logging.getLogger(__name__)
 
 
 def run_job(config: DaemonConfig) -> int:
-    """Returns the exit status."""
+    """Runs the job, and returns the exit status."""
     with contextlib.closing(Daemon(config)) as daemon:
-        verdict = asyncio.run(_supervise(daemon))
+        result = asyncio.run(_supervise(daemon))
         if config.job.is_under_slurm:
             _finish_slurm_job(daemon)
     error_file = config.job.env.get("TORCHELASTIC_ERROR_FILE")
-    if error_file and verdict.state is JobState.FAILED:
-        evidence = daemon.console.last_events.get("incident", {}).get("evidence", verdict.reason)
+    if error_file and result.state is JobState.FAILED:
+        evidence = daemon.console.last_events.get("incident", {}).get("evidence", result.reason)
         _write_error_file(Path(error_file), evidence)
-    return verdict.exit_status
+    return result.exit_status
 
 
 async def _supervise(daemon: Daemon) -> JobResult:
     spec = daemon.config.job
-    for name in {*spec.stop_signals, "SIGUSR1"}:  # schedulers warn of preemption with that
+    for name in {*spec.stop_signals, "SIGUSR1"}:  # schedulers announce preemption with SIGUSR1
         number = signal.Signals[name]
         if number is signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-            continue  # under nohup
+            continue  # elasticd runs under nohup
         asyncio.get_running_loop().add_signal_handler(
             number, lambda request: daemon.agent.emit(request), StopRequested(number)
         )
@@ -45,25 +45,21 @@ async def _supervise(daemon: Daemon) -> JobResult:
 
 
 def _finish_slurm_job(daemon: Daemon) -> None:
-    """The last leader speaks for the job. scancel sends SIGTERM, and must not be undone."""
-    node, config = daemon.agent.node, daemon.config
-    record = node.cluster_state
-    if not (record and record.job.result and record.leader == node.policy.me):
+    """On the job's last leader, lists the quarantined nodes and requeues the job if asked to."""
+    view, config = daemon.agent.view(), daemon.config
+    cluster = view.cluster_state
+    if not (cluster and cluster.job.result and cluster.leader == view.me):
         return
-    if names := [member.peer.name for member in record.members if member.quarantine]:
+    if names := [member.peer.name for member in cluster.members if member.quarantine]:
         log.warning("keep the quarantined nodes out with: --exclude=%s", ",".join(names))
-    is_stopped = record.job.result.state is JobState.STOPPED
-    if (
-        config.requeue
-        and is_stopped
-        and node.leave_result
-        and "SIGUSR1" in node.leave_result.reason
-    ):
+    is_stopped = cluster.job.result.state is JobState.STOPPED
+    # SIGTERM never requeues, because scancel sends it.
+    if config.requeue and is_stopped and view.leave_signal == signal.SIGUSR1:
         slurm.requeue(config.job.env)
 
 
 def _write_error_file(path: Path, evidence: str) -> None:
-    """A platform that wraps torchrun reads the root cause from here."""
+    """Writes the root cause in torchelastic's format, for platforms that wrap torchrun."""
     extra = {"py_callstack": evidence, "timestamp": str(int(unix_time()))}
     message = {"message": evidence.partition("\n")[0], "extraInfo": extra}
     with contextlib.suppress(OSError):
