@@ -105,6 +105,11 @@ class Setting:
             return ",".join(self.default)
         return f"{self.default:g}" if isinstance(self.default, float) else str(self.default)
 
+    @property
+    def toml_type(self) -> str:
+        """What the key takes, such as "true or false"."""
+        return _FORMATS[self.value_type].in_toml
+
     def parse_text(self, written_as: str, text: str) -> Any:
         """Converts the value of a flag or variable. An error calls the setting `written_as`."""
         value_format = _FORMATS[self.value_type]
@@ -121,8 +126,8 @@ class Setting:
         try:
             converted = msgspec.convert(value, self.value_type)
         except msgspec.ValidationError:
-            expected, shown = _FORMATS[self.value_type].in_toml, repr(value)[:_MAX_SHOWN_CHARS]
-            raise UsageError(f"{self.key} takes {expected}, not {shown}") from None
+            shown = repr(value)[:_MAX_SHOWN_CHARS]
+            raise UsageError(f"{self.key} takes {self.toml_type}, not {shown}") from None
         if _contains_nul(converted):
             raise UsageError(f"{self.key} contains a NUL character: remove it")
         return converted.lower() if self.ignores_case else converted
