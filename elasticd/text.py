@@ -1,4 +1,4 @@
-"""Makes text from workers safe for a terminal."""
+"""Formats text for a terminal: escaping, counts, durations and times."""
 
 import io
 import re
@@ -9,7 +9,7 @@ _CONTROL_CHARS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u
 
 
 def escape_controls(text: str) -> str:
-    """Spells out control characters, so that they cannot act on the terminal."""
+    """Replaces control characters with escape sequences, so that they cannot affect a terminal."""
     return _CONTROL_CHARS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -36,7 +36,7 @@ def format_time(unix_time: float) -> str:
 
 
 def escape_unencodable_stdout() -> None:
-    """For a terminal whose encoding lacks a character, as stderr does by itself."""
+    """Makes stdout escape characters that its encoding lacks, as stderr does by default."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

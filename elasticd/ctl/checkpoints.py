@@ -1,4 +1,4 @@
-"""`elasticctl checkpoints`. The work needs torch, and so has a process of its own."""
+"""`elasticctl checkpoints`. Reading checkpoints needs torch, so a subprocess does that."""
 
 import contextlib
 import json
@@ -12,35 +12,37 @@ from elasticd.state.directory import StateDir
 from elasticd.text import format_time
 
 
-def find_checkpoint_dir(home: StateDir) -> str:
+def find_checkpoint_dir(state_dir: StateDir) -> str:
+    """Returns the running job's checkpoint directory, or else the last one in the journal."""
     with contextlib.suppress(client.DaemonNotRunning):
-        if directory := client.status(home)["checkpoint"]["directory"]:
-            return str(directory)
-    saves = [entry for entry in client.events(home) if entry["type"] == "checkpoint"]
-    saves = [entry for entry in saves if entry["directory"]]
-    if not saves:
-        raise client.ClientError("the job has saved no checkpoint: name a directory")
-    return str(saves[-1]["directory"])
+        if directory := client.status(state_dir)["checkpoint"]["directory"]:
+            return directory
+    for entry in reversed(client.events(state_dir)):
+        if entry["type"] == "checkpoint" and entry["directory"]:
+            return entry["directory"]
+    raise client.ClientError(
+        "the job has saved no checkpoint: name a directory, as in `elasticctl checkpoints DIR`"
+    )
 
 
 def run_tool(request: dict[str, Any]) -> list[dict[str, Any]]:
     argv = [*helper_argv("elasticd.trainer.checkpoint.tool"), json.dumps(request)]
-    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if done.returncode:
-        raise client.ClientError(f"reading the checkpoints failed: {done.stderr[-500:].strip()}")
-    answer = json.loads(done.stdout.splitlines()[-1])
-    if "error" in answer:
-        raise client.ClientError(answer["error"])
-    return list(answer["checkpoints"])
+    process = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if process.returncode:
+        raise client.ClientError(f"reading the checkpoints failed: {process.stderr[-500:].strip()}")
+    reply = json.loads(process.stdout.splitlines()[-1])
+    if "error" in reply:
+        raise client.ClientError(reply["error"])
+    return list(reply["checkpoints"])
 
 
 def format_checkpoint(entry: dict[str, Any]) -> str:
+    step = entry["step"]
     if "exported" in entry:
-        return (
-            f"wrote the {entry['tensors']} tensors of step {entry['step']} to {entry['exported']}"
-        )
+        return f"wrote the {entry['tensors']} tensors of step {step} to {entry['exported']}"
     if entry["problem"]:
-        return f"step {entry['step']:<10}damaged: {entry['problem']}"
-    when = format_time(entry["time"])
-    about = f"{when}  {format_bytes(entry['bytes']):>10}  world size {entry['world_size']}"
-    return f"step {entry['step']:<10}{about}{'  verified' if entry['verified'] else ''}"
+        return f"step {step:<10}corrupt: {entry['problem']}"
+    saved_at = format_time(entry["time"])
+    size = format_bytes(entry["bytes"])
+    verified = "  verified" if entry["verified"] else ""
+    return f"step {step:<10}{saved_at}  {size:>10}  world size {entry['world_size']}{verified}"

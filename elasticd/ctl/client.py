@@ -1,21 +1,26 @@
-"""Asks a daemon over its control socket."""
+"""Requests to a daemon's control socket. Some fall back to its files after it has exited."""
+
+from __future__ import annotations
 
 import http.client
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from elasticd.state import journal, registry
 from elasticd.state.directory import StateDir
 from elasticd.state.event_text import format_event
 
+if TYPE_CHECKING:
+    from elasticd.agent.core.journal_events import JournalEntry
+    from elasticd.agent.core.status_document import StatusDocument
+
 _TIMEOUT_S = 60.0
-_LIFECYCLE_EVENT_TYPES = ("agent_started", "agent_ended", "job_ended")
 
 
 class ClientError(Exception):
-    pass
+    """`elasticctl` prints the message and exits with status 1."""
 
 
 class DaemonNotRunning(ClientError):
@@ -23,7 +28,7 @@ class DaemonNotRunning(ClientError):
 
 
 def find_state_dir(chosen: Path | None) -> StateDir:
-    """The chosen directory; else that of the one running daemon; else the last one used."""
+    """Returns the chosen directory, the only running daemon's, or the most recently used one."""
     if chosen:
         return StateDir(chosen)
     known = registry.list_state_dirs()
@@ -31,88 +36,94 @@ def find_state_dir(chosen: Path | None) -> StateDir:
     if len(live) > 1:
         choices = "".join(f"\n  --state-dir {candidate.path}" for candidate in live)
         raise ClientError(f"{len(live)} daemons are running; choose one:{choices}")
-    if not known:
-        if theirs := [
-            path for path in registry.service_state_dirs() if not os.access(path, os.X_OK)
-        ]:
-            raise ClientError(f"{theirs[0]} belongs to another user: ask with sudo")
-        raise DaemonNotRunning(
-            "no elasticd is running: start one, or name its folder with --state-dir"
-        )
-    return (live or known)[0]
+    if known:
+        return live[0] if live else known[0]
+    for path in registry.service_state_dirs():
+        if not os.access(path, os.X_OK):
+            raise ClientError(f"{path} belongs to another user: run elasticctl with sudo")
+    raise DaemonNotRunning(
+        "no elasticd is running: start one, or give its state directory with --state-dir"
+    )
 
 
-def status(home: StateDir) -> dict[str, Any]:
-    body = _request(home, "GET", "/status")
+def status(state_dir: StateDir) -> StatusDocument:
+    body = _request(state_dir, "GET", "/status")
     if body is None:
-        summary = _summarize_last_run(journal.tail(home.journal))
-        raise DaemonNotRunning(f"no elasticd is running in {home.path}{summary}")
-    document: dict[str, Any] = json.loads(body)
+        summary = _summarize_last_run(journal.tail(state_dir.journal))
+        raise DaemonNotRunning(f"no elasticd is running in {state_dir.path}{summary}")
+    document: StatusDocument = json.loads(body)
     return document
 
 
-def _summarize_last_run(entries: list[journal.JournalEntry]) -> str:
-    lives = [entry for entry in entries if entry["type"] in _LIFECYCLE_EVENT_TYPES]
-    saves = [entry for entry in entries if entry["type"] in ("checkpoint", "rescued")]
-    summary = ""
-    if lives and lives[-1]["type"] != "agent_started":
-        summary = f" ({format_event(lives[-1])})"
-        if lives[-1].get("last_step") is not None:
-            summary += f"\n  last step: {lives[-1]['last_step']}"
-    if saves:
-        step, directory = saves[-1]["step"], saves[-1]["directory"]
-        place = [f"step {step}"] * (step is not None) + [str(directory)] * bool(directory)
-        summary += f"\n  last checkpoint: {' in '.join(place)}"
-    return summary
+def _summarize_last_run(entries: list[JournalEntry]) -> str:
+    ending = checkpoint = ""
+    for entry in entries:
+        match entry["type"]:
+            case "agent_started":
+                ending = ""
+            case "job_ended" | "agent_ended":
+                ending = f" ({format_event(entry)})"
+                if entry.get("last_step") is not None:
+                    ending += f"\n  last step: {entry['last_step']}"
+            case "checkpoint" | "rescued":
+                step = None if entry["step"] is None else f"step {entry['step']}"
+                location = " in ".join(filter(None, [step, entry["directory"]]))
+                checkpoint = f"\n  last checkpoint: {location}"
+    return ending + checkpoint
 
 
-def events(home: StateDir) -> list[journal.JournalEntry]:
-    body = _request(home, "GET", "/events")
+def events(state_dir: StateDir) -> list[JournalEntry]:
+    body = _request(state_dir, "GET", "/events")
     if body is not None:
         return [json.loads(line) for line in body.splitlines()]
-    entries = journal.read(home.journal)
+    entries = journal.read(state_dir.journal)
     if not entries:
-        raise DaemonNotRunning(f"there is no journal in {home.path}: check --state-dir")
+        raise DaemonNotRunning(f"there is no journal in {state_dir.path}: check --state-dir")
     return entries
 
 
-def step_times(home: StateDir) -> list[Any] | None:
-    body = _request(home, "GET", "/history")
+def step_times(state_dir: StateDir) -> list[Any] | None:
+    body = _request(state_dir, "GET", "/history")
     return None if body is None else list(json.loads(body))
 
 
-def send_command(home: StateDir, verb: str, details: dict[str, Any]) -> dict[str, Any]:
-    body = _request(home, "POST", f"/orders/{verb}", details)
+def send_command(state_dir: StateDir, command: str, options: dict[str, Any]) -> dict[str, Any]:
+    body = _request(state_dir, "POST", f"/orders/{command}", options)
     if body is None:
-        raise DaemonNotRunning(f"no elasticd is running in {home.path}")
+        raise DaemonNotRunning(f"no elasticd is running in {state_dir.path}")
     return dict(json.loads(body))
 
 
 def query_nodes(
-    home: StateDir, topic: str, question: dict[str, Any]
+    state_dir: StateDir, topic: str, query: dict[str, Any]
 ) -> tuple[list[str], list[Any]]:
-    """Returns the nodes that gave no answer, and what the others have for each rank."""
-    if body := _request(home, "POST", f"/{topic}", question):
+    """Returns the nodes that did not reply, and each rank's result from the newest generation."""
+    if body := _request(state_dir, "POST", f"/{topic}", query):
         by_node = json.loads(body)
     elif topic == "stacks":
         raise DaemonNotRunning(
-            f"no elasticd is running in {home.path}: --saved shows the last hang's"
+            f"no elasticd is running in {state_dir.path}: "
+            "`elasticctl stacks --saved` shows the stacks of the last hang"
         )
     else:
-        from elasticd.agent.logs import reader  # pydantic is slow to import
+        from elasticd.agent.logs import reader  # slow to import
 
-        by_node = {"": reader.query_logs(home.logs, topic, question)}
-    answers = [answer for answer in by_node.values() if answer]
-    newest = max((answer.get("generation") or 0 for answer in answers), default=0)
-    ranks = [one for a in answers if (a.get("generation") or 0) == newest for one in a["ranks"]]
-    silent = [name for name, answer in by_node.items() if answer is None]
-    return silent, sorted(ranks, key=lambda one: one["rank"])
+        by_node = {"": reader.query_logs(state_dir.logs, topic, query)}
+    replies = [reply for reply in by_node.values() if reply]
+    newest = max((reply.get("generation") or 0 for reply in replies), default=0)
+    results = []
+    for reply in replies:
+        if (reply.get("generation") or 0) == newest:
+            results += reply["ranks"]
+    silent_nodes = [name for name, reply in by_node.items() if reply is None]
+    return silent_nodes, sorted(results, key=lambda result: result["rank"])
 
 
-def _request(home: StateDir, method: str, path: str, body: Any = None) -> bytes | None:
+def _request(state_dir: StateDir, method: str, path: str, body: Any = None) -> bytes | None:
+    """Returns the response body, or None if no daemon is running."""
     connection = http.client.HTTPConnection("elasticd")
     try:
-        connection.sock = home.connect(_TIMEOUT_S)
+        connection.sock = state_dir.connect(_TIMEOUT_S)
         if connection.sock is None:
             return None
         connection.request(method, path, None if body is None else json.dumps(body))
@@ -121,10 +132,12 @@ def _request(home: StateDir, method: str, path: str, body: Any = None) -> bytes 
             raise ClientError(response.read().decode(errors="replace"))
         return response.read()
     except PermissionError:
-        raise ClientError(f"{home.path} belongs to another user: ask as that user") from None
+        raise ClientError(
+            f"{state_dir.path} belongs to another user: run elasticctl as that user"
+        ) from None
     except (ConnectionError, http.client.IncompleteRead):
-        return None  # it was just exiting
+        return None  # the daemon exited during the request
     except (OSError, http.client.HTTPException) as error:
-        raise ClientError(f"the daemon in {home.path} does not answer ({error})") from None
+        raise ClientError(f"the daemon in {state_dir.path} does not answer ({error})") from None
     finally:
         connection.close()

@@ -1,4 +1,9 @@
-"""The verbs of `elasticctl`. A docstring is its help. Late imports make each start fast."""
+"""The commands of `elasticctl`, one function each.
+
+A function's name is the command's name, and its docstring is the help: the first line in the list
+of commands, and all of it under `COMMAND --help`. Imports are local where they are slow, so that
+each command loads only what it needs.
+"""
 
 import argparse
 import itertools
@@ -18,64 +23,235 @@ from elasticd.text import escape_controls, format_count, format_time
 Args = argparse.Namespace
 
 _FOLLOW_INTERVAL_S = 0.5
+_MAX_FOLLOWED_FILES = 8192
 
 
 def status(args: Args) -> None:
-    """Is it training, how fast, how much work is at risk, and which node is sick."""
-    status = client.status(client.find_state_dir(args.state_dir))
-    if args.json:
-        print(json.dumps(status))
-    else:
-        from elasticd.ctl.views.status_table import print_status  # rich is slow to import
+    """Show the job's state, speed and unsaved work, and its nodes.
 
-        print_status(status, args.all)
+    Nodes with problems come first. With more than 16 nodes, healthy ones are only counted.
+    """
+    document = client.status(client.find_state_dir(args.state_dir))
+    if args.json:
+        print(json.dumps(document))
+    else:
+        from elasticd.ctl.views.status_table import print_status
+
+        print_status(document, everything=args.all)
 
 
 def top(args: Args) -> None:
-    """The status and the last events, live, until Ctrl-C. With --json, one status a line."""
+    """Show the status and the latest events, updated until Ctrl-C.
+
+    With --json, print one status document on each line.
+    """
     from elasticd.ctl.views.top import show_live_status
 
-    home = client.find_state_dir(args.state_dir)
+    state_dir = client.find_state_dir(args.state_dir)
     if not args.json:
-        show_live_status(home, args.interval, args.count)
+        show_live_status(state_dir, args.interval, args.count)
         return
-    for turn in itertools.islice(itertools.count(), args.count):
-        time.sleep(args.interval if turn else 0)
-        print(json.dumps(client.status(home)), flush=True)
+    for update in itertools.islice(itertools.count(), args.count):
+        time.sleep(args.interval if update else 0)
+        print(json.dumps(client.status(state_dir)), flush=True)
+
+
+def events(args: Args) -> None:
+    """List the job's events, oldest first.
+
+    This also works after the daemon has exited.
+    """
+    for entry in client.events(client.find_state_dir(args.state_dir)):
+        _print_result(args, entry, [f"{format_time(entry['time'])}  {format_event(entry)}"])
+
+
+def why(args: Args) -> None:
+    """Explain why the job ended or is not training, and its last incident.
+
+    An incident is shown with its culprit, evidence and action, and the steps and time that it
+    cost. This also works after the daemon has exited.
+    """
+    from elasticd.ctl.views import incident
+
+    state_dir = client.find_state_dir(args.state_dir)
+    # Check this first, so that an agent that exits in between has its result in the events.
+    is_live = state_dir.is_live()
+    document, lines = incident.explain_job(client.events(state_dir), is_live)
+    _print_result(args, document, lines)
+
+
+def logs(args: Args) -> None:
+    """Show the workers' output from all nodes.
+
+    After the daemon has exited, this shows only the output of this node's workers.
+    """
+    state_dir = client.find_state_dir(args.state_dir)
+    query = {"rank": args.rank, "generation": args.generation, "lines": args.lines}
+    offsets: dict[str, int] = {}
+    while True:
+        keep_following = args.follow and state_dir.is_live()
+        _, streams = client.query_nodes(state_dir, "logs", query)
+        if not (streams or args.follow):
+            raise client.ClientError("there are no such logs: check --rank and --generation")
+        for stream in streams:
+            offsets[stream["key"]] = stream["end"]
+            for line in stream["text"].splitlines():
+                document = {"rank": stream["rank"], "stream": stream["stream"], "line": line}
+                _print_result(args, document, [f"[{stream['rank']}] {line}"])
+        if not keep_following:
+            return
+        sys.stdout.flush()
+        offsets = dict(list(offsets.items())[-_MAX_FOLLOWED_FILES:])
+        query["after"] = offsets
+        time.sleep(_FOLLOW_INTERVAL_S)
+
+
+def stacks(args: Args) -> None:
+    """Show the Python stack of every rank.
+
+    Ranks with the same stack are grouped, and the smallest group comes first.
+    """
+    from elasticd.ctl.views.stacks import format_stacks, group_stacks
+
+    topic = "saved_stacks" if args.saved else "stacks"
+    silent_nodes, ranks = client.query_nodes(client.find_state_dir(args.state_dir), topic, {})
+    if not ranks:
+        raise client.ClientError("no stacks were saved" if args.saved else "no worker is running")
+    groups = group_stacks(ranks)
+    lines = list(format_stacks(groups))
+    if silent_nodes:
+        lines.append(f"no answer from {', '.join(silent_nodes)}")
+    _print_result(args, {"groups": groups, "silent_nodes": silent_nodes}, lines)
 
 
 def report(args: Args) -> None:
-    """Write the job's story as one HTML page. Also works after the daemon has exited."""
-    from elasticd.ctl.views import report
+    """Write a report on the job as one self-contained HTML page.
 
-    facts = report.collect_data(client.find_state_dir(args.state_dir))
+    The page shows where the time went, a timeline of the nodes, the step time and the incidents.
+    With --json, print its data instead. This also works after the daemon has exited.
+    """
+    from elasticd.ctl.views.report import collect_data, render_html
+
+    data = collect_data(client.find_state_dir(args.state_dir))
     if args.json:
-        print(json.dumps(facts))
+        print(json.dumps(data))
     elif args.output == "-":
-        sys.stdout.buffer.write(report.render_html(facts).encode())
+        sys.stdout.buffer.write(render_html(data).encode())
     else:
-        Path(args.output).write_bytes(report.render_html(facts).encode())
+        Path(args.output).write_bytes(render_html(data).encode())
         print(escape_controls(f"wrote {args.output}"))
 
 
+def quarantine(args: Args) -> None:
+    """Keep a node out of the job until it is released.
+
+    The quarantine survives restarts of the node's daemon.
+    """
+    options = {"node": args.node, "reason": args.reason, "force": args.force}
+    reply = client.send_command(client.find_state_dir(args.state_dir), "quarantine", options)
+    _print_result(args, reply, [f"node {reply['node']} is quarantined"])
+
+
+def release(args: Args) -> None:
+    """End a node's quarantine.
+
+    The node runs its self-test first, and is quarantined again if it still has a fault.
+    """
+    state_dir = client.find_state_dir(args.state_dir)
+    reply = client.send_command(state_dir, "release", {"node": args.node})
+    _print_result(args, reply, [f"node {reply['node']} is released"])
+
+
+def force(args: Args) -> None:
+    """Make this node the leader of a c10d or static job that has lost its majority.
+
+    Use this only if the missing nodes are certainly down. Otherwise two groups train at once.
+    """
+    reply = client.send_command(client.find_state_dir(args.state_dir), "force", {})
+    _print_result(args, reply, ["this node now leads the job"])
+
+
+def checkpoint(args: Args) -> None:
+    """Save a checkpoint of the next step to disk."""
+    message = "step {step} is in {directory}" if args.to else "step {step} is on disk"
+    _run_control_command(args, "checkpoint", message)
+
+
+def drain(args: Args) -> None:
+    """Take a node out of the job without losing a step.
+
+    The node hands its snapshot shards to the other nodes, and exits with status 75.
+    """
+    _run_control_command(args, "drain", "node {node} has left the job")
+
+
+def pause(args: Args) -> None:
+    """Save a checkpoint and stop the workers, which frees their GPUs until `resume`."""
+    _run_control_command(args, "pause", "the job is paused")
+
+
+def resume(args: Args) -> None:
+    """Start the workers of a paused job."""
+    _run_control_command(args, "resume", "the job is running")
+
+
+def restart(args: Args) -> None:
+    """Restart all workers in new processes, for example after a code change.
+
+    A job with a Checkpointer loses no step. Under `elasticd serve`, this also runs a finished job
+    again.
+    """
+    _run_control_command(args, "restart", "the job is running")
+
+
+def stop(args: Args) -> None:
+    """Save a checkpoint and stop the job on all nodes.
+
+    Every node exits with status 75. Running the same command line again resumes the job.
+    """
+    _run_control_command(args, "stop", "the job has stopped")
+
+
+def checkpoints(args: Args) -> None:
+    """List, verify or export the checkpoints on disk.
+
+    If you give a directory, no daemon is needed.
+    """
+    from elasticd.ctl.checkpoints import find_checkpoint_dir, format_checkpoint, run_tool
+
+    directory = args.directory or find_checkpoint_dir(client.find_state_dir(args.state_dir))
+    request = {key: vars(args)[key] for key in ("step", "verify", "export", "object")}
+    entries = run_tool(request | {"directory": directory})
+    lines = [format_checkpoint(entry) for entry in entries]
+    _print_result(args, {"checkpoints": entries}, lines or [f"{directory} has no checkpoints"])
+    corrupt_count = sum(bool(entry["problem"]) for entry in entries) if args.verify else 0
+    if corrupt_count:
+        raise client.ClientError(
+            f"{corrupt_count} of {len(entries)} checkpoints cannot be restored"
+        )
+
+
 def doctor(args: Args) -> None:
-    """Check this node before a run, and say how to mend each finding. Exits with 1 on an error."""
+    """Check this node before a run, and suggest a fix for each problem.
+
+    The checks cover the driver, GPUs, torch, rendezvous backend, secret, addresses, resource
+    limits, memory, checkpoint directory and NCCL variables. The limits are those of the current
+    shell. No daemon is needed. The exit status is 1 if a check finds an error.
+    """
     import msgspec
 
     from elasticd.checks import doctor
     from elasticd.config import job, toml_file
-    from elasticd.config.flags import RunFlagParser
+    from elasticd.config.flags import parse_flags
     from elasticd.ctl.views import status_table
 
     if args.config:
         config = toml_file.load(args.config, os.environ)
     else:
-        flags = RunFlagParser().parse(
-            [*(word for word in args.flags if word != "--"), "--", "-"], os.environ
-        )
-        flags.training_script = None
+        flags = parse_flags([word for word in args.flags if word != "--"], os.environ)
         config = job.build_config(flags, os.environ)
-    results = doctor.run_checks(doctor.CheckContext(config.job, args.checkpoint_dir))
+    context = doctor.CheckContext(config.job, args.checkpoint_dir)
+    results = doctor.run_checks(context)
     if args.json:
         print(json.dumps({"checks": [msgspec.to_builtins(result) for result in results]}))
     else:
@@ -84,185 +260,70 @@ def doctor(args: Args) -> None:
         raise client.ClientError(f"{format_count(errors, 'check')} failed")
 
 
-def events(args: Args) -> None:
-    """What has happened, oldest first. Also works after the daemon has exited."""
-    for entry in client.events(client.find_state_dir(args.state_dir)):
-        _print_result(args, entry, [f"{format_time(entry['time'])}  {format_event(entry)}"])
-
-
-def why(args: Args) -> None:
-    """How the job ended or why it is paused, and its last incident. Needs no running daemon."""
-    from elasticd.ctl.views import incident
-
-    home = client.find_state_dir(args.state_dir)
-    is_live = home.is_live()  # asked first: an agent that exits meanwhile has recorded its result
-    _print_result(args, *incident.explain_job(client.events(home), is_live))
-
-
-def logs(args: Args) -> None:
-    """The workers' output, from all nodes; after the daemon has exited, from this one."""
-    home, ends = client.find_state_dir(args.state_dir), dict[str, int]()
-    question = {"rank": args.rank, "generation": args.generation, "lines": args.lines}
-    while True:
-        goes_on = args.follow and home.is_live()
-        _, streams = client.query_nodes(home, "logs", question)
-        if not (streams or args.follow):
-            raise client.ClientError("there are no such logs: see --rank and --generation")
-        for stream in streams:
-            ends[stream["key"]] = stream["end"]
-            for line in stream["text"].splitlines():
-                entry = {"rank": stream["rank"], "stream": stream["stream"], "line": line}
-                _print_result(args, entry, [f"[{stream['rank']}] {line}"])
-        if not goes_on:
-            return
-        sys.stdout.flush()
-        question["after"] = ends = dict(list(ends.items())[-8192:])
-        time.sleep(_FOLLOW_INTERVAL_S)
-
-
-def stacks(args: Args) -> None:
-    """Where every rank is now. Equal stacks are grouped, and the odd one comes first."""
-    from elasticd.ctl.views.stacks import format_stacks, group_stacks
-
-    topic = "saved_stacks" if args.saved else "stacks"
-    silent, ranks = client.query_nodes(client.find_state_dir(args.state_dir), topic, {})
-    if not ranks:
-        raise client.ClientError("no stacks were saved" if args.saved else "no worker is running")
-    groups = group_stacks(ranks)
-    notes = [f"no answer from {', '.join(silent)}"] if silent else []
-    _print_result(
-        args, {"groups": groups, "silent_nodes": silent}, [*format_stacks(groups), *notes]
-    )
-
-
 def lint(args: Args) -> None:
-    """Read a launch script, and give the line and mend of each trap. It never runs the script."""
+    """Check a launch script for common mistakes, and suggest a fix for each.
+
+    The script is only read, never run. The exit status is 1 if there is a warning.
+    """
     import msgspec
 
     from elasticd.checks import lint_rules, shell_parser
 
-    traps = lint_rules.lint_script(shell_parser.parse_file(args.script))
-    lines = [f"{args.script}:{t.line}: {t.level}: {t.text} [{t.rule}]\n    {t.fix}" for t in traps]
-    _print_result(
-        args,
-        {"findings": [msgspec.to_builtins(trap) for trap in traps]},
-        lines or ["no traps found"],
-    )
-    if warnings := sum(trap.level == "warning" for trap in traps):
+    findings = lint_rules.lint_script(shell_parser.parse_file(args.script))
+    lines = [
+        f"{args.script}:{f.line}: {f.level}: {f.text} [{f.rule}]\n    {f.fix}" for f in findings
+    ]
+    _print_result(args, {"findings": msgspec.to_builtins(findings)}, lines or ["no problems found"])
+    if warnings := sum(finding.level == "warning" for finding in findings):
         raise client.ClientError(format_count(warnings, "warning"))
 
 
 def exclude(args: Args) -> None:
-    """The nodes that your jobs have left in quarantine, as an option for sbatch."""
+    """Print the nodes that your jobs have left in quarantine, as an option for sbatch.
+
+    This works on a login node that shares your home directory with the compute nodes.
+    """
     from elasticd.state import job_file, registry
 
-    # The login node has run no job, but it shares the home folder with those that have.
-    homes = (
-        [client.find_state_dir(args.state_dir)]
-        if args.state_dir
-        else registry.list_state_dirs(on_any_host=True)
-    )
-    if not homes:
+    if args.state_dir:
+        state_dirs = [client.find_state_dir(args.state_dir)]
+    else:
+        state_dirs = registry.list_state_dirs(on_any_host=True)
+    if not state_dirs:
         raise client.DaemonNotRunning(
-            "no job is known on any host: name its folder with --state-dir"
+            "no job is known on any host: give its state directory with --state-dir"
         )
-    names = job_file.quarantined_nodes(homes)
+    names = job_file.quarantined_nodes(state_dirs)
     _print_result(args, {"nodes": names}, [f"--exclude={','.join(names)}"] if names else [])
 
 
 def diagnose(args: Args) -> None:
-    """The root cause in any saved job or kernel log. It needs no daemon."""
+    """Find the root cause of a failure in a saved job log or kernel log.
+
+    The log can come from any launcher, and no daemon is needed.
+    """
     from elasticd.checks import log_analysis
-    from elasticd.ctl.views import incident
+    from elasticd.ctl.views.incident import FAULT_DOMAIN_TEXT
 
-    found = log_analysis.analyze_log(args.file)
-    xid = "" if found["xid"] is None else f" (Xid {found['xid']})"
-    lines = [
-        f"{found['cause'].replace('_', ' ')}{xid}; whose fault: {incident.FAULT_DOMAIN_TEXT[found['blame']]}"
-    ]
-    _print_result(
-        args, found, lines + ([f"line {found['line']}: {found['text']}"] if found["line"] else [])
-    )
-
-
-def quarantine(args: Args) -> None:
-    """Keep a node out of the job until it is released, also across its restarts."""
-    order = {"node": args.node, "reason": args.reason, "force": args.force}
-    done = client.send_command(client.find_state_dir(args.state_dir), "quarantine", order)
-    _print_result(args, done, [f"node {done['node']} is quarantined"])
+    diagnosis = log_analysis.analyze_log(args.file)
+    cause = diagnosis["cause"].replace("_", " ")
+    xid = "" if diagnosis["xid"] is None else f" (Xid {diagnosis['xid']})"
+    lines = [f"{cause}{xid}; at fault: {FAULT_DOMAIN_TEXT[diagnosis['blame']]}"]
+    if diagnosis["line"]:
+        lines.append(f"line {diagnosis['line']}: {diagnosis['text']}")
+    _print_result(args, diagnosis, lines)
 
 
-def release(args: Args) -> None:
-    """End a quarantine. The node takes its self-test, and a fault that is still there shows."""
-    done = client.send_command(
-        client.find_state_dir(args.state_dir), "release", {"node": args.node}
-    )
-    _print_result(args, done, [f"node {done['node']} is released"])
-
-
-def force(args: Args) -> None:
-    """Go on without a majority. Only if the missing nodes are down: else two groups train."""
-    done = client.send_command(client.find_state_dir(args.state_dir), "force", {})
-    _print_result(args, done, ["this node now leads the job"])
-
-
-def checkpoint(args: Args) -> None:
-    """Save the next step to disk. With --to, save it in another directory than the job's."""
-    _run_control_command(
-        args, "checkpoint", "step {step} is in {directory}" if args.to else "step {step} is on disk"
-    )
-
-
-def drain(args: Args) -> None:
-    """Have a node hand its shards over and exit with 75. The job goes on without losing a step."""
-    _run_control_command(args, "drain", "node {node} has left the job")
-
-
-def pause(args: Args) -> None:
-    """Save, and stop the workers until `resume`. Their GPUs are free meanwhile."""
-    _run_control_command(args, "pause", "the job is paused")
-
-
-def resume(args: Args) -> None:
-    """Go on after `pause`."""
-    _run_control_command(args, "resume", "the job is running")
-
-
-def restart(args: Args) -> None:
-    """Start the workers anew, as after a change of the code. A Checkpointer loses no step."""
-    _run_control_command(args, "restart", "the job is running")
-
-
-def stop(args: Args) -> None:
-    """Save, and have every node exit with 75. The same command line resumes the job."""
-    _run_control_command(args, "stop", "the job has stopped")
-
-
-def _run_control_command(args: Args, verb: str, outcome: str) -> None:
-    given = vars(args)
-    details = {"node": given.get("node"), "force": given.get("force", False)}
-    if given.get("to"):
-        details["to"] = os.path.abspath(given["to"])
-    done = send_and_wait(client.find_state_dir(args.state_dir), verb, details, args.timeout)
-    lines = [outcome.format(**done) if args.timeout else "the job has the order"]
-    if details["force"] and done.get("reason"):  # it says what was lost, or where a copy is
-        lines = [f"{lines[0]}: {done['reason']}"]
-    _print_result(args, done, lines)
-
-
-def checkpoints(args: Args) -> None:
-    """List, verify or export the checkpoints on disk. Given a directory, it needs no daemon."""
-    from elasticd.ctl import checkpoints
-
-    directory = args.directory or checkpoints.find_checkpoint_dir(
-        client.find_state_dir(args.state_dir)
-    )
-    request = {key: vars(args)[key] for key in ("step", "verify", "export", "object")}
-    entries = checkpoints.run_tool(request | {"directory": directory})
-    lines = [*map(checkpoints.format_checkpoint, entries)] or [f"{directory} has no checkpoints"]
-    _print_result(args, {"checkpoints": entries}, lines)
-    if args.verify and (damaged := sum(bool(entry["problem"]) for entry in entries)):
-        raise client.ClientError(f"{damaged} of {len(entries)} checkpoints cannot be restored")
+def _run_control_command(args: Args, command: str, success_message: str) -> None:
+    """`success_message` is a format string for the keys of the command's result."""
+    options = {"node": getattr(args, "node", None), "force": getattr(args, "force", False)}
+    if directory := getattr(args, "to", None):
+        options["to"] = os.path.abspath(directory)
+    result = send_and_wait(client.find_state_dir(args.state_dir), command, options, args.timeout)
+    line = success_message.format(**result) if args.timeout else "the job has accepted the command"
+    if options["force"] and result.get("reason"):  # says what was lost, or where a copy is
+        line += f": {result['reason']}"
+    _print_result(args, result, [line])
 
 
 def _print_result(args: Args, document: Any, lines: Iterable[str]) -> None:

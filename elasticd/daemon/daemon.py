@@ -1,16 +1,17 @@
-"""Puts the agent together with its faces: journal, console, control socket and metrics.
+"""Connects an agent to the journal, the console, the control socket and the metrics port.
 
-The faces outlive an engine, so that a service can go from one job to the next.
+These interfaces outlive an agent, so that a service can run one job after another.
 """
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import os
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,12 @@ from elasticd import __version__
 from elasticd.agent import net
 from elasticd.agent.aio import run_in_thread, unix_time
 from elasticd.agent.core.actions import LogEvent
-from elasticd.agent.core.model import goodput, replace
-from elasticd.agent.core.model.cluster_state import PersistentState, abandon_run
+from elasticd.agent.core.journal_events import JournalEntry
+from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.cluster_state import ClusterState, PersistentState, abandon_run
+from elasticd.agent.core.model.goodput import GoodputStats, after_agent_restart
 from elasticd.agent.core.model.job import Job, JobResult, JobState
+from elasticd.agent.core.status_document import NodeDescription, StatusDocument
 from elasticd.agent.elastic_agent import ElasticAgent
 from elasticd.agent.files import PRIVATE_DIR_MODE
 from elasticd.agent.rendezvous.client import create_identity
@@ -42,231 +46,260 @@ from elasticd.state.job_file import JobFile
 log = logging.getLogger(__name__)
 
 _FLUSH_TIMEOUT_S = 5.0
-_GOODPUT_INTERVAL_S, _GOODPUT_WRITE_TIMEOUT_S = 0.5, 600.0
+_GOODPUT_INTERVAL_S = 0.5
+_GOODPUT_WRITE_TIMEOUT_S = 600.0
+# An idle agent runs a placeholder job, so only its events about the node go to the journal.
 _NODE_EVENT_TYPES = ("incident", "finding", "quarantined", "released")
 
 
 class Daemon:
+    """Owns the state directory and the interfaces, for `elasticd run` and `elasticd serve`."""
+
     agent: ElasticAgent
 
     def __init__(self, config: DaemonConfig, is_service: bool = False) -> None:
         spec = config.job
         command = registry.command_key(os.getcwd(), spec.rendezvous.node_name, spec.entrypoint)
-        self.state_dir = home = registry.acquire_state_dir(config.state_dir, spec.name, command)
+        self.state_dir = registry.acquire_state_dir(
+            config.state_dir, spec.name, command, config.names["state_dir"]
+        )
         self.config = config
-        self.job_file = job_file.load_job(home)
-        check_directories(config, home)
+        self.job_file = job_file.load_job(self.state_dir)
+        check_directories(config, self.state_dir)
         threading.Thread(
-            target=registry.prune_state_dirs, args=[home], name="prune", daemon=True
+            target=registry.prune_state_dirs, args=[self.state_dir], name="prune", daemon=True
         ).start()
         self.console = ConsoleLogger(config.print_events, use_journal=is_service)
-        self.idle_job: Job | None = None  # what an idle engine's status shows as the job
-        self.config_problem: str | None = None
-        self.intercept_command: Callable[[str], dict[str, Any] | None] = lambda verb: None
-        self._state_writer = writer.StateWriter(home)
-        self._history_recorder = goodput_history.HistoryRecorder(home)
-        self._saved_goodput = goodput_history.read_goodput(home)
+        self.idle_job: Job | None = None  # what the status shows as the job of an idle agent
+        self._config_problem: str | None = None
+        self._state_writer = writer.StateWriter(self.state_dir)
+        self._history_recorder = goodput_history.HistoryRecorder(self.state_dir)
+        self._goodput_file = goodput_history.read_goodput(self.state_dir)
         self._metrics = MetricsCollector(lambda: self.agent, self.cached_status)
-        self.metrics_server = MetricsServer(
+        self._metrics_server = MetricsServer(
             lambda: api.create_metrics_app(
                 self._metrics.registry,
-                lambda: self.agent.is_alive,
-                lambda: not_ready_reason(self.agent.node),
+                is_alive=lambda: self.agent.is_alive,
+                not_ready_reason=lambda: not_ready_reason(self.agent.view()),
             )
         )
 
     @contextlib.asynccontextmanager
-    async def serve_interfaces(self) -> AsyncIterator[None]:
-        """An engine has to be made before anything is awaited within."""
-        port, control = self.metrics_server.listen(self.config), self.state_dir.listen()
-        started = {
-            "job": self.config.job.name,
-            "version": __version__,
-            "pid": os.getpid(),
-            "state_dir": str(self.state_dir.path),
-            "metrics_port": port,
-        }
-        self.log_event("agent_started", started)
-        server = HttpServer(api.create_control_app(self), control)
-        keeping = asyncio.create_task(self._save_goodput_periodically())
+    async def serve_interfaces(
+        self, execute_command: api.CommandHandler | None = None
+    ) -> AsyncIterator[None]:
+        """Serves the control socket and the metrics. Call `create_agent` before the first await.
+
+        `execute_command` replaces this class's handler for operator commands.
+        """
+        metrics_port = self._metrics_server.listen(self.config)
+        control_socket = self.state_dir.listen()
+        self._log_event(
+            {
+                "type": "agent_started",
+                "job": self.config.job.name,
+                "version": __version__,
+                "pid": os.getpid(),
+                "state_dir": str(self.state_dir.path),
+                "metrics_port": metrics_port,
+            }
+        )
+        control_app = api.create_control_app(self, execute_command or self.execute_command)
+        control_server = HttpServer(control_app, control_socket)
+        goodput_task = asyncio.create_task(self._save_goodput_periodically())
         try:
             yield
         finally:
-            keeping.cancel()
-            await asyncio.gather(server.close(), self.metrics_server.close())
+            goodput_task.cancel()
+            await asyncio.gather(control_server.close(), self._metrics_server.close())
             self._state_writer.flush(_FLUSH_TIMEOUT_S)
 
     def close(self) -> None:
         self.state_dir.remove_socket()
         self.console.flush_consoles(_FLUSH_TIMEOUT_S)
 
-    def create_agent(self, config: DaemonConfig, depot: FdStore | None = None) -> ElasticAgent:
-        spec, job = _resolve_job_spec(config), _select_job_file(config, self.job_file)
+    def create_agent(
+        self, config: DaemonConfig, fd_store: FdStore | None = None, idle_job: Job | None = None
+    ) -> None:
+        spec = _resolve_job_spec(config)
+        stored = _select_job_file(config, self.job_file)
         try:
-            identity = create_identity(spec.rendezvous, job.peer_port)
+            identity = create_identity(spec.rendezvous, stored.peer_port)
         except OSError as error:
-            raise UsageError(f"--rdzv-conf peer_port: {error}") from None
-        job = replace(job, peer_port=net.split_address(identity.me.address)[1])
-
-        def remember(memory: PersistentState) -> asyncio.Future[None]:
-            if spec.rendezvous.is_idle:
-                memory = replace(self.job_file.persistent_state, quarantine=memory.quarantine)
-                self.job_file = replace(self.job_file, persistent_state=memory)
-            else:
-                verdict = engine.node.cluster_state and engine.node.cluster_state.job.result
-                is_over = verdict and verdict.state is not JobState.STOPPED
-                self.job_file = replace(
-                    job,
-                    persistent_state=memory,
-                    finished_digest=config.job_digest if is_over else "",
-                )
-            return self._state_writer.write_job(self.job_file)
-
+            raise UsageError(f"{config.names['peer_port']}: {error}") from None
+        stored = replace(stored, peer_port=net.split_address(identity.me.address)[1])
         self.config = config
-        self.console.last_events.clear()
+        self.idle_job = idle_job
+        self.console.reset_events()
         if spec.rendezvous.settings.max_restarts == 0:
-            log.warning("recovery is off, since --max-restarts is 0: the first crash ends the job")
-        self.agent = engine = ElasticAgent(
+            setting = config.names["max_restarts"]
+            log.warning("recovery is off, since %s is 0: the first crash ends the job", setting)
+        self.agent = ElasticAgent(
             spec,
             identity,
-            job.persistent_state,
+            stored.persistent_state,
             self.state_dir.logs,
             self.console.consoles,
             self._on_agent_event,
-            remember,
-            depot,
+            functools.partial(self._persist, stored),
+            fd_store,
+            goodput=self._resumed_goodput(),
         )
-        if self._saved_goodput and self._saved_goodput[0] == config.job_digest and config.state_dir:
-            engine.node.consensus_state.goodput = goodput.after_agent_restart(
-                self._saved_goodput[1]
-            )
-        return engine
 
     async def run_agent(self) -> JobResult:
-        verdict = await self.agent.run()
+        result = await self.agent.run()
         await self._save_goodput(_FLUSH_TIMEOUT_S, is_last=True)
-        if not self.config.job.rendezvous.is_idle:
-            self.console.log_final_event()
-        return verdict
+        self.console.log_final_event()
+        return result
 
-    def log_event(self, kind: str, details: dict[str, Any]) -> None:
-        self._publish_event(
-            LogEvent(round(unix_time(), 6), kind, self._generation(), details), None
-        )
+    def reload(self, config: DaemonConfig, restarts: bool) -> None:
+        """Applies the settings that need no new agent. Changes nothing if it raises UsageError.
 
-    def cached_status(self) -> dict[str, Any]:
+        `restarts` says whether the caller will replace the agent to apply the other settings.
+        """
+        self._metrics_server.rebind(self.config, config)
+        self.config = replace(self.config, metrics_addr=config.metrics_addr)
+        self.agent.reload(config.job)
+        self._config_problem = None
+        self._log_event({"type": "config_reloaded", "restarts": restarts})
+
+    def report_config_problem(self, problem: str) -> None:
+        self._config_problem = problem
+        self._log_event({"type": "config_refused", "reason": problem})
+
+    def cached_status(self) -> StatusDocument:
+        """Returns the status without asking the leader, so other nodes may lack details."""
         return self._build_status(self.agent.queries.describe_known_nodes())
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> StatusDocument:
         return self._build_status(await self.agent.queries.describe_all_nodes())
 
-    async def execute_command(self, verb: str, details: dict[str, Any]) -> dict[str, Any]:
-        return self.intercept_command(verb) or await commands.execute_command(
-            self.agent, verb, details
-        )
+    async def execute_command(self, command: str, options: dict[str, Any]) -> dict[str, Any]:
+        return await commands.execute_command(self.agent, command, options)
 
-    def events(self) -> list[journal.JournalEntry]:
+    def events(self) -> list[JournalEntry]:
         return list(self._state_writer.entries)
 
     def step_times(self) -> list[goodput_history.StepTimePoint]:
         return self._history_recorder.points
 
-    def _build_status(self, described: dict[str, Any]) -> dict[str, Any]:
-        account = self.agent.node.consensus_state.goodput
+    def _build_status(self, descriptions: Mapping[str, NodeDescription]) -> StatusDocument:
+        view = self.agent.view()
         if self.idle_job:
-            account = (
-                self._saved_goodput[1] if self._saved_goodput and self.idle_job.result else None
-            )
-        status = build_status(
-            self.config.job.name, self.agent.node, described, account, self.idle_job
+            # Show the goodput of the job that has ended, and never that of the placeholder job.
+            saved = self._goodput_file if self.idle_job.result else None
+            view = replace(view, goodput=saved.goodput.advanced_to(unix_time()) if saved else None)
+        return build_status(
+            self.config.job.name, view, descriptions, self.idle_job, self._config_problem
         )
-        status["daemon"]["config_problem"] = self.config_problem
-        return status
 
-    def _generation(self) -> int:
-        record = self.job_file.persistent_state.cluster_state
-        return record.job.generation if record else 0
+    def _persist(self, initial: JobFile, state: PersistentState) -> asyncio.Future[None]:
+        """Writes job.json. `initial` is the job file with which the agent started."""
+        if self.idle_job:
+            # Keep the last real job's state. An idle agent can change only the node's quarantine.
+            state = replace(self.job_file.persistent_state, quarantine=state.quarantine)
+            self.job_file = replace(self.job_file, persistent_state=state)
+        else:
+            cluster = self.agent.view().cluster_state
+            result = cluster.job.result if cluster else None
+            is_finished = result is not None and result.state is not JobState.STOPPED
+            digest = self.config.job_digest if is_finished else ""
+            self.job_file = replace(initial, persistent_state=state, finished_digest=digest)
+        return self._state_writer.write_job(self.job_file)
 
-    def _on_agent_event(self, note: LogEvent) -> None:
-        record = self.agent.node.cluster_state
-        if self.config.job.rendezvous.is_idle:
-            if note.type in _NODE_EVENT_TYPES:
-                self._publish_event(replace(note, generation=self._generation()), None)
-            return
-        if note.type == "generation" and record and record.job.generation == note.generation:
-            names = [member.peer.name for member in record.members if member.active]
-            note = replace(note, details=note.details | {"nodes": names})
-        self._publish_event(note, record.job.pending_result if record else None)
+    def _stored_generation(self) -> int:
+        cluster = self.job_file.persistent_state.cluster_state
+        return cluster.job.generation if cluster else 0
 
-    def _publish_event(self, note: LogEvent, ending: JobResult | None) -> None:
-        head = {"time": note.time, "type": note.type, "generation": note.generation}
-        entry = {**head, "schema": journal.SCHEMA, **note.details} | head
+    def _log_event(self, entry: JournalEntry) -> None:
+        self._publish_event(LogEvent.create(entry, self._stored_generation(), unix_time()))
+
+    def _on_agent_event(self, event: LogEvent) -> None:
+        if not self.idle_job:
+            self._publish_event(event, self.agent.view().cluster_state)
+        elif event.type in _NODE_EVENT_TYPES:
+            self._publish_event(replace(event, generation=self._stored_generation()))
+
+    def _publish_event(self, event: LogEvent, cluster: ClusterState | None = None) -> None:
+        entry = event.to_entry()
+        entry["schema"] = journal.SCHEMA
+        if entry["type"] == "generation" and cluster and cluster.job.generation == event.generation:
+            entry["nodes"] = [member.peer.name for member in cluster.members if member.active]
         self._state_writer.append_entry(entry)
         self._metrics.count_event(entry)
-        # On a joining node's console, the job's earlier events would read as this node's own.
-        if self.config.print_events or not note.is_history:
-            self.console.log_event(entry, ending.reason if ending else None)
+        # On a joining node's console, the job's earlier events would look like new ones.
+        if self.config.print_events or not event.is_history:
+            pending_result = cluster.job.pending_result if cluster else None
+            self.console.log_event(entry, pending_result.reason if pending_result else None)
+
+    def _resumed_goodput(self) -> GoodputStats | None:
+        """Returns the saved statistics if this agent continues the job that they describe."""
+        saved = self._goodput_file
+        if saved and saved.job_digest == self.config.job_digest and self.config.state_dir:
+            return after_agent_restart(saved.goodput)
+        return None
 
     async def _save_goodput_periodically(self) -> None:
         while True:
             await asyncio.sleep(_GOODPUT_INTERVAL_S)
             await self._save_goodput(_GOODPUT_WRITE_TIMEOUT_S, is_last=False)
 
-    async def _save_goodput(self, patience_s: float, is_last: bool) -> None:
-        account = self.agent.node.consensus_state.goodput
-        if account and not self.config.job.rendezvous.is_idle:
-            self._saved_goodput = kept = (self.config.job_digest, account.advanced_to(unix_time()))
-            self._history_recorder.add_sample(kept[1])
-            with contextlib.suppress(TimeoutError):
-                await run_in_thread(
-                    lambda: self._history_recorder.write(*kept, is_last),
-                    patience_s,
-                    "saving goodput",
-                )
+    async def _save_goodput(self, timeout_s: float, is_last: bool) -> None:
+        goodput = self.agent.view().goodput
+        if goodput is None or self.idle_job:
+            return
+        self._goodput_file = goodput_history.GoodputFile(self.config.job_digest, goodput)
+        self._history_recorder.add_sample(goodput)
+        write = functools.partial(self._history_recorder.write, self._goodput_file, is_last)
+        with contextlib.suppress(TimeoutError):
+            await run_in_thread(write, timeout_s, "saving the goodput statistics")
 
 
 def _resolve_job_spec(config: DaemonConfig) -> JobSpec:
-    """Reads the secret and the script. A service does so at each try, and so sees a new secret."""
+    """Reads the secret and the script. A service does so at each attempt, to see changed files."""
     spec = config.job
-    cluster = with_launch_command(
-        secret_file.with_secret(spec.rendezvous), spec.entrypoint, config.working_dir
-    )
-    if cluster.is_standalone:
+    rendezvous = secret_file.with_secret(spec.rendezvous, config.names)
+    rendezvous = with_launch_command(rendezvous, spec.entrypoint, config.working_dir)
+    if rendezvous.is_standalone:
         net.choose_interface(spec.master_addr, for_other_hosts=False)
-    return replace(spec, rendezvous=cluster)
+    return replace(spec, rendezvous=rendezvous)
 
 
 def _select_job_file(config: DaemonConfig, stored: JobFile) -> JobFile:
-    cluster, record = config.job.rendezvous, stored.persistent_state.cluster_state
-    fresh = PersistentState(
-        quarantine=stored.persistent_state.quarantine
-    )  # that is the node's, whatever the job
-    if cluster.is_idle:
+    """Returns as much of the stored state as applies to the job that is about to start."""
+    rendezvous = config.job.rendezvous
+    # A quarantine belongs to the node, so it carries over to any job.
+    fresh = PersistentState(quarantine=stored.persistent_state.quarantine)
+    if rendezvous.is_idle:
         return JobFile(persistent_state=fresh)
-    if not cluster.is_standalone:
-        rendezvous = json.dumps([cluster.job_id, cluster.endpoints])
-        # In a file of release 0.1.0 the list goes on with the settings, which the core compares.
-        is_same = stored.rendezvous_key.startswith(rendezvous.removesuffix("]"))
-        return stored if is_same else JobFile(rendezvous, persistent_state=fresh)
-    # Someone who only types the same command again expects a fresh budget, as with torchrun.
-    if record and not (config.state_dir and record.settings == cluster.settings):
-        return JobFile(
-            persistent_state=replace(fresh, cluster_state=abandon_run(record), committed=True)
-        )
+    if not rendezvous.is_standalone:
+        key = json.dumps([rendezvous.job_id, rendezvous.endpoints])
+        # Release 0.1.0 appended the job's settings to this list. The core now compares those.
+        is_same_job = stored.rendezvous_key.startswith(key.removesuffix("]"))
+        return stored if is_same_job else JobFile(rendezvous_key=key, persistent_state=fresh)
+    # As with torchrun, running the same command again starts with a fresh restart budget. A run
+    # continues only with an explicit --state-dir and unchanged settings.
+    cluster = stored.persistent_state.cluster_state
+    if cluster and not (config.state_dir and cluster.settings == rendezvous.settings):
+        abandoned = replace(fresh, cluster_state=abandon_run(cluster), committed=True)
+        return JobFile(persistent_state=abandoned)
     return JobFile(persistent_state=stored.persistent_state)
 
 
-def check_directories(config: DaemonConfig, home: StateDir) -> None:
-    folders = {"--state-dir": home.logs, "--log-dir": config.job.logs.log_dir}
-    for flag, folder in folders.items():
-        if folder is None or folder == Path(os.devnull):
+def check_directories(config: DaemonConfig, state_dir: StateDir) -> None:
+    """Creates the log directories, and raises UsageError if one is not writable."""
+    directories = {"state_dir": state_dir.logs, "log_dir": config.job.logs.log_dir}
+    for setting, directory in directories.items():
+        if directory is None or directory == Path(os.devnull):
             continue
         try:
-            # --log-dir may hold the job's other output too. Our folders within it are private.
-            mode = PRIVATE_DIR_MODE if folder == home.logs else 0o777
-            folder.mkdir(mode, parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
-                trial.write(b"\n")
+            # --log-dir may hold the job's other output, so only its subdirectories are private.
+            mode = PRIVATE_DIR_MODE if directory == state_dir.logs else 0o777
+            directory.mkdir(mode, parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+                file.write(b"\n")
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise UsageError(f"cannot write in {folder} ({cause}): choose another {flag}") from None
+            raise UsageError(
+                f"cannot write in {directory} ({cause}): choose another {config.names[setting]}"
+            ) from None

@@ -1,4 +1,4 @@
-"""Serves an application to a bounded number of connections."""
+"""HTTP servers with a bounded number of connections, for the control socket and the metrics."""
 
 import asyncio
 import logging
@@ -11,16 +11,18 @@ from elasticd.agent import net
 from elasticd.config.model import DaemonConfig
 from elasticd.errors import UsageError
 
+log = logging.getLogger(__name__)
+
 MAX_CONNECTIONS = 64
 
 
 class HttpServer:
-    """When it is full, the oldest connection goes: slow clients cannot lock a quick one out."""
+    """Drops its oldest connection when it is full, so that slow clients cannot lock others out."""
 
     def __init__(self, app: web.Application, listener: socket.socket) -> None:
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, lingering_time=0)
         self._listener = listener
-        self._connections: dict[asyncio.Transport, None] = {}  # the oldest first
+        self._connections: list[asyncio.Transport] = []  # oldest first
         self._accept_task = asyncio.create_task(self._accept_loop())
 
     def stop_listening(self) -> None:
@@ -43,25 +45,22 @@ class HttpServer:
                 sock, _ = await loop.sock_accept(self._listener)
                 transport, _ = await loop.connect_accepted_socket(protocol, sock)
             except OSError:
-                await asyncio.sleep(0.1)  # out of descriptors, most likely
+                await asyncio.sleep(0.1)  # most likely out of file descriptors
                 continue
-            self._connections = {
-                one: None for one in (*self._connections, transport) if not one.is_closing()
-            }
+            self._connections = [c for c in (*self._connections, transport) if not c.is_closing()]
             if len(self._connections) > MAX_CONNECTIONS:
-                next(iter(self._connections)).abort()
-
-
-log = logging.getLogger(__name__)
+                self._connections[0].abort()
 
 
 class MetricsServer:
+    """The server on --metrics-addr, which a config reload can move to another address."""
+
     def __init__(self, make_app: Callable[[], web.Application]) -> None:
         self._make_app = make_app
         self._server: HttpServer | None = None
 
     def listen(self, config: DaemonConfig) -> int | None:
-        """Returns the port's number."""
+        """Returns the port, or None if metrics are off or the default port is taken."""
         listener = _open_metrics_socket(config)
         if self._server:
             self._server.stop_listening()
@@ -69,16 +68,17 @@ class MetricsServer:
         return listener.getsockname()[1] if listener else None
 
     def rebind(self, old: DaemonConfig, new: DaemonConfig) -> None:
-        """Raises UsageError, and then nothing has changed."""
+        """Moves to the new address. If that raises UsageError, the old address stays in use."""
         if new.metrics_addr == old.metrics_addr:
             return
-        ports = {config.metrics_addr and config.metrics_addr[1] for config in (old, new)}
-        if len(ports) == 1 and self._server:  # the old socket would be in the way
+        old_addr, new_addr = old.metrics_addr, new.metrics_addr
+        is_same_port = old_addr and new_addr and old_addr[1] == new_addr[1]
+        if is_same_port and self._server:  # the old socket would conflict with the new one
             self._server.stop_listening()
         try:
             self.listen(new)
         except UsageError:
-            if len(ports) == 1:
+            if is_same_port:
                 self.listen(old)
             raise
 
@@ -96,7 +96,8 @@ def _open_metrics_socket(config: DaemonConfig) -> socket.socket | None:
         return socket.create_server((host, port), family=family)
     except OSError as error:
         cause = net.describe_error(error)
-        problem = f"cannot serve metrics on {host}:{port} ({cause}): choose another --metrics-addr"
+        setting = config.names["metrics_addr"]
+        problem = f"cannot serve metrics on {host}:{port} ({cause}): choose another {setting}"
         if config.metrics_required:
             raise UsageError(problem) from None
         log.warning("%s", problem)

@@ -1,12 +1,12 @@
-"""Prometheus metrics. Gauges are read off the status at each scrape, so the two agree.
+"""Prometheus metrics. Gauges are computed from the status at each scrape, so the two agree.
 
-Labels come from fixed lists, or name this node's own GPUs and local ranks. Each group of gauges
-fails alone, and says so.
+Label values come from fixed lists, or name this node's own GPUs and local ranks. If one group of
+gauges raises an error, the others are still served, and `collector_success` shows the failure.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily
@@ -14,66 +14,58 @@ from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
 from elasticd import __version__
-from elasticd.agent.aio import unix_time
+from elasticd.agent.core.journal_events import JournalEntry
 from elasticd.agent.core.model.faults import DEFAULT_ACTIONS
 from elasticd.agent.core.model.job import JobState
+from elasticd.agent.core.status_document import NodeStateName, StatusDocument
 from elasticd.agent.elastic_agent import ElasticAgent
-from elasticd.state.journal import JournalEntry
 from elasticd.text import escape_controls
 
 log = logging.getLogger(__name__)
 
-Status = dict[str, Any]
-
 INCIDENT_CAUSES = ("crash", "hang", "gpu_fault", "node_fault", "straggler", "node_lost")
-NODE_STATES = ("active", "spare", "draining", "quarantined", "lost")
+_NODE_STATES = get_args(NodeStateName)
 _TIERS = ("memory", "peer", "disk")
 _RECOVERY_BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-_STATUS_GAUGES = (
-    ("generation", "job", "generation", "Number of the current generation."),
-    ("world_size", "job", "world_size", "Ranks in the current generation."),
-    ("step", "job", "step", "Newest step that a worker has finished."),
-    ("step_duration_seconds", "job", "step_seconds", "Mean time of the last 16 steps."),
-    ("goodput_ratio", "job", "goodput", "Share of the unpaused time spent on new steps."),
-    ("memory_step", "checkpoint", "memory_step", "Step of the newest whole snapshot."),
-    ("replica_step", "checkpoint", "replica_step", "Newest step that outlives any one node."),
-    ("durable_step", "checkpoint", "durable_step", "Step of the newest checkpoint on disk."),
-    ("durable_timestamp_seconds", "checkpoint", "saved_at", "When that was saved."),
-    ("unsaved_steps", "checkpoint", "unsaved_steps", "Steps that are not on disk."),
-    ("unsaved_seconds", "checkpoint", "unsaved_seconds", "Time to do those steps again."),
-)
+_MAX_LABEL_CHARS = 255
+# Each has a name, a field of GpuReading, the factor to the base unit, and a help text.
 _GPU_GAUGES = (
-    ("temperature_celsius", "celsius", 1, "Its temperature."),
-    ("clock_hertz", "sm_mhz", 1e6, "Its SM clock."),
-    ("power_watts", "watts", 1, "Its power draw."),
+    ("temperature_celsius", "celsius", 1, "GPU temperature."),
+    ("clock_hertz", "sm_mhz", 1e6, "SM clock frequency."),
+    ("power_watts", "watts", 1, "GPU power draw."),
     ("utilization_ratio", "utilization", 1, "Share of the time in which a kernel ran."),
-    ("memory_used_bytes", "memory_used", 1, "Its memory in use."),
-    ("memory_total_bytes", "memory_total", 1, "Its memory."),
-    ("ecc_corrected_errors", "ecc_corrected", 1, "Since the driver was loaded."),
-    ("ecc_uncorrected_errors", "ecc_uncorrected", 1, "Since the driver was loaded."),
+    ("memory_used_bytes", "memory_used", 1, "GPU memory in use."),
+    ("memory_total_bytes", "memory_total", 1, "Total GPU memory."),
+    ("ecc_corrected_errors", "ecc_corrected", 1, "Corrected ECC errors since driver load."),
+    ("ecc_uncorrected_errors", "ecc_uncorrected", 1, "Uncorrected ECC errors since driver load."),
 )
 _HOST_GAUGES = (
-    ("memory_available_bytes", "Memory that can be had without swapping."),
-    ("memory_total_bytes", "The host's memory."),
-    ("disk_free_bytes", "Free space under the state directory."),
+    ("memory_available_bytes", "Host memory that is available without swapping."),
+    ("memory_total_bytes", "Total host memory."),
+    ("disk_free_bytes", "Free space on the state directory's file system."),
 )
 
 
 class MetricsCollector(Collector):
-    def __init__(self, engine: Callable[[], ElasticAgent], status: Callable[[], Status]) -> None:
+    """Counts journal entries as they are written, and computes the gauges at each scrape."""
+
+    def __init__(
+        self, get_agent: Callable[[], ElasticAgent], get_status: Callable[[], StatusDocument]
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._get_agent = engine
-        self._get_status = status
+        self._get_agent = get_agent
+        self._get_status = get_status
         self._failed_groups: set[str] = set()
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace="elasticd", registry=registry)
 
         def counter(name: str, help: str, label: str = "", values: Iterable[str] = ()) -> Counter:
-            made = Counter(f"elasticd_{name}", help, [label] if label else [], registry=registry)
-            for value in values:  # so that `increase()` sees the first one
-                made.labels(value)
-            return made
+            metric = Counter(f"elasticd_{name}", help, [label] if label else [], registry=registry)
+            # Start each series at 0, so that PromQL's increase() sees the first increment.
+            for value in values:
+                metric.labels(value)
+            return metric
 
         self._incidents = counter("incidents", "Faults in the job.", "cause", INCIDENT_CAUSES)
         self._node_incidents = counter(
@@ -85,140 +77,150 @@ class MetricsCollector(Collector):
         self._failed_saves = counter("checkpoint_failures", "Checkpoints that were not written.")
         self._recovery_seconds = Histogram(
             "elasticd_recovery_seconds",
-            "Time from a fault until the job is under way again.",
+            "Time from a fault until the job makes progress again.",
             buckets=_RECOVERY_BUCKETS_S,
             registry=registry,
         )
 
     def count_event(self, entry: JournalEntry) -> None:
-        is_mine = "node" in entry and entry["node"] == self._get_agent().spec.rendezvous.node_name
-        match entry:
-            case {"type": "incident", "cause": cause} if cause in INCIDENT_CAUSES:
-                self._incidents.labels(cause).inc()
-                self._node_incidents.labels(cause).inc(is_mine)
-            case {"type": "finding", "kind": kind} if is_mine:
-                self._findings.labels(kind if kind in DEFAULT_ACTIONS else "other").inc()
-            case {"type": "recovered", "seconds": float(seconds)}:
-                self._recovery_seconds.observe(seconds)
-            case {"type": "restored", "tier": tier} if tier in _TIERS:
-                self._restores.labels(tier).inc()
-            case {"type": "checkpoint"}:
+        match entry["type"]:
+            case "incident" if entry["cause"] in INCIDENT_CAUSES:
+                self._incidents.labels(entry["cause"]).inc()
+                if self._is_this_node(entry["node"]):
+                    self._node_incidents.labels(entry["cause"]).inc()
+            case "finding" if self._is_this_node(entry["node"]):
+                kind = entry["kind"] if entry["kind"] in DEFAULT_ACTIONS else "other"
+                self._findings.labels(kind).inc()
+            case "recovered":
+                self._recovery_seconds.observe(entry["seconds"])
+            case "restored" if entry["tier"] in _TIERS:
+                self._restores.labels(entry["tier"]).inc()
+            case "checkpoint":
                 self._saves.inc()
-            case {"type": "checkpoint_failed"}:
+            case "checkpoint_failed":
                 self._failed_saves.inc()
 
     def collect(self) -> Iterator[Metric]:
-        engine, status, outcomes = self._get_agent(), self._get_status(), {}
-        for group in (_job, _rendezvous, _workers, _gpus, _host):
-            name = group.__name__[1:]
+        agent, status = self._get_agent(), self._get_status()
+        succeeded = {}
+        for name, collect_group in _GAUGE_GROUPS.items():
             try:
-                yield from list(group(engine, status))
-                outcomes[name] = True
+                yield from list(collect_group(agent, status))
+                succeeded[name] = True
             except Exception:
-                outcomes[name] = False
+                succeeded[name] = False
                 if name not in self._failed_groups:
                     self._failed_groups.add(name)
-                    log.exception("the metrics of the %s are missing", name)
-        yield _labeled_gauge(
-            "collector_success", "1 if a group was read.", "collector", outcomes.items()
-        )
+                    log.exception("cannot compute the metrics of the group %r", name)
+        help = "1 if this group of gauges was computed without an error."
+        yield _labeled_gauge("collector_success", help, "collector", succeeded)
+
+    def _is_this_node(self, name: str | None) -> bool:
+        return name == self._get_agent().spec.rendezvous.node_name
 
 
-def _job(engine: ElasticAgent, status: Status) -> Iterator[Metric]:
-    job = status["job"]
-    names = {"job_name": job["name"], "node": status["daemon"]["node"], "version": __version__}
-    info = GaugeMetricFamily("elasticd_info", "Always 1.", labels=list(names))
-    info.add_metric([escape_controls(value)[:255] for value in names.values()], 1)
+def _job_gauges(agent: ElasticAgent, status: StatusDocument) -> Iterator[Metric]:
+    job, daemon, saved = status["job"], status["daemon"], status["checkpoint"]
+    labels = {"job_name": job["name"], "node": daemon["node"], "version": __version__}
+    info = GaugeMetricFamily("elasticd_info", "Always 1.", labels=list(labels))
+    info.add_metric([escape_controls(value)[:_MAX_LABEL_CHARS] for value in labels.values()], 1)
     yield info
-    for name, section, key, help in _STATUS_GAUGES:
-        yield _gauge(name, help, status[section][key])
-    states = ((state.value, state.value == job["state"]) for state in JobState)
-    yield _labeled_gauge("job_state", "1 for the job's state.", "state", states)
-    yield _gauge("job_configured", "0 if there is only the node to watch.", job["name"] != "")
-    yield _gauge("hang_suspected", "1 while a hang is suspected.", bool(job["suspect"]))
-    problem = status["checkpoint"]["problem"]
-    yield _gauge("checkpoint_failing", "1 while saves fail.", bool(problem))
-    spent = (status["time"] or {}).get("seconds", {})
-    help = "The job's time. A fault can move the last few seconds to another category."
-    yield _labeled_gauge("spent_seconds", help, "category", spent.items())
-    problem = status["daemon"]["config_problem"]
-    yield _gauge("config_ok", "0 if the last reload was refused.", not problem)
-
-
-def _rendezvous(engine: ElasticAgent, status: Status) -> Iterator[Metric]:
-    node, nodes, me = engine.node, status["nodes"], status["daemon"]["node"]
-    counts = ((state, sum(one["state"] == state for one in nodes)) for state in NODE_STATES)
-    yield _labeled_gauge("nodes", "Nodes in each state.", "state", counts)
-    own = next(one["state"] for one in nodes if one["name"] == me)
-    yield _labeled_gauge(
-        "node_state", "1 for this node's.", "state", ((s, s == own) for s in NODE_STATES)
-    )
-    trouble = node.consensus.commit_problem(unix_time())
-    yield _gauge("rendezvous_up", "1 if this node has a leader that can commit.", trouble is None)
-    yield _gauge("rendezvous_leader", "1 on the leader.", status["job"]["leader"] == me)
-    epoch = node.cluster_state.version.term if node.cluster_state else None
-    yield _gauge("rendezvous_epoch", "Rises with each new leader.", epoch)
-
-
-def _workers(engine: ElasticAgent, status: Status) -> Iterator[Metric]:
-    vitals, count = (
-        engine.node.consensus_state.get_telemetry(unix_time()),
-        engine.spec.local_world_size,
-    )
-    own = engine.queries.describe_node()
-    states = {worker["rank"]: worker["state"] for worker in own["workers"]}
-    running = [rank for rank, state in states.items() if state == "running"]
-    quiet = {one.rank: one.since_progress_s for one in vitals.stalled_ranks}
-    paces = {pace.rank: pace.share for pace in reversed(vitals.busy_shares) if pace.rank in running}
-    for name, help, by_rank in (
-        ("worker_up", "1 if its process runs.", {rank: rank in running for rank in states}),
-        ("worker_rank", "Its rank in the job.", {rank: rank for rank in running}),
-        ("worker_quiet_seconds", "Since its last progress.", {r: quiet.get(r, 0) for r in running}),
-        ("worker_busy_ratio", "Share of time outside collectives: highest for a straggler.", paces),
+    for name, help, value in (
+        ("generation", "Number of the current generation.", job["generation"]),
+        ("world_size", "Ranks in the current generation.", job["world_size"]),
+        ("step", "Newest step that a worker has finished.", job["step"]),
+        ("step_duration_seconds", "Mean duration of the last 16 steps.", job["step_seconds"]),
+        ("goodput_ratio", "Share of the unpaused time spent on new steps.", job["goodput"]),
+        ("memory_step", "Step of the newest complete snapshot.", saved["memory_step"]),
+        ("replica_step", "Newest step that survives the loss of a node.", saved["replica_step"]),
+        ("durable_step", "Step of the newest checkpoint on disk.", saved["durable_step"]),
+        ("durable_timestamp_seconds", "Unix time of the newest checkpoint.", saved["saved_at"]),
+        ("unsaved_steps", "Completed steps that are not on disk.", saved["unsaved_steps"]),
+        ("unsaved_seconds", "Time needed to repeat the unsaved work.", saved["unsaved_seconds"]),
+        ("job_configured", "0 if the service has no job in its config.", job["name"] != ""),
+        ("hang_suspected", "1 while a hang is suspected.", bool(job["suspect"])),
+        ("checkpoint_failing", "1 while saves fail.", bool(saved["problem"])),
+        ("config_ok", "0 if the last reload was refused.", not daemon["config_problem"]),
     ):
-        yield _labeled_gauge(
-            name, help, "local_rank", ((str(r % count), v) for r, v in by_rank.items())
-        )
-    yield _gauge("warm_restart", "1 if the next restart would be warm.", own["restart"]["warm"])
-    yield _gauge("snapshot_bytes", "This node's memory for snapshots.", own["snapshot_bytes"])
+        yield _gauge(name, help, value)
+    states = {state.value: state.value == job["state"] for state in JobState}
+    yield _labeled_gauge("job_state", "1 for the job's current state.", "state", states)
+    seconds = status["time"]["seconds"] if status["time"] else {}
+    help = "The job's time by category. A fault can move the last few seconds to another category."
+    yield _labeled_gauge("spent_seconds", help, "category", seconds)
 
 
-def _gpus(engine: ElasticAgent, status: Status) -> Iterator[Metric]:
-    known = [
-        gpu for gpu in engine.queries.describe_node()["gpus"] or () if gpu["health"] != "unknown"
-    ]
-    healthy = ((gpu["uuid"], gpu["health"] == "ok") for gpu in known)
-    yield _labeled_gauge(
-        "gpu_healthy", "1 if a GPU of this node is ok, 0 if it is not.", "uuid", healthy
-    )
-    for name, field, unit, help in _GPU_GAUGES:
-        values = (
-            (reading.uuid, getattr(reading, field))
-            for reading in engine.health_monitor.gpu_readings
-        )
-        yield _labeled_gauge(f"gpu_{name}", help, "uuid", ((u, v and v * unit) for u, v in values))
+def _rendezvous_gauges(agent: ElasticAgent, status: StatusDocument) -> Iterator[Metric]:
+    view = agent.view()
+    states = {node["name"]: node["state"] for node in status["nodes"]}
+    counts = {state: list(states.values()).count(state) for state in _NODE_STATES}
+    yield _labeled_gauge("nodes", "Number of nodes in each state.", "state", counts)
+    is_current = {state: state == states[view.me.name] for state in _NODE_STATES}
+    yield _labeled_gauge("node_state", "1 for this node's current state.", "state", is_current)
+    can_commit = view.commit_problem is None
+    yield _gauge("rendezvous_up", "1 if this node has a leader that can commit.", can_commit)
+    yield _gauge("rendezvous_leader", "1 on the leader.", status["job"]["leader"] == view.me.name)
+    term = view.cluster_state.version.term if view.cluster_state else None
+    yield _gauge("rendezvous_epoch", "The leader's term, which rises with each election.", term)
 
 
-def _host(engine: ElasticAgent, status: Status) -> Iterator[Metric]:
+def _worker_gauges(agent: ElasticAgent, status: StatusDocument) -> Iterator[Metric]:
+    def by_local_rank(name: str, help: str, by_rank: Mapping[int, float]) -> Metric:
+        size = agent.spec.local_world_size
+        values = {str(rank % size): value for rank, value in by_rank.items()}
+        return _labeled_gauge(name, help, "local_rank", values)
+
+    telemetry = agent.view().telemetry
+    node = agent.queries.describe_node()
+    is_up = {worker["rank"]: worker["state"] == "running" for worker in node["workers"]}
+    yield by_local_rank("worker_up", "1 if the worker's process is running.", is_up)
+    running = [rank for rank, up in is_up.items() if up]
+    yield by_local_rank("worker_rank", "The worker's global rank.", {r: r for r in running})
+    stalled = {stall.rank: stall.since_progress_s for stall in telemetry.stalled_ranks}
+    stalled_s = {rank: stalled.get(rank, 0) for rank in running}
+    yield by_local_rank("worker_quiet_seconds", "Time since the worker's last progress.", stalled_s)
+    # A rank has one busy share for each window length. Its first one is exported.
+    shares = {s.rank: s.share for s in reversed(telemetry.busy_shares) if s.rank in running}
+    help = "Share of the worker's time outside collectives. A straggler has the highest."
+    yield by_local_rank("worker_busy_ratio", help, shares)
+    yield _gauge("warm_restart", "1 if the next restart would be warm.", node["restart"]["warm"])
+    yield _gauge("snapshot_bytes", "This node's memory for snapshots.", node["snapshot_bytes"])
+
+
+def _gpu_gauges(agent: ElasticAgent, status: StatusDocument) -> Iterator[Metric]:
+    gpus = agent.queries.describe_node()["gpus"] or []
+    healthy = {gpu["uuid"]: gpu["health"] == "ok" for gpu in gpus if gpu["health"] != "unknown"}
+    yield _labeled_gauge("gpu_healthy", "1 if the GPU is ok, 0 if it is not.", "uuid", healthy)
+    for name, field, factor, help in _GPU_GAUGES:
+        raw = {gpu.uuid: getattr(gpu, field) for gpu in agent.health_monitor.gpu_readings}
+        values = {uuid: value * factor for uuid, value in raw.items() if value is not None}
+        yield _labeled_gauge(f"gpu_{name}", help, "uuid", values)
+
+
+def _host_gauges(agent: ElasticAgent, status: StatusDocument) -> Iterator[Metric]:
     for name, help in _HOST_GAUGES:
-        yield _gauge(f"host_{name}", help, engine.health_monitor.host_metrics.get(name))
-    yield _gauge(
-        "host_findings",
-        "What is wrong with it now.",
-        len(engine.queries.describe_node()["findings"]),
-    )
+        yield _gauge(f"host_{name}", help, agent.health_monitor.host_metrics.get(name))
+    findings = agent.queries.describe_node()["findings"]
+    yield _gauge("host_findings", "Number of active findings on this node.", len(findings))
+
+
+# The keys are the values of the `collector` label.
+_GAUGE_GROUPS = {
+    "job": _job_gauges,
+    "rendezvous": _rendezvous_gauges,
+    "workers": _worker_gauges,
+    "gpus": _gpu_gauges,
+    "host": _host_gauges,
+}
 
 
 def _gauge(name: str, help: str, value: float | None) -> Metric:
-    """A value that is unknown has no sample."""
+    """Returns a gauge, which has no sample if the value is unknown."""
     return GaugeMetricFamily(f"elasticd_{name}", help, value)
 
 
-def _labeled_gauge(
-    name: str, help: str, label: str, values: Iterable[tuple[str, float | None]]
-) -> Metric:
+def _labeled_gauge(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(f"elasticd_{name}", help, labels=[label])
-    for key, value in values:
-        if value is not None:
-            family.add_metric([escape_controls(key)], value)
+    for label_value, value in values.items():
+        family.add_metric([escape_controls(label_value)], value)
     return family

@@ -1,4 +1,4 @@
-"""Speaks to systemd: see sd_notify(3) and sd_listen_fds(3). Without systemd it does nothing."""
+"""The sd_notify(3) and sd_listen_fds(3) protocols. Without systemd, these calls do nothing."""
 
 import contextlib
 import logging
@@ -11,38 +11,48 @@ log = logging.getLogger(__name__)
 _LISTEN_FDS_START = 3
 _SEND_TIMEOUT_S = 0.5
 _SYSTEMD_ENV_VARS = (
-    *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
-    *("LISTEN_FDS", "LISTEN_PID", "LISTEN_FDNAMES"),
+    "NOTIFY_SOCKET",
+    "WATCHDOG_USEC",
+    "WATCHDOG_PID",
+    "LISTEN_FDS",
+    "LISTEN_PID",
+    "LISTEN_FDNAMES",
 )
 
 
 class SystemdNotifier:
-    """Takes systemd's variables out of the environment, so that no worker speaks for us."""
+    """Removes systemd's variables from the environment, so that workers cannot notify systemd."""
 
     def __init__(self) -> None:
-        given, me = {name: os.environ.pop(name, "") for name in _SYSTEMD_ENV_VARS}, str(os.getpid())
-        address, period = given["NOTIFY_SOCKET"], given["WATCHDOG_USEC"]
+        env = {name: os.environ.pop(name, "") for name in _SYSTEMD_ENV_VARS}
+        pid = str(os.getpid())
+        address = env["NOTIFY_SOCKET"]
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        is_watched = period.isdecimal() and given["WATCHDOG_PID"] in ("", me)
-        self.watchdog_s = int(period) / 1e6 if is_watched else None
-        count = int(given["LISTEN_FDS"] or 0) if given["LISTEN_PID"] == me else 0
-        fds = range(_LISTEN_FDS_START, _LISTEN_FDS_START + count)
-        self.stored_fds = dict(zip(given["LISTEN_FDNAMES"].split(":"), fds, strict=False))
+        is_watched = env["WATCHDOG_USEC"].isdecimal() and env["WATCHDOG_PID"] in ("", pid)
+        self.watchdog_s = int(env["WATCHDOG_USEC"]) / 1e6 if is_watched else None
+        fd_count = int(env["LISTEN_FDS"] or 0) if env["LISTEN_PID"] == pid else 0
+        fds = range(_LISTEN_FDS_START, _LISTEN_FDS_START + fd_count)
+        self.stored_fds = dict(zip(env["LISTEN_FDNAMES"].split(":"), fds, strict=False))
         for fd in fds:
             os.set_inheritable(fd, False)
 
     def send(self, *assignments: str, fds: Sequence[int] = ()) -> bool:
-        if self._address:
-            kind = socket.SOCK_DGRAM
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as sock:
-                sock.settimeout(_SEND_TIMEOUT_S)
-                sock.connect(self._address)
-                socket.send_fds(sock, ["\n".join(assignments).encode(errors="replace")], fds)
-                return True
-        return not self._address
+        """Returns False if systemd expects notifications but this one could not be sent."""
+        if not self._address:
+            return True
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.settimeout(_SEND_TIMEOUT_S)
+            sock.connect(self._address)
+            socket.send_fds(sock, ["\n".join(assignments).encode(errors="replace")], fds)
+            return True
+        return False
 
     def update_fd_store(self, name: str, fd: int | None) -> None:
+        """Adds a descriptor to systemd's descriptor store, or removes it if `fd` is None."""
         if fd is None:
             self.send("FDSTOREREMOVE=1", f"FDNAME={name}")
         elif not self.send("FDSTORE=1", "FDPOLL=0", f"FDNAME={name}", fds=[fd]):
-            log.warning("systemd did not take a snapshot's memory: it would not survive a crash")
+            log.warning(
+                "cannot pass a snapshot buffer to systemd, so that snapshot would not survive a "
+                "crash of the daemon"
+            )

@@ -1,59 +1,70 @@
-"""The document behind `elasticctl status --json`. What is unknown is None."""
+"""Builds the status document from the agent's view and the nodes' descriptions of themselves."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from elasticd import __version__
-from elasticd.agent.aio import unix_time
 from elasticd.agent.core.model import directory_history
 from elasticd.agent.core.model.cluster_state import ClusterMember
-from elasticd.agent.core.model.goodput import GoodputStats
 from elasticd.agent.core.model.job import Job, JobState
-from elasticd.agent.core.model.snapshots import SnapshotPlan
-from elasticd.agent.core.node import Node
+from elasticd.agent.core.status_document import (
+    CheckpointSection,
+    NodeDescription,
+    NodeSection,
+    NodeStateName,
+    StatusDocument,
+)
+from elasticd.agent.view import AgentView
 from elasticd.state.goodput_history import summarize_time
 
 SCHEMA = 1
 
 
 def build_status(
-    name: str, node: Node, described: dict[str, Any], account: GoodputStats | None, rest: Job | None
-) -> dict[str, Any]:
-    """`described` has what the nodes say of themselves, by name. An idle node shows `rest`."""
-    record, me = node.cluster_state, node.policy.me
-    job = rest or (record.job if record else Job(""))
-    account = account and account.advanced_to(unix_time())
-    members = {me.name: ClusterMember(me)} | (record.members_by_name if record else {})
-    state, reason = (job.state, job.reason) if rest else _job_state(node, job)
-    steps = [described.get(n, {}).get("step") for n, member in members.items() if member.active]
-    steps += [account.highest_past_step if rest else account.current.step] if account else []
+    job_name: str,
+    view: AgentView,
+    descriptions: Mapping[str, NodeDescription],
+    idle_job: Job | None = None,
+    config_problem: str | None = None,
+) -> StatusDocument:
+    """Returns the job-wide status. A service that runs no job shows `idle_job` as its job."""
+    cluster, goodput = view.cluster_state, view.goodput
+    job = idle_job or (cluster.job if cluster else Job(""))
+    members = {view.me.name: ClusterMember(view.me)} | (cluster.members_by_name if cluster else {})
+    state, reason = (job.state, job.reason) if idle_job else _job_state(view, job)
+    steps = [
+        description.get("step")
+        for name, description in descriptions.items()
+        if name in members and members[name].active
+    ]
+    if goodput:
+        steps.append(goodput.highest_past_step if idle_job else goodput.current.step)
     step = max((step for step in steps if isinstance(step, int)), default=None)
-    step_s = account.current.step_s if account else None
-    in_order = sorted(members.values(), key=lambda m: (not m.active, m.node_rank or 0, m.peer.name))
+    ordered = sorted(members.values(), key=lambda m: (not m.active, m.node_rank or 0, m.peer.name))
     return {
         "schema": SCHEMA,
         "job": {
-            "name": name,
+            "name": job_name,
             "state": state.value,
             "reason": reason,
             "generation": job.generation,
-            "world_size": job.node_count * node.policy.settings.nproc_per_node or None,
+            "world_size": job.node_count * view.settings.nproc_per_node or None,
             "step": step,
-            "step_seconds": step_s,
+            "step_seconds": goodput.current.step_s if goodput else None,
             "restarts": max(0, job.restarts),
-            "goodput": account and account.ratio,
-            "leader": record and record.leader.name,
+            "goodput": goodput.ratio if goodput else None,
+            "leader": cluster.leader.name if cluster else None,
             "suspect": job.suspected_hang,
             "stopping": job.is_stop_requested and not job.result,
         },
-        "checkpoint": _checkpoint_status(job, node.consensus_state.snapshot_plan)
-        | _unsaved_work_status(job, step, account, node.policy.scans_checkpoints),
-        "time": account and summarize_time(account),
-        "daemon": {"node": me.name, "version": __version__, "config_problem": None},
-        "nodes": [_node_status(member, described.get(member.peer.name, {})) for member in in_order],
+        "checkpoint": _checkpoint_section(view, job, step),
+        "time": summarize_time(goodput) if goodput else None,
+        "daemon": {"node": view.me.name, "version": __version__, "config_problem": config_problem},
+        "nodes": [_node_section(member, descriptions.get(member.peer.name)) for member in ordered],
     }
 
 
-def format_status_line(status: dict[str, Any]) -> str:
+def format_status_line(status: StatusDocument) -> str:
+    """Returns the one-line summary that `systemctl status` shows."""
     job = status["job"]
     if job["state"] != "running":
         return f"{job['state']}: {job['reason']}"
@@ -64,86 +75,98 @@ def format_status_line(status: dict[str, Any]) -> str:
     return f"running: generation {job['generation']}, world size {job['world_size']}{step}{goodput}"
 
 
-def not_ready_reason(node: Node) -> str | None:
-    """Why this node could not train now."""
-    member = node.cluster_state.find_member(node.policy.me) if node.cluster_state else None
-    if node.leave_result:
-        return f"this node is leaving: {node.leave_result.reason}"
-    if trouble := node.consensus.commit_problem(unix_time()):
-        return trouble[1]
+def not_ready_reason(view: AgentView) -> str | None:
+    """Returns why this node could not train now, for /readyz."""
+    member = view.cluster_state.find_member(view.me) if view.cluster_state else None
+    if view.leave_result:
+        return f"this node is leaving: {view.leave_result.reason}"
+    if view.commit_problem:
+        return view.commit_problem
     if member is None:
         return "this node has not joined yet"
     if member.quarantine:
         return f"this node is quarantined: {member.quarantine.reason}"
-    return (
-        "the self-test is running" if node.health and not node.health.has_passed_self_test else None
-    )
+    if view.is_self_test_pending:
+        return "the self-test is running"
+    return None
 
 
-def _unsaved_work_status(
-    job: Job, step: int | None, account: GoodputStats | None, surveys: bool
-) -> dict[str, Any]:
-    step_s = account.current.step_s if account else None
-    steps = None if step is None else max(0, step - (job.durable_step or 0))
-    seconds = None if steps is None or step_s is None else round(steps * step_s, 3)
-    if steps is None and surveys and account and account.is_live:
-        seconds = round(
-            min(account.current.total_s, max(0, account.updated_at - (job.saved_at or 0))), 3
-        )
-    return {"saved_at": job.saved_at, "unsaved_steps": steps, "unsaved_seconds": seconds}
+def _job_state(view: AgentView, job: Job) -> tuple[JobState, str]:
+    """Returns the state and its reason. Without a leader, the job's last state may be stale."""
+    if view.commit_problem is None or job.result:
+        return job.state, job.reason
+    if job.state is JobState.RUNNING and view.has_running_workers:
+        return job.state, f"the workers are running, but: {view.commit_problem}"
+    return JobState.WAITING, view.commit_problem
 
 
-def _checkpoint_status(job: Job, directive: SnapshotPlan) -> dict[str, Any]:
-    directory = directive.checkpointer.directory if directive.checkpointer else ""
+def _checkpoint_section(view: AgentView, job: Job, step: int | None) -> CheckpointSection:
+    plan = view.snapshot_plan
+    directory = plan.checkpointer.directory if plan.checkpointer else ""
     rescued = directory_history.find(job.history.directories, directory).rescued
+    unsaved_steps = None if step is None else max(0, step - (job.durable_step or 0))
     return {
-        "memory_step": directive.newest_complete and directive.newest_complete.step,
-        "replica_step": directive.newest_replicated and directive.newest_replicated.step,
+        "memory_step": plan.newest_complete.step if plan.newest_complete else None,
+        "replica_step": plan.newest_replicated.step if plan.newest_replicated else None,
         "durable_step": job.durable_step,
-        "snapshot_every": directive.snapshot_every,
+        "snapshot_every": plan.snapshot_every,
         "directory": directory or None,
-        "path": job.external_checkpoint and job.external_checkpoint.path,
+        "path": job.external_checkpoint.path if job.external_checkpoint else None,
         "problem": job.save_problem,
-        "rescued": rescued and {"step": rescued.step, "directory": rescued.directory},
+        "rescued": {"step": rescued.step, "directory": rescued.directory} if rescued else None,
         "resumed_from": job.resumed_from,
         "restored_from": job.restored_from,
+        "saved_at": job.saved_at,
+        "unsaved_steps": unsaved_steps,
+        "unsaved_seconds": _unsaved_seconds(view, job, unsaved_steps),
     }
 
 
-def _job_state(node: Node, job: Job) -> tuple[JobState, str]:
-    trouble = node.consensus.commit_problem(unix_time())
-    if trouble is None or job.result:
-        return job.state, job.reason
-    if (
-        job.state is JobState.RUNNING
-        and node.has_processes
-        and node.worker_group
-        and not node.worker_group.stop_signal
-    ):
-        return job.state, f"the workers are running, but: {trouble[1]}"
-    return JobState.WAITING, trouble[1]
+def _unsaved_seconds(view: AgentView, job: Job, unsaved_steps: int | None) -> float | None:
+    """Estimates the time needed to repeat the work that is not on disk."""
+    goodput = view.goodput
+    if goodput is None:
+        return None
+    if unsaved_steps is not None:
+        step_s = goodput.current.step_s
+        return None if step_s is None else round(unsaved_steps * step_s, 3)
+    if view.scans_checkpoints and goodput.is_live:
+        # Without steps, use the age of the external checkpoint, or of the generation if less.
+        since_save_s = max(0, goodput.updated_at - (job.saved_at or 0))
+        return round(min(goodput.current.total_s, since_save_s), 3)
+    return None
 
 
-def _node_status(member: ClusterMember, described: dict[str, Any]) -> dict[str, Any]:
-    described = {} if member.lost_reason else described
-    quarantine = member.quarantine and member.quarantine.reason
-    if member.lost_reason:
-        state = "lost"
-    elif member.quarantine:
-        state = "quarantined"
-    elif described.get("leaving"):
-        state = "quarantined" if described.get("broken") else "draining"
-    else:
-        state = "active" if member.active else "spare"
-    return {
+def _node_section(member: ClusterMember, description: NodeDescription | None) -> NodeSection:
+    quarantine_reason = member.quarantine.reason if member.quarantine else None
+    section: NodeSection = {
         "name": member.peer.name,
-        "state": state,
-        "reason": member.lost_reason or quarantine or described.get("leaving"),
+        "state": _node_state(member, description),
+        "reason": member.lost_reason or quarantine_reason,
         "node_rank": member.node_rank if member.active else None,
-        "workers": described.get("workers", []) if member.active else [],
-        "gpus": described.get("gpus"),
-        "findings": described.get("findings", []),
-        "kernel_log": described.get("kernel_log"),
-        "snapshot_bytes": described.get("snapshot_bytes"),
-        "restart": described.get("restart"),
+        "workers": [],
+        "gpus": None,
+        "findings": [],
+        "kernel_log": None,
+        "snapshot_bytes": None,
+        "restart": None,
     }
+    if description and not member.lost_reason:
+        section["reason"] = section["reason"] or description["leaving"]
+        section["workers"] = description["workers"] if member.active else []
+        section["gpus"] = description["gpus"]
+        section["findings"] = description["findings"]
+        section["kernel_log"] = description["kernel_log"]
+        section["snapshot_bytes"] = description["snapshot_bytes"]
+        section["restart"] = description["restart"]
+    return section
+
+
+def _node_state(member: ClusterMember, description: NodeDescription | None) -> NodeStateName:
+    if member.lost_reason:
+        return "lost"
+    if member.quarantine:
+        return "quarantined"
+    if description and description["leaving"]:
+        return "quarantined" if description["broken"] else "draining"
+    return "active" if member.active else "spare"

@@ -1,4 +1,4 @@
-"""Where a daemon keeps its control socket, journal and logs."""
+"""The layout of a state directory, with its lock and its control socket."""
 
 import contextlib
 import errno
@@ -15,8 +15,16 @@ from elasticd.agent import files
 _SOCKET_NAME = "control.sock"
 _OWN_FILE_NAMES = frozenset(
     [
-        *(_SOCKET_NAME, "lock", "logs", "journal.jsonl", "journal.jsonl.1"),
-        *("job.json", "goodput.json", "history.json", "claim.json", "rescued"),
+        _SOCKET_NAME,
+        "lock",
+        "logs",
+        "journal.jsonl",
+        "journal.jsonl.1",
+        "job.json",
+        "goodput.json",
+        "history.json",
+        "claim.json",
+        "rescued",
     ]
 )
 _GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
@@ -59,10 +67,10 @@ class StateDir:
         return fd
 
     def _make_private(self) -> None:
-        """Closes the folder to other users. Raises PermissionError if another user controls it.
+        """Removes other users' access. Raises PermissionError if another user controls the path.
 
-        A folder that also holds the user's other files, such as a project's, keeps its mode. Only
-        elasticd's own files in it are closed then.
+        A directory that also holds the user's own files, such as a project directory, keeps its
+        mode. Only elasticd's files in it become private.
         """
         status = self.path.stat()
         if status.st_uid != os.geteuid():
@@ -80,7 +88,7 @@ class StateDir:
                     path.chmod(mode & ~_GROUP_AND_OTHERS)
 
     def listen(self) -> socket.socket:
-        """Only for the holder of the lock."""
+        """Creates the control socket. The caller must hold the lock."""
         self.remove_socket()
         listener = socket.socket(socket.AF_UNIX)
         with self._socket_address() as address:
@@ -111,12 +119,13 @@ class StateDir:
         try:
             sock = self.connect(timeout_s=1)
         except OSError as error:
-            return isinstance(error, BlockingIOError | TimeoutError)  # there, but too busy
+            return isinstance(error, BlockingIOError | TimeoutError)  # running, but overloaded
         if sock:
             sock.close()
         return sock is not None
 
     def last_used(self) -> float:
+        """Returns the time of the last journal write, or 0 if there is no journal."""
         try:
             return self.journal.stat().st_mtime
         except OSError:
@@ -124,7 +133,7 @@ class StateDir:
 
     @contextlib.contextmanager
     def _socket_address(self) -> Iterator[str]:
-        """A socket's path may have 107 bytes, and a state directory's is often longer."""
+        """Yields a short path to the socket, because a socket address is limited to 107 bytes."""
         fd = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         try:
             yield f"/proc/self/fd/{fd}/{_SOCKET_NAME}"

@@ -1,94 +1,141 @@
-"""Journal entries in plain words, for the daemon's console and `elasticctl events`."""
+"""Formats journal entries as text, for the daemon's console and `elasticctl events`."""
 
-from elasticd.state.journal import JournalEntry
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
 from elasticd.text import describe_tier, escape_controls, format_count
+
+if TYPE_CHECKING:
+    from elasticd.agent.core.journal_events import GenerationEntry, IncidentEntry, JournalEntry
 
 _ACTION_TEXT = {
     "restart": "restarting",
     "fail": "ending the job",
     "quarantine": "quarantining the node",
-    "report": "only reported",
+    "report": "no action taken",
 }
 
 
 def format_event(entry: JournalEntry) -> str:
-    return escape_controls(_describe_event(entry))
+    """Falls back to the entry's type if that is unknown, or if the entry lacks a needed key."""
+    text = None
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+        text = _describe_training(entry) or _describe_saving(entry) or _describe_lifecycle(entry)
+    return escape_controls(text or entry["type"])
 
 
-def _describe_event(entry: JournalEntry) -> str:
-    generation = entry["generation"]
-    match entry:
-        case {"type": "agent_started", "job": job, "state_dir": state_dir}:
-            return f"{f'job {job}' if job else 'no job'}: logs and journal are in {state_dir}"
-        case {"type": "generation", "world_size": size, "start": start}:
-            why = f" ({entry['cold_reason']})" if entry.get("cold_reason") else ""
-            where = f" on {entry['node_count']} nodes" if entry.get("node_count", 1) != 1 else ""
-            kept = entry.get("kept_count", 0)
-            how = f"{kept} kept their process, and {size - kept} started {start}"
-            how = how if kept else f"{format_count(size, 'worker')} started {start}"
-            return f"generation {generation}: {how}{where}{why}"
-        case {"type": "incident", "evidence": str(evidence), "action": str(action)}:
-            summary, *detail = evidence.split("\n")
-            is_placed = entry.get("node") and entry.get("cause") != "node_lost"
-            where = f" on {entry['node']}" if is_placed else ""
-            head = f"generation {generation}{where}: {summary}; {_ACTION_TEXT.get(action, action)}"
-            return "\n    ".join([head, *detail])
-        case {"type": "recovered", "seconds": float(seconds)}:
-            resumed = "" if entry.get("step") is None else f", at step {entry['step']}"
-            resumed += f" {describe_tier(entry['tier'])}" if entry.get("tier") else ""
-            return f"generation {generation}: under way {seconds:.2f} s after the fault{resumed}"
-        case {"type": "restored", "step": step, "tier": str(tier)}:
-            return f"generation {generation}: restored step {step} {describe_tier(tier)}"
-        case {"type": "checkpoint_given", "path": None}:
-            return f"generation {generation}: arguments as given, since this run has no checkpoint"
-        case {"type": "checkpoint_given", "path": path}:
+def _describe_training(entry: JournalEntry) -> str | None:
+    generation = f"generation {entry['generation']}"
+    match entry["type"]:
+        case "generation":
+            return f"{generation}: {_describe_start(entry)}"
+        case "incident":
+            return _describe_incident(entry)
+        case "recovered":
+            text = f"{generation}: recovered {entry['seconds']:.2f} s after the fault"
+            if entry.get("step") is not None:
+                text += f", at step {entry['step']}"
+            if tier := entry.get("tier"):
+                text += f" {describe_tier(tier)}"
+            return text
+        case "restored":
+            return f"{generation}: restored step {entry['step']} {describe_tier(entry['tier'])}"
+        case "checkpoint_given":
+            if entry["path"] is None:
+                return f"{generation}: arguments are unchanged, since this run has no checkpoint"
             step = "" if entry.get("step") is None else f" (step {entry['step']})"
-            return f"generation {generation}: resuming from {path}{step}"
-        case {"type": "checkpoint", "step": None, "directory": path}:
-            return f"saved {path}"
-        case {"type": "checkpoint", "step": step}:
-            return f"saved the checkpoint of step {step}"
-        case {"type": "checkpoint_failed", "step": step, "reason": reason}:
-            return f"step {step} was not saved: {reason}"
-        case {"type": "rescued", "step": step, "directory": directory}:
-            return f"saved step {step} in {directory}"
-        case {"type": "rescue_failed", "directory": directory, "reason": reason}:
-            return f"nothing was saved in {directory}: {reason}"
-        case {"type": "stop_refused", "step": step, "reason": reason}:
-            return f"not stopping, since step {step} is only in memory: {reason}"
-        case {"type": "nodes_joined", "count": int(joined), "nodes": list(names)}:
-            more = f" and {joined - len(names)} more" if joined > len(names) else ""
-            return f"joined: {', '.join(map(str, names))}{more}"
-        case {"type": "node_left", "node": node, "reason": reason}:
-            return f"node {node} has left: {reason}"
-        case {"type": "code_changed", "files": list(files), "count": int(changed)}:
-            more = f" and {changed - len(files)} more" if changed > len(files) else ""
-            paths = ", ".join(map(str, files))
-            return f"generation {generation} runs code that has changed: {paths}{more}"
-        case {"type": "notice", "text": text}:
-            return str(text)
-        case {"type": "finding", "node": node, "text": text}:
-            return f"on {node}: {text}"
-        case {"type": "suspect", "starting": True, "seconds": seconds, "text": text}:
-            return f"after {seconds:.0f} s, {text}"
-        case {"type": "suspect", "seconds": seconds, "text": text}:
-            return f"no progress for {seconds:.0f} s, which is not yet a hang: {text}"
-        case {"type": "quarantined" | "released" as what, "node": node, "reason": reason}:
-            return f"node {node} is {what}: {reason}"
-        case {"type": "growing", "node_count": nodes}:
-            return f"growing to {nodes} nodes"
-        case {"type": "waiting", "reason": reason, "seconds": float(seconds)}:
-            return f"waiting up to {seconds:g} s: the job {reason}"
-        case {"type": "config_reloaded", "restarts": restarts}:
-            return "the config is reloaded" + (": this node restarts for it" if restarts else "")
-        case {"type": "config_refused", "reason": reason}:
-            return f"keeping the old config: {reason}"
-        case {"type": "paused", "reason": reason}:
-            return f"paused by {reason}"
-        case {"type": "trouble", "reason": reason}:
-            return str(reason)
-        case {"type": "agent_ended", "reason": reason}:
-            return f"this node is leaving the job: {reason}"
-        case {"type": "job_ended", "state": state, "reason": reason}:
-            return f"job {state}: {reason}"
-    return str(entry["type"])
+            return f"{generation}: resuming from {entry['path']}{step}"
+        case "code_changed":
+            files = _format_list(entry["files"], entry["count"])
+            return f"{generation} runs code that has changed: {files}"
+        case "suspect":
+            if entry.get("starting"):
+                return f"after {entry['seconds']:.0f} s, {entry['text']}"
+            stall = f"no progress for {entry['seconds']:.0f} s"
+            return f"{stall} (not yet treated as a hang): {entry['text']}"
+        case "finding":
+            return f"on {entry['node']}: {entry['text']}"
+    return None
+
+
+def _describe_saving(entry: JournalEntry) -> str | None:
+    match entry["type"]:
+        case "checkpoint":
+            if entry["step"] is None:
+                return f"saved {entry['directory']}"
+            return f"saved the checkpoint of step {entry['step']}"
+        case "checkpoint_failed":
+            return f"step {entry['step']} was not saved: {entry['reason']}"
+        case "rescued":
+            return f"saved step {entry['step']} in {entry['directory']}"
+        case "rescue_failed":
+            return f"nothing was saved in {entry['directory']}: {entry['reason']}"
+        case "stop_refused":
+            return f"not stopping, since step {entry['step']} is only in memory: {entry['reason']}"
+    return None
+
+
+def _describe_lifecycle(entry: JournalEntry) -> str | None:
+    match entry["type"]:
+        case "agent_started":
+            job = f"job {entry['job']}" if entry["job"] else "no job"
+            return f"{job}: logs and journal are in {entry['state_dir']}"
+        case "nodes_joined":
+            return f"nodes joined: {_format_list(entry['nodes'], entry['count'])}"
+        case "node_left":
+            return f"node {entry['node']} has left: {entry['reason']}"
+        case "quarantined" | "released":
+            return f"node {entry['node']} is {entry['type']}: {entry['reason']}"
+        case "growing":
+            return f"growing to {entry['node_count']} nodes"
+        case "waiting":
+            return f"waiting up to {entry['seconds']:g} s: the job {entry['reason']}"
+        case "paused":
+            return f"paused by {entry['reason']}"
+        case "resumed":
+            return "the job is resumed"
+        case "config_reloaded":
+            restart = ": this node restarts to apply it" if entry["restarts"] else ""
+            return f"the config is reloaded{restart}"
+        case "config_refused":
+            return f"keeping the old config: {entry['reason']}"
+        case "notice":
+            return str(entry["text"])
+        case "trouble":
+            return str(entry["reason"])
+        case "agent_ended":
+            return f"this node is leaving the job: {entry['reason']}"
+        case "job_ended":
+            return f"job {entry['state']}: {entry['reason']}"
+    return None
+
+
+def _describe_start(entry: GenerationEntry) -> str:
+    world_size, start = entry["world_size"], entry["start"]
+    if kept := entry.get("kept_count", 0):
+        text = f"{kept} of {world_size} workers kept their process"
+        text += f", and {world_size - kept} started {start}"
+    else:
+        text = f"{format_count(world_size, 'worker')} started {start}"
+    if entry.get("node_count", 1) != 1:
+        text += f" on {entry['node_count']} nodes"
+    if cold_reason := entry.get("cold_reason"):
+        text += f" ({cold_reason})"
+    return text
+
+
+def _describe_incident(entry: IncidentEntry) -> str:
+    summary, *details = entry["evidence"].split("\n")
+    # The evidence for a lost node already names it.
+    names_node = entry.get("node") and entry.get("cause") != "node_lost"
+    where = f" on {entry['node']}" if names_node else ""
+    action = _ACTION_TEXT.get(entry["action"], entry["action"])
+    headline = f"generation {entry['generation']}{where}: {summary}; {action}"
+    return "\n    ".join([headline, *details])
+
+
+def _format_list(first_names: list[str], total: int) -> str:
+    omitted = total - len(first_names)
+    return ", ".join(first_names) + (f" and {omitted} more" if omitted > 0 else "")

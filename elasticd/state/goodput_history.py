@@ -1,94 +1,101 @@
-"""Keeps the goodput account on disk, and a thinned-out history of the step time for the report."""
+"""Stores the goodput statistics, and a downsampled history of step times for the report."""
 
 import contextlib
 import json
 import math
 import threading
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 
 from elasticd.agent import files
 from elasticd.agent.core.model.goodput import GoodputStats
+from elasticd.agent.core.status_document import TimeSection
 from elasticd.state.directory import StateDir
-
-
-def summarize_time(account: GoodputStats) -> dict[str, Any]:
-    return {
-        "began_at": account.began_at,
-        "doing": None if account.is_over else account.current.category,
-        "steps_known": account.has_steps,
-        "seconds": {category: round(spent_s, 3) for category, spent_s in account.seconds.items()},
-    }
-
 
 MAX_POINTS = 1024
 _HISTORY_INTERVAL_S = 30.0
 
-StepTimePoint = tuple[float, int, float]  # time, step, and the seconds that a step takes
+
+class StepTimePoint(NamedTuple):
+    time: float
+    step: int
+    step_s: float
 
 
-class _GoodputFile(Struct, frozen=True):
+class GoodputFile(Struct, frozen=True):
+    """The contents of goodput.json."""
+
     job_digest: str = field(name="job")
     goodput: GoodputStats = field(name="account")
     format: Literal[1] = 1
 
 
-@dataclass(frozen=True)
-class _StepTimesFile:
+class _StepTimesFile(Struct, frozen=True):
+    """The contents of history.json."""
+
     points: list[StepTimePoint]
     format: Literal[1] = 1
 
 
-def read_goodput(home: StateDir) -> tuple[str, GoodputStats] | None:
-    """With the name of its job. A damaged one only costs the figures."""
+def summarize_time(goodput: GoodputStats) -> TimeSection:
+    return {
+        "began_at": goodput.began_at,
+        "doing": None if goodput.is_over else goodput.current.category,
+        "steps_known": goodput.has_steps,
+        "seconds": {category: round(spent_s, 3) for category, spent_s in goodput.seconds.items()},
+    }
+
+
+def read_goodput(state_dir: StateDir) -> GoodputFile | None:
+    """Returns None if the file is missing or corrupt. Statistics never keep a job from starting."""
     with contextlib.suppress(OSError, ValueError):
-        stored = msgspec.convert(json.loads(home.goodput.read_bytes()), _GoodputFile)
-        return stored.job_digest, stored.goodput
+        return msgspec.convert(json.loads(state_dir.goodput.read_bytes()), GoodputFile)
     return None
 
 
-def read_step_times(home: StateDir) -> list[StepTimePoint]:
+def read_step_times(state_dir: StateDir) -> list[StepTimePoint]:
     with contextlib.suppress(OSError, ValueError):
-        return msgspec.convert(json.loads(home.history.read_bytes()), _StepTimesFile).points
+        return msgspec.convert(json.loads(state_dir.history.read_bytes()), _StepTimesFile).points
     return []
 
 
 class HistoryRecorder:
-    def __init__(self, home: StateDir) -> None:
-        self._state_dir = home
-        self.points = read_step_times(home)
+    """Keeps at most `MAX_POINTS` step times, spread over the job's entire duration."""
+
+    def __init__(self, state_dir: StateDir) -> None:
+        self._state_dir = state_dir
+        self.points = read_step_times(state_dir)
         self._history_written_at = -math.inf
         self._write_lock = threading.Lock()
 
-    def add_sample(self, account: GoodputStats) -> None:
-        if self.points and self.points[0][0] < account.began_at:  # they are an earlier job's
-            self.points = [point for point in self.points if point[0] >= account.began_at]
-        points, laps = self.points, account.current
-        if laps.step is None or laps.step_s is None or (points and points[-1][1] == laps.step):
+    def add_sample(self, goodput: GoodputStats) -> None:
+        if self.points and self.points[0].time < goodput.began_at:  # left by an earlier job
+            self.points = [point for point in self.points if point.time >= goodput.began_at]
+        points, current, now = self.points, goodput.current, goodput.updated_at
+        if current.step is None or current.step_s is None:
             return
-        if (
-            points
-            and account.updated_at - points[-1][0]
-            < (account.updated_at - points[0][0]) / MAX_POINTS
-        ):
-            return
-        points.append((round(account.updated_at, 3), laps.step, round(laps.step_s, 6)))
-        if len(points) > MAX_POINTS:  # the slower of each pair stays, so that no spike is lost
+        if points:
+            min_interval_s = (now - points[0].time) / MAX_POINTS
+            if points[-1].step == current.step or now - points[-1].time < min_interval_s:
+                return
+        points.append(StepTimePoint(round(now, 3), current.step, round(current.step_s, 6)))
+        if len(points) > MAX_POINTS:
+            # Keep the slower point of each pair, so that spikes stay visible.
             pairs = zip(points[::2], points[1::2], strict=False)
-            self.points = [max(pair, key=lambda point: point[2]) for pair in pairs]
+            self.points = [max(pair, key=lambda point: point.step_s) for pair in pairs]
 
-    def write(self, job: str, account: GoodputStats, is_last: bool) -> None:
-        """Blocks. A disk that is full has its warning from the journal."""
+    def write(self, goodput_file: GoodputFile, is_last: bool) -> None:
+        """Blocks while it writes. Errors are ignored, since `StateWriter` warns of a bad disk."""
+        now = goodput_file.goodput.updated_at
         with self._write_lock, contextlib.suppress(OSError):
-            _write_json(self._state_dir.goodput, _GoodputFile(job, account))
-            if is_last or account.updated_at > self._history_written_at + _HISTORY_INTERVAL_S:
-                self._history_written_at = account.updated_at
+            _write_json(self._state_dir.goodput, goodput_file)
+            if is_last or now > self._history_written_at + _HISTORY_INTERVAL_S:
+                self._history_written_at = now
                 _write_json(self._state_dir.history, _StepTimesFile(list(self.points)))
 
 
-def _write_json(path: Path, content: Any) -> None:
+def _write_json(path: Path, content: Struct) -> None:
     files.write_atomically(path, json.dumps(msgspec.to_builtins(content)), sync=False, private=True)

@@ -1,4 +1,4 @@
-"""Writes the journal and the job's record from a thread, so that a bad disk stalls nothing."""
+"""Reads and writes job.json, which lets a restarted daemon continue its job."""
 
 import json
 from collections.abc import Sequence
@@ -14,14 +14,12 @@ from elasticd.state.directory import StateDir
 
 
 class JobFile(Struct, frozen=True):
-    rendezvous_key: str = field(
-        name="rendezvous", default=""
-    )  # the memory holds only for a job that meets in the same way
+    # Identifies the rendezvous. The persistent state is valid only for a job that uses the same.
+    rendezvous_key: str = field(name="rendezvous", default="")
     peer_port: int = 0
     persistent_state: PersistentState = field(name="memory", default_factory=PersistentState)
-    finished_digest: str = field(
-        name="finished", default=""
-    )  # the digest of a service's job that has succeeded or failed
+    # The digest of a service's job that has succeeded or failed, and must not start again.
+    finished_digest: str = field(name="finished", default="")
     format: Literal[1] = 1
 
 
@@ -31,20 +29,23 @@ def load_job(state_dir: StateDir) -> JobFile:
     except FileNotFoundError:
         return JobFile()
     except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "damaged, or from a later release"
+        cause = error.strerror if isinstance(error, OSError) else "corrupt, or from a later release"
         raise UsageError(
             f"cannot read {state_dir.job} ({cause}): delete it to start with a fresh restart "
-            "budget, which leaves the checkpoints as they are"
+            "budget. Checkpoints are not affected"
         ) from None
 
 
-def quarantined_nodes(homes: Sequence[StateDir]) -> list[str]:
-    """Takes the most recently used first. The last job that had a node has the last word on it."""
-    is_out: dict[str, bool] = {}
-    for home in reversed(homes):
-        record = load_job(home).persistent_state.cluster_state
-        is_out |= {m.peer.name: bool(m.quarantine) for m in record.members} if record else {}
-    return sorted(filter(is_out.get, is_out))
+def quarantined_nodes(state_dirs: Sequence[StateDir]) -> list[str]:
+    """Returns the nodes that are quarantined in the most recent job that had them.
+
+    `state_dirs` must list the most recently used directory first.
+    """
+    is_quarantined: dict[str, bool] = {}
+    for state_dir in reversed(state_dirs):
+        if cluster := load_job(state_dir).persistent_state.cluster_state:
+            is_quarantined |= {m.peer.name: bool(m.quarantine) for m in cluster.members}
+    return sorted(name for name, quarantined in is_quarantined.items() if quarantined)
 
 
 def save_job(state_dir: StateDir, job: JobFile) -> None:

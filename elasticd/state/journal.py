@@ -1,14 +1,17 @@
-"""The journal: one JSON object a line, appended and synced, and bounded by rotation."""
+"""The event journal: a JSON Lines file that is synced after each entry, and rotated when full."""
+
+from __future__ import annotations
 
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from elasticd.agent.files import open_private
 
-JournalEntry = dict[str, Any]
+if TYPE_CHECKING:
+    from elasticd.agent.core.journal_events import JournalEntry
 
 SCHEMA = 1
 MAX_FILE_BYTES = 8 << 20
@@ -21,8 +24,9 @@ def append(path: Path, entry: JournalEntry) -> None:
         path.replace(_rotated_path(path))
     with open(path, "a+b", opener=open_private) as file:
         size = file.seek(0, os.SEEK_END)
-        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" + line if torn else line)
+        # A crash or a full disk may have left the last line incomplete.
+        is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write(b"\n" + line if is_torn else line)
         file.flush()
         os.fsync(file.fileno())
 
@@ -35,11 +39,12 @@ def read(path: Path) -> list[JournalEntry]:
 
 
 def tail(path: Path) -> list[JournalEntry]:
+    """Returns only the most recent entries, which is faster than `read`."""
     return list(_read_entries(path, _TAIL_BYTES))
 
 
 def _read_entries(path: Path, last_bytes: int) -> Iterator[JournalEntry]:
-    """Passes over a line that a crash or a full disk cut short."""
+    """Skips lines that are not entries. Entries of unknown types are returned unchanged."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
@@ -53,7 +58,7 @@ def _read_entries(path: Path, last_bytes: int) -> Iterator[JournalEntry]:
             continue
         match entry:
             case {"time": int() | float(), "type": str(), "generation": int()}:
-                yield entry
+                yield cast("JournalEntry", entry)
 
 
 def _rotated_path(path: Path) -> Path:

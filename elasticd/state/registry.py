@@ -1,10 +1,11 @@
-"""How a daemon gets its state directory, and how `elasticctl` finds it.
+"""Assigns state directories to daemons, and finds them for `elasticctl`.
 
-Each user has a root folder with an entry for every job: the state directory itself, or a link to
-the one that --state-dir named.
+Each user has a root directory with one entry for each job. The entry is either the state directory
+itself, or a link to the directory given by --state-dir.
 """
 
 import contextlib
+import errno
 import hashlib
 import itertools
 import os
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from elasticd.agent.spec import Entrypoint
 
 MAX_STATE_DIRS = 100
-SERVICE_STATE_ROOT = Path("/var/lib/elasticd")  # where the shipped units keep theirs
+SERVICE_STATE_ROOT = Path("/var/lib/elasticd")  # used by the systemd units
 
 
 def command_key(working_dir: str, node_name: str, entrypoint: "Entrypoint") -> str:
@@ -37,24 +38,16 @@ def command_key(working_dir: str, node_name: str, entrypoint: "Entrypoint") -> s
     )
 
 
-def acquire_state_dir(chosen: Path | None, job_name: str, identity: str) -> StateDir:
-    """Locks a state directory for the life of this process. Equal identities share a default."""
+def acquire_state_dir(
+    chosen: Path | None, job_name: str, identity: str, setting: str = "--state-dir"
+) -> StateDir:
+    """Locks a state directory until this process exits.
+
+    Without `chosen`, the directory is named after the job and a hash of `identity`. If another
+    daemon holds that one, the name gets a numeric suffix. Errors name `setting` as the fix.
+    """
     if chosen:
-        try:
-            locked = StateDir(chosen).lock()
-        except OSError as error:
-            raise UsageError(
-                f"cannot use the state directory {chosen} ({error.strerror}): "
-                "choose another with --state-dir"
-            ) from None
-        if locked is None:
-            raise UsageError(
-                f"another elasticd is using {chosen}: give this one its own --state-dir"
-            )
-        with contextlib.suppress(OSError):  # only `elasticctl` without --state-dir needs the link
-            if chosen.parent != SERVICE_STATE_ROOT and chosen.parent != _user_root():
-                (_user_root() / _entry_name(chosen.name, str(chosen))).symlink_to(chosen)
-        return StateDir(chosen)
+        return _acquire_chosen_dir(chosen, setting)
     try:
         name = _entry_name(job_name, identity)
         candidates = (
@@ -63,20 +56,36 @@ def acquire_state_dir(chosen: Path | None, job_name: str, identity: str) -> Stat
         return next(candidate for candidate in candidates if candidate.lock() is not None)
     except OSError as error:
         raise UsageError(
-            f"cannot make a state directory ({error.filename}: {error.strerror}): "
-            "choose one with --state-dir"
+            f"cannot create a state directory ({error.filename}: {error.strerror}): "
+            f"choose one with {setting}"
         ) from None
+
+
+def _acquire_chosen_dir(path: Path, setting: str) -> StateDir:
+    try:
+        lock_fd = StateDir(path).lock()
+    except OSError as error:
+        raise UsageError(
+            f"cannot use the state directory {path} ({error.strerror}): "
+            f"choose another with {setting}"
+        ) from None
+    if lock_fd is None:
+        raise UsageError(f"another elasticd is using {path}: give this one its own {setting}")
+    with contextlib.suppress(OSError):  # only `elasticctl` without --state-dir needs the link
+        if path.parent != SERVICE_STATE_ROOT and path.parent != _user_root():
+            (_user_root() / _entry_name(path.name, str(path))).symlink_to(path)
+    return StateDir(path)
 
 
 def default_state_dir(job_name: str, identity: str) -> Path:
     try:
         return _user_root() / _entry_name(job_name, identity)
     except OSError as error:
-        raise UsageError(f"cannot write in {error.filename}: choose a --state-dir") from None
+        raise UsageError(f"cannot write in {error.filename}: choose a node.state_dir") from None
 
 
 def temporary_root() -> Path:
-    """Returns this user's private folder under the temporary folder. Raises OSError."""
+    """Returns this user's private directory under the temporary directory. Raises OSError."""
     return _first_usable_root([_temporary_root_path()])
 
 
@@ -87,16 +96,15 @@ def service_state_dirs() -> list[Path]:
 
 
 def list_state_dirs(on_any_host: bool = False) -> list[StateDir]:
-    """This user's state directories and the services', the most recently used first."""
-    found = {
-        StateDir(entry.resolve()) for entry in (*_list_entries(on_any_host), *service_state_dirs())
-    }
+    """Returns this user's and the services' state directories, most recently used first."""
+    entries = [*_list_entries(on_any_host), *service_state_dirs()]
+    found = {StateDir(entry.resolve()) for entry in entries}
     return sorted(filter(StateDir.last_used, found), key=StateDir.last_used, reverse=True)
 
 
-def prune_state_dirs(but: StateDir) -> None:
-    """Forgets the oldest jobs. A directory that the user chose only loses its link."""
-    others = [entry for entry in _list_entries() if entry.resolve() != but.path.resolve()]
+def prune_state_dirs(keep: StateDir) -> None:
+    """Deletes the oldest default state directories, and old links to user-chosen ones."""
+    others = [entry for entry in _list_entries() if entry.resolve() != keep.path.resolve()]
     entries = sorted(others, key=lambda entry: StateDir(entry).last_used(), reverse=True)
     for entry in entries[MAX_STATE_DIRS - 1 :]:
         with contextlib.suppress(OSError):
@@ -116,10 +124,9 @@ def _entry_name(name: str, identity: str) -> str:
 
 
 def _candidate_roots() -> list[Path]:
-    # A home folder is often shared between hosts, and in a container it may not be writable.
+    # A home directory is often shared between hosts, and in a container it may not be writable.
     state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    at_home = Path(state_home, "elasticd", socket.gethostname())
-    return [at_home, _temporary_root_path()]
+    return [Path(state_home, "elasticd", socket.gethostname()), _temporary_root_path()]
 
 
 def _temporary_root_path() -> Path:
@@ -143,12 +150,13 @@ def _first_usable_root(roots: list[Path]) -> Path:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if _is_owned_and_writable(root):
             return root
-    raise PermissionError(13, "not a folder that only you can write to", str(root))
+    raise PermissionError(errno.EACCES, "not a directory that only you can write to", str(root))
 
 
 def _list_entries(on_any_host: bool = False) -> list[Path]:
     roots = _candidate_roots()
-    roots += roots[0].parent.glob("*/") if on_any_host else ()
+    if on_any_host:
+        roots += roots[0].parent.glob("*/")
     entries = (
         entry
         for root in roots

@@ -1,6 +1,10 @@
+"""Writes the journal and job.json from a thread, so that a slow disk does not block the daemon."""
+
 import asyncio
+import concurrent.futures
 import functools
 import logging
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -8,75 +12,75 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from elasticd.agent.core.controller.node_tracker import MAX_NODES
+from elasticd.agent.core.journal_events import JournalEntry
 from elasticd.state import journal
 from elasticd.state.directory import StateDir
-from elasticd.state.job_file import (
-    JobFile,
-    save_job,
-)
+from elasticd.state.job_file import JobFile, save_job
 
 log = logging.getLogger(__name__)
+
 MAX_CACHED_ENTRIES = 10_000
 _MAX_UNWRITTEN = 2 * MAX_NODES  # all nodes can be lost at once
 
 
 class StateWriter:
+    """Writes in batches. Each batch has all pending entries and the newest job file.
+
+    This is not a ThreadPoolExecutor, because Python joins an executor's threads at exit, and a
+    stuck disk would then keep the daemon from exiting.
+    """
+
     def __init__(self, state_dir: StateDir) -> None:
         self._state_dir = state_dir
         self.entries = deque(journal.read(state_dir.journal), maxlen=MAX_CACHED_ENTRIES)
-        self._unwritten: deque[journal.JournalEntry] = deque(maxlen=_MAX_UNWRITTEN)
+        self._unwritten: deque[JournalEntry] = deque(maxlen=_MAX_UNWRITTEN)
         self._job: JobFile | None = None
-        self._job_written: Future[None] = Future()
-        self._is_write_due = self._is_writing = False
         self._failing_paths: set[Path] = set()
-        self._changed = threading.Condition()
-        threading.Thread(target=self._write_loop, name="storage", daemon=True).start()
+        self._batches: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()  # at most one
+        self._last_batch: Future[None] | None = None
+        threading.Thread(target=self._write_loop, name="state-writer", daemon=True).start()
 
-    def append_entry(self, entry: journal.JournalEntry) -> None:
+    def append_entry(self, entry: JournalEntry) -> None:
         self.entries.append(entry)
-        with self._changed:
-            self._unwritten.append(entry)
-            self._request_write()
+        self._unwritten.append(entry)
+        self._request_batch()
 
     def write_job(self, job: JobFile) -> asyncio.Future[None]:
-        """The result is done once the job is on disk. It raises OSError if the write failed."""
-        with self._changed:
-            self._job = job
-            self._request_write()
-            return asyncio.shield(asyncio.wrap_future(self._job_written))
+        """Returns a future that completes once the job is on disk, or raises OSError."""
+        self._job = job
+        return asyncio.shield(asyncio.wrap_future(self._request_batch()))
 
     def flush(self, timeout_s: float) -> None:
-        with self._changed:
-            self._request_write()
-            self._changed.wait_for(lambda: not (self._is_write_due or self._is_writing), timeout_s)
+        concurrent.futures.wait([self._request_batch()], timeout_s)
 
-    def _request_write(self) -> None:
-        self._is_write_due = True
-        self._changed.notify_all()
+    def _request_batch(self) -> Future[None]:
+        """Returns a batch that has not started yet, and will therefore see all changes so far."""
+        batch = self._last_batch
+        if batch is None or batch.running() or batch.done():
+            batch = self._last_batch = Future()
+            self._batches.put(batch)
+        return batch
 
     def _write_loop(self) -> None:
-        saved = None
+        saved_job = None
         while True:
-            with self._changed:
-                self._is_writing = False
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._is_write_due)
-                self._is_write_due, self._is_writing = False, True
-                job, written, self._job_written = self._job, self._job_written, Future()
-            # The journal comes first, because the job's file says that its entries are written.
+            batch = self._batches.get()
+            batch.set_running_or_notify_cancel()
+            job = self._job
+            # The journal comes first, because job.json says which entries have been written.
             self._try_write(self._write_entries, self._state_dir.journal)
             error = None
-            if job is not None and job is not saved:
+            if job is not None and job is not saved_job:
                 save = functools.partial(save_job, self._state_dir, job)
                 error = self._try_write(save, self._state_dir.job)
-                saved = None if error else job
+                saved_job = None if error else job
             if error:
-                written.set_exception(error)
+                batch.set_exception(error)
             else:
-                written.set_result(None)
+                batch.set_result(None)
 
     def _try_write(self, write: Callable[[], None], path: Path) -> OSError | None:
-        """Returns the write's error. Only the first of a series is logged."""
+        """Returns the error if the write fails. Only the first of consecutive errors is logged."""
         try:
             write()
         except OSError as error:
@@ -88,10 +92,10 @@ class StateWriter:
         return None
 
     def _write_entries(self) -> None:
-        """An entry that cannot be written is tried again with the next one."""
         while self._unwritten:
-            entry = self._unwritten[0]
-            journal.append(self._state_dir.journal, entry)
-            with self._changed:
-                if self._unwritten[0] is entry:  # unless the bound has pushed it out
-                    self._unwritten.popleft()
+            entry = self._unwritten.popleft()
+            try:
+                journal.append(self._state_dir.journal, entry)
+            except OSError:
+                self._unwritten.appendleft(entry)  # the next batch tries again
+                raise

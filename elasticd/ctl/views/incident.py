@@ -1,21 +1,21 @@
-"""`elasticctl why` and `elasticctl stacks`, for people."""
+"""`elasticctl why`: explains the job's outcome and its last incident from the journal."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from elasticd.agent.core.diagnosis.hangs import format_ranks
-from elasticd.state.journal import JournalEntry
+from elasticd.agent.core.journal_events import IncidentEntry, JournalEntry
 from elasticd.text import describe_tier, format_count, format_time
 
 FAULT_DOMAIN_TEXT = {
-    "gpu": "a GPU's",
-    "node": "the node's",
-    "network": "the network's",
-    "storage": "the storage's",
+    "gpu": "a GPU",
+    "node": "the node",
+    "network": "the network",
+    "storage": "the storage",
     "user": "the job's own code or settings",
-    "peer": "another rank's",
-    "none": "nobody's",
+    "peer": "another rank",
+    "none": "nothing",
 }
 _CAUSE_TEXT = {
     "crash": "A worker failed",
@@ -27,8 +27,8 @@ _CAUSE_TEXT = {
 }
 _ACTION_TEXT = {
     "fail": "the job was ended",
-    "quarantine": "the node was quarantined: `elasticctl release` takes it back",
-    "report": "it was only reported",
+    "quarantine": "the node was quarantined: `elasticctl release` returns it to the job",
+    "report": "none: the incident was only reported",
 }
 _END_EVENT_TYPES = ("job_ended", "agent_ended")
 _HEADLINES = {
@@ -44,6 +44,30 @@ _NO_RESULT_TEXT = "the agent is gone and recorded no result: it was killed, or i
 _EMPTY_INCIDENT = dict.fromkeys(("time", "generation", "cause", "node", "action", "evidence"))
 
 
+class _Recovery(TypedDict):
+    """What followed an incident, and what the incident cost."""
+
+    restarted: bool
+    ended: bool
+    given: str | None  # the external checkpoint that the new workers were told to resume from
+    seconds_lost: float | None
+    steps_lost: int | None
+    resumed_from: int | None
+    tier: str | None
+    kept: list[int] | None
+    replaced: dict[str, list[int]] | None
+
+
+class ExplainedIncident(IncidentEntry, _Recovery):
+    pass
+
+
+class _JobOutcome(TypedDict):
+    state: str  # a key of _HEADLINES
+    reason: str
+    time: float
+
+
 def explain_job(
     entries: Sequence[JournalEntry], is_live: bool
 ) -> tuple[dict[str, Any] | None, list[str]]:
@@ -51,74 +75,84 @@ def explain_job(
 
     `is_live` says whether the agent that wrote the entries is still running.
     """
-    incident, outcome = last_incident(entries), _job_outcome(entries, is_live)
-    given = _last_resume_path(entries)
+    incidents = explain_incidents(entries, max_count=1)
+    incident = incidents[0] if incidents else None
+    outcome = _job_outcome(entries, is_live)
+    save_problem = _save_problem(entries)
     lines = []
     if outcome:
         headline = _HEADLINES.get(outcome["state"], f"The job was {outcome['state']}")
         lines += [f"{headline} at {format_time(outcome['time'])}.", ""]
-        lines += [_format_field("reason", outcome["reason"])]
-        outcome["save_problem"] = problem = _save_problem(entries)
-        lines += [_format_field("saving", problem), ""] if problem else [""]
+        lines.append(_format_field("reason", outcome["reason"]))
+        if save_problem:
+            lines.append(_format_field("saving", save_problem))
+        lines.append("")
     lines += format_incident(incident) if incident else ["There has been no incident."]
-    if given and not (incident and incident["given"] == given):
-        lines += ["", f"The last start was given {given}."]
+    resume_path = _last_resume_path(entries)
+    if resume_path and not (incident and incident["given"] == resume_path):
+        lines += ["", f"The workers were last told to resume from {resume_path}."]
     if incident is None and (outcome is None or outcome["state"] == "succeeded"):
         return None, lines
-    return (incident or _EMPTY_INCIDENT | {"ranks": []}) | {"outcome": outcome}, lines
+    document: dict[str, Any] = dict(incident) if incident else {**_EMPTY_INCIDENT, "ranks": []}
+    document["outcome"] = {**outcome, "save_problem": save_problem} if outcome else None
+    return document, lines
 
 
-def last_incident(entries: Sequence[JournalEntry]) -> dict[str, Any] | None:
-    at = max((n for n, entry in enumerate(entries) if entry["type"] == "incident"), default=None)
-    return None if at is None else incident_with_cost(entries, at)
+def explain_incidents(entries: Sequence[JournalEntry], max_count: int) -> list[ExplainedIncident]:
+    """Returns the most recent incidents, oldest first, each with the recovery from it."""
+    incidents = [(n, entry) for n, entry in enumerate(entries) if entry["type"] == "incident"]
+    return [
+        {**incident, **_find_recovery(incident, entries[n:])}
+        for n, incident in incidents[-max_count:]
+    ]
 
 
-def incident_with_cost(entries: Sequence[JournalEntry], at: int) -> dict[str, Any]:
-    """Returns the incident at that index, with what followed it and what it cost."""
-    incident = entries[at]
-    later = list(
-        itertools.takewhile(lambda entry: entry["type"] not in _END_EVENT_TYPES, entries[at:])
-    )
-    has_ended = at + len(later) < len(entries)
-    if incident.get("action") in ("report", "fail"):
-        later = []
-
-    def first(kind: str) -> JournalEntry:
-        found = (e for e in later if e["type"] == kind and e["generation"] > incident["generation"])
-        return next(found, {})
-
-    start, recovery = first("generation"), first("recovered")
-    step, resumed = incident.get("step"), recovery.get("step")
-    is_next = start.get("generation") == incident["generation"] + 1
-    return incident | {
-        "restarted": bool(start or recovery),
-        "ended": has_ended,
-        "given": first("checkpoint_given").get("path"),
-        "seconds_lost": recovery.get("seconds"),
-        "steps_lost": None if step is None or resumed is None else max(0, step - resumed),
-        "resumed_from": resumed,
-        "tier": recovery.get("tier"),
-        "kept": start.get("kept") if is_next else None,
-        "replaced": start.get("replaced") if is_next else None,
+def _find_recovery(incident: IncidentEntry, later: Sequence[JournalEntry]) -> _Recovery:
+    same_run = list(itertools.takewhile(lambda e: e["type"] not in _END_EVENT_TYPES, later))
+    after_restart = []
+    if incident.get("action") not in ("report", "fail"):
+        after_restart = [e for e in same_run if e["generation"] > incident["generation"]]
+    start = next((e for e in after_restart if e["type"] == "generation"), None)
+    recovered = next((e for e in after_restart if e["type"] == "recovered"), None)
+    given = next((e for e in after_restart if e["type"] == "checkpoint_given"), None)
+    last_step = incident.get("step")
+    resumed_from = recovered.get("step") if recovered else None
+    steps_lost = None
+    if last_step is not None and resumed_from is not None:
+        steps_lost = max(0, last_step - resumed_from)
+    # Which processes were kept says something about this incident only in the next generation.
+    next_start = start if start and start["generation"] == incident["generation"] + 1 else None
+    return {
+        "restarted": bool(start or recovered),
+        "ended": len(same_run) < len(later),
+        "given": given.get("path") if given else None,
+        "seconds_lost": recovered.get("seconds") if recovered else None,
+        "steps_lost": steps_lost,
+        "resumed_from": resumed_from,
+        "tier": recovered.get("tier") if recovered else None,
+        "kept": next_start.get("kept") if next_start else None,
+        "replaced": next_start.get("replaced") if next_start else None,
     }
 
 
-def _job_outcome(entries: Sequence[JournalEntry], is_live: bool) -> dict[str, Any] | None:
-    """Returns how the job ended or why it stands still, or None while it runs."""
-    outcome = None
+def _job_outcome(entries: Sequence[JournalEntry], is_live: bool) -> _JobOutcome | None:
+    """Returns how the job ended or why it is not training, or None while it runs."""
+    outcome: _JobOutcome | None = None
     for entry in entries:
-        kind, reason = entry["type"], entry.get("reason")
-        if kind in ("agent_started", "generation", "resumed"):
-            is_still_paused = kind == "agent_started" and outcome and outcome["state"] == "paused"
-            outcome = outcome if is_still_paused else None
-        elif kind == "job_ended":
-            outcome = {"state": entry["state"], "reason": reason, "time": entry["time"]}
-        elif kind == "agent_ended":
-            outcome = {"state": "left", "reason": reason, "time": entry["time"]}
-        elif kind == "paused":
-            outcome = {"state": "paused", "reason": reason, "time": entry["time"]}
-        elif kind == "waiting":
-            outcome = {"state": "waiting", "reason": f"the job {reason}", "time": entry["time"]}
+        time = entry["time"]
+        match entry["type"]:
+            case "agent_started" if outcome and outcome["state"] == "paused":
+                pass  # a pause survives a restart of the agent
+            case "agent_started" | "generation" | "resumed":
+                outcome = None
+            case "job_ended":
+                outcome = {"state": entry["state"], "reason": entry["reason"], "time": time}
+            case "agent_ended":
+                outcome = {"state": "left", "reason": entry["reason"], "time": time}
+            case "paused":
+                outcome = {"state": "paused", "reason": entry["reason"], "time": time}
+            case "waiting":
+                outcome = {"state": "waiting", "reason": f"the job {entry['reason']}", "time": time}
     has_ended = outcome is not None and outcome["state"] not in ("paused", "waiting")
     if entries and not (is_live or has_ended):
         return {"state": "unknown", "reason": _NO_RESULT_TEXT, "time": entries[-1]["time"]}
@@ -126,65 +160,71 @@ def _job_outcome(entries: Sequence[JournalEntry], is_live: bool) -> dict[str, An
 
 
 def _save_problem(entries: Sequence[JournalEntry]) -> str | None:
-    """Returns why saves fail, unless one has succeeded since."""
+    """Returns why the last save failed, unless one has succeeded since."""
     for entry in reversed(entries):
-        if entry["type"] in ("checkpoint_failed", "stop_refused"):
-            return f"step {entry['step']} was not saved: {entry['reason']}"
-        if entry["type"] in ("checkpoint", "agent_started"):
-            break
+        match entry["type"]:
+            case "checkpoint_failed" | "stop_refused":
+                return f"step {entry['step']} was not saved: {entry['reason']}"
+            case "checkpoint" | "agent_started":
+                break
     return None
 
 
 def _last_resume_path(entries: Sequence[JournalEntry]) -> str | None:
-    """Returns the path of the other trainer's checkpoint that the last start was given."""
+    """Returns the external checkpoint that the workers were last told to resume from."""
     for entry in reversed(entries):
-        if entry["type"] in ("checkpoint_given", "agent_started"):
-            return entry.get("path")
+        if entry["type"] == "checkpoint_given":
+            return entry["path"]
+        if entry["type"] == "agent_started":
+            break
     return None
+
+
+def format_incident(incident: ExplainedIncident) -> Iterator[str]:
+    cause = _CAUSE_TEXT.get(incident["cause"], incident["cause"])
+    time = format_time(incident["time"])
+    step = "" if incident.get("step") is None else f", after step {incident['step']}"
+    yield f"{cause} at {time}, in generation {incident['generation']}{step}.\n"
+    yield _format_field("culprit", _describe_culprit(incident))
+    if fault_domain := FAULT_DOMAIN_TEXT.get(incident.get("blame") or ""):
+        yield _format_field("at fault", fault_domain)
+    yield _format_field("evidence", incident["evidence"])
+    yield _format_field("action", _describe_action(incident))
+    if incident["given"]:
+        yield _format_field("given", incident["given"])
+    if incident["seconds_lost"] is not None:
+        steps = incident["steps_lost"]
+        repeated = "an unknown number of steps" if steps is None else format_count(steps, "step")
+        yield _format_field("cost", f"{incident['seconds_lost']:.1f} s and {repeated}")
+        if incident["tier"]:
+            source = describe_tier(incident["tier"])
+            yield _format_field("resumed", f"step {incident['resumed_from']}, {source}")
+    elif incident["restarted"]:
+        yield _format_field("cost", "unknown: the new workers have reported no step or collective")
+    if incident["kept"]:
+        yield _format_field("kept", f"{format_ranks(incident['kept'])}, in the same process")
+    for reason, ranks in (incident["replaced"] or {}).items():
+        yield _format_field("replaced", f"{format_ranks(ranks)}: {reason}")
+    if incident["cause"] == "hang":
+        yield "\n`elasticctl stacks --saved` shows each rank's stack at the time of the hang."
 
 
 def _format_field(name: str, text: object) -> str:
     return f"{name:<10}" + str(text).replace("\n", "\n" + " " * 10)
 
 
-def _describe_action(incident: dict[str, Any]) -> str:
+def _describe_culprit(incident: IncidentEntry) -> str:
+    ranks = format_ranks(incident["ranks"]) if incident["ranks"] else None
+    node = f"node {incident['node']}" if incident["node"] else None
+    known = [name for name in (ranks, incident.get("gpu"), node) if name]
+    return " on ".join(known) or "unknown: the evidence does not point to a rank or node"
+
+
+def _describe_action(incident: ExplainedIncident) -> str:
     if incident["action"] != "restart":
-        return _ACTION_TEXT.get(incident["action"], str(incident["action"]))
+        return _ACTION_TEXT.get(incident["action"], incident["action"])
     if incident["restarted"]:
         return "the workers were restarted"
     if incident["ended"]:
         return "a restart was planned, but no worker was started again"
     return "a restart is planned, and no worker has started yet"
-
-
-def format_incident(incident: dict[str, Any]) -> Iterator[str]:
-    when = format_time(incident["time"])
-    step = "" if incident.get("step") is None else f", after step {incident['step']}"
-    what = _CAUSE_TEXT.get(incident["cause"], incident["cause"])
-    yield f"{what} at {when}, in generation {incident['generation']}{step}.\n"
-    parts = [
-        incident["ranks"] and format_ranks(incident["ranks"]),
-        incident.get("gpu"),
-        incident["node"] and f"node {incident['node']}",
-    ]
-    yield f"culprit   {' on '.join(filter(None, parts)) or 'the evidence names nobody'}"
-    if incident.get("blame") in FAULT_DOMAIN_TEXT:
-        yield f"fault     {FAULT_DOMAIN_TEXT[incident['blame']]}"
-    yield _format_field("evidence", incident["evidence"])
-    yield _format_field("action", _describe_action(incident))
-    if incident["given"]:
-        yield _format_field("given", incident["given"])
-    if (seconds := incident["seconds_lost"]) is not None:
-        steps = incident["steps_lost"]
-        repeated = "an unknown number of steps" if steps is None else format_count(steps, "step")
-        yield f"cost      {seconds:.1f} s and {repeated}"
-        if incident["tier"]:
-            yield f"resumed   step {incident['resumed_from']}, {describe_tier(incident['tier'])}"
-    elif incident["restarted"]:
-        yield "cost      not known: the new workers have reported no step or collective"
-    if incident["kept"]:
-        yield f"kept      {format_ranks(incident['kept'])}, in the same process"
-    for reason, ranks in (incident["replaced"] or {}).items():
-        yield f"replaced  {format_ranks(ranks)}: {reason}"
-    if incident["cause"] == "hang":
-        yield "\n`elasticctl stacks --saved` shows where every rank stood."

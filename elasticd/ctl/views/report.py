@@ -1,149 +1,188 @@
-"""`elasticctl report`: one HTML page that needs nothing else, and has no script."""
+"""`elasticctl report`: a single HTML page without scripts or external resources."""
 
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import jinja2
 from markupsafe import Markup
 
 from elasticd import __version__
+from elasticd.agent.core.journal_events import JournalEntry
+from elasticd.agent.core.model.goodput import GoodputStats
 from elasticd.ctl import client
-from elasticd.ctl.views.incident import format_incident, incident_with_cost
+from elasticd.ctl.views.incident import explain_incidents, format_incident
 from elasticd.state import goodput_history
 from elasticd.state.directory import StateDir
 from elasticd.state.event_text import format_event
-from elasticd.state.journal import JournalEntry
 from elasticd.text import escape_controls, format_duration, format_time
 
-_MAX_LANES, _MAX_INCIDENTS, _MAX_SPANS, _MAX_EVENTS = 24, 200, 400, 200
-_CHART_LEFT, _CHART_WIDTH, _CHART_HEIGHT = 110, 860, 130  # in the drawings' units
+_MAX_LANES = 24
+_MAX_INCIDENTS = 200
+_MAX_SPANS = 400
+_MAX_EVENTS = 200
+# In the units of the SVG view boxes in report.html.
+_CHART_LEFT = 110
+_CHART_WIDTH = 860
+_CHART_HEIGHT = 130
+_JOB_LANE = ""
 
 
-def collect_data(home: StateDir) -> dict[str, Any]:
-    entries, now = client.events(home), None
+def collect_data(state_dir: StateDir) -> dict[str, Any]:
+    """Returns the page's data, which `elasticctl report --json` prints."""
+    entries = client.events(state_dir)
+    status = None
     with contextlib.suppress(client.DaemonNotRunning):
-        now = client.status(home)
-    kept = goodput_history.read_goodput(home)
-    spent = now["time"] if now else kept and goodput_history.summarize_time(kept[1])
-    if spent:  # earlier jobs have used the directory too
-        starts = [n for n, e in enumerate(entries) if e["time"] >= spent["began_at"]]
-        ends = [
-            n for n, e in enumerate(entries[: min(starts, default=0)]) if e["type"] == "job_ended"
-        ]
-        entries = entries[max(ends, default=-1) + 1 :]
-    ending = next((e for e in entries[-1:] if e["type"].endswith("_ended")), None)
-    name = next((e.get("job") for e in reversed(entries) if e["type"] == "agent_started"), "")
-    job = (
-        now["job"]
-        if now
-        else {
-            "name": name,
-            "state": ending.get("state") if ending else "unknown",
-            "reason": ending.get("reason") if ending else "its daemon has ended without a word",
-            "goodput": kept and kept[1].ratio,
-            "step": kept and (kept[1].current.step or kept[1].highest_past_step),
-        }
-    )
-    is_running = now is not None and job["state"] not in ("succeeded", "failed")
+        status = client.status(state_dir)
+    goodput_file = goodput_history.read_goodput(state_dir)
+    goodput = goodput_file.goodput if goodput_file else None
+    if status:
+        time_spent = status["time"]
+    else:
+        time_spent = goodput_history.summarize_time(goodput) if goodput else None
+    if time_spent:
+        entries = _without_earlier_jobs(entries, time_spent["began_at"])
+    job: Mapping[str, object] = status["job"] if status else _describe_ended_job(entries, goodput)
     start = entries[0]["time"]
-    end = time.time() if is_running else max(entries[-1]["time"], kept[1].updated_at if kept else 0)
-    history = client.step_times(home) or goodput_history.read_step_times(home)
-    places = [n for n, entry in enumerate(entries) if entry["type"] == "incident"]
+    if status and job["state"] not in ("succeeded", "failed"):
+        end = time.time()
+    else:
+        end = max(entries[-1]["time"], goodput.updated_at if goodput else 0)
+    step_times = client.step_times(state_dir) or goodput_history.read_step_times(state_dir)
     return {
         "schema": 1,
         "job": job,
         "start": start,
         "end": max(end, start + 0.001),
-        "time": spent,
-        "causes": Counter(entries[n].get("cause") for n in places),
-        "incidents": [incident_with_cost(entries, n) for n in places[-_MAX_INCIDENTS:]],
+        "time": time_spent,
+        "causes": Counter(entry.get("cause") for entry in entries if entry["type"] == "incident"),
+        "incidents": explain_incidents(entries, _MAX_INCIDENTS),
         "lanes": build_timeline(entries, end),
-        "step_seconds": [point for point in history if start <= point[0] <= end],
+        "step_seconds": [point for point in step_times if start <= point[0] <= end],
         "events": entries[-_MAX_EVENTS:],
     }
 
 
-def render_html(facts: dict[str, Any]) -> str:
-    start, end, points = facts["start"], facts["end"], facts["step_seconds"]
-    blamed = Counter(incident["node"] for incident in facts["incidents"])
-    names = sorted(facts["lanes"], key=lambda name: (name != "", -blamed[name], name))
-    top_s = 1.15 * max((point[2] for point in points), default=1) or 1
-    form = "%m-%d %H:%M" if end - start > 12 * 3600 else "%H:%M:%S"
-    ticks = [start + (end - start) * n / 5 for n in range(6)]
+def _without_earlier_jobs(entries: list[JournalEntry], began_at: float) -> list[JournalEntry]:
+    """Drops the entries of the jobs that used this state directory before `began_at`."""
+    first = next((n for n, entry in enumerate(entries) if entry["time"] >= began_at), 0)
+    earlier_ends = [n for n in range(first) if entries[n]["type"] == "job_ended"]
+    return entries[earlier_ends[-1] + 1 :] if earlier_ends else entries
+
+
+def _describe_ended_job(
+    entries: Sequence[JournalEntry], goodput: GoodputStats | None
+) -> dict[str, object]:
+    """Returns what the page needs of the status's job section, after the daemon has exited."""
+    state, reason = "unknown", "the daemon is gone and recorded no result"
+    last = entries[-1]
+    if last["type"] == "job_ended" or last["type"] == "agent_ended":
+        state, reason = last["state"], last["reason"]
+    return {
+        "name": next((e.get("job") for e in reversed(entries) if e["type"] == "agent_started"), ""),
+        "state": state,
+        "reason": reason,
+        "goodput": goodput.ratio if goodput else None,
+        "step": (goodput.current.step or goodput.highest_past_step) if goodput else None,
+    }
+
+
+def render_html(data: dict[str, Any]) -> str:
+    start, duration_s = data["start"], data["end"] - data["start"]
+    incident_counts = Counter(incident["node"] for incident in data["incidents"])
+    lanes = sorted(data["lanes"], key=lambda n: (n != _JOB_LANE, -incident_counts[n], n))
+    slowest_step_s = max((step_s for _, _, step_s in data["step_seconds"]), default=1)
+    y_max_s = 1.15 * slowest_step_s or 1
+    tick_format = "%m-%d %H:%M" if duration_s > 12 * 3600 else "%H:%M:%S"
+    ticks = [start + duration_s * n / 5 for n in range(6)]
+
+    def x(at: float) -> float:
+        fraction = min(1.0, max(0.0, (at - start) / duration_s))
+        return float(round(_CHART_LEFT + _CHART_WIDTH * fraction, 1))
+
+    def y(seconds: float) -> float:
+        return round(10 + _CHART_HEIGHT * (1 - seconds / y_max_s), 1)
+
     environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda v: (
-            escape_controls(v) if isinstance(v, str) and not isinstance(v, Markup) else v
-        ),
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_escape_plain_text
     )
     environment.filters |= {
         "duration": format_duration,
-        "moment": format_time,
-        "narrate": format_event,
-        "why": lambda incident: list(format_incident(incident)),
-        "x": lambda at: round(
-            _CHART_LEFT + _CHART_WIDTH * min(1, max(0, (at - start) / (end - start))), 1
-        ),
-        "y": lambda seconds: round(10 + _CHART_HEIGHT * (1 - seconds / top_s), 1),
+        "timestamp": format_time,
+        "event_text": format_event,
+        "incident_lines": lambda incident: list(format_incident(incident)),
+        "x": x,
+        "y": y,
     }
     page = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
     return page.render(
-        facts,
+        data,
         version=__version__,
-        shown={name: facts["lanes"][name][-_MAX_SPANS:] for name in names[:_MAX_LANES]},
-        ticks=[(at, time.strftime(form, time.localtime(at))) for at in ticks],
-        top_s=top_s,
+        shown={name: data["lanes"][name][-_MAX_SPANS:] for name in lanes[:_MAX_LANES]},
+        ticks=[(at, time.strftime(tick_format, time.localtime(at))) for at in ticks],
+        y_max_s=y_max_s,
         zone=time.strftime("%Z"),
     )
 
 
-TimelineSpan = dict[str, Any]  # start, end, state, and the generation if it is training
+def _escape_plain_text(value: object) -> object:
+    is_plain_text = isinstance(value, str) and not isinstance(value, Markup)
+    return escape_controls(str(value)) if is_plain_text else value
+
+
+class TimelineSpan(TypedDict):
+    start: float
+    end: float
+    generation: int
+    state: str
 
 
 def build_timeline(entries: Sequence[JournalEntry], end: float) -> dict[str, list[TimelineSpan]]:
-    """By node. The job's own has the empty name."""
-    spans: dict[str, list[TimelineSpan]] = defaultdict(list)
-    states: dict[str, str] = {}
+    """Returns one lane of spans for each node. The job's own lane has the empty name."""
+    lanes: dict[str, list[TimelineSpan]] = defaultdict(list)
+    states: dict[str, str] = {}  # of the lanes whose last span is still open
 
-    def put(name: str, state: str | None, entry: JournalEntry) -> None:
-        if states.pop(name, None):
-            spans[name][-1]["end"] = max(entry["time"], spans[name][-1]["start"])
+    def set_state(lane: str, state: str | None, entry: JournalEntry) -> None:
+        at = entry["time"]
+        if states.pop(lane, None):
+            lanes[lane][-1]["end"] = max(at, lanes[lane][-1]["start"])
         if state:
-            states[name] = state
-            span = {"start": entry["time"], "end": end, "generation": entry["generation"]}
-            spans[name].append(span | {"state": state})
+            states[lane] = state
+            lanes[lane].append(
+                {"start": at, "end": end, "generation": entry["generation"], "state": state}
+            )
 
-    def halt(state: str | None, entry: JournalEntry) -> None:
-        for name in [
-            name for name in states if states[name] in ("training", "recovering", "paused")
-        ]:
-            put(name, state, entry)
+    def set_active_lanes(state: str | None, entry: JournalEntry) -> None:
+        for lane, current in list(states.items()):
+            if current in ("training", "recovering", "paused"):
+                set_state(lane, state, entry)
 
     for entry in entries:
-        match entry:
-            case {"type": "generation"}:
-                halt(None, entry)
-                for name in ("", *entry.get("nodes", ())):
-                    put(str(name), "training", entry)
-            case {"type": "incident", "node": node, "action": action}:
-                if action != "report" and (entry.get("ranks") or entry.get("cause") == "hang"):
-                    halt("recovering", entry)
-                if node and (action == "quarantine" or entry.get("cause") == "node_lost"):
-                    put(node, "quarantined" if action == "quarantine" else "lost", entry)
-            case {"type": "quarantined", "node": str(node)}:
-                put(node, "quarantined", entry)
-            case {"type": "released" | "node_left", "node": str(node)}:
-                put(node, None, entry)
-            case {"type": "nodes_joined", "nodes": list(names)}:
-                for name in (name for name in names if states.get(name) == "lost"):
-                    put(name, None, entry)
-            case {"type": "paused"}:
-                halt("paused", entry)
-            case {"type": "job_ended" | "agent_ended" | "agent_started"}:
-                halt(None, entry)
-    return dict(spans)
+        match entry["type"]:
+            case "generation":
+                set_active_lanes(None, entry)
+                for lane in (_JOB_LANE, *entry.get("nodes", ())):
+                    set_state(lane, "training", entry)
+            case "incident":
+                if entry["action"] != "report" and (entry["ranks"] or entry["cause"] == "hang"):
+                    set_active_lanes("recovering", entry)
+                if entry["node"] and entry["action"] == "quarantine":
+                    set_state(entry["node"], "quarantined", entry)
+                elif entry["node"] and entry["cause"] == "node_lost":
+                    set_state(entry["node"], "lost", entry)
+            case "quarantined":
+                set_state(entry["node"], "quarantined", entry)
+            case "released" | "node_left":
+                set_state(entry["node"], None, entry)
+            case "nodes_joined":
+                for node in entry["nodes"]:
+                    if states.get(node) == "lost":
+                        set_state(node, None, entry)
+            case "paused":
+                set_active_lanes("paused", entry)
+            case "job_ended" | "agent_ended" | "agent_started":
+                set_active_lanes(None, entry)
+    return dict(lanes)

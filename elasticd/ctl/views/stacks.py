@@ -1,25 +1,28 @@
+"""`elasticctl stacks`: groups the ranks by their stack, and formats each group."""
+
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from elasticd.agent.core.diagnosis.hangs import format_ranks
 
-# Stacks that release 0.1.0 saved have the second path.
+# Stacks saved by release 0.1.0 have the second path.
 _RUNTIME_PATHS = ("/agent/runtime/", "/agent/guest/")
 _ELASTICD_PATHS = ("/elasticd/trainer/", *_RUNTIME_PATHS)
 _THREAD_BOOTSTRAP_FILES = ("/threading.py", "/concurrent/futures/thread.py")
+_MAX_NODE_NAMES = 8
 
 
 def group_stacks(ranks: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """By the main thread's stack. The rarest comes first."""
-    alike = defaultdict(list)
-    for one in sorted(ranks, key=lambda one: one["rank"]):
-        frames = one["threads"][0]["frames"] if one["threads"] else []
-        alike[repr(_without_runtime_frames(frames)), one["problem"]].append(one)
+    """Groups the ranks by the stack of their main thread. The smallest group comes first."""
+    groups = defaultdict(list)
+    for stack in sorted(ranks, key=lambda stack: stack["rank"]):
+        frames = stack["threads"][0]["frames"] if stack["threads"] else []
+        groups[repr(_without_runtime_frames(frames)), stack["problem"]].append(stack)
     return [
         {
-            "ranks": [one["rank"] for one in group],
-            "nodes": list(dict.fromkeys(one["node"] for one in group)),
+            "ranks": [stack["rank"] for stack in group],
+            "nodes": list(dict.fromkeys(stack["node"] for stack in group)),
             "problem": group[0]["problem"],
             "threads": [
                 {**thread, "frames": _without_runtime_frames(thread["frames"])}
@@ -27,17 +30,20 @@ def group_stacks(ranks: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
                 if not _is_elasticd_thread(thread)
             ],
         }
-        for group in sorted(alike.values(), key=len)
+        for group in sorted(groups.values(), key=len)
     ]
 
 
 def format_stacks(groups: Sequence[dict[str, Any]]) -> Iterator[str]:
     for group in groups:
         problem = f" ({group['problem']})" if group["problem"] else ""
-        nodes = ", ".join(group["nodes"][:8]) + (" and more" if group["nodes"][8:] else "")
+        nodes = ", ".join(group["nodes"][:_MAX_NODE_NAMES])
+        if len(group["nodes"]) > _MAX_NODE_NAMES:
+            nodes += " and more"
         yield f"== {format_ranks(group['ranks'])} on {nodes}{problem}"
-        # Threads differ between ranks in ways that mean nothing, so only the odd one shows all.
-        for thread in group["threads"][: None if len(group["ranks"]) == 1 else 1]:
+        # The ranks of a group share only their main thread's stack.
+        threads = group["threads"] if len(group["ranks"]) == 1 else group["threads"][:1]
+        for thread in threads:
             yield f"{thread['name']}, most recent call last:"
             for file, line, function in reversed(thread["frames"]):
                 yield f"  {file}:{line} in {function}"
@@ -54,4 +60,4 @@ def _is_elasticd_thread(thread: dict[str, Any]) -> bool:
     if not (files and files[0].endswith(_THREAD_BOOTSTRAP_FILES)):
         return False
     entry = next((file for file in files if not file.endswith(_THREAD_BOOTSTRAP_FILES)), "")
-    return thread["name"].startswith("elasticd-") or any(part in entry for part in _ELASTICD_PATHS)
+    return thread["name"].startswith("elasticd-") or any(path in entry for path in _ELASTICD_PATHS)

@@ -1,4 +1,4 @@
-"""`elasticctl top`. It waits for a daemon that is restarting."""
+"""`elasticctl top`: a live status display, which keeps running while the daemon restarts."""
 
 import itertools
 import time
@@ -17,25 +17,25 @@ from elasticd.text import escape_controls, format_time
 _MAX_EVENTS = 8
 
 
-def show_live_status(home: StateDir, interval_s: float, updates: int | None) -> None:
-    client.status(home)  # an error at once, if there is no daemon
+def show_live_status(state_dir: StateDir, interval_s: float, updates: int | None) -> None:
+    client.status(state_dir)  # fail immediately if no daemon is running
     console = Console(highlight=False)
     with Live(console=console, screen=console.is_terminal, auto_refresh=False) as live:
-        for turn in itertools.islice(itertools.count(), updates):
-            time.sleep(interval_s if turn else 0)
+        for update in itertools.islice(itertools.count(), updates):
+            time.sleep(interval_s if update else 0)
             if console.is_terminal:
-                live.update(_render_frame(home), refresh=True)
+                live.update(_render_frame(state_dir), refresh=True)
             else:
-                console.print(_render_frame(home), "")
+                console.print(_render_frame(state_dir), "")
 
 
-def _render_frame(home: StateDir) -> Group:
+def _render_frame(state_dir: StateDir) -> Group:
     try:
-        status = status_table.render_status(client.status(home))
+        status = status_table.render_status(client.status(state_dir))
     except client.ClientError as error:
         status = Group(Text(escape_controls(str(error)), "red"))
     lines = [
         Text(f"{format_time(entry['time'])}  {format_event(entry).splitlines()[0]}", no_wrap=True)
-        for entry in journal.tail(home.journal)[-_MAX_EVENTS:]
+        for entry in journal.tail(state_dir.journal)[-_MAX_EVENTS:]
     ]
     return Group(Text(format_time(time.time()), "dim"), status, "", *lines)

@@ -20,7 +20,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
-def test_an_existing_state_directory_is_closed_with_its_old_files(tmp_path):
+def test_an_existing_state_directory_becomes_private_with_its_old_files(tmp_path):
     state = tmp_path / "state"
     (state / "logs").mkdir(parents=True)
     (state / "journal.jsonl").touch()
@@ -28,7 +28,7 @@ def test_an_existing_state_directory_is_closed_with_its_old_files(tmp_path):
     assert [mode(state / name) for name in (".", "logs", "journal.jsonl")] == [0o700, 0o700, 0o600]
 
 
-def test_a_folder_with_the_users_own_files_keeps_its_mode_and_ours_are_private(launcher, tmp_path):
+def test_a_shared_directory_keeps_its_mode_and_elasticds_files_are_private(launcher, tmp_path):
     project = tmp_path / "project"
     project.mkdir()
     (project / "notes.txt").touch()

@@ -1,4 +1,4 @@
-"""`elasticctl why` and `stacks`, from journal entries and stacks."""
+"""The output of `elasticctl why` and `elasticctl stacks`."""
 
 import pytest
 
@@ -25,10 +25,10 @@ def why(*entries, is_live=False):
     return document, "\n".join(lines)
 
 
-def test_a_restart_that_was_refused_is_not_claimed():
-    document, text = why(crash(), ended("failed", "ckpt.pt is damaged"))
+def test_a_restart_that_was_refused_is_not_reported_as_done():
+    document, text = why(crash(), ended("failed", "ckpt.pt is corrupt"))
     assert text.startswith("The job failed at ")
-    assert "reason    ckpt.pt is damaged" in text
+    assert "reason    ckpt.pt is corrupt" in text
     assert "action    a restart was planned, but no worker was started again" in text
     assert "cost" not in text
     assert (document["restarted"], document["outcome"]["state"]) == (False, "failed")
@@ -72,7 +72,7 @@ def test_a_healthy_job_has_nothing_to_explain():
     assert why(ended("succeeded", "every worker exited with status 0"))[0] is None
 
 
-def test_a_restart_is_claimed_once_it_has_happened_and_names_its_checkpoint():
+def test_a_restart_is_reported_once_it_has_happened_and_names_its_checkpoint():
     assert "no worker has started yet" in why(crash(), is_live=True)[1]
     restart = [entry("checkpoint_given", 2, path="/out/checkpoint-20"), entry("generation", 2)]
     document, text = why(crash(), *restart, entry("recovered", 2, seconds=1.5), is_live=True)
@@ -86,7 +86,7 @@ def test_a_later_run_is_not_taken_for_the_restart_of_an_earlier_one():
     document, text = why(crash(), ended("failed", "too few nodes"), *again, is_live=True)
     assert (document["restarted"], document["seconds_lost"]) == (False, None)
     assert "too few nodes" not in text
-    assert text.endswith("The last start was given /out/last.ckpt.")
+    assert text.endswith("The workers were last told to resume from /out/last.ckpt.")
 
 
 def test_stacks_leave_out_the_threads_of_elasticd_only():
@@ -97,7 +97,7 @@ def test_stacks_leave_out_the_threads_of_elasticd_only():
     threads = [
         thread("MainThread", "/elasticd/agent/runtime/boot.py", f"{library}/dpo/train.py"),
         thread("fence", starter, f"{library}/checkpoint/fence.py", starter),
-        thread("elasticd-desk", starter, f"{library}/checkpoint/desk.py"),
+        thread("elasticd-listener", starter, f"{library}/client/step_barrier.py"),
         thread("uploader", starter, "/job/train.py", f"{library}/phases.py"),
     ]
     (group,) = stacks.group_stacks([{"rank": 0, "node": "a", "problem": None, "threads": threads}])

@@ -1,0 +1,52 @@
+"""How elasticctl reads jobs that have ended, and waits for commands."""
+
+import os
+import socket
+
+import pytest
+
+from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.cluster_state import ClusterMember, Peer, PersistentState, create_run
+from elasticd.agent.core.model.faults import Quarantine
+from elasticd.agent.core.model.settings import JobSettings
+from elasticd.ctl import client, parser
+from elasticd.ctl.wait import send_and_wait
+from elasticd.state import job_file, journal, registry
+from elasticd.state.directory import StateDir
+
+
+def test_a_login_node_finds_the_nodes_that_any_job_left_in_quarantine(monkeypatch, capsys):
+    jobs = [{"a": True, "b": True}, {"b": False, "c": True}, {"d": False}]
+    for age, nodes in enumerate(jobs, 1):
+        monkeypatch.setattr(socket, "gethostname", lambda age=age: f"compute{age}")
+        state_dir = registry.acquire_state_dir(None, "job", "")
+        members = tuple(
+            ClusterMember(
+                Peer(name, "host:1", "x"), quarantine=Quarantine("bad") if is_out else None
+            )
+            for name, is_out in nodes.items()
+        )
+        cluster = replace(create_run(members[0].peer, JobSettings(), None), members=members)
+        job_file.save_job(state_dir, job_file.JobFile(persistent_state=PersistentState(cluster)))
+        state_dir.journal.touch()
+        os.utime(state_dir.journal, (age, age))
+    monkeypatch.setattr(socket, "gethostname", lambda: "login")
+    assert (parser.main(["exclude"]), capsys.readouterr().out) == (0, "--exclude=a,c\n")
+
+
+def test_a_killed_daemon_is_not_given_the_last_runs_result(tmp_path):
+    state_dir = StateDir(tmp_path)
+    ended = {"type": "job_ended", "state": "succeeded", "reason": "well", "exit_status": 0}
+    for entry, says_so in ((ended, True), ({"type": "agent_started"}, False)):
+        journal.append(state_dir.journal, {"time": 1.0, "generation": 1, "schema": 1, **entry})
+        with pytest.raises(client.DaemonNotRunning) as error:
+            client.status(state_dir)
+        assert ("succeeded" in str(error.value)) == says_so
+
+
+def test_a_restart_does_not_wait_for_a_job_that_has_failed_again(monkeypatch):
+    jobs = [{"generation": n, "state": "failed", "reason": f"try {n}"} for n in (1, 1, 4)]
+    monkeypatch.setattr(client, "status", lambda state_dir: {"job": jobs.pop(0), "checkpoint": {}})
+    monkeypatch.setattr(client, "send_command", lambda *_: {"order": "restart"})
+    with pytest.raises(client.ClientError, match="has failed: try 4"):
+        send_and_wait(None, "restart", {}, 900)

@@ -1,0 +1,46 @@
+"""`elasticctl doctor`, on fake hardware."""
+
+import json
+
+from elasticd.agent.core.model import replace
+from elasticd.checks import doctor
+from elasticd.config import job
+from elasticd.config.flags import parse_flags
+from tests.hardware import GPU_IS_LOST, Hardware
+from tests.harness import BIN, free_port, run
+
+
+def test_the_doctor_finds_each_problem_and_suggests_a_fix(tmp_path):
+    hardware = Hardware(tmp_path, "a", gpus=2)
+    hardware.set(1, error=GPU_IS_LOST)
+    hardware.port("1: DOWN")
+    (tmp_path / "systemd").mkdir()
+    (tmp_path / "systemd" / "logind.conf").write_text("[Login]\n#RemoveIPC=yes\n")
+    (tmp_path / "file").touch()
+    env = hardware.env | {"TORCH_NCCL_BLOCKING_WAIT": "1", "NCCL_SOCKET_IFNAME": "none0"}
+    flags = f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint 127.0.0.1:{free_port()} /dev/null"
+    spec = job.build_config(parse_flags(flags.split(), {}), env).job
+    spec = replace(spec, entrypoint=replace(spec.entrypoint, python="/bin/false"))
+    results = doctor.run_checks(
+        doctor.CheckContext(spec, tmp_path / "file" / "run", tmp_path, uid=1000)
+    )
+    for check, level, words in (
+        ("gpus", "error", "the GPU does not answer"),
+        ("torch", "error", "/bin/false"),
+        ("store", "error", "Connection refused"),
+        ("addresses", "error", "NCCL_SOCKET_IFNAME=none0"),
+        ("addresses", "warning", "mlx5_0:1 is down"),
+        ("limits", "warning", "RemoveIPC"),
+        ("checkpoints", "error", "Not a directory"),
+        ("variables", "warning", "no NCCL watchdog"),
+    ):
+        found = [r for r in results if (r.check, r.level) == (check, level) and words in r.text]
+        assert found and found[0].fix, (check, results)
+
+
+def test_the_doctor_passes_a_healthy_node_and_warns_of_a_low_limit(tmp_path):
+    doctor = f"ulimit -l 64; exec {BIN}/elasticctl doctor --json --checkpoint-dir {tmp_path}"
+    done = run("sh", "-c", doctor, env=Hardware(tmp_path, "a").env)
+    texts = [check["text"] for check in json.loads(done.stdout)["checks"]]
+    assert (done.returncode, "1 GPU without a fault" in texts) == (0, True)
+    assert any(text.startswith("locked memory is limited to 64.0 KiB") for text in texts)

@@ -1,0 +1,28 @@
+"""The stored goodput statistics and step times."""
+
+from elasticd.agent.core.model.goodput import GoodputStats, TimeBreakdown
+from elasticd.state import goodput_history
+from elasticd.state.directory import StateDir
+from elasticd.state.goodput_history import HistoryRecorder
+
+
+def test_a_month_of_step_times_stays_small_and_spans_the_month(tmp_path):
+    recorder = goodput_history.HistoryRecorder(StateDir(tmp_path))
+    for step in range(0, 30 * 86400, 60):
+        goodput = GoodputStats(0, step, 0, TimeBreakdown("training", step=step, step_s=1.0))
+        recorder.add_sample(goodput)
+    goodput_file = goodput_history.GoodputFile("job", goodput)
+    recorder.write(goodput_file, is_last=True)
+    points = goodput_history.read_step_times(StateDir(tmp_path))
+    assert 256 <= len(points) <= goodput_history.MAX_POINTS
+    assert (points[0][0] < 86400, points[-1][0] > 29 * 86400) == (True, True)
+    assert goodput_history.read_goodput(StateDir(tmp_path)) == goodput_file
+
+
+def test_an_earlier_job_does_not_thin_out_the_step_times(tmp_path):
+    recorder = HistoryRecorder(StateDir(tmp_path))
+    for began_at in (0, 1e7):
+        for step in range(5):
+            current = TimeBreakdown("training", step=step, step_s=1.0)
+            recorder.add_sample(GoodputStats(began_at, began_at + step, 0, current))
+    assert [at - 1e7 for at, _, _ in recorder.points] == [0, 1, 2, 3, 4]

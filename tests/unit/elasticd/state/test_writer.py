@@ -1,0 +1,48 @@
+"""The thread that writes the journal and the job file."""
+
+import asyncio
+import threading
+
+from elasticd.state import job_file, journal, writer
+from elasticd.state.directory import StateDir
+from tests.harness import PATIENCE_S
+
+
+def entry(number):
+    return {"time": number, "type": "resumed", "generation": 1}
+
+
+def test_entries_that_could_not_be_written_follow_in_order(tmp_path):
+    state_dir = StateDir(tmp_path)
+    state_writer = writer.StateWriter(state_dir)
+    state_dir.journal.mkdir()
+    for number in range(3):
+        state_writer.append_entry(entry(number))
+    state_writer.flush(PATIENCE_S)
+    state_dir.journal.rmdir()
+    state_writer.append_entry(entry(3))
+    state_writer.flush(PATIENCE_S)
+    assert journal.read(state_dir.journal) == [entry(number) for number in range(4)]
+
+
+def test_a_stuck_disk_blocks_no_caller_and_then_gets_only_the_newest_job(tmp_path, monkeypatch):
+    is_stuck, is_unstuck, saved_ports = threading.Event(), threading.Event(), []
+
+    def save_job(state_dir, job):
+        is_stuck.set()
+        is_unstuck.wait(PATIENCE_S)
+        saved_ports.append(job.peer_port)
+
+    async def write():
+        state_writer = writer.StateWriter(StateDir(tmp_path))
+        writes = [state_writer.write_job(job_file.JobFile(peer_port=1))]
+        is_stuck.wait(PATIENCE_S)
+        writes += [state_writer.write_job(job_file.JobFile(peer_port=n)) for n in range(2, 100)]
+        state_writer.flush(timeout_s=0.01)
+        assert saved_ports == []
+        is_unstuck.set()
+        await asyncio.gather(*writes)
+
+    monkeypatch.setattr(writer, "save_job", save_job)
+    asyncio.run(write())
+    assert saved_ports == [1, 99]
