@@ -1,5 +1,5 @@
 # Give each training job its own scrape job, with a name that begins with elasticd. Every node
-# reports the job's figures, so those rules take the maximum and fire once.
+# reports the job-wide values, so the rules for those take the maximum and fire once for a job.
 groups:
 - name: elasticd
   rules:
@@ -126,7 +126,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.instance }} has no leader or store, so a fault could not be recovered from'
+      summary: '{{ $labels.instance }} has no leader, so the job could not recover from a fault'
       runbook: runbook.md#elasticdnoleader
 
   - alert: ElasticdHostShort
@@ -145,5 +145,5 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.instance }} has refused its config, and would not start with it'
+      summary: '{{ $labels.instance }} has refused a config reload, and would fail to restart'
       runbook: runbook.md#elasticdconfigrefused

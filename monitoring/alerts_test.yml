@@ -200,7 +200,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: elasticd, instance: 'a:9617', severity: warning}
             exp_annotations:
-              summary: "a:9617 has no leader or store, so a fault could not be recovered from"
+              summary: "a:9617 has no leader, so the job could not recover from a fault"
               runbook: runbook.md#elasticdnoleader
 
   - interval: 1m
@@ -228,5 +228,5 @@ tests:
         exp_alerts:
           - exp_labels: {job: elasticd, instance: 'a:9617', severity: warning}
             exp_annotations:
-              summary: "a:9617 has refused its config, and would not start with it"
+              summary: "a:9617 has refused a config reload, and would fail to restart"
               runbook: runbook.md#elasticdconfigrefused
