@@ -1,6 +1,6 @@
 """Makes the README's pictures from a real run: the trainer on 3 nodes and a spare, with faults.
 
-The GPUs are the stand-in library's. It needs chromium.
+The GPUs come from the tests' fake NVML library. The screenshots need chromium.
 """
 
 import io
@@ -19,17 +19,17 @@ from tests.hardware import Hardware
 from tests.harness import ROOT, Launcher, run
 
 
-def shoot(page: Path, name: str, size: str) -> None:
+def screenshot(page: Path, name: str, size: str) -> None:
     flags = ["--headless", "--no-sandbox", "--hide-scrollbars", "--disable-background-networking"]
     picture = ROOT / "docs" / name
     run("chromium", *flags, f"--window-size={size}", f"--screenshot={picture}", page.as_uri())
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name, Launcher(folder := Path(name)) as launcher:
+    with tempfile.TemporaryDirectory() as name, Launcher(directory := Path(name)) as launcher:
         command = dpo_runs.flags("run", "--max_iters", 10_000, "--step_save_iters", 200)
         job = Job(launcher, [*c10d(), "--rdzv-id", "dpo", "--nnodes", "3"], command)
-        machines = {node: Hardware(folder, node) for node in ("gpu1", "gpu2", "gpu3", "gpu4")}
+        machines = {node: Hardware(directory, node) for node in ("gpu1", "gpu2", "gpu3", "gpu4")}
 
         def train(steps: int) -> dict:
             first = job["gpu1"].status(lambda s: s["job"]["step"])["job"]["step"]
@@ -44,14 +44,14 @@ def main() -> None:
         train(200)
         machines["gpu3"].xid(0, 79)
         status = train(220)
-        job["gpu1"].ctl("report", "-o", folder / "report.html")
+        job["gpu1"].ctl("report", "-o", directory / "report.html")
         console = Console(record=True, width=100, file=io.StringIO(), highlight=False)
         console.print("$ elasticctl status", status_table.render_status(status))
-        form = "<body style='background:{background};color:{foreground}'><pre>{code}</pre>"
-        html = console.export_html(theme=MONOKAI, inline_styles=True, code_format=form)
-        (folder / "status.html").write_text(f"<!doctype html><meta charset=utf-8>{html}")
-        shoot(folder / "status.html", "status.png", "820,290")
-        shoot(folder / "report.html", "report.png", "1060,1060")
+        code_format = "<body style='background:{background};color:{foreground}'><pre>{code}</pre>"
+        html = console.export_html(theme=MONOKAI, inline_styles=True, code_format=code_format)
+        (directory / "status.html").write_text(f"<!doctype html><meta charset=utf-8>{html}")
+        screenshot(directory / "status.html", "status.png", "820,290")
+        screenshot(directory / "report.html", "report.png", "1060,1060")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`elasticctl status` as a whole process, beside a Python that does nothing."""
+"""Times `elasticctl status` from process start to exit, against an empty Python program."""
 
 import json
 import statistics
@@ -26,14 +26,14 @@ def median_s(*argv: object) -> float:
 
 
 class LargeJob(BaseHTTPRequestHandler):
-    """Stands in for a daemon of 500 nodes. It makes the status anew for each request."""
+    """A fake daemon for a job of 500 nodes, which rebuilds the status for each request."""
 
     def do_GET(self) -> None:
         self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(large_status(500)).encode())
 
 
-def serve(home: StateDir) -> None:
-    listener = home.listen()
+def serve(state_dir: StateDir) -> None:
+    listener = state_dir.listen()
 
     def answer() -> None:
         while True:
@@ -51,9 +51,11 @@ def main() -> None:
         serve(large := StateDir(Path(name)))
         bare_s = median_s(sys.executable, "-c", "")
         print(f"{'python -c pass':<28}{bare_s:.3f} s")
-        for title, home in (("1 node", agent.home), ("500 nodes", large)):
+        for title, state_dir in (("1 node", agent.home), ("500 nodes", large)):
             for flags in ([], ["--json"]):
-                took_s = median_s(BIN / "elasticctl", "--state-dir", home.path, "status", *flags)
+                took_s = median_s(
+                    BIN / "elasticctl", "--state-dir", state_dir.path, "status", *flags
+                )
                 print(f"{' '.join([title, *flags]):<28}{took_s:.3f} s  {took_s / bare_s:.1f} x")
 
 

@@ -11,7 +11,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from elasticd.config.flags import DEFAULT_METRICS_ADDR
+from elasticd.config.settings import DEFAULT_METRICS_ADDR
 from tests.harness import BIN, ctl, fill, free_port, run, small_disk, try_to_listen, wait_until
 
 
@@ -21,9 +21,9 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
             raise ValueError("[bold]\\x1b[2J")
         signal.pause()
     """)
-    port, home = free_port(), tmp_path / ("a-long-name" * 12)
+    port, state_dir = free_port(), tmp_path / ("a-long-name" * 12)
     flags = ["--metrics-addr", f"127.0.0.1:{port}", "--node-name", "[red]a", "--rdzv-id", "dpo"]
-    agent = launcher.start("--max-restarts", 1, *flags, script, workers=2, state_dir=home)
+    agent = launcher.start("--max-restarts", 1, *flags, script, workers=2, state_dir=state_dir)
     pids = agent.running(generation=2)
 
     status = json.loads(ctl("status", "--json").stdout)
@@ -45,10 +45,10 @@ def test_status_events_and_metrics_through_a_fault(launcher, tmp_path):
     (node,) = status["nodes"]
     assert (node["name"], node["state"], node["reason"]) == ("[red]a", "active", None)
     assert node["workers"] == [{"rank": r, "pid": pids[r], "state": "running"} for r in (0, 1)]
-    table = ctl("--state-dir", home, "status").stdout
+    table = ctl("--state-dir", state_dir, "status").stdout
     assert "[red]a" in table
     assert str(pids[1]) in table
-    assert stat.S_IMODE((home / "control.sock").stat().st_mode) == 0o600
+    assert stat.S_IMODE((state_dir / "control.sock").stat().st_mode) == 0o600
 
     scrape = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=60).read().decode()
     families = text_string_to_metric_families(scrape)
@@ -74,9 +74,9 @@ def test_elasticctl_asks_which_of_two_daemons(launcher):
     agents = [launcher.start(launcher.script("signal.pause()")) for _ in range(2)]
     for agent in agents:
         agent.running()
-    asked = ctl("status")
-    assert asked.returncode == 1
-    assert all(f"--state-dir {agent.home.path}" in asked.stderr for agent in agents)
+    result = ctl("status")
+    assert result.returncode == 1
+    assert all(f"--state-dir {agent.home.path}" in result.stderr for agent in agents)
     assert "another elasticd" in launcher.start("job.py", state_dir=agent.home.path).wait(2).stderr
     assert ctl("status", "--state-dir", agent.home.path).returncode == 0
 
@@ -94,12 +94,12 @@ def test_a_flood_into_a_stuck_console_stalls_nothing_and_fills_no_disk(launcher)
     os.kill(launcher.notes(1)[0]["pid"], signal.SIGKILL)
     agent.wait()
     for generation in (1, 2):
-        folder = agent.home.logs / f"generation-{generation}" / "rank-0"
-        assert sum(path.stat().st_size for path in folder.iterdir()) <= 1 << 20
-        assert (folder / "stdout.log").read_text().endswith("the end\n")
+        rank_dir = agent.home.logs / f"generation-{generation}" / "rank-0"
+        assert sum(path.stat().st_size for path in rank_dir.iterdir()) <= 1 << 20
+        assert (rank_dir / "stdout.log").read_text().endswith("the end\n")
 
 
-def test_a_console_that_keeps_up_gets_every_line_whole(launcher):
+def test_a_console_that_keeps_up_gets_every_line_intact(launcher):
     script = launcher.script(
         "for n in range(4000): sys.stdout.write(f'{RANK} {n} {1000 * str(RANK)}\\n')"
     )

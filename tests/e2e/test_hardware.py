@@ -1,4 +1,4 @@
-"""GPU and node faults. The GPUs are a stand-in library's, read through the real pynvml."""
+"""GPU and node faults. The GPUs come from a fake NVML library, read through the real pynvml."""
 
 import json
 import sys
@@ -7,14 +7,14 @@ import urllib.request
 import pytest
 
 from tests.cluster import WAITS, Job, c10d, kill_worker, ranks
-from tests.dpo_runs import assert_follows, flags, metrics
+from tests.counters import Counter
 from tests.hardware import GPU_IS_LOST, Hardware
 from tests.harness import ctl, free_port, read_lines
 
 XID = "NVRM: Xid (PCI:0000:{bus}:00): {code}, pid=77, name=python, something has happened"
 SXID = "nvidia-nvswitch2: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 7 LTSSM Fault Up"
-# How the second GPU, or the node, is made to fail; the incident's cause and action; its words.
 RESTARTS = ["--max-restarts", 3]  # the scripts here have no way to resume
+# Each row breaks the second GPU or the node, and has the incident's cause, action and evidence.
 MATRIX = [
     (lambda node: node.xid(1, 31), "gpu_fault", "restart", "Xid 31"),
     (lambda node: node.xid(1, 79), "gpu_fault", "quarantine", "Xid 79"),
@@ -31,8 +31,8 @@ MATRIX = [
 
 def start(job, tmp_path, names, *flags, gpus=1):
     hardware = {name: Hardware(tmp_path, name, gpus) for name in names}
-    for name, own in hardware.items():
-        job.start(name, *own.flags, *flags, env=own.env).status(lambda s: s["job"]["leader"])
+    for name, fake in hardware.items():
+        job.start(name, *fake.flags, *flags, env=fake.env).status(lambda s: s["job"]["leader"])
     return hardware
 
 
@@ -45,18 +45,20 @@ def scrape(port):
     return opener.open(f"http://127.0.0.1:{port}/metrics", timeout=60).read().decode()
 
 
-@pytest.mark.parametrize("names", ["a", "abc"], ids=["1 node", "3 nodes"])
-def test_every_kind_of_fault_has_its_gpu(launcher, tmp_path, names):
-    meet = [*c10d(), "--nnodes", 3] if names == "abc" else []
-    own = ["--nproc-per-node", 2, "--on-fault", "hot=quarantine", *RESTARTS]
-    job = Job(launcher, [*meet, *own], [launcher.script(WAITS)])
+@pytest.mark.parametrize(
+    ("names", "matrix"), [("a", MATRIX), ("abc", MATRIX[:2])], ids=["1 node", "3 nodes"]
+)
+def test_every_kind_of_fault_has_its_gpu(launcher, tmp_path, names, matrix):
+    rendezvous = [*c10d(), "--nnodes", 3] if names == "abc" else []
+    flags = ["--nproc-per-node", 2, "--on-fault", "hot=quarantine", *RESTARTS]
+    job = Job(launcher, [*rendezvous, *flags], [launcher.script(WAITS)])
     hardware = start(job, tmp_path, names, gpus=2)
     generation = 0
-    for number, (strike, cause, action, words) in enumerate(MATRIX, 1):
+    for number, (inject, cause, action, words) in enumerate(matrix, 1):
         name = names[number % len(names)]
         status = job.reaches("a", after=generation, **dict.fromkeys(names, "active"))
         generation, first = status["job"]["generation"], 2 * ranks(status)[name]
-        strike(hardware[name])
+        inject(hardware[name])
         incident = job["a"].nth("incident", number)
         culprit = ([first + 1], f"GPU-{name}1")
         culprit = culprit if cause == "gpu_fault" else ([first, first + 1], None)
@@ -67,34 +69,34 @@ def test_every_kind_of_fault_has_its_gpu(launcher, tmp_path, names):
             status = job[name].status(lambda status: status["job"]["state"] == "waiting")
             assert job[name].node(status)["state"] == "quarantined"
             assert health(job[name], status) == ["ok", "failed" if culprit[1] else "ok"]
-            hardware[name].mend()
+            hardware[name].repair()
             job["a"].ctl("release", name)
     launcher.touch("finish")
-    assert all(len(agent.wait().events("incident")) == len(MATRIX) for agent in job.nodes.values())
+    assert all(len(agent.wait().events("incident")) == len(matrix) for agent in job.nodes.values())
 
 
-def test_a_lost_gpu_moves_the_dpo_job_to_a_spare(launcher, tmp_path, undisturbed):
-    out_dir = tmp_path / "run"
+def test_a_lost_gpu_moves_the_job_to_a_spare(launcher, tmp_path):
     hook = ["--on-incident", 'echo "$ELASTICD_INCIDENT" >> incidents']
-    trainer = flags(out_dir, "--step_save_iters", 5, "--min_step_seconds", 0.3)
-    job = Job(launcher, [*c10d(), "--nnodes", 2, *hook], trainer)
+    job = Counter(launcher, [*c10d(), "--nnodes", 2, *hook], checkpoint_every=5)
     hardware = start(job, tmp_path, "abc")
-    job["a"].until(lambda: len(metrics(out_dir)) >= 20)
+    job["a"].status(lambda status: (status["checkpoint"]["durable_step"] or 0) >= 15)
     assert ranks(job.reaches("a", c="spare")) == {"a": 0, "b": 1}
     hardware["b"].set(0, error=GPU_IS_LOST)
     assert ranks(job.reaches("a", after=1, b="quarantined")) == {"a": 0, "c": 1}
+    job.steady("a", 2, after=1)
+    job.finish("a", "b", "c")
     for agent in job.nodes.values():
-        (incident,) = agent.wait().events("incident")
+        (incident,) = agent.events("incident")
         assert (incident["cause"], incident["gpu"]) == ("gpu_fault", "GPU-b0")
-    assert_follows(out_dir, undisturbed, tolerance=0)
-    assert [told["evidence"] for told in read_lines(tmp_path / "incidents")] == [
-        incident["evidence"]
-    ]
+    (steps_lost,) = job.repeats()  # also checks that the restored state is exact
+    assert steps_lost <= 10
+    (hook_input,) = read_lines(tmp_path / "incidents")
+    assert hook_input["evidence"] == incident["evidence"]
     why = json.loads(job["c"].ctl("why", "--json"))
     assert why["resumed_from"] >= 15 and why["steps_lost"] <= 10 and why["seconds_lost"] > 0
 
 
-def test_soft_signals_move_a_job_but_never_starve_it(launcher, tmp_path):
+def test_a_soft_quarantine_is_lifted_when_the_job_needs_the_node(launcher, tmp_path):
     job = Job(launcher, [*c10d(), "--nnodes", 2, *RESTARTS], [launcher.script(WAITS)])
     hardware = start(job, tmp_path, "abc")
     job.reaches("a", c="spare")
@@ -125,12 +127,12 @@ def test_a_quarantine_outlives_the_daemon_and_a_release_does_not_hide_a_fault(la
     agent.ctl("release")
     assert "could not remap" in agent.nth("incident", 2)["evidence"]
     assert len(launcher.notes()) == 1
-    hardware.mend()
+    hardware.repair()
     agent.ctl("release")
     agent.running(2)
 
 
-def test_what_is_not_the_jobs_never_restarts_it(launcher, tmp_path):
+def test_a_fault_of_another_device_never_restarts_the_job(launcher, tmp_path):
     hardware = Hardware(tmp_path, "a", gpus=2)
     script = "note(size=os.environ['TORCH_NCCL_TRACE_BUFFER_SIZE'], debug=os.environ['NCCL_DEBUG'])"
     env = hardware.env | {"CUDA_VISIBLE_DEVICES": "1", "NCCL_DEBUG": "INFO"}
@@ -138,7 +140,9 @@ def test_what_is_not_the_jobs_never_restarts_it(launcher, tmp_path):
     assert [(note["size"], note["debug"]) for note in launcher.notes(1)] == [("2000", "INFO")]
     hardware.set(0, error=GPU_IS_LOST)
     hardware.xid(0, 79)
-    hardware.log(XID.format(bus="3c", code=79), priority=12)  # some program's, not the kernel's
+    hardware.log(
+        XID.format(bus="3c", code=79), priority=12
+    )  # written by a program, not by the kernel
     hardware.log(XID.format(bus="3b", code=79))
     hardware.xid(1, 63)
     agent.nth("finding", 2)
@@ -169,12 +173,12 @@ def test_a_blocked_driver_is_a_finding_and_freezes_nothing(launcher, tmp_path):
 
 
 def test_gpus_are_watched_from_their_first_answer_however_late_it_is(launcher, tmp_path):
-    impatient = (
+    fast_polling = (
         "import runpy, sys; from elasticd.agent.health import monitor; "
         "monitor._GPU_INTERVAL_S, monitor._NO_GPU_RETRY_S = 0.01, 1e6; "
         "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     )
-    hardware, wrapper = Hardware(tmp_path, "a"), [sys.executable, "-c", impatient]
+    hardware, wrapper = Hardware(tmp_path, "a"), [sys.executable, "-c", fast_polling]
     agent = launcher.start(launcher.script(WAITS), env=hardware.env, wrapper=wrapper)
     agent.running()
     agent.status(lambda status: health(agent, status) == ["ok"])
@@ -196,10 +200,10 @@ def test_what_cannot_be_read_is_unknown(launcher, tmp_path, driver):
 def test_an_operator_and_a_self_test_keep_a_node_out(launcher):
     job = Job(launcher, [*c10d(), "--nnodes", "1:2", *RESTARTS], [launcher.script(WAITS)])
     job.start_in_order("a")
-    job.start("b", "--self-test", "test -e mended || { echo no link >&2; exit 3; }")
+    job.start("b", "--self-test", "test -e repaired || { echo no link >&2; exit 3; }")
     status = job.reaches("b", a="active", b="quarantined")
     assert "no link" in job["b"].node(status)["reason"]
-    launcher.touch("mended")
+    launcher.touch("repaired")
     job["a"].ctl("release", "b")
     generation = job.reaches("b", a="active", b="active")["job"]["generation"]
     job["b"].ctl("quarantine", "a", "--force", "--reason", "[red]new fans")

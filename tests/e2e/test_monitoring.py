@@ -1,6 +1,7 @@
-"""A real Prometheus, the shipped rules, and the account of a job's time."""
+"""A real Prometheus, the shipped rules, and the goodput statistics."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -28,14 +29,14 @@ def get(port, path):
 
 
 @contextlib.contextmanager
-def prometheus(folder, targets):
+def prometheus(directory, targets):
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
     config |= {"global": {"evaluation_interval": "1s"}, "rule_files": [f"{MONITORING}/alerts.yml"]}
     config["scrape_configs"][0] |= {
         "scrape_interval": "500ms",
         "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in targets]}],
     }
-    (folder / "prometheus.yml").write_text(json.dumps(config))
+    (directory / "prometheus.yml").write_text(json.dumps(config))
     port = free_port()
     argv = [need_program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     argv.append(f"--web.listen-address=127.0.0.1:{port}")
@@ -45,11 +46,20 @@ def prometheus(folder, targets):
             answer = get(port, "/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
             return json.loads(answer)["data"]["result"]
 
-    with subprocess.Popen(argv, cwd=folder, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(argv, cwd=directory, stderr=subprocess.DEVNULL) as process:
         try:
             yield query
         finally:
             process.kill()
+
+
+def dashboard_queries():
+    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    return [t["expr"].replace("$job", "elasticd-dpo") for p in panels for t in p["targets"]]
+
+
+def has_value(query, expression):
+    return any(sample["value"][1] != "NaN" for sample in query(expression) or ())
 
 
 def test_each_alert_has_a_passing_case_and_a_runbook_entry():
@@ -61,8 +71,8 @@ def test_each_alert_has_a_passing_case_and_a_runbook_entry():
     assert fired == entries == [rule["alert"] for rule in RULES]
 
 
-def test_prometheus_and_the_goodput_account_through_faults(launcher, tmp_path):
-    """The test keeps its own record: when it injected what, and the steps that the script noted."""
+def test_prometheus_and_goodput_through_faults(launcher, tmp_path):
+    """Compares the statistics with the times of the injected faults and the script's own notes."""
     job = Counter(launcher, [*c10d(), "--nnodes", 2], snapshot_every=25, checkpoint_every=10**6)
     ports, hardware = {"a": free_port(), "b": free_port()}, Hardware(tmp_path, "a")
 
@@ -76,17 +86,17 @@ def test_prometheus_and_the_goodput_account_through_faults(launcher, tmp_path):
         assert total == pytest.approx(time.time() - status["began_at"], rel=0.01, abs=0.3)
         return status["seconds"]
 
-    def goes_on(after):
+    def wait_for_training(after):
         job.steady("b", 2, after)
         job["b"].status(lambda status: status["time"]["doing"] == "training")
 
     with prometheus(tmp_path, ports.values()) as query:
         start("a").status(lambda status: status["job"]["leader"])
         start("b")
-        goes_on(after=0)
+        wait_for_training(after=0)
         wait_until(lambda: len(query("elasticd_step") or ()) == 2, "a scrape of both nodes")
         job["b"].status(lambda status: 10 < status["job"]["step"] % 25 < 20)
-        goes_on(kill_worker(job["b"]))
+        wait_for_training(kill_worker(job["b"]))
         step_s = job["b"].status()["job"]["step_seconds"]
         (lost,), before = job.repeats(), spent()
         assert 0.05 * lost <= before["repeated_steps"] + before["detection"] + 0.05
@@ -95,11 +105,11 @@ def test_prometheus_and_the_goodput_account_through_faults(launcher, tmp_path):
 
         stopped_at = time.time()
         os.kill(job["b"].running()[0], signal.SIGSTOP)
-        while len(job["a"].events("incident")) < 2:  # both faces answer all through the hang
+        while len(job["a"].events("incident")) < 2:  # both interfaces answer during the hang
             assert "elasticd_step" in get(ports["b"], "/metrics")
             assert job["b"].status()["job"]["generation"] >= 2
         hung_s = job["a"].events("incident")[1]["time"] - stopped_at
-        goes_on(after=2)
+        wait_for_training(after=2)
         assert spent()["detection"] - before["detection"] == pytest.approx(hung_s, abs=0.7)
 
         job["b"].ctl("checkpoint")
@@ -107,27 +117,29 @@ def test_prometheus_and_the_goodput_account_through_faults(launcher, tmp_path):
         checked = subprocess.run(["promtool", "check", "metrics"], input=scrape.encode())
         assert checked.returncode == 0
         assert 'collector_success{collector="gpus"} 1.0' in scrape
-        dashboard = json.loads((MONITORING / "dashboard.json").read_text())
-        queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-        for expression in (*queries, *(rule["expr"] for rule in RULES)):
-            assert query(expression.replace("$job", "elasticd-dpo")) is not None, expression
-            for name in re.findall(r"elasticd_\w+", expression):
+        assert "SIGSTOP" in job["b"].ctl("why")
+        for rule in RULES:
+            assert query(rule["expr"]) is not None, rule["expr"]
+            for name in re.findall(r"elasticd_\w+", rule["expr"]):
                 assert re.search(rf"(?m)^(# TYPE )?{name}\b", scrape), name
+        hardware.set(0, celsius=89)  # for the panel of unhealthy GPUs
+        for expression in dashboard_queries():
+            wait_until(functools.partial(has_value, query, expression), expression)
 
     before, killed_at = spent(), time.time()
-    job.kill("a")  # the leader, whose account this was
+    job.kill("a")  # the leader, which computes the statistics
     job["b"].status(lambda status: status["job"]["state"] == "waiting")
     start("a")
-    goes_on(after=3)
+    wait_for_training(after=3)
     back_at = next(e["time"] for e in job["b"].events("generation") if e["generation"] > 3)
     after = spent()
     away = ("waiting_for_nodes", "detection", "restart")
     assert sum(after[c] - before[c] for c in away) >= back_at - killed_at - 0.7
     job.finish("a", "b")
-    facts = json.loads(job["b"].ctl("report", "--json"))
-    assert (facts["job"]["state"], facts["job"]["step"]) == ("succeeded", job.last_step())
-    assert facts["time"]["seconds"]["training"] >= 0.05 * job.last_step()
-    assert facts["causes"] == {"crash": 1, "hang": 1, "node_lost": 1}
+    report = json.loads(job["b"].ctl("report", "--json"))
+    assert (report["job"]["state"], report["job"]["step"]) == ("succeeded", job.last_step())
+    assert report["time"]["seconds"]["training"] >= 0.05 * job.last_step()
+    assert report["causes"] == {"crash": 1, "hang": 1, "node_lost": 1}
     assert "rank 1" in job["b"].ctl("report", "-o", "-")
 
 

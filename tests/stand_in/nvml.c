@@ -1,6 +1,6 @@
-/* Stands in for libnvidia-ml.so.1, so that the real pynvml can be tested without a GPU.
+/* A fake libnvidia-ml.so.1, so that the real pynvml can be tested without a GPU.
  *
- * Each value is a number in a file of the folder that STAND_IN_GPUS names, such as "0.celsius" for
+ * Each value is a number in a file of the directory that STAND_IN_GPUS names, such as "0.celsius" for
  * the first GPU. "0.error" makes all of that GPU's calls fail, "block" makes every call wait, and
  * "xids" has a line "GPU XID" for each event. With -DOLD_DRIVER it can only list the GPUs.
  */
@@ -18,9 +18,9 @@ typedef struct { char legacy[16]; uint32_t domain, bus, device, ids[2]; char tex
 
 static FILE *open_value(Gpu gpu, const char *name) {
     char path[4096];
-    const char *folder = getenv("STAND_IN_GPUS");
-    if (gpu) snprintf(path, sizeof path, "%s/%ld.%s", folder, (long)gpu - 1, name);
-    else snprintf(path, sizeof path, "%s/%s", folder, name);
+    const char *directory = getenv("STAND_IN_GPUS");
+    if (gpu) snprintf(path, sizeof path, "%s/%ld.%s", directory, (long)gpu - 1, name);
+    else snprintf(path, sizeof path, "%s/%s", directory, name);
     return fopen(path, "r");
 }
 

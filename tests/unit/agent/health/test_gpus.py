@@ -1,4 +1,4 @@
-"""Through the real pynvml, against a stand-in for the driver's library."""
+"""The GPU detector, reading a fake NVML library through the real pynvml."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ for _ in sys.stdin:
 
 
 def reader(hardware):
-    """The library's path has to be set before a process starts."""
+    """Starts a subprocess, because LD_LIBRARY_PATH takes effect only at a process's start."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-c", READER], env=hardware.env, text=True, **pipes)
 
@@ -59,16 +59,16 @@ def node(tmp_path_factory):
         ({"limit_milliwatts": 400_000}, "power_limit_low"),
         ({"used_gib": 80}, "gpu_memory_full"),
         ({"clock_reasons": 0x20}, None),
-        ({"ecc_uncorrected": 0}, None),  # the driver was loaded anew
+        ({"ecc_uncorrected": 0}, None),  # the driver was reloaded
         ({"mhz": 345, "utilization": 0}, None),
         ({"error": 10}, None),
     ],
 )
 def test_each_fault_is_found_on_its_gpu_alone(node, values, kind):
     hardware, process = node
-    hardware.mend()
+    hardware.repair()
     for gpu in range(3):
-        hardware.set(gpu, utilization=100, ecc_uncorrected=7)  # old errors are no news
+        hardware.set(gpu, utilization=100, ecc_uncorrected=7)  # old errors are not findings
     detector = GpuDetector(workers=3)
     assert detector.update(read(process)) == []
     hardware.set(1, **values)
@@ -93,9 +93,9 @@ def test_a_gpu_that_drops_off_the_list_is_lost():
         ]
 
 
-def test_what_a_gpu_does_not_tell_is_unknown_rather_than_0(node, tmp_path):
+def test_what_a_gpu_does_not_report_is_unknown_rather_than_0(node, tmp_path):
     hardware, process = node
-    hardware.mend()
+    hardware.repair()
     hardware.set(0, recovery_action=-1)
     assert [reading.recovery_action for reading in read(process)] == [None, 0, 0]
     with reader(Hardware(tmp_path, "old", old_driver=True)) as old:
