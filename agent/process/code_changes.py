@@ -1,7 +1,8 @@
-"""Notices when a file that the workers have imported changes on disk."""
+"""Detects changes on disk to the files that the workers have imported."""
 
 import asyncio
 import itertools
+import os
 import time
 from collections.abc import Mapping
 
@@ -10,75 +11,88 @@ from elasticd.agent.runtime.preload.origins import file_fingerprint
 
 _MAX_FILES = 30_000
 _CHECK_TIMEOUT_S = 10.0
-# A check begins while the old workers are stopping, and serves a restart that follows at once.
+# A check starts while the old workers are stopping. A restart that follows within this time uses
+# its result.
 _RESULT_TTL_S = 0.5
 
 
 class CodeChangeDetector:
+    """Watches files and site directories. The latter change when a package is installed."""
+
     def __init__(self) -> None:
         self._fingerprints: dict[str, int] = {}
         self._job_files: set[str] = set()
-        self._changed: set[str] = set()
+        self._changed_files: set[str] = set()
+        self._changed_site_dirs: set[str] = set()
         self._check_task: asyncio.Task[bool] | None = None
         self._checked_at = 0.0
 
     @property
     def changed_paths(self) -> list[str]:
-        """The files and site folders that have changed, with the job's own files first."""
-        return sorted(self._changed, key=lambda p: (p not in self._job_files, p.endswith("/"), p))
+        """The changed files, followed by the changed site directories."""
+        return [*self.changed_files, *sorted(self._changed_site_dirs)]
 
     @property
     def changed_files(self) -> list[str]:
-        return [path for path in self.changed_paths if not path.endswith("/")]
+        """The changed files, the job's own first."""
+        return sorted(self._changed_files, key=lambda path: (path not in self._job_files, path))
 
-    def watch(self, stamps: Mapping[str, int], is_job_code: bool = False) -> None:
-        """The first stamp of a file counts: some process may hold that version."""
-        for path, value in itertools.islice(
-            stamps.items(), max(0, _MAX_FILES - len(self._fingerprints))
-        ):
-            self._fingerprints.setdefault(path, value)
+    def watch(self, fingerprints: Mapping[str, int], is_job_code: bool = False) -> None:
+        """Watch these paths. A known path keeps its fingerprint: a process may run that version."""
+        room = max(0, _MAX_FILES - len(self._fingerprints))
+        for path, fingerprint in itertools.islice(fingerprints.items(), room):
+            self._fingerprints.setdefault(path, fingerprint)
             if is_job_code:
                 self._job_files.add(path)
 
     def start_check(self) -> asyncio.Task[bool]:
+        """Start a check, unless one is running or has just ended. Return its task."""
         check = self._check_task
         if check is None or (check.done() and time.monotonic() > self._checked_at + _RESULT_TTL_S):
             self._check_task = check = asyncio.create_task(self._compare_fingerprints())
         return check
 
     async def check(self) -> bool:
-        """Brings `paths` up to date. Returns False if the file system did not answer."""
+        """Update `changed_paths`. Return False if the file system did not answer in time."""
         return await asyncio.shield(self.start_check())
 
     def invalidate(self) -> None:
-        """Makes the next check look at the files again."""
+        """Make the next check read the files again, however recent the last one is."""
         self._check_task = None
 
     def clear_changes(self) -> None:
-        """Forgets the changes, since new workers are about to import the files as they are."""
-        self._changed.clear()
+        """Forget the changes, because new workers are about to import the current files."""
+        self._changed_files.clear()
+        self._changed_site_dirs.clear()
 
     async def _compare_fingerprints(self) -> bool:
         known = dict(self._fingerprints)
-
-        def new_stamps() -> dict[str, int]:
-            return {
-                path: now for path, old in known.items() if (now := file_fingerprint(path)) != old
-            }
-
+        changed: dict[str, int] = {}
+        directories: set[str] = set()
         try:
-            changed = (
-                await run_in_thread(new_stamps, _CHECK_TIMEOUT_S, "checking the code")
-                if known
-                else {}
-            )
+            if known:
+                changed, directories = await run_in_thread(
+                    lambda: _find_changes(known), _CHECK_TIMEOUT_S, "checking the job's code"
+                )
         except TimeoutError:
             return False
         finally:
             self._checked_at = time.monotonic()
         self._fingerprints.update(changed)
-        # An own file that has gone was generated, and its maker has cleaned up.
-        self._changed.update(
-            path for path, now in changed.items() if now or path not in self._job_files
-        )
+        for path, fingerprint in changed.items():
+            if path in self._job_files:
+                # A job file that no longer exists was temporary, generated code.
+                if fingerprint:
+                    self._changed_files.add(path)
+            elif path in directories:
+                self._changed_site_dirs.add(path)
+            else:
+                self._changed_files.add(path)
         return True
+
+
+def _find_changes(known: Mapping[str, int]) -> tuple[dict[str, int], set[str]]:
+    """Return the new fingerprints of the changed paths, and the directories among them. Blocks."""
+    current = {path: file_fingerprint(path) for path in known}
+    changed = {path: value for path, value in current.items() if value != known[path]}
+    return changed, set(filter(os.path.isdir, changed))

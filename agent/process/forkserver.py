@@ -1,4 +1,7 @@
-"""Warms the template (`guest/template.py`) in the background, and forks workers from it."""
+"""The agent's side of the fork server: starts it, has it preload imports, and forks from it.
+
+The fork server's own code is in `runtime/forkserver.py`.
+"""
 
 import asyncio
 import contextlib
@@ -8,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from elasticd.agent.aio import wait_for_event
+from elasticd.agent.aio import PendingRequests, wait_for_event
+from elasticd.agent.core.model import replace
 from elasticd.agent.logs.router import LogRouter
 from elasticd.agent.process import environment
 from elasticd.agent.process.code_changes import CodeChangeDetector
@@ -16,78 +20,97 @@ from elasticd.agent.process.ipc_server import IpcChannel, IpcServer
 from elasticd.agent.process.preload_plan import PreloadPlan, SharedPreloadPlan
 from elasticd.agent.process.process import ManagedProcess, ReaperLauncher
 from elasticd.agent.runtime.ipc import framing, helper_messages, worker_messages
+from elasticd.agent.runtime.ipc.helper_messages import (
+    ForkServerPing,
+    ForkServerResult,
+    PreloadRequest,
+)
 from elasticd.agent.spec import JobSpec
 
 log = logging.getLogger(__name__)
 
+_LOG_NAME = "template"  # `logs/template.log` is a documented path
+_STILL_IMPORTING = "the fork server is still importing"
+
 _PRELOAD_TIMEOUT_S = 600.0
 _PING_TIMEOUT_S = 10.0
-# A restart waits this long for a template that is busy. One that has been ready is only adding
-# a late import, which a cold worker would have to make too, after all the others.
-_WORKER_WAIT_S, _LATE_IMPORT_WAIT_S = 0.5, 3.0
+# How long a restart waits for a fork server that is still importing.
+_WORKER_WAIT_S = 0.5
+# The same, if the fork server was ready and is only adding a late import. A cold worker would
+# have to make that import too, after all the others.
+_LATE_IMPORT_WAIT_S = 3.0
 _HELPER_WAIT_S = 30.0
 _MAX_REJECTED_IMPORTS = 12
 _MAX_CRASHES = 3
 
 
 class _ForkServerProcess(ManagedProcess):
-    def __init__(self, switchboard: IpcServer, on_gone: Callable[[], None]) -> None:
-        super().__init__(switchboard)
-        self._on_crash = on_gone
-        self._response_ready = asyncio.Event()
-        self._response: helper_messages.ForkServerResult | None = None
-        self._pending_request: framing.IpcMessage | None = None
+    def __init__(self, ipc_server: IpcServer, on_crash: Callable[[], None]) -> None:
+        super().__init__(ipc_server)
+        self._on_crash = on_crash
+        self._requests = PendingRequests[ForkServerResult]()
+        self._unsent_request: framing.IpcMessage | None = None  # until the process connects
 
     async def request(
-        self, question: framing.IpcMessage, timeout_s: float
-    ) -> helper_messages.ForkServerResult | None:
-        """Returns None if it died or did not answer."""
-        self._response, self._pending_request = None, question
-        self._response_ready.clear()
-        if self.channels:
-            self.send(question)
-        if not self.gone.is_set():
-            await wait_for_event(self._response_ready, timeout_s)
-        return self._response
+        self, message: PreloadRequest | ForkServerPing, timeout_s: float
+    ) -> ForkServerResult | None:
+        """Return the fork server's reply, or None if it has exited or does not answer in time."""
 
-    async def fork(self, keeper_fd: int) -> None:
-        self.send(helper_messages.ForkRequest(), [keeper_fd])
+        def send(request_id: int) -> None:
+            numbered = replace(message, request_id=request_id)
+            if self.primary_channel:
+                self.send(numbered)
+            else:
+                self._unsent_request = numbered
+
+        if self.exit_info:
+            return None
+        return await self._requests.request(send, timeout_s)
+
+    async def fork(self, reaper_fd: int) -> None:
+        self.send(helper_messages.ForkRequest(), [reaper_fd])
 
     def on_connect(self, channel: IpcChannel) -> None:
-        if self._pending_request and channel is self.primary_channel:
-            channel.send(self._pending_request)
+        if self._unsent_request and channel is self.primary_channel:
+            channel.send(self._unsent_request)
 
     def on_message(self, channel: IpcChannel, message: framing.IpcMessage, fds: list[int]) -> None:
-        if isinstance(message, helper_messages.ForkServerResult):
-            self._response = message
-            self._response_ready.set()
+        if isinstance(message, ForkServerResult):
+            self._requests.resolve(message.request_id, message)
 
     def on_exit(self, exit: helper_messages.ProcessExited) -> None:
-        # The workers' keepers are its children: its tree must not be killed with it.
-        self._response_ready.set()
+        # Unlike the base class, do not kill the rest of the tree: the forked workers are in it.
+        self._requests.abandon_all()
         self._on_crash()
 
     def retire(self) -> None:
-        """Ends the template alone. Its keeper goes when the workers that it forked have."""
+        """Kill only the fork server. Its reaper exits once the workers that it forked have."""
         self._on_crash = lambda: None
         self.kill_root()
 
 
 class ForkServer:
-    def __init__(self, spec: JobSpec, switchboard: IpcServer, logs: LogRouter) -> None:
+    """Keeps a fork server process in step with what the workers import, in the background.
+
+    An import cannot be undone. If one turns out not to be preloadable, the process is therefore
+    retired, and a new one starts without that import.
+    """
+
+    def __init__(self, spec: JobSpec, ipc_server: IpcServer, logs: LogRouter) -> None:
         self._spec = spec
-        self._ipc_server = switchboard
+        self._ipc_server = ipc_server
         self._logs = logs
         self.code_changes = CodeChangeDetector()
         self._plan = PreloadPlan(has_gpu_per_rank=spec.virtual_local_rank)
         self._process: _ForkServerProcess | None = None
         self._retired_processes: list[_ForkServerProcess] = []
-        self._loaded_request: helper_messages.PreloadRequest | None = None
+        self._loaded_request: PreloadRequest | None = None  # the last that the process completed
         self._preload_task: asyncio.Task[None] | None = None
-        self._request_lock = asyncio.Lock()  # the template answers one question at a time
+        self._request_lock = asyncio.Lock()  # the process handles one request at a time
         self._idle = asyncio.Event()
         self._idle.set()
-        self._rejected_imports = self._crashes = 0
+        self._rejected_imports = 0
+        self._crashes = 0
         self._disabled_reason: str | None = None
         self._not_ready_reason = "the job's imports are not known yet"
         if spec.cold:
@@ -97,13 +120,16 @@ class ForkServer:
 
     @property
     def cold_reason(self) -> str | None:
-        """Why a restart at this moment would not be warm."""
-        if self._loaded_request and self.is_preloading:
-            return self._disabled_reason or "the template is warming up"
-        return self._disabled_reason or (None if self._loaded_request else self._not_ready_reason)
+        """Why a restart at this moment would be cold, or None if it would be warm."""
+        if self._disabled_reason:
+            return self._disabled_reason
+        if self._loaded_request is None:
+            return self._not_ready_reason
+        return _STILL_IMPORTING if self.is_preloading else None
 
     @property
     def left_out(self) -> dict[str, str]:
+        """The imports that are not preloaded, each with the reason."""
         return dict(self._plan.left_out)
 
     @property
@@ -111,11 +137,13 @@ class ForkServer:
         return not self._idle.is_set()
 
     def share_plan(self) -> dict[str, Any]:
+        """Return the preload plan for a spare node. It is empty until preloading has succeeded."""
         return msgspec.to_builtins(self._plan.to_shared()) if self._loaded_request else {}
 
-    def adopt_plan(self, loan: dict[str, Any]) -> None:
+    def adopt_plan(self, shared_plan: dict[str, Any]) -> None:
+        """Preload what another node's `share_plan` returned. An invalid plan is ignored."""
         with contextlib.suppress(msgspec.ValidationError):
-            self._plan.add_shared(msgspec.convert(loan, SharedPreloadPlan))
+            self._plan.add_shared(msgspec.convert(shared_plan, SharedPreloadPlan))
             self._schedule_preload()
 
     def handle_import_report(self, report: worker_messages.ImportReport) -> None:
@@ -124,32 +152,36 @@ class ForkServer:
         self.code_changes.watch(report.job_files, is_job_code=True)
         self.code_changes.watch(report.installed_files)
         if self._plan.add_report(report):
-            self._retire_process("the template is being rebuilt")
+            self._retire_process("the fork server is being rebuilt")
         self._schedule_preload()
 
     async def get_launcher(self, for_workers: bool = False) -> ReaperLauncher | None:
-        """Returns what forks a process's keeper, unless the process has to start cold."""
-        wait_s = _LATE_IMPORT_WAIT_S if self._loaded_request else _WORKER_WAIT_S
-        await wait_for_event(self._idle, wait_s if for_workers else _HELPER_WAIT_S)
-        instance = self._process
-        if self.cold_reason or instance is None:
+        """Return a function that forks a reaper, or None if the process has to start cold."""
+        if not for_workers:
+            wait_s = _HELPER_WAIT_S
+        elif self._loaded_request:
+            wait_s = _LATE_IMPORT_WAIT_S
+        else:
+            wait_s = _WORKER_WAIT_S
+        await wait_for_event(self._idle, wait_s)
+        process = self._process
+        if self.cold_reason or process is None:
             return None
         async with self._request_lock:
-            verdict = await instance.request(helper_messages.ForkServerPing(), _PING_TIMEOUT_S)
-        if verdict is None and instance is self._process:
-            self._retire_process("the template did not answer")
+            reply = await process.request(ForkServerPing(), _PING_TIMEOUT_S)
+        if reply is None and process is self._process:
+            self._retire_process("the fork server did not answer")
             self._schedule_preload()
         if not await self.code_changes.check() or self.code_changes.changed_paths:
             return None
-        return instance.fork if instance is self._process else None
+        return process.fork if process is self._process else None
 
     def reset(self, reason: str) -> None:
-        """Forgets the imports. Edited code may import other things, and change others first."""
+        """Discard the plan, since edited code may import other modules or patch them first."""
         self._retire_process(reason)
         self._rejected_imports = 0
-        old = self._plan
         self._plan = PreloadPlan(
-            job_modules=old.job_modules, has_gpu_per_rank=self._spec.virtual_local_rank
+            job_modules=self._plan.job_modules, has_gpu_per_rank=self._spec.virtual_local_rank
         )
 
     async def close(self) -> None:
@@ -157,14 +189,12 @@ class ForkServer:
         if self._preload_task:
             self._preload_task.cancel()
         self._retire_process(self._disabled_reason)
-        await asyncio.gather(*(instance.kill() for instance in self._retired_processes))
+        await asyncio.gather(*(process.kill() for process in self._retired_processes))
 
     def _needs_preload(self) -> bool:
-        return not (
-            self._disabled_reason
-            or self._plan.is_empty
-            or self._loaded_request == self._plan.to_request()
-        )
+        if self._disabled_reason or self._plan.is_empty:
+            return False
+        return self._loaded_request != self._plan.to_request()
 
     def _schedule_preload(self) -> None:
         if self._needs_preload() and (self._preload_task is None or self._preload_task.done()):
@@ -177,49 +207,51 @@ class ForkServer:
                 async with self._request_lock:
                     await self._preload(self._plan.to_request())
         except OSError as error:
-            self._disable(f"the template cannot start: {error}")
+            self._disable(f"the fork server cannot start: {error}")
         finally:
             self._idle.set()
 
-    async def _preload(self, order: helper_messages.PreloadRequest) -> None:
-        instance = self._process or await self._start_process()
-        verdict = await instance.request(order, _PRELOAD_TIMEOUT_S)
-        if instance is not self._process:
+    async def _preload(self, request: PreloadRequest) -> None:
+        process = self._process or await self._start_process()
+        result = await process.request(request, _PRELOAD_TIMEOUT_S)
+        if process is not self._process:  # it was retired in the meantime
             return
-        if verdict is None:
-            self._disable(f"the template's imports took more than {_PRELOAD_TIMEOUT_S:.0f} s")
-        elif not verdict.problem:
-            self._loaded_request = order
-            self.code_changes.watch(verdict.fingerprints or {})
-        elif not verdict.module or self._rejected_imports >= 2 * _MAX_REJECTED_IMPORTS:
-            self._disable(f"{verdict.module} {verdict.problem}".strip())
+        if result is None:
+            self._disable(f"the fork server's imports took more than {_PRELOAD_TIMEOUT_S:.0f} s")
+        elif not result.problem:
+            self._loaded_request = request
+            self.code_changes.watch(result.fingerprints or {})
+        elif not result.module or self._rejected_imports >= 2 * _MAX_REJECTED_IMPORTS:
+            self._disable(f"{result.module} {result.problem}".strip())
         else:
-            # An import cannot be undone, so start again without it.
             self._rejected_imports += 1
-            if verdict.problem != helper_messages.NEEDS_REIMPORT:
-                self._plan.left_out[verdict.module] = verdict.problem
-            if (
-                self._rejected_imports >= _MAX_REJECTED_IMPORTS
-            ):  # make do with the imports before it
-                self._plan.cutoff_module = verdict.module
-            self._retire_process("the template is warming up")
+            if not result.needs_reimport:
+                self._plan.left_out[result.module] = result.problem
+            # Each rejection repeats all imports. After too many, keep only the earlier ones.
+            if self._rejected_imports >= _MAX_REJECTED_IMPORTS:
+                self._plan.cutoff_module = result.module
+            self._retire_process(_STILL_IMPORTING)
 
     async def _start_process(self) -> _ForkServerProcess:
-        self._not_ready_reason = "the template is warming up"
-        self._process = instance = _ForkServerProcess(self._ipc_server, self._handle_crash)
+        self._not_ready_reason = _STILL_IMPORTING
+        self._process = process = _ForkServerProcess(self._ipc_server, self._handle_crash)
         argv = environment.worker_argv(self._spec.entrypoint, self._spec.entrypoint.args)
-        routes = self._logs.helper_routes("template", inherit_terminal=True)
+        routes = self._logs.helper_routes(_LOG_NAME, inherit_terminal=True)
         env = environment.job_variables(self._spec)
-        # The agent may have them from its own launcher, and a copy of them all would be a read.
+        # Remove rank variables inherited from the agent's launcher. Otherwise a module that calls
+        # `os.environ.copy()` would seem to depend on the rank, and would not be preloaded.
         env = {name: value for name, value in env.items() if name not in environment.RANK_VARIABLES}
-        await instance.start(argv, env, routes)
-        return instance
+        await process.start(argv, env, routes)
+        return process
 
     def _handle_crash(self) -> None:
         self._crashes = 0 if self._loaded_request else self._crashes + 1
-        self._retire_process("the template died")
+        self._retire_process("the fork server died")
         if self._crashes >= _MAX_CRASHES:
-            self._disable(f"the template died {self._crashes} times while importing")
+            self._disable(
+                f"the fork server died {self._crashes} times while importing "
+                f"(see logs/{_LOG_NAME}.log in the state directory)"
+            )
         self._schedule_preload()
 
     def _disable(self, reason: str) -> None:
@@ -229,10 +261,11 @@ class ForkServer:
 
     def _retire_process(self, reason: str) -> None:
         self._retired_processes = [
-            instance for instance in self._retired_processes if not instance.gone.is_set()
+            process for process in self._retired_processes if not process.gone.is_set()
         ]
         if self._process:
             self._process.retire()
             self._retired_processes.append(self._process)
-        self._process = self._loaded_request = None
+        self._process = None
+        self._loaded_request = None
         self._not_ready_reason = reason

@@ -1,4 +1,4 @@
-"""The agent's end of its connections to the processes that it started. Nothing here blocks."""
+"""The agent's end of its connections to the processes that it starts. Nothing here blocks."""
 
 import asyncio
 import logging
@@ -22,16 +22,16 @@ _HELLO_TIMEOUT_S = 60.0
 
 
 def is_same_user(sock: socket.socket) -> bool:
-    """Is this user at the other end? An abstract socket has no permissions."""
+    """Return whether the peer runs as this user. An abstract socket has no file permissions."""
     _, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(uid == os.geteuid())
 
 
 class IpcChannel:
-    """The receiver owns the descriptors that it is given."""
+    """One connection, driven by the event loop. `on_message` owns the descriptors it receives."""
 
-    def __init__(self, sock: socket.socket, receiver: MessageHandler | None = None) -> None:
-        self.on_message: MessageHandler = receiver or (lambda _, fds: framing.close_fds(fds))
+    def __init__(self, sock: socket.socket, on_message: MessageHandler | None = None) -> None:
+        self.on_message: MessageHandler = on_message or (lambda _, fds: framing.close_fds(fds))
         self.on_close: Callable[[], None] = lambda: None
         self.is_closed = False
         self._connection = IpcConnection(sock)
@@ -40,7 +40,7 @@ class IpcChannel:
         self._loop.add_reader(sock, self.read_messages)
 
     def send(self, message: framing.IpcMessage, fds: Sequence[int] = ()) -> None:
-        """The caller keeps its descriptors. A peer that has stopped reading is cut off."""
+        """Queue a message, with copies of the descriptors. Disconnect a peer that does not read."""
         if len(self._unsent) >= _MAX_UNSENT:
             self.close()
         if not self.is_closed:
@@ -48,19 +48,19 @@ class IpcChannel:
             self._write()
 
     def read_messages(self) -> None:
-        """Delivers what has arrived."""
+        """Pass the messages that have arrived to `on_message`."""
         for _ in range(_MAX_MESSAGES_PER_READ):
             try:
                 packet = None if self.is_closed else self._connection.poll()
             except OSError as error:
                 if isinstance(error, framing.IpcProtocolError):
-                    log.warning("dropped a connection from one of the job's processes: %s", error)
-                return self.close()
+                    log.warning("closed the connection to one of the job's processes: %s", error)
+                self.close()
+                return
             if packet is None:
-                return None
+                return
             self.on_message(*packet)
-        self._loop.call_soon(self.read_messages)
-        return None
+        self._loop.call_soon(self.read_messages)  # more may be buffered; let other work run first
 
     def close(self) -> None:
         if self.is_closed:
@@ -82,7 +82,8 @@ class IpcChannel:
                 self._loop.add_writer(self._connection.socket, self._write)
                 return
             except OSError:
-                written = len(data)  # the peer has gone; its last messages are still to be read
+                # The peer has exited. Drop the message, but stay open to read its last ones.
+                written = len(data)
             framing.close_fds(fds)
             self._unsent.popleft()
             if written < len(data):
@@ -91,10 +92,10 @@ class IpcChannel:
 
 
 class IpcServer:
-    """The address that the job's processes dial. Each says who it is, and is put through."""
+    """Accepts connections from the job's processes, and routes each by the token in its `Hello`."""
 
     def __init__(self) -> None:
-        # An abstract socket needs no disk and leaves nothing behind.
+        # An abstract socket needs no file, so nothing is left to clean up.
         self._address = f"elasticd-{secrets.token_hex(8)}"
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind("\0" + self._address)
@@ -105,12 +106,12 @@ class IpcServer:
         self._loop.add_reader(self._socket, self._accept)
 
     def register(self, on_connect: Callable[[IpcChannel], None]) -> dict[str, str]:
-        """Returns the variables with which one process, and its children, can dial in."""
-        process = secrets.token_hex(8)
-        self._on_connect_by_token[process] = on_connect
+        """Return the environment variables with which one process and its children can connect."""
+        token = secrets.token_hex(8)
+        self._on_connect_by_token[token] = on_connect
         return {
             framing.AGENT_ADDRESS_VARIABLE: self._address,
-            framing.PROCESS_TOKEN_VARIABLE: process,
+            framing.PROCESS_TOKEN_VARIABLE: token,
         }
 
     def unregister(self, variables: dict[str, str]) -> None:
@@ -129,10 +130,10 @@ class IpcServer:
             sock.close()
             return
         channel = IpcChannel(sock)
-        patience = self._loop.call_later(_HELLO_TIMEOUT_S, channel.close)
+        hello_timer = self._loop.call_later(_HELLO_TIMEOUT_S, channel.close)
 
-        def greet(message: framing.IpcMessage, fds: list[int]) -> None:
-            patience.cancel()
+        def handle_hello(message: framing.IpcMessage, fds: list[int]) -> None:
+            hello_timer.cancel()
             framing.close_fds(fds)
             if (
                 isinstance(message, worker_messages.Hello)
@@ -142,4 +143,4 @@ class IpcServer:
             else:
                 channel.close()
 
-        channel.on_message = greet
+        channel.on_message = handle_hello

@@ -1,29 +1,32 @@
-"""Merges what the workers report having imported into one plan for the template."""
+"""Merges the workers' import reports into one plan of what the fork server should import."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from elasticd.agent.process.environment import RANK_VARIABLES
 from elasticd.agent.runtime.ipc import helper_messages, worker_messages
+from elasticd.agent.runtime.ipc.import_types import ModuleImport, PlannedImport
 from elasticd.agent.runtime.preload import global_settings, import_context
 
 _MAX_MODULES = 5_000
-# Read when CUDA starts, which is after the fork. Python code that reads it earlier is caught.
+# This variable may differ between workers, because CUDA reads it only when it is initialized,
+# after the fork. If it does differ, an import that reads it from Python is left out.
 _VISIBLE_DEVICES_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _IMPORT_HOOK_KEY_PREFIX = global_settings.change_key(global_settings.IMPORT_HOOK_PREFIX)
 
 
 @dataclass(frozen=True)
 class SharedImport:
+    """A `PlannedImport` without its file and the values of its context."""
+
     name: str
-    context: list[str]  # the parts of the context that had changed when it was imported
-    changes: list[str]
-    inherited: list[str]
+    required_variables: list[str]
+    script_changes: list[str]
+    inherited_changes: list[str]
 
 
 @dataclass(frozen=True)
 class SharedPreloadPlan:
-    """A plan for another node: names alone, so that no value from the network takes effect."""
+    """A plan for a spare node. It holds only names, so no value from the network is applied."""
 
     imports: list[SharedImport]
     job_modules: list[str]
@@ -34,124 +37,156 @@ class SharedPreloadPlan:
 
 @dataclass
 class _MergedImport:
-    """One import, as all the workers that made it have reported it."""
+    """The `ReportedImport`s of one module from all workers, merged."""
 
     file: str
-    context: dict[str, Any]
-    script_changes: set[str] = field(default_factory=set)  # that the script had made before it
-    import_changes: set[str] = field(default_factory=set)  # that the import itself made
-    nested: dict[str, "_MergedImport"] = field(
-        default_factory=dict
-    )  # its imports of other packages
-    is_loaded: bool = True  # and did not raise
-    is_leading: bool = True  # the script begins with nothing but imports up to this one
-    uses_import_hook: bool = False  # an import hook provided some of its modules
+    context: dict[str, str | None]
+    script_changes: set[str] = field(default_factory=set)
+    import_changes: set[str] = field(default_factory=set)
+    nested: dict[str, "_MergedImport"] = field(default_factory=dict)
+    is_loaded: bool = True
+    is_leading: bool = True
+    uses_import_hook: bool = False
 
 
 @dataclass
 class PreloadPlan:
     imports: dict[str, _MergedImport] = field(default_factory=dict)  # the outermost ones, in order
-    shared_imports: list[SharedImport] = field(default_factory=list)
+    shared_imports: list[SharedImport] = field(default_factory=list)  # from another node
     job_modules: set[str] = field(default_factory=set)
     job_files: set[str] = field(default_factory=set)
-    left_out: dict[str, str] = field(default_factory=dict)  # name to reason
+    left_out: dict[str, str] = field(default_factory=dict)  # the reason, by module name
     cutoff_module: str | None = None  # neither this import nor a later one is preloaded
-    has_gpu_per_rank: bool = False
+    has_gpu_per_rank: bool = False  # CUDA_VISIBLE_DEVICES differs between workers
 
     @property
     def is_empty(self) -> bool:
         return not (self.imports or self.job_files)
 
     def add_report(self, report: worker_messages.ImportReport) -> bool:
-        """Returns whether the template may now hold something that it should not."""
+        """Merge a report. Return True if imports that are already preloaded may now be invalid."""
         self.job_modules.update(report.job_modules)
         self.job_files.update(report.job_files)
-        before = self.has_gpu_per_rank, len(self.left_out)
-        for module in report.modules[: _MAX_MODULES - len(self.imports)]:
-            known = self._merge(self.imports, module)
-            known.script_changes.update(module["changes"])
-            known.import_changes.update(module["made"])
-            known.is_leading &= module["is_opening"]
-            known.uses_import_hook |= module["is_hooked"]
-            known.is_loaded &= module["is_loaded"]
-            for nested in module["nested"]:
-                self._merge(known.nested, nested)
-        return before != (self.has_gpu_per_rank, len(self.left_out))
+        had_gpu_per_rank = self.has_gpu_per_rank
+        left_out_count = len(self.left_out)
+        for reported in report.modules[: _MAX_MODULES - len(self.imports)]:
+            merged = self._merge(self.imports, reported)
+            merged.script_changes.update(reported["script_changes"])
+            merged.import_changes.update(reported["import_changes"])
+            merged.is_leading &= reported["is_leading"]
+            merged.uses_import_hook |= reported["uses_import_hook"]
+            merged.is_loaded &= reported["is_loaded"]
+            for nested in reported["nested"]:
+                self._merge(merged.nested, nested)
+        return self.has_gpu_per_rank != had_gpu_per_rank or len(self.left_out) != left_out_count
 
     def to_shared(self) -> SharedPreloadPlan:
         imports = [
             SharedImport(
-                m["name"], sorted(m.get("expects", m["context"])), m["changes"], m["inherited"]
+                name=planned["name"],
+                required_variables=sorted([*planned["required_variables"], *planned["context"]]),
+                script_changes=planned["script_changes"],
+                inherited_changes=planned["inherited_changes"],
             )
-            for m in self._modules_to_preload()
+            for planned in self._modules_to_preload()
         ]
-        own = sorted(self.job_modules), sorted(self.job_files)
-        return SharedPreloadPlan(imports, *own, self.left_out, self.has_gpu_per_rank)
+        return SharedPreloadPlan(
+            imports=imports,
+            job_modules=sorted(self.job_modules),
+            job_files=sorted(self.job_files),
+            left_out=self.left_out,
+            has_gpu_per_rank=self.has_gpu_per_rank,
+        )
 
-    def add_shared(self, loan: SharedPreloadPlan) -> None:
-        # Importing a `__main__` would run a program.
-        imports = [lent for lent in loan.imports if not lent.name.endswith("__main__")]
+    def add_shared(self, plan: SharedPreloadPlan) -> None:
+        # Importing a `__main__` module would run a program.
+        imports = [shared for shared in plan.imports if not shared.name.endswith("__main__")]
         self.shared_imports = imports[:_MAX_MODULES]
-        self.job_modules.update(loan.job_modules)
-        self.job_files.update(loan.job_files)
-        self.left_out |= loan.left_out
-        self.has_gpu_per_rank |= loan.has_gpu_per_rank
+        self.job_modules.update(plan.job_modules)
+        self.job_files.update(plan.job_files)
+        self.left_out |= plan.left_out
+        self.has_gpu_per_rank |= plan.has_gpu_per_rank
 
     def to_request(self) -> helper_messages.PreloadRequest:
+        rank_variables = list(RANK_VARIABLES)
+        if self.has_gpu_per_rank:
+            rank_variables.append(_VISIBLE_DEVICES_VARIABLE)
         return helper_messages.PreloadRequest(
             modules=self._modules_to_preload(),
             job_modules=sorted(self.job_modules),
             job_files=sorted(self.job_files),
-            rank_variables=[
-                *RANK_VARIABLES,
-                *([_VISIBLE_DEVICES_VARIABLE] if self.has_gpu_per_rank else []),
-            ],
+            rank_variables=rank_variables,
             left_out=sorted(self.left_out),
         )
 
-    def _merge(self, imports: dict[str, _MergedImport], module: dict[str, Any]) -> _MergedImport:
-        name = module["name"]
-        values = {k: v for k, v in module["context"].items() if k not in RANK_VARIABLES}
-        known = imports.setdefault(name, _MergedImport(module["file"], values))
-        differing = import_context.difference(known.context, values).keys()
+    def _merge(self, imports: dict[str, _MergedImport], reported: ModuleImport) -> _MergedImport:
+        """Find or add the module in `imports`. Leave it out if its context differs by worker."""
+        name = reported["name"]
+        context = {k: v for k, v in reported["context"].items() if k not in RANK_VARIABLES}
+        merged = imports.setdefault(name, _MergedImport(reported["file"], context))
+        differing = set(import_context.difference(merged.context, context))
         self.has_gpu_per_rank |= _VISIBLE_DEVICES_VARIABLE in differing
-        if differing - {_VISIBLE_DEVICES_VARIABLE} and self._is_included(name):
-            what = import_context.describe(min(differing - {_VISIBLE_DEVICES_VARIABLE}))
+        differing.discard(_VISIBLE_DEVICES_VARIABLE)
+        if differing and self._is_included(name):
+            what = import_context.describe(min(differing))
             self.left_out[name] = f"is imported with a {what} that differs between workers"
-        return known
+        return merged
 
-    def _modules_to_preload(self) -> list[dict[str, Any]]:
-        """Returns the imports to make. One that is left out gives way to those nested in it."""
-        modules = [
-            {**vars(lent), "file": "", "context": {}, "is_opening": False, "expects": lent.context}
-            for lent in self.shared_imports
-            if lent.name not in self.imports
-        ]
-        inherited: set[str] = set()  # what the imports that are left out have changed
-        is_opening = True
-        for name, outermost in self.imports.items():
-            is_opening &= outermost.is_leading
-            candidates = {name: outermost}
-            if not (outermost.is_loaded and self._is_included(name)):
-                candidates, is_opening = outermost.nested, False
-                inherited |= outermost.import_changes
-            relevant = [
-                k
-                for k in inherited
-                if outermost.uses_import_hook or not k.startswith(_IMPORT_HOOK_KEY_PREFIX)
-            ]
-            before = {
-                "is_opening": is_opening,
-                "changes": sorted(outermost.script_changes),
-                "inherited": sorted(relevant),
-            }
-            for candidate, one in candidates.items():
-                modules.append(
-                    {"name": candidate, "file": one.file, "context": one.context} | before
-                )
+    def _modules_to_preload(self) -> list[PlannedImport]:
+        modules = [*self._plan_shared_imports(), *self._plan_reported_imports()]
         names = [module["name"] for module in modules]
         end = names.index(self.cutoff_module) if self.cutoff_module in names else _MAX_MODULES
         return [module for module in modules[:end] if self._is_included(module["name"])]
 
+    def _plan_shared_imports(self) -> list[PlannedImport]:
+        return [
+            PlannedImport(
+                name=shared.name,
+                file="",
+                context={},
+                script_changes=shared.script_changes,
+                inherited_changes=shared.inherited_changes,
+                is_leading=False,
+                required_variables=shared.required_variables,
+            )
+            for shared in self.shared_imports
+            if shared.name not in self.imports
+        ]
+
+    def _plan_reported_imports(self) -> list[PlannedImport]:
+        """Return the outermost imports, with each that is left out replaced by its nested ones."""
+        planned = []
+        inherited: set[str] = set()  # the changes made by the imports left out so far
+        is_leading = True
+        for outermost_name, outermost in self.imports.items():
+            if outermost.is_loaded and self._is_included(outermost_name):
+                candidates = {outermost_name: outermost}
+                is_leading &= outermost.is_leading
+            else:
+                candidates = outermost.nested
+                is_leading = False
+                inherited |= outermost.import_changes
+            # An import hook that a library installed matters only to the imports that it serves.
+            inherited_changes = sorted(
+                key
+                for key in inherited
+                if outermost.uses_import_hook or not key.startswith(_IMPORT_HOOK_KEY_PREFIX)
+            )
+            script_changes = sorted(outermost.script_changes)
+            planned += [
+                PlannedImport(
+                    name=name,
+                    file=candidate.file,
+                    context=candidate.context,
+                    script_changes=script_changes,
+                    inherited_changes=inherited_changes,
+                    is_leading=is_leading,
+                    required_variables=[],
+                )
+                for name, candidate in candidates.items()
+            ]
+        return planned
+
     def _is_included(self, name: str) -> bool:
+        """Return whether neither the module nor a package that contains it is left out."""
         return not any(f"{name}.".startswith(f"{other}.") for other in self.left_out)

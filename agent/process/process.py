@@ -1,4 +1,4 @@
-"""A process tree that the agent started, seen through its keeper (`guest/keeper.py`)."""
+"""Starts a process under a reaper, and follows its process tree (see `runtime/reaper.py`)."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from elasticd.agent.process.environment import BOOT_SCRIPT
 from elasticd.agent.process.ipc_server import IpcChannel, IpcServer
 from elasticd.agent.runtime.ipc import framing, helper_messages
 
-# Given a keeper's end of its connection, brings that keeper to life.
+# Starts a reaper, by exec or by fork, and gives it this descriptor as its connection to the agent.
 ReaperLauncher = Callable[[int], Awaitable[None]]
 
 _EXEC_TIMEOUT_S = 120.0
@@ -25,34 +25,36 @@ _KILL_TIMEOUT_S = 5.0
 _MAX_CHANNELS = 64
 
 
-async def _launch_by_exec(keeper_fd: int) -> None:
-    argv = [sys.executable, "-I", "-S", BOOT_SCRIPT, "--keep", str(keeper_fd)]
-    keeper = await run_in_thread(
+async def _launch_by_exec(reaper_fd: int) -> None:
+    argv = [sys.executable, "-I", "-S", BOOT_SCRIPT, "--reaper", str(reaper_fd)]
+    reaper = await run_in_thread(
         lambda: subprocess.Popen(
-            argv, pass_fds=[keeper_fd], stdout=subprocess.DEVNULL, start_new_session=True
+            argv, pass_fds=[reaper_fd], stdout=subprocess.DEVNULL, start_new_session=True
         ),
         _EXEC_TIMEOUT_S,
         "starting a process",
     )
-    threading.Thread(target=keeper.wait, name="reaper", daemon=True).start()
+    threading.Thread(target=reaper.wait, name="wait-for-reaper", daemon=True).start()
 
 
 class ManagedProcess:
-    """Subclasses learn what happens through the `on_` methods. `on_gone` always comes, and last."""
+    """A process that the agent starts, with all its descendants.
 
-    def __init__(self, switchboard: IpcServer) -> None:
+    Subclasses override the `on_` methods. `on_exit` is called when the root process exits.
+    `on_gone` is always called, and last, when the entire tree has exited.
+    """
+
+    def __init__(self, ipc_server: IpcServer) -> None:
         self.pid: int | None = None
         self.exit_info: helper_messages.ProcessExited | None = None
         self.gone = asyncio.Event()
         self.outputs: list[OutputPump] = []
-        self.primary_channel: IpcChannel | None = (
-            None  # its first connection, even once that has closed
-        )
+        self.primary_channel: IpcChannel | None = None  # the first connection, even if closed
         self.channels: list[IpcChannel] = []
-        self._ipc_server = switchboard
-        self._ipc_variables = switchboard.register(self._add_channel)
-        ours, self._reaper_socket = socket.socketpair()
-        self._reaper = IpcChannel(ours, self._handle_reaper_message)
+        self._ipc_server = ipc_server
+        self._ipc_variables = ipc_server.register(self._add_channel)
+        agent_socket, self._reaper_socket = socket.socketpair()
+        self._reaper = IpcChannel(agent_socket, self._handle_reaper_message)
         self._reaper.on_close = self._handle_reaper_closed
 
     async def start(
@@ -62,6 +64,7 @@ class ManagedProcess:
         routes: Sequence[OutputRoute],
         fork: ReaperLauncher | None = None,
     ) -> None:
+        """Start the process, with `routes` for its stdout and stderr. Without `fork`, use exec."""
         with self._reaper_socket:
             try:
                 for route in routes:
@@ -70,10 +73,11 @@ class ManagedProcess:
                 self._reaper.send(spawn, [output.write_fd for output in self.outputs])
             finally:
                 framing.close_fds([output.write_fd for output in self.outputs])
-            await (fork or _launch_by_exec)(self._reaper_socket.fileno())
+            launch = fork or _launch_by_exec
+            await launch(self._reaper_socket.fileno())
 
     def signal_tree(self, number: int) -> None:
-        """Reaches the whole tree."""
+        """Send a signal to the process and all its descendants."""
         self._reaper.send(helper_messages.SignalTree(number))
 
     def kill_root(self) -> None:
@@ -101,7 +105,7 @@ class ManagedProcess:
         framing.close_fds(fds)
 
     def on_exit(self, exit: helper_messages.ProcessExited) -> None:
-        self.signal_tree(signal.SIGKILL)  # whatever it left behind
+        self.signal_tree(signal.SIGKILL)  # kills any remaining descendants
 
     def on_gone(self) -> None:
         pass
@@ -124,15 +128,15 @@ class ManagedProcess:
             self._handle_exit(message)
 
     def _handle_exit(self, exit: helper_messages.ProcessExited) -> None:
-        for channel in self.channels:  # what it said before it died comes first
+        for channel in self.channels:  # deliver its last messages before the exit
             channel.read_messages()
         self.exit_info = exit
         self.on_exit(exit)
 
     def _handle_reaper_closed(self) -> None:
         if self.exit_info is None:
-            # The keeper itself was killed. The kernel then kills its child, and that child's
-            # process group is all that can still be reached.
+            # The reaper itself was killed, and the kernel then kills the root process. Of the other
+            # descendants, only those in the root's process group can still be reached.
             if self.pid is not None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, signal.SIGKILL)
@@ -145,14 +149,14 @@ class ManagedProcess:
 
 
 async def run_command(
-    switchboard: IpcServer,
+    ipc_server: IpcServer,
     command: str,
     env: Mapping[str, str],
     routes: Sequence[OutputRoute],
     timeout_s: float,
 ) -> str | None:
-    """Runs an operator's command through the shell, and returns what went wrong."""
-    process = ManagedProcess(switchboard)
+    """Run an operator's command in a shell. Return how it failed, or None if it succeeded."""
+    process = ManagedProcess(ipc_server)
     try:
         await process.start(["/bin/sh", "-c", command], env, routes)
         if not await wait_for_event(process.gone, timeout_s):
@@ -164,6 +168,6 @@ async def run_command(
     if process.exit_info is None or process.exit_info.code == 0:
         return None
     await run_in_thread(
-        lambda: process.outputs[1].eof.wait(1), _KILL_TIMEOUT_S, "reading its output"
+        lambda: process.outputs[1].eof.wait(1), _KILL_TIMEOUT_S, "reading a command's output"
     )
     return f"failed with status {process.exit_info.code} ({process.last_stderr_line()[:300]})"

@@ -1,4 +1,4 @@
-"""Finds out whether an import leaves this process fit to be forked into any rank."""
+"""Checks that this process can still be forked into a worker of any rank after an import."""
 
 from __future__ import annotations
 
@@ -12,77 +12,84 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-_TRIAL_TIMEOUT_S = 60
-# jemalloc, which Arrow bundles, handles a fork itself.
+_TEST_FORK_TIMEOUT_S = 60
+# jemalloc, which Arrow bundles, handles forks itself.
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
 _NATIVE_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_LOCALID")
 
 
 @contextlib.contextmanager
 def track_env_reads() -> Iterator[set[str]]:
-    """Collects the environment variables that Python code asks for by name."""
-    read: set[str] = set()
-    plain: Any = type(os.environ)
+    """Yield a set that collects the names of the environment variables that Python code reads."""
+    names: set[str] = set()
+    original_class: Any = type(os.environ)
 
-    def spy(environ: object, name: str) -> Any:
-        read.add(name)
-        return plain.__getitem__(environ, name)
+    def get_item(environ: object, name: str) -> Any:
+        names.add(name)
+        return original_class.__getitem__(environ, name)
 
-    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": spy})
+    os.environ.__class__ = type(
+        original_class.__name__, (original_class,), {"__getitem__": get_item}
+    )
     try:
-        yield read
+        yield names
     finally:
-        os.environ.__class__ = plain
+        os.environ.__class__ = original_class
 
 
 @contextlib.contextmanager
 def track_argv_reads() -> Iterator[set[str]]:
-    """Yields a set that has "sys.argv" afterwards if the script's arguments were read or kept."""
-    read: set[str] = set()
+    """Yield a set that afterwards holds "sys.argv" if code read the list or kept a reference."""
+    names: set[str] = set()
 
-    def spy(method: str) -> Any:
+    def tracking_method(method: str) -> Any:
         def call(arguments: list[str], *args: Any) -> Any:
             if (method, *args) != ("__getitem__", 0):  # the script's name is always the same
-                read.add("sys.argv")
+                names.add("sys.argv")
             return getattr(list, method)(arguments, *args)
 
         return call
 
-    methods = {name: spy(name) for name in ("__getitem__", "__iter__", "__contains__")}
-    plain, sys.argv = sys.argv, type("list", (list,), methods)(sys.argv)
-    watched = weakref.ref(sys.argv)
+    methods = {name: tracking_method(name) for name in ("__getitem__", "__iter__", "__contains__")}
+    original = sys.argv
+    sys.argv = type("list", (list,), methods)(original)
+    tracked_list = weakref.ref(sys.argv)
     try:
-        yield read
+        yield names
     finally:
-        sys.argv = plain
-        if watched() is not None:
-            read.add("sys.argv")
+        sys.argv = original
+        if tracked_list() is not None:
+            names.add("sys.argv")
 
 
 def native_libraries() -> set[str]:
+    """Return the paths of the shared libraries that this process has loaded."""
     with open("/proc/self/maps") as maps:
         return {line.split(None, 5)[5].rstrip("\n") for line in maps if ".so" in line}
 
 
 def find_native_rank_variable(libraries: Iterable[str]) -> str | None:
-    """Returns a rank variable that one of the libraries may have read as it was loaded.
+    """Return a rank variable that one of the libraries may have read while it was loaded.
 
-    Reads by native code cannot be watched, so the variable's name in the file has to do. torch
-    and NVIDIA's libraries read theirs later, when a process group is made.
+    Reads by native code cannot be observed, so this searches each file for `getenv` and the
+    variable's name. torch's and NVIDIA's libraries are skipped: they read these variables only when
+    a process group is created.
     """
     for path in libraries:
         if "/torch/" in path or "/nvidia/" in path:
             continue
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
             data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-            for name in _NATIVE_RANK_NAMES if data.find(b"getenv\0") >= 0 else ():
+            if data.find(b"getenv\0") < 0:
+                continue
+            for name in _NATIVE_RANK_NAMES:
                 if data.find(f"\0{name}\0".encode()) >= 0:
                     return name
     return None
 
 
 def unshareable_fds() -> set[str]:
-    """The open descriptors that forks could not share: sockets, pipes and CUDA's."""
+    """Return the targets of open descriptors that forks cannot share: sockets, pipes and CUDA's."""
     targets = set()
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -91,6 +98,10 @@ def unshareable_fds() -> set[str]:
 
 
 def find_problem(descriptors_before: set[str]) -> str:
+    """Return why the last import made forking unsafe, or an empty string.
+
+    `descriptors_before` is the result of `unshareable_fds` before that import.
+    """
     opened = unshareable_fds() - descriptors_before
     cuda = sys.modules.get("torch.cuda")
     if "/dev/nvidia-uvm" in opened or (cuda is not None and cuda.is_initialized()):
@@ -98,7 +109,8 @@ def find_problem(descriptors_before: set[str]) -> str:
     if opened:
         return "opens a socket or a pipe"
     if _has_other_threads():
-        # A BLAS pool stands down when the process forks, and comes back on demand.
+        # A BLAS thread pool is safe: it stops when the process forks, and restarts on demand. Fork
+        # once, to see which threads remain.
         if (pid := fork()) == 0:
             os._exit(0)
         os.waitpid(pid, 0)
@@ -107,15 +119,15 @@ def find_problem(descriptors_before: set[str]) -> str:
     return ""
 
 
-def run_trial_fork() -> str:
-    """Has a child compute in parallel and start CUDA. Returns what went wrong."""
+def run_test_fork() -> str:
+    """Run a parallel torch operation and start CUDA in a fork. Return what failed, if anything."""
     torch = sys.modules.get("torch")
     if torch is None:
         return ""
     if (pid := fork()) == 0:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_TRIAL_TIMEOUT_S)  # a thread pool that did not survive the fork hangs
+            signal.alarm(_TEST_FORK_TIMEOUT_S)  # a thread pool that the fork broke would hang
             torch.ones(1 << 17).sum()
             if torch.cuda.device_count():
                 torch.cuda.init()
@@ -124,13 +136,14 @@ def run_trial_fork() -> str:
             os._exit(1)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code == -signal.SIGALRM:
-        return "a trial fork hung in torch"
-    return "a trial fork could not use torch or start CUDA" if code else ""
+        return "a test fork hung in torch"
+    return "a test fork could not use torch or start CUDA" if code else ""
 
 
 def fork() -> int:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which we do check
+        # Python warns of forking with threads, for which `find_problem` has checked.
+        warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
 
 

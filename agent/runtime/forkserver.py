@@ -1,4 +1,7 @@
-"""The template: a process that holds the job's installed imports, from which workers fork."""
+"""The fork server: a process that preloads the job's installed imports, and forks workers.
+
+The agent's side is in `process/forkserver.py`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from .ipc.connection import IpcConnection
 from .preload import global_settings, import_context, monkeypatches, origins
 from .preload.finder import PreloadedImport, PreloadedImportFinder
 from .preload.import_tracker import ImportBaseline, ImportTracker
-from .preload.preloader import Preloader
+from .preload.preloader import NotPreloadable, Preloader
 from .script import ScriptRunner
 
 
@@ -31,26 +34,27 @@ class ForkServerRuntime:
         self._fingerprinted_paths: set[str] = set()
 
     def serve(
-        self, agent: IpcConnection, first: helper_messages.PreloadRequest
+        self, agent: IpcConnection, first_request: helper_messages.PreloadRequest
     ) -> helper_messages.SpawnProcess:
-        """Returns only in a new worker."""
-        # A scheduler sends these to every process of a job. The last save may need this one.
+        """Handle the agent's requests. Return only in a newly forked worker or helper."""
+        # A scheduler sends these signals to every process of a job. The fork server has to survive
+        # them, because the last save may need to fork a checkpoint writer.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
-        order: framing.IpcMessage = first
+        request: framing.IpcMessage = first_request
         fds: list[int] = []
         try:
             while True:
-                if isinstance(order, helper_messages.PreloadRequest):
-                    agent.send(self._preload(order))
-                elif isinstance(order, helper_messages.ForkServerPing):
+                if isinstance(request, helper_messages.PreloadRequest):
+                    agent.send(self._preload(request))
+                elif isinstance(request, helper_messages.ForkServerPing):
                     _reap_children()
-                    agent.send(helper_messages.ForkServerResult("", ""))
-                elif isinstance(order, helper_messages.ForkRequest) and fork_safety.fork() == 0:
+                    agent.send(helper_messages.ForkServerResult(request.request_id))
+                elif isinstance(request, helper_messages.ForkRequest) and fork_safety.fork() == 0:
                     break
                 framing.close_fds(fds)
-                order, fds = agent.receive(None)
+                request, fds = agent.receive(None)
         except OSError:
-            os._exit(0)  # the exit handlers of the imports belong to the workers
+            os._exit(0)  # skips the imports' exit handlers, which only workers should run
         gc.enable()
         agent.close()
         os.setsid()
@@ -60,66 +64,94 @@ class ForkServerRuntime:
         return spawn
 
     def prepare_worker(self, script: ScriptRunner) -> ImportTracker:
-        """Hides the preloaded imports from a new worker, and returns its log of further ones."""
+        """Hide the preloaded imports from a new worker, and return a tracker for its imports.
+
+        The imports that a script begins with stay visible, since nothing runs before them. For a
+        helper, such as the checkpoint writer, all of them do.
+        """
         imports = self._preloader.imports
-        shown = imports  # to a helper, such as the checkpoint writer
+        visible = imports
         if self._is_job_script(script):
-            shown = list(itertools.takewhile(lambda one: one.is_leading, imports))
-        self._hidden_imports = imports[len(shown) :]
+            visible = list(itertools.takewhile(lambda preloaded: preloaded.is_leading, imports))
+        self._hidden_imports = imports[len(visible) :]
         for preloaded in reversed(self._hidden_imports):
             preloaded.undo()
-        with warnings.catch_warnings():  # this makes the interpreter read the filters again
+        with warnings.catch_warnings():  # makes the interpreter read the changed filters again
             pass
-        paths = [entry for preloaded in shown for entry in preloaded.added_paths.items]
-        log = ImportTracker(script, self._baseline, paths)
-        for preloaded in shown:
+        added_paths = [entry for preloaded in visible for entry in preloaded.added_paths.items]
+        tracker = ImportTracker(script, self._baseline, added_paths)
+        for preloaded in visible:
             import_context.apply(preloaded.env_changes)
-        return log
+        return tracker
 
     def create_finder(
-        self, log: ImportTracker, on_mismatch: Callable[[str], None]
+        self, tracker: ImportTracker, on_mismatch: Callable[[str], None]
     ) -> PreloadedImportFinder:
-        return PreloadedImportFinder(self._hidden_imports, self._patch_targets, log, on_mismatch)
+        return PreloadedImportFinder(
+            self._hidden_imports, self._patch_targets, tracker, on_mismatch
+        )
 
     def _is_job_script(self, script: ScriptRunner) -> bool:
         return (script.path, script.module) == (self._script.path, self._script.module)
 
-    def _preload(self, order: helper_messages.PreloadRequest) -> helper_messages.ForkServerResult:
-        preloader, count = self._preloader, len(self._preloader.imports)
-        files = self._fingerprint_new_files([*order.job_files, *origins.site_dirs()])
-        gc.disable()  # it would take a sixth of the time, and one collection at the end will do
-        if refusal := preloader.preload(order):
-            return refusal
-        known = frozenset([*order.left_out, *(module["name"] for module in order.modules)])
-        self._baseline = ImportBaseline(preloader.attributes, global_settings.read(), known)
-        made = [
-            change for one in preloader.imports for change in [*one.code_changes, *one.data_changes]
+    def _preload(self, request: helper_messages.PreloadRequest) -> helper_messages.ForkServerResult:
+        previous_count = len(self._preloader.imports)
+        fingerprints = self._fingerprint_new_files([*request.job_files, *origins.site_dirs()])
+        gc.disable()  # collections would take a sixth of the time, and one at the end is enough
+        try:
+            self._preloader.preload(request)
+        except NotPreloadable as error:
+            return helper_messages.ForkServerResult(
+                request.request_id,
+                problem=error.reason,
+                module=error.module,
+                needs_reimport=error.needs_reimport,
+            )
+        self._update_worker_baseline(request)
+        problem = ""
+        if new_imports := self._preloader.imports[previous_count:]:
+            modules = [module for new in new_imports for module in new.modules.values()]
+            files = filter(None, map(origins.module_file, modules))
+            installed_files = [file for file in files if not origins.is_stdlib(file)]
+            fingerprints.update(self._fingerprint_new_files(installed_files))
+            _compact_heap()
+            problem = fork_safety.run_test_fork()
+        return helper_messages.ForkServerResult(
+            request.request_id, problem=problem, fingerprints=fingerprints
+        )
+
+    def _update_worker_baseline(self, request: helper_messages.PreloadRequest) -> None:
+        """Compute, once for all forks, the state with which a worker compares its own."""
+        attributes = self._preloader.attributes
+        planned_names = [planned["name"] for planned in request.modules]
+        known_imports = frozenset([*request.left_out, *planned_names])
+        self._baseline = ImportBaseline(attributes, global_settings.read(), known_imports)
+        import_changes = [
+            change
+            for preloaded in self._preloader.imports
+            for change in [*preloaded.code_changes, *preloaded.data_changes]
         ]
         self._patch_targets = monkeypatches.find_patch_targets(
-            order.job_files, preloader.attributes, made
+            request.job_files, attributes, import_changes
         )
-        if len(preloader.imports) == count:
-            return helper_messages.ForkServerResult("", "", files)
-        modules = [module for new in preloader.imports[count:] for module in new.modules.values()]
-        installed = filter(None, map(origins.module_file, modules))
-        files.update(
-            self._fingerprint_new_files([file for file in installed if not origins.is_stdlib(file)])
-        )
-        # Otherwise a worker's first collection would touch, and so copy, every page.
-        gc.collect()
-        gc.freeze()
-        with contextlib.suppress(AttributeError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)  # a fork takes longer the more pages there are
-        return helper_messages.ForkServerResult(fork_safety.run_trial_fork(), "", files)
 
     def _fingerprint_new_files(self, paths: list[str]) -> dict[str, int]:
-        stamps = {
+        fingerprints = {
             path: origins.file_fingerprint(path)
             for path in paths
             if path not in self._fingerprinted_paths
         }
-        self._fingerprinted_paths.update(stamps)
-        return stamps
+        self._fingerprinted_paths.update(fingerprints)
+        return fingerprints
+
+
+def _compact_heap() -> None:
+    # Without the freeze, a worker's first collection would write to, and so copy, every page.
+    gc.collect()
+    gc.freeze()
+    # Return free pages to the kernel, since a fork takes longer the more pages there are.
+    with contextlib.suppress(AttributeError):  # only glibc has `malloc_trim`
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _reap_children() -> None:

@@ -1,11 +1,11 @@
-"""The parent of one process that the agent started, and the heir of all its orphans.
+"""The reaper: the parent of one process that the agent starts, called its root process.
 
-A keeper is a subreaper, so nothing below it gets away by `setsid` or a double fork. It exits
-when it has no descendant left, and kills them all when its connection to the agent closes, as
-that does even if the agent gets SIGKILL.
+A reaper is a Linux subreaper, so no descendant escapes it by `setsid` or a double fork. A reaper
+exits when it has no descendants left. It kills them all when its connection to the agent closes,
+which happens even if the agent gets SIGKILL.
 
-It signals only its own unreaped children and their process groups, whose ids cannot have been
-reused. Deeper descendants become its children as their parents die.
+A reaper signals only its own unreaped children and their process groups, because their ids cannot
+have been reused. Deeper descendants become its children as their parents exit.
 """
 
 from __future__ import annotations
@@ -27,19 +27,21 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
-# Adopting an orphan raises no signal, so a keeper that is stopping its tree has to look.
+# The kernel sends no signal when it reparents a process, so a reaper that is stopping its tree
+# polls for new children.
 _POLL_INTERVAL_MS = 20
 _KILL_TIMEOUT_S = 600.0
-# A scheduler sends these to every process of a job. The agent decides what they mean.
+# A scheduler sends these signals to every process of a job. Only the agent acts on them.
 _IGNORED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def main() -> NoReturn:
-    """Keeps a process that starts by exec."""
+    """Become a reaper, and start the root process by exec."""
     spawn = fork_under_reaper(int(sys.argv[2]))
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec inherits that
+    # Python ignores these signals, and the new program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(spawn.argv[0], spawn.argv, spawn.env)
@@ -49,7 +51,7 @@ def main() -> NoReturn:
 
 
 def fork_under_reaper(agent_fd: int) -> helper_messages.SpawnProcess:
-    """Turns this process into a keeper. Returns only in its new child."""
+    """Turn this process into a reaper, and fork its root process. Return only in the child."""
     agent = IpcConnection(socket.socket(fileno=agent_fd))
     try:
         spawn, outputs = agent.receive()
@@ -69,7 +71,8 @@ def fork_under_reaper(agent_fd: int) -> helper_messages.SpawnProcess:
     try:
         framing.close_fds(outputs)
         _Reaper(agent, pid).run()
-        agent.close()  # ahead of the exit, which takes milliseconds in a fork of the template
+        # Close the connection first: exiting takes milliseconds in a fork of the fork server.
+        agent.close()
     finally:
         os._exit(0)
 
@@ -85,18 +88,18 @@ class _Reaper:
         self._agent = agent
         self._root_pid = pid
         self._pending_signal = 0
-        self._signalled: set[int] = set()
+        self._signaled_targets: set[int] = set()
         self._agent_lost_at: float | None = None
         self._poller = select.poll()
 
     def run(self) -> None:
-        _prctl(_PR_SET_NAME, b"elasticd-keeper")
+        _prctl(_PR_SET_NAME, b"elasticd-reaper")
         for name in _IGNORED_SIGNALS:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-        woken, wake = os.pipe2(os.O_NONBLOCK)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        wakeup_read_fd, wakeup_write_fd = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wakeup_write_fd, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._poller.register(woken, select.POLLIN)
+        self._poller.register(wakeup_read_fd, select.POLLIN)
         self._poller.register(self._agent.socket, select.POLLIN)
         self._send(helper_messages.ProcessSpawned(self._root_pid))
         while self._reap():
@@ -108,10 +111,10 @@ class _Reaper:
                 self._signal_children()
             self._poller.poll(_POLL_INTERVAL_MS if self._pending_signal else None)
             with contextlib.suppress(BlockingIOError):
-                os.read(woken, 4096)
+                os.read(wakeup_read_fd, 4096)
 
     def _reap(self) -> bool:
-        """Returns whether any descendant is left."""
+        """Collect the children that have exited, and return whether any are left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -121,19 +124,17 @@ class _Reaper:
                 return True
             if pid == self._root_pid:
                 self._root_pid = 0
-                self._send(
-                    helper_messages.ProcessExited(
-                        os.waitstatus_to_exitcode(status), time.monotonic()
-                    )
-                )
+                code = os.waitstatus_to_exitcode(status)
+                self._send(helper_messages.ProcessExited(code, time.monotonic()))
 
     def _handle_messages(self) -> None:
         try:
             while packet := self._agent.poll():
-                if isinstance(packet[0], helper_messages.SignalTree):
-                    self._pending_signal = packet[0].number
-                    self._signalled.clear()
-                elif isinstance(packet[0], helper_messages.KillRoot) and self._root_pid:
+                message, _ = packet
+                if isinstance(message, helper_messages.SignalTree):
+                    self._pending_signal = message.number
+                    self._signaled_targets.clear()
+                elif isinstance(message, helper_messages.KillRoot) and self._root_pid:
                     os.kill(self._root_pid, signal.SIGKILL)
         except OSError:
             self._poller.unregister(self._agent.socket)
@@ -144,25 +145,26 @@ class _Reaper:
         for child in _child_pids():
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 group = os.getpgid(child)
-                # Until it has called setsid, the first child is still in our own group.
+                # The root process is in the reaper's own process group until it calls setsid.
                 target = child if group == os.getpgrp() else -group
-                if self._pending_signal == signal.SIGKILL or target not in self._signalled:
-                    self._signalled.add(target)
+                if self._pending_signal == signal.SIGKILL or target not in self._signaled_targets:
+                    self._signaled_targets.add(target)
                     os.kill(target, self._pending_signal)
-                    os.kill(target, signal.SIGCONT)  # or a stopped process would not see it
+                    os.kill(target, signal.SIGCONT)  # a stopped process handles no signal
 
     def _send(self, message: framing.IpcMessage) -> None:
-        with contextlib.suppress(OSError):  # `_listen` notices that the agent has gone
+        with contextlib.suppress(OSError):  # `_handle_messages` detects a closed connection
             self._agent.send(message)
 
 
 def _child_pids() -> list[int]:
-    me = os.getpid()
+    own_pid = os.getpid()
     try:
-        with open(f"/proc/{me}/task/{me}/children") as listing:
+        with open(f"/proc/{own_pid}/task/{own_pid}/children") as listing:
             return [int(pid) for pid in listing.read().split()]
     except FileNotFoundError:  # a kernel without CONFIG_PROC_CHILDREN
-        return [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and _parent_pid(pid) == me]
+        pids = filter(str.isdigit, os.listdir("/proc"))
+        return [int(pid) for pid in pids if _parent_pid(pid) == own_pid]
 
 
 def _parent_pid(pid: str) -> int | None:

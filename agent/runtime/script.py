@@ -1,4 +1,4 @@
-"""Runs a script or a module in this process just as `python` would have."""
+"""Runs a script, a module or a function in this process, as the `python` command would."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ import types
 
 class ScriptRunner:
     def __init__(self, arguments: list[str]) -> None:
-        """Takes what follows `python -u` on a command line."""
+        """`arguments` is the command line after `boot.py`."""
         self._arguments = arguments
-        self.module, self._function = None, ""
-        if arguments[0] in ("-m", "-f"):  # our own -f takes module:function
+        self.module: str | None = None
+        self._function = ""
+        if arguments[0] in ("-m", "-f"):  # -f is elasticd's own option, and takes MODULE:FUNCTION
             self.module, _, self._function = arguments[1].partition(":")
         self.path = None if self.module else os.path.join(os.getcwd(), arguments[0])
+        # Python runs the `__main__.py` in a zip file or a directory.
         self._is_archive = self.path is not None and pkgutil.get_importer(self.path) is not None
 
     def set_argv(self) -> None:
@@ -32,8 +34,8 @@ class ScriptRunner:
         if self.path and self._is_archive:
             sys.path.insert(0, self.path)
         elif not getattr(sys.flags, "safe_path", False):
-            first = os.path.dirname(os.path.realpath(self.path)) if self.path else os.getcwd()
-            sys.path.insert(0, first)
+            directory = os.path.dirname(os.path.realpath(self.path)) if self.path else os.getcwd()
+            sys.path.insert(0, directory)
 
     def run(self) -> None:
         main = types.ModuleType("__main__")
@@ -41,11 +43,11 @@ class ScriptRunner:
         sys.modules["__main__"] = main
         if "__mp_main__" in sys.modules:  # multiprocessing sets this alias when it is imported
             sys.modules["__mp_main__"] = main
-        if self._function:  # as a console script's is
+        if self._function:  # call it as a console script would
             sys.exit(pkgutil.resolve_name(self._arguments[1])())
         if self.path is None or self._is_archive:
-            # The function that the interpreter itself calls for -m. `run_module` would put the
-            # old __main__ back before the script's threads and exit handlers had run.
+            # The interpreter itself calls this function for -m. `runpy.run_module` would restore
+            # the old `__main__` before the script's threads and exit handlers have run.
             run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
             run_as_main(self.module or "__main__", alter_argv=self.module is not None)
             return

@@ -1,6 +1,7 @@
-"""All that the guest needs of torch's private API. A probe never imports torch itself.
+"""Every use of torch's private API in the runtime package.
 
-Another torch may have another layout. Each function then says less, and raises nothing.
+The probe's functions never import torch. If the job's release of torch has a different API, they
+return less information and do not raise.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-# gloo and NCCL have a flight recorder each, and a CPU build lacks the second.
+# gloo and NCCL have separate flight recorders. A CPU build of torch lacks NCCL's.
 _DUMP_FUNCTIONS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _API_MISMATCH_ERRORS = (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError)
 _DEFAULT_TIMEOUT_S = 1800.0
-_BARE_EXTENSION_VERSIONS = ("2.13.",)  # where it is known to work: a wrong guess aborts the process
-_last_ignored_group_id: dict[str, int] = {}  # by backend. A process's group ids only rise
+# The releases in which `torch._C` is known to load without the rest of torch. In another, the
+# attempt may abort the process.
+_BARE_EXTENSION_VERSIONS = ("2.13.",)
+_last_ignored_group_id: dict[str, int] = {}  # by backend; group ids only increase
 
 
 @dataclass(frozen=True)
@@ -32,19 +35,23 @@ class LiveProcessGroup:
 
 
 def dump_flight_recorder(with_entries: bool) -> dict[str, Any]:
-    """By backend. The counters take microseconds, and the entries a tenth of a second."""
-    c10d, found = sys.modules.get("torch._C._distributed_c10d"), {}
+    """Return each backend's dump. The counters take microseconds, and the entries about 0.1 s."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    dumps = {}
     for backend, name in _DUMP_FUNCTIONS.items():
-        if dump := getattr(c10d, name, None):
+        if dump_function := getattr(c10d, name, None):
             with contextlib.suppress(*_API_MISMATCH_ERRORS):
-                found[backend] = _drop_ignored_groups(
-                    backend, json.loads(dump(with_entries, False))
-                )
-    return found
+                dump = json.loads(dump_function(with_entries, False))
+                dumps[backend] = _drop_ignored_groups(backend, dump)
+    return dumps
 
 
 def ignore_existing_groups() -> None:
-    """The recorder keeps them, with collectives that never end, and their names come again."""
+    """Leave the process groups created so far out of later dumps, after an in-process restart.
+
+    The flight recorder keeps destroyed groups, with collectives that will never complete, and new
+    groups reuse their names.
+    """
     with contextlib.suppress(ValueError):
         for backend, group in collective_counters():
             _last_ignored_group_id[backend] = max(
@@ -53,27 +60,29 @@ def ignore_existing_groups() -> None:
 
 
 def collective_counters() -> dict[tuple[str, str], tuple[int, int]]:
-    """The last enqueued and completed collective, by backend and by this process's group id."""
+    """Return the last enqueued and last completed collective, by backend and local group id."""
     with contextlib.suppress(*_API_MISMATCH_ERRORS):
         return {
             (backend, group): (
-                int(s["last_enqueued_collective"]),
-                int(s["last_completed_collective"]),
+                int(status["last_enqueued_collective"]),
+                int(status["last_completed_collective"]),
             )
-            for backend, record in dump_flight_recorder(with_entries=False).items()
-            for group, s in record.get("pg_status", {}).items()
+            for backend, dump in dump_flight_recorder(with_entries=False).items()
+            for group, status in dump.get("pg_status", {}).items()
         }
     return {}
 
 
 def total_operation_count() -> int:
-    """A number that changes with each collective. It needs no recorder, and on gloo it counts
-    sends and receives too."""
+    """Return a number that changes with each collective, even if the flight recorder is off.
+
+    On gloo, sends and receives change it too.
+    """
     return sum(_operation_count(group) for group in _group_names())
 
 
 def live_groups() -> list[LiveProcessGroup]:
-    """Destroyed groups linger in the recorder, but not here."""
+    """Return the existing process groups. The flight recorder also lists destroyed ones."""
     groups = []
     for group, name in _group_names().items():
         with contextlib.suppress(*_API_MISMATCH_ERRORS):
@@ -85,34 +94,42 @@ def live_groups() -> list[LiveProcessGroup]:
 
 
 def load_tcp_store_class() -> Any:
-    """TCPStore, for a process that needs no more of torch. The extension alone loads in a fifth
-    of the time and half the memory."""
+    """Return the TCPStore class, for a process that uses nothing else of torch, and no numpy.
+
+    Where possible, only torch's native extension is loaded. That takes a fraction of the time and
+    memory of `import torch`.
+    """
     spec = importlib.util.find_spec("torch")
-    folders = list(spec.submodule_search_locations or ()) if spec else []
+    package_dirs = list(spec.submodule_search_locations or ()) if spec else []
     with contextlib.suppress(ImportError, OSError, IndexError):
-        if runpy.run_path(f"{folders[0]}/version.py")["__version__"].startswith(
-            _BARE_EXTENSION_VERSIONS
-        ):
+        version = runpy.run_path(f"{package_dirs[0]}/version.py")["__version__"]
+        if version.startswith(_BARE_EXTENSION_VERSIONS):
             try:
                 for name in ("torch", "torch.distributed"):
                     sys.modules[name] = types.ModuleType(name)
-                sys.modules["torch"].__path__ = folders
+                sys.modules["torch"].__path__ = package_dirs
+                # The extension imports numpy if it can, which takes time and starts BLAS threads.
+                sys.modules["numpy"] = None  # type: ignore[assignment]
                 extension = importlib.import_module("torch._C")
-            except ImportError:  # as where the package has to find CUDA's libraries for it
-                del sys.modules["torch"], sys.modules["torch.distributed"]
+            except ImportError:  # some builds rely on `import torch` to find CUDA's libraries
+                del sys.modules["torch"], sys.modules["torch.distributed"], sys.modules["numpy"]
             else:
                 extension._c10d_init()
                 return extension._distributed_c10d.TCPStore
     return importlib.import_module("torch.distributed").TCPStore
 
 
-def _drop_ignored_groups(backend: str, record: dict[str, Any]) -> dict[str, Any]:
-    if (last := _last_ignored_group_id.get(backend)) is not None:
-        record["pg_status"] = {
-            k: v for k, v in record.get("pg_status", {}).items() if int(k) > last
+def _drop_ignored_groups(backend: str, dump: dict[str, Any]) -> dict[str, Any]:
+    if (last_ignored := _last_ignored_group_id.get(backend)) is not None:
+        dump["pg_status"] = {
+            group_id: status
+            for group_id, status in dump.get("pg_status", {}).items()
+            if int(group_id) > last_ignored
         }
-        record["entries"] = [entry for entry in record.get("entries", []) if entry["pg_id"] > last]
-    return record
+        dump["entries"] = [
+            entry for entry in dump.get("entries", []) if entry["pg_id"] > last_ignored
+        ]
+    return dump
 
 
 def _world() -> Any:

@@ -1,4 +1,8 @@
-"""The life of a worker. A warm one leaves the template here, and goes on like a cold one."""
+"""The main function of a worker: gets its rank, starts the probe, and runs the script.
+
+The fork server starts here too. A warm worker returns from `ForkServerRuntime.serve`, and from
+there on runs the same code as a cold one.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,8 @@ from .preload.import_tracker import ImportTracker
 from .probe.thread import Probe
 from .script import ScriptRunner
 
-_boot_module = sys.modules["__main__"]  # its frame is still running when the script replaces it
+# Keeps `boot.py` alive: its frame is still running when the script replaces it as `__main__`.
+_boot_module = sys.modules["__main__"]
 
 
 def main() -> None:
@@ -20,23 +25,25 @@ def main() -> None:
     script.set_argv()
     script.set_sys_path()
     agent = IpcConnection.connect_to_agent()
-    order, _ = agent.receive()
-    template = None
-    if isinstance(order, helper_messages.PreloadRequest):
-        template = ForkServerRuntime(script)
-        spawn = template.serve(agent, order)
+    message, _ = agent.receive()
+    fork_server = None
+    if isinstance(message, helper_messages.PreloadRequest):
+        fork_server = ForkServerRuntime(script)
+        spawn = fork_server.serve(agent, message)
         script = ScriptRunner(spawn.argv[3:])  # after python, -u and boot.py
         script.set_argv()
         os.environ.clear()
         os.environ.update(spawn.env)
         agent = IpcConnection.connect_to_agent()
-        order, _ = agent.receive()
-    assert isinstance(order, worker_messages.RankAssignment)
-    os.environ.update(order.env)
-    imports = template.prepare_worker(script) if template else ImportTracker(script)
-    probe = Probe(agent, imports, order.measure_busy_share)
-    preloaded = template and template.create_finder(imports, probe.exit_for_cold_start)
-    imports.install(*([preloaded] if preloaded else []))
+        message, _ = agent.receive()
+    assert isinstance(message, worker_messages.RankAssignment)
+    os.environ.update(message.env)
+    import_tracker = fork_server.prepare_worker(script) if fork_server else ImportTracker(script)
+    probe = Probe(agent, import_tracker, message.measure_busy_share)
+    finder = None
+    if fork_server:
+        finder = fork_server.create_finder(import_tracker, probe.exit_for_cold_start)
+    import_tracker.install(preloaded_finder=finder)
     probe.start()
     try:
         script.run()
@@ -44,8 +51,10 @@ def main() -> None:
         probe.report_script_end(error)
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
             os.environ[worker_messages.SCRIPT_FAILED_VARIABLE] = "1"
-        raise  # the interpreter picks the exit status and runs the exit handlers
+        raise  # the interpreter sets the exit status and runs the exit handlers
     finally:
-        if preloaded:  # their exit handlers are registered, whether the script imported them or not
-            preloaded.reveal_all()
+        # The exit handlers of preloaded modules run even if the script never imported them, and
+        # expect their modules in `sys.modules`.
+        if finder:
+            finder.reveal_all()
     probe.report_script_end(SystemExit())

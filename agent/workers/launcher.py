@@ -1,14 +1,15 @@
-"""Gets a generation ready on this node, and starts its workers unless it is called off first."""
+"""Prepares this node for a generation and starts its workers, unless the launch is cancelled."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
 from elasticd.agent import net
 from elasticd.agent.aio import run_in_thread, unix_time
 from elasticd.agent.core import actions, events
+from elasticd.agent.core.journal_events import CodeChangedEntry
 from elasticd.agent.process.environment import nccl_variables
+from elasticd.agent.process.process import ReaperLauncher
 from elasticd.agent.spec import RankInfo
 from elasticd.agent.workers import arguments
 from elasticd.agent.workers.tcp_store import TCPStoreHost
@@ -23,56 +24,70 @@ _MAX_NAMED_FILES = 20
 class WorkerLauncher:
     def __init__(
         self,
-        services: WorkerContext,
-        crew: WorkerGroup,
-        stores: TCPStoreHost,
+        context: WorkerContext,
+        worker_group: WorkerGroup,
+        store_host: TCPStoreHost,
         host: str,
-        on_end: Callable[[asyncio.Task[None]], None],
-        on_note: Callable[[actions.LogEvent], None],
+        on_launch_done: Callable[[asyncio.Task[None]], None],
+        on_log_event: Callable[[actions.LogEvent], None],
     ) -> None:
-        self._context = services
-        self._worker_group = crew
-        self._store_host = stores
+        self._context = context
+        self._worker_group = worker_group
+        self._store_host = store_host
         self._host = host
-        self._on_launch_done = on_end
-        self._on_log_event = on_note
-        self._code_changes = services.fork_server.code_changes
+        self._on_launch_done = on_launch_done
+        self._on_log_event = on_log_event
+        self._code_changes = context.fork_server.code_changes
         self._code_watch_task: asyncio.Task[None] | None = None
-        self._has_started = False  # and has not been told to stop since
+        self._has_started = False  # `start` has been called, and `cancel` has not since
         self._launch_task: asyncio.Task[None] | None = None
-        self._preparing_task: asyncio.Task[None] | None = None  # that, until the workers start
+        # The launch task, until it starts the workers.
+        self._preparing_task: asyncio.Task[None] | None = None
         self._is_cancelled = False
 
     def prepare(self, generation: int) -> None:
+        """Open the port of the next store. Workers that are still alive are checked first."""
         self._stop_code_watch()
         if self._worker_group.live_workers:
             self._code_watch_task = asyncio.create_task(self._watch_reused_workers(generation))
         else:
             self._open_store_port(generation)
 
-    def start(self, order: actions.StartWorkers, has_gpus: bool) -> None:
+    def start(self, action: actions.StartWorkers, has_gpus: bool) -> None:
         spec = self._context.spec
-        where = (order.node_count * spec.local_world_size, order.node_rank, order.node_count)
-        places = [
-            RankInfo(order.generation, order.restarts, rank, local, *where)
-            for local, rank in enumerate(spec.rendezvous.settings.ranks_of_node(order.node_rank))
+        ranks = spec.rendezvous.settings.ranks_of_node(action.node_rank)
+        rank_infos = [
+            RankInfo(
+                generation=action.generation,
+                restarts=action.restarts,
+                rank=rank,
+                local_rank=local_rank,
+                world_size=action.node_count * spec.local_world_size,
+                node_rank=action.node_rank,
+                node_count=action.node_count,
+            )
+            for local_rank, rank in enumerate(ranks)
         ]
-        self._is_cancelled, self._has_started = False, True
+        self._is_cancelled = False
+        self._has_started = True
         self._stop_code_watch()
-        self._worker_group.reuse_workers(places, order.kept_local_ranks)
-        fresh = [place for place in places if place.local_rank not in order.kept_local_ranks]
-        self._launch_task = self._preparing_task = asyncio.create_task(
-            self._start(order, places, has_gpus)
-        )
-        self._launch_task.add_done_callback(lambda launch: self._finish_launch(launch, fresh))
+        self._worker_group.reuse_workers(rank_infos, action.kept_local_ranks)
+        new_ranks = [
+            info.rank for info in rank_infos if info.local_rank not in action.kept_local_ranks
+        ]
+        launch = asyncio.create_task(self._start(action, rank_infos, has_gpus))
+        launch.add_done_callback(lambda _: self._finish_launch(launch, new_ranks))
+        self._launch_task = self._preparing_task = launch
 
     def cancel(self) -> None:
+        """Cancel a launch that has not started its workers yet. Every stop calls this."""
         if self._has_started:
             self._has_started = False
+            # Check the code while the workers are stopping, so that the restart need not wait.
             self._code_changes.invalidate()
             self._code_changes.start_check()
         if self._preparing_task:
-            self._is_cancelled = True  # `wait_for` can swallow a cancellation
+            self._is_cancelled = True  # `asyncio.wait_for` can swallow a cancellation
             self._preparing_task.cancel()
 
     def _open_store_port(self, generation: int) -> None:
@@ -83,7 +98,7 @@ class WorkerLauncher:
             self._context.emit(events.LaunchFailed(str(error)))
 
     async def _watch_reused_workers(self, generation: int) -> None:
-        """Has kept workers replaced if their code changes before the next generation starts."""
+        """Report reused workers as outdated if their code changes before the next generation."""
         await self._report_outdated_workers()
         self._open_store_port(generation)
         while self._worker_group.live_workers:
@@ -92,61 +107,92 @@ class WorkerLauncher:
 
     async def _report_outdated_workers(self) -> None:
         await self._code_changes.check()
-        for worker in self._worker_group.live_workers if self._code_changes.changed_files else ():
-            reason = f"{self._code_changes.changed_files[0]} has changed"
-            self._context.emit(events.WorkerNotReusable(worker.rank_info.rank, reason))
+        if files := self._code_changes.changed_files:
+            reason = f"{files[0]} has changed"
+            for worker in self._worker_group.live_workers:
+                self._context.emit(events.WorkerNotReusable(worker.rank_info.rank, reason))
 
     def _stop_code_watch(self) -> None:
         if self._code_watch_task:
             self._code_watch_task.cancel()
 
     async def _handle_code_changes(self, generation: int) -> str | None:
-        """Returns why the workers have to start cold, if that is because of their code."""
+        """Check the job's code for changes, and return why the workers have to start cold."""
         if not await self._code_changes.check():
             return "the job's files could not be checked for changes"
-        paths, files = self._code_changes.changed_paths, self._code_changes.changed_files
+        paths = self._code_changes.changed_paths
+        files = self._code_changes.changed_files
         self._code_changes.clear_changes()
         if files:
-            details = {"files": files[:_MAX_NAMED_FILES], "count": len(files)}
-            self._on_log_event(actions.LogEvent(unix_time(), "code_changed", generation, details))
+            entry = CodeChangedEntry(
+                type="code_changed", files=files[:_MAX_NAMED_FILES], count=len(files)
+            )
+            self._on_log_event(actions.LogEvent.create(entry, generation, unix_time()))
         if not paths:
             return None
-        self._context.fork_server.reset(reason := f"{paths[0]} has changed")
+        reason = f"{paths[0]} has changed"
+        self._context.fork_server.reset(reason)
         return reason
 
     async def _start(
-        self, order: actions.StartWorkers, places: list[RankInfo], has_gpus: bool
+        self, action: actions.StartWorkers, rank_infos: list[RankInfo], has_gpus: bool
     ) -> None:
-        spec, logs, template = self._context.spec, self._context.logs, self._context.fork_server
-
-        def make_folders() -> Path | None:
-            logs.create_dirs(places)
-            return logs.create_pipe_dir(places[0]) if has_gpus else None
-
-        pipes = None
-        with contextlib.suppress(TimeoutError):  # training matters more than its logs
-            pipes = await run_in_thread(make_folders, _LOG_DIRS_TIMEOUT_S, "making log folders")
-        if order.node_rank == 0:
+        spec = self._context.spec
+        pipe_dir = await self._create_log_dirs(rank_infos, has_gpus)
+        if action.node_rank == 0:
             await self._store_host.serve_workers()
-        needs_none = len(order.kept_local_ranks) == len(places)
-        why_cold = await self._handle_code_changes(order.generation) or order.cold_reason
-        fork = None if why_cold or needs_none else await template.get_launcher(for_workers=True)
-        why_cold = why_cold or template.cold_reason or "the template is busy"
-        self._context.emit(events.WorkersLaunched(None if fork or needs_none else why_cold))
+        needs_processes = len(action.kept_local_ranks) != len(rank_infos)
+        fork = await self._choose_start_method(action, needs_processes)
         if self._is_cancelled:
             return
-        self._preparing_task = None  # from here on, the workers report for themselves
-        host, port = net.split_address(order.store_address)
-        host = self._host if spec.rendezvous.is_standalone else host
-        nccl = nccl_variables(spec.env, pipes) if has_gpus else {}
-        args = arguments.generation_args(spec, order.external_checkpoint)
-        await self._worker_group.start(order.run_id, args, places, (host, port), fork, nccl)
+        self._preparing_task = None  # from here on, each worker reports its own exit
+        host, port = net.split_address(action.store_address)
+        if spec.rendezvous.is_standalone:
+            host = self._host
+        await self._worker_group.start(
+            run_id=action.run_id,
+            args=arguments.generation_args(spec, action.external_checkpoint),
+            rank_infos=rank_infos,
+            store_address=(host, port),
+            fork=fork,
+            nccl_variables=nccl_variables(spec.env, pipe_dir) if has_gpus else {},
+            detects_stragglers=action.detects_stragglers,
+        )
 
-    def _finish_launch(self, launch: asyncio.Task[None], places: list[RankInfo]) -> None:
+    async def _create_log_dirs(self, rank_infos: list[RankInfo], has_gpus: bool) -> Path | None:
+        """Create the generation's log directories, and return one for NCCL's dump pipes."""
+        logs = self._context.logs
+
+        def create() -> Path | None:
+            logs.create_dirs(rank_infos)
+            return logs.create_pipe_dir(rank_infos[0]) if has_gpus else None
+
+        try:
+            return await run_in_thread(create, _LOG_DIRS_TIMEOUT_S, "creating log directories")
+        except TimeoutError:  # a slow log directory must not delay training
+            return None
+
+    async def _choose_start_method(
+        self, action: actions.StartWorkers, needs_processes: bool
+    ) -> ReaperLauncher | None:
+        """Return the function that forks workers, or None for a cold start. Report the choice."""
+        fork_server = self._context.fork_server
+        cold_reason = await self._handle_code_changes(action.generation) or action.cold_reason
+        fork = None
+        if not needs_processes:
+            cold_reason = None
+        elif not cold_reason:
+            fork = await fork_server.get_launcher(for_workers=True)
+            if fork is None:
+                cold_reason = fork_server.cold_reason or "the fork server is busy"
+        self._context.emit(events.WorkersLaunched(cold_reason))
+        return fork
+
+    def _finish_launch(self, launch: asyncio.Task[None], new_ranks: list[int]) -> None:
         never_started = launch is self._preparing_task
         if never_started:
             self._preparing_task = None
         self._on_launch_done(launch)
-        if never_started:
-            for place in places:
-                self._context.emit(events.WorkerReaped(place.rank))
+        if never_started:  # the core waits until every worker is reaped
+            for rank in new_ranks:
+                self._context.emit(events.WorkerReaped(rank))

@@ -1,8 +1,10 @@
-"""The TCPStores that this node serves: a fresh one for each generation that it is first in, and
-the c10d rendezvous endpoint if that is here. Every node keeps a store host warm for the purpose.
+"""Manages the store host, the helper process that serves this node's TCPStores.
 
-The agent opens the listening sockets itself. A rank that dials early then waits in the backlog,
-where a refused one would back off for half a second.
+The node serves a new store for the workers in each generation in which it has node rank 0, and one
+for the c10d rendezvous if the endpoint's address is local.
+
+The agent opens the listening sockets itself. A rank that connects early then waits in the backlog,
+whereas one that is refused would back off for half a second.
 """
 
 import asyncio
@@ -11,61 +13,60 @@ import socket
 from collections.abc import Callable
 
 from elasticd.agent import net
-from elasticd.agent.aio import wait_for_event
+from elasticd.agent.aio import PendingRequests
 from elasticd.agent.logs.router import LogRouter
 from elasticd.agent.process.environment import helper_argv
 from elasticd.agent.process.ipc_server import IpcChannel, IpcServer
 from elasticd.agent.process.process import ManagedProcess
 from elasticd.agent.runtime.ipc import framing, helper_messages
+from elasticd.agent.spec import RendezvousSpec
 
 _READY_TIMEOUT_S = 300.0
+# The purposes for which a store is served.
+_WORKERS = "workers"
+_RENDEZVOUS = "rendezvous"
 
 
 class _TCPStoreProcess(ManagedProcess):
-    def __init__(self, switchboard: IpcServer, on_failure: Callable[[str], None]) -> None:
-        super().__init__(switchboard)
-        self.ready = asyncio.Event()
+    def __init__(self, ipc_server: IpcServer, on_failure: Callable[[str], None]) -> None:
+        super().__init__(ipc_server)
         self.listeners: dict[str, socket.socket] = {}  # by purpose
+        self.requests = PendingRequests[helper_messages.TCPStoreReady]()
         self._on_failure = on_failure
-        self._pending_requests = 0
 
-    def serve(self, purpose: str, listener: socket.socket) -> None:
-        if (old := self.listeners.get(purpose)) and old is not listener:
-            old.close()
+    def serve(self, purpose: str, listener: socket.socket, request_id: int = 0) -> None:
+        """Ask for an empty store on the socket, now or as soon as the process has connected."""
+        previous = self.listeners.get(purpose)
+        if previous and previous is not listener:
+            previous.close()
         self.listeners[purpose] = listener
-        self.ready.clear()
         if self.channels:
-            self._send_request(purpose)
+            port = listener.getsockname()[1]
+            self.send(helper_messages.ServeTCPStore(purpose, port, request_id), [listener.fileno()])
 
     def on_connect(self, channel: IpcChannel) -> None:
-        for purpose in self.listeners:
-            self._send_request(purpose)
+        for purpose, listener in self.listeners.items():
+            self.serve(purpose, listener)
 
     def on_message(self, channel: IpcChannel, message: framing.IpcMessage, fds: list[int]) -> None:
-        self._pending_requests -= 1
-        if not self._pending_requests:
-            self.ready.set()
+        if isinstance(message, helper_messages.TCPStoreReady):
+            self.requests.resolve(message.request_id, message)
 
     def on_gone(self) -> None:
-        self.ready.set()
-        while self.listeners:
-            self.listeners.popitem()[1].close()  # so that callers fail, rather than wait
+        self.requests.abandon_all()
+        # Close the sockets, so that clients fail instead of waiting in the backlog.
+        for listener in self.listeners.values():
+            listener.close()
+        self.listeners.clear()
         if self.exit_info and self.exit_info.code > 0:
-            self._on_failure(f"the store host failed: {self.last_stderr_line()}")
-
-    def _send_request(self, purpose: str) -> None:
-        listener = self.listeners[purpose]
-        self._pending_requests += 1
-        self.send(
-            helper_messages.ServeTCPStore(purpose, listener.getsockname()[1]), [listener.fileno()]
-        )
+            self._on_failure(f"the TCPStore host failed: {self.last_stderr_line()}")
 
 
 class TCPStoreHost:
     def __init__(
-        self, switchboard: IpcServer, logs: LogRouter, on_failure: Callable[[str], None]
+        self, ipc_server: IpcServer, logs: LogRouter, on_failure: Callable[[str], None]
     ) -> None:
-        self._ipc_server = switchboard
+        self._ipc_server = ipc_server
         self._logs = logs
         self._on_failure = on_failure
         self._process: _TCPStoreProcess | None = None
@@ -73,40 +74,59 @@ class TCPStoreHost:
 
     @property
     def is_serving_endpoint(self) -> bool:
-        return self._process is not None and "rendezvous" in self._process.listeners
+        return self._process is not None and _RENDEZVOUS in self._process.listeners
 
     def open_port(self, host: str, port: int) -> int:
-        """Opens the port of the next workers' store. A fixed one keeps its socket throughout."""
-        old = self._worker_listener
-        if not (port and old and old.fileno() >= 0):
-            if old and not self._is_serving(old):
-                old.close()
-            self._worker_listener = old = net.listen(host, port)
-        return int(old.getsockname()[1])
+        """Listen for the next generation's store, and return the port. Port 0 takes a free one.
+
+        A fixed port keeps the same socket through all generations.
+        """
+        listener = self._worker_listener
+        if not (port and listener and listener.fileno() >= 0):
+            if listener and not self._is_serving(listener):
+                listener.close()
+            self._worker_listener = listener = net.listen(host, port)
+        return int(listener.getsockname()[1])
 
     async def serve_workers(self) -> None:
-        """Replaces the workers' store with an empty one, at the port that was offered."""
+        """Replace the workers' store with an empty one, on the port from `open_port`."""
         listener = self._worker_listener
         if listener is None or listener.fileno() < 0:
-            raise OSError("the store host has died")
-        reused = self._is_serving(listener)
-        host = await self.ensure_started()
-        host.serve("workers", listener)
-        # Until the old store has let go of the socket, it could take the new workers' calls.
-        if reused and host.channels and not await wait_for_event(host.ready, _READY_TIMEOUT_S):
-            raise TimeoutError(f"the store host did not answer within {_READY_TIMEOUT_S:.0f} s")
+            raise OSError("the TCPStore host has died")
+        is_socket_reused = self._is_serving(listener)
+        process = await self.ensure_started()
+        if not (is_socket_reused and process.channels):
+            process.serve(_WORKERS, listener)
+            return
+        # Wait until the old store has released the socket, or it could accept the new workers.
+        reply = await process.requests.request(
+            lambda request_id: process.serve(_WORKERS, listener, request_id), _READY_TIMEOUT_S
+        )
+        if reply is None and not process.gone.is_set():
+            raise TimeoutError(f"the TCPStore host did not answer within {_READY_TIMEOUT_S:.0f} s")
 
     async def serve_endpoint(self, listener: socket.socket) -> None:
-        (await self.ensure_started()).serve("rendezvous", listener)
+        process = await self.ensure_started()
+        process.serve(_RENDEZVOUS, listener)
+
+    async def start_ahead(self, rendezvous: RendezvousSpec) -> None:
+        """Start the process now if this node may get node rank 0, at launch or after a fault.
+
+        Loading torch takes longer than a warm restart, so it cannot wait until then. Only the
+        static backend guarantees that a node keeps its node rank.
+        """
+        never_serves = rendezvous.settings.rdzv_backend == "static" and rendezvous.node_rank != 0
+        if not never_serves:
+            await self.ensure_started()
 
     async def ensure_started(self) -> _TCPStoreProcess:
-        host = self._process
-        if host is None or host.gone.is_set():
-            self._process = host = _TCPStoreProcess(self._ipc_server, self._on_failure)
+        process = self._process
+        if process is None or process.gone.is_set():
+            self._process = process = _TCPStoreProcess(self._ipc_server, self._on_failure)
             argv = helper_argv("elasticd.agent.workers.tcp_store_server")
-            # A launch that is called off must not take the store host with it.
-            await asyncio.shield(host.start(argv, os.environ, self._logs.helper_routes("store")))
-        return host
+            # Cancelling the launch of a generation must not cancel the start of the store host.
+            await asyncio.shield(process.start(argv, os.environ, self._logs.helper_routes("store")))
+        return process
 
     async def close(self) -> None:
         if self._process:

@@ -1,4 +1,4 @@
-"""The store host's process: serves torch's own TCPStore, so that the agent need not load torch."""
+"""The store host process. It serves torch's TCPStore, so that the agent need not load torch."""
 
 import contextlib
 import os
@@ -16,19 +16,19 @@ def main() -> None:
     stores: dict[str, object] = {}
     with contextlib.suppress(ConnectionError):
         while True:
-            order, fds = agent.receive(None)
-            if isinstance(order, helper_messages.ServeTCPStore):
-                stores.pop(order.purpose, None)
-                stores[order.purpose] = start_tcp_store(store_class, order.port, fds[0])
-                agent.send(helper_messages.TCPStoreReady())
+            request, fds = agent.receive(None)
+            if isinstance(request, helper_messages.ServeTCPStore):
+                stores.pop(request.purpose, None)  # stop the old store first
+                stores[request.purpose] = start_tcp_store(store_class, request.port, fds[0])
+                agent.send(helper_messages.TCPStoreReady(request.request_id))
     os._exit(0)
 
 
 def start_tcp_store(store_class: Any, port: int, listener: int) -> Any:
-    """Takes the descriptor over."""
+    """Start a TCPStore server on a listening socket, whose descriptor the store then owns."""
     with socket.fromfd(listener, socket.AF_INET6, socket.SOCK_STREAM) as sock:
         host = sock.getsockname()[0]
-    # The server is its own first client.
+    # The constructor also connects to the server as a client, and needs an address for that.
     host = "127.0.0.1" if host in ("::", "0.0.0.0") else host
     return store_class(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener

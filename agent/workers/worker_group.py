@@ -1,4 +1,4 @@
-"""This node's workers: starts a generation's, keeps those that may stay, and signals them."""
+"""This node's workers: starts new ones, reassigns those that are reused, and signals them."""
 
 import asyncio
 import contextlib
@@ -16,56 +16,65 @@ from elasticd.agent.workers.worker import LOG_FLUSH_TIMEOUT_S, Worker, WorkerCon
 
 
 class WorkerGroup:
-    def __init__(self, services: WorkerContext) -> None:
-        self._context = services
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
         self.workers: list[Worker] = []
 
     @property
     def live_workers(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.pid and not worker.exit_info]
 
-    def reuse_workers(self, places: list[RankInfo], local_ranks: Collection[int]) -> None:
-        """From now on, what becomes of those processes happens in the new generation."""
+    def reuse_workers(self, rank_infos: list[RankInfo], local_ranks: Collection[int]) -> None:
+        """Move these local ranks' processes into the new generation, and drop all other workers."""
         self.workers = [
             worker for worker in self.workers if worker.rank_info.local_rank in local_ranks
         ]
         for worker in self.workers:
-            worker.rank_info = places[worker.rank_info.local_rank]
+            worker.rank_info = rank_infos[worker.rank_info.local_rank]
             worker.on_start(worker.pid or 0)
 
     async def start(
         self,
-        run: str,
+        run_id: str,
         args: list[str],
-        places: list[RankInfo],
-        store: tuple[str, int],
+        rank_infos: list[RankInfo],
+        store_address: tuple[str, int],
         fork: ReaperLauncher | None,
-        nccl: dict[str, str],
+        nccl_variables: dict[str, str],
+        detects_stragglers: bool,
     ) -> None:
-        """Every worker is reported gone in the end, even if this raises."""
-        spec, logs = self._context.spec, self._context.logs
-        kept, starts = {worker.rank_info.local_rank: worker for worker in self.workers}, []
-        health = spec.rendezvous.health
+        """Give each rank a process, reused or new.
+
+        Every new worker is eventually reported as reaped, even if this raises.
+        """
+        spec = self._context.spec
+        logs = self._context.logs
+        reused = {worker.rank_info.local_rank: worker for worker in self.workers}
         can_have_peers = spec.local_world_size * spec.rendezvous.settings.max_nodes > 1
-        paces = bool(health and health.stragglers != "off") and can_have_peers
-        for place, routes in zip(places, logs.worker_routes(places), strict=True):
-            variables = (
-                environment.rank_variables(spec, place, store, logs.error_file(place)) | nccl
+        starts = []
+        for info, routes in zip(rank_infos, logs.worker_routes(rank_infos), strict=True):
+            variables = environment.rank_variables(spec, info, store_address, logs.error_file(info))
+            variables |= nccl_variables
+            assignment = worker_messages.RankAssignment(
+                run_id,
+                info.generation,
+                variables,
+                measure_busy_share=detects_stragglers and can_have_peers,
             )
-            assignment = worker_messages.RankAssignment(run, place.generation, variables, paces)
-            if place.local_rank in kept:
-                kept[place.local_rank].reassign(assignment, routes)
+            if info.local_rank in reused:
+                reused[info.local_rank].reassign(assignment, routes)
                 continue
-            self.workers.append(worker := Worker(self._context, place, assignment))
+            worker = Worker(self._context, info, assignment)
+            self.workers.append(worker)
             routes = [replace(route, scan=worker.scan_output) for route in routes]
-            argv = environment.worker_argv(
-                spec.entrypoint, arguments.worker_args(args, place.local_rank, variables)
-            )
+            worker_args = arguments.worker_args(args, info.local_rank, variables)
+            argv = environment.worker_argv(spec.entrypoint, worker_args)
             env = environment.job_variables(spec) | variables
             starts.append(worker.start(argv, env, routes, fork))
         await asyncio.gather(*starts)
 
     def signal_workers(self, number: int, kept_ranks: Collection[int] = ()) -> None:
+        """Signal all workers except `kept_ranks`, whose restartable functions are interrupted."""
         for worker in self.workers:
             if worker.rank_info.rank in kept_ranks:
                 worker.interrupt()
@@ -73,7 +82,7 @@ class WorkerGroup:
                 worker.signal_tree(number)
 
     async def close(self) -> None:
-        """Waits for the last of the workers' output."""
+        """Kill the workers, and wait for the output of those that have already exited."""
         self.signal_workers(signal.SIGKILL)
         for worker in self.workers:
             if worker.gone.is_set():

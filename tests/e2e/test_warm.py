@@ -124,7 +124,7 @@ def test_a_restart_does_not_wait_for_a_template_that_is_not_ready(launcher, env,
     agent.until((tmp_path / "importing").exists)
     restart(launcher)
     assert not (tmp_path / "imported").exists()
-    assert agent.nth("generation", 2)["cold_reason"] == "the template is warming up"
+    assert agent.nth("generation", 2)["cold_reason"] == "the fork server is still importing"
 
 
 def test_a_warm_start_that_fails_is_tried_cold_for_free(launcher, start):

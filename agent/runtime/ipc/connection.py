@@ -1,4 +1,4 @@
-"""Carries the wire's messages, with descriptors attached."""
+"""A connection that sends and receives IPC messages, with file descriptors attached."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .worker_messages import Hello
 
 
 class IpcConnection:
-    """Messages and descriptors over a Unix stream socket."""
+    """One end of a Unix stream socket. Any thread may send; only one may receive."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -40,7 +40,7 @@ class IpcConnection:
 
     @classmethod
     def connect_to_agent(cls) -> IpcConnection:
-        """Connects as the process that the environment names."""
+        """Connect to the agent, with the address and the process token in the environment."""
         sock = socket.socket(socket.AF_UNIX)
         sock.settimeout(TIMEOUT_S)
         try:
@@ -57,29 +57,37 @@ class IpcConnection:
         with self._send_lock:
             while data:
                 if not self._wait_until_ready(select.POLLOUT, TIMEOUT_S):
-                    raise TimeoutError(f"the other end read nothing for {TIMEOUT_S:.0f} s")
-                data, fds = data[self.write(data, fds) :], ()
+                    raise TimeoutError(f"the IPC peer read nothing for {TIMEOUT_S:.0f} s")
+                written = self.write(data, fds)
+                data = data[written:]
+                fds = ()  # they travel with the first byte
 
     def try_send(self, message: IpcMessage) -> None:
-        """Sends a short message unless the other end has fallen behind."""
+        """Send a short message, or drop it if the socket's buffer is full."""
         if self._wait_until_ready(select.POLLOUT, 0):
             self.send(message)
 
     def write(self, data: bytes, fds: Sequence[int]) -> int:
+        """Write as much as the socket takes without blocking, and return the number of bytes."""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
         return self.socket.sendmsg([data], rights if fds else [], socket.MSG_NOSIGNAL)
 
     def receive(self, timeout_s: float | None = TIMEOUT_S) -> tuple[IpcMessage, list[int]]:
-        """Waits for a message. Only a server, which ends with its client, waits without limit."""
-        began = time.monotonic()
+        """Wait for the next message.
+
+        Only a server that exits when its client does may pass None, and so wait without limit.
+        """
+        started_at = time.monotonic()
         while (packet := self.poll()) is None:
-            left_s = None if timeout_s is None else max(0, began + timeout_s - time.monotonic())
-            if not self._wait_until_ready(select.POLLIN, left_s):
-                raise TimeoutError(f"no answer within {timeout_s:.0f} s")
+            remaining_s = (
+                None if timeout_s is None else max(0, started_at + timeout_s - time.monotonic())
+            )
+            if not self._wait_until_ready(select.POLLIN, remaining_s):
+                raise TimeoutError(f"no IPC message arrived within {timeout_s:.0f} s")
         return packet
 
     def poll(self) -> tuple[IpcMessage, list[int]] | None:
-        """Returns the next message if it has arrived. Raises ConnectionError at the end."""
+        """Return the next message, if one has arrived. Raise ConnectionError after the last."""
         while (packet := self._pop_message()) is None:
             try:
                 data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, MAX_FDS)
@@ -104,7 +112,9 @@ class IpcConnection:
         while len(self._buffer) >= HEADER.size:
             length, fd_count = HEADER.unpack_from(self._buffer)
             if length > MAX_BODY_BYTES or fd_count > len(self._fds):
-                raise IpcProtocolError(f"a frame claims {length} bytes and {fd_count} descriptors")
+                raise IpcProtocolError(
+                    f"invalid frame header: {length} bytes and {fd_count} descriptors"
+                )
             end = HEADER.size + length
             if len(self._buffer) < end:
                 break

@@ -1,12 +1,13 @@
-"""The messages between an agent and the processes that it started, and their framing.
+"""The base class and the wire format of messages between an agent and its processes.
 
-A frame is a header (length of the body, number of descriptors) and a JSON object. The two ends
-may be different releases, so a reader skips the types and fields that it does not know.
+A frame is a header (the body's length and the number of descriptors) and a JSON object. The two
+ends may be of different releases, so a reader skips the types and fields that it does not know.
 Times are readings of `time.monotonic`, which all processes on a host share.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import struct
@@ -20,9 +21,11 @@ PROCESS_TOKEN_VARIABLE = "ELASTICD_PROCESS"
 MAX_BODY_BYTES = 8 << 20
 MAX_FDS = 8
 TIMEOUT_S = 600.0
-
-
 HEADER = struct.Struct("!IB")
+
+# The modules that define message types. Each process imports only those that it uses.
+MESSAGE_MODULES = ("helper_messages", "snapshot_messages", "worker_messages")
+
 _TYPES_BY_TAG: dict[str, type[IpcMessage]] = {}
 _JSON_TYPES: dict[str, Any] = {
     "str": str,
@@ -36,7 +39,7 @@ _JSON_TYPES: dict[str, Any] = {
 
 
 class IpcProtocolError(ConnectionError):
-    """The other end sent something that is not a message."""
+    """The other end sent bytes that are not a valid message."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class IpcMessage:
     def __init_subclass__(cls, tag: str = "", rename: dict[str, str] | None = None) -> None:
         cls.wire_tag = tag or cls.__name__
         cls.wire_names = rename or {}
+        other = _TYPES_BY_TAG.get(cls.wire_tag, cls)
+        # The same class is defined again if its module is imported again.
+        if (other.__module__, other.__name__) != (cls.__module__, cls.__name__):
+            raise TypeError(f"{cls.__name__} and {other.__name__} have the same tag: change one")
         _TYPES_BY_TAG[cls.wire_tag] = cls
 
 
@@ -61,29 +68,40 @@ def encode(message: IpcMessage, fd_count: int = 0) -> bytes:
     values = {message.wire_names.get(name, name): value for name, value in vars(message).items()}
     body = json.dumps({"type": message.wire_tag, **values}).encode()
     if len(body) > MAX_BODY_BYTES:
-        raise IpcProtocolError(f"a {type(message).__name__} of {len(body)} bytes is over the limit")
+        raise IpcProtocolError(
+            f"{type(message).__name__} has {len(body)} bytes, and the limit is {MAX_BODY_BYTES}"
+        )
     return HEADER.pack(len(body), fd_count) + body
 
 
 def decode(body: bytes) -> IpcMessage | None:
-    """Returns None for a type from a later release."""
+    """Parse a frame's body. Return None if its type is unknown, as one of a later release is."""
     try:
         values = json.loads(body)
-        kind = _TYPES_BY_TAG.get(values["type"])
+        message_type = _find_type(values["type"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise IpcProtocolError(f"not a message: {error!r}") from None
-    if kind is None:
+        raise IpcProtocolError(f"received an invalid message: {error!r}") from None
+    if message_type is None:
         return None
     arguments = {}
-    for field in fields(kind):
-        key = kind.wire_names.get(field.name, field.name)
+    for field in fields(message_type):
+        key = message_type.wire_names.get(field.name, field.name)
         if key not in values and field.default is not MISSING:
             continue
         type_names = [name.partition("[")[0] for name in str(field.type).split(" | ")]
         if not isinstance(values.get(key), tuple(_JSON_TYPES[name] for name in type_names)):
-            raise IpcProtocolError(f"{kind.__name__}.{field.name} is not a {field.type}")
+            raise IpcProtocolError(f"{message_type.__name__}.{field.name} is not a {field.type}")
         arguments[field.name] = values.get(key)
-    return kind(**arguments)
+    return message_type(**arguments)
+
+
+def _find_type(tag: str) -> type[IpcMessage] | None:
+    # A type is registered when its module is imported. Import the remaining modules before
+    # calling a tag unknown, or a valid message would be skipped without an error.
+    if tag not in _TYPES_BY_TAG:
+        for name in MESSAGE_MODULES:
+            importlib.import_module(f".{name}", __package__)
+    return _TYPES_BY_TAG.get(tag)
 
 
 def close_fds(fds: Sequence[int]) -> None:

@@ -1,19 +1,22 @@
+"""Messages between the agent and its reapers, fork server, TCPStore host and NVML helper.
+
+Both ends always run the agent's own code, so these messages may change between releases.
+"""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .framing import (
-    IpcMessage,
-)
+from .framing import IpcMessage
 
-# The `problem` of an import that may be fit, if a new template makes it with what is known now.
-NEEDS_REIMPORT = "has to be imported again"
+if TYPE_CHECKING:
+    from .import_types import PlannedImport
 
 
 @dataclass(frozen=True)
 class SpawnProcess(IpcMessage):
-    """Start the kept process. Carries its stdout and stderr."""
+    """Asks a reaper to start its root process. Carries that process's stdout and stderr."""
 
     argv: list[str]
     env: dict[str, str]
@@ -26,59 +29,71 @@ class ProcessSpawned(IpcMessage):
 
 @dataclass(frozen=True)
 class SignalTree(IpcMessage):
+    """Asks a reaper to send a signal to all its descendants."""
+
     number: int
 
 
 @dataclass(frozen=True)
 class KillRoot(IpcMessage):
-    """Kill the kept process, and leave the rest of its tree alone."""
+    """Asks a reaper to kill its root process, but none of its other descendants."""
 
 
 @dataclass(frozen=True)
 class ProcessExited(IpcMessage):
+    """A reaper's root process has exited. Its descendants may still be running."""
+
     code: int  # negative for a signal
     at: float
 
 
 @dataclass(frozen=True)
 class PreloadRequest(IpcMessage):
-    modules: list[dict[str, Any]]
+    """Asks the fork server to make those of the planned imports that it has not made yet."""
+
+    modules: list[PlannedImport]
     job_modules: list[str]
     job_files: list[str]
-    rank_variables: list[str]
+    rank_variables: list[str]  # an import that reads one of these cannot be preloaded
     left_out: list[str]
+    request_id: int = 0
 
 
 @dataclass(frozen=True)
 class ForkRequest(IpcMessage):
-    """Fork a keeper. Carries that keeper's end of its connection to the agent."""
+    """Asks the fork server to fork a reaper. Carries the reaper's socket to the agent."""
 
 
 @dataclass(frozen=True)
 class ForkServerPing(IpcMessage):
-    """Is the template still answering?"""
+    """Checks that the fork server still answers."""
+
+    request_id: int = 0
 
 
 @dataclass(frozen=True)
 class ForkServerResult(IpcMessage):
-    """Answers `Preload` and `Check`."""
+    """The reply to a `PreloadRequest` or a `ForkServerPing`."""
 
-    problem: str  # empty if all is well
-    module: str  # the import that caused it, if one did
-    fingerprints: dict[str, int] | None = None  # what the template has read, with the stamps
+    request_id: int
+    problem: str = ""  # why this fork server must not be used; empty on success
+    module: str = ""  # the import that caused the problem, if one did
+    needs_reimport: bool = False  # a new fork server may be able to preload that module
+    fingerprints: dict[str, int] | None = None  # of the files read since the last reply
 
 
 @dataclass(frozen=True)
 class ServeTCPStore(IpcMessage):
-    """Replace that purpose's store with an empty one. Carries its listening socket."""
+    """Asks for an empty store in place of that purpose's last. Carries the listening socket."""
 
     purpose: str
     port: int
+    request_id: int = 0
 
 
 @dataclass(frozen=True)
 class TCPStoreReady(IpcMessage):
-    pass
+    request_id: int
 
 
 @dataclass(frozen=True)
@@ -89,7 +104,7 @@ class ReadGpus(IpcMessage):
 @dataclass(frozen=True)
 class GpuReadings(IpcMessage):
     readings: list[dict[str, Any]]
-    problem: str  # why there are none
+    problem: str  # why there are no readings
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""The context of an import: the state of the process that the template can set up again.
+"""The import context: the process state that the fork server can reproduce for an import.
 
-It is one flat mapping. It has the environment variables, and under keys that no variable can
-have, the working directory, `sys.path` and torch's default dtype.
+A context is one flat mapping. It holds the environment variables and, under keys that no variable
+can have, the working directory, `sys.path` and torch's default dtype.
 """
 
 from __future__ import annotations
@@ -15,13 +15,15 @@ from typing import Any
 
 from . import origins
 
-CWD_KEY, SYS_PATH_KEY, DTYPE_KEY = "=working directory", "=sys.path", "=default dtype"
+CWD_KEY = "=working directory"
+SYS_PATH_KEY = "=sys.path"
+DTYPE_KEY = "=default dtype"
 NON_ENV_KEYS = (CWD_KEY, SYS_PATH_KEY, DTYPE_KEY)
 _DEFAULT_DTYPE = "float32"
 
 
 def read(added_paths: Collection[object] = ()) -> dict[str, str]:
-    """`added_paths` are the entries that imports have put in `sys.path`, and are left out."""
+    """Return the current context, without the `added_paths` that imports put on `sys.path`."""
     values = dict(os.environ)
     values[SYS_PATH_KEY] = json.dumps(
         [str(entry) for entry in sys.path if entry not in added_paths]
@@ -35,13 +37,14 @@ def read(added_paths: Collection[object] = ()) -> dict[str, str]:
     return values
 
 
-def difference(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the values that differ, with None for those that were removed."""
+def difference(before: Mapping[str, str | None], after: Mapping[str, str | None]) -> dict[str, Any]:
+    """Return the new values of the keys that differ, with None for those that were removed."""
     names = before.keys() | after.keys()
     return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
 
 
 def apply(changes: Mapping[str, Any]) -> None:
+    """Apply a result of `difference` to this process."""
     for name, value in changes.items():
         if name == CWD_KEY:
             os.chdir(value)
@@ -57,4 +60,5 @@ def apply(changes: Mapping[str, Any]) -> None:
 
 
 def describe(name: str) -> str:
+    """Return a key's name for use in a message."""
     return name.removeprefix("=")

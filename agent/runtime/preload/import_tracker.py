@@ -1,4 +1,4 @@
-"""Notes which installed modules a script imports, and what it has changed before each."""
+"""Tracks which installed modules a worker imports, and what the script changed before each."""
 
 from __future__ import annotations
 
@@ -10,24 +10,26 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import CodeType
 from typing import Any, NamedTuple
 
 from ..ipc import worker_messages
+from ..ipc.import_types import ModuleImport, ReportedImport
 from ..script import ScriptRunner
 from . import global_settings, import_context, import_events, origins
 from .attribute_tracker import MAIN_MODULE_NAMES, AttributeTracker, modules_loaded_since
 
-SYS_MODULES_OWNER = "sys.modules"  # in the key of a change, where a module's name would be
-_PAUSE_S = 0.2
+SYS_MODULES_OWNER = "sys.modules"  # the owner in the key of a changed entry
+_PAUSE_S = 0.2  # without a new import for this long, the imports have paused
 _MAX_FILES = 20_000
-# A comparison of all modules takes tens of milliseconds. Imports beyond these limits are not
-# reported, and so not preloaded.
+# Comparing all modules takes tens of milliseconds, so their number is limited. Imports beyond these
+# limits are not reported, and so not preloaded.
 _MAX_IMPORTS = 400
 _MAX_CHANGES = 300
-# Imports make many objects and little garbage. Collecting it takes a fifth of torch's import.
+# Imports create many objects and little garbage, so collections are made rare while they run. With
+# the usual thresholds, collections take a fifth of the time of `import torch`.
 _IMPORT_GC_THRESHOLDS = (200_000, 10, 10)
 
 
@@ -36,14 +38,14 @@ class ImportBaseline(NamedTuple):
 
     attributes: AttributeTracker
     settings: dict[str, object]
-    known_imports: frozenset[str]  # imports that the agent needs no news of
+    known_imports: frozenset[str]  # the agent knows these, so they are not reported
 
 
 class ImportTracker:
-    """A finder for `sys.meta_path` that leaves the finding to the others, and takes notes.
+    """A finder on `sys.meta_path` that observes imports and delegates them to the other finders.
 
-    An import is "outermost" if no library's import is running when it starts. What changes
-    between two outermost imports is the script's doing.
+    An import is "outermost" if no library's import is running when it starts. Whatever changes
+    between two outermost imports is attributed to the script.
     """
 
     def __init__(
@@ -52,29 +54,31 @@ class ImportTracker:
         baseline: ImportBaseline | None = None,
         added_paths: Iterable[str] = (),
     ) -> None:
-        """A warm worker gets its baseline from the template, since making one takes time."""
+        """A warm worker passes the fork server's baseline, because computing one is slow."""
         if baseline is None:
             baseline = ImportBaseline(AttributeTracker(), global_settings.read(), frozenset())
             baseline.attributes.watch_modules(list(sys.modules))
         self._attributes, self._settings, self._known_imports = baseline
-        self._added_paths = list(added_paths)  # by imports, and not by the script
+        self._added_paths = list(added_paths)  # the `sys.path` entries that imports added
         self._launch_context = import_context.read(self._added_paths)
         self._script = script
-        self._is_leading = True  # the script has done nothing yet but import libraries
-        self._script_changes: set[str] = set()  # all of the script's, so far
-        self._outermost: dict[str, Any] | None = None
+        self._is_leading = True  # the script has so far only imported libraries
+        self._script_changes: set[str] = set()  # the keys of the script's changes so far
+        self._outermost: ReportedImport | None = None  # the one that is running
         self._hooks_before_import: dict[str, object] = {}
-        self._started_modules: list[str] = []  # the modules of that import, in order
+        self._started_modules: list[str] = []  # the modules that it has started to load, in order
         self._last_statement: tuple[CodeType, int] | None = None
-        self._finished_imports: deque[dict[str, Any]] = deque()
+        self._finished_imports: deque[ReportedImport] = deque()
         self._imports_left = _MAX_IMPORTS
         self._problem = ""
+        # Each job file has its module name, path and fingerprint; an installed one, the last two.
         self._job_files: deque[tuple[str, str, int]] = deque(maxlen=_MAX_FILES)
         self._installed_files: deque[tuple[str, int]] = deque(maxlen=_MAX_FILES)
         self._job_modules: set[str] = set()
         self._main_thread = threading.get_ident()
         self._last_import_at = time.monotonic()
-        self._pid, self._gc_thresholds = os.getpid(), gc.get_threshold()
+        self._pid = os.getpid()
+        self._gc_thresholds = gc.get_threshold()
         os.register_at_fork(after_in_child=self._restore_gc_thresholds)
         if script.path:
             self._job_files.append(("", script.path, origins.file_fingerprint(script.path)))
@@ -83,9 +87,11 @@ class ImportTracker:
                 (path, origins.file_fingerprint(path)) for path in origins.site_dirs()
             ]
 
-    def install(self, *ahead: Any) -> None:
-        """Puts this finder in front of all but those that are given."""
-        sys.meta_path[:0] = [*ahead, self]
+    def install(self, preloaded_finder: Any = None) -> None:
+        """Put the tracker first on `sys.meta_path`, or second after a warm worker's finder."""
+        sys.meta_path.insert(0, self)
+        if preloaded_finder:
+            sys.meta_path.insert(0, preloaded_finder)
         self._settings.update(global_settings.read_import_hooks())
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -99,10 +105,11 @@ class ImportTracker:
             return None
         file = spec.origin if spec.has_location and os.path.isabs(spec.origin or "") else None
         if file and origins.is_job_code(name, file, self._script):
-            # Not only imports count here: `python -m` just looks for the module that it runs.
+            # A lookup without an import counts too: `python -m` only looks up its module.
             self._job_files.append((name, file, origins.file_fingerprint(file)))
             self._job_modules.add(name)
-            self._last_statement, self._is_leading = None, False
+            self._last_statement = None
+            self._is_leading = False
         elif import_events.is_import(sys._getframe()):
             if file and not origins.is_stdlib(file):
                 self._installed_files.append((file, origins.file_fingerprint(file)))
@@ -111,13 +118,12 @@ class ImportTracker:
         return spec
 
     def has_pending_report(self) -> bool:
-        is_hurrying = gc.get_threshold() == _IMPORT_GC_THRESHOLDS
-        return bool(
-            self._finished_imports or self._job_files or self._installed_files or is_hurrying
-        )
+        """Return whether `take_report` has something to report, or gc thresholds to restore."""
+        has_entries = bool(self._finished_imports or self._job_files or self._installed_files)
+        return has_entries or gc.get_threshold() == _IMPORT_GC_THRESHOLDS
 
     def is_idle(self) -> bool:
-        """A slow import, such as that of a large native library, is not a pause."""
+        """Return whether imports have paused. They have not while a slow one is still running."""
         if time.monotonic() - self._last_import_at < _PAUSE_S:
             return False
         frame = sys._current_frames().get(self._main_thread)
@@ -127,52 +133,48 @@ class ImportTracker:
 
     def take_report(self) -> worker_messages.ImportReport:
         self._restore_gc_thresholds()
-        own = list(_drain(self._job_files))
+        job_files = list(_drain(self._job_files))
         return worker_messages.ImportReport(
             modules=list(_drain(self._finished_imports)),
-            job_modules=[name for name, _, _ in own if name],
-            job_files={file: stamp for _, file, stamp in reversed(own)},
+            job_modules=[name for name, _, _ in job_files if name],
+            # If a file was seen twice, the first fingerprint counts.
+            job_files={file: fingerprint for _, file, fingerprint in reversed(job_files)},
             installed_files=dict(_drain(self._installed_files)),
             problem=self._problem,
         )
 
     def context_changes(self) -> dict[str, Any]:
-        """Returns how the context differs from the one that the process started with."""
+        """Return how the import context differs from the one that the process started with."""
         return import_context.difference(
             self._launch_context, import_context.read(self._added_paths)
         )
 
     def has_script_hooks(self) -> bool:
-        """Returns whether there is an import hook that no import has installed."""
-        # A library whose import is still running may have added one of its own.
+        """Return whether the script itself, not an import, has installed an import hook."""
+        # Ignore hooks added during the running import: those are the library's.
         hooks = (
             self._hooks_before_import if self._outermost else global_settings.read_import_hooks()
         )
         return not hooks.items() <= self._settings.items()
 
     def ignore_paths(self, entries: Iterable[str]) -> None:
-        """Takes entries of `sys.path` that a preloaded import has added."""
+        """Attribute these entries of `sys.path` to a preloaded import, not to the script."""
         self._added_paths += entries
 
     def _settings_changed_by_script(self) -> list[str]:
-        """Returns the settings that are no longer as the imports have left them."""
+        """Return the settings that differ from how the imports left them."""
         return global_settings.changed_names(self._settings, global_settings.read())
 
-    def _track_import_effects(self) -> Callable[[], list[str]]:
-        """Returns a function to call after an import, so that the script is not held to have
-        made the import's changes. That function returns the settings among them."""
-        paths, before = list(sys.path), global_settings.read()
+    def _absorb_import_settings(self, before: dict[str, object]) -> list[str]:
+        """Return the settings that an import changed, and keep them from counting as the script's.
 
-        def note_changes() -> list[str]:
-            self._track_added_paths(paths)
-            after = global_settings.read()
-            names = global_settings.changed_names(before, after)
-            by_script = set(global_settings.changed_names(self._settings, before))
-            kept = {name: self._settings.get(name) for name in by_script}
-            self._settings = {**after, **kept}
-            return names
-
-        return note_changes
+        `before` holds the settings at the start of the import.
+        """
+        after = global_settings.read()
+        changed_by_script = global_settings.changed_names(self._settings, before)
+        old_baseline = {name: self._settings.get(name) for name in changed_by_script}
+        self._settings = {**after, **old_baseline}
+        return global_settings.changed_names(before, after)
 
     def _track_added_paths(self, before: list[str]) -> None:
         known = [*before, *self._added_paths]
@@ -180,80 +182,97 @@ class ImportTracker:
 
     def _find_with_other_finders(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         finders = list(sys.meta_path)
-        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
-            if not hasattr(finder, "find_spec"):  # only the import system can ask an older kind
+        if self not in finders:
+            return None
+        for finder in finders[finders.index(self) + 1 :]:
+            if not hasattr(finder, "find_spec"):  # leave a legacy finder to the import system
                 return None
             if (spec := finder.find_spec(name, path, target)) is not None:
                 return spec
         return None
 
     def _begin_import(self, name: str, file: str) -> None:
-        if name in self._attributes.module_ids:  # the script has removed it, to import it again
+        if name in self._attributes.module_ids:  # the script removed it to import it again
             self._script_changes.add(f"{SYS_MODULES_OWNER} {name}")
         if self._outermost is None:
             self._begin_outermost(name, file)
         elif import_events.importing_package(sys._getframe()) != name.partition(".")[0]:
-            # Another package's module can be preloaded even if the outermost import cannot.
+            # A module of another package can be preloaded even if the outermost import cannot.
             if file:
-                self._outermost["nested"].append(self._describe(name, file))
+                nested = ModuleImport(name=name, file=file, context=self.context_changes())
+                self._outermost["nested"].append(nested)
             end = functools.partial(self._end_nested, len(self._started_modules), list(sys.path))
             import_events.call_after_import(name, end)
         self._started_modules.append(name)
 
-    def _end_nested(self, first: int, paths: list[str]) -> None:
+    def _end_nested(self, first_module_index: int, paths_before: list[str]) -> None:
         with self._stop_on_error():
-            self._track_added_paths(paths)
-            self._attributes.watch_modules(self._started_modules[first:])
+            self._track_added_paths(paths_before)
+            self._attributes.watch_modules(self._started_modules[first_module_index:])
 
     def _begin_outermost(self, name: str, file: str) -> None:
-        is_news = bool(file) and name not in self._known_imports and self._imports_left > 0
+        should_report = bool(file) and name not in self._known_imports and self._imports_left > 0
         statement = import_events.current_import_statement(sys._getframe())
-        if is_news and not import_events.are_adjacent(self._last_statement, statement):
+        # The comparison is slow, and the script changes nothing between adjacent import statements.
+        if should_report and not import_events.are_adjacent(self._last_statement, statement):
             self._collect_script_changes()
-        self._last_statement = statement if is_news else None
-        self._imports_left -= is_news
+        self._last_statement = statement if should_report else None
+        self._imports_left -= should_report
         self._is_leading &= import_events.is_leading_import(self._script.path, statement)
-        record = {**self._describe(name, file), "nested": [], "is_opening": self._is_leading}
-        record["changes"] = sorted(
-            [
-                *self._script_changes,
-                *map(global_settings.change_key, self._settings_changed_by_script()),
-            ]
+        changed_settings = map(global_settings.change_key, self._settings_changed_by_script())
+        reported = ReportedImport(
+            name=name,
+            file=file,
+            context=self.context_changes(),
+            nested=[],
+            script_changes=sorted([*self._script_changes, *changed_settings]),
+            is_leading=self._is_leading,
+            # `_finish_import` sets these three.
+            import_changes=[],
+            is_loaded=False,
+            uses_import_hook=False,
         )
-        old_modules, note_changes = dict(sys.modules), self._track_import_effects()
+        modules_before = dict(sys.modules)
+        paths_before = list(sys.path)
+        settings_before = global_settings.read()
 
         def end() -> None:
             with self._stop_on_error():
-                new_modules = modules_loaded_since(old_modules) - self._job_modules
-                made = list(map(global_settings.change_key, note_changes()))
-                if (
-                    is_news
-                    and len(self._script_changes) <= _MAX_CHANGES
-                    and self._imports_left >= 0
-                ):
-                    self._finish_import(record, made, new_modules)
+                new_modules = modules_loaded_since(modules_before) - self._job_modules
+                self._track_added_paths(paths_before)
+                import_settings = self._absorb_import_settings(settings_before)
+                has_too_many_changes = len(self._script_changes) > _MAX_CHANGES
+                if should_report and not has_too_many_changes and not self._problem:
+                    self._finish_import(reported, import_settings, new_modules)
                 self._attributes.watch_modules(new_modules)
-            self._outermost, self._started_modules = None, []
+            self._outermost = None
+            self._started_modules = []
 
-        self._outermost, self._hooks_before_import = record, global_settings.read_import_hooks()
+        self._outermost = reported
+        self._hooks_before_import = global_settings.read_import_hooks()
         import_events.call_after_import(name, end)
 
     def _finish_import(
-        self, record: dict[str, Any], made: list[str], new_modules: set[str]
+        self, reported: ReportedImport, changed_settings: list[str], new_modules: set[str]
     ) -> None:
-        """`made` matters if the import is left out: it then changes things before later ones."""
-        if not origins.is_stdlib(record["file"]):
-            changes = self._attributes.take_changes()
-            made += [c.key for c in changes if c.target is not None and not c.is_import_side_effect]
-        # A module with a file that this finder was not asked for has come from an import hook.
-        unasked = [sys.modules.get(name) for name in new_modules.difference(self._started_modules)]
-        specs = [origins.namespace_of(module).get("__spec__") for module in unasked]
-        names = {spec.name for spec in specs if isinstance(spec, ModuleSpec) and spec.has_location}
-        record["is_hooked"] = bool(
-            names.difference(self._started_modules).intersection(new_modules)
+        """Complete the description of an outermost import, and queue it for the next report."""
+        # These changes matter if the import is left out: they then precede the later imports.
+        reported["import_changes"] = list(map(global_settings.change_key, changed_settings))
+        if not origins.is_stdlib(reported["file"]):
+            reported["import_changes"] += [
+                change.key
+                for change in self._attributes.take_changes()
+                if change.target is not None and not change.is_import_side_effect
+            ]
+        # A module with a file that this finder was not asked for came from an import hook.
+        unseen = new_modules.difference(self._started_modules)
+        specs = [origins.namespace_of(sys.modules.get(name)).get("__spec__") for name in unseen]
+        reported["uses_import_hook"] = any(
+            isinstance(spec, ModuleSpec) and spec.has_location and spec.name in unseen
+            for spec in specs
         )
-        record["is_loaded"] = record["name"] in sys.modules
-        self._finished_imports.append({**record, "made": made})
+        reported["is_loaded"] = reported["name"] in sys.modules
+        self._finished_imports.append(reported)
 
     def _collect_script_changes(self) -> None:
         changes = self._attributes.take_changes()
@@ -268,21 +287,22 @@ class ImportTracker:
 
     @contextlib.contextmanager
     def _stop_on_error(self) -> Iterator[None]:
-        """Modules can hold any object. One that cannot be inspected must not fail the import."""
+        """Stop reporting imports if inspecting a module raises, and let the import itself succeed.
+
+        A module can hold any object, so any exception is possible.
+        """
         try:
             yield
         except Exception as error:
-            self._imports_left, self._problem = -1, repr(error)[:200]
-
-    def _describe(self, name: str, file: str) -> dict[str, Any]:
-        return {"name": name, "file": file, "context": self.context_changes()}
+            self._imports_left = 0
+            self._problem = repr(error)[:200]
 
     def _restore_gc_thresholds(self) -> None:
-        if gc.get_threshold() == _IMPORT_GC_THRESHOLDS:  # else the script has its own
+        if gc.get_threshold() == _IMPORT_GC_THRESHOLDS:  # otherwise the script has set its own
             gc.set_threshold(*self._gc_thresholds)
 
 
 def _drain(queue: deque[Any]) -> Iterable[Any]:
-    """Empties a queue to which another thread may be adding."""
+    """Empty a queue to which another thread may be appending."""
     while queue:
         yield queue.popleft()

@@ -1,4 +1,4 @@
-"""Where a module comes from: the standard library, an installed package, or the job's own code."""
+"""Tells where a module comes from: the standard library, an installed package, or the job."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import csv
 import functools
 import os
 import site
+import stat
 import sys
 import sysconfig
 import zlib
@@ -19,7 +20,7 @@ _STDLIB_DIRS = tuple(os.path.join(sysconfig.get_path(n), "") for n in ("stdlib",
 
 
 def is_runtime_module(name: str | None) -> bool:
-    """Returns whether a module or package name lies in the runtime package.
+    """Return whether a module or package name is in the runtime package.
 
     A worker loads that package under a private name: see `boot.py`.
     """
@@ -28,7 +29,7 @@ def is_runtime_module(name: str | None) -> bool:
 
 
 def namespace_of(value: object) -> dict[str, object]:
-    """Returns the `__dict__` of an object. `getattr` would make a lazy module load itself."""
+    """Return an object's `__dict__`, without `getattr`, which would make a lazy module load."""
     with contextlib.suppress(Exception):
         namespace = object.__getattribute__(value, "__dict__")
         if isinstance(namespace, dict):
@@ -42,7 +43,7 @@ def module_file(module: object) -> str | None:
 
 
 def loaded_torch() -> Any:
-    """Returns torch once its import has ended, and None before that."""
+    """Return the torch module if its import has completed, and otherwise None."""
     torch = sys.modules.get("torch")
     namespace = namespace_of(torch)
     is_loading = getattr(namespace.get("__spec__"), "_initializing", False)
@@ -50,15 +51,15 @@ def loaded_torch() -> Any:
 
 
 def file_fingerprint(path: str) -> int:
-    """Returns a number that changes when the file does, and 0 if there is no such file.
+    """Return a number that changes when the file does, or 0 if the file does not exist.
 
-    A path that ends with a slash is a site folder, which changes when a package is installed.
+    The fingerprint of a directory changes with its listing, as when a package is installed.
     """
     try:
-        if path.endswith("/"):
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
             names = sorted(set(os.listdir(path)) - {"__pycache__"})
             return 1 + zlib.crc32(os.fsencode("/".join(names)))
-        status = os.stat(path)
     except OSError:
         return 0
     return status.st_mtime_ns + status.st_size
@@ -66,41 +67,45 @@ def file_fingerprint(path: str) -> int:
 
 @functools.cache
 def site_dirs() -> tuple[str, ...]:
-    folders = [*site.getsitepackages(), *(p for p in sys.path if p.endswith(_SITE_DIR_NAMES))]
-    return tuple(os.path.join(folder, "") for folder in folders)
+    """Return the directories of installed packages, each with a trailing slash."""
+    directories = [*site.getsitepackages(), *(p for p in sys.path if p.endswith(_SITE_DIR_NAMES))]
+    return tuple(os.path.join(directory, "") for directory in directories)
 
 
 def is_stdlib(file: str | None) -> bool:
-    """Returns whether a module's file is the standard library's. A built-in module has none."""
+    """Return whether a module's file is in the standard library. A built-in module has None."""
     if file is None or file.startswith("<frozen"):
         return True
     return file.startswith(_STDLIB_DIRS) and not file.startswith(site_dirs())
 
 
 def is_job_code(name: str, file: str, script: ScriptRunner) -> bool:
-    """Returns whether a module is the job's own code, which is never preloaded."""
+    """Return whether a module is the job's own code, which is never preloaded."""
     package = name.partition(".")[0]
+    # elasticd is a library even in an editable install, because torch imports its plug-in.
     if package == "elasticd":
-        return False  # wherever it lies: torch imports its plug-in, and the trainer is a library
+        return False
     if script.module and package == script.module.partition(".")[0]:
         return True
     if file.startswith((*site_dirs(), *_STDLIB_DIRS)):
         return False
-    depth = name.count(".") + os.path.basename(file).startswith("__init__.")
-    folder, entry, *_ = file.rsplit("/", depth + 1)
-    return entry not in _installed_entries(folder)
+    # Find the entry of `sys.path` that holds the top-level package, and the package's name there.
+    is_package = os.path.basename(file).startswith("__init__.")
+    depth = name.count(".") + is_package
+    directory, entry = file.rsplit("/", depth + 1)[:2]
+    return entry not in _installed_entries(directory)
 
 
 @functools.cache
-def _installed_entries(folder: str) -> frozenset[str]:
-    """Returns the files and folders that an installer put there, as `pip install --target` does.
+def _installed_entries(directory: str) -> frozenset[str]:
+    """Return the directory's entries that an installer, such as `pip install --target`, created.
 
-    Each installed package lists its files in a RECORD. An editable install lists none of its code.
+    Each installed package lists its files in `RECORD`. An editable install lists none of its code.
     """
     entries: set[str] = set()
     with contextlib.suppress(OSError):
-        for metadata in (name for name in os.listdir(folder) if name.endswith(".dist-info")):
-            path = os.path.join(folder, metadata, "RECORD")
-            with contextlib.suppress(OSError, ValueError, csv.Error), open(path) as record:
-                entries.update(row[0].partition("/")[0] for row in csv.reader(record) if row)
+        for metadata in (name for name in os.listdir(directory) if name.endswith(".dist-info")):
+            path = os.path.join(directory, metadata, "RECORD")
+            with contextlib.suppress(OSError, ValueError, csv.Error), open(path) as listing:
+                entries.update(row[0].partition("/")[0] for row in csv.reader(listing) if row)
     return frozenset(entries)

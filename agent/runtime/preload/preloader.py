@@ -1,4 +1,4 @@
-"""Makes the job's imports in the template, and refuses those that forks could not share."""
+"""Makes the job's imports in the fork server, and rejects those that forks could not share."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import fork_safety
 from ..ipc import helper_messages
+from ..ipc.import_types import PlannedImport
 from . import global_settings, import_context, origins
 from .attribute_tracker import (
     MAIN_MODULE_NAMES,
@@ -21,12 +22,18 @@ from .finder import ListAdditions, PreloadedImport
 from .rng import RngTracker
 from .usage_tracer import UsageTracer
 
-# Lets `torch.cuda.is_available()` answer without starting CUDA.
+# With this variable, `torch.cuda.is_available()` does not start CUDA.
 _IMPORT_ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-class _NotPreloadable(Exception):
-    """Says what an import does that keeps it out of the template."""
+class NotPreloadable(Exception):
+    """An import must not stay in this fork server. `reason` is a phrase such as "reads RANK"."""
+
+    def __init__(self, module: str, reason: str, needs_reimport: bool = False) -> None:
+        super().__init__(f"{module} {reason}")
+        self.module = module
+        self.reason = reason
+        self.needs_reimport = needs_reimport
 
 
 class Preloader:
@@ -36,138 +43,134 @@ class Preloader:
         self.attributes = AttributeTracker(keeps_values=True)
         self.attributes.watch_modules(list(sys.modules))
         self._launch_context = import_context.read()
-        self._env_changes: dict[str, Any] = {}  # what the imports have done to the environment
-        self._changed_keys: set[str] = set()  # the keys of all else that they have changed
+        self._env_changes: dict[str, Any] = {}  # the imports' changes to the environment
+        self._changed_keys: set[str] = set()  # the keys of their other changes
         self._by_module: dict[str, tuple[PreloadedImport, UsageTracer]] = {}
 
-    def preload(
-        self, order: helper_messages.PreloadRequest
-    ) -> helper_messages.ForkServerResult | None:
-        """Returns what went wrong. An import cannot be undone, so this template is then lost."""
-        for module in order.modules:
-            # Another node's plan names variables but gives no values. It is followed only where
-            # the imports so far have set them, and not the script.
-            if not set(module.get("expects", ())) <= self._env_changes.keys():
+    def preload(self, request: helper_messages.PreloadRequest) -> None:
+        """Make the planned imports that are still missing.
+
+        Raises NotPreloadable. An import cannot be undone, so the process is of no use after that.
+        """
+        for planned in request.modules:
+            if not set(planned["required_variables"]) <= self._env_changes.keys():
                 continue
-            try:
-                if module["name"] not in sys.modules:
-                    self._import(module, order)
-                if module["name"] in self._by_module:
-                    self._check_changes(module)
-            except _NotPreloadable as unfit:
-                return helper_messages.ForkServerResult(str(unfit), module["name"])
+            if planned["name"] not in sys.modules:
+                self._import(planned, request)
+            if planned["name"] in self._by_module:
+                self._check_changes(planned)
         self._set_context({})
-        return None
 
     def _set_context(self, changes: dict[str, Any]) -> None:
-        """Sets up the context that the template began with, and those changes to it."""
+        """Restore the fork server's initial import context, with the given changes applied."""
         wanted = {**self._launch_context, **changes}
         wanted = {name: value for name, value in wanted.items() if value is not None}
         import_context.apply(import_context.difference(import_context.read(), wanted))
         for preloaded in self.imports:
             preloaded.added_paths.redo(sys.path)
 
-    def _import(self, module: dict[str, Any], order: helper_messages.PreloadRequest) -> None:
-        changes = {**self._env_changes, **module["context"]}
+    def _import(self, planned: PlannedImport, request: helper_messages.PreloadRequest) -> None:
+        name = planned["name"]
+        context = {**self._env_changes, **planned["context"]}
         usage = UsageTracer()
-        descriptors, libraries = fork_safety.unshareable_fds(), fork_safety.native_libraries()
         try:
-            self._set_context({**changes, **_IMPORT_ENV})
+            self._set_context({**context, **_IMPORT_ENV})
             before = _PreImportState()
             with contextlib.ExitStack() as stack:
-                variables = stack.enter_context(fork_safety.track_env_reads())
-                arguments = stack.enter_context(fork_safety.track_argv_reads())
+                env_reads = stack.enter_context(fork_safety.track_env_reads())
+                argv_reads = stack.enter_context(fork_safety.track_argv_reads())
                 stack.enter_context(self.rng.track())
-                if module["changes"] or module["inherited"]:
+                if planned["script_changes"] or planned["inherited_changes"]:
                     stack.enter_context(usage.trace())
-                loaded = importlib.import_module(module["name"])
+                module = importlib.import_module(name)
         except BaseException as error:
-            raise _NotPreloadable(f"raises {type(error).__name__} outside the script") from None
+            reason = f"raises {type(error).__name__} when the fork server imports it"
+            raise NotPreloadable(name, reason) from None
         usage.modules = sys.modules.keys() - before.modules.keys()
         usage.changed_settings = global_settings.changed_names(
             before.settings, global_settings.read()
         )
-        effects = import_context.difference(before.context, import_context.read())
-        effects.pop(import_context.SYS_PATH_KEY, None)
+        context_changes = import_context.difference(before.context, import_context.read())
+        context_changes.pop(import_context.SYS_PATH_KEY, None)
 
-        if read := variables.intersection(order.rank_variables) | arguments:
-            raise _NotPreloadable(f"reads {min(read)}")
-        if name := fork_safety.find_native_rank_variable(
-            fork_safety.native_libraries() - libraries
-        ):
-            raise _NotPreloadable(f"loads native code that may read {name}")
-        if module["file"] and origins.module_file(loaded) != module["file"]:
-            raise _NotPreloadable("is another file in the script")
-        if own := usage.modules.intersection(order.job_modules):
-            raise _NotPreloadable(f"imports the job's own module {min(own)}")
-        if unfit := usage.modules.intersection(order.left_out):
-            raise _NotPreloadable(f"imports {min(unfit)}")
-        if problem := fork_safety.find_problem(descriptors) or self.rng.find_problem(usage.modules):
-            raise _NotPreloadable(problem)
-        lasting = [
-            name for name in usage.changed_settings if not global_settings.is_shareable(name)
-        ]
-        lasting += [
-            import_context.describe(name) for name in effects if name in import_context.NON_ENV_KEYS
-        ]
-        if lasting:
-            raise _NotPreloadable(f"changes {lasting[0]}")
+        rank_reads = env_reads.intersection(request.rank_variables) | argv_reads
+        problem = (
+            _find_rank_dependency(rank_reads, before)
+            or _find_wrong_module(planned, module, usage, request)
+            or fork_safety.find_problem(before.descriptors)
+            or self.rng.find_problem(usage.modules)
+            or _find_unshareable_change(usage, context_changes)
+        )
+        if problem:
+            raise NotPreloadable(name, problem)
 
-        is_standard = all(
-            origins.is_stdlib(origins.module_file(sys.modules[n])) for n in usage.modules
-        )
-        needed = variables - _IMPORT_ENV.keys()
-        needed.update(() if is_standard else import_context.NON_ENV_KEYS)
-        self._register_import(
-            module["name"], before, usage, {n: changes.get(n) for n in needed}, effects
-        )
+        required_keys = env_reads - _IMPORT_ENV.keys()
+        files = [origins.module_file(sys.modules[loaded]) for loaded in usage.modules]
+        if not all(map(origins.is_stdlib, files)):
+            required_keys.update(import_context.NON_ENV_KEYS)
+        required_context = {key: context.get(key) for key in required_keys}
+        self._register_import(name, before, usage, required_context, context_changes)
 
     def _register_import(
         self,
         name: str,
         before: _PreImportState,
         usage: UsageTracer,
-        needs: dict[str, Any],
-        variables: dict[str, Any],
+        required_context: dict[str, Any],
+        env_changes: dict[str, Any],
     ) -> None:
-        made = [change for change in self.attributes.take_changes() if change.target is not None]
-        names = modules_loaded_since(before.modules)
-        self.attributes.watch_modules(names)
-        modules = {n: m for n, m in sys.modules.items() if n in usage.modules and m is not None}
-        replaced = {n: (before.modules[n], sys.modules[n]) for n in names & before.modules.keys()}
+        """Save what an accepted import did, so that a worker can undo and redo it."""
+        changes = [change for change in self.attributes.take_changes() if change.target is not None]
+        loaded_names = modules_loaded_since(before.modules)
+        self.attributes.watch_modules(loaded_names)
+        modules = {
+            key: module
+            for key, module in sys.modules.items()
+            if key in usage.modules and module is not None and key not in MAIN_MODULE_NAMES
+        }
+        replaced_names = loaded_names & before.modules.keys()
         limit = sys.getrecursionlimit()
+        earlier_random_words = sum(earlier.random_words for earlier in self.imports)
         preloaded = PreloadedImport(
             name=name,
-            modules={name: modules[name] for name in modules if name not in MAIN_MODULE_NAMES},
-            replaced_modules=replaced,
-            required_context=needs,
-            env_changes=variables,
-            code_changes=[change for change in made if _is_code_change(change)],
-            data_changes=[c for c in made if not _is_code_change(c) and not c.name.startswith("_")],
+            modules=modules,
+            replaced_modules={
+                key: (before.modules[key], sys.modules[key]) for key in replaced_names
+            },
+            required_context=required_context,
+            env_changes=env_changes,
+            code_changes=[change for change in changes if _is_code_change(change)],
+            data_changes=[change for change in changes if _is_public_data_change(change)],
             added_paths=ListAdditions.between(before.paths, sys.path),
             added_filters=ListAdditions.between(before.filters, list(warnings.filters)),
             recursion_limit=limit if limit != before.recursion_limit else None,
-            random_words=self.rng.words_drawn - sum(i.random_words for i in self.imports),
+            random_words=self.rng.words_drawn - earlier_random_words,
         )
         self.imports.append(preloaded)
-        self._env_changes.update(variables)
-        self._changed_keys.update(
-            [change.key for change in made], map(global_settings.change_key, usage.changed_settings)
-        )
+        self._env_changes.update(env_changes)
+        self._changed_keys.update(change.key for change in changes)
+        self._changed_keys.update(map(global_settings.change_key, usage.changed_settings))
         self._by_module.update(dict.fromkeys(usage.modules, (preloaded, usage)))
 
-    def _check_changes(self, module: dict[str, Any]) -> None:
-        """Runs for each order, since a later report can tell of more changes before an import."""
-        preloaded, usage = self._by_module[module["name"]]
-        preloaded.is_leading |= module["is_opening"] and preloaded.name == module["name"]
-        # An import that is left out may have made these, or the preloaded ones within it may have.
-        inherited = set(module["inherited"]) - self._changed_keys
-        changes = inherited.union(module["changes"]) - preloaded.harmless_changes
+    def _check_changes(self, planned: PlannedImport) -> None:
+        """Reject an import that uses something that the job changes before making it.
+
+        This runs for every request, because a later report can add changes to an earlier import.
+        """
+        name = planned["name"]
+        preloaded, usage = self._by_module[name]
+        preloaded.is_leading |= planned["is_leading"] and preloaded.name == name
+        # Some changes of a left-out import come from its nested imports. If those are preloaded,
+        # the fork server has made the same changes.
+        inherited = set(planned["inherited_changes"]) - self._changed_keys
+        changes = inherited.union(planned["script_changes"]) - preloaded.harmless_changes
         if changes and not usage.is_traced:
-            raise _NotPreloadable(helper_messages.NEEDS_REIMPORT)
+            raise NotPreloadable(
+                name, "has to be imported again, with tracing", needs_reimport=True
+            )
         if used := usage.find_used_change(sorted(changes)):
-            raise _NotPreloadable(f"uses {used}, which the job changes before importing it")
-        preloaded.harmless_changes.update(module["changes"], module["inherited"])
+            raise NotPreloadable(name, f"uses {used}, which the job changes before importing it")
+        preloaded.harmless_changes.update(planned["script_changes"], planned["inherited_changes"])
 
 
 class _PreImportState:
@@ -180,7 +183,47 @@ class _PreImportState:
         self.paths = list(sys.path)
         self.filters = list(warnings.filters)
         self.recursion_limit = sys.getrecursionlimit()
+        self.descriptors = fork_safety.unshareable_fds()
+        self.native_libraries = fork_safety.native_libraries()
+
+
+def _find_rank_dependency(rank_reads: set[str], before: _PreImportState) -> str:
+    if rank_reads:
+        return f"reads {min(rank_reads)}"
+    new_libraries = fork_safety.native_libraries() - before.native_libraries
+    if variable := fork_safety.find_native_rank_variable(new_libraries):
+        return f"loads native code that may read {variable}"
+    return ""
+
+
+def _find_wrong_module(
+    planned: PlannedImport,
+    module: object,
+    usage: UsageTracer,
+    request: helper_messages.PreloadRequest,
+) -> str:
+    if planned["file"] and origins.module_file(module) != planned["file"]:
+        return "is loaded from a different file in the workers"
+    if job_modules := usage.modules.intersection(request.job_modules):
+        return f"imports the job's own module {min(job_modules)}"
+    if left_out := usage.modules.intersection(request.left_out):
+        return f"imports {min(left_out)}"
+    return ""
+
+
+def _find_unshareable_change(usage: UsageTracer, context_changes: dict[str, Any]) -> str:
+    for name in usage.changed_settings:
+        if not global_settings.is_shareable(name):
+            return f"changes {name}"
+    for key in context_changes:
+        if key in import_context.NON_ENV_KEYS:
+            return f"changes {import_context.describe(key)}"
+    return ""
 
 
 def _is_code_change(change: AttributeChange) -> bool:
     return change.is_submodule or (callable(change.before) and callable(change.after))
+
+
+def _is_public_data_change(change: AttributeChange) -> bool:
+    return not _is_code_change(change) and not change.name.startswith("_")

@@ -25,7 +25,7 @@ class UsageTracer:
     """What one import has run, loaded and set."""
 
     def __init__(self) -> None:
-        self.modules: Collection[str] = ()
+        self.modules: set[str] = set()
         self.changed_settings: Collection[str] = ()
         self.is_traced = False
         # torch imports parts of itself late, and is built not to depend on its own state then.

@@ -1,4 +1,4 @@
-"""Follows this rank's collectives for the probe, and answers the agent's questions about them."""
+"""Tracks this rank's collectives for the probe, and answers the agent's probe requests."""
 
 from __future__ import annotations
 
@@ -12,86 +12,97 @@ from typing import Any
 from .. import torch_private
 from ..ipc import worker_messages
 from ..ipc.connection import IpcConnection
-from . import flight_recorder, stacks, wait_sampler
+from . import flight_recorder, stacks
+from .wait_sampler import WaitSampler
 
 _PROGRESS_INTERVAL_S = 0.25
+# The operation count includes sends, which gloo does not record, so a few prove nothing.
+_MAX_UNRECORDED_OPERATIONS = 100
 
 
 class CollectiveMonitor:
-    def __init__(self, agent: IpcConnection, paces: bool, main: int) -> None:
+    def __init__(self, agent: IpcConnection, measure_busy_share: bool, main_thread_id: int) -> None:
         self._agent = agent
-        self.main_thread_id = main
-        self._wait_sampler = wait_sampler.WaitSampler(time.monotonic()) if paces else None
+        self.main_thread_id = main_thread_id
+        self._wait_sampler = WaitSampler(time.monotonic()) if measure_busy_share else None
         self._counters: dict[tuple[str, str], tuple[int, int]] = {}
+        # The counters and the total operation count, as of the last progress report.
         self._last_reported: tuple[object, int] = ({}, 0)
         self._reported_at = -math.inf
         self._has_completed_any = False
-        self._cached_group_states: tuple[object, list[dict[str, Any]], bool] = (None, [], False)
+        # What the flight recorder's entries showed. They are slow to read, so they are read again
+        # only after progress.
+        self._group_states: list[dict[str, Any]] = []
+        self._has_pending_entry = False
+        self._entries_read_for: object = None  # the value of `_last_reported` at that time
         self.is_sampling = False
 
     def sample(self, now: float) -> worker_messages.BusyShareSample | None:
-        """It runs 40 times a second, so it makes no system call."""
-        before, self._counters = self._counters, torch_private.collective_counters()
+        """Read the counters, and return a busy share if a sampling window has just ended.
+
+        This runs 40 times a second, so it avoids system calls.
+        """
+        previous = self._counters
+        self._counters = torch_private.collective_counters()
         if not (self._wait_sampler and self.is_sampling):
             return None
-        inside = self._has_pending_collective() and stacks.may_be_waiting(self.main_thread_id)
-        return self._wait_sampler.sample(now, inside, self._counters != before)
+        is_waiting = self._has_pending_collective() and stacks.may_be_waiting(self.main_thread_id)
+        return self._wait_sampler.sample(now, is_waiting, has_progressed=self._counters != previous)
 
     def report_progress(self, now: float, force: bool) -> None:
-        if (
-            self._has_completed_any
-            and not force
-            and now < self._reported_at + _PROGRESS_INTERVAL_S * 0.9
-        ):
+        """Tell the agent of new collectives: at once until one completes, then at intervals."""
+        is_too_soon = now < self._reported_at + _PROGRESS_INTERVAL_S * 0.9
+        if self._has_completed_any and is_too_soon and not force:
             return
         state = (self._counters, torch_private.total_operation_count())
         if state == self._last_reported:
             return
-        self._last_reported, self._reported_at = state, now
+        self._last_reported = state
+        self._reported_at = now
         self._has_completed_any = any(completed >= 0 for _, completed in self._counters.values())
         self._agent.try_send(
             worker_messages.CollectiveProgress(self._has_completed_any or not self._counters)
         )
+        if self._wait_sampler is None:
+            return
         on_device = any(backend == "nccl" for backend, _ in self._counters)
-        self.is_sampling = bool(self._wait_sampler and self._counters and not on_device)
-        is_timed = self._wait_sampler and on_device and _is_nccl_timing_enabled()
-        if (
-            is_timed
-            and self._wait_sampler
-            and (paced := self._wait_sampler.read_device_timing(now))
-        ):
-            self._agent.try_send(paced)
+        self.is_sampling = bool(self._counters) and not on_device
+        is_timed = on_device and _is_nccl_timing_enabled()
+        if is_timed and (busy_share := self._wait_sampler.read_device_timing(now)):
+            self._agent.try_send(busy_share)
 
-    def handle_request(self, look: worker_messages.ProbeRequest) -> None:
-        threads = stacks.thread_stacks(self.main_thread_id)  # first: the others may soon be gone
-        frames = threads[0]["frames"] if threads else []
-        if look.read_flight_recorder and (
-            look.dump_path or self._cached_group_states[0] != self._last_reported
-        ):
-            records = torch_private.dump_flight_recorder(with_entries=True)
-            entries = flight_recorder.extract_entries(records)
-            groups = flight_recorder.group_states(torch_private.live_groups(), entries)
-            pending = any(group["pending_seq_id"] is not None for group in groups)
-            self._cached_group_states = (
-                self._last_reported,
-                groups,
-                pending or flight_recorder.has_pending_p2p(entries),
-            )
-            if look.dump_path:
-                with contextlib.suppress(OSError), open(look.dump_path, "w") as file:
-                    file.write(json.dumps(records))
-        _, groups, pending = self._cached_group_states
-        waiting = (
-            pending if look.read_flight_recorder else self._has_pending_collective()
-        ) or stacks.is_in_c10d(frames)
-        debugged = stacks.is_debugged(threads)
-        shown = threads if look.request_id else threads[:1]
-        blind = not self._counters and self._last_reported[1] > 100  # a few may be sends
-        self._agent.send(
-            worker_messages.ProbeResponse(
-                look.request_id, waiting, debugged, look.read_flight_recorder, groups, shown, blind
-            )
+    def handle_request(self, request: worker_messages.ProbeRequest) -> None:
+        # Read the stacks first: the rest is slow, and the threads may end in the meantime.
+        threads = stacks.thread_stacks(self.main_thread_id)
+        main_frames = threads[0]["frames"] if threads else []
+        if request.read_flight_recorder:
+            if request.dump_path or self._entries_read_for != self._last_reported:
+                self._read_entries(request.dump_path)
+            has_pending = self._has_pending_entry
+        else:
+            has_pending = self._has_pending_collective()
+        _, operation_count = self._last_reported
+        response = worker_messages.ProbeResponse(
+            request_id=request.request_id,
+            is_waiting=has_pending or stacks.is_in_c10d(main_frames),
+            is_debugged=stacks.is_debugged(threads),
+            has_group_states=request.read_flight_recorder,
+            groups=self._group_states,
+            threads=threads if request.request_id else threads[:1],
+            is_recorder_missing=not self._counters and operation_count > _MAX_UNRECORDED_OPERATIONS,
         )
+        self._agent.send(response)
+
+    def _read_entries(self, dump_path: str) -> None:
+        dumps = torch_private.dump_flight_recorder(with_entries=True)
+        entries = flight_recorder.extract_entries(dumps)
+        self._group_states = flight_recorder.group_states(torch_private.live_groups(), entries)
+        has_collective = any(group["pending_seq_id"] is not None for group in self._group_states)
+        self._has_pending_entry = has_collective or flight_recorder.has_pending_p2p(entries)
+        self._entries_read_for = self._last_reported
+        if dump_path:
+            with contextlib.suppress(OSError), open(dump_path, "w") as file:
+                file.write(json.dumps(dumps))
 
     def _has_pending_collective(self) -> bool:
         return any(enqueued > completed for enqueued, completed in self._counters.values())

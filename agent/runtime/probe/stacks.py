@@ -1,4 +1,4 @@
-"""This process's Python stacks, and what they say of it."""
+"""Reads this process's Python stacks, and recognizes debuggers and waits in them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import threading
 from types import FrameType
 from typing import Any
 
-MAX_FRAMES, MAX_THREADS = 100, 64
+MAX_FRAMES = 100
+MAX_THREADS = 64
 _DEBUGGERS = ("pdb", "pudb", "pydevd", "debugpy", "debugger")
 _DEBUGGER_PAUSE_FUNCTIONS = (
     "interaction",
@@ -20,7 +21,7 @@ _MAY_WAIT_PATHS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/paralle
 
 
 def walk_frames(frame: FrameType | None) -> list[list[Any]]:
-    """File, line and function, the innermost first."""
+    """Return [file, line, function] for each frame, the innermost first."""
     frames: list[list[Any]] = []
     while frame is not None and len(frames) < MAX_FRAMES:
         frames.append([frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name])
@@ -28,20 +29,20 @@ def walk_frames(frame: FrameType | None) -> list[list[Any]]:
     return frames
 
 
-def thread_stacks(main: int) -> list[dict[str, Any]]:
-    """The main one comes first. The caller's own is left out."""
+def thread_stacks(main_thread_id: int) -> list[dict[str, Any]]:
+    """Return the stacks of all threads except the caller's, the main thread first."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     current = sys._current_frames()
     del current[threading.get_ident()]
-    idents = sorted(current, key=lambda ident: ident != main)[:MAX_THREADS]
+    idents = sorted(current, key=lambda ident: ident != main_thread_id)[:MAX_THREADS]
     return [{"name": names.get(i, "native"), "frames": walk_frames(current[i])} for i in idents]
 
 
 def is_debugged(all_threads: list[dict[str, Any]]) -> bool:
-    """Is a debugger holding a thread, or waiting for its user to connect?"""
+    """Return whether a debugger has paused a thread, or is waiting for its client to connect."""
     frames = (frame for thread in all_threads for frame in thread["frames"])
     return any(
-        name in _DEBUGGER_PAUSE_FUNCTIONS and any(d in file for d in _DEBUGGERS)
+        name in _DEBUGGER_PAUSE_FUNCTIONS and any(debugger in file for debugger in _DEBUGGERS)
         for file, _, name in frames
     )
 
@@ -50,9 +51,13 @@ def is_in_c10d(frames: list[list[Any]]) -> bool:
     return bool(frames) and frames[0][0].endswith(_C10D_FILES)
 
 
-def may_be_waiting(main: int) -> bool:
-    """The recorder's counters can show a collective as pending that ended out of turn."""
-    frame = sys._current_frames().get(main)
+def may_be_waiting(main_thread_id: int) -> bool:
+    """Return whether the main thread is in code that can wait for a collective.
+
+    The flight recorder's counters alone are not enough: when collectives complete out of order,
+    they can show one as pending.
+    """
+    frame = sys._current_frames().get(main_thread_id)
     if frame is None:
         return False
     code = frame.f_code

@@ -1,4 +1,7 @@
-"""Tells the agent what an unmodified script imports, that it makes progress, and how it ended."""
+"""The probe: a thread that reports a worker's imports, progress and errors to the agent.
+
+The script needs no changes for any of these.
+"""
 
 from __future__ import annotations
 
@@ -28,39 +31,43 @@ from ..preload.origins import is_runtime_module
 from . import wait_sampler
 from .collectives import CollectiveMonitor
 
-# The probe looks often at first, when the agent is waiting to hear that a restart has worked.
+# The probe polls often at first, while the agent waits to learn that a restart has succeeded. The
+# interval then grows with the worker's age.
 _MIN_TICK_S = 0.01
 _MAX_TICK_S = 0.25
+_TICK_GROWTH = 0.05  # seconds of interval for each second of age
 _PR_SET_PTRACER = 0x59616D61
 _MAX_TEXT_CHARS = 32_000
 
 
 class Probe:
-    def __init__(self, agent: IpcConnection, imports: ImportTracker, paces: bool) -> None:
+    def __init__(
+        self, agent: IpcConnection, import_tracker: ImportTracker, measure_busy_share: bool
+    ) -> None:
         self._agent = agent
         self._pid = os.getpid()
         self._socket_inode = os.fstat(agent.socket.fileno()).st_ino
-        self._import_tracker = imports
-        self._measure_busy_share = paces
-        self._collectives = CollectiveMonitor(agent, paces, threading.get_ident())
+        self._import_tracker = import_tracker
+        self._measure_busy_share = measure_busy_share
+        self._collectives = CollectiveMonitor(agent, measure_busy_share, threading.get_ident())
         self._started_at = time.monotonic()
         self._poll_lock = threading.Lock()
 
     def start(self) -> None:
         faulthandler.enable()  # a crash in native code then leaves a Python stack in the log
-        # Where only ancestors may read a process, let the agent's py-spy do so too.
+        # Yama lets only a process's ancestors trace it. Allow the py-spy that the agent runs too.
         peer = self._agent.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        ctypes.CDLL(None).prctl(
-            _PR_SET_PTRACER, ctypes.c_ulong(struct.unpack("3i", peer)[0]), 0, 0, 0
-        )
+        agent_pid, _, _ = struct.unpack("3i", peer)
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(agent_pid), 0, 0, 0)
         atexit.register(self._stop)
-        # A bare thread stays out of `threading.enumerate()`. It inherits the mask, and so never
-        # takes a signal that was meant to interrupt the script.
+        # A thread from `_thread` is not listed by `threading.enumerate()`. The thread inherits this
+        # signal mask, so it never receives a signal that is meant to interrupt the script.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         _thread.start_new_thread(self._run, ())
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def report_script_end(self, error: BaseException) -> None:
+        """Tell the agent how the script ended. A normal end is passed as `SystemExit()`."""
         at = time.monotonic()
         if not self._is_connected():
             return
@@ -69,7 +76,9 @@ class Probe:
                 self._agent.send(worker_messages.ScriptFinished())
             return
         if isinstance(error, SystemExit):
-            report = worker_messages.ScriptFailed(at, "", "", "", "")
+            report = worker_messages.ScriptFailed(
+                at=at, summary="", location="", traceback="", excepthook_output=""
+            )
         else:
             report = _describe_exception(error, at)
         try:
@@ -79,100 +88,110 @@ class Probe:
             sys.stderr.write(report.excepthook_output)
 
     def exit_for_cold_start(self, reason: str) -> None:
-        """Ends a warm worker that would not behave like a cold one. The script cannot catch it."""
+        """End a warm worker that would not behave like a cold one. The script cannot catch this."""
         summary = f"{reason}, so the workers have to start cold"
+        failure = worker_messages.ScriptFailed(
+            at=time.monotonic(),
+            summary=summary,
+            location="",
+            traceback="",
+            excepthook_output=summary + "\n",
+            is_preload_mismatch=True,
+        )
         with contextlib.suppress(OSError):
             if self._is_connected():
-                self._agent.send(
-                    worker_messages.ScriptFailed(
-                        time.monotonic(),
-                        summary,
-                        worker_messages.PRELOAD_MISMATCH,
-                        "",
-                        summary + "\n",
-                    )
-                )
+                self._agent.send(failure)
                 os._exit(1)
 
     def _run(self) -> None:
-        look_at = time.monotonic()
-        dice = random.Random()  # or the samples could fall in step with the training loop
+        next_poll_at = time.monotonic()
+        jitter = random.Random()  # keeps the samples from synchronizing with the training loop
         poller = select.poll()
         poller.register(self._agent.socket, select.POLLIN)
-        is_asked = False
+        has_request = False
         with contextlib.suppress(OSError):
             while True:
                 now = time.monotonic()
                 with self._poll_lock:
-                    paced = self._collectives.sample(now)
-                if is_asked or paced or now >= look_at:
+                    busy_share = self._collectives.sample(now)
+                if has_request or busy_share or now >= next_poll_at:
                     if not self._is_connected():
                         return
-                    if paced:
-                        self._agent.try_send(paced)
+                    if busy_share:
+                        self._agent.try_send(busy_share)
                     self._poll(final=False)
-                    look_at = now + min(
-                        _MAX_TICK_S, _MIN_TICK_S + max(0, now - self._started_at) / 20
-                    )
-                sample_s = wait_sampler.SAMPLE_INTERVAL_S * dice.uniform(0.8, 1.2)
-                wait_s = sample_s if self._collectives.is_sampling else look_at - now
-                is_asked = bool(poller.poll(max(0, wait_s) * 1000))
+                    age_s = max(0, now - self._started_at)
+                    next_poll_at = now + min(_MAX_TICK_S, _MIN_TICK_S + age_s * _TICK_GROWTH)
+                sample_s = wait_sampler.SAMPLE_INTERVAL_S * jitter.uniform(0.8, 1.2)
+                wait_s = sample_s if self._collectives.is_sampling else next_poll_at - now
+                has_request = bool(poller.poll(max(0, wait_s) * 1000))
 
     def _is_connected(self) -> bool:
-        """Not in a fork of the script, nor once the script has closed our descriptor."""
+        """Return False in a fork of the script, and once the script has closed the socket."""
         with contextlib.suppress(OSError):
             if os.fstat(self._agent.socket.fileno()).st_ino == self._socket_inode:
                 return os.getpid() == self._pid
-        self._agent.socket.detach()  # the number may be one of the script's files by now
+        self._agent.socket.detach()  # the script may have reused the descriptor's number
         return False
 
     def _poll(self, final: bool) -> None:
+        """Send the reports that are due and, unless the script has ended, answer requests."""
         with self._poll_lock:
-            # Imports are reported once they pause, so that warming up does not compete with them.
-            if self._import_tracker.has_pending_report() and (
-                final or self._import_tracker.is_idle()
-            ):
-                self._agent.send(self._import_tracker.take_report())
+            # Report imports only when they pause, so that the fork server does not compete with
+            # them for the CPU.
+            tracker = self._import_tracker
+            if tracker.has_pending_report() and (final or tracker.is_idle()):
+                self._agent.send(tracker.take_report())
             if final:
                 self._collectives.sample(time.monotonic())
             self._collectives.report_progress(time.monotonic(), force=final)
             while not final and (packet := self._agent.poll()):
-                if isinstance(packet[0], worker_messages.ProbeRequest):
-                    self._collectives.handle_request(packet[0])
-                elif isinstance(packet[0], worker_messages.ResetProcessGroups):
+                message, _ = packet
+                if isinstance(message, worker_messages.ProbeRequest):
+                    self._collectives.handle_request(message)
+                elif isinstance(message, worker_messages.ResetProcessGroups):
                     torch_private.ignore_existing_groups()
                     self._collectives = CollectiveMonitor(
                         self._agent, self._measure_busy_share, self._collectives.main_thread_id
                     )
                     self._started_at = time.monotonic()
-                    self._agent.send(packet[0])
+                    self._agent.send(message)
 
     def _stop(self) -> None:
-        # A thread that is inside torch when the interpreter ends aborts the process.
+        # Hold the lock from now on: the process aborts if the probe's thread is inside torch when
+        # the interpreter shuts down.
         if self._is_connected():
             self._poll_lock.acquire(timeout=5)
 
 
 def _describe_exception(error: BaseException, at: float) -> worker_messages.ScriptFailed:
-    """Runs the exception hook now, so that the agent decides whose traceback the console gets."""
+    """Build the failure report, with the captured output of `sys.excepthook`.
+
+    The hook runs here, and is then disabled, so that the agent can choose which rank's traceback
+    the console shows.
+    """
     frames = _strip_runtime_frames(error.__traceback__)
     error.__traceback__ = frames
-    printed = io.StringIO()
-    with contextlib.redirect_stderr(printed):
+    hook_output = io.StringIO()
+    with contextlib.redirect_stderr(hook_output):
         try:
             sys.excepthook(type(error), error, frames)
         except Exception:
             traceback.print_exc()
     sys.excepthook = lambda *_: None
-    last = traceback.extract_tb(frames)[-1:]
-    kind = type(error).__name__
-    summary = traceback.format_exception_only(type(error), error)
+    innermost = traceback.extract_tb(frames)[-1:]
+    type_name = type(error).__name__
+    lines = traceback.format_exception_only(type(error), error)
+    summary = lines[-1] if isinstance(error, SyntaxError) else lines[0]
+    location = type_name
+    if innermost:
+        location += f" at {innermost[0].filename}:{innermost[0].lineno}"
     return worker_messages.ScriptFailed(
         at=at,
-        summary=(summary[-1] if isinstance(error, SyntaxError) else summary[0]).strip()[:1000],
-        location=f"{kind} at {last[0].filename}:{last[0].lineno}" if last else kind,
+        summary=summary.strip()[:1000],
+        location=location,
         traceback=_truncate("".join(traceback.format_exception(type(error), error, frames))),
-        excepthook_output=_truncate(printed.getvalue()),
+        excepthook_output=_truncate(hook_output.getvalue()),
     )
 
 

@@ -1,0 +1,64 @@
+"""The store host, as a real process."""
+
+import asyncio
+import contextlib
+import types
+
+import psutil
+import pytest
+
+from elasticd.agent.core.model.job import JobSettings
+from elasticd.agent.logs.pump import OutputRoute
+from elasticd.agent.process.ipc_server import IpcServer
+from elasticd.agent.spec import RendezvousSpec
+from elasticd.agent.workers.tcp_store import TCPStoreHost
+
+
+@contextlib.asynccontextmanager
+async def store_host():
+    """Yield a store host, and the names of the logs of the processes that it has started."""
+    started = []
+
+    def helper_routes(name):
+        started.append(name)
+        return [OutputRoute(), OutputRoute()]
+
+    ipc_server = IpcServer()
+    host = TCPStoreHost(ipc_server, types.SimpleNamespace(helper_routes=helper_routes), pytest.fail)
+    try:
+        yield host, started
+    finally:
+        await host.close()
+        ipc_server.close()
+
+
+@pytest.mark.parametrize(
+    ("backend", "node_rank", "expected"),
+    [("static", 1, []), ("static", 0, ["store"]), ("c10d", 1, ["store"])],
+)
+def test_only_a_node_that_may_get_node_rank_0_starts_it_ahead(backend, node_rank, expected):
+    async def run():
+        settings = JobSettings(nnodes=(2, 2), rdzv_backend=backend)
+        async with store_host() as (host, started):
+            await host.start_ahead(RendezvousSpec("job", "a", settings, node_rank=node_rank))
+            assert started == expected
+
+    asyncio.run(run())
+
+
+def test_a_fixed_port_is_served_again_by_the_same_process():
+    async def run():
+        async with store_host() as (host, started):
+            port = host.open_port("127.0.0.1", 0)
+            await host.serve_workers()
+            process = await host.ensure_started()
+            while not process.channels:
+                assert not process.gone.is_set(), process.last_stderr_line()
+                await asyncio.sleep(0.01)
+            assert host.open_port("127.0.0.1", port) == port
+            await host.serve_workers()  # returns once the new store is running
+            connections = psutil.Process(process.pid).net_connections()
+            listening = {c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN}
+            assert (listening, started) == ({port}, ["store"])
+
+    asyncio.run(run())
