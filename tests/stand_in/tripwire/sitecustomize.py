@@ -1,7 +1,8 @@
-"""Strikes a process of elasticd's in the middle of its work, once, on a file's order.
+"""Injects one fault into an elasticd process, just before or after a chosen function.
 
-With this folder on PYTHONPATH, the file that TRIPWIRE names holds: STAGE WHEN ACTION. The action is
-`die`, `block` (until the file `unblock` exists), or the id of another process to kill first.
+Put this directory on PYTHONPATH, and write `STAGE WHEN ACTION` to the file that TRIPWIRE names.
+WHEN is `before` or `after`. ACTION is `die`, `block` (until the file `unblock` exists), or the id
+of another process to kill before dying. The file is removed when the fault fires.
 """
 
 import functools
@@ -25,12 +26,12 @@ STAGES = {
 
 
 def trip(stage, when):
-    order = Path(os.environ["TRIPWIRE"])
+    request_file = Path(os.environ["TRIPWIRE"])
     try:
-        *wanted, action = order.read_text().split()
+        *wanted, action = request_file.read_text().split()
         if wanted != [stage, when]:
             return
-        order.unlink()
+        request_file.unlink()
     except FileNotFoundError:
         return
     if action == "block":
@@ -42,7 +43,7 @@ def trip(stage, when):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def wired(function, stage):
+def with_tripwire(function, stage):
     @functools.wraps(function)
     def call(*args, **keywords):
         trip(stage, "before")
@@ -59,13 +60,13 @@ class Loader(importlib.machinery.SourceFileLoader):
         for stage in STAGES[self.name]:
             *owners, name = stage.split(".")
             owner = functools.reduce(getattr, owners, module)
-            setattr(owner, name, wired(getattr(owner, name), stage))
+            setattr(owner, name, with_tripwire(getattr(owner, name), stage))
 
     @staticmethod
     def find_spec(name, path, target=None):
         if name in STAGES:
             spec = importlib.machinery.PathFinder.find_spec(name, path)
-            spec.loader = Loader(name, spec.cache_key)
+            spec.loader = Loader(name, spec.origin)
             return spec
         return None
 
