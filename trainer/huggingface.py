@@ -10,7 +10,20 @@ from elasticd.trainer.client.progress import Progress
 
 
 class ElasticCallback(TrainerCallback):
-    """Reports steps, evaluation and saves. At a planned stop it has the Trainer save as usual."""
+    """Reports the Hugging Face Trainer's steps, evaluations and saves to elasticd.
+
+    At a planned stop or `elasticctl checkpoint`, the callback makes the Trainer save a checkpoint
+    in its usual way, at the same step on all ranks.
+
+    ```python
+    trainer = Trainer(..., callbacks=[ElasticCallback()])
+    ```
+
+    Arguments:
+
+    - `evaluation_timeout`: the seconds that an evaluation may take before it counts as a hang.
+      `None` sets no deadline.
+    """
 
     def __init__(self, evaluation_timeout: float | None = 3600) -> None:
         self._evaluation_timeout = evaluation_timeout
@@ -19,7 +32,7 @@ class ElasticCallback(TrainerCallback):
         self._current_phase = contextlib.ExitStack()
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
-        self.on_train_end()  # after an exception, the Trainer has not called it
+        self.on_train_end()  # the Trainer skips this hook if an earlier `train()` raised
         self._progress = Progress(state.global_step)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -28,9 +41,8 @@ class ElasticCallback(TrainerCallback):
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._is_save_requested = bool(
-            self._progress and self._progress.step_done(state.global_step)
-        )
+        if self._progress:
+            self._is_save_requested = self._progress.step_done(state.global_step)
         self._begin_next_phase(state, control)
 
     def on_epoch_end(
@@ -52,9 +64,10 @@ class ElasticCallback(TrainerCallback):
         if self._progress:
             self._progress.close()
         self._progress = None
+        self._is_save_requested = False
 
     def _begin_next_phase(self, state: TrainerState, control: TrainerControl) -> None:
-        """The Trainer says what it is about to do: first it evaluates, and then it saves."""
+        """Begin the phase that `control` announces. The Trainer evaluates before it saves."""
         self._current_phase.close()
         control.should_save = control.should_save or self._is_save_requested
         if control.should_evaluate:

@@ -15,23 +15,37 @@ from elasticd.trainer.client.progress import Progress
 
 
 class ElasticCallback(Callback):
-    """Reports steps, validation and saves. At a planned stop it saves `last-elasticd-STEP.ckpt`
-    beside the other checkpoints, where `ckpt_path="last"` finds it too."""
+    """Reports Lightning's steps, validations and saves to elasticd.
+
+    At a planned stop or `elasticctl checkpoint`, the callback saves `last-elasticd-STEP.ckpt`
+    beside the other checkpoints, where `ckpt_path="last"` also finds it. Under an agent, the
+    callback removes Lightning's handlers for SIGTERM and SIGUSR1.
+
+    ```python
+    trainer = Trainer(..., callbacks=[ElasticCallback()])
+    ```
+
+    Arguments:
+
+    - `validation_timeout`: the seconds that a validation may take before it counts as a hang.
+      `None` sets no deadline.
+    """
 
     def __init__(self, validation_timeout: float | None = 3600) -> None:
         self._validation_timeout = validation_timeout
         self._progress: Progress | None = None
         self._step = 0
         self._is_saving = False
-        self._validating, self._saving = contextlib.ExitStack(), contextlib.ExitStack()
+        self._validating = contextlib.ExitStack()
+        self._saving = contextlib.ExitStack()
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if framing.AGENT_ADDRESS_VARIABLE in os.environ and is_main:
-            # Lightning's handlers start collectives and requeue the job, which is the agent's part.
+            # Lightning's handlers run collectives and requeue the job. The agent does the stopping.
             for number in (signal.SIGTERM, signal.SIGUSR1):
                 signal.signal(number, signal.SIG_DFL)
-        self.teardown()  # after an exception, Lightning has not called it
+        self.teardown()  # Lightning skips this hook if an earlier `fit()` raised
         self._step = trainer.global_step
         self._progress = Progress(self._step)
 
@@ -39,13 +53,14 @@ class ElasticCallback(Callback):
         self._end_save()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self._progress and trainer.global_step > self._step:  # not while accumulating
+        # The step does not advance for a batch that only accumulates gradients.
+        if self._progress and trainer.global_step > self._step:
             self._step = trainer.global_step
             if self._progress.step_done(self._step):
                 self._save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
-        """Lightning has no hook for the end of a save, so it lasts until whatever comes next."""
+        """Begin the saving phase. Lightning has no hook for its end, so the next hook ends it."""
         if self._progress and not self._is_saving:
             self._is_saving = True
             self._saving.enter_context(self._progress.saving(trainer.global_step))
@@ -65,13 +80,15 @@ class ElasticCallback(Callback):
         self._progress = None
 
     def _save(self, trainer: Trainer) -> None:
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        checkpoint_dir = getattr(trainer.checkpoint_callback, "dirpath", None)
+        directory = checkpoint_dir or trainer.default_root_dir
         name = f"last-elasticd-{self._step}.ckpt"
         self.on_save_checkpoint(trainer)
-        trainer.save_checkpoint(os.path.join(folder, name))
-        for older in Path(folder).glob("last-elasticd-*.ckpt") if trainer.is_global_zero else ():
-            if older.name != name:
-                trainer.strategy.remove_checkpoint(older)
+        trainer.save_checkpoint(os.path.join(directory, name))
+        if trainer.is_global_zero:
+            for path in Path(directory).glob("last-elasticd-*.ckpt"):
+                if path.name != name:
+                    trainer.strategy.remove_checkpoint(path)
         self._end_save()
 
     def _end_save(self) -> None:

@@ -1,4 +1,4 @@
-"""A worker's connection to its agent, where it has one."""
+"""Connects a worker to its agent, and reads what the agent tells it in the environment."""
 
 import contextlib
 import os
@@ -17,16 +17,18 @@ class AgentConnection:
     generation: int
 
     def send(self, message: framing.IpcMessage) -> None:
-        with contextlib.suppress(OSError):  # if the agent has gone, this process is about to go
+        # If the agent has exited, the reaper is about to end this process.
+        with contextlib.suppress(OSError):
             self.connection.send(message)
 
     def try_send(self, message: framing.IpcMessage) -> None:
-        """For news that the next message will outdate. Never waits."""
+        """Send without waiting, or drop the message. Use this if the next one supersedes it."""
         with contextlib.suppress(OSError):
             self.connection.try_send(message)
 
 
 def connect() -> AgentConnection | None:
+    """Open a new connection to the agent. Return None if this process has no agent."""
     if framing.AGENT_ADDRESS_VARIABLE not in os.environ:
         return None
     try:
@@ -39,22 +41,39 @@ def connect() -> AgentConnection | None:
 
 
 def generation() -> int:
-    """The number of the job's current attempt, from 1."""
+    """Return the number of the job's current generation, counted from 1.
+
+    Each restart or change of membership begins a generation. Under torchrun, the result is the
+    restart count plus 1.
+    """
     if "ELASTICD_GENERATION" in os.environ:
         return int(os.environ["ELASTICD_GENERATION"])
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) + 1
 
 
-def give_up(reason: str, status: int = 1) -> NoReturn:
-    """Ends the job over something that no restart can mend, such as a bad flag.
+def elastic_node_range() -> tuple[int, int] | None:
+    """Return the minimum and maximum of `--nnodes`, if elasticd may change the number of nodes.
 
-    Under elasticd the reason is shown once, however many ranks give it, and `status` becomes the
-    job's exit status: 1 for a failure, or 2 for bad usage.
+    Return None for a job of fixed size, and without an agent.
+    """
+    minimum, _, maximum = os.environ.get("ELASTICD_NNODES", "").partition(":")
+    return None if minimum == maximum else (int(minimum), int(maximum))
+
+
+def give_up(reason: str, status: int = 1) -> NoReturn:
+    """End the job without a restart, for an error that a restart cannot fix, such as a bad flag.
+
+    Without an agent, the process prints the reason and exits.
+
+    Arguments:
+
+    - `reason`: the message for the user. elasticd shows it once, however many ranks give it.
+    - `status`: the job's exit status: 1 for a failure, or 2 for bad usage.
     """
     if status not in (1, 2):
         raise ValueError(f"status must be 1 (failed) or 2 (bad usage), not {status}")
-    if link := connect():
-        link.send(worker_messages.GiveUpRequest(reason, status))
+    if agent := connect():
+        agent.send(worker_messages.GiveUpRequest(reason, status))
     else:
         print(f"error: {reason}", file=sys.stderr)
     sys.exit(status)

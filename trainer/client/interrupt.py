@@ -1,18 +1,23 @@
-"""The exception that unwinds a `restartable` function, and the flag that goes up before it."""
+"""The exception that interrupts a `restartable` function, and the flag that is set before it."""
 
 import threading
 from collections.abc import Callable
 
 
 class RestartInterrupt(BaseException):
-    """Not an `Exception`, so that `except Exception` lets it pass."""
+    """Derives from `BaseException`, so that `except Exception` does not catch it."""
 
 
 requested = threading.Event()
-close_callbacks: set[Callable[[], None]] = set()  # these close what has a line to the agent
+# Each callback closes a `Checkpointer` or `Progress` that is connected to the agent.
+close_callbacks: set[Callable[[], None]] = set()
 
 
 def raise_if_requested() -> None:
-    """A script that swallowed a failed collective has half a step, which must not be saved."""
+    """Raise `RestartInterrupt` if a restart has begun.
+
+    A script that caught the error of a failed collective has an incomplete step, which must not
+    be saved.
+    """
     if requested.is_set():
         raise RestartInterrupt

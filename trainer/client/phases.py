@@ -1,4 +1,4 @@
-"""`phase`: tells the agent that a stretch of the script keeps its own time."""
+"""`phase`: declares a section of the script that has its own deadline for hang detection."""
 
 import contextlib
 import functools
@@ -7,40 +7,57 @@ import os
 from collections.abc import Iterator
 from datetime import timedelta
 
-from elasticd.agent.runtime.ipc import worker_messages
+from elasticd.agent.runtime.ipc.worker_messages import BeginPhase, EndPhase, PhaseKind
 from elasticd.trainer.client import connection
 
 _NO_TIMEOUT_S = 1e12
-_tokens = itertools.count()
-
-
-@functools.cache
-def _connection_for_pid(pid: int) -> connection.AgentConnection | None:
-    return connection.connect()
+_MAX_NAME_CHARS = 100
+_phase_numbers = itertools.count()
 
 
 @contextlib.contextmanager
 def phase(name: str, timeout: float | timedelta | None) -> Iterator[None]:
-    """Within the block, no pause is a hang, but taking longer than `timeout` seconds is.
+    """Declare a section of the script, such as an evaluation, that has its own deadline.
 
-        with phase("evaluation", timeout=1800):
-            evaluate()
+    Within the block, a pause in training does not count as a hang, but exceeding `timeout` does.
+    `phase` also works as a decorator. Without an agent, it does nothing.
 
-    None sets no deadline. It also works as a decorator, and does nothing without an agent.
+    ```python
+    with phase("evaluation", timeout=1800):
+        evaluate()
+    ```
+
+    Arguments:
+
+    - `name`: what elasticd calls the section in its status and messages.
+    - `timeout`: how long the section may take, in seconds or as a `timedelta`. `None` sets no
+      deadline.
     """
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if seconds is not None and not seconds > 0:
+    timeout_s = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if timeout_s is not None and not timeout_s > 0:
         raise ValueError(f"the timeout of the phase {name!r} must be above 0, not {timeout!r}")
+    with library_phase(name, timeout_s, PhaseKind.ORDINARY):
+        yield
+
+
+@contextlib.contextmanager
+def library_phase(name: str, timeout_s: float | None, kind: PhaseKind) -> Iterator[None]:
+    """Declare a phase of this library. The agent acts on `kind`, and only shows `name`."""
     agent = _connection_for_pid(os.getpid())
-    token = os.getpid() << 32 | next(_tokens) % 2**32
-    if agent:
-        agent.send(
-            worker_messages.BeginPhase(
-                token, str(name)[:100], min(float(seconds or "inf"), _NO_TIMEOUT_S)
-            )
-        )
+    if agent is None:
+        yield
+        return
+    # The process id keeps the tokens of a worker and its children apart.
+    token = (os.getpid() << 32) | (next(_phase_numbers) % 2**32)
+    limit_s = _NO_TIMEOUT_S if timeout_s is None else min(float(timeout_s), _NO_TIMEOUT_S)
+    agent.send(BeginPhase(token, str(name)[:_MAX_NAME_CHARS], limit_s, kind))
     try:
         yield
     finally:
-        if agent:
-            agent.send(worker_messages.EndPhase(token))
+        agent.send(EndPhase(token))
+
+
+@functools.cache
+def _connection_for_pid(pid: int) -> connection.AgentConnection | None:
+    """Connect once for each process, so that a forked child does not share its parent's socket."""
+    return connection.connect()

@@ -1,4 +1,4 @@
-"""`Progress`: steps and planned stops, for a trainer that has its own checkpoints."""
+"""`Progress`: step reports and planned stops for a trainer that writes its own checkpoints."""
 
 import contextlib
 import operator
@@ -7,82 +7,100 @@ import time
 from collections.abc import Iterator
 
 from elasticd.agent.runtime.ipc import snapshot_messages, worker_messages
-from elasticd.trainer.checkpoint.snapshot_client import SnapshotClient, open_session
-from elasticd.trainer.checkpoint.stager import Stager
+from elasticd.agent.runtime.ipc.worker_messages import PhaseKind
 from elasticd.trainer.client import interrupt
-from elasticd.trainer.client.connection import AgentConnection
-from elasticd.trainer.client.phases import phase
+from elasticd.trainer.client.phases import library_phase, phase
+from elasticd.trainer.client.step_barrier import StepBarrier, request_session
 
-_SAVE_TIMEOUT_S, _FINAL_SAVE_TIMEOUT_S = 3600.0, 600.0
+_SAVE_TIMEOUT_S = 3600.0
+_FINAL_SAVE_TIMEOUT_S = 600.0
 
 
 class Progress:
-    """Every rank makes the same calls. Without an agent, they do nothing.
+    """Reports steps and saves to elasticd, for a trainer that writes its own checkpoints.
 
+    Every rank must make the same calls. Without an agent, the calls do nothing.
+
+    ```python
     progress = Progress(start)
     for step in range(start + 1, 1001):
         train_one_step()
         if progress.step_done(step) or step % 100 == 0:
             with progress.saving(step):
                 save()
+    ```
+
+    Arguments:
+
+    - `step`: the step that the trainer has resumed from, or 0.
     """
 
     def __init__(self, step: int = 0) -> None:
-        """`step` is the one that the trainer has resumed from."""
         step = operator.index(step)
-        self._agent: AgentConnection | None = None
-        self._snapshot_client: SnapshotClient | None = None
+        self._barrier: StepBarrier | None = None
         self._stalled_s = 0.0
         self._is_stopping = False
-        rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-        self._agent, self._snapshot_client = open_session(
-            snapshot_messages.OpenSession("", rank, size, 1, []), Stager([])
-        )
-        if self._snapshot_client:
-            self._snapshot_client.advance_to_step(step)
+        rank = int(os.environ.get("RANK", "0"))
+        world_size = int(os.environ.get("WORLD_SIZE", "1"))
+        request = snapshot_messages.OpenSession.for_barrier_only(rank, world_size)
+        self._agent, session = request_session(request)
+        if self._agent is None:
+            return
+        if session:
+            self._barrier = StepBarrier(self._agent)
+            self._barrier.advance_to_step(step)
             if rank == 0:
-                self._snapshot_client.send(
-                    snapshot_messages.DescribeCheckpointer(None, None, step, None)
-                )
-        if self._agent:
-            interrupt.close_callbacks.add(self.close)
-            self._agent.send(worker_messages.TrainingResumed(step, "disk" if step else None))
+                self._agent.send(snapshot_messages.DescribeCheckpointer.for_barrier_only(step))
+        interrupt.close_callbacks.add(self.close)
+        self._agent.send(worker_messages.TrainingResumed(step, "disk" if step else None))
 
     def step_done(self, step: int) -> bool:
-        """Returns whether to save this step, for a planned stop or `elasticctl checkpoint`. All
-        ranks get the same answer."""
+        """Report that `step` steps are done, and return whether the trainer must save now.
+
+        The result is True for a planned stop or `elasticctl checkpoint`, on all ranks at the same
+        step.
+        """
         interrupt.raise_if_requested()
         step = operator.index(step)
         if self._agent:
             self._agent.try_send(worker_messages.StepCompleted(step, self._stalled_s))
-        if self._snapshot_client is None:
+        if self._barrier is None:
             return False
-        self._snapshot_client.advance_to_step(step)
-        is_called, stops = self._snapshot_client.pop_barrier(step)
-        self._is_stopping = self._is_stopping or stops
-        return is_called
+        self._barrier.advance_to_step(step)
+        outcome = self._barrier.pop_barrier(step)
+        self._is_stopping = self._is_stopping or outcome.should_stop
+        return outcome.should_save
 
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
-        """At a planned stop it does not return: the worker is signalled, or exits with 75."""
-        began, is_last = time.monotonic(), self._is_stopping
-        with (
-            phase("saving for a stop", _FINAL_SAVE_TIMEOUT_S)
-            if is_last
-            else phase("saving", _SAVE_TIMEOUT_S)
-        ):
+        """Mark the block in which the trainer saves `step`.
+
+        A save may take an hour before it counts as a hang, or 10 minutes at a planned stop. At a
+        planned stop the script does not continue after the block: the worker receives the stop
+        signal, or exits with status 75.
+        """
+        began = time.monotonic()
+        is_last_save = self._is_stopping
+        if is_last_save:
+            saving = library_phase(
+                "saving for a stop", _FINAL_SAVE_TIMEOUT_S, PhaseKind.SAVE_FOR_STOP
+            )
+        else:
+            saving = phase("saving", _SAVE_TIMEOUT_S)
+        with saving:
             yield
         self._stalled_s += time.monotonic() - began
         if self._agent:
             self._agent.send(worker_messages.CheckpointSaved(operator.index(step)))
-        if self._snapshot_client and is_last:
-            with phase("stopping", None):
-                self._snapshot_client.wait_for_stop()
+        if self._barrier and is_last_save:
+            with library_phase("stopping", None, PhaseKind.STOPPING):
+                self._barrier.wait_for_stop()
 
     def close(self) -> None:
+        """Disconnect from the agent. Later calls do nothing."""
         interrupt.close_callbacks.discard(self.close)
-        if self._snapshot_client:
-            self._snapshot_client.close()
+        if self._barrier:
+            self._barrier.close()
         if self._agent:
             self._agent.connection.close()
-        self._snapshot_client = self._agent = None
+        self._barrier = self._agent = None

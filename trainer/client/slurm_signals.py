@@ -1,4 +1,8 @@
-"""Slurm signals every process of a job. A worker that could still save lets its agent decide."""
+"""Keeps Slurm's signals from killing a worker before it has saved.
+
+Slurm sends SIGTERM and SIGUSR1 to every process of a job. A worker that can save ignores them, and
+its agent stops it after the last step.
+"""
 
 import ctypes
 import os
@@ -10,17 +14,24 @@ _libc = ctypes.CDLL(None)
 
 
 class SlurmSignalGuard:
+    """Ignores those of the two signals for which the script has no handler of its own."""
+
     def __init__(self) -> None:
-        """A signal that the script handles itself is left to it."""
         is_needed = "SLURM_JOB_ID" in os.environ and _is_main_thread()
         self._ignored_signals = [
-            n for n in _SIGNALS if is_needed and signal.getsignal(n) == signal.SIG_DFL
+            number
+            for number in _SIGNALS
+            if is_needed and signal.getsignal(number) == signal.SIG_DFL
         ]
         for number in self._ignored_signals:
             _ignore_signal(number)
 
     def terminate(self) -> None:
-        """From any thread. The agent's own SIGTERM may have been let pass already."""
+        """End the process with SIGTERM, because the agent's own may have been ignored.
+
+        Any thread may call this. It resets the handler through libc, since `signal.signal` works
+        only in the main thread.
+        """
         if (
             signal.SIGTERM in self._ignored_signals
             and signal.getsignal(signal.SIGTERM) is _noop_handler
@@ -39,7 +50,7 @@ def _noop_handler(number: int, frame: object) -> None:
 
 
 def _ignore_signal(number: int) -> None:
-    signal.signal(number, _noop_handler)  # SIG_IGN would outlive an exec
+    signal.signal(number, _noop_handler)  # SIG_IGN would be inherited across exec
     signal.siginterrupt(number, False)
 
 
@@ -50,10 +61,13 @@ def _restore_defaults() -> None:
 
 
 def _after_fork_in_child() -> None:
-    """A data loader's process that died of the time limit's warning would fail the last step."""
+    """Make a worker's forked children ignore SIGUSR1, which warns of Slurm's time limit.
+
+    If a data loader's process died of that signal, the worker's last step would fail.
+    """
     _restore_defaults()
-    is_a_workers = {"SLURM_JOB_ID", "ELASTICD_GENERATION"} <= os.environ.keys()
-    if is_a_workers and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+    is_slurm_worker = {"SLURM_JOB_ID", "ELASTICD_GENERATION"} <= os.environ.keys()
+    if is_slurm_worker and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
         _ignore_signal(signal.SIGUSR1)
 
 

@@ -1,4 +1,4 @@
-"""Whether a process that has unwound is still as good as a fresh one."""
+"""Decides whether an interrupted worker can be reused, or must be replaced by a new process."""
 
 import contextlib
 import os
@@ -12,11 +12,22 @@ import torch
 
 _LIBRARY_PATHS = ("/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib"))
 _seen_modules: set[str] = set()
-_source_mtimes_ns: dict[str, int] = {}  # the job's own files, and when they were written
+_source_mtimes_ns: dict[str, int] = {}  # of the job's own source files, by path
+
+
+_RESOURCE_NAMES = {
+    "memory": "host memory",
+    "threads": "thread count",
+    "descriptors": "descriptor count",
+    "gpu_memory": "GPU memory",
+    "children": "child process count",
+}
 
 
 @dataclass(frozen=True)
 class ResourceUsage:
+    """What a process uses, or by how much that may grow. Memory is in bytes."""
+
     memory: int
     threads: int
     descriptors: int
@@ -37,14 +48,12 @@ class ResourceUsage:
 
 
 class ReuseCheck:
-    def __init__(self, growth: ResourceUsage) -> None:
-        self._max_growth = growth
-        self._baseline: ResourceUsage | None = (
-            None  # after the first call, which starts pools and loads code
-        )
-        self._started_at_ns = (
-            psutil.Process().create_time() + 1
-        ) * 1e9  # the boot time is in seconds
+    def __init__(self, max_growth: ResourceUsage) -> None:
+        self._max_growth = max_growth
+        # Measured after the first call of the function, which starts thread pools and loads code.
+        self._baseline: ResourceUsage | None = None
+        # The creation time derives from the boot time, which is only accurate to a second.
+        self._started_at_ns = (psutil.Process().create_time() + 1) * 1e9
         self._script_dir = os.path.join(os.path.abspath(sys.path[0]), "")
 
     def why_not_reusable(self) -> str | None:
@@ -56,42 +65,44 @@ class ReuseCheck:
         track_source_files()
         if edited := next(filter(self._is_edited, list(_source_mtimes_ns)), None):
             return f"{edited} has changed"
-        size = ResourceUsage.measure()
-        self._baseline = first = self._baseline or size
-        for name, limit in vars(self._max_growth).items():
-            if (grown := vars(size)[name] - vars(first)[name]) > limit:
-                amount = f"{grown >> 20} MiB" if "memory" in name else grown
-                return f"its {name.replace('gpu_', 'GPU ')} had grown by {amount}"
+        usage = ResourceUsage.measure()
+        self._baseline = self._baseline or usage
+        for field, name in _RESOURCE_NAMES.items():
+            growth = getattr(usage, field) - getattr(self._baseline, field)
+            if growth > getattr(self._max_growth, field):
+                amount = f"{growth >> 20} MiB" if field in ("memory", "gpu_memory") else growth
+                return f"its {name} had grown by {amount}"
         return None
 
     def _is_edited(self, file: str) -> bool:
         try:
-            at = os.stat(file).st_mtime_ns
-        except OSError:  # a generated module, which its maker has cleaned up
+            mtime_ns = os.stat(file).st_mtime_ns
+        except OSError:  # a generated module that has been deleted
             return False
-        # It may have been edited between its import and the note. Generated ones lie elsewhere.
-        return at != _source_mtimes_ns[file] or (
-            at > self._started_at_ns and file.startswith(self._script_dir)
-        )
+        # A file may also have been edited between its import and `track_source_files`. That test
+        # is limited to the script's directory, because generated modules are newer too.
+        is_newer_than_process = mtime_ns > self._started_at_ns and file.startswith(self._script_dir)
+        return mtime_ns != _source_mtimes_ns[file] or is_newer_than_process
 
 
 def track_source_files() -> None:
+    """Note the modification time of each newly imported module that is not installed."""
     for name in sys.modules.keys() - _seen_modules:
         _seen_modules.add(name)
         with contextlib.suppress(AttributeError, KeyError, OSError):
-            # `getattr` would load a lazy module.
+            # `getattr` would trigger the import of a lazy module.
             file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
-            if isinstance(file, str) and not any(part in file for part in _LIBRARY_PATHS):
+            if isinstance(file, str) and not any(path in file for path in _LIBRARY_PATHS):
                 _source_mtimes_ns.setdefault(file, os.stat(file).st_mtime_ns)
 
 
-# So the template looks at its thousands of modules once, and no new worker has to.
+# The fork server then inspects its thousands of modules once, instead of each new worker doing so.
 os.register_at_fork(before=track_source_files)
 
 
 def _child_pids() -> list[str]:
     pids = []
     for listing in Path("/proc/self/task").glob("*/children"):
-        with contextlib.suppress(OSError):  # that thread has ended
+        with contextlib.suppress(OSError):  # the thread has ended
             pids += listing.read_text().split()
     return pids

@@ -1,4 +1,4 @@
-"""`restartable`: at a fault, the function is unwound, and called again in the next generation."""
+"""`restartable`: interrupts a function at a fault, and calls it again in the next generation."""
 
 import contextlib
 import functools
@@ -34,10 +34,9 @@ _INTERRUPT_SIGNAL = signal.SIGRTMIN + 7
 _RESIGNAL_S = 0.02
 _CLEANUP_GRACE_S = 0.5  # for an `except` or `finally` block, before it is interrupted too
 _MAX_TRACEBACK_CHARS = 32_000
-_UNINTERRUPTIBLE_FUNCTIONS = {
-    "_find_and_load",
-    "_release",
-}  # half an import, or half a clean-up, would stay
+_MAX_SUMMARY_CHARS = 1000
+# An interrupt would leave an import, or the cleanup in `Checkpointer._release`, half done.
+_UNINTERRUPTIBLE_FUNCTIONS = {"_find_and_load", "_release"}
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "GROUP_RANK")
 _call_counter = itertools.count()
 
@@ -61,25 +60,41 @@ def restartable(
     max_new_threads: int = 64,
     max_new_descriptors: int = 256,
 ) -> Callable[P, T] | Callable[[Callable[P, T]], Callable[P, T]]:
-    """Under elasticd, a rank that survives a fault keeps its process, and all that it has built
-    outside the function. Without an agent, the function is just called.
+    """Restart the decorated function after a fault, without replacing the surviving processes.
 
-        @restartable
-        def train(dataset):
-            dist.init_process_group()
-            ...  # make the model, restore, and train
+    A surviving rank keeps its CUDA context and everything that it has built outside the function.
+    The function must create the process group, and everything that depends on the rank or the
+    world size. Without an agent, or off the main thread, the function is called as usual.
 
-    The function makes the process group, and everything that depends on the rank or the world
-    size. A rank is replaced by a fresh process if it has not unwound after `timeout` seconds, or
-    has grown by more than the limits (memory is in bytes) since it first did.
+    ```python
+    @restartable
+    def train(dataset):
+        dist.init_process_group()
+        ...  # build the model, restore, and train
+    ```
+
+    A rank is replaced by a new process if it exceeds one of these limits. Growth is measured from
+    its first interruption.
+
+    Arguments:
+
+    - `timeout`: the seconds that the function may take to exit after it is interrupted.
+    - `max_new_memory`: the bytes by which host memory or GPU memory may grow.
+    - `max_new_threads`: by how many the threads may grow.
+    - `max_new_descriptors`: by how many the open file descriptors may grow.
     """
     if not 0 < timeout < 3600:
-        raise ValueError(f"timeout takes seconds, above 0 and below 3600; not {timeout!r}")
-    growth = ResourceUsage(max_new_memory, max_new_threads, max_new_descriptors, max_new_memory)
+        raise ValueError(f"timeout must be above 0 and below 3600 seconds, not {timeout!r}")
+    max_growth = ResourceUsage(
+        memory=max_new_memory,
+        threads=max_new_threads,
+        descriptors=max_new_descriptors,
+        gpu_memory=max_new_memory,
+    )
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         if not callable(function):
-            raise TypeError("restartable takes a function, or its settings by name")
+            raise TypeError("restartable takes a function, or its settings as keyword arguments")
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -88,8 +103,8 @@ def restartable(
             agent = connection.connect() if is_outermost else None
             if agent is None:
                 return function(*args, **kwargs)
-            with contextlib.closing(_RestartLoop(agent, timeout, ReuseCheck(growth))) as harness:
-                return harness.run(lambda: function(*args, **kwargs))
+            with contextlib.closing(_RestartLoop(agent, timeout, ReuseCheck(max_growth))) as loop:
+                return loop.run(lambda: function(*args, **kwargs))
 
         return wrapper
 
@@ -97,33 +112,38 @@ def restartable(
 
 
 def _why_not_restartable() -> str | None:
-    if next(_call_counter):  # a replacement would be in the first, and join the others' groups
+    # A replacement process would start in the first call, and join the groups of the second.
+    if next(_call_counter):
         return "it was in a second restartable call"
     if dist.is_initialized():
         return "its process group was made outside the function"
     if variable := _find_rank_variable_in_callers():
-        return f"it read {variable} outside the function, and that can change"
-    return "its Checkpointer or Progress was made outside" if interrupt.close_callbacks else None
+        return f"it read {variable} outside the function, and the value can change"
+    if interrupt.close_callbacks:
+        return "its Checkpointer or Progress was made outside the function"
+    return None
 
 
 def _find_rank_variable_in_callers() -> str | None:
-    """Returns a variable that a caller of the function names, and that a resize would change."""
-    least, _, most = os.environ.get("ELASTICD_NNODES", "").partition(":")
-    if least != most:
-        for frame, _line in traceback.walk_stack(sys._getframe()):
-            for variable in _RANK_VARIABLES:
-                if variable in frame.f_code.co_consts:
-                    return variable
+    """Return a variable that a caller of the function names, and that a resize would change."""
+    if connection.elastic_node_range() is None:
+        return None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        for variable in _RANK_VARIABLES:
+            if variable in frame.f_code.co_consts:
+                return variable
     return None
 
 
 class _RestartLoop:
+    """Calls the function in the main thread. A listener thread interrupts it with a signal."""
+
     def __init__(
-        self, agent: connection.AgentConnection, timeout_s: float, fitness: ReuseCheck
+        self, agent: connection.AgentConnection, timeout_s: float, reuse_check: ReuseCheck
     ) -> None:
         self._agent = agent
         self._timeout_s = timeout_s
-        self._reuse_check = fitness
+        self._reuse_check = reuse_check
         self._messages: queue.Queue[framing.IpcMessage | None] = queue.Queue(maxsize=8)
         self._outside_function = threading.Event()  # the function is not on the stack
         self._outside_function.set()
@@ -134,31 +154,31 @@ class _RestartLoop:
         self._listener.start()
 
     def run(self, call: Callable[[], T]) -> T:
-        if obstacle := _why_not_restartable():
-            self._agent.send(worker_messages.NotReusable(obstacle))
+        if reason := _why_not_restartable():
+            self._agent.send(worker_messages.NotReusable(reason))
             return call()
-        # NCCL's watchdog would end the process. The agent sees a stuck collective by itself.
+        # NCCL's watchdog would end the process. The agent detects a stuck collective without it.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        gc.freeze()  # what is outside stays anyway, and each unwinding has a collection
-        hook, has_grad = sys.excepthook, torch.is_grad_enabled()
+        # Objects from outside the function stay alive, so the collection at a restart skips them.
+        gc.freeze()
+        excepthook = sys.excepthook
+        is_grad_enabled = torch.is_grad_enabled()
         while True:
             track_source_files()
             if results := self._run_once(call):
                 return results[0]
             self._wait_for_message(worker_messages.InterruptFunction)
-            for release in list(interrupt.close_callbacks):
-                release()
+            for close in list(interrupt.close_callbacks):
+                close()
             torch_private.reset_distributed_state()
-            sys.excepthook = hook  # each process group wraps it
-            torch.set_grad_enabled(has_grad)
+            sys.excepthook = excepthook  # each `init_process_group` wraps the hook again
+            torch.set_grad_enabled(is_grad_enabled)
             gc.collect()
             heap.trim()
-            objection = self._reuse_check.why_not_reusable()
-            self._agent.send(
-                worker_messages.NotReusable(objection)
-                if objection
-                else worker_messages.FunctionInterrupted()
-            )
+            if reason := self._reuse_check.why_not_reusable():
+                self._agent.send(worker_messages.NotReusable(reason))
+            else:
+                self._agent.send(worker_messages.FunctionInterrupted())
             os.environ.update(self._wait_for_message(worker_messages.RankAssignment).env)
             interrupt.requested.clear()
 
@@ -173,7 +193,7 @@ class _RestartLoop:
         signal.signal(_INTERRUPT_SIGNAL, signal.SIG_DFL)
 
     def _run_once(self, call: Callable[[], T]) -> list[T]:
-        """Returns the result, or nothing once the agent has ordered it to unwind."""
+        """Return a list with the call's result, or an empty list if the call was interrupted."""
         try:
             try:
                 self._outside_function.clear()
@@ -182,66 +202,62 @@ class _RestartLoop:
             finally:
                 self._outside_function.set()
         except BaseException as error:
-            self._outside_function.set()  # the signal may have come just before that line above
+            self._outside_function.set()  # again, in case the interrupt hit the `finally` block
             if os.getpid() != self._pid or not self._is_peer_failure(error):
                 raise
             return []
         return [] if interrupt.requested.is_set() else [result]
 
     def _is_peer_failure(self, error: BaseException) -> bool:
-        """The agent knows a lost peer when it sees one. A rank's own exception ends its process."""
+        """Report the exception, and return whether the agent answers with an interrupt.
+
+        The agent does so if a lost peer caused the exception. A rank's own error ends its process.
+        """
         if not interrupt.requested.is_set() and isinstance(error, Exception):
-            summary = traceback.format_exception_only(error)[0].strip()[:1000]
+            summary = traceback.format_exception_only(error)[0].strip()[:_MAX_SUMMARY_CHARS]
             text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK_CHARS:]
             self._agent.send(worker_messages.FunctionRaised(time.monotonic(), summary, text))
-            order = self._messages.get()  # the keeper ends this process when the agent ends
-            if isinstance(order, worker_messages.InterruptFunction):
-                self._messages.put(order)
+            message = self._messages.get()  # if the agent dies, the reaper ends this wait
+            if isinstance(message, worker_messages.InterruptFunction):
+                self._messages.put(message)
         return interrupt.requested.is_set()
 
     def _wait_for_message(self, kind: type[T]) -> T:
-        while not isinstance(order := self._messages.get(), kind):
-            if order is None:
-                raise ConnectionError("the agent has gone")
-        return order
+        while not isinstance(message := self._messages.get(), kind):
+            if message is None:
+                raise ConnectionError("the elasticd agent has closed its connection")
+        return message
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                order, _ = self._agent.connection.receive(None)
-                if isinstance(order, worker_messages.InterruptFunction):
+                message, _ = self._agent.connection.receive(None)
+                if isinstance(message, worker_messages.InterruptFunction):
                     self._interrupt_main_thread()
-                self._messages.put(order)
+                self._messages.put(message)
         self._messages.put(None)
 
     def _interrupt_main_thread(self) -> None:
-        self._interrupted_at = math.inf  # an abort can take a while
+        self._interrupted_at = math.inf  # an abort can be slow, so the cleanup's grace starts later
         interrupt.requested.set()
         main = threading.main_thread().ident
         assert main is not None
         gloo_abort.shut_down_connections()
         torch_private.abort_nccl()
         self._interrupted_at = time.monotonic()
-        while (
-            not self._outside_function.is_set()
-            and time.monotonic() < self._interrupted_at + self._timeout_s
-        ):
+        deadline = self._interrupted_at + self._timeout_s
+        while not self._outside_function.is_set() and time.monotonic() < deadline:
             signal.pthread_kill(main, _INTERRUPT_SIGNAL)
             if not self._outside_function.wait(_RESIGNAL_S):
-                gloo_abort.shut_down_connections()  # it may have made another group meanwhile
+                # The function may have created another group meanwhile.
+                gloo_abort.shut_down_connections()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        handled = sys.exc_info()[1]
-        is_cleaning_up = (
-            handled is not None and time.monotonic() < self._interrupted_at + _CLEANUP_GRACE_S
-        )
-        if (
-            self._outside_function.is_set()
-            or is_cleaning_up
-            or isinstance(handled, RestartInterrupt)
-        ):
+        handled = sys.exc_info()[1]  # the exception that the main thread is handling, if any
+        if self._outside_function.is_set() or isinstance(handled, RestartInterrupt):
             return
-        if _UNINTERRUPTIBLE_FUNCTIONS.isdisjoint(
-            frame.f_code.co_name for frame, _ in traceback.walk_stack(frame)
-        ):
+        if handled is not None and time.monotonic() < self._interrupted_at + _CLEANUP_GRACE_S:
+            return
+        running_functions = (caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
+        if _UNINTERRUPTIBLE_FUNCTIONS.isdisjoint(running_functions):
             raise RestartInterrupt

@@ -1,32 +1,59 @@
-"""The wire's messages about snapshots. A key is `core.stock.Key`, as a dict."""
+"""The IPC messages about snapshots, between the agent and its ranks or its checkpoint writer."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from .framing import IpcMessage
 
-# Between a Checkpointer and its agent.
+
+class SnapshotKeyDict(TypedDict):
+    """A `SnapshotKey` of the agent's core, as JSON. A rank sends it back unchanged."""
+
+    generation: int
+    serial: int  # the stored name of `checkpointer_index`
+    step: int
+    final: bool
+    directory: str
+    world_size: int
+
+
+class ListedSnapshot(TypedDict):
+    """A complete snapshot, and the nodes that hold its shards."""
+
+    key: SnapshotKeyDict
+    sizes: dict[str, dict[str, int]]  # each shard's bytes, by node and then by rank
+
+
+# Between a `Checkpointer` or `Progress` and its agent.
 
 
 @dataclass(frozen=True)
 class OpenSession(IpcMessage, tag="Open"):
-    """Answered by `Opened`."""
+    """Asks for the worker's session, which carries step barriers and snapshots.
+
+    The reply is `SessionOpened`.
+    """
 
     directory: str
     rank: int
     world_size: int
     keep: int
-    writer_args: list[str]  # for the job's interpreter
+    writer_args: list[str]  # the arguments that start the checkpoint writer in the job's Python
+
+    @classmethod
+    def for_barrier_only(cls, rank: int, world_size: int) -> OpenSession:
+        """Ask for a session that has no directory and takes no snapshots."""
+        return cls(directory="", rank=rank, world_size=world_size, keep=1, writer_args=[])
 
 
 @dataclass(frozen=True)
 class SessionOpened(IpcMessage, tag="Opened", rename={"has_open_session": "is_occupied"}):
-    is_admitted: bool  # a worker has the agent's memory for one Checkpointer at a time
+    is_admitted: bool  # a worker can have only one session at a time
     node: str
-    has_open_session: bool = False  # it is not admitted because the worker has one open
-    # What the job remembers about the directory: see `core.directory_history`.
+    has_open_session: bool = False  # the request was refused because the worker has a session
+    # What the job remembers about the directory: see `core/model/directory_history.py`.
     saved_step: int | None = None
     first_step: int | None = None
     rescued_step: int | None = None
@@ -44,7 +71,7 @@ class DescribeCheckpointer(
         "staging_error": "problem",
     },
 ):
-    """From the first rank: see `core.stock.Series`."""
+    """Sent by rank 0. The core's `CheckpointerInfo` explains the fields."""
 
     staging_dir: str | None
     save_interval_s: float | None
@@ -52,20 +79,25 @@ class DescribeCheckpointer(
     disk_step: int | None
     staging_error: str | None = None
 
+    @classmethod
+    def for_barrier_only(cls, start_step: int) -> DescribeCheckpointer:
+        """Describe a session for which the agent never starts a save."""
+        return cls(staging_dir=None, save_interval_s=None, start_step=start_step, disk_step=None)
+
 
 @dataclass(frozen=True)
 class RequestBuffers(IpcMessage, tag="NeedSlots"):
-    """The rank gives back those that it has, and needs larger ones."""
+    """The rank returns its buffers, and asks for new ones of `size` bytes."""
 
     size: int
 
 
 @dataclass(frozen=True)
 class GrantBuffer(IpcMessage, tag="Lend", rename={"buffer_id": "slot"}):
-    """Carries a slot that the rank may fill."""
+    """Carries the descriptor of a buffer that the rank may fill."""
 
     buffer_id: int
-    size: int  # as it was asked for, which tells it from one that is already outdated
+    size: int  # as in the `RequestBuffers`, so that the rank can ignore an outdated grant
 
 
 @dataclass(frozen=True)
@@ -79,18 +111,24 @@ class BufferFilled(
         "snapshot_every": "every",
     },
 ):
+    """The rank has copied its shard of a snapshot to the buffer, and returns the buffer."""
+
     buffer_id: int
     step: int
     final: bool
     is_due_for_save: bool
     size: int
-    float_ranges: list[list[int]]  # see `blocks.seal`
-    snapshot_every: int  # the steps between snapshots that it wants
+    float_ranges: list[list[int]]  # see `checksums.append_checksums`
+    snapshot_every: int  # the steps between snapshots that the rank asks for
 
 
 @dataclass(frozen=True)
 class SnapshotSkipped(IpcMessage, tag="Skipped"):
-    """It had no slot. The others' parts of that step can go, or they would take turns to miss."""
+    """The rank had no free buffer and skipped this step.
+
+    The other ranks can then free their shards of the step. If they kept them, a different rank
+    would run out of buffers at each step.
+    """
 
     step: int
 
@@ -111,19 +149,17 @@ class RankPlan(
         "should_exit": "is_dismissed",
     },
 ):
-    """All that a rank has to know. Each replaces the last."""
+    """What one rank needs of the leader's snapshot plan. Each message replaces the previous one."""
 
     snapshot_every: int | None = None
-    is_out_of_buffers: bool = False  # no slot will come free soon
-    barrier_id: int = 0  # see `core.stock.Call`
+    is_out_of_buffers: bool = False  # no buffer will become free soon
+    barrier_id: int = 0  # the id of the core's `BarrierRequest`, or 0 for none
     barrier_step: int | None = None
     stops_at_barrier: bool = False
-    last_barrier_step: int | None = (
-        None  # of the last call that had one, which may be an earlier call
-    )
+    last_barrier_step: int | None = None  # the step last chosen, perhaps for an earlier barrier
     durable_step: int | None = None
-    save_error: str | None = None  # why the last step will not get to disk
-    fatal_error: str | None = None  # why nothing will
+    save_error: str | None = None  # why the final snapshot cannot be saved
+    fatal_error: str | None = None  # why no snapshot can be saved
     should_exit: bool = False
 
 
@@ -131,31 +167,36 @@ class RankPlan(
 class BarrierReached(
     IpcMessage, tag="Holding", rename={"barrier_id": "call", "last_step": "passed"}
 ):
+    """The rank will not go beyond `last_step` until the leader has chosen the barrier's step."""
+
     barrier_id: int
     last_step: int
 
 
 @dataclass(frozen=True)
 class ReadyToStop(IpcMessage, tag="Parked"):
-    pass
+    """The rank has snapshotted or saved the last step, and waits to be stopped."""
 
 
 @dataclass(frozen=True)
 class ListSnapshots(IpcMessage, tag="Find"):
-    """Answered by `Found`."""
+    """The reply is `SnapshotList`."""
 
 
 @dataclass(frozen=True)
 class SnapshotList(IpcMessage, tag="Found"):
-    """The whole snapshots of the rank's directory: a key, and its parts' sizes by node and rank."""
+    """The complete snapshots of the rank's directory, newest first."""
 
-    snapshots: list[dict[str, Any]]
-    error: str = ""  # why a newer one may be missing from the list
+    snapshots: list[ListedSnapshot]
+    error: str = ""  # why the list could not be made
 
 
 @dataclass(frozen=True)
 class FetchShard(IpcMessage, tag="Fetch"):
-    """Answered by `Fetched`. For a part on another node, it carries a file to put the ranges in."""
+    """Asks for a shard. The reply is `ShardFetched`.
+
+    For a shard on another node, the message carries the descriptor of a file to receive the ranges.
+    """
 
     key: dict[str, Any]
     rank: int
@@ -165,13 +206,15 @@ class FetchShard(IpcMessage, tag="Fetch"):
 
 @dataclass(frozen=True)
 class ShardFetched(IpcMessage, tag="Fetched"):
-    """For a part on this node, it carries the slot."""
+    """For a shard on this node, the message carries the descriptor of its buffer."""
 
     error: str
 
 
 @dataclass(frozen=True)
 class ReportCorruption(IpcMessage, tag="Spoilt"):
+    """The copy of a shard that the rank read from `node` failed verification."""
+
     key: dict[str, Any]
     rank: int
     node: str
@@ -179,7 +222,7 @@ class ReportCorruption(IpcMessage, tag="Spoilt"):
 
 @dataclass(frozen=True)
 class ReportFinding(IpcMessage, tag="Trouble"):
-    """For the journal."""
+    """Asks the agent to report a finding in the journal."""
 
     kind: str
     text: str
@@ -190,18 +233,18 @@ class ReportFinding(IpcMessage, tag="Trouble"):
 
 @dataclass(frozen=True)
 class WriterReady(IpcMessage):
-    pass
+    """The writer has started, and accepts `WriteShard`."""
 
 
 @dataclass(frozen=True)
 class WriteShard(IpcMessage, tag="Write", rename={"request_id": "ticket", "directory": "folder"}):
-    """Carries the slot of one rank's part."""
+    """Carries the descriptor of the buffer that holds one rank's shard."""
 
     request_id: int
     size: int
     directory: str
     keep: int
-    is_after_step: bool = False  # the state has changed since its step: see `shelf.py`
+    is_after_step: bool = False  # the state has changed since the step was reported
 
 
 @dataclass(frozen=True)
@@ -209,9 +252,9 @@ class ShardWritten(
     IpcMessage, tag="Written", rename={"request_id": "ticket", "is_corrupt": "is_damaged"}
 ):
     request_id: int
-    committed: bool = False  # this part was the last, and completed the checkpoint
+    committed: bool = False  # this shard was the last, and completed the checkpoint
     error: str = ""
-    is_fenced: bool = False
+    is_fenced: bool = False  # the staging directory is gone, as after a takeover
     is_corrupt: bool = False
     is_fatal: bool = False  # no later snapshot could be saved either
     is_missing: bool = False  # the directory has been removed or unmounted

@@ -22,7 +22,7 @@ def test_so_does_a_child_that_each_call_leaves_behind():
     fitness = ReuseCheck(ResourceUsage(1 << 40, 999, 999))
     assert fitness.why_not_reusable() is None
     with subprocess.Popen("cat", stdin=subprocess.PIPE):
-        assert fitness.why_not_reusable() == "its children had grown by 1"
+        assert fitness.why_not_reusable() == "its child process count had grown by 1"
 
 
 def test_a_module_that_was_noted_before_a_fork_is_still_watched(tmp_path, monkeypatch):
