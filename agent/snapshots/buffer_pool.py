@@ -1,4 +1,8 @@
-"""The memory in which this node holds snapshots: memfds, which outlive workers and leak nothing."""
+"""The buffers that hold this node's snapshots.
+
+A buffer is a memfd. The agent owns it, so it outlives the workers, and the kernel frees it when
+its last descriptor is closed.
+"""
 
 import contextlib
 import itertools
@@ -17,202 +21,228 @@ from msgspec import Struct
 
 from elasticd.agent.aio import run_in_thread
 from elasticd.agent.core.model.snapshots import HeldSnapshot, SnapshotKey, SnapshotPlan
-from elasticd.agent.snapshots import checksums, memory_budget
+from elasticd.agent.snapshots import checksums
 from elasticd.agent.snapshots.fd_store import FdStore
+from elasticd.agent.snapshots.memory_budget import format_bytes, free_bytes
 
-IO_TIMEOUT_S = 600.0  # for anything that touches all of a slot
+IO_TIMEOUT_S = 600.0  # for an operation on an entire buffer
+
+# A buffer in the descriptor store ends with a trailer: one line of JSON that names its shard.
 _TRAILER_BYTES = 1 << 15
+_TRAILER_FORMAT = 1
+_TRAILER_SHARD_KEY = "part"
 _buffer_ids = itertools.count(1)
 
 
 class SnapshotShard(Struct, frozen=True):
+    """Describes one rank's share of a snapshot."""
+
     key: SnapshotKey
     rank: int
-    size: int
+    size: int  # in bytes, without the checksums
     is_due_for_save: bool = msgspec.field(name="due")
 
 
 @dataclass(eq=False)
 class Buffer:
-    owner: int | None  # a local rank; None for a replica
+    owner: int | None  # the local rank that fills it; None for a replica
     capacity: int
-    is_file: bool = False
-    fd: int = -1  # until it is allocated
+    is_file: bool = False  # an unnamed file is used when memory has no room for a snapshot
+    fd: int = -1  # -1 until it is allocated
     shard: SnapshotShard | None = None
-    ref_count: int = 0  # whoever is filling or reading it
+    ref_count: int = 0  # how many users are filling or reading it
     id: int = field(default_factory=lambda: next(_buffer_ids))
-    fd_store_name: str | None = None  # its name in the depot
+    fd_store_name: str | None = None
 
     @property
     def is_free(self) -> bool:
         return self.shard is None and not self.ref_count
 
+    @property
+    def is_replica(self) -> bool:
+        return self.owner is None
+
     def fits(self, size: int) -> bool:
+        """Return whether the buffer can hold `size` bytes without wasting much memory."""
         return size <= self.capacity <= 1.25 * size + checksums.BLOCK_BYTES
 
-    def set_shard(self, part: SnapshotShard | None) -> None:
-        """A label behind its contents tells the next agent what they are."""
-        self.shard = part
+    def set_shard(self, shard: SnapshotShard | None) -> None:
+        """Set the shard, and write the trailer from which a restarted agent recovers it."""
+        self.shard = shard
         if self.fd_store_name:
-            label = json.dumps({"format": 1, "part": part and msgspec.to_builtins(part)})
-            os.pwrite(self.fd, f"{label}\n".encode()[:_TRAILER_BYTES], self.capacity)
+            trailer = {"format": _TRAILER_FORMAT, _TRAILER_SHARD_KEY: msgspec.to_builtins(shard)}
+            os.pwrite(self.fd, f"{json.dumps(trailer)}\n".encode()[:_TRAILER_BYTES], self.capacity)
 
 
 class BufferPool:
-    def __init__(self, limit: int | None, sysfs: Path, on_change: Callable[[], None]) -> None:
+    def __init__(self, limit_bytes: int | None, sysfs: Path, on_change: Callable[[], None]) -> None:
         self.buffers: list[Buffer] = []
-        self._limit_bytes = limit
+        self._limit_bytes = limit_bytes
         self._sysfs = sysfs
         self._on_change = on_change
         self._fd_store: FdStore | None = None
 
     @property
     def total_bytes(self) -> int:
-        return sum(slot.capacity for slot in self.buffers if not slot.is_file)
+        return sum(buffer.capacity for buffer in self.buffers if not buffer.is_file)
 
-    def load_from_fd_store(self, depot: FdStore, generation: int) -> None:
-        """Takes over an earlier agent's slots. Generations beyond that one would be counted anew,
-        and their parts mistaken for the new ones'."""
-        self._fd_store = depot
-        for name, fd in depot.descriptors().items():
-            try:
-                _, owner, capacity = name.split("-")
-                label = json.loads(os.pread(fd, _TRAILER_BYTES, int(capacity)).partition(b"\n")[0])
-                part = (
-                    msgspec.convert(label["part"], SnapshotShard | None)
-                    if label["format"] == 1
-                    else None
-                )
-            except (OSError, ValueError, KeyError, TypeError):
-                part = None
-            if part is None or part.key.generation > generation:
-                depot.remove(name)
-                continue
-            local_rank = int(owner) if owner.isdecimal() else None
-            self.buffers.append(
-                Buffer(local_rank, int(capacity), False, os.dup(fd), part, fd_store_name=name)
-            )
+    def load_from_fd_store(self, fd_store: FdStore, generation: int) -> None:
+        """Take over the buffers of an earlier agent, whose last known generation is given.
+
+        Shards of later generations are dropped. Those numbers will be used again, and the old
+        shards would be mistaken for the new ones.
+        """
+        self._fd_store = fd_store
+        for name, fd in fd_store.descriptors().items():
+            buffer = _read_stored_buffer(name, fd)
+            if buffer and buffer.shard and buffer.shard.key.generation <= generation:
+                buffer.fd = os.dup(fd)
+                self.buffers.append(buffer)
+            else:
+                fd_store.remove(name)
         self._on_change()
 
     def usable_bytes(self) -> int:
-        """With what it has already."""
-        allocated = sum(slot.capacity for slot in self.buffers if slot.fd >= 0 and not slot.is_file)
-        usable = allocated + memory_budget.free_bytes(self._sysfs)
+        """Return how much memory the pool may use, including what it has allocated."""
+        allocated = sum(
+            buffer.capacity for buffer in self.buffers if buffer.fd >= 0 and not buffer.is_file
+        )
+        usable = allocated + free_bytes(self._sysfs)
         return usable if self._limit_bytes is None else min(usable, self._limit_bytes)
 
     def find(self, key: SnapshotKey, rank: int) -> Buffer | None:
-        return next(
-            (s for s in self.buffers if s.shard and (s.shard.key, s.shard.rank) == (key, rank)),
-            None,
-        )
+        return next((buffer for buffer, shard in self.shards(key) if shard.rank == rank), None)
 
     def shards(self, key: SnapshotKey) -> list[tuple[Buffer, SnapshotShard]]:
-        return [(slot, slot.shard) for slot in self.buffers if slot.shard and slot.shard.key == key]
-
-    def held_snapshots(self) -> list[HeldSnapshot]:
-        by_key = defaultdict(list)
-        for slot in self.buffers:
-            if slot.shard:
-                by_key[slot.shard.key].append(
-                    (slot.shard.rank, slot.owner, slot.shard.is_due_for_save)
-                )
         return [
-            HeldSnapshot(
-                key,
-                ranks=tuple(sorted(rank for rank, _, _ in parts)),
-                own_ranks=tuple(sorted(rank for rank, owner, _ in parts if owner is not None)),
-                is_due_for_save=any(due for _, _, due in parts),
-            )
-            for key, parts in sorted(by_key.items())
+            (buffer, buffer.shard)
+            for buffer in self.buffers
+            if buffer.shard and buffer.shard.key == key
         ]
 
-    async def allocate(self, slot: Buffer, directory: str = "") -> None:
-        """Takes all its pages now, so that filling it cannot fail. Raises OSError."""
+    def held_snapshots(self) -> list[HeldSnapshot]:
+        shards_by_key = defaultdict(list)
+        for buffer in self.buffers:
+            if buffer.shard:
+                shards_by_key[buffer.shard.key].append((buffer.shard, buffer.is_replica))
+        held = []
+        for key, shards in sorted(shards_by_key.items()):
+            ranks = sorted(shard.rank for shard, _ in shards)
+            own_ranks = sorted(shard.rank for shard, is_replica in shards if not is_replica)
+            is_due = any(shard.is_due_for_save for shard, _ in shards)
+            held.append(HeldSnapshot(key, tuple(ranks), tuple(own_ranks), is_due))
+        return held
 
-        depot = None if slot.is_file else self._fd_store
+    async def allocate(self, buffer: Buffer, directory: str = "") -> None:
+        """Reserve all pages of the buffer, so that filling it cannot fail. Raise OSError if not.
+
+        A file buffer is created in `directory`.
+        """
+        fd_store = None if buffer.is_file else self._fd_store
+        size = buffer.capacity + (_TRAILER_BYTES if fd_store else 0)
 
         def create() -> int:
-            if slot.owner is not None:  # or its rank runs out of slots during the first seal
+            # If the first checksum pass waited for this import, the rank would run out of buffers.
+            if not buffer.is_replica:
                 checksums.preload_numpy()
-            if slot.is_file:
+            if buffer.is_file:
                 with tempfile.TemporaryFile(dir=directory, prefix=".snapshot-") as file:
                     fd = os.dup(file.fileno())
             else:
                 fd = os.memfd_create("elasticd-snapshot")
             try:
-                os.posix_fallocate(fd, 0, slot.capacity + (_TRAILER_BYTES if depot else 0))
+                os.posix_fallocate(fd, 0, size)
             except OSError:
                 os.close(fd)
                 raise
             return fd
 
-        self.buffers.append(slot)
-        with self.reference(slot):
+        self.buffers.append(buffer)
+        with self.reference(buffer):
             try:
-                slot.fd = await run_in_thread(create, IO_TIMEOUT_S, "allocating a snapshot")
+                buffer.fd = await run_in_thread(create, IO_TIMEOUT_S, "allocating a snapshot")
             except BaseException:
-                self.buffers.remove(slot)
+                self.buffers.remove(buffer)
                 raise
-            if depot:
-                slot.fd_store_name = f"{secrets.token_hex(4)}-{slot.owner}-{slot.capacity}"
-                depot.add(slot.fd_store_name, slot.fd)
+            if fd_store:
+                buffer.fd_store_name = f"{secrets.token_hex(4)}-{buffer.owner}-{buffer.capacity}"
+                fd_store.add(buffer.fd_store_name, buffer.fd)
 
-    async def get_replica_buffer(self, size: int) -> Buffer:
-        size = checksums.size_with_checksums(size)
-        for slot in [slot for slot in self.buffers if slot.owner is None and slot.is_free]:
-            if slot.fits(size):
-                return slot
-            self.remove(slot)
-        slot, left = (
-            Buffer(None, size + checksums.BLOCK_BYTES // 4),
-            self.usable_bytes() - self.total_bytes,
-        )
-        if slot.capacity > left:
+    async def get_replica_buffer(self, shard_size: int) -> Buffer:
+        """Return a free buffer for a replica, allocating one if needed. Raise OSError if not."""
+        size = checksums.size_with_checksums(shard_size)
+        for buffer in [buffer for buffer in self.buffers if buffer.is_replica and buffer.is_free]:
+            if buffer.fits(size):
+                return buffer
+            self.remove(buffer)
+        # The margin lets the buffer be reused when the shard grows a little.
+        buffer = Buffer(owner=None, capacity=size + checksums.BLOCK_BYTES // 4)
+        available = max(0, self.usable_bytes() - self.total_bytes)
+        if buffer.capacity > available:
             raise OSError(
-                f"it needs {memory_budget.format_bytes(size)}, and {memory_budget.format_bytes(max(0, left))} are left"
+                f"the replica needs {format_bytes(size)} of host memory, and "
+                f"{format_bytes(available)} is available"
             )
-        await self.allocate(slot)
-        return slot
+        await self.allocate(buffer)
+        return buffer
 
     @contextlib.contextmanager
-    def reference(self, slot: Buffer) -> Iterator[None]:
-        slot.ref_count += 1
+    def reference(self, buffer: Buffer) -> Iterator[None]:
+        """Keep the buffer from being reused or removed within the block."""
+        buffer.ref_count += 1
         try:
             yield
         finally:
-            slot.ref_count -= 1
+            buffer.ref_count -= 1
             self._on_change()
 
-    async def verify(self, slot: Buffer) -> bool:
-        """Drops its part if that is damaged, and returns whether it is intact."""
-        if (part := slot.shard) is None:
+    async def verify(self, buffer: Buffer) -> bool:
+        """Return whether the buffer's shard is intact. Drop it if it is corrupt or unreadable."""
+        shard = buffer.shard
+        if shard is None:
             return False
         is_intact = False
-        with self.reference(slot):
-            with contextlib.suppress(OSError):  # what cannot be read is no good either
+        with self.reference(buffer):
+            with contextlib.suppress(OSError):
                 is_intact = await run_in_thread(
-                    lambda: checksums.is_intact(slot.fd, part.size), IO_TIMEOUT_S, "a check"
+                    lambda: checksums.is_intact(buffer.fd, shard.size),
+                    IO_TIMEOUT_S,
+                    "verifying a snapshot",
                 )
             if not is_intact:
-                slot.set_shard(None)
+                buffer.set_shard(None)
         return is_intact
 
-    def drop_obsolete(self, directive: SnapshotPlan) -> None:
-        for slot in self.buffers:
-            drops = directive.should_drop_replica if slot.owner is None else directive.should_drop
-            if slot.shard and drops(slot.shard.key):
-                slot.set_shard(None)
+    def drop_obsolete(self, plan: SnapshotPlan) -> None:
+        for buffer in self.buffers:
+            should_drop = plan.should_drop_replica if buffer.is_replica else plan.should_drop
+            if buffer.shard and should_drop(buffer.shard.key):
+                buffer.set_shard(None)
 
-    def remove(self, slot: Buffer) -> None:
-        self.buffers.remove(slot)
-        if self._fd_store and slot.fd_store_name:
-            self._fd_store.remove(slot.fd_store_name)
-        # Giving gigabytes back takes a while.
-        threading.Thread(target=os.close, args=[slot.fd], name="release", daemon=True).start()
+    def remove(self, buffer: Buffer) -> None:
+        self.buffers.remove(buffer)
+        if self._fd_store and buffer.fd_store_name:
+            self._fd_store.remove(buffer.fd_store_name)
+        # Freeing gigabytes would block the event loop.
+        threading.Thread(target=os.close, args=[buffer.fd], name="release", daemon=True).start()
 
     def close(self) -> None:
-        """What is in the depot stays there."""
-        for slot in self.buffers:
-            if slot.fd >= 0:
-                os.close(slot.fd)
+        """Close the pool's descriptors. The copies in the descriptor store stay open."""
+        for buffer in self.buffers:
+            if buffer.fd >= 0:
+                os.close(buffer.fd)
         self.buffers = []
+
+
+def _read_stored_buffer(name: str, fd: int) -> Buffer | None:
+    """Describe a buffer from its name and trailer. Return None if either cannot be parsed."""
+    try:
+        _, owner, capacity = name.split("-")
+        trailer = json.loads(os.pread(fd, _TRAILER_BYTES, int(capacity)).partition(b"\n")[0])
+        if trailer["format"] != _TRAILER_FORMAT:
+            return None
+        shard = msgspec.convert(trailer[_TRAILER_SHARD_KEY], SnapshotShard | None)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    local_rank = int(owner) if owner.isdecimal() else None
+    return Buffer(local_rank, int(capacity), shard=shard, fd_store_name=name)

@@ -1,6 +1,16 @@
-"""A snapshot's bytes are opaque to the agent, and are followed by a checksum for each block.
+"""Block checksums of a snapshot's bytes, and the test that its weights are finite.
 
-So any range can be checked alone, by whoever reads it. All of this blocks, without the GIL.
+The agent treats a shard as opaque bytes, followed by one checksum for each block. The functions
+that read a shard block, but release the GIL.
+
+elasticd has three kinds of checksum. They answer different questions, and all three are stored:
+
+- Block checksums (here; XXH3-64 of each 256 KiB) let a rank verify just the ranges that it reads
+  from a snapshot, which may be on another node.
+- File checksums (`trainer/checkpoint/storage/disk_format.py`; XXH3-128) verify a checkpoint on
+  disk. Its files are in DCP's format, so they have other bytes than the snapshot had.
+- Tensor digests (`trainer/checkpoint/sharding/replication.py`) do not detect corruption. They
+  compare values between ranks, to check that a tensor saved only once is the same on all.
 """
 
 import importlib
@@ -14,7 +24,7 @@ CHECKSUM_BYTES = 8
 
 
 def checksums_size(size: int) -> int:
-    return -(-size // BLOCK_BYTES) * CHECKSUM_BYTES
+    return _count_blocks(size) * CHECKSUM_BYTES
 
 
 def size_with_checksums(size: int) -> int:
@@ -22,12 +32,12 @@ def size_with_checksums(size: int) -> int:
 
 
 def block_indices(ranges: Iterable[Sequence[int]]) -> set[int]:
-    """Of the blocks that the ranges touch. A range is a start and a length."""
+    """Return the indices of the blocks that the ranges touch. A range is a start and a length."""
     return {
-        number
+        index
         for start, length in ranges
         if length
-        for number in range(start // BLOCK_BYTES, -(-(start + length) // BLOCK_BYTES))
+        for index in range(start // BLOCK_BYTES, _count_blocks(start + length))
     }
 
 
@@ -36,38 +46,55 @@ def block_checksum(block: memoryview) -> bytes:
 
 
 def preload_numpy() -> None:
-    """On a busy host or a network file system, this import takes seconds."""
+    """Import numpy ahead of its use. On a busy host or network storage, that takes seconds."""
     importlib.import_module("numpy")
 
 
-def append_checksums(fd: int, size: int, floats: Sequence[Sequence[int]]) -> bool:
-    """Appends the checksums, and returns whether the floats are finite.
+def append_checksums(fd: int, size: int, float_ranges: Sequence[Sequence[int]]) -> bool:
+    """Write the checksums after the first `size` bytes, and return whether all floats are finite.
 
-    Each run of floats is a start, a length, the bytes in one, and the mask of its exponent.
+    A float range is a start, a length, the size of one float, and the bit mask of its exponent.
     """
-    sums, is_finite = bytearray(), True
-    for start, block in _read_blocks(fd, size):
-        sums += block_checksum(block)
-        for first, length, width, mask in floats:
-            part = block[max(0, first - start) : max(0, first + length - start)]
-            is_finite = is_finite and _are_finite(part, width, mask)
-    os.pwrite(fd, sums, size)
+    digests = bytearray()
+    is_finite = True
+    for block_start, block in _read_blocks(fd, size):
+        digests += block_checksum(block)
+        for start, length, width, mask in float_ranges:
+            floats = block[max(0, start - block_start) : max(0, start + length - block_start)]
+            is_finite = is_finite and _are_finite(floats, width, mask)
+    os.pwrite(fd, digests, size)
     return is_finite
 
 
+def describe_non_finite(rank: int, step: int) -> str:
+    """Return the message for a shard for which `append_checksums` returned False."""
+    return (
+        f"rank {rank}'s weights are not finite at step {step}. The last good step is kept. If such "
+        "values are intended, pass check_finite=False"
+    )
+
+
 def is_intact(fd: int, size: int) -> bool:
-    sums = b"".join(block_checksum(block) for _, block in _read_blocks(fd, size))
-    return sums == os.pread(fd, len(sums), size)
+    digests = b"".join(block_checksum(block) for _, block in _read_blocks(fd, size))
+    return digests == os.pread(fd, len(digests), size)
+
+
+def _count_blocks(size: int) -> int:
+    return (size + BLOCK_BYTES - 1) // BLOCK_BYTES
 
 
 def _read_blocks(fd: int, size: int) -> Iterator[tuple[int, memoryview]]:
-    """Unlike a mapping, this does not count the snapshot as the reader's when memory runs out."""
+    """Yield each block with its offset.
+
+    With `mmap`, the OOM killer would count the snapshot as memory of this process.
+    """
     buffer = memoryview(bytearray(BLOCK_BYTES))
     for start in range(0, size, BLOCK_BYTES):
         yield start, buffer[: os.preadv(fd, [buffer[: size - start]], start)]
 
 
 def _are_finite(data: memoryview, width: int, mask: int) -> bool:
-    import numpy as np  # an agent whose job takes no snapshots does without it
+    """A float is infinite or NaN exactly if all bits of its exponent are set."""
+    import numpy as np  # imported here, because an agent without snapshots does not need it
 
     return not data or bool((np.frombuffer(data, f"u{width}") & mask).max() != mask)

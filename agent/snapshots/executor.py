@@ -1,4 +1,4 @@
-"""This node's share in the leader's orders to copy a snapshot to a peer, or to write it to disk."""
+"""Carries out the leader's requests on this node: replicates shards, or writes them to disk."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from elasticd.agent.snapshots.buffer_pool import Buffer, BufferPool, SnapshotSha
 from elasticd.agent.snapshots.transfer import SnapshotTransfer
 from elasticd.agent.snapshots.writer_client import WriterClient
 
+# A save is slow if it takes longer than this, and three times as long as the last good one.
 _SLOW_SAVE_S = 60.0
 
 
@@ -20,86 +21,96 @@ class PlanExecutor:
     def __init__(
         self,
         client: RendezvousClient,
-        vault: BufferPool,
-        courier: SnapshotTransfer,
+        buffer_pool: BufferPool,
+        transfer: SnapshotTransfer,
         writer: WriterClient,
-        rate: int,
+        replica_rate: int,
         warn: Callable[[str, str], None],
     ) -> None:
+        """`replica_rate` is in bytes a second. `warn` takes a finding's kind and text."""
         self._client = client
-        self._buffer_pool = vault
-        self._transfer = courier
+        self._buffer_pool = buffer_pool
+        self._transfer = transfer
         self._writer = writer
-        self._replica_rate = rate
+        self._replica_rate = replica_rate
         self._warn = warn
         self._slow_save_s = _SLOW_SAVE_S
 
-    async def replicate(self, order: ReplicateRequest) -> RequestResult:
-        name, record = self._client.me.name, self._client.node.cluster_state
-        is_leaving = name in order.leaving_nodes
-        parts = [
-            p for p in self._buffer_pool.shards(order.key) if is_leaving or p[0].owner is not None
+    async def replicate(self, request: ReplicateRequest) -> RequestResult:
+        """Send this node's shards to its peer. A leaving node also sends the replicas it holds."""
+        name = self._client.me.name
+        cluster = self._client.cluster_state
+        shards = [
+            (buffer, shard)
+            for buffer, shard in self._buffer_pool.shards(request.key)
+            if name in request.leaving_nodes or not buffer.is_replica
         ]
-        peer = choose_replica_peer(record, name, order.leaving_nodes) if record else None
-        if peer is None or not parts:
-            return RequestResult(order.request_id)
-        # Training is waiting for a handover, so there is no traffic of its own to make way for.
-        rate = math.inf if order.leaving_nodes else self._replica_rate / len(parts)
+        peer = choose_replica_peer(cluster, name, request.leaving_nodes) if cluster else None
+        if peer is None or not shards:
+            return RequestResult(request.request_id)
+        # Training is paused while a node hands over, so the transfer may use the full bandwidth.
+        rate = math.inf if request.leaving_nodes else self._replica_rate / len(shards)
 
-        async def put(slot: Buffer, part: SnapshotShard) -> str:
+        async def send(buffer: Buffer, shard: SnapshotShard) -> str:
             try:
-                await self._transfer.send_replica(peer, slot, part, rate)
+                await self._transfer.send_replica(peer, buffer, shard, rate)
             except OSError as error:
-                await self.verify_buffer(slot)
+                await self.verify_buffer(buffer)
                 return str(error)
             return ""
 
-        errors = await asyncio.gather(*(put(*one) for one in parts))
-        return RequestResult(order.request_id, next(filter(None, errors), ""))
+        errors = await asyncio.gather(*(send(buffer, shard) for buffer, shard in shards))
+        return RequestResult(request.request_id, next(filter(None, errors), ""))
 
-    async def save(self, order: SaveRequest) -> list[ShardWritten]:
-        orphans = dict(order.substitute_writers).get(self._client.me.name, ())
-        parts = [
-            p
-            for p in self._buffer_pool.shards(order.key)
-            if p[0].owner is not None or p[1].rank in orphans
+    async def save(self, request: SaveRequest) -> list[ShardWritten]:
+        """Write this node's shards, and the replicas for which it is the substitute writer."""
+        substituted_ranks = dict(request.substitute_writers).get(self._client.me.name, ())
+        shards = [
+            (buffer, shard)
+            for buffer, shard in self._buffer_pool.shards(request.key)
+            if not buffer.is_replica or shard.rank in substituted_ranks
         ]
-        folder = f"{order.staging_dir}/save-{order.request_id:024d}"
+        directory = f"{request.staging_dir}/save-{request.request_id:024d}"
 
-        async def write(slot: Buffer, part: SnapshotShard) -> ShardWritten:
-            written = await self._writer.write(slot.fd, part.size, folder, order.keep)
+        async def write(buffer: Buffer, shard: SnapshotShard) -> ShardWritten:
+            written = await self._writer.write(buffer.fd, shard.size, directory, request.keep)
             if written.is_corrupt:
-                await self.verify_buffer(slot)
+                await self.verify_buffer(buffer)
             return written
 
-        loop, slow_s = asyncio.get_running_loop(), self._slow_save_s
-        text = f"step {order.key.step} has been on its way to disk for {slow_s:.0f} s"
-        began, alarm = loop.time(), loop.call_later(slow_s, self._warn, "storage_slow", text)
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        warning = (
+            f"the save of step {request.key.step} is unfinished after {self._slow_save_s:.0f} s"
+        )
+        timer = loop.call_later(self._slow_save_s, self._warn, "storage_slow", warning)
         with contextlib.ExitStack() as stack:
-            stack.callback(alarm.cancel)
-            for slot, _ in parts:
-                stack.enter_context(self._buffer_pool.reference(slot))
-            results = await asyncio.gather(*(write(*one) for one in parts))
-        if parts and not any(written.error for written in results):
+            stack.callback(timer.cancel)
+            for buffer, _ in shards:
+                stack.enter_context(self._buffer_pool.reference(buffer))
+            results = await asyncio.gather(*(write(buffer, shard) for buffer, shard in shards))
+        if shards and not any(written.error for written in results):
             self._slow_save_s = max(_SLOW_SAVE_S, 3 * (loop.time() - began))
         return results
 
-    async def rescue(self, order: SaveRequest) -> RequestResult:
-        results = await self.save(order)
+    async def rescue(self, request: SaveRequest) -> RequestResult:
+        results = await self.save(request)
         failed = next((written for written in results if written.error), None)
         if failed is None:
-            return RequestResult(
-                order.request_id, did_commit=any(written.committed for written in results)
-            )
-        if failed.is_fenced or failed.is_missing:  # the requesting node made the staging folder
-            node = self._client.me.name
-            return RequestResult(
-                order.request_id, f"node {node} does not share that directory with the others"
-            )
-        return RequestResult(order.request_id, failed.error)
+            did_commit = any(written.committed for written in results)
+            return RequestResult(request.request_id, did_commit=did_commit)
+        error = failed.error
+        # The requesting node created the staging directory, and this node cannot see it.
+        if failed.is_fenced or failed.is_missing:
+            error = f"node {self._client.me.name} does not share that directory with the others"
+        return RequestResult(request.request_id, error)
 
-    async def verify_buffer(self, slot: Buffer) -> None:
-        if (part := slot.shard) and not await self._buffer_pool.verify(slot):
-            what = "replica" if slot.owner is None else "snapshot"
-            text = f"the {what} of rank {part.rank}'s step {part.key.step} has a wrong checksum"
-            self._warn("snapshot_damaged", text)
+    async def verify_buffer(self, buffer: Buffer) -> None:
+        """Drop the buffer's shard and report a finding, if the shard is corrupt."""
+        shard = buffer.shard
+        if shard and not await self._buffer_pool.verify(buffer):
+            kind = "replica" if buffer.is_replica else "snapshot"
+            self._warn(
+                "snapshot_damaged",
+                f"dropped rank {shard.rank}'s {kind} of step {shard.key.step}: wrong checksum",
+            )

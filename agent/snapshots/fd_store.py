@@ -1,26 +1,29 @@
-"""Keeps snapshots' memory beyond an engine's life. With systemd, it outlives a crash too."""
+"""Holds copies of the buffers' descriptors, so that snapshots outlive an `ElasticAgent`.
+
+Under systemd, the descriptors also go to its file descriptor store, and outlive the daemon.
+"""
 
 import os
 from collections.abc import Callable
 
-# Called with a name and its descriptor, or with None once that is no longer to be kept.
+# Called with a name and its descriptor, or with None when the descriptor is removed.
 FdStoreCallback = Callable[[str, int | None], None]
 
 
 class FdStore:
-    def __init__(self, inherited: dict[str, int], keep: FdStoreCallback) -> None:
+    def __init__(self, inherited: dict[str, int], notify: FdStoreCallback) -> None:
         self._fds = inherited
-        self._notify = keep
+        self._notify = notify
         self._prefix = ""
 
     def select_job(self, job: str) -> None:
-        """Gives up what any other job has left."""
+        """Close the descriptors that any other job has left."""
         self._prefix = f"{job}-"
         for name in [name for name in self._fds if not name.startswith(self._prefix)]:
             self._close_entry(name)
 
     def descriptors(self) -> dict[str, int]:
-        """The descriptors stay the depot's."""
+        """Return the descriptors by name. The store still owns them."""
         return {name.removeprefix(self._prefix): fd for name, fd in self._fds.items()}
 
     def add(self, name: str, fd: int) -> None:

@@ -19,9 +19,9 @@ class LeaseRenewer:
         self._staging_dir: Path | None = None
         self._staging_changed = asyncio.Event()
 
-    def set_staging_dir(self, staging: str | None) -> None:
-        if staging and Path(staging) != self._staging_dir:
-            self._staging_dir = Path(staging)
+    def set_staging_dir(self, staging_dir: str | None) -> None:
+        if staging_dir and Path(staging_dir) != self._staging_dir:
+            self._staging_dir = Path(staging_dir)
             self._staging_changed.set()
 
     async def run(self) -> None:
@@ -29,16 +29,16 @@ class LeaseRenewer:
             await wait_for_event(self._staging_changed, timeout_s=lease.RENEW_INTERVAL_S)
             self._staging_changed.clear()
             if self._staging_dir and self._is_leader:
-                # Trouble with the file system shows in the saves, which report it.
+                # A failing file system also fails the saves, which report it.
                 with contextlib.suppress(OSError):
                     await run_in_thread(
                         partial(lease.renew, self._staging_dir), IO_TIMEOUT_S, "renewing a lease"
                     )
 
     async def release(self) -> None:
-        """Spares the next job on another host the wait for the leases to expire."""
-        record = self._client.node.cluster_state
-        has_job_ended = bool(record and record.job.result and self._is_leader)
+        """Release the lease, so that a next job on another host need not wait for its expiry."""
+        cluster = self._client.cluster_state
+        has_job_ended = bool(cluster and cluster.job.result and self._is_leader)
         release = lease.release_all if has_job_ended else lease.release
         if self._staging_dir:
             with contextlib.suppress(OSError):
@@ -48,5 +48,5 @@ class LeaseRenewer:
 
     @property
     def _is_leader(self) -> bool:
-        record = self._client.node.cluster_state
-        return record is not None and record.leader == self._client.me
+        cluster = self._client.cluster_state
+        return cluster is not None and cluster.leader == self._client.me

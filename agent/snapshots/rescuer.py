@@ -1,7 +1,7 @@
 """Asks the leader to save the newest snapshot outside the job's checkpoint directory.
 
-One node makes the staging folder, and the others must find it there. That shows that they share
-the file system, without which their shards would never add up to a checkpoint.
+The requesting node creates the staging directory, and the others must find it. This proves that
+they share the file system. Otherwise their shards would never form a complete checkpoint.
 """
 
 import asyncio
@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 _STORAGE_TIMEOUT_S = 20.0
 _RESCUE_TIMEOUT_S = 3600.0
-_POLL_S, _RESEND_S = 0.05, 1.0
+_POLL_S = 0.05
+_RESEND_S = 1.0
 
 
 class Rescuer:
@@ -34,7 +35,7 @@ class Rescuer:
         self._has_tried_state_dir = False
 
     async def rescue_to(self, directory: Path, min_step: int) -> RescueRequest:
-        """Returns once the rescue has begun. Raises OSError if the directory is of no use."""
+        """Begin a rescue and return its request. Raise OSError if the directory is unusable."""
         request = _make_request(directory, min_step, is_automatic=False)
         await run_in_thread(
             lambda: _make_staging_dir(request), _STORAGE_TIMEOUT_S, f"opening {directory}"
@@ -43,17 +44,16 @@ class Rescuer:
         return request
 
     def rescue_to_state_dir(self) -> None:
-        """Only the leader's node does this, and only once."""
-        record = self._client.node.cluster_state
-        if record and record.leader == self._client.me and not self._has_tried_state_dir:
+        """Begin a rescue to the state directory, if this node leads and has not tried before."""
+        cluster = self._client.cluster_state
+        if cluster and cluster.leader == self._client.me and not self._has_tried_state_dir:
             self._has_tried_state_dir = True
-            directory = self._state_dir.absolute() / "rescued" / record.job.run_id
-            self._tasks.spawn(
-                self._submit_automatic(_make_request(directory, 0, is_automatic=True))
-            )
+            directory = self._state_dir.absolute() / "rescued" / cluster.job.run_id
+            request = _make_request(directory, min_step=0, is_automatic=True)
+            self._tasks.spawn(self._submit_automatic(request))
 
     async def finish(self) -> None:
-        """Waits for the staging folders to be removed."""
+        """Stop resending requests, and wait until their staging directories are removed."""
         self._is_finishing = True
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_STORAGE_TIMEOUT_S)
@@ -61,28 +61,33 @@ class Rescuer:
     async def _submit_automatic(self, request: RescueRequest) -> None:
         staging = Path(request.staging_dir)
         try:
-            await run_in_thread(lambda: files.make_private_dir(staging), _STORAGE_TIMEOUT_S, "that")
-        except OSError as error:  # the request then fails at once, and the leader goes on
-            log.warning("cannot make %s: %s", request.directory, error)
+            await run_in_thread(
+                lambda: files.make_private_dir(staging), _STORAGE_TIMEOUT_S, "creating a directory"
+            )
+        except OSError as error:
+            # Submit the request anyway. It fails at once, so the leader stops waiting for it.
+            log.warning("cannot create %s for the last snapshot: %s", request.directory, error)
         await self._submit(request)
 
     async def _submit(self, request: RescueRequest) -> None:
-        """Repeats the order until the leader has recorded its outcome, since it may be lost."""
+        """Resend the request, which may get lost, until the cluster state has its result."""
         me = self._client.me
-        repeat_at = began = unix_time()
-        while not self._is_finishing and unix_time() < began + _RESCUE_TIMEOUT_S:
-            record = self._client.node.cluster_state
-            if record and record.job.last_rescue == request.staging_dir:
+        resend_at = unix_time()
+        deadline = resend_at + _RESCUE_TIMEOUT_S
+        while not self._is_finishing and unix_time() < deadline:
+            cluster = self._client.cluster_state
+            if cluster and cluster.job.last_rescue == request.staging_dir:
                 break
-            if unix_time() >= repeat_at:
-                repeat_at = unix_time() + _RESEND_S
-                self._client.emit(
-                    MessageReceived(CommandRequest(me, "rescue", me.name, rescue=request))
-                )
+            if unix_time() >= resend_at:
+                resend_at = unix_time() + _RESEND_S
+                command = CommandRequest(me, "rescue", me.name, rescue=request)
+                self._client.emit(MessageReceived(command))
             await asyncio.sleep(_POLL_S)
         with contextlib.suppress(OSError):
             await run_in_thread(
-                lambda: shutil.rmtree(request.staging_dir), _STORAGE_TIMEOUT_S, "cleaning up"
+                lambda: shutil.rmtree(request.staging_dir),
+                _STORAGE_TIMEOUT_S,
+                "removing a directory",
             )
 
 
@@ -94,5 +99,5 @@ def _make_request(directory: Path, min_step: int, is_automatic: bool) -> RescueR
 def _make_staging_dir(request: RescueRequest) -> None:
     directory = Path(request.directory)
     if any(directory.glob("step-*")) or any(directory.glob(".staging-*")):
-        raise FileExistsError("it has checkpoints already, or a job is using it")
+        raise FileExistsError("the directory already has checkpoints, or a job is using it")
     Path(request.staging_dir).mkdir(parents=True)

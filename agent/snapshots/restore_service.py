@@ -1,136 +1,157 @@
-"""Answers a rank that is restoring: which snapshots there are, and their bytes, from any node."""
+"""Serves a restoring rank: lists the job's snapshots, and fetches shards from any node."""
 
 import asyncio
 import os
-from collections import defaultdict
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from elasticd.agent.aio import unix_time
+from elasticd.agent.core.checkpointing.inventory import SnapshotInventory
 from elasticd.agent.core.model.cluster_state import Peer
-from elasticd.agent.core.model.snapshots import SnapshotKey
+from elasticd.agent.core.model.snapshots import HeldSnapshot, SnapshotKey
 from elasticd.agent.rendezvous.client import RendezvousClient
 from elasticd.agent.runtime.ipc import snapshot_messages
-from elasticd.agent.snapshots.buffer_pool import IO_TIMEOUT_S, BufferPool, SnapshotShard
+from elasticd.agent.snapshots.buffer_pool import IO_TIMEOUT_S, BufferPool
 from elasticd.agent.snapshots.executor import PlanExecutor
 from elasticd.agent.snapshots.session import RankSession
 from elasticd.agent.snapshots.transfer import SnapshotTransfer
 
-ShardSizes = dict[str, dict[int, int]]  # of a snapshot's shards, by node and rank
-
+_LIST_TOPIC = "list_shards"
+_VERIFY_TOPIC = "verify_shard"
 _MAX_SNAPSHOTS = 4
-_LIST_TIMEOUT_S, _RETRY_S = 120.0, 0.2
+_LIST_TIMEOUT_S = 120.0
+_RETRY_S = 0.2
+
+
+class _NodeShards(Struct, frozen=True):
+    """A node's reply to the list query."""
+
+    held: list[HeldSnapshot]
+    sizes: list[tuple[SnapshotKey, int, int]]  # each shard's key, rank and bytes
+
+
+class _VerifyQuery(Struct, frozen=True):
+    key: SnapshotKey
+    rank: int
 
 
 class RestoreService:
     def __init__(
         self,
         client: RendezvousClient,
-        vault: BufferPool,
-        courier: SnapshotTransfer,
-        errands: PlanExecutor,
+        buffer_pool: BufferPool,
+        transfer: SnapshotTransfer,
+        executor: PlanExecutor,
     ) -> None:
         self._client = client
-        self._buffer_pool = vault
-        self._transfer = courier
-        self._executor = errands
-        self._gather = client.query_all_nodes
-        client.query_handlers |= {
-            "parts": self._handle_list_query,
-            "check_part": self._handle_verify_query,
+        self._buffer_pool = buffer_pool
+        self._transfer = transfer
+        self._executor = executor
+        self.query_handlers = {
+            _LIST_TOPIC: self._handle_list_query,
+            _VERIFY_TOPIC: self._handle_verify_query,
         }
 
-    async def list_snapshots(self, tenant: RankSession) -> None:
-        """Asks again while a node is silent, since going back to an older step cannot be undone."""
-        directory, deadline = tenant.base_key.directory, unix_time() + _LIST_TIMEOUT_S
-        while not tenant.channel.is_closed:
-            sizes, silent = await self._collect_inventory(directory)
-            complete = [key for key in sorted(sizes, reverse=True) if _is_complete(key, sizes[key])]
-            newest = self._client.node.consensus_state.snapshot_plan.newest_complete
-            if not silent or (newest and newest in complete):
-                snapshots = [
-                    {"key": msgspec.to_builtins(key), "sizes": sizes[key]} for key in complete
-                ]
-                tenant.channel.send(snapshot_messages.SnapshotList(snapshots[:_MAX_SNAPSHOTS]))
+    async def list_snapshots(self, session: RankSession) -> None:
+        """Send the rank the newest complete snapshots of its directory.
+
+        This asks the nodes directly, because the leader's inventory may lag and has no sizes. It
+        asks again while a node is silent, because a restore of an older step cannot be undone.
+        """
+        directory = session.base_key.directory
+        deadline = unix_time() + _LIST_TIMEOUT_S
+        while not session.channel.is_closed:
+            replies, silent = await self._query_shards()
+            inventory = SnapshotInventory({node: reply.held for node, reply in replies.items()})
+            complete = [key for key in inventory.complete_snapshots() if key.directory == directory]
+            if not silent or self._client.snapshot_plan.newest_complete in complete:
+                listed = [_describe(key, replies) for key in reversed(complete[-_MAX_SNAPSHOTS:])]
+                session.channel.send(snapshot_messages.SnapshotList(listed))
                 return
             if unix_time() > deadline:
-                error = f"node {silent[0]} has not said which snapshots it holds"
-                tenant.channel.send(snapshot_messages.SnapshotList([], error))
+                error = (
+                    f"node {silent[0]} did not list its snapshots within {_LIST_TIMEOUT_S:.0f} s"
+                )
+                session.channel.send(snapshot_messages.SnapshotList([], error))
                 return
             await asyncio.sleep(_RETRY_S)
 
     async def fetch_shard(
-        self, tenant: RankSession, order: snapshot_messages.FetchShard, fd: int | None
+        self, session: RankSession, request: snapshot_messages.FetchShard, target_fd: int | None
     ) -> None:
-        key, fds, error = msgspec.convert(order.key, SnapshotKey), [], ""
-        try:
-            if fd is not None:
-                await self._transfer.fetch_ranges(
-                    self._find_peer(order.node), key, order.rank, order.ranges, fd
-                )
-            elif (slot := self._buffer_pool.find(key, order.rank)) and not tenant.channel.is_closed:
-                tenant.restore_refs.enter_context(self._buffer_pool.reference(slot))
-                fds = [slot.fd]
-            else:
-                error = f"{order.node} no longer has it"
-        except OSError as problem:
-            error = str(problem)
-        finally:
-            if fd is not None:
-                os.close(fd)
-        tenant.channel.send(snapshot_messages.ShardFetched(error), fds)
-
-    async def report_corruption(self, spoilt: snapshot_messages.ReportCorruption) -> None:
-        """Its holder checks for itself: the damage may have happened on the way."""
-        record = self._client.node.cluster_state
-        if record and (member := record.members_by_name.get(spoilt.node)):
-            question = {"key": spoilt.key, "rank": spoilt.rank}
-            await self._client.query(member.peer.address, "check_part", question, IO_TIMEOUT_S)
-
-    async def _collect_inventory(
-        self, directory: str
-    ) -> tuple[dict[SnapshotKey, ShardSizes], list[str]]:
-        """Returns the directory's shards, and the members that gave no valid answer."""
-        sizes: dict[SnapshotKey, ShardSizes] = defaultdict(lambda: defaultdict(dict))
-        silent = []
-        for node, answer in (await self._gather("parts", {})).items():
+        """Copy a peer's ranges to `target_fd`, or without one, send the rank a local buffer."""
+        key = msgspec.convert(request.key, SnapshotKey)
+        reply_fds = []
+        error = ""
+        if target_fd is not None:
             try:
-                parts = msgspec.convert((answer or {}).get("parts"), list[SnapshotShard])
-            except ValueError:
+                peer = self._find_peer(request.node)
+                await self._transfer.fetch_ranges(
+                    peer, key, request.rank, request.ranges, target_fd
+                )
+            except OSError as failure:
+                error = str(failure)
+            finally:
+                os.close(target_fd)
+        elif (
+            buffer := self._buffer_pool.find(key, request.rank)
+        ) and not session.channel.is_closed:
+            session.restore_refs.enter_context(self._buffer_pool.reference(buffer))
+            reply_fds = [buffer.fd]
+        else:
+            error = f"node {request.node} no longer holds the shard"
+        session.channel.send(snapshot_messages.ShardFetched(error), reply_fds)
+
+    async def report_corruption(self, report: snapshot_messages.ReportCorruption) -> None:
+        """Ask the shard's holder to verify it, because the corruption may have been in transit."""
+        cluster = self._client.cluster_state
+        if cluster and (member := cluster.members_by_name.get(report.node)):
+            query = _VerifyQuery(msgspec.convert(report.key, SnapshotKey), report.rank)
+            await self._client.rpc.query(
+                member.peer.address, _VERIFY_TOPIC, msgspec.to_builtins(query), IO_TIMEOUT_S
+            )
+
+    async def _query_shards(self) -> tuple[dict[str, _NodeShards], list[str]]:
+        """Return the nodes' replies, and the members that gave no valid one."""
+        replies = {}
+        silent = []
+        for node, reply in (await self._client.rpc.query_all_nodes(_LIST_TOPIC, {})).items():
+            try:
+                replies[node] = msgspec.convert(reply, _NodeShards)
+            except msgspec.ValidationError:
                 silent.append(node)
-                continue
-            for part in parts:
-                if part.key.directory == directory:
-                    sizes[part.key][node][part.rank] = part.size
-        record = self._client.node.cluster_state
-        members = (
-            {member.peer.name for member in record.members if not member.lost_reason}
-            if record
-            else ()
-        )
-        return sizes, [node for node in silent if node in members]
+        cluster = self._client.cluster_state
+        members = cluster.members if cluster else ()
+        present = {member.peer.name for member in members if not member.lost_reason}
+        return replies, [node for node in silent if node in present]
 
     def _find_peer(self, name: str) -> Peer:
-        record = self._client.node.cluster_state
-        member = record.members_by_name.get(name) if record else None
+        cluster = self._client.cluster_state
+        member = cluster.members_by_name.get(name) if cluster else None
         if member is None or member.lost_reason:
-            raise OSError(f"{name} has left the job")
+            raise OSError(f"node {name} has left the job")
         return member.peer
 
     async def _handle_list_query(self, _: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "parts": [
-                msgspec.to_builtins(slot.shard) for slot in self._buffer_pool.buffers if slot.shard
-            ]
-        }
+        shards = [buffer.shard for buffer in self._buffer_pool.buffers if buffer.shard]
+        sizes = [(shard.key, shard.rank, shard.size) for shard in shards]
+        return dict(msgspec.to_builtins(_NodeShards(self._buffer_pool.held_snapshots(), sizes)))
 
-    async def _handle_verify_query(self, question: dict[str, Any]) -> dict[str, Any]:
-        key = msgspec.convert(question.get("key"), SnapshotKey)
-        if slot := self._buffer_pool.find(key, question.get("rank", -1)):
-            await self._executor.verify_buffer(slot)
+    async def _handle_verify_query(self, fields: dict[str, Any]) -> dict[str, Any]:
+        query = msgspec.convert(fields, _VerifyQuery)
+        if buffer := self._buffer_pool.find(query.key, query.rank):
+            await self._executor.verify_buffer(buffer)
         return {}
 
 
-def _is_complete(key: SnapshotKey, sizes: ShardSizes) -> bool:
-    return len({rank for ranks in sizes.values() for rank in ranks}) == key.world_size
+def _describe(
+    key: SnapshotKey, replies: dict[str, _NodeShards]
+) -> snapshot_messages.ListedSnapshot:
+    sizes: dict[str, dict[str, int]] = {}
+    for node, reply in replies.items():
+        for shard_key, rank, size in reply.sizes:
+            if shard_key == key:
+                sizes.setdefault(node, {})[str(rank)] = size
+    return snapshot_messages.ListedSnapshot(key=msgspec.to_builtins(key), sizes=sizes)

@@ -1,137 +1,155 @@
-"""The agent's side of one rank's Checkpointer: lends it slots, and takes them back filled."""
+"""The agent's side of one rank's session: grants it buffers, and takes them back filled."""
 
 import asyncio
 import contextlib
 
 from elasticd.agent.aio import run_in_thread
 from elasticd.agent.core.model import replace
-from elasticd.agent.core.model.snapshots import SnapshotKey, SnapshotPlan
+from elasticd.agent.core.model.snapshots import (
+    CheckpointerInfo,
+    SaveFailure,
+    SnapshotKey,
+    SnapshotPlan,
+)
 from elasticd.agent.process.ipc_server import IpcChannel
 from elasticd.agent.runtime.ipc import snapshot_messages
 from elasticd.agent.snapshots import checksums
 from elasticd.agent.snapshots.buffer_pool import IO_TIMEOUT_S, Buffer, BufferPool, SnapshotShard
 from elasticd.agent.snapshots.memory_budget import MemoryBudget
 
-_FINAL_SAVE_ATTEMPTS = 3
+_FINAL_SAVE_ATTEMPTS = 3  # before a closing Checkpointer is told that its save has failed
+_MAX_ERROR_CHARS = 1000
 
 
 class RankSession:
     def __init__(
         self,
-        vault: BufferPool,
+        buffer_pool: BufferPool,
         channel: IpcChannel,
         local_rank: int,
-        opened: snapshot_messages.OpenSession,
-        first: SnapshotKey,
+        open_request: snapshot_messages.OpenSession,
+        base_key: SnapshotKey,
     ) -> None:
-        self._buffer_pool = vault
+        self._buffer_pool = buffer_pool
         self.channel = channel
         self.local_rank = local_rank
-        self.open_request = opened
-        self.base_key = first  # its series' key for step 0
+        self.open_request = open_request
+        self.base_key = base_key  # the key that a snapshot of step 0 would have
         self.last_reported_key: SnapshotKey | None = None
         self.budget: MemoryBudget | None = None
         self.snapshot_every = 1
-        self.barrier_reached: tuple[int, int] | None = None
-        self.is_ready_to_stop = self.should_exit = False
-        self.has_allocation_failed = False  # the last allocation has failed
+        self.barrier_reached: tuple[int, int] | None = None  # the barrier's id, and the last step
+        self.is_ready_to_stop = False
+        self.should_exit = False
+        self.has_allocation_failed = False
         self.fatal_error: str | None = None
-        self.restore_refs = contextlib.ExitStack()  # the slots that it is restoring from
-        self.checksum_lock = asyncio.Lock()
+        self.restore_refs = contextlib.ExitStack()  # references to the buffers being restored from
+        self.checksum_lock = asyncio.Lock()  # keeps the rank's reports in the order of their steps
         self._buffer_size = 0
-        self._granted: dict[int, Buffer] = {}
+        self._granted: dict[int, Buffer] = {}  # by id
         self._last_sent_plan = snapshot_messages.RankPlan()
 
-    def resize(self, size: int, share: MemoryBudget) -> None:
-        self._buffer_size, self.budget = size, share
+    def make_checkpointer_info(
+        self, message: snapshot_messages.DescribeCheckpointer, revision: int
+    ) -> CheckpointerInfo:
+        error = message.staging_error
+        return CheckpointerInfo(
+            generation=self.base_key.generation,
+            index=self.base_key.checkpointer_index,
+            revision=revision,
+            directory=self.base_key.directory,
+            staging_dir=message.staging_dir,
+            keep=self.open_request.keep,
+            save_interval_s=message.save_interval_s,
+            start_step=message.start_step,
+            disk_step=message.disk_step,
+            staging_error=error[:_MAX_ERROR_CHARS] if error else None,
+        )
+
+    def resize(self, buffer_size: int, budget: MemoryBudget) -> None:
+        self._buffer_size = buffer_size
+        self.budget = budget
         self._revoke_grants()
 
     def next_buffer_to_allocate(self) -> Buffer | None:
-        """Gives up the free slots that are of no use to it, and returns one to allocate."""
+        """Remove the free buffers that the rank cannot use, and return one that it lacks."""
         if self.budget is None or self.fatal_error:
             return None
-        count, is_file = max(1, self.budget.buffers_per_rank), not self.budget.buffers_per_rank
-        for slot in self._buffers:
-            is_fit = slot.fits(self._buffer_size) and slot.is_file == is_file
-            if slot.is_free and not (is_fit and len(self._buffers) <= count):
-                self._buffer_pool.remove(slot)
-        is_allocating = any(slot.fd < 0 for slot in self._buffers)
-        if is_allocating or len(self._buffers) >= count:
+        wanted_count = self.budget.buffer_count
+        is_file = self.budget.buffers_per_rank == 0
+        for buffer in self._buffers:
+            is_suitable = buffer.fits(self._buffer_size) and buffer.is_file == is_file
+            is_surplus = len(self._buffers) > wanted_count
+            if buffer.is_free and (is_surplus or not is_suitable):
+                self._buffer_pool.remove(buffer)
+        is_allocating = any(buffer.fd < 0 for buffer in self._buffers)
+        if is_allocating or len(self._buffers) >= wanted_count:
             return None
         return Buffer(self.local_rank, self._buffer_size, is_file)
 
     def grant_free_buffers(self) -> None:
-        for slot in self._buffers:
-            if slot.is_free and self.budget:
-                slot.ref_count += 1
-                self._granted[slot.id] = slot
-                self.channel.send(
-                    snapshot_messages.GrantBuffer(slot.id, self._buffer_size), [slot.fd]
-                )
+        for buffer in self._buffers:
+            if buffer.is_free and self.budget:
+                buffer.ref_count += 1
+                self._granted[buffer.id] = buffer
+                grant = snapshot_messages.GrantBuffer(buffer.id, self._buffer_size)
+                self.channel.send(grant, [buffer.fd])
 
     def take_filled_buffer(self, filled: snapshot_messages.BufferFilled) -> Buffer | None:
-        """The caller is then its user."""
-        slot = self._granted.get(filled.buffer_id)
-        if slot is None or not 0 < checksums.size_with_checksums(filled.size) <= slot.capacity:
+        """Return the buffer, or None if the message is invalid. Pass it to `finalize_shard`."""
+        buffer = self._granted.get(filled.buffer_id)
+        if buffer is None or not 0 < checksums.size_with_checksums(filled.size) <= buffer.capacity:
             return None
         self.snapshot_every = max(1, filled.snapshot_every)
         return self._granted.pop(filled.buffer_id)
 
     async def finalize_shard(
-        self, slot: Buffer, filled: snapshot_messages.BufferFilled
+        self, buffer: Buffer, filled: snapshot_messages.BufferFilled
     ) -> tuple[SnapshotKey, bool]:
-        """Returns its key, and whether its weights are finite. A file may raise OSError."""
+        """Append the checksums, and release the grant's reference to the buffer.
+
+        Return the snapshot's key and whether its weights are finite. If they are not, the shard is
+        dropped. A file buffer may raise OSError.
+        """
         key = replace(self.base_key, step=filled.step, final=filled.final)
-        async with self.checksum_lock:  # in the order in which they were filled
+        async with self.checksum_lock:
             try:
                 is_finite = await run_in_thread(
-                    lambda: checksums.append_checksums(slot.fd, filled.size, filled.float_ranges),
+                    lambda: checksums.append_checksums(buffer.fd, filled.size, filled.float_ranges),
                     IO_TIMEOUT_S,
-                    "sealing",
+                    "checksumming a snapshot",
                 )
             finally:
-                self.last_reported_key, slot.ref_count = key, slot.ref_count - 1
-            slot.set_shard(
-                SnapshotShard(key, self.open_request.rank, filled.size, filled.is_due_for_save)
-                if is_finite
-                else None
-            )
+                self.last_reported_key = key
+                buffer.ref_count -= 1
+            shard = SnapshotShard(key, self.open_request.rank, filled.size, filled.is_due_for_save)
+            buffer.set_shard(shard if is_finite else None)
         return key, is_finite
 
     async def mark_skipped(self, step: int) -> None:
         async with self.checksum_lock:
             self.last_reported_key = replace(self.base_key, step=step)
 
-    def send_plan(self, directive: SnapshotPlan, saving: SnapshotKey | None) -> None:
-        series, call, setback = directive.checkpointer, directive.barrier, directive.save_failure
-        if series is None or not series.owns(self.base_key):
-            directive, call, setback = SnapshotPlan(), None, None
-        kept = [
-            slot.shard and slot.shard.key in (*directive.retained, saving) for slot in self._buffers
-        ]
-        is_complete = self.has_allocation_failed or bool(
-            self.budget and len(kept) >= max(1, self.budget.buffers_per_rank)
-        )
-        is_last = (
-            setback
-            and setback.key.final
-            and (setback.is_permanent or setback.attempts >= _FINAL_SAVE_ATTEMPTS)
-        )
-        orders = snapshot_messages.RankPlan(
-            snapshot_every=directive.snapshot_every,
-            is_out_of_buffers=is_complete and all(kept),
-            barrier_id=call.request_id if call else 0,
-            barrier_step=call.step if call else None,
-            stops_at_barrier=bool(call and call.is_for_stop),
-            last_barrier_step=directive.last_barrier_step,
-            durable_step=directive.durable_step,
-            save_error=setback.reason if setback and is_last else None,
+    def send_plan(self, plan: SnapshotPlan, being_saved: SnapshotKey | None) -> None:
+        """Send the rank what concerns it in the leader's plan, if that has changed."""
+        if plan.checkpointer is None or not plan.checkpointer.owns(self.base_key):
+            plan = SnapshotPlan()
+        barrier = plan.barrier
+        rank_plan = snapshot_messages.RankPlan(
+            snapshot_every=plan.snapshot_every,
+            is_out_of_buffers=self._is_out_of_buffers(kept_keys=(*plan.retained, being_saved)),
+            barrier_id=barrier.request_id if barrier else 0,
+            barrier_step=barrier.step if barrier else None,
+            stops_at_barrier=bool(barrier and barrier.is_for_stop),
+            last_barrier_step=plan.last_barrier_step,
+            durable_step=plan.durable_step,
+            save_error=_final_save_error(plan.save_failure),
             fatal_error=self.fatal_error,
             should_exit=self.should_exit,
         )
-        if orders != self._last_sent_plan:
-            self._last_sent_plan = orders
-            self.channel.send(orders)
+        if rank_plan != self._last_sent_plan:
+            self._last_sent_plan = rank_plan
+            self.channel.send(rank_plan)
 
     def close(self) -> None:
         self.restore_refs.close()
@@ -139,8 +157,24 @@ class RankSession:
 
     @property
     def _buffers(self) -> list[Buffer]:
-        return [slot for slot in self._buffer_pool.buffers if slot.owner == self.local_rank]
+        return [buffer for buffer in self._buffer_pool.buffers if buffer.owner == self.local_rank]
+
+    def _is_out_of_buffers(self, kept_keys: tuple[SnapshotKey | None, ...]) -> bool:
+        """Return whether no buffer will be added, and each holds a snapshot that must stay."""
+        buffers = self._buffers
+        has_all_buffers = self.budget is not None and len(buffers) >= self.budget.buffer_count
+        if not (has_all_buffers or self.has_allocation_failed):
+            return False
+        return all(buffer.shard and buffer.shard.key in kept_keys for buffer in buffers)
 
     def _revoke_grants(self) -> None:
-        while self._granted:
-            self._granted.popitem()[1].ref_count -= 1
+        for buffer in self._granted.values():
+            buffer.ref_count -= 1
+        self._granted.clear()
+
+
+def _final_save_error(failure: SaveFailure | None) -> str | None:
+    if failure is None or not failure.key.final:
+        return None
+    is_hopeless = failure.is_permanent or failure.attempts >= _FINAL_SAVE_ATTEMPTS
+    return failure.reason if is_hopeless else None

@@ -6,7 +6,8 @@ import pytest
 
 from elasticd.agent.core.checkpointing import save_scheduler
 from elasticd.agent.core.checkpointing.placement import choose_replica_peer
-from elasticd.agent.core.checkpointing.planner import PlannerInput, SnapshotPlanner
+from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
+from elasticd.agent.core.checkpointing.planner_input import PlannerInput
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import ClusterMember, Peer, StateVersion, create_run
 from elasticd.agent.core.model.job import Job

@@ -1,12 +1,13 @@
-"""As the leader: saves the newest snapshot outside the job's checkpoint directory.
+"""Schedules a rescue: a save of the newest snapshot outside the job's checkpoint directory.
 
-This runs beside the regular saves, since those may be failing or stuck.
+A rescue runs independently of the regular saves, because those may be failing or stuck.
 """
 
 from collections import deque
 from collections.abc import Iterator, Mapping
 
 from elasticd.agent.core.checkpointing.inventory import SnapshotInventory
+from elasticd.agent.core.checkpointing.save_scheduler import WRITER_LEFT
 from elasticd.agent.core.model.snapshots import (
     RescueRequest,
     RescueResult,
@@ -19,26 +20,29 @@ _KEEP_ALL = 10**9  # retention must not delete anything in a directory that an o
 
 
 class RescueScheduler:
-    def __init__(self, tokens: Iterator[int]) -> None:
-        self._request_ids = tokens
+    def __init__(self, request_ids: Iterator[int]) -> None:
+        self._request_ids = request_ids
         self._request: RescueRequest | None = None
-        self._seen_requests: deque[RescueRequest] = deque(maxlen=16)  # requests are repeated
+        # A node resends its request until it sees the result.
+        self._seen_requests: deque[RescueRequest] = deque(maxlen=16)
         self._writers: set[str] = set()
         self.save_request: SaveRequest | None = None
         self.result: RescueResult | None = None
 
     def submit(self, request: RescueRequest) -> bool:
-        """Returns whether the request was accepted. It must be new, and no other in progress."""
+        """Accept the request and return True, unless it is a repeat or another is in progress."""
         if request in self._seen_requests or (self._request and not self.result):
             return False
         self._seen_requests.append(request)
-        self._request, self.save_request, self.result = request, None, None
+        self._request = request
+        self.save_request = None
+        self.result = None
         return True
 
     def update(
         self,
-        census: SnapshotInventory,
-        stocks: Mapping[str, SnapshotReport],
+        inventory: SnapshotInventory,
+        reports: Mapping[str, SnapshotReport],
         newest: SnapshotKey | None,
         is_training: bool,
     ) -> None:
@@ -46,27 +50,25 @@ class RescueScheduler:
         if request is None or self.result:
             return
         if self.save_request:
-            self._check_save(request, self.save_request, stocks)
+            self._check_save(request, self.save_request, reports)
         elif newest and (newest.step >= request.min_step or not is_training):
-            self._writers, stand_ins = census.choose_writers(newest)
+            self._writers, substitutes = inventory.choose_writers(newest)
             self.save_request = SaveRequest(
-                next(self._request_ids), newest, request.staging_dir, _KEEP_ALL, stand_ins
+                next(self._request_ids), newest, request.staging_dir, _KEEP_ALL, substitutes
             )
         elif not is_training:
             self.result = RescueResult(request, None, "the job has no complete snapshot in memory")
 
     def _check_save(
-        self, request: RescueRequest, order: SaveRequest, stocks: Mapping[str, SnapshotReport]
+        self, request: RescueRequest, save: SaveRequest, reports: Mapping[str, SnapshotReport]
     ) -> None:
-        reported = [stocks[name].rescue_result for name in self._writers if name in stocks]
-        outcomes = [
-            outcome for outcome in reported if outcome and outcome.request_id == order.request_id
-        ]
-        if len(outcomes) < len(reported):
+        latest = [reports[name].rescue_result for name in self._writers if name in reports]
+        results = [result for result in latest if result and result.request_id == save.request_id]
+        if len(results) < len(latest):
             return
         self.save_request = None
-        if any(outcome.did_commit for outcome in outcomes):
-            self.result = RescueResult(request, order.key)
+        if any(result.did_commit for result in results):
+            self.result = RescueResult(request, save.key)
             return
-        errors = (outcome.error for outcome in outcomes if outcome.error)
-        self.result = RescueResult(request, None, next(errors, "a node left before it had written"))
+        errors = (result.error for result in results if result.error)
+        self.result = RescueResult(request, None, next(errors, WRITER_LEFT))

@@ -1,55 +1,71 @@
-"""What nodes report of the snapshots in their memory, and what the leader answers."""
+"""What each node reports about the snapshots in its memory, and the plan that the leader sends."""
 
 from msgspec import Struct, field
 
+# Pairs of a node and the ranks whose replicas it writes, because their own node has gone.
+SubstituteWriters = tuple[tuple[str, tuple[int, ...]], ...]
+
 
 class SnapshotKey(Struct, frozen=True, order=True):
-    """Names one snapshot of the whole job. Each rank has a part of it."""
+    """Identifies one snapshot of the job, which has one shard for each rank."""
 
     generation: int
-    checkpointer_index: int = field(name="serial")  # counts the generation's Checkpointers
+    checkpointer_index: int = field(name="serial")  # numbers the generation's Checkpointers
     step: int
-    final: bool  # taken at the end of the block, perhaps of a step that has one already
+    final: bool  # taken when the Checkpointer closed, so the step may have another snapshot
     directory: str
     world_size: int
 
 
 class CheckpointerInfo(Struct, frozen=True):
-    """One Checkpointer of one generation, as its first rank describes it."""
+    """One Checkpointer of one generation, as rank 0 describes it."""
 
     generation: int
     index: int
-    revision: int
+    revision: int  # rises with each new description
     directory: str
-    staging_dir: str | None  # None while the directory does not answer
+    staging_dir: str | None  # None while the directory is not responding
     keep: int
-    save_interval_s: float | None  # between checkpoints; 0 for automatic
-    start_step: int | None  # the step that it resumed from; None until it has
-    disk_step: int | None  # the newest that was on disk then
-    staging_error: str | None = None  # why there is no staging folder
+    save_interval_s: float | None  # 0 for automatic, None for no timed saves
+    start_step: int | None  # the step that it resumed from; None until the restore has finished
+    disk_step: int | None  # the newest step on disk at that time
+    staging_error: str | None = None  # why there is no staging directory
 
     @property
     def sort_key(self) -> tuple[int, int, int]:
         return self.generation, self.index, self.revision
 
+    def is_same_checkpointer(self, other: "CheckpointerInfo") -> bool:
+        return (other.generation, other.index) == (self.generation, self.index)
+
     def owns(self, key: SnapshotKey) -> bool:
         return (key.generation, key.checkpointer_index) == (self.generation, self.index)
 
     def has_abandoned(self, key: SnapshotKey) -> bool:
-        """Is that an earlier generation's, from beyond the step that this one resumed from?"""
+        """Return whether an earlier Checkpointer took the snapshot after this one's start step."""
         is_earlier = key.directory == self.directory and not self.owns(key)
         return is_earlier and self.start_step is not None and key.step > self.start_step
 
 
 class HeldSnapshot(Struct, frozen=True):
+    """The shards of one snapshot that a node holds."""
+
     key: SnapshotKey
     ranks: tuple[int, ...]
-    own_ranks: tuple[int, ...]  # those that it has from the rank itself
-    is_due_for_save: bool  # it is meant for the disk
+    own_ranks: tuple[int, ...]  # the shards that are not replicas
+    is_due_for_save: bool
+
+
+class RejectedShard(Struct, frozen=True):
+    """A shard that the agent discarded because it was unreadable, or its weights not finite."""
+
+    key: SnapshotKey
+    rank: int
+    reason: str
 
 
 class RequestResult(Struct, frozen=True):
-    """Of a node's share in an order."""
+    """One node's result for a request to replicate or save."""
 
     request_id: int
     error: str = ""
@@ -58,40 +74,42 @@ class RequestResult(Struct, frozen=True):
 
 
 class SnapshotReport(Struct, frozen=True):
+    """One node's report to the leader."""
+
     held: tuple[HeldSnapshot, ...] = ()
-    checkpointer: CheckpointerInfo | None = None  # the newest that it knows of
-    is_open: bool = False  # all its ranks have a Checkpointer
-    is_checksumming: bool = False
-    last_reported_key: SnapshotKey | None = None  # none of its ranks will add a part up to this one
+    checkpointer: CheckpointerInfo | None = None  # the newest that the node knows of
+    is_open: bool = False  # every local rank has an open `Checkpointer` or `Progress`
+    is_checksumming: bool = False  # the ranks have gone, and a last shard is not yet in `held`
+    # Every local rank has taken or skipped all snapshots up to this one.
+    last_reported_key: SnapshotKey | None = None
     buffers_per_rank: int | None = None  # of the rank that has the fewest
     can_replicate: bool = True
-    snapshot_every: int = 1  # steps between snapshots, as its ranks can afford or were told
-    barrier_reached: tuple[int, int] | None = (
-        None  # a call's token, and the last step that a rank passed
-    )
+    snapshot_every: int = 1  # the steps between snapshots that the local ranks ask for
+    # A barrier's request id, and the highest step that a local rank has passed.
+    barrier_reached: tuple[int, int] | None = None
     is_ready_to_stop: bool = False
     replicate_result: RequestResult | None = None
     save_result: RequestResult | None = None
     rescue_result: RequestResult | None = None
-    last_commit: tuple[str, int] | None = None  # through which staging folder, and which step
-    rejected_shard: tuple[SnapshotKey, str] | None = (
-        None  # the last part that it would not take, and why
-    )
-    first_non_finite: tuple[SnapshotKey, int] | None = (
-        None  # the first such snapshot of a generation, and its rank
-    )
+    last_commit: tuple[str, int] | None = None  # the staging directory and the step
+    rejected_shard: RejectedShard | None = None  # the latest
+    non_finite_shard: RejectedShard | None = None  # the first of its generation
+    first_non_finite: tuple[SnapshotKey, int] | None = None
 
 
 class BarrierRequest(Struct, frozen=True):
-    """For a snapshot at one step. Until that is named, ranks hold, and say how far they are."""
+    """Asks all ranks to snapshot the same step.
+
+    While `step` is None, each rank reports its last step and waits for the leader to choose one.
+    """
 
     request_id: int
-    is_for_stop: bool  # they park after it
+    is_for_stop: bool  # after the snapshot, the ranks wait to be stopped
     step: int | None = None
 
 
 class ReplicateRequest(Struct, frozen=True):
-    """Each node sends its parts to its partner."""
+    """Asks each node to send its shards of a snapshot to its replica peer."""
 
     request_id: int
     key: SnapshotKey
@@ -99,12 +117,13 @@ class ReplicateRequest(Struct, frozen=True):
 
 
 class SaveRequest(Struct, frozen=True):
+    """Asks each node to write its own ranks' shards of a snapshot to disk."""
+
     request_id: int
     key: SnapshotKey
     staging_dir: str
     keep: int
-    # Who writes which ranks' parts, where that is not the node that has them from the rank itself.
-    substitute_writers: tuple[tuple[str, tuple[int, ...]], ...]
+    substitute_writers: SubstituteWriters
 
 
 class SaveFailure(Struct, frozen=True):
@@ -112,7 +131,7 @@ class SaveFailure(Struct, frozen=True):
 
     key: SnapshotKey
     reason: str
-    attempts: int  # in a row
+    attempts: int  # consecutive failures for this snapshot
     is_permanent: bool = False
     is_directory_missing: bool = False  # the directory has been removed or unmounted
 
@@ -121,8 +140,8 @@ class RescueRequest(Struct, frozen=True):
     """Asks for the newest snapshot to be saved in another directory."""
 
     directory: str
-    staging_dir: str  # a folder in that directory, which the requesting node has made
-    min_step: int  # while the job is training, an older snapshot is not good enough
+    staging_dir: str  # inside `directory`, created by the requesting node
+    min_step: int  # while the job is training, the rescue waits for a snapshot of this step
     is_automatic: bool
 
 
@@ -133,34 +152,38 @@ class RescueResult(Struct, frozen=True):
 
 
 class SnapshotPlan(Struct, frozen=True):
+    """The leader's instructions to all nodes. Each plan replaces the previous one."""
+
     checkpointer: CheckpointerInfo | None = None
-    newest_complete: SnapshotKey | None = None  # that is whole
-    newest_replicated: SnapshotKey | None = None  # that is whole without any one node
+    newest_complete: SnapshotKey | None = None
+    newest_replicated: SnapshotKey | None = None  # stays complete if any one node is lost
     retained: tuple[SnapshotKey, ...] = ()
-    drop_up_to: SnapshotKey | None = None  # what is not kept, up to this one, is to be dropped
-    snapshot_every: int | None = None  # 0 for no snapshots but those that go to disk
+    drop_up_to: SnapshotKey | None = None  # drop all snapshots up to this one, except `retained`
+    snapshot_every: int | None = None  # 0: take a snapshot only for a checkpoint
     barrier: BarrierRequest | None = None
     replicate: ReplicateRequest | None = None
     save: SaveRequest | None = None
     durable_step: int | None = None
     save_failure: SaveFailure | None = None
-    # The step that the last named call had. A rank may hear of it only after a later call began.
+    # The step last chosen for a barrier. A rank may learn it only after the next barrier began.
     last_barrier_step: int | None = None
     rescue: SaveRequest | None = None
     rescue_result: RescueResult | None = None
-    wants_automatic_rescue: bool = False  # the leader's node is to request one
+    wants_automatic_rescue: bool = False  # the leader's node should request a rescue
 
     def should_drop(self, key: SnapshotKey) -> bool:
         return self.drop_up_to is not None and key <= self.drop_up_to and key not in self.retained
 
     def should_drop_replica(self, key: SnapshotKey) -> bool:
-        """A later step is safe, so this one is kept only to be saved, by its own node."""
+        """Like `should_drop`, but also true once a later snapshot has been replicated.
+
+        The older snapshot is then retained only to be saved, which needs no replica unless a
+        node has gone.
+        """
+        if self.should_drop(key):
+            return True
+        if self.drop_up_to is None or self.newest_replicated is None:
+            return False
         saves = filter(None, (self.save, self.rescue))
-        is_only_copy = any(save.key == key and save.substitute_writers for save in saves)
-        is_outdated = (
-            self.drop_up_to
-            and self.newest_replicated
-            and key < self.newest_replicated
-            and not is_only_copy
-        )
-        return bool(is_outdated) or self.should_drop(key)
+        is_needed_for_save = any(save.key == key and save.substitute_writers for save in saves)
+        return key < self.newest_replicated and not is_needed_for_save

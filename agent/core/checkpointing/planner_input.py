@@ -1,0 +1,69 @@
+"""What the snapshot planner and its schedulers know in one round of planning."""
+
+import math
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+
+from elasticd.agent.core.model.job import Job
+from elasticd.agent.core.model.snapshots import CheckpointerInfo, SnapshotKey, SnapshotReport
+
+
+class PlannerInput(Struct, frozen=True):
+    job: Job
+    snapshot_reports: Mapping[str, SnapshotReport]  # from every node that is present
+    training_nodes: Collection[str]  # the nodes whose workers run the live generation
+    leaving_nodes: tuple[str, ...]
+
+    @property
+    def training_reports(self) -> list[SnapshotReport]:
+        return [self.snapshot_reports[name] for name in self.training_nodes]
+
+    @property
+    def has_all_checkpointers(self) -> bool:
+        """Whether every rank has an open `Checkpointer` or `Progress`."""
+        are_all_training = len(self.training_nodes) == self.job.node_count > 0
+        return are_all_training and all(report.is_open for report in self.training_reports)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the ranks should agree on a last step."""
+        return bool(self.job.graceful_stop_reason) or any(
+            name in self.training_nodes for name in self.leaving_nodes
+        )
+
+    @property
+    def has_stopped_training(self) -> bool:
+        """Whether no further step is expected soon, so that the last one should be saved."""
+        job = self.job
+        return not job.live and bool(
+            job.pending_result or job.paused or job.is_stop_requested or self.leaving_nodes
+        )
+
+    def reported_by_all(self, checkpointer: CheckpointerInfo) -> SnapshotKey | None:
+        """Return the newest snapshot of this Checkpointer that every rank has taken or skipped.
+
+        Return None between generations. Nothing is dropped then, because a node that holds the
+        missing shards of a snapshot may come back.
+        """
+        if not self.has_all_checkpointers or checkpointer.start_step is None:
+            return None
+        keys = [report.last_reported_key for report in self.training_reports]
+        if not all(key and checkpointer.owns(key) for key in keys):
+            return None
+        return min(filter(None, keys))
+
+
+class PlanningClock:
+    """The time of one round of planning, and the earliest deadline that the round waits for."""
+
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self.wake_at = math.inf
+
+    def wait_until(self, deadline: float) -> bool:
+        """Return whether the deadline is still ahead. If so, the leader plans again by then."""
+        is_ahead = deadline > self.now
+        if is_ahead:
+            self.wake_at = min(self.wake_at, deadline)
+        return is_ahead
