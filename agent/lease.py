@@ -1,9 +1,14 @@
-"""The lease that shows other jobs that a checkpoint directory is in use.
+"""Leases, which show other jobs that a checkpoint directory is in use.
 
-A lease is an empty file in the job's staging folder, named after the process that holds it. The
-first rank holds one, and so does the leading agent, which covers restarts and pauses. A holder on
-this host is alive if its process is. A holder elsewhere is alive if the file's modification time
-changes while we watch it, so no two clocks are compared. All functions here block.
+A holder renews its lease by touching a file. An observer does not judge the file's age, because
+hosts' clocks differ. It watches whether the modification time changes: see `RenewalWatch`.
+
+For a Checkpointer's directory, the lease is an empty file in the staging directory, named after
+the process that holds it. Rank 0 holds one. So does the leading agent, which covers restarts and
+pauses. A holder on the same host needs no watching: it is alive if its process is. For another
+trainer's directory, the lease is the run marker (`external_checkpoints/run_marker.py`).
+
+All functions in this module block.
 """
 
 import contextlib
@@ -12,63 +17,86 @@ import os
 import re
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 RENEW_INTERVAL_S = 2.0
 EXPIRY_S = 15.0
 _POLL_S = 0.2
+_FILE_GLOB = "lease-*"
 _FILE_NAME_PATTERN = re.compile(
     r"lease-(?P<scope>[0-9a-f]+)-(?P<pid>\d+)-(?P<started>\d+)-(?P<host>[\w.-]*)"
 )
 
 
-def renew(staging: Path) -> None:
-    (staging / _own_file_name()).touch()
+class RenewalWatch:
+    """Detects renewals of lease files, from the time that the watch is created."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._first_times = _read_modification_times(paths)
+        self._began = time.monotonic()
+
+    @property
+    def has_expired(self) -> bool:
+        """Whether enough time has passed for a live holder to have renewed its lease."""
+        return time.monotonic() >= self._began + EXPIRY_S
+
+    def find_renewed(self, paths: Iterable[Path]) -> list[Path]:
+        """Return those of the files that have been touched or created since the watch began."""
+        times = _read_modification_times(paths)
+        return [path for path in times if times[path] != self._first_times.get(path)]
 
 
-def release(staging: Path) -> None:
-    (staging / _own_file_name()).unlink(missing_ok=True)
+def renew(staging_dir: Path) -> None:
+    (staging_dir / _own_file_name()).touch()
 
 
-def release_all(staging: Path) -> None:
-    """For the end of a job, whose killed workers could not release theirs."""
-    for path in staging.glob("lease-*"):
+def release(staging_dir: Path) -> None:
+    (staging_dir / _own_file_name()).unlink(missing_ok=True)
+
+
+def release_all(staging_dir: Path) -> None:
+    """Remove all leases at the end of a job, whose killed workers could not release theirs."""
+    for path in staging_dir.glob(_FILE_GLOB):
         path.unlink(missing_ok=True)
 
 
-def find_live_holder(stagings: Sequence[Path]) -> str | None:
-    """Names a live process, other than this one, that holds a lease in one of these folders.
+def find_live_holder(staging_dirs: Sequence[Path]) -> str | None:
+    """Describe a live process, other than this one, that holds a lease in these directories.
 
-    Takes up to `EXPIRY_S` if a holder on another host has died.
+    The call takes `EXPIRY_S` if a holder on another host has died.
     """
-    deadline = time.monotonic() + EXPIRY_S
-    first_seen = _modification_times(stagings)
+    watch = RenewalWatch(_list_leases(staging_dirs))
     while True:
+        paths = _list_leases(staging_dirs)
+        renewed = watch.find_renewed(paths)
         has_remote_holder = False
-        for name, modified in _modification_times(stagings).items():
-            holder = _FILE_NAME_PATTERN.fullmatch(name)
-            if holder is None or name == _own_file_name():
+        for path in paths:
+            holder = _FILE_NAME_PATTERN.fullmatch(path.name)
+            if holder is None or path.name == _own_file_name():
                 continue
             if holder["scope"] == _pid_scope():
                 is_alive = _start_time(int(holder["pid"])) == holder["started"]
             else:
-                is_alive = modified != first_seen.get(name)
+                is_alive = path in renewed
                 has_remote_holder = True
             if is_alive:
                 return f"process {holder['pid']} on {holder['host']}"
-        if not has_remote_holder or time.monotonic() > deadline:
+        if not has_remote_holder or watch.has_expired:
             return None
         time.sleep(_POLL_S)
 
 
-def _modification_times(stagings: Sequence[Path]) -> dict[str, int]:
+def _list_leases(staging_dirs: Sequence[Path]) -> list[Path]:
+    return [path for directory in staging_dirs for path in directory.glob(_FILE_GLOB)]
+
+
+def _read_modification_times(paths: Iterable[Path]) -> dict[Path, int]:
     times = {}
-    for staging in stagings:
-        for path in staging.glob("lease-*"):
-            # Opening a file makes an NFS client ask the server, which `stat` alone may not.
-            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-                times[path.name] = os.fstat(file.fileno()).st_mtime_ns
+    for path in paths:
+        # Opening a file makes an NFS client ask the server, which `stat` alone may not.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+            times[path] = os.fstat(file.fileno()).st_mtime_ns
     return times
 
 
@@ -78,14 +106,14 @@ def _own_file_name() -> str:
 
 
 def _pid_scope() -> str:
-    """Is equal for two processes that can look each other up by process id."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    scope = (boot, os.readlink("/proc/self/ns/pid"), os.geteuid())
+    """Return an id that is equal for two processes that can look each other up by process id."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    scope = (boot_id, os.readlink("/proc/self/ns/pid"), os.geteuid())
     return hashlib.sha256(repr(scope).encode()).hexdigest()[:16]
 
 
 def _start_time(pid: int) -> str | None:
-    """Returns None if the process has exited. The value tells it from a later one with its id."""
+    """Return the process's start time, which differs if the id is reused, or None if it exited."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

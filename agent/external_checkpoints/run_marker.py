@@ -1,13 +1,13 @@
-"""The claim, which tells a run's own checkpoints from what was in the folder before it.
+"""The run marker: a file that tells a run's own checkpoints from those that were there before.
 
-It has copies beside the folder, where `rm -rf` of the folder does not reach it, in the folder,
-which may be all that outlives a container, and in the state directory.
+The marker has three copies. One is beside the checkpoint directory, where it survives `rm -rf` of
+that directory. One is inside it, which may be all that outlives a container. One is in the state
+directory. The marker is also the run's lease on the directory: see `agent/lease.py`.
 """
 
 import contextlib
 import json
 import os
-import time
 from pathlib import Path
 from typing import Literal
 
@@ -17,91 +17,83 @@ from msgspec import Struct, field
 from elasticd.agent import files
 from elasticd.agent.core.model.job import ExternalCheckpoint
 from elasticd.agent.external_checkpoints.validation import CheckpointContent
+from elasticd.agent.lease import RenewalWatch
 
 FILE_NAME = ".elasticd.json"
-LEASE_EXPIRY_S = 10.0  # a running job renews its claim several times as often
+_STATE_DIR_FILE_NAME = "claim.json"
 
 
 class RunMarker(Struct, frozen=True):
     directory: str
-    initial_mtimes_ns: dict[str, int] = field(
-        name="found"
-    )  # what was there at first, with its time
-    initial_pointer: str | None = field(name="pointed_at")  # at first
-    args_digest: str = field(name="arguments")  # their digest, at the last start
-    last_checkpoint: ExternalCheckpoint | None = field(
-        name="made", default=None
-    )  # the newest of its own that was ever seen
+    # The directory's entries, and the checkpoint that its pointer named, at the run's first start.
+    initial_mtimes_ns: dict[str, int] = field(name="found")
+    initial_pointer: str | None = field(name="pointed_at")
+    args_digest: str = field(name="arguments")  # of the script's arguments at the last start
+    # The newest checkpoint of this run that a scan has found.
+    last_checkpoint: ExternalCheckpoint | None = field(name="made", default=None)
     is_finished: bool = False
-    revision: int = field(name="serial", default=0)
-    content: CheckpointContent = field(
-        name="holds", default=CheckpointContent.UNKNOWN
-    )  # what `made` holds
+    revision: int = field(name="serial", default=0)  # the copy with the highest is current
+    # What `last_checkpoint` holds.
+    content: CheckpointContent = field(name="holds", default=CheckpointContent.UNKNOWN)
     has_failed: bool = False
-    run_id: str | None = field(
-        name="run", default=None
-    )  # the id of the run that is using the folder, until that ends
+    run_id: str | None = field(name="run", default=None)  # None once the run has ended
     format: Literal[1] = 1
 
 
 class RunMarkerFiles:
-    """The copies of one folder's claim. All methods block, and raise OSError."""
+    """The copies of one directory's run marker. All methods block, and may raise OSError."""
 
     def __init__(self, directory: Path, state_dir: Path | None) -> None:
         self._directory = directory
-        self._inside_path = directory / FILE_NAME
         self._outside_paths = [directory.with_name(f".{directory.name}{FILE_NAME}")]
-        self._outside_paths += [state_dir / "claim.json"] if state_dir else []
-        self._first_observation: tuple[str, list[int], float] | None = (
-            None  # a run, its renewals, and when
-        )
+        if state_dir:
+            self._outside_paths.append(state_dir / _STATE_DIR_FILE_NAME)
+        self._all_paths = [*self._outside_paths, directory / FILE_NAME]
+        self._watched_run_id: str | None = None
+        self._watch = RenewalWatch([])
 
     def read(self) -> RunMarker | None:
-        claims = []
-        for place in (*self._outside_paths, self._inside_path):
+        markers = []
+        for path in self._all_paths:
             try:
-                claims.append(msgspec.convert(json.loads(place.read_bytes()), RunMarker))
+                markers.append(msgspec.convert(json.loads(path.read_bytes()), RunMarker))
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except (ValueError, RecursionError):
-                raise OSError(f"{place} is damaged, or from a later release: delete it") from None
-        ours = [claim for claim in claims if claim.directory == str(self._directory)]
-        return max(ours, key=lambda claim: claim.revision, default=None)
+                raise OSError(f"{path} is corrupt, or from a later release: delete it") from None
+        matching = [marker for marker in markers if marker.directory == str(self._directory)]
+        return max(matching, key=lambda marker: marker.revision, default=None)
 
     def renew(self) -> None:
-        """Shows other jobs that the claim's run is still alive."""
-        for place in (*self._outside_paths, self._inside_path):
+        """Renew the lease, to show other jobs that the marker's run is still alive."""
+        for path in self._all_paths:
             with contextlib.suppress(OSError):
-                os.utime(place)
+                os.utime(path)
 
-    def is_renewed(self, run: str) -> bool | None:
-        """Returns whether another run is renewing the claim, or None if it is too early to tell.
-
-        Hosts' clocks differ, so this looks for a change between calls, and not at the age.
-        """
-        times, now = [], time.monotonic()
-        for place in (*self._outside_paths, self._inside_path):
-            with contextlib.suppress(OSError), place.open("rb") as file:  # NFS revalidates on open
-                times.append(os.fstat(file.fileno()).st_mtime_ns)
-        if self._first_observation is None or self._first_observation[0] != run:
-            self._first_observation = (run, times, now)
-        _, first_times, first_at = self._first_observation
-        if times != first_times:
+    def is_renewed(self, run_id: str) -> bool | None:
+        """Return whether that run renews its lease, or None if a later call must decide."""
+        if run_id != self._watched_run_id:
+            self._watched_run_id = run_id
+            self._watch = RenewalWatch(self._all_paths)
+        if self._watch.find_renewed(self._all_paths):
             return True
-        return False if now >= first_at + LEASE_EXPIRY_S else None
+        return False if self._watch.has_expired else None
 
-    def write(self, claim: RunMarker) -> None:
-        """One copy is enough. An empty folder stays empty, since some trainers refuse any other."""
-        has_contents = (
-            bool(claim.initial_mtimes_ns or claim.last_checkpoint) and self._directory.is_dir()
+    def write(self, marker: RunMarker) -> None:
+        """Write the copies, and raise only if none could be written.
+
+        An empty directory gets no copy, because some trainers refuse to start in any other.
+        """
+        has_contents = marker.initial_mtimes_ns or marker.last_checkpoint
+        paths = (
+            self._all_paths if has_contents and self._directory.is_dir() else self._outside_paths
         )
-        places = [*self._outside_paths, self._inside_path] if has_contents else self._outside_paths
         errors = []
-        for place in places:
+        for path in paths:
             try:
-                place.parent.mkdir(parents=True, exist_ok=True)
-                files.write_atomically(place, json.dumps(msgspec.to_builtins(claim)))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                files.write_atomically(path, json.dumps(msgspec.to_builtins(marker)))
             except OSError as error:
                 errors.append(error)
-        if len(errors) == len(places):
+        if len(errors) == len(paths):
             raise errors[0]

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from elasticd.agent import lease
 from elasticd.agent.external_checkpoints import file_formats, run_marker
 from elasticd.agent.external_checkpoints.scanner import CheckpointScanner
 from elasticd.config.flags import RunFlagParser
@@ -336,7 +337,7 @@ def test_a_job_whose_agent_was_killed_is_taken_over_once_its_lease_is_over(folde
     save_hugging_face(folder, 7)
     second = surveyor(folder, "--profile huggingface")
     assert second.scan("launch", "second").error
-    monkeypatch.setattr(run_marker, "LEASE_S", 0)
+    monkeypatch.setattr(lease, "EXPIRY_S", 0)
     assert second.scan("launch", "second").newest.step == 7
 
 
