@@ -97,7 +97,7 @@ def test_stacks_leave_out_the_threads_of_elasticd_only():
     threads = [
         thread("MainThread", "/elasticd/agent/runtime/boot.py", f"{library}/dpo/train.py"),
         thread("fence", starter, f"{library}/checkpoint/fence.py", starter),
-        thread("elasticd-listener", starter, f"{library}/client/step_barrier.py"),
+        thread("elasticd-barrier", starter, f"{library}/client/step_barrier.py"),
         thread("uploader", starter, "/job/train.py", f"{library}/phases.py"),
     ]
     (group,) = stacks.group_stacks([{"rank": 0, "node": "a", "problem": None, "threads": threads}])
