@@ -54,7 +54,7 @@ class _CtlArgumentParser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     escape_unencodable_stdout()
     try:
-        args = _build_parser().parse_args(argv, Args(state_dir=None, json=False))
+        args = build_parser().parse_args(argv, Args(state_dir=None, json=False))
         args.run_command(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`
@@ -72,11 +72,11 @@ def completion(args: Args) -> None:
     """Print a shell script that completes the commands and options of elasticctl."""
     import shtab
 
-    script = shtab.complete(_build_parser(), args.shell)
+    script = shtab.complete(build_parser(), args.shell)
     print(json.dumps({"shell": args.shell, "script": script}) if args.json else script)
 
 
-def _build_parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     # These options are accepted both before and after the command.
     common = _CtlArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument(

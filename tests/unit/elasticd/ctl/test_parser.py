@@ -24,7 +24,7 @@ def test_every_command_has_examples_and_completes(capsys, tmp_path):
 
 
 def test_every_argument_has_help():
-    (commands,) = (a.choices for a in parser._build_parser()._actions if a.metavar == "COMMAND")
+    (commands,) = (a.choices for a in parser.build_parser()._actions if a.metavar == "COMMAND")
     for name, command in commands.items():
         assert command.description, name
         assert [action.dest for action in command._actions if not action.help] == [], name
