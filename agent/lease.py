@@ -1,6 +1,6 @@
 """Leases, which show other jobs that a checkpoint directory is in use.
 
-A holder renews its lease by touching a file. An observer does not judge the file's age, because
+A holder renews its lease by touching a file. An observer does not use the file's age, because
 hosts' clocks differ. It watches whether the modification time changes: see `RenewalWatch`.
 
 For a Checkpointer's directory, the lease is an empty file in the staging directory, named after

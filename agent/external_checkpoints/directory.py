@@ -1,4 +1,4 @@
-"""Lists and changes another trainer's folder of checkpoints. All of it blocks."""
+"""Lists and modifies another trainer's checkpoint directory. All methods block."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _UNFINISHED_SUFFIXES = (_INCOMPLETE_SUFFIX, ".tmp", ".temp", ".part", ".partial"
 
 @dataclass(frozen=True)
 class DirectoryEntry:
-    """A file or folder whose name fits the layout. Times are Unix nanoseconds."""
+    """A file or directory whose name matches the layout. Times are Unix nanoseconds."""
 
     name: str
     saved_at_ns: int  # of its newest tensor file, so that an evaluation's results do not count
@@ -27,41 +27,39 @@ class DirectoryEntry:
 
 class ExternalDirectory:
     def __init__(self, path: Path, layout: CheckpointLayout) -> None:
-        self.path, self.layout = path, layout
+        self.path = path
+        self.layout = layout
         self._validation_cache: dict[DirectoryEntry, ValidationResult] = {}
 
     def list_entries(self) -> list[DirectoryEntry]:
-        """Returns the possible checkpoints and the pointer file, the newest first."""
+        """Return the possible checkpoints and the pointer file, newest first."""
+        # Raise if the directory is unreadable. `glob` would treat it as empty.
         with contextlib.suppress(FileNotFoundError):
-            os.listdir(self.path)  # `glob` would take a folder that cannot be read for an empty one
+            os.listdir(self.path)
         paths = {path for pattern in self.layout.patterns for path in self.path.glob(pattern)}
         paths |= {self.path / name for name in (self.layout.pointer, self.read_pointer()) if name}
         entries = []
         for path in sorted(paths, reverse=True):
-            if (
-                path.is_symlink()
-                or path.suffix in _UNFINISHED_SUFFIXES
-                or path.name == run_marker.FILE_NAME
-            ):
+            is_ignored = path.suffix in _UNFINISHED_SUFFIXES or path.name == run_marker.FILE_NAME
+            if is_ignored or path.is_symlink():
                 continue
             with contextlib.suppress(FileNotFoundError):  # the trainer is removing it
                 entries.append(self._stat_entry(path))
         entries.sort(key=lambda entry: entry.saved_at_ns, reverse=True)
         if self.layout.framework in (Framework.MEGATRON, Framework.HUGGING_FACE):
             entries.sort(key=lambda entry: layouts.parse_step(entry.name) or 0, reverse=True)
-        self._validation_cache = {
-            e: self._validation_cache[e] for e in entries if e in self._validation_cache
-        }
+        cache = self._validation_cache
+        self._validation_cache = {entry: cache[entry] for entry in entries if entry in cache}
         return entries
 
     def validate(self, entry: DirectoryEntry) -> ValidationResult:
-        """Reads a complete checkpoint only once, until it changes or `forget` is called."""
-        found = self._validation_cache.get(entry) or validation.validate(
-            self.path / entry.name, self.layout
-        )
-        if found.defect is not CheckpointDefect.INCOMPLETE:
-            self._validation_cache[entry] = found
-        return found
+        """Validate a checkpoint. A complete one's result is cached until the entry changes."""
+        if cached := self._validation_cache.get(entry):
+            return cached
+        result = validation.validate(self.path / entry.name, self.layout)
+        if result.defect is not CheckpointDefect.INCOMPLETE:
+            self._validation_cache[entry] = result
+        return result
 
     def clear_cache(self) -> None:
         self._validation_cache.clear()
@@ -70,7 +68,7 @@ class ExternalDirectory:
         return layouts.read_pointer(self.path, self.layout)
 
     def write_pointer(self, name: str | None) -> None:
-        """Makes the pointer name that checkpoint. For None, the pointer is set aside."""
+        """Make the pointer file name this checkpoint. For None, set the pointer file aside."""
         pointer = self.layout.pointer
         if pointer is None or name == self.read_pointer():
             return
@@ -82,14 +80,21 @@ class ExternalDirectory:
             files.write_atomically(self.path / pointer, layouts.format_pointer(name, self.layout))
 
     def mark_incomplete(self, name: str) -> None:
+        """Rename an entry, so that neither the trainer nor a later scan finds it."""
         path = self.path / name
         with contextlib.suppress(FileNotFoundError):
             path.rename(f"{path}.{secrets.token_hex(3)}{_INCOMPLETE_SUFFIX}")
 
     def _stat_entry(self, path: Path) -> DirectoryEntry:
-        times = {file: file.stat().st_mtime_ns for file in path.rglob("*") if file.is_file()}
-        changed_at = max(times.values(), default=path.stat().st_mtime_ns)
-        of_tensors = (at for file, at in times.items() if file.suffix in validation.TENSOR_SUFFIXES)
+        mtimes = {file: file.stat().st_mtime_ns for file in path.rglob("*") if file.is_file()}
+        changed_at_ns = max(mtimes.values(), default=path.stat().st_mtime_ns)
+        tensor_mtimes = [
+            mtimes[file] for file in mtimes if file.suffix in validation.TENSOR_SUFFIXES
+        ]
         name = str(path.relative_to(self.path))
-        saved_at = max(of_tensors, default=changed_at)
-        return DirectoryEntry(name, saved_at, changed_at, is_pointer=name == self.layout.pointer)
+        return DirectoryEntry(
+            name=name,
+            saved_at_ns=max(tensor_mtimes, default=changed_at_ns),
+            changed_at_ns=changed_at_ns,
+            is_pointer=name == self.layout.pointer,
+        )

@@ -1,4 +1,4 @@
-"""Chooses the newest checkpoint in a folder that its trainer can resume from."""
+"""Selects the newest checkpoint in a directory that its trainer can resume from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,56 +26,63 @@ class CheckpointSelection:
     content: CheckpointContent = CheckpointContent.UNKNOWN
     skipped: dict[str, ValidationResult] = field(default_factory=dict)  # the newer ones, by name
 
-    def problems(self, flaw: CheckpointDefect) -> dict[str, str]:
-        return {name: one.problem for name, one in self.skipped.items() if one.defect is flaw}
+    def problems(self, defect: CheckpointDefect) -> dict[str, str]:
+        """Return the problem of each skipped checkpoint that has this defect, by name."""
+        return {
+            name: result.problem for name, result in self.skipped.items() if result.defect is defect
+        }
 
 
 def select_newest(
-    folder: ExternalDirectory,
+    directory: ExternalDirectory,
     entries: Sequence[DirectoryEntry],
     min_content: CheckpointContent = CheckpointContent.UNKNOWN,
 ) -> CheckpointSelection:
-    """Chooses the newest of the checkpoints that hold the most, and at least `least`."""
-    best, newer = CheckpointSelection(), dict[str, ValidationResult]()
+    """Select the newest of the checkpoints that hold the most state, and at least `min_content`."""
+    best = CheckpointSelection()
+    skipped: dict[str, ValidationResult] = {}
     for entry in entries:
         if entry.is_pointer:
             continue
-        contents = folder.validate(entry)
-        is_better = best.newest is None or contents.content > best.content
-        if contents.defect is None and contents.content >= min_content and is_better:
-            path, saved_at = str(folder.path / entry.name), entry.saved_at_ns / 1e9
-            resume = ExternalCheckpoint(path, contents.step, saved_at, contents.world_size)
-            best = CheckpointSelection(resume, contents.content, dict(newer))
+        result = directory.validate(entry)
+        is_better = best.newest is None or result.content > best.content
+        if result.defect is None and result.content >= min_content and is_better:
+            path = str(directory.path / entry.name)
+            saved_at = entry.saved_at_ns / 1e9
+            checkpoint = ExternalCheckpoint(path, result.step, saved_at, result.world_size)
+            best = CheckpointSelection(checkpoint, result.content, dict(skipped))
             if best.content is CheckpointContent.OPTIMIZER:
                 break
-        newer[entry.name] = contents if contents.defect else _HAS_LESS_STATE
-    return best if best.newest else CheckpointSelection(skipped=newer)
+        skipped[entry.name] = result if result.defect else _HAS_LESS_STATE
+    return best if best.newest else CheckpointSelection(skipped=skipped)
 
 
 def select_for_run(
-    folder: ExternalDirectory, entries: Sequence[DirectoryEntry], claim: RunMarker
+    directory: ExternalDirectory, entries: Sequence[DirectoryEntry], marker: RunMarker
 ) -> CheckpointSelection:
-    """Chooses among this run's checkpoints, and none that is newer than the pointer's."""
-    own = [entry for entry in entries if is_from_run(entry, claim)]
-    if folder.layout.pointer is None:
-        return select_newest(folder, own, claim.content)
-    candidates = [entry for entry in own if not entry.is_pointer]
-    committed = [folder.read_pointer()] if any(entry.is_pointer for entry in own) else []
-    committed += [Path(claim.last_checkpoint.path).name] if claim.last_checkpoint else []
-    for name in committed:
-        for at, entry in enumerate(candidates):
-            if (
-                entry.name == name
-                and folder.validate(entry).defect is not CheckpointDefect.NOT_A_CHECKPOINT
-            ):
-                return select_newest(folder, candidates[at:])
+    """Select among this run's checkpoints, excluding any that is newer than the pointer's."""
+    own_entries = [entry for entry in entries if is_from_run(entry, marker)]
+    if directory.layout.pointer is None:
+        return select_newest(directory, own_entries, marker.content)
+    candidates = [entry for entry in own_entries if not entry.is_pointer]
+    committed_names = []
+    if any(entry.is_pointer for entry in own_entries):
+        committed_names.append(directory.read_pointer())
+    if marker.last_checkpoint:
+        committed_names.append(Path(marker.last_checkpoint.path).name)
+    for name in committed_names:
+        for index, entry in enumerate(candidates):
+            if entry.name != name:
+                continue
+            if directory.validate(entry).defect is not CheckpointDefect.NOT_A_CHECKPOINT:
+                return select_newest(directory, candidates[index:])
     # Nothing is committed. DeepSpeed's files show whether a save is complete. Megatron's do not,
-    # so its newest cannot be trusted.
-    if folder.layout.framework is Framework.MEGATRON and claim.last_checkpoint is None:
+    # so its newest checkpoint cannot be trusted.
+    if directory.layout.framework is Framework.MEGATRON and marker.last_checkpoint is None:
         candidates = candidates[1:]
-    return select_newest(folder, candidates)
+    return select_newest(directory, candidates)
 
 
-def is_from_run(entry: DirectoryEntry, claim: RunMarker) -> bool:
-    """Returns whether the entry was written since the run's first start."""
-    return claim.initial_mtimes_ns.get(entry.name) not in (entry.saved_at_ns, entry.changed_at_ns)
+def is_from_run(entry: DirectoryEntry, marker: RunMarker) -> bool:
+    """Return whether the entry was written since the run's first start."""
+    return marker.initial_mtimes_ns.get(entry.name) not in (entry.saved_at_ns, entry.changed_at_ns)
