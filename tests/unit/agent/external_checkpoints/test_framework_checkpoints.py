@@ -8,13 +8,13 @@ from elasticd.agent.external_checkpoints.scanner import CheckpointScanner
 from elasticd.agent.spec import ResumeSpec
 
 
-def started(folder, profile):
-    surveyor = CheckpointScanner(ResumeSpec(folder, LAYOUTS[profile]), [], None)
-    surveyor.scan("launch")
-    return surveyor
+def started(directory, profile):
+    scanner = CheckpointScanner(ResumeSpec(directory, LAYOUTS[profile]), [], None)
+    scanner.scan("launch")
+    return scanner
 
 
-def fit_lightning(folder, steps, savers, resume=None):
+def fit_lightning(directory, steps, savers, resume=None):
     lightning = pytest.importorskip("lightning")
 
     class Model(lightning.LightningModule):
@@ -30,7 +30,7 @@ def fit_lightning(folder, steps, savers, resume=None):
             return torch.optim.Adam(self.parameters())
 
     trainer = lightning.Trainer(
-        default_root_dir=folder,
+        default_root_dir=directory,
         max_steps=steps,
         callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(**saver) for saver in savers],
         accelerator="cpu",
@@ -44,16 +44,16 @@ def fit_lightning(folder, steps, savers, resume=None):
 
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_is_given_its_full_checkpoint_and_keeps_the_newer_weights(tmp_path):
-    surveyor = started(folder := tmp_path / "out", "lightning")
+    scanner = started(directory := tmp_path / "out", "lightning")
     full = {"filename": "full-{step}", "every_n_train_steps": 10}
     best = {"filename": "best-{step}", "every_n_train_steps": 7, "save_weights_only": True}
-    fit_lightning(folder, 15, [full, best])
-    survey = surveyor.scan("launch")
-    assert survey.newest.path == f"{folder}/checkpoints/full-step=10.ckpt"
-    assert "passed over checkpoints/best-step=14.ckpt" in survey.notices[0]
-    assert fit_lightning(folder, 12, [full], survey.newest.path).global_step == 12
+    fit_lightning(directory, 15, [full, best])
+    result = scanner.scan("launch")
+    assert result.newest.path == f"{directory}/checkpoints/full-step=10.ckpt"
+    assert "skipped the checkpoint checkpoints/best-step=14.ckpt" in result.notices[0]
+    assert fit_lightning(directory, 12, [full], result.newest.path).global_step == 12
     with pytest.raises(KeyError, match="contains only the model"):
-        fit_lightning(folder, 16, [full], folder / "checkpoints/best-step=14.ckpt")
+        fit_lightning(directory, 16, [full], directory / "checkpoints/best-step=14.ckpt")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -66,13 +66,13 @@ def test_the_hugging_face_trainer_is_never_given_a_model_without_its_optimizer(t
 
     def train(steps, resume=None, **settings):
         settings |= {"max_steps": steps, "save_steps": 2, "use_cpu": True, "report_to": []}
-        arguments = transformers.TrainingArguments(str(folder), **settings)
+        arguments = transformers.TrainingArguments(str(directory), **settings)
         rows = [{"x": torch.ones(4)}] * 64
         transformers.Trainer(Model(4, 1), arguments, train_dataset=rows).train(resume)
 
-    surveyor = started(folder := tmp_path / "out", "huggingface")
+    scanner = started(directory := tmp_path / "out", "huggingface")
     train(2)
-    train(4, surveyor.scan("launch").newest.path, save_only_model=True)
-    survey = surveyor.scan("launch")
-    assert survey.newest.path == f"{folder}/checkpoint-2"
-    assert "checkpoint-4: it has no optimizer state" in survey.notices[0]
+    train(4, scanner.scan("launch").newest.path, save_only_model=True)
+    result = scanner.scan("launch")
+    assert result.newest.path == f"{directory}/checkpoint-2"
+    assert "checkpoint-4: it has no optimizer state" in result.notices[0]
