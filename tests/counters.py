@@ -1,4 +1,4 @@
-"""Runs of jobs/counter.py."""
+"""Starts and observes jobs of jobs/counter.py."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class Counter(Job):
         replace_text(self.folder / name, text)
 
     def steady(self, via, size, after=0, tier="memory_step"):
-        """Waits until a generation after that one has some steps of its own in that tier."""
+        """Wait until a generation later than `after` has two steps of its own in `tier`."""
 
         def is_steady(status):
             job, saved = status["job"], status["checkpoint"]
@@ -35,7 +35,7 @@ class Counter(Job):
         return self[via].status(is_steady)
 
     def repeats(self):
-        """For each restart, the steps that were lost. Every restore must have been right."""
+        """Return the steps lost at each restart, and assert that all restores were right."""
         notes, lost = self._launcher.notes(), []
         assert all(note["is_right"] for note in notes if "resumed" in note)
         for note in notes:

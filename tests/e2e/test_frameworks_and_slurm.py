@@ -38,18 +38,18 @@ def slurm(tmp_path):
 
 @pytest.fixture
 def base_model(tmp_path):
-    """Its step is above the run's own, and so tells nothing."""
-    folder = tmp_path / "checkpoints" / "sft"
-    (shard := folder / "iter_0005000/mp_rank_00/model_optim_rng.pt").parent.mkdir(parents=True)
+    """A base model whose step is higher than any that the run reaches."""
+    directory = tmp_path / "checkpoints" / "sft"
+    (shard := directory / "iter_0005000/mp_rank_00/model_optim_rng.pt").parent.mkdir(parents=True)
     with zipfile.ZipFile(shard, "w") as archive:
         archive.writestr("iteration", "5000")
-    (folder / "latest_checkpointed_iteration.txt").write_text("5000")
-    return folder
+    (directory / "latest_checkpointed_iteration.txt").write_text("5000")
+    return directory
 
 
-def starts(folder, count):
+def starts(directory, count):
     def found():
-        return [note for note in read_lines(folder / "notes.jsonl") if "resumed" in note]
+        return [note for note in read_lines(directory / "notes.jsonl") if "resumed" in note]
 
     wait_until(lambda: len(found()) >= count, f"{count} starts")
     return found()[:count]
@@ -58,15 +58,15 @@ def starts(folder, count):
 def test_bare_python_under_slurm_through_a_kill_and_a_time_limit(slurm, tmp_path):
     shutil.copy(JOBS / "bare_slurm.py", tmp_path / "train_dpo.py")
     job = slurm.submit("bare_slurm", CONDA_PREFIX=sys.prefix)
-    places = {(note["rank"], note["local"]) for note in starts(tmp_path, 4)}
-    assert places == {(0, 0), (1, 1), (2, 0), (3, 1)}
+    rank_pairs = {(note["rank"], note["local"]) for note in starts(tmp_path, 4)}
+    assert rank_pairs == {(0, 0), (1, 1), (2, 0), (3, 1)}
     agent = slurm.agent("n2")
     agent.status(lambda status: (status["checkpoint"]["memory_step"] or 0) > 2)
     kill_worker(agent)
     assert agent.nth("recovered", 1)["tier"] == "memory"
     assert [incident["ranks"] for incident in agent.events("incident")] == [[2]]
 
-    slurm.run("scancel", "--signal=USR1", job)  # it reaches the workers too
+    slurm.run("scancel", "--signal=USR1", job)  # the signal reaches the workers too
     slurm.await_requeue(job)
     resumed = starts(tmp_path, 12)[8:]
     notes = read_lines(tmp_path / "notes.jsonl")
@@ -107,7 +107,7 @@ def test_megatron_under_slurm_through_kills_and_a_requeue(slurm, base_model, tmp
     assert ("--exclude=n1" in log, agent.ctl("exclude")) == (True, "--exclude=n1\n")
 
 
-def test_megatron_is_never_reset_and_never_given_a_half_written_checkpoint(launcher, base_model):
+def test_megatron_is_never_reset_and_never_given_an_incomplete_checkpoint(launcher, base_model):
     def start(*flags):
         return launcher.start("--profile", "megatron", *flags, *MEGATRON)
 
@@ -122,20 +122,20 @@ def test_megatron_is_never_reset_and_never_given_a_half_written_checkpoint(launc
     replace_text(launcher.folder / "hold", 0)
     kill_worker(agent)
     assert starts(launcher.folder, 2)[1]["resumed"] == 40
-    assert "iter_0000060: mp_rank_00/model_optim_rng.pt is cut short" in agent.stderr
+    assert "iter_0000060: mp_rank_00/model_optim_rng.pt is truncated" in agent.stderr
     assert f"generation 2: resuming from {base_model}/iter_0000040 (step 40)" in agent.stderr
     assert f"given     {base_model}/iter_0000040" in agent.ctl("why")
     assert "another job is saving in" in start().wait(1).stderr
     agent.process.terminate()
     agent.wait(75)
 
-    # It cannot read this one either, but only says so, and exits with 0.
+    # The trainer cannot read this checkpoint either. It prints an error and exits with 0.
     with zipfile.ZipFile(base_model / "iter_0000040/mp_rank_00/model_optim_rng.pt", "w") as archive:
         archive.writestr("iteration", "garbled")
     assert "with status 0 at step 40, short of step 100" in start().wait(1).stderr
 
-    for folder in base_model.glob("iter_00000*"):
-        shutil.rmtree(folder)
+    for directory in base_model.glob("iter_00000*"):
+        shutil.rmtree(directory)
     tracker.write_text("5000")
     agent = start().wait(1)
     assert "iter_0000040, which has vanished" in agent.stderr
@@ -157,11 +157,11 @@ def test_a_platforms_static_launch_on_two_nodes(launcher, tmp_path):
     first = launcher.notes(2)
     given = ["--tini=-1", "--video_data_path=", "--lr=2e-05", "--output", "output/checkpoints"]
     assert [note["args"] for note in first] == [given] * 2
-    (folder := tmp_path / "output/checkpoints").mkdir(parents=True)
-    zipfile.ZipFile(folder / "step-10.pt", "w").close()
-    (folder / "step-20.pt").write_bytes(b"PK\x03\x04 and no more")
+    (directory := tmp_path / "output/checkpoints").mkdir(parents=True)
+    zipfile.ZipFile(directory / "step-10.pt", "w").close()
+    (directory / "step-20.pt").write_bytes(b"PK\x03\x04 and no more")
     os.kill(first[1]["pid"], signal.SIGKILL)
-    resumed = [*given, "--resume", str(folder / "step-10.pt")]
+    resumed = [*given, "--resume", str(directory / "step-10.pt")]
     assert [note["args"] for note in launcher.notes(2, attempt=1)] == [resumed] * 2
     launcher.touch("finish")
     for agent in launcher.agents:
@@ -179,7 +179,7 @@ def test_a_framework_resumes_after_a_kill_and_loses_nothing_at_a_restart(launche
     flags = ["--profile", framework, "--checkpoint-dir", "out"]
     command = [JOBS / "frameworks.py", framework, "--output_dir", "out"]
     agent = launcher.start(*flags, *command, workers=2, env=env)
-    # The first save imports more modules, which the template then has to add.
+    # The first save imports more modules, which the fork server then has to add.
     agent.status(lambda status: (status["checkpoint"]["durable_step"] or 0) >= 40)
     agent.status(lambda s: agent.node(s)["restart"]["warm"] and 2 <= s["job"]["step"] % 10 <= 4)
     kill_worker(agent)
@@ -196,7 +196,7 @@ def test_a_framework_resumes_after_a_kill_and_loses_nothing_at_a_restart(launche
     assert str(steps(3)[-1]) in shown.rpartition("/")[2]
 
 
-def test_a_job_whose_only_checkpoint_is_cut_short_fails_and_why_says_so(launcher):
+def test_a_job_whose_only_checkpoint_is_truncated_fails_and_why_says_so(launcher):
     script = """
         import zipfile
         zipfile.ZipFile("out/ckpt.pt", "w").close()
@@ -211,5 +211,5 @@ def test_a_job_whose_only_checkpoint_is_cut_short_fails_and_why_says_so(launcher
     launcher.touch("crash")
     why = agent.wait(1).ctl("why")
     assert why.startswith("The job failed at")
-    assert "ckpt.pt, which is damaged" in why
+    assert "ckpt.pt, which is corrupt" in why
     assert "no worker was started again" in why

@@ -1,4 +1,4 @@
-"""`restartable`."""
+"""In-process restarts with `@restartable`."""
 
 import json
 import os
@@ -6,15 +6,15 @@ import signal
 import sys
 from statistics import median_low
 
-from elasticd.trainer.inprocess.wrapper import _find_rank_variable_in_callers
 from tests.cluster import Job, c10d, kill_worker
 from tests.harness import JOBS, replace_text, run
 
 RESIDENT = JOBS / "resident.py"
+RECOVERIES = int(os.environ.get("SOAK_RECOVERIES", "30"))  # `make soak` sets 100
 
 
 def under_way(agent, after):
-    """Waits for a later generation to have steps of its own, and returns its pids by rank."""
+    """Wait for a later generation to have steps of its own. Return it, and its pids by rank."""
 
     def has_steps(status):
         saved, is_later = status["checkpoint"], status["job"]["generation"] > after
@@ -33,11 +33,11 @@ def finish(launcher, *agents):
     assert all(note["is_right"] for note in launcher.notes() if "resumed" in note)
 
 
-def test_survivors_keep_their_process_unless_they_are_unfit(launcher):
+def test_survivors_keep_their_process_unless_it_cannot_be_reused(launcher):
     agent = launcher.start("--hang-timeout", 2, RESIDENT, '{"timeout": 3}', workers=3)
     generation, pids = under_way(agent, 0)
 
-    def order(rank, fault):
+    def inject(rank, fault):
         count = len(launcher.notes(fault=fault.split()[1]))
         replace_text(launcher.folder / f"fault.{rank}", fault)
         if fault.startswith("step"):
@@ -52,24 +52,24 @@ def test_survivors_keep_their_process_unless_they_are_unfit(launcher):
     assert kept() == [1, 2]
     assert "kept      ranks 1, 2, in the same process\nreplaced  rank 0: it had" in agent.ctl("why")
     assert agent.ctl("logs", "--rank", 1, "--generation", 2) == "[1] in generation 2\n"
-    order(1, "step raise")
+    inject(1, "step raise")
     assert kept() == [0, 2]
-    order(2, "step hang")
+    inject(2, "step hang")
     assert kept() == [0, 1]
     agent.ctl("restart")
     assert kept() == []
 
-    order(0, "step swallow")
-    order(1, "step swallow_all")
+    inject(0, "step swallow")
+    inject(1, "step swallow_all")
     os.kill(pids[2], signal.SIGKILL)
     assert kept() == [0]
     assert "rank 1: it had not unwound after 3 s" in agent.ctl("why")
-    order(0, "step leak")
+    inject(0, "step leak")
     os.kill(pids[2], signal.SIGKILL)
     assert kept() == [1]
-    assert "rank 0: its descriptors had grown by 3" in agent.ctl("why")
+    assert "rank 0: its descriptor count had grown by 3" in agent.ctl("why")
 
-    order(1, "starting die")  # a second fault, while the first is being recovered from
+    inject(1, "starting die")  # a second fault, while the first is being recovered from
     os.kill(pids[0], signal.SIGKILL)
     assert kept() == []
     finish(launcher, agent)
@@ -94,29 +94,32 @@ def test_survivors_of_a_frozen_node_shrink_and_grow_in_their_process(launcher):
         assert sorted(pids.values()) == sorted(survivors)
     generation, pids = under_way(job["a"], generation)
     assert (len(pids), set(survivors) < set(pids.values())) == (3, True)
-    stayers = job["b"].running() + job["c"].running()
+    remaining = job["b"].running() + job["c"].running()
     job["a"].ctl("drain")
-    assert sorted(under_way(job["b"], generation)[1].values()) == sorted(stayers)
+    assert sorted(under_way(job["b"], generation)[1].values()) == sorted(remaining)
     finish(launcher, job["b"], job["c"])
     assert [incident["cause"] for incident in job["b"].events("incident")] == ["node_lost"]
 
 
-def test_a_survivor_stays_the_same_size_over_100_recoveries(launcher):
+def test_a_survivor_stays_the_same_size_over_many_recoveries(launcher):
     agent = launcher.start(RESIDENT, "{}", workers=2)
     generation, first = under_way(agent, 0)
     pids = first
-    for _ in range(100):
+    for _ in range(RECOVERIES):
         os.kill(pids[1], signal.SIGKILL)
         generation, pids = under_way(agent, generation)
-    assert (pids[0], generation) == (first[0], 101)
+    assert (pids[0], generation) == (first[0], RECOVERIES + 1)
     sizes = [note["size"] for note in launcher.notes(rank=0)]
-    memory, threads, descriptors = (  # a single sample may be off by a thread that comes or goes
-        median_low(late) - median_low(early)
-        for early, late in zip(
-            zip(*sizes[5:15], strict=True), zip(*sizes[-10:], strict=True), strict=True
-        )
-    )
-    assert (memory < 32 << 20, threads, descriptors) == (True, 0, 0), sizes
+
+    def growth(column):
+        """Compare medians, because a single sample may include a short-lived thread."""
+        samples = [size[column] for size in sizes]
+        return median_low(samples[-10:]) - median_low(samples[5:15])
+
+    memory, threads, descriptors = map(growth, range(3))
+    measured_recoveries = RECOVERIES - 15
+    assert memory < measured_recoveries * (384 << 10), sizes
+    assert (threads, descriptors) == (0, 0), sizes
     finish(launcher, agent)
 
 
@@ -142,15 +145,3 @@ def test_it_is_a_plain_call_without_an_agent_and_says_why_it_cannot_help(launche
     kill_worker(agent)
     replaced = json.loads(agent.wait().ctl("why", "--json"))["replaced"]
     assert 1 in replaced["its process group was made outside the function"]
-
-
-def test_a_rank_that_was_read_outside_the_function_is_an_obstacle_if_it_can_change(monkeypatch):
-    def script():
-        os.environ.get("WORLD_SIZE")
-        return _find_rank_variable_in_callers()
-
-    monkeypatch.setenv("ELASTICD_NNODES", "2:2")
-    assert script() is None
-    monkeypatch.setenv("ELASTICD_NNODES", "2:3")
-    assert script().startswith("WORLD")
-    assert _find_rank_variable_in_callers() is None

@@ -1,7 +1,8 @@
-"""Planned changes lose no step. No snapshot is due in these jobs but the one that is agreed on."""
+"""Planned changes lose no step. With `NEVER`, the only snapshots are those of step barriers."""
 
 import json
 import signal
+from itertools import pairwise
 
 from safetensors.torch import load_file
 
@@ -10,6 +11,7 @@ from tests.counters import Counter
 from tests.harness import ctl
 
 NEVER = {"snapshot_every": 10**6, "checkpoint_every": 10**6}
+MIN_AUTOMATIC_INTERVAL_S = 30
 
 
 def stepping(job, via, size, after=0):
@@ -75,9 +77,35 @@ def test_a_signal_to_one_node_of_a_fixed_job_saves_one_step_on_all(launcher):
     assert (job.on_disk()[-1], job.repeats()) == (job.last_step(), [0])
 
 
-def test_the_clock_saves_and_the_cadence_sets_itself(launcher):
-    job = Counter(launcher, ["--nproc-per-node", 2], checkpoint_seconds=0.5)
+def test_saves_follow_the_time_interval_and_snapshots_the_automatic_cadence(launcher):
+    interval_s = 2
+    job = Counter(launcher, ["--nproc-per-node", 2], checkpoint_seconds=interval_s)
     agent = job.start("a")
     agent.nth("checkpoint", 3)
-    agent.status(lambda status: (status["checkpoint"]["snapshot_every"] or 0) > 1)
+    saved_steps = [event["step"] for event in agent.events("checkpoint")]
+    launcher.notes(1, step=saved_steps[-1] + 1)
+    step_times = {note["step"]: note["time"] for note in launcher.notes() if "step" in note}
+    # A barrier begins at least an interval after the previous save, which is after that save's
+    # step. The ranks cannot finish the step after a barrier's before the barrier has begun.
+    gaps_s = [step_times[later + 1] - step_times[step] for step, later in pairwise(saved_steps)]
+    assert interval_s <= min(gaps_s) < MIN_AUTOMATIC_INTERVAL_S
+
+    cadences = {}  # the cadence that the status showed with each snapshot, by step
+
+    def has_samples(status):
+        saved = status["checkpoint"]
+        if (saved["snapshot_every"] or 0) > 1:
+            cadences.setdefault(saved["memory_step"], saved["snapshot_every"])
+        return len(cadences) > 12
+
+    agent.status(has_samples)
     job.finish("a")
+    # Apart from barriers, a snapshot's step is a multiple of the cadence. The cadence adapts, and
+    # a rank may still have used the previous one.
+    barrier_steps = {event["step"] for event in agent.events("checkpoint")}
+    is_on_cadence = [
+        step % cadences[step] == 0 or step % cadences[previous] == 0
+        for previous, step in pairwise(cadences)
+        if step not in barrier_steps
+    ]
+    assert sum(is_on_cadence) > len(is_on_cadence) * 2 / 3, cadences

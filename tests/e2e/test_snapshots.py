@@ -1,4 +1,4 @@
-"""The three tiers, under faults."""
+"""Snapshots in memory, their replicas and checkpoints on disk, under faults."""
 
 import asyncio
 import json
@@ -18,83 +18,97 @@ from elasticd.agent.snapshots.transfer import SnapshotTransfer
 from elasticd.agent.spec import RendezvousSpec
 from tests.cluster import c10d, kill_worker, ranks
 from tests.counters import Counter
-from tests.harness import ctl, fill, small_disk
+from tests.harness import ctl, fill, small_disk, wait_until
+
+WORKER_STAGES = ("MappedBuffer.prepare after", "Stager.stage before", "Stager.stage after")
+NODE_STAGES = (
+    "append_checksums after",
+    "_send_ranges before",
+    "_receive_ranges after",
+    "_write_shard after",
+)
 
 
 def on_etcd(etcd, nnodes):
-    meet = ["--rdzv-backend", "etcd", "--rdzv-endpoint", etcd.endpoints, "--nnodes", nnodes]
-    return [*meet, "--rdzv-conf", "last_call_timeout=60"]
+    flags = ["--rdzv-backend", "etcd", "--rdzv-endpoint", etcd.endpoints, "--nnodes", nnodes]
+    return [*flags, "--rdzv-conf", "last_call_timeout=60"]
 
 
 def findings(agent):
     return {finding["kind"]: finding["text"] for finding in agent.events("finding")}
 
 
-def flip(path, dice, within):
+def flip(path, rng, within):
     with open(path, "r+b") as file:
-        at = file.seek(dice.randrange(within))
+        at = file.seek(rng.randrange(within))
         byte = file.read(1)[0]
         file.seek(at)
-        file.write(bytes([byte ^ 1 << dice.randrange(8)]))
+        file.write(bytes([byte ^ 1 << rng.randrange(8)]))
 
 
-def flip_memory(agent, dice):
+def flip_memory(agent, rng):
     for fd in Path(f"/proc/{agent.process.pid}/fd").iterdir():
         if fd.exists() and "elasticd-snapshot" in os.readlink(fd):
-            flip(fd, dice, within=400_000)
+            flip(fd, rng, within=400_000)
 
 
-def test_a_kill_at_any_stage_leaves_a_whole_and_right_step(launcher, etcd):
-    job = Counter(launcher, on_etcd(etcd, "2:3"), snapshot_every=1, checkpoint_every=4)
-    job.start_in_order("abc")
-    dice, names, spares = random.Random(0), list("abc"), iter("defghi")
-    status = job.steady("a", 3, tier="replica_step")
+def inject(job, name, fault):
+    """Arm a node's tripwire, and wait until it has fired."""
+    job.tell(f"{name}.trip", fault)
+    wait_until(lambda: not (job.folder / f"{name}.trip").exists(), fault)
 
-    def strike(name, order):
-        job.tell(f"{name}.trip", order)
-        job[names[0]].until(lambda: not (job.folder / f"{name}.trip").exists(), order)
 
-    for stage in ("MappedBuffer.prepare after", "Stager.stage before", "Stager.stage after"):
-        strike(dice.choice(names), f"{stage} die")
-        status = job.steady("a", 3, status["job"]["generation"])
+def kill_a_worker_at_each_stage(job, rng):
+    status = job.steady("a", 2, tier="replica_step")
+    for stage in WORKER_STAGES:
+        inject(job, rng.choice("ab"), f"{stage} die")
+        status = job.steady("a", 2, status["job"]["generation"])
         assert status["checkpoint"]["restored_from"] == "memory"
-    job.tell("c.trip", "LoadPlanner.load after die")
-    status = job.steady("a", 3, kill_worker(job["b"]) + 1)
+    job.tell("a.trip", "LoadPlanner.load after die")
+    status = job.steady("a", 2, kill_worker(job["b"]) + 1)
     assert max(job.repeats()) <= 1
-    strike("b", "_write_shard after die")  # the writer alone
+    inject(job, "b", "_write_shard after die")  # kills only the writer
     job["a"].until(lambda: job.on_disk() and job.on_disk()[-1] > status["job"]["step"] + 8)
-    for stage in (
-        "append_checksums after",
-        "_send_ranges before",
-        "_receive_ranges after",
-        "_write_shard after",
-        "commit",
-    ):
-        safe = job.steady(names[0], 3, tier="replica_step")["checkpoint"]["replica_step"]
-        if stage == "commit":  # whichever writer comes last does it
-            stage = dice.choice(["_write_metadata after", "commit_checkpoint after"])
-            for name in names:
-                job.tell(f"{name}.trip", f"{stage} {job[name].process.pid}")
-            job[names[0]].until(lambda: any(job[name].process.poll() for name in names))
-            victim = next(name for name in names if job[name].process.poll())
-            for name in names:
-                (job.folder / f"{name}.trip").unlink(missing_ok=True)
-            names.remove(victim)
-            status = job.steady(names[0], 2)
-        else:
-            victim = names.pop(dice.randrange(3))
-            strike(victim, f"{stage} {job[victim].process.pid}")
-            status = job.steady(names[0], 2)
-            names.append(next(spares))
-            job.start(names[-1])
-        assert status["checkpoint"]["resumed_from"] >= safe
-    job.finish(*names)
+
+
+def test_a_kill_at_any_stage_leaves_a_complete_and_correct_step(launcher, etcd):
+    job = Counter(launcher, on_etcd(etcd, "1:2"), snapshot_every=1, checkpoint_every=4)
+    job.start_in_order("ab")
+    rng = random.Random(0)
+    kill_a_worker_at_each_stage(job, rng)
+    names = ["a", "b"]
+
+    def replicated_step():
+        return job.steady(names[0], 2, tier="replica_step")["checkpoint"]["replica_step"]
+
+    for stage, replacement in zip(NODE_STAGES, "cdef", strict=True):
+        safe_step = replicated_step()
+        victim = names.pop(rng.randrange(2))
+        inject(job, victim, f"{stage} {job[victim].process.pid}")
+        assert job.steady(names[0], 1)["checkpoint"]["resumed_from"] >= safe_step
+        names.append(replacement)
+        job.start(replacement)
+
+    # The last writer to finish commits the checkpoint, so both nodes' tripwires are armed.
+    safe_step = replicated_step()
+    stage = rng.choice(["_write_metadata after", "commit_checkpoint after"])
+    tripwires = {name: job.folder / f"{name}.trip" for name in names}
+    for name in names:
+        job.tell(tripwires[name].name, f"{stage} {job[name].process.pid}")
+    wait_until(lambda: not all(path.exists() for path in tripwires.values()), stage)
+    (survivor,) = (name for name in names if tripwires[name].exists())
+    tripwires[survivor].unlink()
+    assert job.steady(survivor, 1)["checkpoint"]["resumed_from"] >= safe_step
+
+    job.finish(survivor)
     job.repeats()
     assert ctl("checkpoints", job.folder / "run", "--verify").returncode == 0
     assert not list(job.folder.glob("run/damaged*"))
 
 
-def test_two_nodes_lost_at_once_cost_the_disks_steps_only_if_they_were_partners(launcher, etcd):
+def test_two_nodes_lost_at_once_resume_from_disk_only_if_one_held_the_others_replica(
+    launcher, etcd
+):
     job = Counter(launcher, on_etcd(etcd, "1:4"), snapshot_every=1, checkpoint_every=10**6)
     job.start_in_order("abcd")
     status = job.steady("a", 4, tier="replica_step")
@@ -114,22 +128,23 @@ def test_two_nodes_lost_at_once_cost_the_disks_steps_only_if_they_were_partners(
     job.repeats()
 
 
-def test_a_flipped_bit_in_any_tier_is_reported_and_passed_over(launcher):
-    job, dice = Counter(launcher, [*c10d(), "--nnodes", 2], checkpoint_every=3), random.Random(0)
+def test_a_flipped_bit_in_any_tier_is_reported_and_skipped(launcher):
+    job, rng = Counter(launcher, [*c10d(), "--nnodes", 2], checkpoint_every=3), random.Random(0)
     job.start_in_order("ab")
-    for damaged, tier in (("", "memory"), ("a", "peer"), ("ab", "disk"), ("ab+", "disk")):
+    # The nodes whose memory is corrupted. "+" also corrupts the newest checkpoint on disk.
+    for corrupted, tier in (("", "memory"), ("a", "peer"), ("ab", "disk"), ("ab+", "disk")):
         job.steady("a", 2, tier="durable_step")
         job["b"].ctl("pause")
         step = job.last_step()
         job["a"].status(lambda status: status["checkpoint"]["replica_step"] == step)  # noqa: B023
-        for name in damaged.strip("+"):
-            flip_memory(job[name], dice)
-        if "+" in damaged:
-            flip(job.folder / f"run/step-{step:08d}/__1_0.distcp", dice, within=400_000)
+        for name in corrupted.strip("+"):
+            flip_memory(job[name], rng)
+        if "+" in corrupted:
+            flip(job.folder / f"run/step-{step:08d}/__1_0.distcp", rng, within=400_000)
         job["a"].ctl("resume")
         resumed = job.steady("a", 2)["checkpoint"]
         assert resumed["restored_from"] == tier
-        assert (resumed["resumed_from"] == step) != ("+" in damaged)
+        assert (resumed["resumed_from"] == step) != ("+" in corrupted)
     job.finish(*"ab")
     job.repeats()
     assert findings(job["b"]).keys() == {"snapshot_damaged", "checkpoint_damaged"}
@@ -178,7 +193,12 @@ def test_a_job_that_gives_up_saves_its_last_good_step(launcher, poison):
     assert job.on_disk() == [7]
     words = "without getting past step 7" if poison == "raise" else "not finite at step 8"
     assert words in agent.stderr.splitlines()[-1]
-    assert set(job.repeats()) <= {0}
+    if poison == "nan":  # a restart would repeat the same steps
+        assert len(agent.events("generation")) == 1
+    else:
+        lost_steps = job.repeats()
+        assert len(lost_steps) == len(agent.events("generation")) - 1 >= 2
+        assert set(lost_steps) == {0}
 
 
 @pytest.mark.parametrize("memory", ["0", "2M"])
@@ -191,8 +211,9 @@ def test_with_too_little_memory_it_says_so_and_uses_the_disk(launcher, memory):
     assert status["nodes"][0]["snapshot_bytes"] <= 2 << 20
     job.finish("a")
     job.repeats()
-    said = findings(agent)["snapshot_memory_short"]
-    assert "need 3 x 1.1 MiB" in said and "with the disk alone" in said
+    warning = findings(agent)["snapshot_memory_short"]
+    assert "need 3 x 1.1 MiB" in warning
+    assert "a restart resumes from disk" in warning
 
 
 def test_only_members_get_or_put_snapshots(launcher, tmp_path):
@@ -205,22 +226,21 @@ def test_only_members_get_or_put_snapshots(launcher, tmp_path):
     job["a"].ctl("pause")
     port = json.loads(job["a"].home.job.read_text())["peer_port"]
     holder = Peer("a", f"127.0.0.1:{port}", "")
-    record = json.loads(job["a"].home.job.read_text())["memory"]["record"]
-    member = msgspec.convert(record["leader"], Peer)
+    cluster = json.loads(job["a"].home.job.read_text())["memory"]["record"]
+    member = msgspec.convert(cluster["leader"], Peer)
     key = SnapshotKey(1, 1, job.last_step(), False, str(tmp_path / "run"), 1)
 
     async def attempt(secret, caller):
         spec = RendezvousSpec("job", "x", JobSettings(), secret=secret)
-        client, vault = (
-            RendezvousClient(spec, create_identity(spec), PersistentState(), print),
-            BufferPool(None, tmp_path, int),
-        )
+        client = RendezvousClient(spec, create_identity(spec), PersistentState(), print)
+        pool = BufferPool(None, tmp_path, int)
         client.me = caller or client.me
-        courier, part = SnapshotTransfer(client, vault), SnapshotShard(key, 0, 100, False)
-        await vault.allocate(slot := Buffer(None, 4096))
+        transfer = SnapshotTransfer(client, pool)
+        shard = SnapshotShard(key, 0, 100, False)
+        await pool.allocate(buffer := Buffer(None, 4096))
         calls = (
-            courier.fetch_ranges(holder, key, 0, [(0, 64)], slot.fd),
-            courier.send_replica(holder, slot, part, 1e9),
+            transfer.fetch_ranges(holder, key, 0, [(0, 64)], buffer.fd),
+            transfer.send_replica(holder, buffer, shard, 1e9),
         )
         return [error is None for error in await asyncio.gather(*calls, return_exceptions=True)]
 

@@ -1,4 +1,4 @@
-"""Work is never dropped quietly, and a job keeps its checkpoint directory to itself."""
+"""Unsaved steps are never dropped silently, and two jobs cannot share a checkpoint directory."""
 
 import json
 import shutil
@@ -18,10 +18,10 @@ def refused(agent, *args):
     return done.stderr
 
 
-def unmount(folder):
-    """Not even root can make a directory where a file is."""
-    folder.rename(folder.with_name("unmounted"))
-    folder.touch()
+def unmount(directory):
+    """Replace the directory with a file, so that not even root can create it again."""
+    directory.rename(directory.with_name("unmounted"))
+    directory.touch()
 
 
 def test_a_job_on_two_nodes_is_rescued_from_a_lost_directory_and_resumes(launcher, tmp_path):
@@ -33,7 +33,7 @@ def test_a_job_on_two_nodes_is_rescued_from_a_lost_directory_and_resumes(launche
     assert "paused instead, and step" in refused(job["b"], "stop")
     assert job["b"].status()["checkpoint"]["durable_step"] is None
     assert "only in memory" in refused(job["b"], "pause")
-    assert "has checkpoints already" in refused(
+    assert "already has checkpoints" in refused(
         job["b"], "checkpoint", "--to", tmp_path / "unmounted"
     )
     rescued = json.loads(job["b"].ctl("checkpoint", "--to", tmp_path / "rescue", "--json"))
@@ -178,20 +178,20 @@ def test_a_program_that_a_worker_starts_cannot_take_its_directory(launcher, tmp_
         + """
 with Checkpointer("run", {"state": actor}) as saver:
     saver.step_done(1)
-    note(said=subprocess.getoutput(f"{sys.executable} evaluate.py"))
+    note(output=subprocess.getoutput(f"{sys.executable} evaluate.py"))
     saver.step_done(2)
 """
     )
     assert launcher.start(script).wait().events("incident") == []
-    assert "use elasticd.trainer.load()" in launcher.notes()[0]["said"]
+    assert "use elasticd.trainer.load()" in launcher.notes()[0]["output"]
     assert (tmp_path / "run" / "step-00000002").exists()
 
 
 def test_a_script_that_cannot_be_made_to_save_needs_force(launcher):
     agent = launcher.start(launcher.script("until_file('never')"))
     pids = agent.running()
-    for verb in ("stop", "pause", "restart", "drain", "quarantine"):
-        assert f"To {verb} anyway, add --force" in refused(agent, verb)
+    for command in ("stop", "pause", "restart", "drain", "quarantine"):
+        assert f"To {command} anyway, add --force" in refused(agent, command)
     assert agent.running() == pids
     agent.ctl("restart", "--force")
     kill_worker(agent)

@@ -1,4 +1,4 @@
-"""Knows only srun's variables and its master flags. It stands in for a private DPO trainer."""
+"""A trainer that uses only srun's variables and its own master flags, and no torchrun."""
 
 import argparse
 import json
@@ -26,7 +26,7 @@ def note(**facts):
         file.write(json.dumps(where | facts) + "\n")
 
 
-# Slurm's signal reaches its process too.
+# Slurm's signal also reaches the data loader's process.
 loader = iter(torch.utils.data.DataLoader(range(10**9), num_workers=1))
 model = torch.nn.Module()
 model.register_buffer("total", torch.zeros(1))

@@ -1,7 +1,7 @@
-"""Its state is a known function of the step, so it can tell a wrong or mixed restore at any size.
+"""A job whose state is a known function of the step, so it detects a wrong restore at any size.
 
-The argument has Checkpointer's options as JSON. The file `until` has the last step, and `poison`
-a step from which a weight is NaN, or at which the script raises.
+The argument holds the Checkpointer's options as JSON. The file `until` holds the last step. The
+file `poison` holds `nan STEP` to make a weight NaN from that step on, or `raise STEP`.
 """
 
 import json
@@ -23,8 +23,8 @@ mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 first = torch.arange(7 * 40_000.0).view(7, -1)
 
 
-def shard(whole):
-    return distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None)
+def shard(full):
+    return distribute_tensor(full, mesh, [Shard(0)], src_data_rank=None)
 
 
 def note(**facts):
@@ -33,7 +33,7 @@ def note(**facts):
         file.write(json.dumps(facts) + "\n")
 
 
-def told(name):
+def read_words(name):
     return Path(name).read_text().split() if os.path.exists(name) else [None, None]
 
 
@@ -46,17 +46,19 @@ with Checkpointer("run", {"model": model}, **json.loads(sys.argv[1])) as checkpo
         resumed=step,
         is_right=is_right and model["shared"].tolist() == [model.steps] * 3 == [step] * 3,
     )
-    while dist.broadcast(last := torch.tensor(int(told("until")[0] or 10**9)), 0) or step < last:
+    while (
+        dist.broadcast(last := torch.tensor(int(read_words("until")[0] or 10**9)), 0) or step < last
+    ):
         time.sleep(0.05)
         step += 1
         for tensor in (model["sharded"].to_local(), model["shared"], model.steps):
             tensor += 1
-        kind, at = told("poison")
+        kind, at = read_words("poison")
         assert (kind, at) != ("raise", str(step)), "poisoned"
         if kind == "nan" and step >= int(at) and dist.get_rank() == mesh.size() - 1:
             model["sharded"].to_local()[0, 0] = torch.nan
         dist.barrier()
         if dist.get_rank() == 0:
-            note(step=step)
+            note(step=step, time=time.monotonic())
         checkpointer.step_done(step)
 dist.destroy_process_group()

@@ -79,7 +79,7 @@ def deepspeed():
 
     from elasticd.trainer import Progress
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes a minute to compile
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # slow to compile
     deepspeed.init_distributed("gloo")
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}}
     model = torch.nn.Linear(4, 4)

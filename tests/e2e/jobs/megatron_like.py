@@ -1,4 +1,4 @@
-"""Saves, loads and resets as Megatron does, and knows nothing of elasticd. It needs no torch.
+"""Saves, loads and resets as Megatron does, without using elasticd or torch.
 
 Every rank waits at the step that the file `hold` names.
 """
@@ -25,8 +25,8 @@ TRACKER, SHARD = "latest_checkpointed_iteration.txt", "mp_rank_00/model_optim_rn
 
 try:
     label = (args.load / TRACKER).read_text().strip()
-    folder = args.load / ("release" if label == "release" else f"iter_{int(label):07d}")
-    step = int(zipfile.ZipFile(folder / SHARD).read("iteration"))
+    directory = args.load / ("release" if label == "release" else f"iter_{int(label):07d}")
+    step = int(zipfile.ZipFile(directory / SHARD).read("iteration"))
 except (OSError, ValueError, zipfile.BadZipFile):
     print("could not load the checkpoint")
     sys.exit()

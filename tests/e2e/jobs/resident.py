@@ -1,6 +1,7 @@
 """A restartable FSDP2 job whose weights are a known function of the step, at any world size.
 
-A file fault.RANK names what that rank is to do, once. Its argument has the decorator's settings.
+The file fault.RANK holds `WHEN KIND`, a fault that the rank injects once. The script's argument
+holds the decorator's settings as JSON.
 """
 
 import contextlib
@@ -21,9 +22,9 @@ from torch.distributed.fsdp import fully_shard
 from elasticd.trainer import Checkpointer, generation, restartable
 
 BATCH = 12
-with socket.create_server(("127.0.0.1", 0)) as server:  # as a data loader's connection would be
-    own = socket.create_connection(server.getsockname()), server.accept()[0]
-hoard = []
+with socket.create_server(("127.0.0.1", 0)) as server:  # a connection that must survive restarts
+    unrelated = socket.create_connection(server.getsockname()), server.accept()[0]
+leaked_fds = []
 
 
 def note(**facts):
@@ -37,10 +38,10 @@ def fault(when):
     if path.exists() and path.read_text().split()[0] == when:
         kind = path.read_text().split()[1]
         path.unlink()
-        hoard.extend(os.dup(1) for _ in range(300 * (kind == "leak")))
+        leaked_fds.extend(os.dup(1) for _ in range(300 * (kind == "leak")))
         note(fault=kind)
         if kind == "raise":
-            raise ValueError("its own fault")
+            raise ValueError("an error in the script")
         if kind == "die":
             os.kill(os.getpid(), 9)
         if kind == "hang":
@@ -69,9 +70,9 @@ def train():
     fault("starting")
     with Checkpointer("run", {"model": model}, snapshot_every=1) as checkpointer:
         step = checkpointer.restore()
-        own[0].send(b"!")
+        unrelated[0].send(b"!")
         weight = model.weight.full_tensor()
-        is_right = weight.eq(-BATCH * step).all().item() and own[1].recv(1) == b"!"
+        is_right = weight.eq(-BATCH * step).all().item() and unrelated[1].recv(1) == b"!"
         note(resumed=step, is_right=is_right, size=size())
         print(f"in generation {generation()}")
         swallows = ()
@@ -84,7 +85,7 @@ def train():
                 model(torch.ones(BATCH // dist.get_world_size(), 4)).sum().backward()
                 optimizer.step()
             except swallows:
-                model.weight.detach().to_local().fill_(7)  # half a step
+                model.weight.detach().to_local().fill_(7)  # simulates an incomplete step
                 while swallows is BaseException:
                     with contextlib.suppress(BaseException):
                         time.sleep(1)
