@@ -1,5 +1,5 @@
-"""Errors that are the user's to mend. They are shown as one line, without a traceback."""
+"""The error for a mistake in a command line, a config file or the environment."""
 
 
 class UsageError(Exception):
-    """Its message names the cause and the mend."""
+    """Shown to the user without a traceback. The message names the cause and the fix."""

@@ -1,4 +1,7 @@
-"""The `torchrun.handlers` entry point. torch loads it in every process, so it imports nothing."""
+"""The `torchrun.handlers` entry point for `--rdzv-backend=etcd-v3`.
+
+torch loads this module in every process, so it imports the handler only when one is created.
+"""
 
 from collections.abc import Callable
 from typing import Any

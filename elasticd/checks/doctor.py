@@ -1,4 +1,9 @@
-"""`elasticctl doctor`: is this node fit for a run? Each check has a deadline."""
+"""`elasticctl doctor`: checks whether this node is ready to run a job.
+
+To add a check, write a function with the `@_check("name")` decorator that yields `_ok`, `_warning`
+or `_error` results. Each check runs in a thread of its own with a deadline, so it may block.
+Results are listed in the order in which the checks are defined here.
+"""
 
 import asyncio
 import configparser
@@ -11,10 +16,9 @@ import resource
 import socket
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import psutil
@@ -22,23 +26,31 @@ from msgspec import Struct, field
 
 from elasticd.agent import net
 from elasticd.agent.aio import run_in_thread
+from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.faults import FaultAction, HealthPolicy
 from elasticd.agent.health.gpus import GpuDetector, GpuReading
 from elasticd.agent.process.environment import helper_argv
 from elasticd.agent.rendezvous.backend import BackendError, RendezvousBackend
-from elasticd.agent.rendezvous.client import create_backends
+from elasticd.agent.rendezvous.factory import create_backends
 from elasticd.agent.rendezvous.value_codec import BackendValueCodec
 from elasticd.agent.snapshots.memory_budget import format_bytes, free_bytes
 from elasticd.agent.spec import JobSpec
 from elasticd.agent.transport.codec import MalformedError
 from elasticd.checks import env_vars
 from elasticd.config import secret_file
+from elasticd.config.settings import FLAG_NAMES
 from elasticd.errors import UsageError
 from elasticd.text import format_count
 
-_CHECK_TIMEOUT_S, _NVML_TIMEOUT_S, _TORCH_TIMEOUT_S = 30.0, 20.0, 300.0
+_CHECK_TIMEOUT_S = 30.0
+_NVML_TIMEOUT_S = 20.0
+_TORCH_TIMEOUT_S = 295.0
 _MIN_OPEN_FILES = 65536
 _MIN_FREE_BYTES = 1 << 30
+_BUSY_GPU_MEMORY_SHARE = 0.1
+_SNAPSHOT_COPIES = 6  # the memory that snapshots and replicas need, in multiples of the state
+_LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "overlay", "zfs")
+_FIRST_REGULAR_UID = 1000
 _TORCH_INFO_CODE = """
 import json, torch, torch.distributed as dist
 print(json.dumps([torch.__version__, torch.cuda.device_count(), dist.is_available()]))
@@ -52,120 +64,149 @@ class CheckResult(Struct, frozen=True):
     fix: str | None = field(name="mend", default=None)
 
 
-@dataclass(frozen=True)
-class CheckContext:
+class CheckContext(Struct, frozen=True):
     spec: JobSpec
     checkpoint_dir: Path | None
     etc_dir: Path = Path("/etc")
-    uid: int = os.getuid()
+    uid: int = field(default_factory=os.getuid)
+    names: Mapping[str, str] = field(default_factory=lambda: FLAG_NAMES)  # see DaemonConfig
 
 
-def run_checks(patient: CheckContext) -> list[CheckResult]:
-    async def run(check: Callable[[CheckContext], Iterator[CheckResult]]) -> list[CheckResult]:
-        name = check.__name__[1:]
+_CheckFunction = Callable[[CheckContext], Iterable[CheckResult]]
+
+
+class _Check(NamedTuple):
+    function: _CheckFunction
+    timeout_s: float
+
+
+_CHECKS: dict[str, _Check] = {}
+
+
+def run_checks(context: CheckContext, only: str | None = None) -> list[CheckResult]:
+    """Runs all checks concurrently, or only the one with the given name."""
+
+    async def run(name: str) -> list[CheckResult]:
+        function, timeout_s = _CHECKS[name]
         try:
-            timeout_s = _TORCH_TIMEOUT_S if check is _torch else _CHECK_TIMEOUT_S
-            return await run_in_thread(lambda: list(check(patient)), timeout_s, "the check")
+            results = await run_in_thread(lambda: list(function(context)), timeout_s, "the check")
         except (OSError, subprocess.SubprocessError) as error:
-            mend = "look for a stuck driver, file system or name server"
-            return [CheckResult(name, "error", str(error), mend)]
+            results = [_error(str(error), "look for a stuck driver, file system or name server")]
+        return [replace(result, check=result.check or name) for result in results]
 
     async def run_all() -> list[list[CheckResult]]:
-        of_the_cluster = (_secret, _store, _addresses)
-        checks = (_gpus, _torch, *of_the_cluster, _limits, _memory, _checkpoints, _variables)
-        return await asyncio.gather(*map(run, checks))
+        return await asyncio.gather(*map(run, [only] if only else _CHECKS))
 
     return [result for results in asyncio.run(run_all()) for result in results]
 
 
-def _gpus(patient: CheckContext) -> Iterator[CheckResult]:
-    spec = patient.spec
-    # NVML can block beyond SIGKILL, so the process is not waited for after that.
-    argv, quiet = helper_argv("elasticd.agent.health.nvml_dump"), subprocess.DEVNULL
-    survey = subprocess.Popen(argv, env=spec.env, stdout=subprocess.PIPE, stderr=quiet)
-    try:
-        found = json.loads(
-            survey.communicate(timeout=_NVML_TIMEOUT_S)[0] or '{"problem": "it crashed"}'
-        )
-    except subprocess.TimeoutExpired:
-        survey.kill()
-        found = {"problem": f"no answer in {_NVML_TIMEOUT_S:.0f} s"}
-    if found.get("is_absent"):
-        yield CheckResult("driver", "warning", "there is no NVIDIA driver", "for GPUs, install one")
+def _check(name: str, timeout_s: float = _CHECK_TIMEOUT_S) -> Callable[[_CheckFunction], None]:
+    def register(function: _CheckFunction) -> None:
+        _CHECKS[name] = _Check(function, timeout_s)
+
+    return register
+
+
+# `check` lists a result under another name than that of the check which yields it.
+def _ok(text: str, check: str = "") -> CheckResult:
+    return CheckResult(check, "ok", text)
+
+
+def _warning(text: str, fix: str, check: str = "") -> CheckResult:
+    return CheckResult(check, "warning", text, fix)
+
+
+def _error(text: str, fix: str, check: str = "") -> CheckResult:
+    return CheckResult(check, "error", text, fix)
+
+
+@_check("gpus")
+def _check_gpus(context: CheckContext) -> Iterator[CheckResult]:
+    spec = context.spec
+    dump = _dump_nvml(spec.env)
+    if dump.get("is_absent"):
+        yield _warning("there is no NVIDIA driver", "install one to use GPUs", check="driver")
         return
-    if "problem" in found:
-        text = f"NVML cannot list the GPUs ({found['problem']})"
-        yield CheckResult("driver", "error", text, "reload the driver, or reboot")
+    if "problem" in dump:
+        text = f"NVML cannot list the GPUs ({dump['problem']})"
+        yield _error(text, "reload the driver, or reboot", check="driver")
         return
-    yield CheckResult("driver", "ok", f"version {found['driver'] or 'unknown'}")
-    readings = msgspec.convert(found["readings"], list[GpuReading])
+    yield _ok(f"version {dump['driver'] or 'unknown'}", check="driver")
+    readings = msgspec.convert(dump["readings"], list[GpuReading])
     findings = GpuDetector(spec.local_world_size).update(readings)
+    policy = spec.rendezvous.health or HealthPolicy()
     for finding in findings:
-        if (spec.rendezvous.health or HealthPolicy()).action_for(finding) >= FaultAction.SIDELINE:
-            mend = "reset it (nvidia-smi -r), and replace it if this comes back"
-            yield CheckResult("gpus", "error", finding.text, mend)
+        if policy.action_for(finding) >= FaultAction.SOFT_QUARANTINE:
+            yield _error(finding.text, "reset the GPU (nvidia-smi -r); replace it if this recurs")
         else:
-            yield CheckResult("gpus", "warning", finding.text, "see nvidia-smi -q")
+            yield _warning(finding.text, "see nvidia-smi -q")
     for gpu in readings:
-        if (gpu.memory_used or 0) > 0.1 * (gpu.memory_total or float("inf")):
-            text = f"{gpu.uuid}: {format_bytes(gpu.memory_used or 0)} are in use"
-            yield CheckResult("gpus", "warning", text, "nvidia-smi shows by whom")
+        used, total = gpu.memory_used, gpu.memory_total
+        if used and total and used > _BUSY_GPU_MEMORY_SHARE * total:
+            text = f"{gpu.uuid}: {format_bytes(used)} of its memory are in use"
+            yield _warning(text, "nvidia-smi shows which process holds them")
+    gpus = format_count(len(readings), "GPU")
     if len(readings) < spec.local_world_size:
-        text = f"{format_count(len(readings), 'GPU')} for {format_count(spec.local_world_size, 'worker')}"
-        yield CheckResult("gpus", "warning", text, "check CUDA_VISIBLE_DEVICES and nproc_per_node")
+        text = f"{gpus} for {format_count(spec.local_world_size, 'worker')}"
+        yield _warning(text, f"check CUDA_VISIBLE_DEVICES and {context.names['nproc_per_node']}")
     elif not findings:
-        yield CheckResult("gpus", "ok", f"{format_count(len(readings), 'GPU')} without a fault")
+        yield _ok(f"{gpus} without a fault")
     try:
         os.close(os.open(spec.kernel_log, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         text = f"cannot read {spec.kernel_log} ({error.strerror}), so some Xids would be missed"
-        yield CheckResult(
-            "gpus", "warning", text, "the shipped unit can; or set kernel.dmesg_restrict=0"
-        )
+        yield _warning(text, "run under elasticd's systemd unit, or set kernel.dmesg_restrict=0")
 
 
-def _torch(patient: CheckContext) -> Iterator[CheckResult]:
-    python, env = patient.spec.entrypoint.python, patient.spec.env
+def _dump_nvml(env: Mapping[str, str]) -> Any:
+    argv = helper_argv("elasticd.agent.health.nvml_dump")
+    process = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    try:
+        output, _ = process.communicate(timeout=_NVML_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()  # do not wait for it: a process that is stuck in NVML can survive SIGKILL
+        return {"problem": f"no answer in {_NVML_TIMEOUT_S:.0f} s"}
+    return json.loads(output) if output else {"problem": "it crashed"}
+
+
+@_check("torch", timeout_s=_TORCH_TIMEOUT_S + 5)
+def _check_torch(context: CheckContext) -> Iterator[CheckResult]:
+    python, env = context.spec.entrypoint.python, context.spec.env
     argv = [python, "-c", _TORCH_INFO_CODE]
-    done = subprocess.run(argv, env=env, capture_output=True, cwd="/", timeout=_TORCH_TIMEOUT_S - 5)
-    if done.returncode:
-        words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        yield CheckResult("torch", "error", f"{python}: {words}", "install torch there")
+    result = subprocess.run(argv, env=env, capture_output=True, cwd="/", timeout=_TORCH_TIMEOUT_S)
+    if result.returncode:
+        last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        yield _error(f"{python}: {last_line}", "install torch for that interpreter")
         return
-    version, devices, is_distributed = json.loads(done.stdout.splitlines()[-1])
-    if is_distributed:
-        yield CheckResult("torch", "ok", f"{version}, which sees {format_count(devices, 'GPU')}")
+    version, devices, has_distributed = json.loads(result.stdout.splitlines()[-1])
+    if has_distributed:
+        yield _ok(f"{version}, which sees {format_count(devices, 'GPU')}")
     else:
-        yield CheckResult(
-            "torch", "error", f"{version} lacks torch.distributed", "install a full build"
+        yield _error(f"{version} lacks torch.distributed", "install a full build of torch")
+
+
+@_check("secret")
+def _check_secret(context: CheckContext) -> Iterator[CheckResult]:
+    spec, names = context.spec.rendezvous, context.names
+    if spec.insecure:
+        text = (
+            "there is no secret: anybody who can reach a node can join the job and read its state"
         )
-
-
-def _secret(patient: CheckContext) -> Iterator[CheckResult]:
-    cluster = patient.spec.rendezvous
-    if cluster.insecure:
-        text = "there is none: anybody who can reach a node can join the job and read its state"
-        yield CheckResult("secret", "warning", text, "drop --insecure")
+        yield _warning(text, f"remove {names['insecure']}")
         return
     try:
-        if cluster.is_standalone:
-            yield _standalone_secret_result()
-            return
-        cluster = secret_file.with_secret(cluster)
+        if not spec.is_standalone:
+            spec = secret_file.with_secret(spec, names)
+            yield _ok(f"{spec.secret_file} {_describe_fingerprint(spec.secret)}")
+        elif os.path.exists(path := secret_file.user_secret_path()):
+            # Without flags, doctor assumes one node. The user may still want to compare secrets.
+            fingerprint = _describe_fingerprint(secret_file.read(names["secret_file"], path))
+            yield _ok(f"a job of one node needs none; {path} {fingerprint}")
+        else:
+            yield _ok("a job of one node needs none")
     except UsageError as error:
-        level: Literal["warning", "error"] = "warning" if cluster.is_standalone else "error"
-        yield CheckResult("secret", level, str(error), "give every node the same private file")
-        return
-    text = f"{cluster.secret_file} {_describe_fingerprint(cluster.secret)}"
-    yield CheckResult("secret", "ok", text)
-
-
-def _standalone_secret_result() -> CheckResult:
-    """`doctor` without flags checks for one node, but the user may well run several."""
-    text, path = "a job of one node needs none", secret_file.user_secret_path()
-    if os.path.exists(path):
-        text += f"; {path} {_describe_fingerprint(secret_file.read('--secret-file', path))}"
-    return CheckResult("secret", "ok", text)
+        report = _warning if spec.is_standalone else _error
+        yield report(str(error), "give every node the same private file")
 
 
 def _describe_fingerprint(secret: bytes) -> str:
@@ -173,158 +214,177 @@ def _describe_fingerprint(secret: bytes) -> str:
     return f"has the fingerprint {digest}, which must be the same on every node"
 
 
-def _store(patient: CheckContext) -> Iterator[CheckResult]:
-    async def read(store: RendezvousBackend) -> CheckResult:
+@_check("store")  # this name appears in --json output
+def _check_backends(context: CheckContext) -> list[CheckResult]:
+    spec = context.spec.rendezvous
+
+    async def probe(backend: RendezvousBackend) -> CheckResult:
         try:
-            value = (await store.read()).value
+            value = (await backend.get_state()).value
             if value is not None:
-                with contextlib.suppress(UsageError):  # the check of the secret reports that
-                    await BackendValueCodec(secret_file.with_secret(cluster)).decode(value)
+                with contextlib.suppress(UsageError):  # the "secret" check reports this error
+                    await BackendValueCodec(secret_file.with_secret(spec)).decode(value)
         except MalformedError as error:
-            text = f"{store.name} holds {error}"
-            return CheckResult("store", "error", text, "use the job's secret, or another --rdzv-id")
+            fix = f"use the job's secret, or another {context.names['rdzv_id']}"
+            return _error(f"{backend.name} holds {error}", fix)
         except BackendError as error:
-            if cluster.has_embedded_backend and "refused" in str(error):
-                mend = "that is normal until its own node has started"
-                return CheckResult("store", "warning", str(error), mend)
-            return CheckResult("store", "error", str(error), "check the endpoint and the firewall")
+            if spec.has_embedded_backend and error.is_refused:
+                return _warning(
+                    str(error), "this is normal until the node that hosts it has started"
+                )
+            return _error(str(error), "check the endpoint and the firewall")
         finally:
-            await store.close()
-        return CheckResult("store", "ok", f"{store.name} answers")
+            await backend.close()
+        return _ok(f"{backend.name} answers")
 
-    async def read_all() -> list[CheckResult]:
-        return await asyncio.gather(*map(read, create_backends(cluster)))
+    async def probe_all() -> list[CheckResult]:
+        return await asyncio.gather(*map(probe, create_backends(spec)))
 
-    cluster = patient.spec.rendezvous
-    if cluster.is_standalone:
-        yield CheckResult("store", "ok", "a job of one node needs none")
-    else:
-        yield from asyncio.run(read_all())
+    return [_ok("a job of one node needs none")] if spec.is_standalone else asyncio.run(probe_all())
 
 
-def _addresses(patient: CheckContext) -> Iterator[CheckResult]:
-    cluster, env, problems = patient.spec.rendezvous, patient.spec.env, []
-    host = "localhost" if cluster.is_standalone else cluster.local_addr
-    host = host or net.find_own_host(cluster.endpoints)
+@_check("addresses")
+def _check_addresses(context: CheckContext) -> list[CheckResult]:
+    spec, names = context.spec.rendezvous, context.names
+    host = "localhost" if spec.is_standalone else spec.local_addr
+    host = host or net.find_own_host(spec.endpoints)
+    if problems := list(_find_network_problems(context, host)):
+        return problems
+    if spec.is_standalone:
+        text = f"to check for several, give {names['nnodes']} and {names['rdzv_endpoint']}"
+        return [_ok(f"a job of one node needs none; {text}")]
+    if net.is_loopback_address(host):
+        return [_ok(f"only nodes on this host would reach this one, at {host}")]
+    return [_ok(f"other nodes would reach this one at {host}")]
+
+
+def _find_network_problems(context: CheckContext, host: str) -> Iterator[CheckResult]:
+    spec, env, setting = context.spec.rendezvous, context.spec.env, context.names["local_addr"]
     if not net.is_local(host):
-        problems.append(("error", f"{host} is not an address of this node", "choose one that is"))
-    is_far = any(not net.is_local(endpoint) for endpoint, _ in cluster.endpoints)
-    is_loopback = net.is_loopback_address(host)
-    if is_loopback and (cluster.local_addr or is_far) and not cluster.is_standalone:
+        yield _error(f"{host} is not an address of this node", f"set {setting} to one that is")
+    has_remote_endpoint = any(not net.is_local(endpoint) for endpoint, _ in spec.endpoints)
+    may_span_hosts = not spec.is_standalone and (spec.local_addr or has_remote_endpoint)
+    if may_span_hosts and net.is_loopback_address(host):
+        report = _error if has_remote_endpoint else _warning
         text = f"{host} is a loopback address, which nodes on other hosts cannot reach"
-        mend = "drop --local-addr, or give it an address on the cluster's network"
-        problems.append(("error" if is_far else "warning", text, mend))
+        yield report(text, f"remove {setting}, or give it an address on the cluster's network")
     interfaces = psutil.net_if_addrs()
-    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
-        wanted = tuple(env.get(name, "^").lstrip("=").split(","))
-        if not (wanted[0].startswith("^") or any(one.startswith(wanted) for one in interfaces)):
-            text = f"{name}={env[name]} names no interface"
-            problems.append(("error", text, f"choose from {', '.join(interfaces)}"))
-    if is_far and "GLOO_SOCKET_IFNAME" not in env and _resolves_to_loopback(socket.gethostname()):
-        text = "this host's name resolves to loopback or to nothing, and gloo would offer that"
-        problems.append(("warning", text, "mend /etc/hosts, or set GLOO_SOCKET_IFNAME"))
-    for port in sorted((patient.spec.sysfs / "class" / "infiniband").glob("*/ports/*/state")):
-        if "ACTIVE" not in port.read_text():
-            text = f"InfiniBand port {port.parents[2].name}:{port.parent.name} is down"
-            problems.append(("warning", text, "check its cable, unless it is unused"))
-    for level, text, mend in problems:
-        yield CheckResult("addresses", "error" if level == "error" else "warning", text, mend)
-    if problems:
-        return
-    if cluster.is_standalone:
-        text = "a job of one node needs none; to check for several, give --nnodes and the endpoint"
-    elif is_loopback:
-        text = f"only nodes on this host would reach this one, at {host}"
-    else:
-        text = f"other nodes would reach this one at {host}"
-    yield CheckResult("addresses", "ok", text)
-
-
-def _limits(patient: CheckContext) -> Iterator[CheckResult]:
-    locked, files = (
-        resource.getrlimit(r)[0] for r in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE)
-    )
-    found = []
-    if locked != resource.RLIM_INFINITY:
-        text = f"locked memory is limited to {format_bytes(locked)}, and InfiniBand needs more"
-        found.append((text, "ulimit -l unlimited; the shipped unit has LimitMEMLOCK=infinity"))
-    if 0 <= files < _MIN_OPEN_FILES:
-        text = f"a process may open {files} files, and a large job needs more"
-        found.append((text, f"ulimit -n {_MIN_OPEN_FILES}; the shipped unit has LimitNOFILE"))
-    if _logind_removes_ipc(patient.etc_dir, patient.uid):
-        text = "logind's RemoveIPC is on: a logout deletes NCCL's and the loaders' shared memory"
-        found.append((text, "set RemoveIPC=no in logind.conf, or run as a system user"))
-    yield from (CheckResult("limits", "warning", text, mend) for text, mend in found)
-    if not found:
-        yield CheckResult("limits", "ok", f"unlimited locked memory, and {files} open files")
-
-
-def _memory(patient: CheckContext) -> Iterator[CheckResult]:
-    free = free_bytes(patient.spec.sysfs)
-    text = f"{format_bytes(free)} can be had for snapshots, enough for a state of {format_bytes(free / 6)}"
-    if free < _MIN_FREE_BYTES:
-        yield CheckResult("memory", "warning", text, "free some, or raise the cgroup's limit")
-    else:
-        yield CheckResult("memory", "ok", text)
-    with contextlib.suppress(OSError):
-        if (shared := psutil.disk_usage("/dev/shm").free) < _MIN_FREE_BYTES:
-            text = f"/dev/shm has {format_bytes(shared)} free, and NCCL and data loaders use it"
-            yield CheckResult(
-                "memory", "warning", text, "in a container, use --shm-size or --ipc=host"
-            )
-
-
-def _checkpoints(patient: CheckContext) -> Iterator[CheckResult]:
-    if patient.checkpoint_dir is None:
-        yield CheckResult(
-            "checkpoints", "warning", "not checked", "name them with --checkpoint-dir"
+    for variable in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        if variable not in env or env[variable].lstrip("=").startswith("^"):  # ^ excludes names
+            continue
+        prefixes = tuple(env[variable].lstrip("=").split(","))
+        if not any(interface.startswith(prefixes) for interface in interfaces):
+            text = f"{variable}={env[variable]} names no interface"
+            yield _error(text, f"choose from {', '.join(interfaces)}")
+    if has_remote_endpoint and "GLOO_SOCKET_IFNAME" not in env and _host_name_is_loopback():
+        text = (
+            "this host's name resolves to loopback or not at all, so other hosts cannot reach gloo"
         )
-        return
-    wanted = patient.checkpoint_dir.absolute()
-    folder = next(path for path in (wanted, *wanted.parents) if path.exists()).resolve()
+        yield _warning(text, "correct /etc/hosts, or set GLOO_SOCKET_IFNAME")
+    for state in sorted((context.spec.sysfs / "class" / "infiniband").glob("*/ports/*/state")):
+        if "ACTIVE" not in state.read_text():
+            text = f"InfiniBand port {state.parents[2].name}:{state.parent.name} is down"
+            yield _warning(text, "check its cable, unless the port is unused")
+
+
+def _host_name_is_loopback() -> bool:
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".doctor-") as trial:
-            Path(trial, "a").mkdir()
-            with Path(trial, "a", "file").open("wb", buffering=0) as file:
-                file.write(bytes(4096))
-                os.fsync(file.fileno())
-            Path(trial, "a").rename(Path(trial, "b"))
-    except OSError as error:
-        text = f"cannot write, sync and rename in {folder} ({error.strerror})"
-        yield CheckResult("checkpoints", "error", text, "mend its permissions, or choose another")
-        return
-    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
-    kind = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
-    free = psutil.disk_usage(str(folder)).free
-    text = f"{folder} is on {kind}, with {format_bytes(free)} free"
-    is_local = kind in ("ext4", "xfs", "btrfs", "overlay", "zfs")
-    if kind == "tmpfs" or free < _MIN_FREE_BYTES:
-        yield CheckResult("checkpoints", "warning", text, "choose a disk with room")
-    elif is_local and not patient.spec.rendezvous.is_standalone:
-        yield CheckResult("checkpoints", "warning", text, "choose storage that all nodes share")
-    else:
-        yield CheckResult("checkpoints", "ok", text)
-
-
-def _variables(patient: CheckContext) -> Iterator[CheckResult]:
-    risks = [found for item in patient.spec.env.items() if (found := env_vars.find_risk(*item))]
-    yield from (CheckResult("variables", "warning", text, mend) for text, mend in risks)
-    if not risks:
-        yield CheckResult("variables", "ok", "no risky NCCL or CUDA setting")
-
-
-def _resolves_to_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
+        return ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
     except (OSError, UnicodeError):
         return True
 
 
+@_check("limits")
+def _check_limits(context: CheckContext) -> list[CheckResult]:
+    locked_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    problems = []
+    if locked_bytes != resource.RLIM_INFINITY:
+        text = f"locked memory is limited to {format_bytes(locked_bytes)}; InfiniBand needs more"
+        problems.append(_warning(text, "run ulimit -l unlimited, or use elasticd's systemd unit"))
+    if 0 <= open_files < _MIN_OPEN_FILES:
+        text = f"a process may open {open_files} files; a large job needs more"
+        fix = f"run ulimit -n {_MIN_OPEN_FILES}, or use elasticd's systemd unit"
+        problems.append(_warning(text, fix))
+    if _logind_removes_ipc(context.etc_dir, context.uid):
+        text = "logind's RemoveIPC is on: a logout deletes NCCL's and data loaders' shared memory"
+        problems.append(_warning(text, "set RemoveIPC=no in logind.conf, or run as a system user"))
+    return problems or [_ok(f"unlimited locked memory, and {open_files} open files")]
+
+
 def _logind_removes_ipc(etc: Path, uid: int) -> bool:
-    """It is on by default, and spares root and system users."""
+    """RemoveIPC is on by default, and does not apply to root and system users."""
     files = [etc / "systemd/logind.conf", *sorted(etc.glob("systemd/logind.conf.d/*.conf"))]
     settings = configparser.ConfigParser(strict=False, interpolation=None)
     with contextlib.suppress(configparser.Error, UnicodeError):
-        if uid < 1000 or not settings.read(files):
+        if uid < _FIRST_REGULAR_UID or not settings.read(files):
             return False
     return settings.get("Login", "RemoveIPC", fallback="yes").lower() in ("yes", "true", "1", "on")
+
+
+@_check("memory")
+def _check_memory(context: CheckContext) -> Iterator[CheckResult]:
+    free = free_bytes(context.spec.sysfs)
+    text = (
+        f"{format_bytes(free)} are available for snapshots, enough for a state of "
+        f"{format_bytes(free / _SNAPSHOT_COPIES)}"
+    )
+    if free < _MIN_FREE_BYTES:
+        yield _warning(text, "free some memory, or raise the cgroup's limit")
+    else:
+        yield _ok(text)
+    with contextlib.suppress(OSError):
+        if (shared := psutil.disk_usage("/dev/shm").free) < _MIN_FREE_BYTES:
+            text = (
+                f"/dev/shm has only {format_bytes(shared)} free, and NCCL and data loaders use it"
+            )
+            yield _warning(text, "in a container, use --shm-size or --ipc=host")
+
+
+@_check("checkpoints")
+def _check_checkpoint_dir(context: CheckContext) -> Iterator[CheckResult]:
+    if context.checkpoint_dir is None:
+        yield _warning("not checked", "name their directory with --checkpoint-dir")
+        return
+    wanted = context.checkpoint_dir.absolute()
+    directory = next(path for path in (wanted, *wanted.parents) if path.exists()).resolve()
+    try:
+        _try_commit(directory)
+    except OSError as error:
+        text = f"cannot write, sync and rename in {directory} ({error.strerror})"
+        yield _error(text, "correct its permissions, or choose another directory")
+        return
+    file_system = _file_system_type(directory)
+    free = psutil.disk_usage(str(directory)).free
+    text = f"{directory} is on {file_system}, with {format_bytes(free)} free"
+    if file_system == "tmpfs" or free < _MIN_FREE_BYTES:
+        yield _warning(text, "choose a disk with enough free space")
+    elif file_system in _LOCAL_FILE_SYSTEMS and not context.spec.rendezvous.is_standalone:
+        yield _warning(text, "choose storage that all nodes share")
+    else:
+        yield _ok(text)
+
+
+def _try_commit(directory: Path) -> None:
+    """Performs the file operations that commit a checkpoint."""
+    with tempfile.TemporaryDirectory(dir=directory, prefix=".doctor-") as scratch:
+        staging = Path(scratch, "staging")
+        staging.mkdir()
+        with (staging / "file").open("wb", buffering=0) as file:
+            file.write(bytes(4096))
+            os.fsync(file.fileno())
+        staging.rename(Path(scratch, "committed"))
+
+
+def _file_system_type(directory: Path) -> str:
+    # Of several mounts at one point, the last one hides the others.
+    types = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    paths = map(str, (directory, *directory.parents))
+    return next((types[path] for path in paths if path in types), "unknown")
+
+
+@_check("variables")
+def _check_variables(context: CheckContext) -> list[CheckResult]:
+    risks = (env_vars.find_risk(name, value) for name, value in context.spec.env.items())
+    warnings = [_warning(risk.text, risk.fix) for risk in risks if risk]
+    return warnings or [_ok("no risky NCCL or CUDA setting")]

@@ -1,9 +1,9 @@
-"""`elasticctl diagnose`: the root cause in any saved job or kernel log."""
+"""`elasticctl diagnose`: finds the root cause in a saved job log or kernel log."""
 
 import contextlib
 import gzip
 import io
-import json
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -11,32 +11,39 @@ from typing import Any, BinaryIO, cast
 
 from elasticd.agent.core.diagnosis import log_patterns
 
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_PIECE_CHARS = 1 << 16  # a longer line is read in pieces, to bound the memory
+_NO_FAULT = log_patterns.LogMatch("no_fault_found", log_patterns.NONE)
+
 
 def analyze_log(name: str) -> dict[str, Any]:
-    """`-` is the standard input. Lines count from 1."""
+    """Returns the result as `--json` prints it. The name `-` stands for the standard input."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
             found = log_patterns.find_cause_in_log(_numbered_lines(cast(io.BufferedReader, file)))
     except (OSError, zlib.error) as error:
         raise OSError(f"cannot read {name} ({getattr(error, 'strerror', None) or error})") from None
-    sign, number, line = found or (
-        log_patterns.LogMatch("no_fault_found", log_patterns.NONE),
-        None,
-        None,
-    )
-    where = {"line": number, "text": line and line.strip()}
-    return {"blame": sign.fault_domain.value, "cause": sign.cause, "xid": sign.xid, **where}
+    match, number, line = found or (_NO_FAULT, None, None)
+    return {
+        "blame": match.fault_domain.value,
+        "cause": match.cause,
+        "xid": match.xid,
+        "line": number,
+        "text": line and line.strip(),
+    }
 
 
 def _numbered_lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
-    """Numbered as an editor would. Only so much of a line is ever in memory."""
-    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    """Yields the lines with their numbers, which count from 1 as in an editor."""
+    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+    text = io.TextIOWrapper(cast(BinaryIO, source), "utf-8-sig", errors="replace", newline="\n")
     number = 1
-    with contextlib.suppress(EOFError):  # an archive that was cut short
-        start = source.peek(4)[:4]  # all zeros if the log was truncated under its writer
-        encoding = json.detect_encoding(start if any(start) else b"")
-        text = io.TextIOWrapper(cast(BinaryIO, source), encoding, errors="replace", newline="\n")
-        while piece := text.readline(1 << 16):
-            for part in piece.rstrip("\r\n").split("\r"):  # progress bars
-                yield number, part
+    with contextlib.suppress(EOFError):  # use what a truncated archive has
+        while piece := text.readline(_MAX_PIECE_CHARS):
+            # No pattern matches UTF-16, in which every other byte is NUL. Reporting such a log as
+            # free of faults would mislead.
+            if number == 1 and re.match(r"\W{0,2}([^\0]\0){4}", piece):
+                raise OSError("it is in UTF-16: convert it with iconv -f UTF-16 -t UTF-8")
+            for segment in piece.rstrip("\r\n").split("\r"):  # progress bars redraw after a CR
+                yield number, segment
             number += piece.endswith("\n")

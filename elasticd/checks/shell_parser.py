@@ -1,21 +1,21 @@
-"""Cuts a shell script into statements, without running or expanding anything.
+"""Splits a shell script into statements, without running or expanding anything.
 
-Launch scripts keep their commands in strings, arrays and here-documents, so a statement's text
-stays as it is written, less its comments.
+Launch scripts keep their commands in strings, arrays and here-documents. A statement therefore
+keeps its text as written, apart from comments and line continuations.
 """
 
 import bisect
-import codecs
 import contextlib
 import re
 import sys
 from dataclasses import dataclass, field
-
-from elasticd.text import detect_encoding
+from enum import Enum
+from typing import NamedTuple
 
 MAX_BYTES = 1 << 20
+_BYTE_ORDER_MARK = "\ufeff"
 _HEREDOC = re.compile(r"""<<-?[ \t]*\\?(['"]?)([A-Za-z_][\w.-]*)\1""")
-# The body of a here-document is shell if it goes to one of these, to a script or into a variable.
+# A here-document is parsed as shell if it goes to one of these programs, a batch file or a variable.
 _SHELL_HEREDOC_COMMAND = re.compile(
     r"\b(bash|sh|zsh|sbatch|srun|ssh|read)\b|\.(sbatch|slurm)\b|=\W*\(cat"
 )
@@ -24,12 +24,23 @@ _CASE_ARM = re.compile(r"\s*[\w=*?-]+(\s*\|\s*[\w=*?-]+)*\s*\)")
 _MAX_HEREDOC_DEPTH = 4
 
 
+class SyntaxProblem(Enum):
+    """The values are the names of lint rules."""
+
+    CRLF = "crlf"
+    BYTE_ORDER_MARK = "encoding"
+    TEXT_AFTER_BACKSLASH = "text-after-backslash"
+    COMMENT_IN_COMMAND = "comment-in-command"
+    MISSING_BACKSLASH = "missing-backslash"
+    UNCLOSED = "unclosed"
+
+
 @dataclass(frozen=True)
 class ShellStatement:
     text: str
     first_line: int
-    line_offsets: tuple[int, ...] = ()  # where in the text each further line begins
-    is_in_quoted_heredoc: bool = False  # in a quoted here-document, which a later shell expands
+    line_offsets: tuple[int, ...] = ()  # the offset in `text` of each line after the first
+    is_in_quoted_heredoc: bool = False  # its variables are expanded by a later shell
 
     def line_at(self, offset: int) -> int:
         return self.first_line + bisect.bisect_right(self.line_offsets, offset)
@@ -39,139 +50,170 @@ class ShellStatement:
 class ShellScript:
     shebang: str = ""
     statements: list[ShellStatement] = field(default_factory=list)
-    sbatch_directives: list[ShellStatement] = field(default_factory=list)  # for sbatch
-    syntax_errors: list[tuple[int, str]] = field(default_factory=list)  # line and kind
+    sbatch_directives: list[ShellStatement] = field(default_factory=list)  # without "#SBATCH"
+    syntax_errors: list[tuple[int, SyntaxProblem]] = field(default_factory=list)  # with the line
+
+
+class _Heredoc(NamedTuple):
+    end_marker: str
+    is_quoted: bool
 
 
 def parse_file(name: str) -> ShellScript:
+    """The name `-` stands for the standard input. Raises OSError if the file is not a script."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise OSError(f"cannot read {name} ({error.strerror})") from None
-    text = data.decode(detect_encoding(data), "replace")
-    if len(data) > MAX_BYTES or "\0" in text:
-        raise OSError(f"{name} is not a launch script: it is binary, or over 1 MiB")
-    script = parse(text)
-    script.syntax_errors += [(1, "encoding")] * (
-        detect_encoding(data) == "utf-16" or data.startswith(codecs.BOM_UTF8)
-    )
-    return script
+    if len(data) > MAX_BYTES:
+        raise OSError(f"{name} is not a launch script: it is larger than 1 MiB")
+    if b"\0" in data:
+        raise OSError(f"{name} is binary or in UTF-16, which no shell runs: save it as UTF-8")
+    return parse(data.decode(errors="replace"))
 
 
 def parse(text: str) -> ShellScript:
-    script = ShellScript(shebang=text.partition("\n")[0] if text.startswith("#!") else "")
+    script = ShellScript()
+    if text.startswith(_BYTE_ORDER_MARK):
+        script.syntax_errors.append((1, SyntaxProblem.BYTE_ORDER_MARK))
+        text = text.removeprefix(_BYTE_ORDER_MARK)
+    if text.startswith("#!"):
+        script.shebang = text.partition("\n")[0]
     if "\r" in text:
-        script.syntax_errors.append((text.count("\n", 0, text.index("\r")) + 1, "crlf"))
-    _ShellParser(script, re.split(r"\r\n?|\n", text), 1, 0, False).parse_lines()
+        line = text.count("\n", 0, text.index("\r")) + 1
+        script.syntax_errors.append((line, SyntaxProblem.CRLF))
+    _ShellParser(script, re.split(r"\r\n?|\n", text)).parse_lines()
     script.statements.sort(key=lambda statement: statement.first_line)
     return script
 
 
 class _ShellParser:
+    """Parses the lines of a script, or of a here-document within one, into `script`."""
+
     def __init__(
-        self, script: ShellScript, lines: list[str], first: int, depth: int, late: bool
+        self,
+        script: ShellScript,
+        lines: list[str],
+        first_line: int = 1,
+        depth: int = 0,
+        is_in_quoted_heredoc: bool = False,
     ) -> None:
-        self._script, self._lines, self._first_line = script, lines, first
-        self._depth, self._is_in_quoted_heredoc = depth, late
-        self._index = 0  # the next line
-        self._open_delimiters: list[str] = []  # quotes and brackets
-        self._pending_heredocs: list[
-            tuple[str, bool]
-        ] = []  # to come: the end mark, and if it is quoted
+        self._script = script
+        self._lines = lines
+        self._first_line = first_line
+        self._depth = depth
+        self._is_in_quoted_heredoc = is_in_quoted_heredoc
+        self._index = 0  # of the next line to read
+        self._open_delimiters: list[str] = []  # quotes and parentheses
+        self._pending_heredocs: list[_Heredoc] = []  # their bodies follow the current line
 
     def parse_lines(self) -> None:
+        statements = self._script.statements
         while self._index < len(self._lines):
             number, line = self._first_line + self._index, self._lines[self._index]
             if line.startswith("#SBATCH"):
-                self._script.sbatch_directives.append(
-                    ShellStatement(re.sub(r"\s#.*", "", line[7:]), number)
-                )
+                directive = re.sub(r"\s#.*", "", line.removeprefix("#SBATCH"))
+                self._script.sbatch_directives.append(ShellStatement(directive, number))
             statement = self._read_statement()
-            last = self._script.statements[-1:]
-            if _FLAG.match(statement.text) and not _CASE_ARM.match(statement.text) and last:
-                # It was meant to go on from the last, so the rules had better see it there.
-                if not any(
-                    last[0].first_line <= at <= number for at, _ in self._script.syntax_errors
-                ):
-                    self._script.syntax_errors.append((number, "missing_backslash"))
-                self._script.statements[-1] = _join_statements(last[0], statement)
+            if statements and _FLAG.match(statement.text) and not _CASE_ARM.match(statement.text):
+                self._attach_stray_flag(statement)
             elif statement.text.strip():
-                self._script.statements.append(statement)
+                statements.append(statement)
+
+    def _attach_stray_flag(self, flag: ShellStatement) -> None:
+        """Appends a flag to the command from which it was cut off, so that the rules see both."""
+        command = self._script.statements[-1]
+        error_lines = (line for line, _ in self._script.syntax_errors)
+        if not any(command.first_line <= line <= flag.first_line for line in error_lines):
+            self._report(flag.first_line, SyntaxProblem.MISSING_BACKSLASH)
+        self._script.statements[-1] = _join_statements(command, flag)
 
     def _read_statement(self) -> ShellStatement:
-        first, text, breaks, goes_on = self._first_line + self._index, "", [], False
+        first_line = self._first_line + self._index
+        text = ""
+        line_offsets: list[int] = []
+        continues = False
         while self._index < len(self._lines):
-            number, raw = self._first_line + self._index, self._lines[self._index]
-            self._index += 1
-            line, was_continued = self._scan_line(raw), goes_on
-            goes_on = (len(line.rstrip()) - len(line.rstrip().rstrip("\\"))) % 2 == 1
-            if (goes_on and not raw.endswith("\\")) or (goes_on and raw != line):
-                self._script.syntax_errors.append((number, "text_after_backslash"))
-            if was_continued and raw.lstrip().startswith("#") and not self._open_delimiters:
-                self._script.syntax_errors.append((number, "comment_in_command"))
-                goes_on = raw.endswith("\\") or self._is_next_line_a_flag()
-            text += (line.rstrip()[:-1] if line.rstrip().endswith("\\") and goes_on else line) + " "
-            for mark, is_quoted in () if goes_on else self._take_heredocs():
-                skipped = self._read_heredoc(
-                    mark, is_quoted, bool(_SHELL_HEREDOC_COMMAND.search(text))
-                )
-                breaks += [len(text)] * skipped
-            if not (goes_on or self._open_delimiters or line.rstrip().endswith(("|", "&&"))):
+            line, continues = self._read_line(is_continuation=continues)
+            ends_in_backslash = continues and line.rstrip().endswith("\\")
+            text += (line.rstrip()[:-1] if ends_in_backslash else line) + " "
+            while self._pending_heredocs and not continues:
+                is_shell = bool(_SHELL_HEREDOC_COMMAND.search(text))
+                line_count = self._read_heredoc(self._pending_heredocs.pop(0), is_shell)
+                line_offsets += [len(text)] * line_count
+            if not (continues or self._open_delimiters or line.rstrip().endswith(("|", "&&"))):
                 break
-            breaks.append(len(text))
+            line_offsets.append(len(text))
         if self._open_delimiters:
-            self._script.syntax_errors.append((first, "unclosed"))
-        return ShellStatement(text, first, tuple(breaks), self._is_in_quoted_heredoc)
+            self._report(first_line, SyntaxProblem.UNCLOSED)
+        return ShellStatement(text, first_line, tuple(line_offsets), self._is_in_quoted_heredoc)
+
+    def _read_line(self, is_continuation: bool) -> tuple[str, bool]:
+        """Returns the next line without its comment, and whether its author meant to continue it."""
+        number, raw = self._first_line + self._index, self._lines[self._index]
+        self._index += 1
+        line = self._scan_line(raw)
+        trailing_backslashes = len(line.rstrip()) - len(line.rstrip().rstrip("\\"))
+        continues = trailing_backslashes % 2 == 1
+        if continues and (raw != line or not raw.endswith("\\")):
+            self._report(number, SyntaxProblem.TEXT_AFTER_BACKSLASH)
+        if is_continuation and raw.lstrip().startswith("#") and not self._open_delimiters:
+            self._report(number, SyntaxProblem.COMMENT_IN_COMMAND)
+            continues = raw.endswith("\\") or self._is_next_line_a_flag()
+        return line, continues
 
     def _scan_line(self, line: str) -> str:
-        """Follows quotes and brackets, and returns the line without its comment."""
-        at, opened = 0, self._open_delimiters
+        """Tracks quotes, parentheses and here-documents. Returns the line without its comment."""
+        at, delimiters = 0, self._open_delimiters
         while at < len(line):
-            char, inside = line[at], opened[-1] if opened else ""
-            if inside == "'":
-                opened[-1:] = [] if char == "'" else ["'"]
+            char, previous = line[at], line[at - 1 : at]
+            inside = delimiters[-1] if delimiters else ""
+            if char == inside and char in "'\"":
+                delimiters.pop()
+            elif inside == "'":
+                pass
             elif char == "\\":
-                at += not line[at + 1 : at + 2].isspace()
-            elif char == '"':
-                opened[:] = opened[:-1] if inside == '"' else [*opened, '"']
-            elif char == "(" and (inside != '"' or line[at - 1 : at] == "$"):
-                opened.append("(")
+                if not line[at + 1 : at + 2].isspace():
+                    at += 1  # skip the escaped character
+            elif char == "(" and (inside != '"' or previous == "$"):
+                delimiters.append(char)
             elif inside == '"':
                 pass
-            elif char == "'":
-                opened.append("'")
+            elif char in "'\"":
+                delimiters.append(char)
             elif char == ")" and inside == "(":
-                opened.pop()
-            elif char == "#" and not line[at - 1 : at].strip():
+                delimiters.pop()
+            elif char == "#" and not previous.strip():
                 return line[:at]
             elif line.startswith("<<<", at):
                 at += 2
-            elif char == "<" and opened[-2:] != ["(", "("] and (here := _HEREDOC.match(line, at)):
-                self._pending_heredocs.append((here[2], bool(here[1]) or "\\" in here[0]))
-                at = here.end() - 1
+            elif char == "<" and delimiters[-2:] != ["(", "("]:  # within (( )), << is a shift
+                if found := _HEREDOC.match(line, at):
+                    is_quoted = bool(found[1]) or "\\" in found[0]
+                    self._pending_heredocs.append(_Heredoc(found[2], is_quoted))
+                    at = found.end() - 1
             at += 1
         return line
 
     def _is_next_line_a_flag(self) -> bool:
-        return any(
-            line.lstrip().startswith("-") for line in self._lines[self._index : self._index + 1]
-        )
+        return self._index < len(self._lines) and self._lines[self._index].lstrip().startswith("-")
 
-    def _take_heredocs(self) -> list[tuple[str, bool]]:
-        documents, self._pending_heredocs = self._pending_heredocs, []
-        return documents
-
-    def _read_heredoc(self, mark: str, is_quoted: bool, is_shell: bool) -> int:
-        """Returns how many lines it took."""
+    def _read_heredoc(self, heredoc: _Heredoc, is_shell: bool) -> int:
+        """Consumes the body and the end marker, and returns the number of their lines."""
         start, lines = self._index, self._lines
-        end = next((n for n in range(start, len(lines)) if lines[n].strip() == mark), len(lines))
+        ends = (n for n in range(start, len(lines)) if lines[n].strip() == heredoc.end_marker)
+        end = next(ends, len(lines))
         if end == len(lines):
-            self._script.syntax_errors.append((self._first_line + start - 1, "unclosed"))
+            self._report(self._first_line + start - 1, SyntaxProblem.UNCLOSED)
         if is_shell and self._depth < _MAX_HEREDOC_DEPTH:
             inner = ShellScript()
             _ShellParser(
-                inner, lines[start:end], self._first_line + start, self._depth + 1, is_quoted
+                inner,
+                lines[start:end],
+                first_line=self._first_line + start,
+                depth=self._depth + 1,
+                is_in_quoted_heredoc=heredoc.is_quoted,
             ).parse_lines()
             self._script.statements += inner.statements
             self._script.sbatch_directives += inner.sbatch_directives
@@ -179,11 +221,18 @@ class _ShellParser:
         self._index = end + 1
         return self._index - start
 
+    def _report(self, line: int, problem: SyntaxProblem) -> None:
+        self._script.syntax_errors.append((line, problem))
+
 
 def _join_statements(first: ShellStatement, second: ShellStatement) -> ShellStatement:
-    at = len(first.text)
-    gap = [at] * (second.first_line - first.first_line - len(first.line_offsets))
-    breaks = (*first.line_offsets, *gap, *(at + offset for offset in second.line_offsets))
+    seam = len(first.text)
+    lines_between = second.first_line - first.first_line - len(first.line_offsets)
+    line_offsets = (
+        *first.line_offsets,
+        *[seam] * lines_between,
+        *(seam + offset for offset in second.line_offsets),
+    )
     return ShellStatement(
-        first.text + second.text, first.first_line, breaks, first.is_in_quoted_heredoc
+        first.text + second.text, first.first_line, line_offsets, first.is_in_quoted_heredoc
     )

@@ -1,15 +1,17 @@
-"""`elasticd install-service`: puts the units, a user, a secret and a sample config in place."""
+"""`elasticd install-service`: installs the systemd units, a user, a secret and a sample config."""
 
 import argparse
 import contextlib
 import os
 import pwd
 import re
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from elasticd.agent import files
 from elasticd.config import secret_file
 from elasticd.errors import UsageError
 
@@ -17,48 +19,52 @@ _SYSTEMD_FILES_DIR = Path(__file__).parents[1] / "systemd"
 _COMMAND_TIMEOUT_S = 120
 
 
-def main(words: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="elasticd install-service",
         description="Installs elasticd.service and elasticd@.service for this copy of elasticd, "
-        "and a secret and a sample config unless they exist. It starts nothing.",
+        "and a secret and a sample config unless they exist. Starts nothing.",
     )
-    parser.add_argument("--user", help="an account to run as (default: a new one, elasticd)")
-    parser.add_argument("--root", type=Path, metavar="DIR", help="only write the files, below DIR")
-    args = parser.parse_args(words)
-    root = args.root or Path("/")
-    if args.user and not (
-        re.fullmatch(r"\w[\w.-]*", args.user) and (args.root or _user_exists(args.user))
-    ):
-        raise UsageError(f"there is no user {args.user}: make it, or leave --user out")
-    config = root / "etc/elasticd/elasticd.toml"
-    files = {
-        root / "etc/systemd/system" / unit.name: _render_unit(unit.read_text(), args.user)
-        for unit in sorted(_SYSTEMD_FILES_DIR.glob("*.service"))
-    }
-    if not args.user:
-        files[root / "etc/sysusers.d/elasticd.conf"] = (
-            _SYSTEMD_FILES_DIR / "elasticd.sysusers"
-        ).read_text()
-    files[root / "etc/tmpfiles.d/elasticd.conf"] = _render_tmpfiles_conf(args.user)
-    for path, text in files.items():
-        _write_file(path, text, 0o644)
-    if not os.path.lexists(config):
-        _write_file(
-            config, (_SYSTEMD_FILES_DIR / config.name).read_text(), 0o640
-        )  # its `env` may hold tokens
+    parser.add_argument("--user", help="The account to run as. Default: a new one, elasticd.")
+    parser.add_argument(
+        "--root", type=Path, metavar="DIR", help="Write the files below DIR, and run no command."
+    )
+    args = parser.parse_args(argv)
+    if args.user:
+        is_valid_name = re.fullmatch(r"\w[\w.-]*", args.user)
+        if not (is_valid_name and (args.root or _user_exists(args.user))):
+            raise UsageError(f"there is no user {args.user}: create it, or leave --user out")
+    etc = (args.root or Path("/")) / "etc"
+    config = etc / "elasticd" / "elasticd.toml"
     secret = config.with_name(secret_file.SERVICE_SECRET_NAME)
+    _write_systemd_files(etc, args.user)
+    if not os.path.lexists(config):
+        # Other users may not read the config, because its `env` may hold tokens.
+        _write_file(config, (_SYSTEMD_FILES_DIR / config.name).read_text(), mode=0o640)
     with _reporting_write_errors(secret):
         secret_file.create(secret)
     if not args.root:
-        if not args.user:
-            _run_program("systemd-sysusers", "elasticd.conf")
-        _run_program("systemd-tmpfiles", "--create", "elasticd.conf")
-        if Path("/run/systemd/system").exists():
-            _run_program("systemctl", "daemon-reload")
-        _warn_if_inaccessible(args.user or "elasticd")
+        _apply_systemd_files(args.user)
     print(f"for a job of several nodes, copy {secret} from one node to the others")
     print(f"next: edit {config}, then run: systemctl enable --now elasticd")
+
+
+def _write_systemd_files(etc: Path, user: str | None) -> None:
+    for unit in sorted(_SYSTEMD_FILES_DIR.glob("*.service")):
+        _write_file(etc / "systemd/system" / unit.name, _render_unit(unit.read_text(), user))
+    if not user:
+        sysusers = (_SYSTEMD_FILES_DIR / "elasticd.sysusers").read_text()
+        _write_file(etc / "sysusers.d/elasticd.conf", sysusers)
+    _write_file(etc / "tmpfiles.d/elasticd.conf", _render_tmpfiles_conf(user))
+
+
+def _apply_systemd_files(user: str | None) -> None:
+    if not user:
+        _run_program("systemd-sysusers", "elasticd.conf")
+    _run_program("systemd-tmpfiles", "--create", "elasticd.conf")
+    if Path("/run/systemd/system").exists():  # systemd is running
+        _run_program("systemctl", "daemon-reload")
+    _warn_if_inaccessible(user or "elasticd")
 
 
 def _render_unit(unit: str, user: str | None) -> str:
@@ -69,7 +75,7 @@ def _render_unit(unit: str, user: str | None) -> str:
 
 
 def _render_tmpfiles_conf(user: str | None) -> str:
-    """Returns the tmpfiles.d lines that open the configs and the secret to the service alone.
+    """Returns the tmpfiles.d lines that let only the service read the configs and the secret.
 
     systemd applies them at each boot too, so they also hold for an image made with --root.
     """
@@ -80,13 +86,15 @@ def _render_tmpfiles_conf(user: str | None) -> str:
     )
 
 
-def _write_file(path: Path, text: str, mode: int) -> None:
+def _write_file(path: Path, text: str, mode: int = 0o644) -> None:
     with _reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and path.read_text(errors="replace") != text:
-            print(f"kept the old one as {path.replace(f'{path}.old')}")
-        path.write_text(text)
-        path.chmod(mode)
+        with files.atomic_replace(path) as temporary:
+            temporary.write_text(text)
+            temporary.chmod(mode)
+            if path.exists() and path.read_text(errors="replace") != text:
+                backup = path.replace(f"{path}.old")
+                print(f"kept the previous file as {backup}")
     print(f"wrote {path}")
 
 
@@ -95,15 +103,15 @@ def _reporting_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        mend = ": run it with sudo" if isinstance(error, PermissionError) else ""
-        raise UsageError(f"cannot write {path} ({error.strerror}){mend}") from None
+        fix = ": run it with sudo" if isinstance(error, PermissionError) else ""
+        raise UsageError(f"cannot write {path} ({error.strerror}){fix}") from None
 
 
 def _run_program(*argv: str) -> None:
     try:
         subprocess.run(argv, check=True, timeout=_COMMAND_TIMEOUT_S)
     except (OSError, subprocess.SubprocessError) as error:
-        raise UsageError(f"{argv[0]} failed ({error}): mend that, and install again") from None
+        raise UsageError(f"{argv[0]} failed ({error}): fix the cause, and install again") from None
 
 
 def _user_exists(user: str) -> bool:
@@ -114,9 +122,11 @@ def _user_exists(user: str) -> bool:
 
 
 def _warn_if_inaccessible(user: str) -> None:
+    """Warns if the service's user could not reach the interpreter or this package."""
     uid = pwd.getpwnam(user).pw_uid
     python = Path(sys.executable)
-    for folder in (*python.parents, *python.resolve().parents, *_SYSTEMD_FILES_DIR.parents):
-        if not (folder.stat().st_mode & 0o001 or folder.stat().st_uid == uid or uid == 0):
-            print(f"warning: {user} may not enter {folder}: install elsewhere, or use --user")
+    for directory in (*python.parents, *python.resolve().parents, *_SYSTEMD_FILES_DIR.parents):
+        status = directory.stat()
+        if not (status.st_mode & stat.S_IXOTH or uid in (0, status.st_uid)):
+            print(f"warning: {user} may not enter {directory}: install elsewhere, or use --user")
             return

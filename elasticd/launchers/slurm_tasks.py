@@ -1,5 +1,8 @@
-"""With several tasks on a node, the first is the agent. The others lend it their CPUs, wait, and
-exit as it does."""
+"""Runs one agent on a node where srun has started several tasks.
+
+The first task becomes the agent. Each other task sends it its CPU affinity, waits, and exits with
+the agent's exit status.
+"""
 
 import contextlib
 import json
@@ -18,19 +21,19 @@ _CONNECT_TIMEOUT_S = 300.0
 _MAX_MESSAGE_BYTES = 1 << 16
 
 
-def run_in_first_task(step: SlurmStep, agent: Callable[[], int]) -> int:
-    """Returns the exit status."""
+def run_in_first_task(step: SlurmStep, run_agent: Callable[[], int]) -> int:
+    """Calls `run_agent` in the node's first task. Returns its exit status in every task."""
+    if step.local_tasks == 1:
+        return run_agent()
     address = f"\0elasticd-{os.getuid()}-{step.name}-{step.node_id}"
-    others = step.tasks_per_node[step.node_id] - 1
-    if not others:
-        return agent()
-    return (
-        _wait_for_agent_task(address) if step.local_id else _run_agent_task(address, others, agent)
-    )
+    if step.local_id:
+        return _wait_for_agent_task(address)
+    return _run_agent_task(address, step.local_tasks - 1, run_agent)
 
 
-def _run_agent_task(address: str, others: int, agent: Callable[[], int]) -> int:
-    status, cpus, waiting = EXIT_USAGE, os.sched_getaffinity(0), list[socket.socket]()
+def _run_agent_task(address: str, others: int, run_agent: Callable[[], int]) -> int:
+    cpus = os.sched_getaffinity(0)
+    waiting: list[socket.socket] = []
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind(address)
@@ -44,13 +47,15 @@ def _run_agent_task(address: str, others: int, agent: Callable[[], int]) -> int:
                     cpus |= set(json.loads(sock.recv(_MAX_MESSAGE_BYTES)))
     except (OSError, ValueError) as error:
         raise UsageError(
-            f"{len(waiting) + 1} of this node's {others + 1} tasks have run elasticd ({error}): "
-            "run it in every task, or give srun --ntasks-per-node=1"
+            f"only {len(waiting) + 1} of this node's {others + 1} tasks have run elasticd "
+            f"({error}): run it in every task, or give srun --ntasks-per-node=1"
         ) from None
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, cpus)
+    status = EXIT_USAGE  # for the other tasks, if `run_agent` raises
     try:
-        return (status := agent())
+        status = run_agent()
+        return status
     finally:
         for sock in waiting:
             with sock, contextlib.suppress(OSError):
@@ -65,11 +70,14 @@ def _wait_for_agent_task(address: str) -> int:
                 raise UsageError("this node's first task has not run elasticd: see its output")
             time.sleep(0.02)
         if not is_same_user(sock):
-            raise UsageError("another user has taken the address at which this node's tasks meet")
-        # The agent gets them too, and decides which of them stop the job.
+            raise UsageError(
+                f"another user has taken the socket @{address[1:]}, through which this node's tasks "
+                "find their agent: submit the job again"
+            )
+        # Slurm sends each signal to the agent too, which decides whether the job stops.
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_IGN)
         with contextlib.suppress(OSError, IndexError):
             sock.send(json.dumps(sorted(os.sched_getaffinity(0))).encode())
-            return sock.recv(1)[0]  # it ends with the agent, however that does
+            return sock.recv(1)[0]  # empty if the agent was killed
     return EXIT_FAILED
