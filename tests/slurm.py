@@ -20,7 +20,7 @@ ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket=/run/munge.sock,cred_expire=5
-StateSaveLocation={folder}/state
+StateSaveLocation={directory}/state
 SlurmdSpoolDir=/run/spool-%n
 SlurmctldPidFile=/run/slurmctld.pid
 SlurmdPidFile=/run/%n.pid
@@ -43,14 +43,16 @@ _DAEMONS = """
 
 
 class Slurm(contextlib.AbstractContextManager):
-    def __init__(self, folder):
+    def __init__(self, directory):
         for program in ("munged", "slurmctld", "slurmd", "sbatch", "ip"):
             need_program(program)
         need(run("unshare", "--net", "--mount", "true").returncode == 0, "network namespaces")
-        self.folder, config = folder, folder / "slurm.conf"
-        config.write_text(_CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder))
+        self.directory, config = directory, directory / "slurm.conf"
+        config.write_text(
+            _CONFIG.format(host=socket.gethostname().split(".")[0], directory=directory)
+        )
         self._env = {"SLURM_CONF": str(config), "PATH": f"{BIN}:{os.environ['PATH']}"}
-        with (folder / "slurm.log").open("w") as log:
+        with (directory / "slurm.log").open("w") as log:
             argv = ["unshare", "--net", "--mount", "sh", "-c", _DAEMONS]
             self.process = subprocess.Popen(
                 argv, env=os.environ | self._env, stdout=log, stderr=log
@@ -62,20 +64,20 @@ class Slurm(contextlib.AbstractContextManager):
         )
 
     def run(self, *argv, **env):
-        enter = ["nsenter", "--net", "--mount", f"--wdns={self.folder}", "-t", self.process.pid]
+        enter = ["nsenter", "--net", "--mount", f"--wdns={self.directory}", "-t", self.process.pid]
         return run(*enter, *argv, env=self._env | env).stdout
 
     def submit(self, example, **env):
-        """As it is, but for its GPUs. Returns the job's id."""
+        """Submits an example without its request for GPUs, and returns the job's id."""
         script = (ROOT / "examples" / example / "after.sbatch").read_text()
-        (self.folder / "job.sbatch").write_text(re.sub(r"#SBATCH --gpus.*\n", "", script))
+        (self.directory / "job.sbatch").write_text(re.sub(r"#SBATCH --gpus.*\n", "", script))
         return int(self.run("sbatch", "--parsable", "--output=job.out", "job.sbatch", **env))
 
     def show(self, job, name):
         return re.search(rf"\b{name}=(\S+)", self.run("scontrol", "show", "job", job))[1]
 
     def await_requeue(self, job):
-        """Slurm holds a requeued job back for two minutes."""
+        """Waits for the requeue, and skips the two minutes for which Slurm holds the job back."""
         wait_until(lambda: self.show(job, "JobState") == "PENDING", "the requeue")
         revoked = int(time.time())  # Slurm fails a job that starts again within this second
         wait_until(lambda: int(time.time()) > revoked)
@@ -87,13 +89,13 @@ class Slurm(contextlib.AbstractContextManager):
         )
 
     def agent(self, name):
-        """One that elasticctl would find, in its default state directory."""
+        """Finds a node's agent in its default state directory, as elasticctl would."""
 
         def find():
-            for home in registry.list_state_dirs():
+            for state_dir in registry.list_state_dirs():
                 with contextlib.suppress(client.DaemonNotRunning):
-                    if client.status(home)["daemon"]["node"] == name:
-                        return home
+                    if client.status(state_dir)["daemon"]["node"] == name:
+                        return state_dir
             return None
 
         return _Agent(self, name, wait_until(find, f"the agent of {name}"))
@@ -118,4 +120,4 @@ class Slurm(contextlib.AbstractContextManager):
 class _Agent(Agent):
     def __init__(self, slurm, name, home):
         self.process, self.name, self.home = slurm.process, name, home
-        self._err = slurm.folder / "job.out"
+        self._err = slurm.directory / "job.out"

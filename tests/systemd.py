@@ -31,8 +31,8 @@ def write_config(path, **tables):
 
 
 class Systemd(contextlib.AbstractContextManager):
-    def __init__(self, folder):
-        self.folder, self.units = folder, folder / "root/etc/systemd/system"
+    def __init__(self, directory):
+        self.directory, self.units = directory, directory / "root/etc/systemd/system"
         need_program("systemctl")
         mounts = run("findmnt", "-nt", "cgroup2", "-o", "TARGET").stdout.split()
         need(mounts and os.geteuid() == 0, "root and a cgroup2 mount")
@@ -41,36 +41,41 @@ class Systemd(contextlib.AbstractContextManager):
         with contextlib.suppress(OSError):
             self._cgroup.mkdir()
         need(self._cgroup.exists(), "the privilege to make a cgroup")
-        assert run(BIN / "elasticd", "install-service", "--root", folder / "root").returncode == 0
+        assert (
+            run(BIN / "elasticd", "install-service", "--root", directory / "root").returncode == 0
+        )
         (self.units / "basic.target").write_text("[Unit]\nDefaultDependencies=no\n")
         env = {
             "PATH": os.environ["PATH"],
-            "HOME": str(folder),
+            "HOME": str(directory),
             "XDG_RUNTIME_DIR": "/run/xdg",
             "SYSTEMD_UNIT_PATH": str(self.units),
             "SYSTEMD_GENERATOR_PATH": "/run/none",
             "SYSTEMD_ENVIRONMENT_GENERATOR_PATH": "/run/none",
         }
         enter = 'echo $$ > "$0/cgroup.procs" && exec unshare --cgroup --mount sh -c "$1"'
-        with (folder / "systemd.log").open("w") as log:
+        with (directory / "systemd.log").open("w") as log:
             argv = ["sh", "-c", enter, self._cgroup, _MANAGER]
             self.process = subprocess.Popen(argv, env=env, stdout=log, stderr=log)
         socket = Path(f"/proc/{self.process.pid}/root/run/xdg/systemd/private")
         wait_until(lambda: socket.exists() or self.process.poll() is not None, "systemd")
-        assert self.process.poll() is None, (folder / "systemd.log").read_text()
+        assert self.process.poll() is None, (directory / "systemd.log").read_text()
 
     def service(self, name, settings=""):
-        """An instance of the shipped template. The manager's own user has to run it, since only
-        that one may write to its socket, and it has no journal."""
-        log = self.folder / f"{name}.log"
+        """Returns an instance of elasticd@.service.
+
+        The service runs as the manager's own user, since no other may write to the manager's
+        socket. It logs to a file, since the manager has no journal.
+        """
+        log = self.directory / f"{name}.log"
         drop_in = self.units / f"elasticd@{name}.service.d" / "test.conf"
         drop_in.parent.mkdir()
         drop_in.write_text(
             f"[Service]\nUser=\nStandardOutput=append:{log}\nStandardError=inherit\n{settings}\n"
         )
-        template = self.units / "elasticd@.service"
-        template.write_text(
-            template.read_text().replace(" /etc/elasticd/", f" {self.folder}/root/etc/elasticd/")
+        unit = self.units / "elasticd@.service"
+        unit.write_text(
+            unit.read_text().replace(" /etc/elasticd/", f" {self.directory}/root/etc/elasticd/")
         )
         return Service(self, name, log)
 
@@ -89,8 +94,8 @@ class Systemd(contextlib.AbstractContextManager):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             with contextlib.suppress(OSError):
-                for folder, _, _ in os.walk(self._cgroup, topdown=False):
-                    os.rmdir(folder)
+                for directory, _, _ in os.walk(self._cgroup, topdown=False):
+                    os.rmdir(directory)
             return not self._cgroup.exists()
 
         self.process.kill()
@@ -102,10 +107,10 @@ class Service(Agent):
     def __init__(self, systemd, name, log):
         self._systemd, self.unit = systemd, f"elasticd@{name}.service"
         self.process, self.name, self._err = systemd.process, None, log
-        self.config = systemd.folder / "root/etc/elasticd" / f"{name}.toml"
-        # A user manager's StateDirectory, before and since systemd 254.
+        self.config = systemd.directory / "root/etc/elasticd" / f"{name}.toml"
+        # A user manager's StateDirectory moved from .config to .local/state in systemd 254.
         self._homes = [
-            StateDir(systemd.folder / base / "elasticd" / name)
+            StateDir(systemd.directory / base / "elasticd" / name)
             for base in (".local/state", ".config")
         ]
 

@@ -163,7 +163,7 @@ _PATTERN_RULES = (
         "note",
         r"deepspeed_stage_[123]\w*|--zero[-_]stage[= ]+[123]|--deepspeed\b",
         "the checkpoints of {} fit one world size only",
-        "keep --nnodes fixed, or give elasticd a --profile, so that it waits for a replacement node",
+        "keep --nnodes fixed, or give elasticd a --profile, so that it waits for a new node",
         unless="--profile",
     ),
     _PatternRule(

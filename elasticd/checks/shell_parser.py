@@ -15,7 +15,7 @@ from typing import NamedTuple
 MAX_BYTES = 1 << 20
 _BYTE_ORDER_MARK = "\ufeff"
 _HEREDOC = re.compile(r"""<<-?[ \t]*\\?(['"]?)([A-Za-z_][\w.-]*)\1""")
-# A here-document is parsed as shell if it goes to one of these programs, a batch file or a variable.
+# A here-document is parsed as shell if it goes to such a program, a batch file or a variable.
 _SHELL_HEREDOC_COMMAND = re.compile(
     r"\b(bash|sh|zsh|sbatch|srun|ssh|read)\b|\.(sbatch|slurm)\b|=\W*\(cat"
 )
@@ -150,7 +150,7 @@ class _ShellParser:
         return ShellStatement(text, first_line, tuple(line_offsets), self._is_in_quoted_heredoc)
 
     def _read_line(self, is_continuation: bool) -> tuple[str, bool]:
-        """Returns the next line without its comment, and whether its author meant to continue it."""
+        """Returns the next line without its comment, and whether it is meant to continue."""
         number, raw = self._first_line + self._index, self._lines[self._index]
         self._index += 1
         line = self._scan_line(raw)
@@ -188,11 +188,12 @@ class _ShellParser:
                 return line[:at]
             elif line.startswith("<<<", at):
                 at += 2
-            elif char == "<" and delimiters[-2:] != ["(", "("]:  # within (( )), << is a shift
-                if found := _HEREDOC.match(line, at):
-                    is_quoted = bool(found[1]) or "\\" in found[0]
-                    self._pending_heredocs.append(_Heredoc(found[2], is_quoted))
-                    at = found.end() - 1
+            elif delimiters[-2:] == ["(", "("]:
+                pass  # within (( )), << is a shift
+            elif found := _HEREDOC.match(line, at):
+                is_quoted = bool(found[1]) or "\\" in found[0]
+                self._pending_heredocs.append(_Heredoc(found[2], is_quoted))
+                at = found.end() - 1
             at += 1
         return line
 

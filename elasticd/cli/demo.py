@@ -1,4 +1,4 @@
-"""`elasticd demo`: trains a small model on three local nodes through faults, and checks the result."""
+"""`elasticd demo`: trains a small model through faults on three nodes, and checks the result."""
 
 import argparse
 import contextlib
@@ -16,12 +16,11 @@ from typing import Any
 
 import psutil
 
+from elasticd.agent.core.status_document import StatusDocument
 from elasticd.ctl import client, parser
 from elasticd.ctl.views.status_table import print_status
 from elasticd.state.directory import StateDir
 from elasticd.text import format_count
-
-Status = dict[str, Any]
 
 _STEPS = 100
 _MIN_STEP_S = 0.5  # otherwise the job would end before a killed node could rejoin
@@ -66,7 +65,7 @@ class _DemoJob(contextlib.AbstractContextManager["_DemoJob"]):
             stderr=None if shows_console else subprocess.DEVNULL,
         )
 
-    def wait_for(self, node: str, reached: Callable[[Status], object]) -> Status:
+    def wait_for(self, node: str, reached: Callable[[StatusDocument], object]) -> StatusDocument:
         deadline = time.monotonic() + _TIMEOUT_S
         while self.agents[node].poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(client.DaemonNotRunning):
@@ -75,8 +74,8 @@ class _DemoJob(contextlib.AbstractContextManager["_DemoJob"]):
             time.sleep(0.1)
         raise DemoFailed(f"node {node} exited or stalled before the next stage of the demo")
 
-    def wait_for_recovery(self, before: Status, nodes: int) -> Status:
-        def reached(status: Status) -> bool:
+    def wait_for_recovery(self, before: StatusDocument, nodes: int) -> StatusDocument:
+        def reached(status: StatusDocument) -> bool:
             job, old = status["job"], before["job"]
             restarted = job["generation"] > old["generation"] and job["world_size"] == nodes
             return bool(restarted and (job["step"] or 0) > old["step"] + 5)
@@ -144,7 +143,7 @@ def _inject_faults(job: _DemoJob) -> None:
     _print_heading("elasticctl why")
     parser.main(["--state-dir", str(job.state_dir("b").path), "why"])
     _print_heading(
-        f"Killing node a, which leads the job and hosts the rendezvous, at step {status['job']['step']}"
+        f"Killing node a, the leader and rendezvous host, at step {status['job']['step']}"
     )
     job.agents["a"].kill()
     job.agents["a"].wait()
@@ -156,12 +155,12 @@ def _inject_faults(job: _DemoJob) -> None:
     job.wait_for_recovery(status, nodes=3)
 
 
-def _find_worker(name: str, status: Status) -> psutil.Process:
+def _find_worker(name: str, status: StatusDocument) -> psutil.Process:
     (worker,) = next(node["workers"] for node in status["nodes"] if node["name"] == name)
     return psutil.Process(worker["pid"])
 
 
-def _is_ready_for_faults(status: Status) -> bool:
+def _is_ready_for_faults(status: StatusDocument) -> bool:
     warm = all(node["restart"] and node["restart"]["warm"] for node in status["nodes"])
     return warm and (status["job"]["step"] or 0) >= 10
 

@@ -25,8 +25,8 @@ def run_job(config: DaemonConfig) -> int:
             _finish_slurm_job(daemon)
     error_file = config.job.env.get("TORCHELASTIC_ERROR_FILE")
     if error_file and result.state is JobState.FAILED:
-        evidence = daemon.console.last_events.get("incident", {}).get("evidence", result.reason)
-        _write_error_file(Path(error_file), evidence)
+        incident = daemon.console.last_incident
+        _write_error_file(Path(error_file), incident["evidence"] if incident else result.reason)
     return result.exit_status
 
 

@@ -155,7 +155,6 @@ def _parse_rdzv_conf(conf: Mapping[str, str], written_as: str) -> dict[str, Any]
 
 
 # TEMPORARY
-from elasticd.config.settings import DEFAULT_METRICS_ADDR as DEFAULT_METRICS_ADDR  # noqa: E402
 
 
 class _Parsed:

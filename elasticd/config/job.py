@@ -106,7 +106,7 @@ def _reject_unsupported(settings: UserSettings) -> None:
             f"{names['numa_binding']} is not supported: leave it out, or start each worker under "
             "numactl with --no-python"
         )
-    if settings.logs_specs != "default":
+    if settings.logs_specs not in (None, "default"):
         raise UsageError(
             f"{names['logs_specs']} plugins are not supported: use --log-dir and --tee"
         )

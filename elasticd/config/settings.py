@@ -139,9 +139,9 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "The address at which other nodes reach this node.",
         unset="the address that reaches the endpoints",
     )] = None
-    logs_specs: Annotated[str, _torchrun("--logs-specs NAME", None,
+    logs_specs: Annotated[str | None, _torchrun("--logs-specs NAME", None,
         "Only default is supported.", reads_pet_variable=False,
-    )] = "default"
+    )] = None
     numa_binding: Annotated[str | None, _torchrun("--numa-binding MODE", None,
         "Not supported.", reads_pet_variable=False,
     )] = None

@@ -64,9 +64,6 @@ def errors_name_file(path: Path) -> Iterator[None]:
         raise UsageError(f"{path}: {error}") from None
 
 
-errors_as_toml_keys = errors_name_file  # TEMPORARY
-
-
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:

@@ -71,7 +71,7 @@ def _wait_for_agent_task(address: str) -> int:
             time.sleep(0.02)
         if not is_same_user(sock):
             raise UsageError(
-                f"another user has taken the socket @{address[1:]}, through which this node's tasks "
+                f"another user has taken the socket @{address[1:]}, through which the tasks "
                 "find their agent: submit the job again"
             )
         # Slurm sends each signal to the agent too, which decides whether the job stops.

@@ -34,9 +34,12 @@ def systemd(tmp_path):
 
 
 def serve(launcher, config, name="agent", **env):
-    argv, home = [BIN / "elasticd", "serve", "--config", config], launcher.folder / f"{name}.state"
-    env["STATE_DIRECTORY"] = str(home)
-    launcher.agents.append(Agent(argv, launcher.folder, name, home, env))
+    argv, state_dir = (
+        [BIN / "elasticd", "serve", "--config", config],
+        launcher.folder / f"{name}.state",
+    )
+    env["STATE_DIRECTORY"] = str(state_dir)
+    launcher.agents.append(Agent(argv, launcher.folder, name, state_dir, env))
     return launcher.agents[-1]
 
 
@@ -63,7 +66,7 @@ def test_the_installed_units_verify_and_an_edited_config_stays(tmp_path):
     assert config.with_name("elasticd.secret").read_text() == secret
 
 
-def test_only_the_services_user_can_read_the_installed_config_and_secret(tmp_path):
+def test_only_the_service_user_can_read_the_installed_config_and_secret(tmp_path):
     need(os.geteuid() == 0, "root")
     assert run(BIN / "elasticd", "install-service", "--root", tmp_path).returncode == 0
     files = [tmp_path / "etc/elasticd" / name for name in ("elasticd.toml", "elasticd.secret")]
@@ -84,7 +87,9 @@ def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(s
     work = {"script": JOBS / "counter.py", "args": [options], "directory": launcher.folder}
     write_config(service.config, job=work, node={"metrics_addr": "off"})
     service.do("start")
-    assert ctl("--state-dir", service.home.path, "status").returncode == 0  # so it was ready
+    assert (
+        ctl("--state-dir", service.home.path, "status").returncode == 0
+    )  # `start` has waited for readiness
     generation = job.steady("a", 1)["job"]["generation"]
     service.until(lambda: service.show("StatusText").startswith("running: generation 1"))
     worker = psutil.Process(service.running()[0])
@@ -106,7 +111,7 @@ def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(s
     assert int(service.show("NFileDescriptorStore")) <= 6
     spent, began = status["time"]["seconds"], service.events("agent_started")[0]["time"]
     assert status["time"]["began_at"] == pytest.approx(began, abs=1)
-    assert spent["waiting_for_nodes"] > 3  # the watchdog's time
+    assert spent["waiting_for_nodes"] > 3  # the time until the watchdog fired
 
     service.do("stop")
     assert (service.show("Result"), systemd.processes(service.unit)) == ("success", [])
@@ -133,7 +138,10 @@ def test_under_systemd_reloads_and_a_finished_job(systemd, launcher):
     (first,) = launcher.notes(1)
     write_config(service.config, node=node, job=work, health={"hang_timeout": "soon"})
     service.do("reload", succeeds=False)
-    assert "health.hang_timeout takes seconds" in service.nth("config_refused", 1)["reason"]
+    assert (
+        "health.hang_timeout takes a number of seconds"
+        in service.nth("config_refused", 1)["reason"]
+    )
     service.until(lambda: "elasticd_config_ok 0.0" in get(port, "/metrics")[1])
 
     node = {"metrics_addr": f"127.0.0.1:{(port := free_port())}"}
@@ -183,14 +191,16 @@ def test_an_idle_daemon_watches_its_gpus_and_remembers_a_quarantine(launcher, tm
     assert [note["args"] for note in launcher.notes()] == [["--lr=0.5"]]
 
 
-def test_a_service_that_the_job_refuses_tries_again_and_joins_once_mended(launcher, tmp_path):
-    meeting = {"endpoints": [f"127.0.0.1:{free_port()}"], "nnodes": 2}
+def test_a_service_that_the_job_refuses_tries_again_and_joins_once_its_config_is_fixed(
+    launcher, tmp_path
+):
+    rendezvous = {"endpoints": [f"127.0.0.1:{free_port()}"], "nnodes": 2}
     work = {"script": launcher.script("note(size=os.environ['WORLD_SIZE'])"), "name": "pair"}
 
     def configure(name, **job):
         node = {"name": name, "metrics_addr": "off"}
         return write_config(
-            tmp_path / f"{name}.toml", job=work | job, rendezvous=meeting, node=node
+            tmp_path / f"{name}.toml", job=work | job, rendezvous=rendezvous, node=node
         )
 
     first = serve(launcher, configure("a"), "a")
@@ -222,7 +232,7 @@ def test_a_stop_of_the_service_does_not_cut_a_drain_short(launcher, tmp_path):
         launcher.notes(2)
         agent.process.terminate()
         agent.until(lambda: b"STOPPING=1" in manager.recv(4096))
-    agent.status()  # by now it has acted on the signal
+    agent.status()  # once this answers, the agent has handled the signal
     launcher.touch("finish")
     agent.wait(75)
     assert len(launcher.notes(saved=True)) == 1

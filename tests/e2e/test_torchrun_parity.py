@@ -16,8 +16,8 @@ from tests.harness import BIN, JOBS, free_port, run
 ARGS = ["--", "--r", "", "a b", "--tini=-1", "m-{step:02d}", "gpu${local_rank}"]
 
 
-def observed(folder, name):
-    seen = json.loads((folder / f"{name}.json").read_text())
+def observed(directory, name):
+    seen = json.loads((directory / f"{name}.json").read_text())
     seen["env"] = {k: v for k, v in seen["env"].items() if not k.startswith("ELASTICD_")}
     del seen["env"]["TORCHELASTIC_ERROR_FILE"], seen["stdin"]
     return seen
@@ -45,7 +45,7 @@ def test_workers_see_what_they_see_under_torchrun(tmp_path, flags):
     results = []
     for launcher in ([BIN / "torchrun"], [BIN / "elasticd", "run"]):
         log_dir = tmp_path / launcher[0].name
-        # torchrun's parser trips over the first two of these.
+        # torchrun's parser mishandles the first two of ARGS.
         done = run(
             *launcher, *common.split(), "--log-dir", log_dir, script, *ARGS[2:], cwd=JOBS, env=env
         )

@@ -1,4 +1,4 @@
-"""Writes down all that a worker can see of how it was started."""
+"""Writes to a file everything that a worker can observe about how it was started."""
 
 import atexit
 import json
@@ -39,15 +39,15 @@ def square(number):
 
 
 def write():
-    folder = os.environ["OBSERVATIONS"]
+    directory = os.environ["OBSERVATIONS"]
     name = f"{os.environ['TORCHELASTIC_RESTART_COUNT']}-{os.environ['RANK']}.json"
-    with open(os.path.join(folder, name + ".tmp"), "w") as file:
+    with open(os.path.join(directory, name + ".tmp"), "w") as file:
         json.dump(SEEN, file)
-    os.rename(file.name, os.path.join(folder, name))
+    os.rename(file.name, os.path.join(directory, name))
 
 
 if __name__ == "__main__":
-    SEEN["error_folder_exists"] = os.path.isdir(
+    SEEN["error_directory_exists"] = os.path.isdir(
         os.path.dirname(os.environ["TORCHELASTIC_ERROR_FILE"])
     )
     for method in ("fork", "spawn"):

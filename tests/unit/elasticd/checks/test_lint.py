@@ -1,3 +1,5 @@
+"""`elasticctl lint`."""
+
 import json
 
 import pytest
@@ -9,7 +11,7 @@ from elasticd.ctl import parser
 from tests.harness import ROOT
 
 EXAMPLES = ROOT / "examples"
-TRAPS = {
+FINDINGS = {
     "bare_slurm": "5 no-warning, 7 risky-variable, 8 risky-variable, 9 risky-variable, "
     "13 kill-by-name, 14 removes-cache, 16 bare-python, 17 fixed-master, 19 hides-status",
     "lightning_deepspeed": "3 tasks-and-gpus, 5 fixed-exclude, 7 bare-python, 7 debugger-wait, "
@@ -21,21 +23,18 @@ TRAPS = {
 }
 
 
-def traps(text):
-    return ", ".join(
-        dict.fromkeys(
-            f"{t.line} {t.rule}" for t in lint_rules.lint_script(shell_parser.parse(text))
-        )
-    )
+def findings_in(text):
+    findings = lint_rules.lint_script(shell_parser.parse(text))
+    return ", ".join(dict.fromkeys(f"{finding.line} {finding.rule}" for finding in findings))
 
 
-@pytest.mark.parametrize("example", TRAPS)
-def test_each_trap_has_its_line_also_with_crlf_and_the_mended_script_has_none(example):
+@pytest.mark.parametrize("example", FINDINGS)
+def test_each_finding_has_its_line_also_with_crlf_and_the_fixed_script_has_none(example):
     before, after = (
         next(EXAMPLES.glob(f"{example}/{n}.*")).read_text() for n in ("before", "after")
     )
-    assert (traps(before), traps(after)) == (TRAPS[example], "")
-    assert traps(before.replace("\n", "\r\n")) == f"1 crlf, {TRAPS[example]}"
+    assert (findings_in(before), findings_in(after)) == (FINDINGS[example], "")
+    assert findings_in(before.replace("\n", "\r\n")) == f"1 crlf, {FINDINGS[example]}"
 
 
 @pytest.mark.parametrize(
@@ -59,52 +58,34 @@ def test_each_trap_has_its_line_also_with_crlf_and_the_mended_script_has_none(ex
         ("LR=$((WORLD_SIZE * 2))\nelasticd run --nnodes 2:4 a.py", "1 scaled-rate"),
     ],
 )
-def test_the_shells_own_traps(script, found):
-    assert traps(script) == found
+def test_the_shells_own_findings_in(script, found):
+    assert findings_in(script) == found
 
 
-PIECES = [
-    "\\",
-    "\n",
-    "\r",
-    " ",
-    "#",
-    "'",
-    '"',
-    "(",
-    ")",
-    "$(",
-    "<<",
-    "EOF",
-    "bash ",
-    "--a",
-    "|",
-    "\0",
-]
-WORDS = [
-    "srun ",
-    "python a.py",
-    "rm -rf a",
-    "killall",
-    "#SBATCH -n 8 --nodes=0",
-    "--devices 2",
-    "A=",
-]
+FRAGMENTS = [*"\\\n\r #'\"()|\0", "$(", "<<", "EOF", "bash ", "--a", "srun ", "python a.py", "A="]
+FRAGMENTS += ["rm -rf a", "killall", "#SBATCH -n 8 --nodes=0", "--devices 2"]
 
 
-@given(st.lists(st.sampled_from(PIECES + WORDS) | st.text(max_size=3), max_size=60).map("".join))
+@given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=60).map("".join))
 def test_any_text_gives_lines_that_exist(text):
     lines = 1 + text.replace("\r\n", "\n").replace("\r", "\n").count("\n")
-    assert all(1 <= trap.line <= lines for trap in lint_rules.lint_script(shell_parser.parse(text)))
+    findings = lint_rules.lint_script(shell_parser.parse(text))
+    assert all(1 <= finding.line <= lines for finding in findings)
+
+
+def test_a_script_in_utf16_is_refused_with_the_cause(tmp_path, capsys):
+    (tmp_path / "a.sh").write_text("torchrun a.py\n", "utf-16")
+    assert parser.main(["lint", str(tmp_path / "a.sh")]) == 1
+    assert "UTF-16" in capsys.readouterr().err
 
 
 def test_the_script_is_never_run(tmp_path, capsys):
-    (tmp_path / "a.sh").write_text(f"$(touch {tmp_path}/ran)\nrm -rf \x1b[2J\n", "utf-16")
+    (tmp_path / "a.sh").write_text(f"$(touch {tmp_path}/ran)\nrm -rf \x1b[2J\n", "utf-8-sig")
     assert parser.main(["lint", str(tmp_path / "a.sh")]) == 1
     assert ("\x1b" in capsys.readouterr().out, (tmp_path / "ran").exists()) == (False, False)
     parser.main(["lint", "--json", str(tmp_path / "a.sh")])
     found = json.loads(capsys.readouterr().out)["findings"]
-    assert [trap["rule"] for trap in found] == ["encoding", "removes-checkpoints"]
+    assert [finding["rule"] for finding in found] == ["encoding", "removes-checkpoints"]
 
 
 @pytest.mark.parametrize(
@@ -115,5 +96,5 @@ def test_the_script_is_never_run(tmp_path, capsys):
         "#SBATCH --nodes=2 --ntasks-per-node=8\n#SBATCH --gpus=16\nsrun elasticd run a.py",
     ],
 )
-def test_what_only_looks_like_a_trap(text):
+def test_a_correct_script_has_no_findings(text):
     assert lint_rules.lint_script(shell_parser.parse(text)) == []

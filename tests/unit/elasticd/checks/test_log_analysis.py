@@ -1,4 +1,4 @@
-"""The sample lines are constructed and model-labelled."""
+"""`elasticctl diagnose`. The sample lines are constructed and model-labelled."""
 
 import gzip
 import json
@@ -9,9 +9,12 @@ import traceback
 import urllib.error
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from elasticd.agent.core.diagnosis import log_patterns
-from elasticd.agent.core.model.faults import DEFAULT_ACTIONS
+from elasticd.agent.core.model.faults import DEFAULT_ACTIONS, FaultDomain
+from elasticd.checks import log_analysis
 from elasticd.ctl import parser
 
 CRASH = """\
@@ -68,7 +71,7 @@ def diagnose(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("blame", "line"), [(b, line) for b in LINES for line in LINES[b]])
-def test_a_line_has_its_blame(diagnose, blame, line):
+def test_a_line_has_its_fault_domain(diagnose, blame, line):
     assert diagnose(line.encode())["blame"] == blame
 
 
@@ -77,18 +80,38 @@ def test_a_line_has_its_blame(diagnose, blame, line):
     [
         str.encode,
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.encode("utf-16-le"),
-        lambda text: text.encode("utf-16-be"),
         lambda text: bytes(1001) + text.encode(),
         lambda text: gzip.compress(text.encode())[:-6],
         lambda text: b"\xff 9%\0\r\x1b[31m" * 30_000 + text.encode(),
     ],
-    ids=["plain", "windows", "wide", "little", "big", "rotated", "cut archive", "progress bar"],
+    ids=["plain", "windows", "rotated", "cut archive", "progress bar"],
 )
 def test_the_cause_comes_before_its_symptoms(diagnose, save):
     found = diagnose(save(CRASH))
     assert (found["blame"], found["xid"], found["line"]) == ("gpu", 79, 4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_log_in_utf16_is_refused_and_not_called_free_of_faults(tmp_path, capsys, encoding):
+    (tmp_path / "log").write_text(CRASH, encoding)
+    assert parser.main(["diagnose", str(tmp_path / "log")]) == 1
+    assert "UTF-16" in capsys.readouterr().err
+
+
+FRAGMENTS = ["NVRM: Xid (PCI:0000:3b:00): ", "SXid (PCI:", "79", "9" * 5000, "0x", ", ", "\r", "\n"]
+FRAGMENTS += ["NCCL WARN ", "CUDA error: ", "Traceback", "Out of memory: Killed process ", "\x1b["]
+
+
+@given(
+    text=st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=5)).map("".join),
+    is_zipped=st.booleans(),
+)
+def test_any_log_has_a_diagnosis(tmp_path_factory, text, is_zipped):
+    path, data = tmp_path_factory.mktemp("fuzz") / "log", text.encode(errors="replace")
+    path.write_bytes(gzip.compress(data)[:-3] if is_zipped else data)
+    assert FaultDomain(log_analysis.analyze_log(str(path))["blame"])
+    match = log_patterns.classify_kernel_line(text[:500])
+    assert match is None or match.cause.isidentifier()
 
 
 def test_an_empty_log_has_no_fault_and_a_missing_one_is_named(diagnose, capsys):
@@ -97,11 +120,11 @@ def test_an_empty_log_has_no_fault_and_a_missing_one_is_named(diagnose, capsys):
     assert "cannot read lost.log" in capsys.readouterr().err
 
 
-def test_every_xid_has_a_remedy_and_no_applications_sidelines_a_gpu():
-    for sign in log_patterns.XIDS.values():
+def test_every_xid_has_an_action_and_none_of_an_application_quarantines_a_gpu():
+    for match in log_patterns.XIDS.values():
         assert (
-            DEFAULT_ACTIONS[sign.cause].name in ("IGNORE", "RESTART")
-            or sign.fault_domain is not log_patterns.USER
+            DEFAULT_ACTIONS[match.cause].name in ("IGNORE", "RESTART")
+            or match.fault_domain is not log_patterns.USER
         )
 
 
@@ -161,8 +184,8 @@ def test_any_exception_under_any_prefix_comes_before_its_victim(prefix):
         own, at = printed(error)
         lines = [(0, line) for line in traceback_of(VICTIM)] + [(1, line) for line in own]
         log = [prefix.format(rank=r, tick=n % 60) + line for n, (r, line) in enumerate(lines)]
-        sign, number, _ = log_patterns.find_cause_in_log(enumerate(log))
-        assert (sign.cause, number) == ("python_exception", 4 + at), log
+        match, number, _ = log_patterns.find_cause_in_log(enumerate(log))
+        assert (match.cause, number) == ("python_exception", 4 + at), log
 
 
 @pytest.mark.parametrize("prefix", PREFIXES.values(), ids=PREFIXES)

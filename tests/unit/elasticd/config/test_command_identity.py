@@ -14,10 +14,9 @@ from elasticd.config.command_identity import with_launch_command
 
 def node(name, line, secret=b"secret"):
     target, *args = shlex.split(line)
-    cluster = RendezvousSpec("job", name, JobSettings((2, 2), rdzv_backend="c10d"), secret=secret)
-    return with_launch_command(
-        cluster, Entrypoint(EntrypointType.SCRIPT, target, tuple(args), "python"), None
-    )
+    spec = RendezvousSpec("job", name, JobSettings((2, 2), rdzv_backend="c10d"), secret=secret)
+    entrypoint = Entrypoint(EntrypointType.SCRIPT, target, tuple(args), "python")
+    return with_launch_command(spec, entrypoint, None)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +54,7 @@ def test_commands_that_differ_only_in_form_or_by_node_are_one_job(first, second)
 def test_another_command_is_another_job_and_only_the_difference_is_shown(job, here, shown):
     leader, joiner = node("gpu1", job), node("gpu2", here)
     assert not joiner.settings.matches(leader.settings)
-    (difference,) = describe_differences(joiner.command, leader.command)
+    (difference,) = describe_differences(joiner.launch_command, leader.launch_command)
     assert shown in difference
 
 
@@ -72,8 +71,8 @@ def test_another_command_is_another_job_and_only_the_difference_is_shown(job, he
 def test_a_credential_is_compared_but_never_sent_or_shown(args):
     one, other = (node("a", f"t.py {args.format(word)}") for word in ("hunter2", "hunter3"))
     assert not one.settings.matches(other.settings)
-    assert "<hidden value" in describe_differences(one.command, other.command)[0]
-    assert "hunter" not in json.dumps(msgspec.to_builtins([one.settings, one.command]))
+    assert "<hidden value" in describe_differences(one.launch_command, other.launch_command)[0]
+    assert "hunter" not in json.dumps(msgspec.to_builtins([one.settings, one.launch_command]))
 
 
 def test_the_stored_digest_cannot_be_computed_without_the_secret():

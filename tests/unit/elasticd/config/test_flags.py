@@ -1,47 +1,76 @@
+"""The command line of `elasticd run`, compared with torchrun's where it has the same flags."""
+
 import os
 import sys
 
 import pytest
 from torch.distributed.run import get_args_parser
 
+from elasticd.agent.core.model.faults import FaultAction
 from elasticd.agent.spec import EntrypointType, StdStream
-from elasticd.config.flags import RunFlagParser
+from elasticd.cli import dispatch
+from elasticd.config.flags import parse_flags
 from elasticd.config.job import build_config
+from elasticd.config.settings import SETTINGS
 from elasticd.errors import UsageError
 
-TORCHRUN = [action for action in get_args_parser()._actions if action.option_strings][1:]
+TORCHRUN_ACTIONS = [action for action in get_args_parser()._actions if action.option_strings][1:]
+ENTRYPOINT_FIELDS = {"module": "module", "no_python": "program", "run_path": "script"}
 
 
-def value_for(action):
-    return None if action.nargs == 0 else action.choices[-1] if action.choices else "7"
+def example_value(action):
+    if action.nargs == 0:
+        return None
+    if action.dest == "rdzv_conf":
+        return "timeout=7"
+    return action.choices[-1] if action.choices else "7"
+
+
+def as_torchrun_has_it(settings, dest):
+    """Returns a setting in the form that torchrun's parser gives it."""
+    if dest in ENTRYPOINT_FIELDS:
+        return getattr(settings, ENTRYPOINT_FIELDS[dest]) == "job.py"
+    value = getattr(settings, dest)
+    if isinstance(value, dict):
+        return ",".join(f"{key}={text}" for key, text in value.items())
+    if isinstance(value, tuple):
+        return list(value) if dest.startswith("duplicate") else ",".join(map(str, value))
+    return value
 
 
 def config(*argv, **env):
     env = {"PATH": os.environ["PATH"], **env}
-    return build_config(RunFlagParser().parse(argv, env), env)
+    return build_config(parse_flags(argv, env), env)
 
 
-@pytest.mark.parametrize("action", TORCHRUN, ids=lambda action: action.dest)
-def test_each_torchrun_flag_parses_as_in_torchrun(action, monkeypatch):
-    value = value_for(action)
+@pytest.mark.parametrize("action", TORCHRUN_ACTIONS, ids=lambda action: action.dest)
+def test_each_torchrun_flag_and_variable_parses_as_in_torchrun(action, monkeypatch):
+    def assert_same(words):
+        theirs = get_args_parser().parse_args([*words, "job.py"])
+        ours = parse_flags([*words, "job.py"], os.environ)
+        assert as_torchrun_has_it(ours, action.dest) == getattr(theirs, action.dest)
+
+    value = example_value(action)
     for flag in action.option_strings:
         for words in [[flag]] if value is None else [[flag, value], [f"{flag}={value}"]]:
-            theirs = get_args_parser().parse_args([*words, "job.py"])
-            ours = RunFlagParser().parse([*words, "job.py"], {})
-            assert getattr(ours, action.dest) == getattr(theirs, action.dest)
+            assert_same(words)
     monkeypatch.setenv(f"PET_{action.dest.upper()}", value or "1")
-    theirs = get_args_parser().parse_args(["job.py"])
-    assert getattr(RunFlagParser().parse(["job.py"], os.environ), action.dest) == getattr(
-        theirs, action.dest
-    )
+    assert_same([])
 
 
-def test_only_two_defaults_differ_and_are_unset():
-    theirs, ours = (
-        vars(get_args_parser().parse_args(["job.py"])),
-        vars(RunFlagParser().parse(["job.py"], {})),
-    )
-    assert {name for name in theirs if ours[name] != theirs[name]} == {"max_restarts", "node_rank"}
+def test_the_defaults_are_torchruns_but_for_two_that_are_unset():
+    theirs, ours = get_args_parser().parse_args(["job.py"]), parse_flags(["job.py"], {})
+    dests = {action.dest for action in TORCHRUN_ACTIONS} - {"run_path"}  # scripts run alike
+    different = {dest for dest in dests if as_torchrun_has_it(ours, dest) != getattr(theirs, dest)}
+    assert different == {"max_restarts", "node_rank"}
+
+
+def test_the_help_shows_every_flag_and_a_script_is_required(capsys):
+    assert dispatch.main(["run", "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert [s.name for s in SETTINGS.values() if s.flag and s.flag.split()[-1] not in shown] == []
+    assert dispatch.main(["run", "--cold"]) == 2
+    assert "name the script" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -54,16 +83,33 @@ def test_only_two_defaults_differ_and_are_unset():
     ],
 )
 def test_the_scripts_arguments_are_not_read(args):
-    parsed = RunFlagParser().parse(["--tee", "3", "job.py", *args], {})
-    assert (parsed.training_script, parsed.training_script_args) == ("job.py", args)
+    parsed = parse_flags(["--tee", "3", "job.py", *args], {})
+    assert (parsed.script, list(parsed.script_args)) == ("job.py", args)
     assert not (parsed.cold or parsed.module)
 
 
-def test_flags_beat_variables_and_abbreviations_keep_torchruns_meaning():
-    parsed = RunFlagParser().parse(
-        ["--nnode=1", "--node", "0", "-r3", "job.py"], {"PET_NNODES": "4"}
-    )
+def test_flags_override_variables_and_abbreviations_keep_torchruns_meaning():
+    parsed = parse_flags(["--nnode=1", "--node", "0", "-r3", "job.py"], {"PET_NNODES": "4"})
     assert (parsed.nnodes, parsed.node_rank, parsed.redirects) == ("1", 0, "3")
+
+
+def test_on_fault_can_be_repeated_and_accepts_the_earlier_name_of_soft_quarantine():
+    flags = ["--on-fault", "hot=Soft-Quarantine,xid_13=restart", "--on_fault=XID_13=sideline"]
+    overrides = config(*flags, __file__).job.rendezvous.health.action_overrides
+    assert overrides == dict.fromkeys(["hot", "xid_13"], FaultAction.SOFT_QUARANTINE)
+
+
+def test_a_short_shutdown_timeout_also_shortens_the_wait_before_a_restart():
+    rendezvous = config(__file__, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1").job.rendezvous
+    assert (rendezvous.stop_grace_s, rendezvous.restart_grace_s) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "variable", ["PET_NNODES", "PET_STANDALONE", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "PYTHON_EXEC"]
+)
+def test_a_bad_variable_is_refused_by_name(variable):
+    with pytest.raises(UsageError, match=f"^{variable}.*wrong"):
+        config(__file__, **{variable: "wrong"})
 
 
 @pytest.mark.parametrize(
@@ -74,6 +120,12 @@ def test_flags_beat_variables_and_abbreviations_keep_torchruns_meaning():
         ("--nproc-per-node 0", "--nproc-per-node"),
         ("--nproc-per-node many", "--nproc-per-node"),
         ("--nnodes 3:2", "--nnodes"),
+        ("--nproc_per_node 0", "--nproc_per_node"),
+        ("--nnodes --cold", "--nnodes needs a value"),
+        ("--cold=1", "--cold takes no value"),
+        ("--start-method clone", "--start-method"),
+        ("--on-fault hot=melt", "soft-quarantine"),
+        ("--rdzv-conf is_host=maybe", "--rdzv-conf is_host takes true or false"),
         ("--max-restarts -1", "--max-restarts"),
         ("--max-restarts few", "--max-restarts"),
         ("--tee 4", "--tee"),
@@ -115,7 +167,7 @@ def test_a_module_is_looked_for_without_importing_its_package(tmp_path, monkeypa
     (tmp_path / "pkg" / "train.py").touch()
     monkeypatch.chdir(tmp_path)
     job = config("-m", "pkg.train").job
-    assert (job.name, job.command.kind, job.command.python) == (
+    assert (job.name, job.entrypoint.kind, job.entrypoint.python) == (
         "train",
         EntrypointType.MODULE,
         sys.executable,
@@ -130,7 +182,7 @@ def test_streams_by_rank_and_a_static_address():
     assert (job.master_addr, job.master_port, job.rendezvous.job_id) == ("::1", 1234, "none")
 
 
-def test_the_node_is_named_by_slurm_unless_a_flag_says():
+def test_the_node_is_named_by_slurm_unless_a_flag_names_it():
     assert config(__file__, SLURMD_NODENAME="n2").job.rendezvous.node_name == "n2"
     assert (
         config("--node-name", "x", __file__, SLURMD_NODENAME="n2").job.rendezvous.node_name == "x"
@@ -139,9 +191,9 @@ def test_the_node_is_named_by_slurm_unless_a_flag_says():
 
 def test_endpoints_take_names_ipv6_urls_and_default_ports():
     flags = ["--nnodes", "1:3", "--rdzv-endpoint", "https://a:1/, [::1],[fd00::2]:7,b"]
-    cluster = config(*flags, "--rdzv-backend", "etcd-v3", __file__).job.rendezvous
-    assert cluster.endpoints == (("a", 1), ("::1", 2379), ("fd00::2", 7), ("b", 2379))
-    assert (cluster.etcd.tls, cluster.settings.rdzv_backend) == (True, "etcd")
+    rendezvous = config(*flags, "--rdzv-backend", "etcd-v3", __file__).job.rendezvous
+    assert rendezvous.endpoints == (("a", 1), ("::1", 2379), ("fd00::2", 7), ("b", 2379))
+    assert (rendezvous.etcd.tls, rendezvous.settings.rdzv_backend) == (True, "etcd")
 
 
 def test_one_node_has_a_rendezvous_only_where_spares_could_find_it():

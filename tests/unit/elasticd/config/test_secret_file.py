@@ -1,4 +1,4 @@
-"""The secret that agents make at first use."""
+"""Creating, finding and checking the secret file."""
 
 import os
 import stat
@@ -9,21 +9,21 @@ import pytest
 
 from elasticd.cli import dispatch
 from elasticd.config import secret_file, toml_file
-from elasticd.config.flags import RunFlagParser
+from elasticd.config.flags import parse_flags
 from elasticd.config.job import build_config
 from elasticd.errors import UsageError
 
 
-def cluster(*flags):
-    return build_config(RunFlagParser().parse([*map(str, flags), __file__], {}), {}).job.rendezvous
+def rendezvous(*flags):
+    return build_config(parse_flags([*map(str, flags), __file__], {}), {}).job.rendezvous
 
 
 def secret(*flags):
-    return secret_file.with_secret(cluster("--nnodes", 2, *flags)).secret
+    return secret_file.with_secret(rendezvous("--nnodes", 2, *flags)).secret
 
 
 def test_nodes_that_start_at_once_in_a_shared_home_get_one_private_secret():
-    spec, start = cluster("--nnodes", 2), threading.Barrier(16)
+    spec, start = rendezvous("--nnodes", 2), threading.Barrier(16)
 
     def join(_):
         start.wait()
@@ -37,12 +37,14 @@ def test_nodes_that_start_at_once_in_a_shared_home_get_one_private_secret():
 
 
 def test_no_secret_is_made_where_none_is_used():
-    assert secret("--insecure") == secret_file.with_secret(cluster()).secret == b""
+    assert secret("--insecure") == secret_file.with_secret(rendezvous()).secret == b""
     assert dispatch.main(["run", "--nnodes", "2", "--dry-run", __file__]) == 0
     assert not secret_file.user_secret_path().exists()
 
 
-def test_without_a_usable_home_the_secret_is_in_a_private_temporary_folder(tmp_path, monkeypatch):
+def test_without_a_usable_home_the_secret_is_in_a_private_temporary_directory(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("XDG_CONFIG_HOME", "/dev/null/config")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert secret() == secret() == next(tmp_path.glob("elasticd-*/secret")).read_bytes().strip()
@@ -92,9 +94,9 @@ def test_an_etcd_password_needs_tls_or_an_explicit_choice(tmp_path):
     etcd = ["--nnodes", 2, "--rdzv-backend", "etcd", "--rdzv-conf"]
     login = f"user=me,password_file={password}"
     with pytest.raises(UsageError, match=r"unencrypted.*https://"):
-        cluster(*etcd, login)
-    assert cluster(*etcd, login, "--rdzv-endpoint", "https://localhost").etcd.tls
-    assert cluster(*etcd, f"{login},protocol=http").etcd.password
+        rendezvous(*etcd, login)
+    assert rendezvous(*etcd, login, "--rdzv-endpoint", "https://localhost").etcd.tls
+    assert rendezvous(*etcd, f"{login},protocol=http").etcd.password
     password.chmod(0o644)
     with pytest.raises(UsageError, match="chmod 600"):
-        cluster(*etcd, f"{login},protocol=https")
+        rendezvous(*etcd, f"{login},protocol=https")

@@ -1,4 +1,4 @@
-"""Other trainers' arguments, and what srun's variables mean."""
+"""The settings that come from srun's variables, and the arguments of a resumed trainer."""
 
 import shlex
 
@@ -7,7 +7,7 @@ import pytest
 from elasticd.agent.core.model.job import ExternalCheckpoint
 from elasticd.agent.workers import arguments
 from elasticd.config import job
-from elasticd.config.flags import RunFlagParser
+from elasticd.config.flags import parse_flags
 from elasticd.errors import UsageError
 from elasticd.launchers import slurm
 
@@ -17,11 +17,11 @@ SRUN |= {"SLURM_STEP_NODELIST": "127.0.0.[1-3]", "SLURM_STEP_TASKS_PER_NODE": "4
 
 def spec_of(words, env=None):
     env = env or {}
-    args = RunFlagParser().parse(shlex.split(words), env)
+    settings = parse_flags(shlex.split(words), env)
     if step := slurm.detect_step(env):
-        slurm.check_task_layout(step, args, env)
-        slurm.apply_step_defaults(step, args)
-    return job.build_config(args, env).job
+        slurm.check_task_layout(step, settings, env)
+        settings = slurm.with_step_defaults(settings, step)
+    return job.build_config(settings, env).job
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,16 @@ def test_the_restart_command(flags, given, restart):
     assert arguments.generation_args(spec, ExternalCheckpoint("/a/b", 7, 0)) == restart.split()
 
 
-def test_srun_says_where_the_job_meets_and_flags_come_first():
+def test_srun_supplies_the_rendezvous_unless_flags_do():
     given = "/dev/null --master-addr a --dist_url=tcp://a:1 --init-method env://"
     spec = spec_of(given, SRUN)
-    cluster = spec.rendezvous
-    assert (cluster.settings.nnodes, spec.local_world_size, cluster.node_rank) == ((3, 3), 4, 1)
-    assert (cluster.job_id, cluster.endpoints[0][0], cluster.is_host) == (
+    rendezvous = spec.rendezvous
+    assert (rendezvous.settings.nnodes, spec.local_world_size, rendezvous.node_rank) == (
+        (3, 3),
+        4,
+        1,
+    )
+    assert (rendezvous.job_id, rendezvous.endpoints[0][0], rendezvous.is_host) == (
         "slurm-7.0-0",
         "127.0.0.1",
         False,
@@ -70,11 +74,11 @@ def test_srun_says_where_the_job_meets_and_flags_come_first():
         "--master-addr ${master_addr} --dist_url=tcp://${master_addr}:${master_port} "
         "--init-method env://"
     )
-    cluster = spec_of(
+    rendezvous = spec_of(
         "--nnodes 2:3 --rdzv-backend etcd --rdzv-endpoint e /dev/null", SRUN
     ).rendezvous
-    assert (cluster.settings.nnodes, cluster.endpoints) == ((2, 3), (("e", 2379),))
-    assert cluster.job_id == "slurm-7-0"  # the same for an srun on each node
+    assert (rendezvous.settings.nnodes, rendezvous.endpoints) == ((2, 3), (("e", 2379),))
+    assert rendezvous.job_id == "slurm-7-0"  # the same for an srun on each node
     assert spec_of("/dev/null", SRUN | {"SLURM_PTY_PORT": "1"}).rendezvous.is_standalone
     assert slurm.first_host("rack[01-02]n[3,7],login") == "rack01n3"
 
@@ -91,6 +95,6 @@ def test_srun_says_where_the_job_meets_and_flags_come_first():
         ("--resume-add --a", {}, "--profile or --checkpoint-glob"),
     ],
 )
-def test_what_cannot_work_is_refused_with_its_mend(flags, env, message):
+def test_what_cannot_work_is_refused_with_a_fix(flags, env, message):
     with pytest.raises(UsageError, match=message):
         spec_of(f"{flags} /dev/null", env)
