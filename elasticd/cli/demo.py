@@ -78,7 +78,7 @@ class _DemoJob(contextlib.AbstractContextManager["_DemoJob"]):
         def reached(status: StatusDocument) -> bool:
             job, old = status["job"], before["job"]
             restarted = job["generation"] > old["generation"] and job["world_size"] == nodes
-            return bool(restarted and (job["step"] or 0) > old["step"] + 5)
+            return bool(restarted and (job["step"] or 0) > (old["step"] or 0) + 5)
 
         return self.wait_for("b", reached)
 

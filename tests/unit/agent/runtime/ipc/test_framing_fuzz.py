@@ -1,8 +1,10 @@
 """Decodes arbitrary IPC messages."""
 
+import builtins
 import contextlib
 import json
 import typing
+from collections import ChainMap, defaultdict
 from dataclasses import fields
 
 import pytest
@@ -21,8 +23,14 @@ MESSAGE_TYPES = [
 EXAMPLES = [None, True, 7, 0.5, "text", [], {}]
 
 
+def field_types(kind):
+    """Evaluates the annotations. A name that is not built in is a TypedDict, or an item's type."""
+    names = ChainMap(vars(builtins), defaultdict(lambda: dict))
+    return {field.name: eval(field.type, {}, names) for field in fields(kind)}
+
+
 def has_type(value, annotation):
-    """The oracle. As in Python, a bool counts as an int, and an int as a float."""
+    """As in Python, a bool counts as an int, and an int as a float."""
     if typing.get_origin(annotation) in (list, dict):
         return isinstance(value, typing.get_origin(annotation))
     if members := typing.get_args(annotation):
@@ -32,7 +40,7 @@ def has_type(value, annotation):
 
 @pytest.mark.parametrize("kind", MESSAGE_TYPES, ids=lambda kind: kind.__name__)
 def test_a_message_is_decoded_exactly_if_each_field_has_its_type(kind):
-    types = typing.get_type_hints(kind)
+    types = field_types(kind)
     valid = {f.name: next(v for v in EXAMPLES if has_type(v, types[f.name])) for f in fields(kind)}
     for name in valid:
         for value in EXAMPLES:
@@ -48,7 +56,7 @@ def test_a_message_is_decoded_exactly_if_each_field_has_its_type(kind):
 
 @given(st.data(), st.sampled_from(MESSAGE_TYPES), JSON_VALUES, st.binary(max_size=9))
 def test_any_bytes_give_a_well_typed_message_or_a_protocol_error(data, kind, tag, junk):
-    types = typing.get_type_hints(kind)
+    types = field_types(kind)
     content = {kind.wire_names.get(f.name, f.name): data.draw(JSON_VALUES) for f in fields(kind)}
     for body in ({"type": kind.wire_tag, **content}, {"type": tag}, tag):
         encoded = json.dumps(body).encode()

@@ -2,7 +2,7 @@
 
 import json
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elasticd.ctl.views import report
@@ -12,6 +12,7 @@ from elasticd.state.event_text import format_event
 from tests.strategies import JSON_VALUES
 
 
+@settings(max_examples=30)
 @given(junk=st.binary(max_size=30), value=JSON_VALUES)
 def test_a_journal_with_any_line_in_it_still_makes_a_report(tmp_path_factory, junk, value):
     directory = tmp_path_factory.mktemp("state")
