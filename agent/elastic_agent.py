@@ -1,4 +1,8 @@
-"""The agent of one node: carries out what the core decides about workers, and tells it of them."""
+"""The agent of one node: builds its components, and connects them to the core.
+
+The components report what they observe with `emit`. The core's actions come back to `_execute`,
+which passes each one to the component that performs it.
+"""
 
 import asyncio
 import contextlib
@@ -6,8 +10,6 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from elasticd.agent import net
 from elasticd.agent.aio import TaskSet, run_in_thread, unix_time, wait_for_event
@@ -31,6 +33,7 @@ from elasticd.agent.process.ipc_server import IpcServer
 from elasticd.agent.queries import QueryHandler
 from elasticd.agent.rendezvous import script_digest
 from elasticd.agent.rendezvous.client import NodeIdentity, PeerServices, RendezvousClient
+from elasticd.agent.rendezvous.outbox import PersistCallback
 from elasticd.agent.snapshots.fd_store import FdStore
 from elasticd.agent.snapshots.lease_renewer import LeaseRenewer
 from elasticd.agent.snapshots.manager import SnapshotManager
@@ -47,12 +50,14 @@ from elasticd.agent.workers.worker_group import WorkerGroup
 log = logging.getLogger(__name__)
 
 _DNS_TIMEOUT_S = 30.0
-_SCAN_TIMEOUT_S = 120.0
+_FILE_TIMEOUT_S = 120.0
 _LAST_SHARD_TIMEOUT_S = 60.0
 _ENDPOINT_RETRY_S = 1.0
 _TASK_RETRY_S = 10.0
 _MAX_TICK_AGE_S = 10.0  # the core ticks at least once a second
-_SPARE_POLL_S, _PRELOAD_PLAN_REFRESH_S = 0.25, 20.0
+_SPARE_POLL_S = 0.25
+_PRELOAD_PLAN_RETRY_S = 1.0
+_PRELOAD_PLAN_REFRESH_S = 20.0
 
 
 class ElasticAgent:
@@ -60,64 +65,69 @@ class ElasticAgent:
         self,
         spec: JobSpec,
         identity: NodeIdentity,
-        memory: PersistentState,
+        persistent_state: PersistentState,
         log_root: Path,
         consoles: Consoles,
-        on_note: Callable[[LogEvent], None],
-        remember: Callable[[PersistentState], Awaitable[None]],
-        depot: FdStore | None = None,
+        on_log_event: Callable[[LogEvent], None],
+        persist: PersistCallback,
+        fd_store: FdStore | None = None,
         goodput: GoodputStats | None = None,
     ) -> None:
         self.spec = spec
-        self._on_log_event = on_note
-        self._client = client = RendezvousClient(
-            spec.rendezvous, identity, memory, self._execute, remember, goodput
-        )
-        self.node = client.node
-        self._ipc_server = switchboard = IpcServer()
-        logs = LogRouter(spec, log_root, consoles)
-        self._fork_server = template = ForkServer(spec, switchboard, logs)
-        self._writer = WriterClient(spec, switchboard, logs, template)
-        self._snapshots = steward = SnapshotManager(spec, client, self._writer, self._spawn)
-        self._lease_renewer = LeaseRenewer(client)
-        self.rescuer = Rescuer(client, log_root.parent)
-        self._tcp_store_host = TCPStoreHost(
-            switchboard, logs, lambda why: self.emit(events.LaunchFailed(why))
-        )
-        services = WorkerContext(spec, switchboard, logs, template, steward, self.emit)
-        self._worker_group = crew = WorkerGroup(services)
-        self.health_monitor = monitor = HealthMonitor(spec, switchboard, logs, self.emit)
-        self._inspector = WorkerInspector(spec, crew, logs, monitor.is_gpu_busy, self.emit)
-        self._incident_hook = IncidentHook(services, crew, monitor)
-        rules = spec.resume
-        self._checkpoint_scanner = rules and CheckpointScanner(
-            rules, spec.entrypoint.args, log_root.parent
-        )
-        self.queries = QueryHandler(client, services, monitor, self._inspector)
-        self.query_all_nodes = client.rpc.query_all_nodes
-        host = spec.master_addr if spec.rendezvous.is_standalone else identity.host
-        self._launcher = WorkerLauncher(
-            services, crew, self._tcp_store_host, host, self._on_launch_done, on_note
-        )
+        self._on_log_event = on_log_event
         self._background_tasks = TaskSet()
         self._stop_waiting_for_save = asyncio.Event()
-        if depot:
-            steward.buffer_pool.load_from_fd_store(
-                depot, memory.cluster_state.job.generation if memory.cluster_state else 0
-            )
+        state_dir = log_root.parent
+
+        self._client = client = RendezvousClient(
+            spec.rendezvous, identity, persistent_state, self._execute, persist, goodput
+        )
+        self._node = client.node
+        self.query_all_nodes = client.rpc.query_all_nodes
+        self._ipc_server = ipc_server = IpcServer()
+        logs = LogRouter(spec, log_root, consoles)
+        self._fork_server = fork_server = ForkServer(spec, ipc_server, logs)
+
+        self._writer = WriterClient(spec, ipc_server, logs, fork_server)
+        self._snapshots = SnapshotManager(spec, client, self._writer, self._spawn)
+        self._lease_renewer = LeaseRenewer(client)
+        self.rescuer = Rescuer(client, state_dir)
+        self._checkpoint_scanner = spec.resume and CheckpointScanner(
+            spec.resume, spec.entrypoint.args, state_dir
+        )
+
+        self._tcp_store_host = TCPStoreHost(
+            ipc_server, logs, lambda reason: self.emit(events.LaunchFailed(reason))
+        )
+        context = WorkerContext(spec, ipc_server, logs, fork_server, self._snapshots, self.emit)
+        self._worker_group = group = WorkerGroup(context)
+        store_host = spec.master_addr if spec.rendezvous.is_standalone else identity.host
+        self._launcher = WorkerLauncher(
+            context, group, self._tcp_store_host, store_host, self._on_launch_done, on_log_event
+        )
+
+        self.health_monitor = monitor = HealthMonitor(spec, ipc_server, logs, self.emit)
+        self._inspector = WorkerInspector(spec, group, logs, monitor.is_gpu_busy, self.emit)
+        self._incident_hook = IncidentHook(context, group, monitor)
+        self.queries = QueryHandler(client, context, monitor, self._inspector)
+
+        if fd_store:
+            cluster = persistent_state.cluster_state
+            generation = cluster.job.generation if cluster else 0
+            self._snapshots.buffer_pool.load_from_fd_store(fd_store, generation)
 
     @property
     def is_alive(self) -> bool:
-        """Is the core deciding? All that follows its last decision has a deadline."""
+        """False if the core has stalled. A finished core counts as alive: the rest is bounded."""
         ticked_at = self._client.ticked_at
-        return self.node.is_finished or (
-            ticked_at is not None and unix_time() < ticked_at + _MAX_TICK_AGE_S
-        )
+        has_ticked = ticked_at is not None and unix_time() < ticked_at + _MAX_TICK_AGE_S
+        return has_ticked or self._node.is_finished
 
     def view(self) -> AgentView:
-        return make_view(self.node, unix_time())
+        return make_view(self._node, unix_time())
 
     async def run(self) -> JobResult:
+        """Supervise the job until this node's share of it ends, and return the result."""
         self._spawn(_retry_on_os_error(self.health_monitor.watch_gpus))
         self._spawn(_retry_on_os_error(self.health_monitor.watch_host))
         self._spawn(self._lease_renewer.run())
@@ -125,55 +135,38 @@ class ElasticAgent:
             self.emit(events.PreloadChanged(True))
             self._spawn(_retry_on_os_error(self._preload_while_spare))
             self._spawn(_retry_on_os_error(self._host_c10d_endpoint))
+        services = PeerServices(
+            query_handlers={**self.queries.query_handlers, **self._snapshots.query_handlers},
+            on_bulk_connection=self._snapshots.handle_bulk_connection,
+            describe_node=self.queries.describe_node,
+        )
         try:
-            verdict = await self._client.run(
-                PeerServices(
-                    {
-                        **self.queries.query_handlers,
-                        **getattr(self._snapshots, "query_handlers", {}),
-                    },
-                    getattr(self._snapshots, "handle_bulk_connection", None),
-                    self.queries.describe_node,
-                )
-            )
-            await self._finish_saves()
+            result = await self._client.run(services)
+            await self._finish_save()
             await self.rescuer.finish()
-            if self._checkpoint_scanner and isinstance(self.node.consensus.role, Leader):
-                # The claim has to know of the last save, and whether the run is over.
-                await self._scan_checkpoints(self._checkpoint_scanner, final_scan_purpose(verdict))
+            if self._checkpoint_scanner and self._is_leader:
+                # The run marker must name the last checkpoint, and say whether the run is over.
+                await self._scan_checkpoints(self._checkpoint_scanner, final_scan_purpose(result))
             await self._incident_hook.finish()
-            return verdict
+            return result
         finally:
-            for task in self._background_tasks:
-                task.cancel()
-            await self._lease_renewer.release()
-            helpers = (
-                self._worker_group,
-                self._fork_server,
-                self._tcp_store_host,
-                self._writer,
-                self.health_monitor,
-            )
-            await asyncio.gather(*(helper.close() for helper in helpers))
-            self._ipc_server.close()
-            self._snapshots.buffer_pool.close()
+            await self._close()
 
     def emit(self, event: events.Event) -> None:
-        if self.node.is_finished and isinstance(event, events.StopRequested):
+        if self._node.is_finished and isinstance(event, events.StopRequested):
             self._stop_waiting_for_save.set()
         self._client.emit(event)
 
     def reload(self, spec: JobSpec) -> None:
-        """Takes over the health policy and the hook."""
-        if self.spec.rendezvous.health and spec.rendezvous.health:
-            for name, value in msgspec.structs.asdict(spec.rendezvous.health).items():
-                setattr(self.spec.rendezvous.health, name, value)
-        self._incident_hook.command = spec.on_incident
+        """Apply the settings that need no restart: the health policy and the incident hook."""
+        if policy := spec.rendezvous.health:
+            self.health_monitor.set_policy(policy)
+            self.emit(events.HealthPolicyChanged(policy))
+        self._incident_hook.set_command(spec.on_incident)
 
-    def _spawn(self, chore: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._background_tasks.spawn(chore)
-        task.add_done_callback(self._on_task_done)
-        return task
+    @property
+    def _is_leader(self) -> bool:
+        return isinstance(self._node.consensus.role, Leader)
 
     def _execute(self, action: actions.LocalAction) -> None:
         match action:
@@ -183,16 +176,15 @@ class ElasticAgent:
                 self._launcher.start(action, self.health_monitor.has_gpus)
                 if script := self.spec.rendezvous.script_path:
                     self._spawn(self._read_script(script, action.generation))
-            case actions.SignalWorkers(number, kept):
+            case actions.SignalWorkers(signal_number, kept_ranks):
                 self._launcher.cancel()
-                self._snapshots.request_exit(except_ranks=kept)
-                self._worker_group.signal_workers(number, kept)
-            case actions.ApplySnapshotPlan(directive):
-                self._snapshots.apply_plan(directive)
-                self._lease_renewer.set_staging_dir(
-                    directive.checkpointer.staging_dir if directive.checkpointer else None
-                )
-                if directive.wants_automatic_rescue:
+                self._snapshots.request_exit(except_ranks=kept_ranks)
+                self._worker_group.signal_workers(signal_number, kept_ranks)
+            case actions.ApplySnapshotPlan(plan):
+                self._snapshots.apply_plan(plan)
+                staging_dir = plan.checkpointer.staging_dir if plan.checkpointer else None
+                self._lease_renewer.set_staging_dir(staging_dir)
+                if plan.wants_automatic_rescue:
                     self.rescuer.rescue_to_state_dir()
             case actions.ScanCheckpoints(purpose) if self._checkpoint_scanner:
                 self._spawn(self._scan_checkpoints(self._checkpoint_scanner, purpose))
@@ -206,29 +198,93 @@ class ElasticAgent:
                 self._spawn(self.health_monitor.run_self_test(number))
             case LogEvent():
                 self._on_log_event(action)
-                self._incident_hook.on_log_event(
-                    action, isinstance(self.node.consensus.role, Leader)
-                )
+                self._incident_hook.on_log_event(action, self._is_leader)
 
     async def _read_script(self, script: Path, generation: int) -> None:
         with contextlib.suppress(OSError):  # the workers report a script that cannot be read
-            digest = await run_in_thread(
-                lambda: script_digest.compute_digest(script), _SCAN_TIMEOUT_S, "reading a script"
-            )
+            digest = await script_digest.read_digest(script, _FILE_TIMEOUT_S)
             self.emit(events.ScriptRead(generation, digest))
 
-    async def _scan_checkpoints(self, surveyor: CheckpointScanner, purpose: ScanPurpose) -> None:
-        run = self.node.cluster_state.job.run_id if self.node.cluster_state else None
+    async def _scan_checkpoints(self, scanner: CheckpointScanner, purpose: ScanPurpose) -> None:
+        cluster = self._node.cluster_state
+        run_id = cluster.job.run_id if cluster else None
         try:
-            survey = await run_in_thread(
-                lambda: surveyor.scan(purpose, run), _SCAN_TIMEOUT_S, "that"
+            result = await run_in_thread(
+                lambda: scanner.scan(purpose, run_id), _FILE_TIMEOUT_S, "the scan"
             )
         except OSError as error:
-            survey = ScanResult(error=f"cannot look at the checkpoints: {error}")
-        self.emit(events.CheckpointsScanned(survey))
+            result = ScanResult(error=f"cannot scan the checkpoint directory: {error}")
+        self.emit(events.CheckpointsScanned(result))
+
+    async def _host_c10d_endpoint(self) -> None:
+        """Serve the first rendezvous endpoint that is local to this node.
+
+        This keeps trying, because a name may resolve later, or a port may become free.
+        """
+        rendezvous = self.spec.rendezvous
+        await self._tcp_store_host.start_ahead(rendezvous)
+        while rendezvous.has_embedded_backend and rendezvous.is_host is not False:
+            for index, (host, port) in enumerate(rendezvous.endpoints):
+                if not self._tcp_store_host.is_serving_endpoint:
+                    with contextlib.suppress(OSError):
+                        await self._serve_if_local(host, port, is_primary=index == 0)
+            await asyncio.sleep(_ENDPOINT_RETRY_S)
+
+    async def _serve_if_local(self, host: str, port: int, is_primary: bool) -> None:
+        is_assigned = is_primary and self.spec.rendezvous.is_host
+        if is_assigned or await run_in_thread(lambda: net.is_local(host), _DNS_TIMEOUT_S, "DNS"):
+            await self._tcp_store_host.serve_endpoint(net.listen(host, port))
+            if is_primary:
+                self.emit(events.EndpointHosted())
+
+    async def _preload_while_spare(self) -> None:
+        """Fetch an active node's preload plan, since a spare has no workers to learn one from."""
+        next_query_at = 0.0
+        while True:
+            await asyncio.sleep(_SPARE_POLL_S)
+            cluster = self._node.cluster_state
+            if cluster is None or cluster.job.state is not JobState.RUNNING:
+                continue
+            source = next((member.peer for member in cluster.members if member.active), None)
+            if source and self._node.supervisor.group is None and unix_time() >= next_query_at:
+                plan = await self._client.rpc.query(source.address, "imports", {})
+                self._fork_server.adopt_plan(plan or {})
+                interval_s = _PRELOAD_PLAN_REFRESH_S if plan else _PRELOAD_PLAN_RETRY_S
+                next_query_at = unix_time() + interval_s
+            if self._fork_server.is_preloading != self._node.consensus_state.report.is_preloading:
+                self.emit(events.PreloadChanged(self._fork_server.is_preloading))
+
+    async def _finish_save(self) -> None:
+        """Finish writing this node's shards: the checkpoint needs them even if this node leaves."""
+        active_save = self._snapshots.active_save
+        if active_save is None or self._node.consensus_state.report.skip_final_save:
+            return
+        log.info("finishing a checkpoint before exiting; send another stop signal to skip it")
+        _, task = active_save
+        task.add_done_callback(lambda _: self._stop_waiting_for_save.set())
+        await wait_for_event(self._stop_waiting_for_save, timeout_s=_LAST_SHARD_TIMEOUT_S)
+
+    async def _close(self) -> None:
+        for task in self._background_tasks:
+            task.cancel()
+        await self._lease_renewer.release()
+        await asyncio.gather(
+            self._worker_group.close(),
+            self._fork_server.close(),
+            self._tcp_store_host.close(),
+            self._writer.close(),
+            self.health_monitor.close(),
+        )
+        self._ipc_server.close()
+        self._snapshots.buffer_pool.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._background_tasks.spawn(work)
+        task.add_done_callback(self._on_task_done)
+        return task
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
-        """An OSError in a background task is no reason to take a healthy node out of the job."""
+        """Log an OSError, which should not cost the job a node. Any other error ends the agent."""
         error = None if task.cancelled() else task.exception()
         if isinstance(error, OSError):
             log.warning("a background task of the agent has failed: %s", error)
@@ -242,50 +298,9 @@ class ElasticAgent:
         elif error:
             self._client.fail(error)
 
-    async def _host_c10d_endpoint(self) -> None:
-        """Keeps trying, since the name may not resolve yet, or the port may become free."""
-        cluster = self.spec.rendezvous
-        await self._tcp_store_host.ensure_started()
-        while cluster.has_embedded_backend and cluster.is_host is not False:
-            for index, (host, port) in enumerate(cluster.endpoints):
-                with contextlib.suppress(OSError):
-                    if not self._tcp_store_host.is_serving_endpoint and (
-                        (index == 0 and cluster.is_host)
-                        or await run_in_thread(lambda: net.is_local(host), _DNS_TIMEOUT_S, "DNS")  # noqa: B023
-                    ):
-                        await self._tcp_store_host.serve_endpoint(net.listen(host, port))
-                        if index == 0:
-                            self.emit(events.EndpointHosted())
-            await asyncio.sleep(_ENDPOINT_RETRY_S)
-
-    async def _preload_while_spare(self) -> None:
-        """A spare has run no workers, so it asks a node that has what to import."""
-        borrow_at = 0.0
-        while True:
-            await asyncio.sleep(_SPARE_POLL_S)
-            record = self.node.cluster_state
-            if record is None or record.job.state is not JobState.RUNNING:
-                continue
-            lender = next((member.peer for member in record.members if member.active), None)
-            if lender and self.node.worker_group is None and unix_time() >= borrow_at:
-                plan = await self._client.rpc.query(lender.address, "imports", {})
-                self._fork_server.adopt_plan(plan or {})
-                borrow_at = unix_time() + (_PRELOAD_PLAN_REFRESH_S if plan else 4 * _SPARE_POLL_S)
-            if self._fork_server.is_preloading != self.node.consensus_state.report.is_preloading:
-                self.emit(events.PreloadChanged(self._fork_server.is_preloading))
-
-    async def _finish_saves(self) -> None:
-        """The job may have gone on without this node, but not its save without this node's part."""
-        if (
-            saving := self._snapshots.active_save
-        ) and not self.node.consensus_state.report.skip_final_save:
-            log.info("finishing a checkpoint; a further signal skips it")
-            saving[1].add_done_callback(lambda _: self._stop_waiting_for_save.set())
-            await wait_for_event(self._stop_waiting_for_save, timeout_s=_LAST_SHARD_TIMEOUT_S)
-
 
 async def _retry_on_os_error(task: Callable[[], Awaitable[None]]) -> None:
-    """Runs a long-lived task again after an OSError, such as a shortage of file descriptors."""
+    """Run a long-lived task again after an OSError, such as a shortage of file descriptors."""
     while True:
         try:
             return await task()

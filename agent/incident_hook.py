@@ -1,4 +1,4 @@
-"""Runs the operator's command once for each incident, on the node that can act on it."""
+"""Runs the `--on-incident` command once for each incident, on the node that can act on it."""
 
 import asyncio
 import contextlib
@@ -18,39 +18,48 @@ from elasticd.agent.workers.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
 
-_RUN_TIMEOUT_S, _WORKER_EXIT_TIMEOUT_S, _SHUTDOWN_WAIT_S = 300.0, 30.0, 30.0
+_RUN_TIMEOUT_S = 300.0
+_WORKER_EXIT_TIMEOUT_S = 30.0
+_SHUTDOWN_WAIT_S = 30.0
 _MAX_PENDING = 2 * MAX_NODES  # all nodes can be lost at once
-_EXPORTED_DETAILS = ("cause", "node", "action", "gpu")
+_EXPORTED_KEYS = ("cause", "node", "action", "gpu")
 
 
 class IncidentHook:
-    def __init__(self, services: WorkerContext, crew: WorkerGroup, monitor: HealthMonitor) -> None:
-        self._context = services
-        self._worker_group = crew
-        self._health_monitor = monitor
-        self.command = services.spec.on_incident
+    def __init__(
+        self, context: WorkerContext, worker_group: WorkerGroup, health_monitor: HealthMonitor
+    ) -> None:
+        self._context = context
+        self._worker_group = worker_group
+        self._health_monitor = health_monitor
+        self._command = context.spec.on_incident
         self._pending: deque[IncidentEntry] = deque(maxlen=_MAX_PENDING)
         self._task: asyncio.Task[None] | None = None
 
-    def on_log_event(self, note: LogEvent, is_leader: bool) -> None:
-        """The blamed node runs it, or the leader if that node is lost or there is none."""
-        spec, incident = self._context.spec, note.to_entry()
-        if incident["type"] != "incident" or note.is_history or self.command is None:
+    def set_command(self, command: str | None) -> None:
+        self._command = command
+
+    def on_log_event(self, event: LogEvent, is_leader: bool) -> None:
+        """Queue the command on the faulty node, or on the leader if that is lost or unknown."""
+        entry = event.to_entry()
+        if entry["type"] != "incident" or event.is_history or self._command is None:
             return
-        node = incident["node"]
-        is_gone = node is None or incident["cause"] == "node_lost"
-        if is_leader if is_gone else node == spec.rendezvous.node_name:
-            self._pending.append(incident)
+        if entry["node"] is None or entry["cause"] == "node_lost":
+            runs_here = is_leader
+        else:
+            runs_here = entry["node"] == self._context.spec.rendezvous.node_name
+        if runs_here:
+            self._pending.append(entry)
             if self._task is None or self._task.done():
-                self._task = asyncio.create_task(self._run_pending(self.command))
+                self._task = asyncio.create_task(self._run_pending(self._command))
 
     async def finish(self) -> None:
-        """Waits for the remaining incidents, as long as the command keeps getting through them."""
+        """Wait for the queued incidents, for as long as the queue keeps getting shorter."""
         deadline = time.monotonic() + _RUN_TIMEOUT_S
         while self._task and not self._task.done():
-            waiting = len(self._pending)
+            count_before = len(self._pending)
             await asyncio.wait([self._task], timeout=_SHUTDOWN_WAIT_S)
-            if len(self._pending) == waiting or time.monotonic() > deadline:
+            if len(self._pending) == count_before or time.monotonic() > deadline:
                 break
         if self._pending:
             log.warning(
@@ -64,19 +73,20 @@ class IncidentHook:
             incident = self._pending.popleft()
             async with contextlib.AsyncExitStack() as stack:
                 if incident.get("gpu") and incident["action"] == "quarantine":
+                    # The command may reset the GPU, which fails while any process has it open.
                     for worker in self._worker_group.workers:
                         await wait_for_event(worker.gone, _WORKER_EXIT_TIMEOUT_S)
                     await stack.enter_async_context(self._health_monitor.pause_nvml())
                 await self._run(command, incident)
 
     async def _run(self, command: str, incident: IncidentEntry) -> None:
-        services = self._context
+        context = self._context
         env = {
-            **services.spec.env,
-            **{f"ELASTICD_{k.upper()}": str(incident.get(k) or "") for k in _EXPORTED_DETAILS},
+            **context.spec.env,
+            **{f"ELASTICD_{key.upper()}": str(incident.get(key) or "") for key in _EXPORTED_KEYS},
             "ELASTICD_INCIDENT": json.dumps(incident),
-            "ELASTICD_STATE_DIR": str(services.logs.root.parent),
+            "ELASTICD_STATE_DIR": str(context.logs.root.parent),
         }
-        routes = services.logs.helper_routes("hook")
-        if problem := await run_command(services.ipc_server, command, env, routes, _RUN_TIMEOUT_S):
+        routes = context.logs.helper_routes("hook")
+        if problem := await run_command(context.ipc_server, command, env, routes, _RUN_TIMEOUT_S):
             log.warning("--on-incident %s", problem)

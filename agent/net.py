@@ -14,7 +14,7 @@ from elasticd.agent.aio import run_in_thread
 from elasticd.agent.spec import Endpoint
 
 _BACKLOG = 65535
-# Looked up ahead of time, because `listen` runs on the event loop and must not wait for DNS.
+# Resolved in advance, because `listen` runs on the event loop and must not wait for DNS.
 _chosen_ips: dict[str, ipaddress.IPv4Address | ipaddress.IPv6Address] = {}
 
 
@@ -35,14 +35,16 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, socket.gaierror):
         return "no such host"
     number = getattr(error, "errno", None) or 0
-    return os.strerror(number) if number in errno.errorcode else str(error) or type(error).__name__
+    if number in errno.errorcode:
+        return os.strerror(number)
+    return str(error) or type(error).__name__
 
 
 def choose_interface(host: str, for_other_hosts: bool) -> None:
-    """Looks up the address on which `listen` will serve callers of `host`. Blocks on DNS.
+    """Choose the IP address that `listen` will bind for `host`. Blocks on DNS.
 
-    No address is chosen if it is unclear where the calls will arrive: the host is not local, as
-    behind NAT, or its name has several addresses, or it resolves to loopback on this host alone.
+    No address is chosen if it is unclear where connections will arrive: the host is not local, as
+    behind NAT, or its name has several addresses, or it resolves to loopback only on this host.
     """
     _chosen_ips.pop(host, None)
     with contextlib.suppress(OSError):
@@ -56,7 +58,7 @@ def choose_interface(host: str, for_other_hosts: bool) -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Listens on loopback or the host's chosen address. Without one, on every interface."""
+    """Listen on loopback, or on the address chosen for `host`, or else on every interface."""
     ip = _loopback_ip(host) or _chosen_ips.get(host)
     try:
         if ip:
@@ -68,15 +70,18 @@ def listen(host: str, port: int) -> socket.socket:
             ("", port), family=family, backlog=_BACKLOG, dualstack_ipv6=dual
         )
     except OSError as error:
-        raise OSError(
-            f"cannot listen on port {port} ({describe_error(error)}): choose another"
-        ) from None
+        cause = describe_error(error)
+        raise OSError(f"cannot listen on port {port} ({cause}): choose another port") from None
 
 
 async def connect(
     host: str, port: int, timeout_s: float
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """Tries each of the host's addresses. A refusal is raised only if none merely timed out."""
+    """Try each of the host's addresses in turn.
+
+    If all fail, a timeout is raised in preference to a refusal, because callers take a refusal as
+    evidence that the peer has exited.
+    """
     ips = [host] if _as_ip(host) else await run_in_thread(lambda: _resolve(host), timeout_s, "DNS")
     errors: list[OSError] = []
     for ip in ips:
@@ -86,18 +91,18 @@ async def connect(
             errors.append(TimeoutError())
         except OSError as error:
             errors.append(error)
-    raise min(
-        errors, key=lambda e: (type(e) is not TimeoutError, type(e) is not ConnectionRefusedError)
-    )
+    timeouts = [error for error in errors if isinstance(error, TimeoutError)]
+    refusals = [error for error in errors if isinstance(error, ConnectionRefusedError)]
+    raise (timeouts or refusals or errors)[0]
 
 
 def is_loopback_address(host: str) -> bool:
-    """Returns whether `host` means the caller's own host wherever it is dialled."""
+    """Return whether `host` is `localhost` or a loopback IP address. Does not use DNS."""
     return _loopback_ip(host) is not None
 
 
 def is_local(host: str) -> bool:
-    """Blocks on DNS."""
+    """Return whether `host` resolves to an address of this machine. Blocks on DNS."""
     with contextlib.suppress(OSError):
         for ip in _resolve(host):
             with contextlib.suppress(OSError), _datagram_socket(ip) as sock:
@@ -107,10 +112,10 @@ def is_local(host: str) -> bool:
 
 
 def find_own_host(endpoints: Sequence[Endpoint]) -> str:
-    """The address at which whoever reaches an endpoint should reach us. Blocks on DNS."""
+    """Return the host at which nodes that reach an endpoint can reach this node. Blocks on DNS."""
     for host, _ in endpoints:
         if is_local(host):
-            return host  # by name: a host often resolves its own to loopback
+            return host  # not its IP address: a host often resolves its own name to loopback
     for host, port in endpoints:
         with contextlib.suppress(OSError):
             ip = _resolve(host)[0]

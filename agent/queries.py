@@ -1,15 +1,17 @@
-"""Answers questions about this node, and puts them to the others."""
+"""Describes this node for the status, and answers other agents' queries about it."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 from elasticd.agent.aio import run_in_thread
+from elasticd.agent.core.consensus.follower import Follower
 from elasticd.agent.core.consensus.leader import Leader
-from elasticd.agent.core.consensus.roles import Follower
 from elasticd.agent.core.diagnosis.root_cause import WorkerStatus, worker_failure
+from elasticd.agent.core.status_document import NodeDescription, WorkerSection
 from elasticd.agent.health.monitor import HealthMonitor
 from elasticd.agent.logs import reader
 from elasticd.agent.rendezvous.client import RendezvousClient
+from elasticd.agent.transport.rpc import QueryCallback
 from elasticd.agent.workers.inspector import WorkerInspector
 from elasticd.agent.workers.worker import WorkerContext
 
@@ -20,51 +22,58 @@ class QueryHandler:
     def __init__(
         self,
         client: RendezvousClient,
-        services: WorkerContext,
-        monitor: HealthMonitor,
+        context: WorkerContext,
+        health_monitor: HealthMonitor,
         inspector: WorkerInspector,
     ) -> None:
         self._client = client
         self._node = client.node
-        self._context = services
-        self._health_monitor = monitor
+        self._context = context
+        self._health_monitor = health_monitor
         self._inspector = inspector
-        self.query_handlers = {
+        self.query_handlers: dict[str, QueryCallback] = {
             topic: functools.partial(self._handle_query, topic)
             for topic in ("nodes", "imports", "stacks", "saved_stacks", "logs")
         }
 
-    def describe_node(self) -> dict[str, Any]:
-        """This node's part of the status."""
-        attempt, leaving = self._node.worker_group, self._node.leave_result
-        cold_reason = (
-            self._node.warm_start_history.cold_reason or self._context.fork_server.cold_reason
-        )
-        left_out = self._context.fork_server.left_out
+    def describe_node(self) -> NodeDescription:
+        supervisor = self._node.supervisor
+        group = supervisor.group
+        fork_server = self._context.fork_server
+        cold_reason = supervisor.warm_start_history.cold_reason or fork_server.cold_reason
         return {
-            "workers": [_describe_worker(worker) for worker in attempt.workers] if attempt else [],
-            "step": attempt and attempt.step,
+            "workers": [_describe_worker(worker) for worker in group.workers] if group else [],
+            "step": group.step if group else None,
             **self._health_monitor.describe(self._node.consensus_state.quarantine),
             "snapshot_bytes": self._context.snapshots.buffer_pool.total_bytes,
-            "restart": {"warm": cold_reason is None, "reason": cold_reason, "left_out": left_out},
-            "leaving": leaving and leaving.reason,
+            "restart": {
+                "warm": cold_reason is None,
+                "reason": cold_reason,
+                "left_out": fork_server.left_out,
+            },
+            "leaving": supervisor.leave_result.reason if supervisor.leave_result else None,
             "broken": self._node.consensus_state.report.cannot_run_workers,
         }
 
-    def describe_known_nodes(self) -> dict[str, Any]:
-        """The descriptions at hand, by name: a leader has every node's."""
+    def describe_known_nodes(self) -> dict[str, NodeDescription]:
+        """Return the descriptions that need no query, by node name. The leader has them all."""
         role = self._node.consensus.role
-        contacts = role.node_tracker.nodes if isinstance(role, Leader) else {}
-        described = {name: contact.node_status for name, contact in contacts.items()}
-        return described | {self._client.me.name: self.describe_node()}
+        nodes = role.node_tracker.nodes if isinstance(role, Leader) else {}
+        descriptions = {
+            name: cast(NodeDescription, node.node_status)
+            for name, node in nodes.items()
+            if node.node_status  # empty until the node's first heartbeat
+        }
+        return descriptions | {self._client.me.name: self.describe_node()}
 
-    async def describe_all_nodes(self) -> dict[str, Any]:
-        role, others = self._node.consensus.role, None
+    async def describe_all_nodes(self) -> dict[str, NodeDescription]:
+        role = self._node.consensus.role
+        from_leader = None
         if isinstance(role, Follower):
-            others = await self._client.rpc.query(role.leader.address, "nodes", {})
-        return (others or {}) | self.describe_known_nodes()
+            from_leader = await self._client.rpc.query(role.leader.address, "nodes", {})
+        return (from_leader or {}) | self.describe_known_nodes()
 
-    async def _handle_query(self, topic: str, question: dict[str, Any]) -> dict[str, Any]:
+    async def _handle_query(self, topic: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if topic == "nodes":
             return self.describe_known_nodes()
         if topic == "imports":
@@ -73,15 +82,17 @@ class QueryHandler:
             return {"ranks": await self._inspector.collect_stacks()}
         root = self._context.logs.root
         return await run_in_thread(
-            lambda: reader.query_logs(root, topic, question), _LOG_READ_TIMEOUT_S, "reading logs"
+            lambda: reader.query_logs(root, topic, arguments), _LOG_READ_TIMEOUT_S, "reading logs"
         )
 
 
-def _describe_worker(worker: WorkerStatus) -> dict[str, Any]:
+def _describe_worker(worker: WorkerStatus) -> WorkerSection:
     if worker_failure(worker):
         state = "failed"
     elif worker.exited:
         state = "exited"
+    elif worker.pid is None:
+        state = "starting"
     else:
-        state = "starting" if worker.pid is None else "running"
+        state = "running"
     return {"rank": worker.rank, "pid": worker.pid, "state": state}

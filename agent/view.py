@@ -36,20 +36,21 @@ class AgentView(Struct, frozen=True, kw_only=True):
 
 
 def make_view(node: Node, now: float) -> AgentView:
-    local, workers = node.consensus_state, node.worker_group
+    state, supervisor = node.consensus_state, node.supervisor
+    group, health = supervisor.group, supervisor.health
     problem = node.consensus.commit_problem(now)
     return AgentView(
-        me=node.policy.me,
-        settings=node.policy.settings,
-        scans_checkpoints=node.policy.scans_checkpoints,
-        cluster_state=node.cluster_state,
-        commit_problem=problem[1] if problem else None,
-        snapshot_plan=local.snapshot_plan,
-        goodput=local.goodput and local.goodput.advanced_to(now),
-        telemetry=local.get_telemetry(now),
-        has_running_workers=bool(workers and not workers.is_gone and not workers.stop_signal),
-        is_self_test_pending=bool(node.health and not node.health.has_passed_self_test),
+        me=state.me,
+        settings=state.settings,
+        scans_checkpoints=state.policy.scans_checkpoints,
+        cluster_state=state.cluster_state,
+        commit_problem=problem.reason if problem else None,
+        snapshot_plan=state.snapshot_plan,
+        goodput=state.goodput_at(now),
+        telemetry=supervisor.make_telemetry(now),
+        has_running_workers=group is not None and not (group.is_gone or group.stop_signal),
+        is_self_test_pending=health is not None and not health.has_passed_self_test,
         result=node.result,
-        leave_result=node.leave_result,
-        leave_signal=node.leave_signal,
+        leave_result=supervisor.leave_result,
+        leave_signal=supervisor.leave_signal,
     )

@@ -1,4 +1,5 @@
-"""The decisions: events and the time go in, actions come out. No I/O, clock or randomness.
+"""The agent's decisions, as a pure state machine: events and the time go in, actions come out.
 
-`node.py` is the way in. docs/nodes.md has the theory of operation.
+The core does no I/O, and uses no clock or randomness. Start reading at `node.py`.
+docs/concepts/rendezvous.md describes how the nodes agree.
 """

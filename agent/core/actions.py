@@ -1,4 +1,4 @@
-"""What the core asks the agent to do, in order."""
+"""The actions that the core returns. The agent executes them in order."""
 
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ from elasticd.agent.core.model.snapshots import SnapshotPlan
 
 
 class OpenStorePort(Struct, frozen=True):
-    """Open a port for the store of the generation after this one. Answered by `Prepared`."""
+    """Open a port for the TCPStore of the next generation. Answered by `StorePortOpened`."""
 
     generation: int
 
@@ -25,60 +25,62 @@ class StartWorkers(Struct, frozen=True):
     node_rank: int
     node_count: int
     store_address: str
-    cold_reason: str | None  # set if they must not be forked from the template
+    cold_reason: str | None  # set if the workers must not come from the fork server
     external_checkpoint: ExternalCheckpoint | None = None
-    kept_local_ranks: tuple[int, ...] = ()  # the local ranks whose processes go on
+    kept_local_ranks: tuple[int, ...] = ()  # these restart in process, and keep their processes
     detects_stragglers: bool = False
 
 
 class SignalWorkers(Struct, frozen=True):
     signal: int
-    kept_ranks: frozenset[int] = frozenset()  # these ranks are to unwind instead
+    kept_ranks: frozenset[int] = (
+        frozenset()
+    )  # these ranks are interrupted instead, to restart in process
 
 
 class SampleWorkers(Struct, frozen=True):
-    """Look at quiet workers. Answered by `WorkerSampled` and, if it can, `WorkerLooked`."""
+    """Inspect stalled workers. Answered by `WorkerSampled`, and by each probe that responds."""
 
     ranks: tuple[int, ...]
     flight_recorder_ranks: tuple[int, ...]  # read these ranks' flight recorders too
 
 
 class DumpStacks(Struct, frozen=True):
-    """Save every worker's stack and flight record. Answered by `Examined`."""
+    """Save every worker's stack and flight recorder. Answered by `StacksDumped`."""
 
     number: int
 
 
 class CheckHealth(Struct, frozen=True):
-    """Have the detectors look now. Answered by `Checked`."""
+    """Run the health detectors now. Answered by `HealthChecked`."""
 
 
 class RunSelfTest(Struct, frozen=True):
-    """Tell of all that is wrong with the node, known or not. Answered by `Tested`."""
+    """Test the node and report every finding, even known ones. Answered by `SelfTestFinished`."""
 
     number: int
 
 
 class ScanCheckpoints(Struct, frozen=True):
-    """Look at another trainer's checkpoints. Answered by `Surveyed`."""
+    """Scan a framework's own checkpoints. Answered by `CheckpointsScanned`."""
 
     purpose: ScanPurpose
 
 
 class ApplySnapshotPlan(Struct, frozen=True):
-    """Do with the snapshots as the leader says."""
+    """Replicate, save and free snapshots according to the leader's plan."""
 
     snapshot_plan: SnapshotPlan
 
 
 class LogEvent(Struct, frozen=True):
-    """An entry for the journal."""
+    """Append an entry to the journal."""
 
     time: float
     type: str
     generation: int
     details: dict[str, Any]
-    is_history: bool = False  # from before this agent knew the job
+    is_history: bool = False  # the event happened before this node joined the job
 
     @classmethod
     def create(cls, entry: JournalEntry, generation: int, now: float) -> "LogEvent":
@@ -97,17 +99,17 @@ class SendMessage(Struct, frozen=True):
 
 class PersistState(Struct, frozen=True):
     persistent_state: PersistentState
-    must_sync: bool  # it has to be on disk before another message is sent
+    must_sync: bool  # later messages wait until this state is on disk
 
 
 class WatchBackend(Struct, frozen=True):
-    """Whether to report what the stores hold. A follower has no need to."""
+    """Start or stop reporting the backends' values as `BackendRead`. Followers do not watch."""
 
     enabled: bool
 
 
 class CompareAndSet(Struct, frozen=True):
-    """Write to a store if it still holds that version. Answered by `Swapped`."""
+    """Write to a backend if its version is unchanged. Answered by `CompareAndSetDone`."""
 
     backend_index: int
     expected_version: str
@@ -115,7 +117,7 @@ class CompareAndSet(Struct, frozen=True):
 
 
 class RenewLeaderLease(Struct, frozen=True):
-    """Renew the leader's lease."""
+    """Show through the primary backend that this leader is alive."""
 
 
 ClusterAction = SendMessage | PersistState | WatchBackend | CompareAndSet | RenewLeaderLease

@@ -1,4 +1,4 @@
-"""What agents say to each other. Any of it may be lost, late or repeated."""
+"""The messages between agents. Any message may be lost, delayed or repeated."""
 
 from enum import Enum
 from typing import Any, Literal
@@ -19,12 +19,12 @@ CommandName = Literal[
 
 
 class WorkerGroupState(str, Enum):
-    """Of a node's part in a generation."""
+    """The state of one node's workers in one generation."""
 
-    IDLE = "idle"  # it has none
+    IDLE = "idle"  # the node has no workers
     STARTING = "starting"
     RUNNING = "running"
-    FAILING = "failing"  # a worker has failed by itself; the evidence is still coming
+    FAILING = "failing"  # a worker has failed, and the evidence is still being collected
     FAILED = "failed"
     DONE = "done"
     STOPPED = "stopped"
@@ -35,9 +35,9 @@ class WorkerFailure(Struct, frozen=True):
     at: float
     summary: str
     detail: str = ""
-    # The same for two failures of one kind; empty for a signal from outside, which is of no kind.
+    # Equal for two failures of the same kind. Empty if a signal from outside killed the worker.
     signature: str = ""
-    lost_peer: bool = False
+    lost_peer: bool = False  # the error is only a broken connection to another rank
     exit_status: int | None = None  # set if a restart cannot help
     fault_domain: FaultDomain | None = None
     is_exception: bool = False
@@ -46,36 +46,37 @@ class WorkerFailure(Struct, frozen=True):
 
 
 class RestartModes(Struct, frozen=True):
-    """How this node's workers came into a generation, by local rank."""
+    """Which of this node's workers restarted in process, by local rank."""
 
     kept: tuple[int, ...] = ()
-    replaced: tuple[tuple[int, str], ...] = ()  # with why. Empty if none was restartable
+    replaced: tuple[tuple[int, str], ...] = ()  # with the reason; empty if none is restartable
 
 
 class NodeReport(Struct, frozen=True):
-    """A node's whole state, not its news, so that a new leader needs only the latest."""
+    """A node's complete state. It is not a delta, so a new leader needs only the latest report."""
 
     generation: int = 0
     worker_state: WorkerGroupState = WorkerGroupState.IDLE
     failure: WorkerFailure | None = None
-    suspects_warm_start: bool = False  # the failure may be the warm start's doing
+    suspects_warm_start: bool = False  # the warm start may have caused the failure
     cold_reason: str | None = None
     restart_modes: RestartModes = RestartModes()
     has_progressed: bool = False
-    can_resume: bool = False  # its script has opened a Checkpointer or Progress, or is restartable
+    can_resume: bool = False  # the script has a Checkpointer, a Progress or @restartable
     resumed_from: int | None = None
     restored_from: str | None = None
-    script_digest: str | None = None  # at the start of this generation
-    saved_step: int | None = None  # by a trainer that has its own checkpoints
-    is_saving: bool = False  # for a planned stop
+    script_digest: str | None = None  # as read at the start of this generation
+    saved_step: int | None = None  # the last step that a framework saved in its own format
+    is_saving: bool = False  # the workers are saving for a planned stop
     has_processes: bool = False  # some process of a worker is left
-    store_port: int | None = None  # for the next generation's store. Offering one says "I am ready"
+    # The port for the next generation's TCPStore. A node that reports one is ready to start.
+    store_port: int | None = None
     is_preloading: bool = False
     leave_reason: str | None = None
-    skip_final_save: bool = False  # it will not wait for its snapshots to be saved
-    cannot_run_workers: bool = False  # it is leaving because it cannot run workers
-    quarantine: Quarantine | None = None  # as it remembers it, for a job that does not
-    reported_findings: tuple[ReportedFinding, ...] = ()  # the last few
+    skip_final_save: bool = False  # the node will not wait for its snapshots to be saved
+    cannot_run_workers: bool = False  # the node is leaving because it cannot run workers
+    quarantine: Quarantine | None = None  # from the node's disk, in case the job is a new one
+    reported_findings: tuple[ReportedFinding, ...] = ()  # the most recent ones
     stack_dump_number: int = 0
     snapshot_report: SnapshotReport = field(default_factory=SnapshotReport)
 
@@ -88,41 +89,42 @@ class PeerMessage(Struct, frozen=True):
 
 
 class Heartbeat(PeerMessage, frozen=True):
-    """To the leader, or to whoever may be. It asks to join, acknowledges and reports."""
+    """Sent to the leader, or a possible leader, to join, acknowledge a state and report."""
 
     settings: JobSettings
     accepted_version: StateVersion | None
-    committed: bool  # does it know that what it has accepted is committed?
+    committed: bool  # the sender knows that its accepted state is committed
     current_term: int
     report: NodeReport
     telemetry: Telemetry = field(default_factory=Telemetry)
-    node_status: dict[str, Any] = field(default_factory=dict)  # for `status` alone
-    goodput: GoodputStats | None = None  # for a leader that has an older one
+    # Used only for the status. The rendezvous client fills it in as the heartbeat is sent.
+    node_status: dict[str, Any] = field(default_factory=dict)
+    goodput: GoodputStats | None = None  # in case the leader's statistics are older
     launch_command: LaunchCommand | None = None  # only from a node that asks to join
 
 
 class LeaderUpdate(PeerMessage, frozen=True):
-    """From the leader."""
+    """Sent by the leader to every node at each heartbeat interval, and after each change."""
 
     committed_version: StateVersion | None
     latest_version: StateVersion
-    cluster_state: ClusterState | None  # the newest, for a node that lacks it
-    commit_problem: str = ""  # why it can commit nothing
+    cluster_state: ClusterState | None  # the latest state, if the receiver may lack it
+    commit_problem: str = ""  # why the leader cannot commit, if it cannot
     snapshot_plan: SnapshotPlan | None = None
     goodput: GoodputStats | None = None
 
 
 class StateAnnouncement(PeerMessage, frozen=True):
-    """The newest record that the sender knows. This is also what a store holds."""
+    """The sender's newest state. A rendezvous backend stores one of these too."""
 
     cluster_state: ClusterState | None = field(name="record")
     committed: bool
-    has_leader: bool = field(name="led")  # the sender is the leader, or hears from it
+    has_leader: bool = field(name="led")  # the sender is the leader or a follower
     is_reply: bool = field(name="is_answer", default=False)
 
 
 class VoteRequest(PeerMessage, frozen=True):
-    """Asks for a vote. A trial round comes first, so that a lost cause disturbs nobody."""
+    """A pre-vote comes before a binding vote, so that a node that cannot win changes no term."""
 
     accepted_version: StateVersion
     term: int
@@ -137,17 +139,17 @@ class VoteResponse(PeerMessage, frozen=True):
 
 
 class CommandRequest(PeerMessage, frozen=True):
-    """An operator's, to the leader. Carrying it out twice changes nothing."""
+    """An operator's command, sent to the leader. Applying it twice has no further effect."""
 
     command: CommandName
     node: str
     reason: str = ""
-    generation: int = 0  # the one to restart
+    generation: int = 0  # the generation to restart
     force: bool = False  # completed steps may be lost
     rescue: RescueRequest | None = None
     id: str = ""  # the leader acknowledges a command that has one, in `Job.applied_command_ids`
 
 
 class JoinRejected(PeerMessage, frozen=True):
-    instance: str  # of the node that is refused
+    instance: str  # the rejected agent
     reason: str

@@ -1,73 +1,82 @@
-"""When this node's agent has no more part in the job, and with what verdict."""
+"""Decides when this node's agent exits, and with what result."""
 
 from elasticd.agent.core.actions import LogEvent
+from elasticd.agent.core.consensus.follower import Follower
 from elasticd.agent.core.consensus.leader import Leader
-from elasticd.agent.core.consensus.roles import Consensus, Follower
+from elasticd.agent.core.consensus.roles import Consensus
 from elasticd.agent.core.consensus.state import ConsensusState
 from elasticd.agent.core.journal_events import EndedEntry
 from elasticd.agent.core.model.job import EXIT_FAILED, EXIT_USAGE, JobResult, JobState
 
-_LOG_PROBLEM_AFTER_S = 8.0  # an election or a store's start takes less, and is no news
+# A normal election or the start of a c10d store takes less time, and is not worth a log line.
+_LOG_PROBLEM_AFTER_S = 8.0
 
 
 class ShutdownPolicy:
-    def __init__(self, known: ConsensusState, membership: Consensus, now: float) -> None:
-        self._consensus_state = known
-        self._consensus = membership
-        self.idle_since = now  # while its workers run, a node does not give up
+    def __init__(self, state: ConsensusState, consensus: Consensus, now: float) -> None:
+        self._state = state
+        self._consensus = consensus
+        self._idle_since = now
         self._last_logged_problem = ""
 
-    def decide_result(
-        self, leaving: JobResult | None, generation: int, now: float
-    ) -> JobResult | None:
-        known, membership = self._consensus_state, self._consensus
-        record, policy = known.cluster_state, known.policy
-        if membership.rejection_reason:
-            return JobResult(JobState.FAILED, EXIT_USAGE, membership.rejection_reason)
-        if record and (verdict := record.job.result):
-            if verdict.state is not JobState.STOPPED or leaving:
-                return verdict
-            known.is_participant = False  # a stopped job is there to be started again
-        if leaving:
-            leads = isinstance(membership.role, Leader)
-            if not (record and record.find_member(policy.me)) and not (leads and record is None):
-                return leaving
-        trouble = membership.commit_problem(now)
-        if trouble is None:
-            self._last_logged_problem = ""
-            return None
-        since, reason = trouble
-        if now > since + _LOG_PROBLEM_AFTER_S and reason != self._last_logged_problem:
-            self._last_logged_problem = reason
-            known.actions.append(
-                LogEvent.create({"type": "trouble", "reason": reason}, generation, now)
-            )
-        waited_s = now - max(since, self.idle_since)
-        if leaving:
-            return leaving if waited_s >= policy.settings.node_timeout else None
-        if waited_s < policy.join_timeout_s:
-            return None
-        return JobResult(JobState.FAILED, EXIT_FAILED, f"gave up after {waited_s:.0f} s: {reason}")
+    def restart_timeout(self, now: float) -> None:
+        """Call this while workers are running: only an idle node gives up on its leader."""
+        self._idle_since = now
 
-    def try_exit(self, verdict: JobResult, generation: int, now: float) -> bool:
-        """Returns False while the others still need this node to lead."""
-        known, role = self._consensus_state, self._consensus.role
-        if (
-            isinstance(role, Leader)
-            and not self._consensus.commit_problem(now)
-            and role.is_needed(now)
-        ):
+    def decide_result(
+        self, leave_result: JobResult | None, generation: int, now: float
+    ) -> JobResult | None:
+        """Return the agent's result, or None if the agent should keep running."""
+        state, consensus = self._state, self._consensus
+        cluster = state.cluster_state
+        if consensus.rejection_reason:
+            return JobResult(JobState.FAILED, EXIT_USAGE, consensus.rejection_reason)
+        if cluster and (result := cluster.job.result):
+            if result.state is not JobState.STOPPED or leave_result:
+                return result
+            state.leave_run()  # a node that did not ask for the stop starts the job again
+        if leave_result:
+            is_member = cluster and cluster.find_member(state.me)
+            is_creating_run = cluster is None and isinstance(consensus.role, Leader)
+            if not (is_member or is_creating_run):
+                return leave_result
+        return self._give_up_if_stuck(leave_result, generation, now)
+
+    def try_exit(self, result: JobResult, generation: int, now: float) -> bool:
+        """Log the agent's end and return True, unless other nodes still need it as their leader."""
+        role = self._consensus.role
+        if isinstance(role, Leader) and not role.commit_problem(now) and role.is_needed(now):
             return False
         if isinstance(role, Follower):
-            known.send(role.leader.address, known.make_heartbeat(now))
-        has_job_ended = known.cluster_state and known.cluster_state.job.result
+            role.send_heartbeat(now)
+        cluster = self._state.cluster_state
         entry: EndedEntry = {
-            "type": "job_ended" if has_job_ended else "agent_ended",
-            "state": verdict.state.value,
-            "exit_status": verdict.exit_status,
-            "reason": verdict.reason,
-            "last_step": verdict.last_step,
-            "lost_steps": verdict.lost_steps,
+            "type": "job_ended" if cluster and cluster.job.result else "agent_ended",
+            "state": result.state.value,
+            "exit_status": result.exit_status,
+            "reason": result.reason,
+            "last_step": result.last_step,
+            "lost_steps": result.lost_steps,
         }
-        known.actions.append(LogEvent.create(entry, generation, now))
+        self._state.actions.append(LogEvent.create(entry, generation, now))
         return True
+
+    def _give_up_if_stuck(
+        self, leave_result: JobResult | None, generation: int, now: float
+    ) -> JobResult | None:
+        """Return a result if nothing could be committed for too long."""
+        problem = self._consensus.commit_problem(now)
+        if problem is None:
+            self._last_logged_problem = ""
+            return None
+        since, reason = problem
+        if now > since + _LOG_PROBLEM_AFTER_S and reason != self._last_logged_problem:
+            self._last_logged_problem = reason
+            event = LogEvent.create({"type": "trouble", "reason": reason}, generation, now)
+            self._state.actions.append(event)
+        waited_s = now - max(since, self._idle_since)
+        if leave_result:
+            return leave_result if waited_s >= self._state.settings.node_timeout else None
+        if waited_s < self._state.policy.join_timeout_s:
+            return None
+        return JobResult(JobState.FAILED, EXIT_FAILED, f"gave up after {waited_s:.0f} s: {reason}")

@@ -20,7 +20,7 @@ from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import ClusterState, Peer, PersistentState
 from elasticd.agent.core.model.goodput import GoodputStats
 from elasticd.agent.core.model.job import JobResult
-from elasticd.agent.core.model.policy import AgentPolicy
+from elasticd.agent.core.model.policy import AgentPolicy, RunPolicy
 from elasticd.agent.core.model.snapshots import SnapshotPlan
 from elasticd.agent.core.node import Node
 from elasticd.agent.rendezvous.factory import create_backends as create_backends
@@ -97,8 +97,6 @@ class RendezvousClient:
             on_refused=lambda address: self.emit(events.ConnectionRefused(address)),
         )
         self.rpc = PeerRpc(self.me, self.transport.send, self._list_nodes)
-        self.query, self.query_all_nodes = self.rpc.query, self.rpc.query_all_nodes
-        self.query_handlers: dict[str, QueryCallback] = {}
         codec = BackendValueCodec(spec, persistent_state.cluster_state)
         self.watchers = [
             BackendWatcher(index, backend, codec, self.emit)
@@ -110,7 +108,9 @@ class RendezvousClient:
         self._services = PeerServices()
         self._outbox = Outbox(self._send, persist, max_delay_s=settings.heartbeat_s)
         self._digest_refresher = spec.script_path and ScriptDigestRefresher(
-            spec.script_path, settings.heartbeat_s, self.node.consensus_state.set_script_digest
+            spec.script_path,
+            settings.heartbeat_s,
+            lambda digest: self.emit(events.ScriptDigestRefreshed(digest)),
         )
         self._loop = asyncio.get_running_loop()
         self._events: deque[events.Event] = deque()
@@ -131,7 +131,7 @@ class RendezvousClient:
     async def run(self, services: PeerServices | None = None) -> JobResult:
         """Run this node in the job until the core finishes, and return the node's result."""
         self._services = services or PeerServices()
-        self.rpc.serve({**self.query_handlers, **self._services.query_handlers})
+        self.rpc.serve(self._services.query_handlers)
         try:
             if self._listener:
                 await self.transport.serve(self._listener, self._services.on_bulk_connection)
@@ -232,17 +232,5 @@ class RendezvousClient:
 
 
 def _make_policy(spec: RendezvousSpec, me: Peer) -> AgentPolicy:
-    return AgentPolicy(
-        me=me,
-        settings=spec.settings,
-        commits_via_backend=not spec.has_embedded_backend,
-        last_call_s=spec.last_call_s,
-        join_timeout_s=spec.join_timeout_s,
-        stop_grace_s=spec.stop_grace_s,
-        restart_grace_s=min(spec.stop_grace_s, spec.restart_grace_s),
-        health=spec.health,
-        is_idle=spec.is_idle,
-        scans_checkpoints=spec.scans_checkpoints,
-        last_step=spec.last_step,
-        launch_command=spec.launch_command,
-    )
+    shared = {name: getattr(spec, name) for name in RunPolicy.__struct_fields__}
+    return AgentPolicy(me, spec.settings, not spec.has_embedded_backend, **shared)

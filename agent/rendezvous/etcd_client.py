@@ -1,10 +1,11 @@
-"""etcd's v3 API, through its JSON gateway: failover between members, TLS and passwords.
+"""A client for the JSON gateway of etcd's v3 API, with failover, TLS and passwords.
 
-In that JSON, bytes are base64, 64-bit numbers are strings, and what is false or zero is left out.
+In the gateway's JSON, bytes are base64, 64-bit numbers are strings, and false or zero is omitted.
 """
 
 import asyncio
 import contextlib
+import errno
 import json
 import ssl
 from collections.abc import AsyncIterator, Sequence
@@ -20,15 +21,16 @@ from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES
 Json = dict[str, Any]
 
 _TIMEOUT_S = 2.0
-# Without it, a member that has lost its quorum keeps a call or a watch waiting.
+# Without this header, a member that has lost its quorum keeps a call or a watch waiting.
 _NEEDS_LEADER = {"Grpc-Metadata-hasleader": "true"}
+# Fragments of etcd's error messages. Its status codes do not tell these cases from others.
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 _DENIED = ("authentication failed", "permission denied", "user name is empty", "CommonName")
 _REQUEST_ERRORS = (aiohttp.ClientError, OSError, ValueError, KeyError, asyncio.TimeoutError)
 
 
 class _EtcdRejection(ValueError):
-    """etcd's own words."""
+    """etcd answered with an error. The text is etcd's own message."""
 
 
 def tls_context(spec: EtcdSpec) -> ssl.SSLContext:
@@ -49,23 +51,27 @@ class EtcdClient:
         self._session = aiohttp.ClientSession(connector=connector, headers=_NEEDS_LEADER)
 
     async def call(self, path: str, request: Json) -> Json:
-        """Tries each member once, beginning with the one that last answered."""
-        problems, final = [], True
+        """Try each member once, starting with the one that answered last."""
+        errors: dict[str, BaseException] = {}  # by address
         first = self._current_member
-        for turn in range(len(self._addresses)):
-            member = (first + turn) % len(self._addresses)
+        for offset in range(len(self._addresses)):
+            member = (first + offset) % len(self._addresses)
             try:
-                answer = await self._call_with_token(member, path, request)
+                response = await self._call_with_token(member, path, request)
             except _REQUEST_ERRORS as error:
-                problems.append(f"{self._addresses[member]} ({_describe_error(error)})")
-                final = final and _is_permanent(error)
+                errors[self._addresses[member]] = error
             else:
                 self._current_member = member
-                return answer
-        raise BackendError(f"cannot use etcd at {', '.join(problems)}", final)
+                return response
+        problems = [f"{address} ({_describe_error(error)})" for address, error in errors.items()]
+        raise BackendError(
+            f"cannot use etcd at {', '.join(problems)}",
+            is_permanent=all(map(_is_permanent, errors.values())),
+            is_refused=all(map(_is_refused, errors.values())),
+        )
 
     async def watch(self, request: Json, timeout_s: float) -> bool:
-        """Waits for the first event. Returns False if the watch broke or was cancelled instead."""
+        """Wait for the first event or the timeout. Return False if the watch failed instead."""
         try:
             body = {"create_request": request}
             async with self._post(self._current_member, "watch", body, timeout_s) as response:
@@ -75,8 +81,8 @@ class EtcdClient:
                         return not result.get("canceled")
         except asyncio.TimeoutError:
             return True
-        except (*_REQUEST_ERRORS, aiohttp.http.HttpProcessingError):  # that one: a very long event
-            return False
+        except (*_REQUEST_ERRORS, aiohttp.http.HttpProcessingError):
+            return False  # aiohttp raises HttpProcessingError for a very long event
         return False
 
     async def close(self) -> None:
@@ -104,7 +110,7 @@ class EtcdClient:
             async for block in response.content.iter_any():
                 body += block
                 if len(body) > 4 * MAX_MESSAGE_BYTES:
-                    raise ValueError("an oversized answer")
+                    raise ValueError("the response is too large")
             if response.status != 200:
                 raise _EtcdRejection(_error_message(body))
             answer = json.loads(body)
@@ -147,3 +153,7 @@ def _is_permanent(error: BaseException) -> bool:
     if isinstance(error, _EtcdRejection):
         return any(words in str(error) for words in _DENIED)
     return isinstance(error, aiohttp.ClientConnectorCertificateError)
+
+
+def _is_refused(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.ECONNREFUSED

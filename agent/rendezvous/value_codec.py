@@ -1,17 +1,18 @@
-"""The job's value in a rendezvous store, and what to do about a value that this node cannot verify.
+"""Encodes the job's value in a rendezvous backend, and handles values that cannot be verified.
 
 With a secret, the value is encrypted, because it holds workers' error messages and anybody who can
-reach a c10d store can read it. Its format is `elasticd-2 HEADER DATA`. The header is JSON in
+reach a c10d store can read it. The format is `elasticd-2 HEADER DATA`. The header is JSON in
 base64, with the little that a node without the secret needs to know. The data is a nonce and the
-AES-GCM ciphertext. Without a secret, and in release 0.1.0, the value is `Seal.pack`'s signed text.
+AES-GCM ciphertext. Without a secret, and in release 0.1.0, the value is only signed: see
+`MessageSigner.encode_signed`.
 
-| A value that this node cannot verify       | Is treated as                               |
-|--------------------------------------------|---------------------------------------------|
-| is from release 0.1.0, without a secret    | a refusal, while an agent of that job lives |
-| ... and of the run in this node's job.json | this job's value                            |
-| ... and of any other run                   | an empty store                              |
-| is of a job that has ended                 | an empty store                              |
-| is of any other job                        | a refusal, which names the fix              |
+| A value that this node cannot verify                       | Outcome                          |
+|------------------------------------------------------------|----------------------------------|
+| From 0.1.0 without a secret, and an agent of its job lives | This node is refused             |
+| The same with no live agent, of the run in this job.json   | Accepted as this job's value     |
+| The same with no live agent, of any other run              | Treated as no value              |
+| Of a job that has ended                                    | Treated as no value              |
+| Of any other job                                           | This node is refused, with a fix |
 """
 
 import asyncio
@@ -57,21 +58,23 @@ class BackendValueCodec:
         purpose = b"\0store value\0" + spec.job_id.encode(errors="surrogateescape")
         self._cipher = AESGCM(hmac.digest(spec.secret, purpose, "sha256"))
         # Anybody can sign without a secret. Such a value is trusted only for the run that this
-        # node took part in before it was upgraded, and only until it has been written again.
+        # node was in before it was upgraded, and only until it has been written again.
         self._upgraded_run_id = None
         if persisted_state and _predates_default_secrets(persisted_state):
             self._upgraded_run_id = persisted_state.job.run_id
 
-    def encode(self, notice: StateAnnouncement) -> bytes:
+    def encode(self, announcement: StateAnnouncement) -> bytes:
         if not self._spec.secret:
-            return self._signer.encode_signed(notice)
-        header = base64.b64encode(json.dumps(msgspec.to_builtins(_header_of(notice))).encode())
+            return self._signer.encode_signed(announcement)
+        header = base64.b64encode(
+            json.dumps(msgspec.to_builtins(_header_of(announcement))).encode()
+        )
         nonce = secrets.token_bytes(_NONCE_BYTES)
-        data = self._cipher.encrypt(nonce, codec.encode(notice), header)
+        data = self._cipher.encrypt(nonce, codec.encode(announcement), header)
         return b"%s%s %s" % (_ENCRYPTED_PREFIX, header, nonce + data)
 
     async def decode(self, value: bytes) -> StateAnnouncement | None:
-        """Returns None for a value that may be replaced. Raises Malformed for one that may not."""
+        """Return None if the value may be overwritten, and raise MalformedError if it may not."""
         if value.startswith(_ENCRYPTED_PREFIX):
             return self._decrypt(value.removeprefix(_ENCRYPTED_PREFIX))
         try:
@@ -96,16 +99,14 @@ class BackendValueCodec:
         self._upgraded_run_id = None
         return codec.decode_announcement(text)
 
-    async def _decode_insecure(self, notice: StateAnnouncement) -> StateAnnouncement | None:
-        record = notice.cluster_state
-        assert record is not None
-        if _predates_default_secrets(record):
-            agents = {notice.sender, record.leader}
-            if record.job.result or not any(
-                await asyncio.gather(*map(self._is_insecure_agent_alive, agents))
-            ):
-                return notice if record.job.run_id == self._upgraded_run_id else None
-        elif record.job.result:
+    async def _decode_insecure(self, announcement: StateAnnouncement) -> StateAnnouncement | None:
+        state = announcement.cluster_state
+        assert state is not None
+        if _predates_default_secrets(state):
+            agents = set() if state.job.result else {announcement.sender, state.leader}
+            if not any(await asyncio.gather(*map(self._is_insecure_agent_alive, agents))):
+                return announcement if state.job.run_id == self._upgraded_run_id else None
+        elif state.job.result:
             return None
         raise MalformedError(
             "a job that runs without a secret: give this node --insecure too, or stop that job "
@@ -113,12 +114,12 @@ class BackendValueCodec:
         )
 
     async def _is_insecure_agent_alive(self, agent: Peer) -> bool:
-        """Returns whether an agent of this job, with no secret, is at the agent's address."""
+        """Return whether an agent of this job, without a secret, answers at that address."""
         with contextlib.suppress(*CONNECTION_ERRORS):
             reader, writer = await net.connect(*net.split_address(agent.address), _PROBE_TIMEOUT_S)
             with contextlib.closing(writer):
-                line = PeerConnection(reader, writer, self._insecure_signer)
-                await asyncio.wait_for(line.handshake("probe"), _PROBE_TIMEOUT_S)
+                connection = PeerConnection(reader, writer, self._insecure_signer)
+                await asyncio.wait_for(connection.handshake("probe"), _PROBE_TIMEOUT_S)
                 return True
         return False
 
@@ -138,12 +139,12 @@ class BackendValueCodec:
         )
 
 
-def _header_of(notice: StateAnnouncement) -> _ValueHeader:
-    assert notice.cluster_state is not None
-    return _ValueHeader(
-        notice.cluster_state.leader.host, notice.cluster_state.job.result is not None
-    )
+def _header_of(announcement: StateAnnouncement) -> _ValueHeader:
+    state = announcement.cluster_state
+    assert state is not None
+    return _ValueHeader(state.leader.host, has_ended=state.job.result is not None)
 
 
-def _predates_default_secrets(record: ClusterState) -> bool:
-    return not record.settings.command_digests
+def _predates_default_secrets(state: ClusterState) -> bool:
+    """Return whether release 0.1.0 wrote this state. Later releases store command digests."""
+    return not state.settings.command_digests

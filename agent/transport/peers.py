@@ -56,13 +56,12 @@ class PeerTransport:
         self._server: asyncio.Server | None = None
         self._is_closed = False
         self.sent_count = 0
-        self.on_bulk_connection: BulkHandler | None = None
 
     async def serve(self, listener: socket.socket, on_bulk: BulkHandler | None = None) -> None:
         """Start to accept connections. `on_bulk` gets those made by `open_bulk_connection`."""
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._spawn(self._accept(reader, writer, on_bulk or self.on_bulk_connection))
+            self._spawn(self._accept(reader, writer, on_bulk))
 
         self._server = await asyncio.start_server(
             accept, sock=listener, backlog=_MAX_PENDING_HANDSHAKES

@@ -122,7 +122,7 @@ def play(seed, trace=False):
                 machine.start()
             if machine.node.consensus_state.quarantine:
                 machine.orders("release")
-        records = [m.node.cluster_state for m in machines if not m.node.leave_result]
+        records = [m.node.cluster_state for m in machines if not m.node.supervisor.leave_result]
         settled = len(records) == len(machines) and all(
             r
             and r.job.state is JobState.RUNNING

@@ -1,15 +1,23 @@
-"""A node without a leader: finds one, or becomes one.
+"""The candidate role: a node without a leader either finds one or becomes one.
 
-With a deciding store, it takes over by a compare-and-swap once the old leader is known to be gone.
-Otherwise it needs the votes of a majority of the last membership, each of whom promises to follow
-no earlier leader, and votes only for a record at least as new as its own.
+If the backend commits the state, as etcd does, a candidate takes over with a compare-and-set once
+the old leader is known to be gone. Otherwise it runs a Raft election among the last voters, with a
+pre-vote. A node votes only for a state that is at least as new as its own, and from then on follows
+no leader of an earlier term.
 """
 
-from msgspec import Struct, field
+from typing import NamedTuple
 
-from elasticd.agent.core.consensus.state import ConsensusState
+from msgspec import Struct
+
+from elasticd.agent.core.consensus.state import (
+    PRIMARY_BACKEND,
+    CommitProblem,
+    ConsensusState,
+    stored_state,
+)
 from elasticd.agent.core.controller.node_tracker import MAX_NODES
-from elasticd.agent.core.messages import PeerMessage, VoteRequest, VoteResponse
+from elasticd.agent.core.messages import VoteRequest, VoteResponse
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import (
     ClusterState,
@@ -20,315 +28,350 @@ from elasticd.agent.core.model.cluster_state import (
     next_cluster_id,
 )
 
-# Nodes stand for election in the order of the membership, so that the first usually wins alone.
+# Candidates campaign this far apart, in the order of the voters, so the first usually wins alone.
 STAGGER_S = 0.1
-# A host listens at its new store, where a job that lives elsewhere will soon leave its address.
+_MAX_STAGGER_STEPS = 30
+# The host of a new c10d store waits this long before it creates a run. A job that is already
+# running elsewhere publishes its state there meanwhile.
 DISCOVERY_WAIT_S = 1.0
 _HEARTBEAT_FANOUT = 8
+_MAX_NAMES_SHOWN = 16
+
+
+class _OtherCandidate(NamedTuple):
+    peer: Peer
+    seen_at: float
 
 
 class _Election(Struct):
     accepted_version: StateVersion
     term: int
-    is_binding: bool
-    votes: set[str] = field(default_factory=set)
+    is_binding: bool  # False for a pre-vote
+    votes: set[str]
 
 
 class Candidate:
-    def __init__(self, known: ConsensusState, now: float) -> None:
-        self._consensus_state = known
-        self._timeout_s = known.settings.node_timeout
-        self.since = self.next_tick_at = now
-        # What is known of the leader that the record names.
+    def __init__(self, state: ConsensusState, now: float) -> None:
+        self._state = state
+        self._timeout_s = state.settings.node_timeout
+        self._since = now
+        self.next_tick_at = now
+        # These two describe the leader that the accepted state names.
         self.leader_seen_at = now
         self.is_leader_down = False
-        self.first_proposal: ClusterState | None = (
-            None  # set when this node is to lead, with that record
-        )
+        # Setting this makes the node the leader, with this state as its first proposal.
+        self.first_proposal: ClusterState | None = None
         self.is_forced = False
-        self.other_candidates: dict[str, tuple[Peer, float]] = {}  # others who are seeking too
+        self.other_candidates: dict[str, _OtherCandidate] = {}  # by name
         self._election: _Election | None = None
         self._campaign_at: float | None = None
         self._heartbeat_at = now
         self._heartbeat_cursor = 0
-        self._backend_seen_at: float | None = None
+        self._backend_reachable_since: float | None = None
         self._highest_term_seen = 0
-        self._votes_cast = 0  # that this node has made since it lost its leader
+        self._votes_cast = 0
 
-    @property
-    def waiting_reason(self) -> str:
-        known, record = self._consensus_state, self._consensus_state.accepted_state
-        failures = "; ".join(known.backend_failures.values())
-        if record is None or record.job.result or (failures and known.policy.commits_via_backend):
-            return failures or "looking for the job at the rendezvous endpoint"
-        leader = f"the leader {record.leader.name} at {record.leader.address}"
-        if known.policy.commits_via_backend:
-            return f"no word from {leader}"
-        here = {known.me.name, *self.other_candidates}
-        missing = [name for name in record.voters.names if name not in here]
-        return (
-            f"no word from {leader}, and no majority to elect another without "
-            f"{', '.join(missing[:16]) or 'the former members'}. If they are down for good, "
-            "`elasticctl force` on one node goes on without them"
-        )
+    def commit_problem(self, now: float) -> CommitProblem:
+        return CommitProblem(self._since, self._describe_wait())
 
-    def add_other_candidate(self, message: PeerMessage, now: float) -> None:
+    def is_in_contact(self, peer: Peer, now: float) -> bool:
+        return peer.name in self.other_candidates
+
+    def add_other_candidate(self, peer: Peer, now: float) -> None:
         if len(self.other_candidates) < MAX_NODES:
-            self.other_candidates[message.sender.name] = (message.sender, now)
+            self.other_candidates[peer.name] = _OtherCandidate(peer, now)
 
     def on_new_leader(self, now: float) -> None:
-        """The record names another leader now, who gets the full time to answer."""
+        """Give the leader that a newly accepted state names a full timeout to answer."""
         self.leader_seen_at = self._heartbeat_at = self.next_tick_at = now
         self.is_leader_down = False
-        self._election = self._campaign_at = None
+        self._election = None
+        self._campaign_at = None
+
+    def on_leader_down(self, now: float) -> None:
+        if not self.is_leader_down:
+            self.is_leader_down = True
+            self.next_tick_at = now
 
     def set_backend_reachable(self, reachable: bool, now: float) -> None:
         self.next_tick_at = now
-        if reachable and self._backend_seen_at is None:
-            self._backend_seen_at = self._heartbeat_at = now
-        elif not reachable:
-            self._backend_seen_at = None
+        if not reachable:
+            self._backend_reachable_since = None
+        elif self._backend_reachable_since is None:
+            self._backend_reachable_since = self._heartbeat_at = now
 
-    def on_vote_request(self, canvass: VoteRequest, now: float) -> None:
-        known = self._consensus_state
-        mine = known.accepted_state.version if known.accepted_state else None
-        granted = mine is not None and mine.cluster_id == canvass.accepted_version.cluster_id
-        granted = granted and mine is not None and mine <= canvass.accepted_version
-        if not granted or mine != canvass.accepted_version:
-            known.send(canvass.sender.address, known.make_announcement(has_leader=False))
-        granted = granted and canvass.term > known.current_term
+    def on_vote_request(self, request: VoteRequest, now: float) -> None:
+        state = self._state
+        ours = state.accepted_state.version if state.accepted_state else None
+        theirs = request.accepted_version
+        if ours != theirs:
+            state.send(request.sender.address, state.make_announcement(has_leader=False))
+        is_up_to_date = ours is not None and ours.cluster_id == theirs.cluster_id and ours <= theirs
+        granted = is_up_to_date and request.term > state.current_term
         if granted:
-            self._campaign_at = now + self._election_timeout_s() + self._stagger_s()
-            if canvass.is_binding:
+            self._postpone_campaign(now)
+            if request.is_binding:
                 self._election = None
                 self._votes_cast += 1
-                known.advance_term(canvass.term)
-        vote = VoteResponse(known.me, canvass.term, canvass.is_binding, granted, known.current_term)
-        known.send(canvass.sender.address, vote)
+                state.advance_term(request.term)
+        response = VoteResponse(
+            state.me, request.term, request.is_binding, granted, state.current_term
+        )
+        state.send(request.sender.address, response)
 
     def on_vote_response(self, vote: VoteResponse) -> None:
-        ballot = self._election
-        if ballot is None or (vote.term, vote.is_binding) != (ballot.term, ballot.is_binding):
+        election = self._election
+        if election is None or vote.term != election.term or vote.is_binding != election.is_binding:
             return
         if vote.granted:
-            ballot.votes.add(vote.sender.name)
-            self._count_votes(ballot)
+            election.votes.add(vote.sender.name)
+            self._count_votes(election)
         else:
             self._highest_term_seen = max(self._highest_term_seen, vote.current_term)
 
     def force_quorum(self, voters: tuple[str, ...]) -> None:
-        """Begins a new lineage, which owes nothing to the old majority."""
-        known, record = self._consensus_state, self._consensus_state.accepted_state
-        if record and not known.policy.commits_via_backend:
-            stamp = StateVersion(next_cluster_id(record, known.me), 1, 1)
-            electorate = VoterSet(voters, known.me.name)
+        """Lead without the old majority, under a new cluster id and with the given voters."""
+        state = self._state
+        if accepted := state.accepted_state:
             self.first_proposal = replace(
-                record,
-                version=stamp,
-                leader=known.me,
-                settings=known.settings,
-                voters=electorate,
+                accepted,
+                version=StateVersion(next_cluster_id(accepted, state.me), term=1, index=1),
+                leader=state.me,
+                settings=state.settings,
+                voters=VoterSet(voters, tie_breaker=state.me.name),
                 former_voters=None,
             )
             self.is_forced = True
 
     def tick(self, now: float) -> None:
-        known = self._consensus_state
+        state = self._state
         if now >= self._heartbeat_at:
-            self._heartbeat_at = now + known.settings.heartbeat_s
+            self._heartbeat_at = now + state.settings.heartbeat_s
             self.other_candidates = {
-                n: c for n, c in self.other_candidates.items() if now - c[1] < self._timeout_s / 2
+                name: other
+                for name, other in self.other_candidates.items()
+                if now - other.seen_at < self._timeout_s / 2
             }
             self._send_heartbeats(now)
         self.next_tick_at = self._heartbeat_at
-        record = known.accepted_state
-        if known.report.leave_reason and not (record and record.find_member(known.me)):
+        is_member = state.accepted_state and state.accepted_state.find_member(state.me)
+        if state.report.leave_reason and not is_member:
             return
-        if record is None or (record.job.result and known.is_accepted_committed):
+        cluster = self._unfinished_run()
+        if cluster is None:
             self._try_create_run(now)
-        elif known.policy.commits_via_backend:
-            self._try_take_over(record, now)
+        elif state.policy.commits_via_backend:
+            self._try_take_over(cluster, now)
         else:
-            self._try_campaign(record, now)
+            self._try_campaign(cluster, now)
+
+    def _unfinished_run(self) -> ClusterState | None:
+        """Return the accepted state, unless the end of its run is committed."""
+        accepted = self._state.accepted_state
+        has_ended = accepted and accepted.job.result and self._state.is_accepted_committed
+        return None if has_ended else accepted
+
+    def _describe_wait(self) -> str:
+        state = self._state
+        accepted = state.accepted_state
+        failures = "; ".join(state.backend_failures.values())
+        if accepted is None or accepted.job.result:
+            return failures or "looking for the job at the rendezvous endpoint"
+        silence = f"no answer from the leader {accepted.leader.name} at {accepted.leader.address}"
+        if state.policy.commits_via_backend:
+            return failures or silence
+        present = {state.me.name, *self.other_candidates}
+        missing = [name for name in accepted.voters.names if name not in present]
+        names = ", ".join(missing[:_MAX_NAMES_SHOWN]) or "the former members"
+        return (
+            f"{silence}, and no majority to elect another without {names}. If those nodes are "
+            "permanently down, run `elasticctl force` on one node to continue without them"
+        )
 
     def _send_heartbeats(self, now: float) -> None:
-        known, record = self._consensus_state, self._consensus_state.accepted_state
-        notices = [seen.announcement for seen in known.backend_reads.values() if seen.announcement]
-        addresses = [notice.sender.address for notice in notices]
-        addresses += [
-            notice.cluster_state.leader.address for notice in notices if notice.cluster_state
-        ]
-        if record and not (record.job.result and known.is_accepted_committed):
-            addresses.append(record.leader.address)
-            if not known.policy.commits_via_backend:
-                others = [member.peer.address for member in record.members]
-                self._heartbeat_cursor = (self._heartbeat_cursor + _HEARTBEAT_FANOUT) % max(
-                    1, len(others)
-                )
-                addresses += (others[self._heartbeat_cursor :] + others)[:_HEARTBEAT_FANOUT]
-                self._publish_state(record)
-        beat = known.make_heartbeat(now)
+        """Send a heartbeat to every node that may be the leader, or may know the leader."""
+        state = self._state
+        reads = state.backend_reads.values()
+        addresses = [read.announcement.sender.address for read in reads if read.announcement]
+        addresses += [stored.leader.address for stored in map(stored_state, reads) if stored]
+        if cluster := self._unfinished_run():
+            addresses.append(cluster.leader.address)
+            if not state.policy.commits_via_backend:
+                addresses += self._next_member_addresses(cluster)
+                self._publish_state(cluster)
+        heartbeat = state.make_heartbeat(now)
         for address in dict.fromkeys(addresses):
-            known.send(address, beat)
+            state.send(address, heartbeat)
 
-    def _publish_state(self, record: ClusterState) -> None:
-        """So that a new host learns of the job, and the others learn where the host now is."""
-        known = self._consensus_state
-        for store, seen in list(known.backend_reads.items()):
-            notice = seen.announcement
-            empty = notice is None and not seen.problem
-            stale = (
-                notice and notice.cluster_state and notice.cluster_state.version == record.version
-            )
-            if empty or (
-                store == 0
-                and known.hosts_endpoint
-                and stale
-                and notice
-                and notice.sender != known.me
-            ):
-                known.write_to_backend(store, known.make_announcement(has_leader=False))
+    def _next_member_addresses(self, cluster: ClusterState) -> list[str]:
+        """Return a few members in rotation, which bounds the traffic of a large job."""
+        addresses = [member.peer.address for member in cluster.members]
+        cursor = (self._heartbeat_cursor + _HEARTBEAT_FANOUT) % max(1, len(addresses))
+        self._heartbeat_cursor = cursor
+        return (addresses[cursor:] + addresses)[:_HEARTBEAT_FANOUT]
+
+    def _publish_state(self, cluster: ClusterState) -> None:
+        """Tell a new c10d host about the job, and the other nodes where that host's agent is."""
+        state = self._state
+        for index, read in state.backend_reads.items():
+            if read.announcement is None:
+                should_write = not read.problem
+            else:
+                stored = read.announcement.cluster_state
+                should_write = (
+                    index == PRIMARY_BACKEND
+                    and state.hosts_endpoint
+                    and stored is not None
+                    and stored.version == cluster.version
+                    and read.announcement.sender != state.me
+                )
+            if should_write:
+                state.write_to_backend(index, state.make_announcement(has_leader=False))
 
     def _try_create_run(self, now: float) -> None:
-        known = self._consensus_state
-        if self._backend_seen_at is None or 0 not in known.backend_reads:
+        state = self._state
+        reads = state.backend_reads.values()
+        if self._backend_reachable_since is None or PRIMARY_BACKEND not in state.backend_reads:
             return
-        if any(seen.problem for seen in known.backend_reads.values()):
+        if any(read.problem for read in reads):
             return
-        # A live record here is one that this node could not take: its settings are others.
-        notices = [seen.announcement for seen in known.backend_reads.values() if seen.announcement]
-        others = [
-            n.cluster_state for n in notices if n.cluster_state and not n.cluster_state.job.result
-        ]
-        wait_s = (
-            2 * self._timeout_s
-            if others
-            else 0
-            if known.policy.commits_via_backend
-            else DISCOVERY_WAIT_S
+        # This node would have accepted an unfinished run, unless that run has other settings.
+        other_runs = [run for run in map(stored_state, reads) if run and not run.job.result]
+        may_create = state.hosts_endpoint or (
+            state.policy.commits_via_backend and not (other_runs and self._is_lease_held())
         )
-        entitled = known.hosts_endpoint or (
-            known.policy.commits_via_backend and not (others and self._is_lease_held())
-        )
-        if entitled and self._is_due(self._backend_seen_at + wait_s, now):
-            before = max(
-                filter(None, [known.accepted_state, known.previous_run_state, *others]),
-                key=lambda r: r.version,
-                default=None,
-            )
-            self.first_proposal = create_run(known.me, known.settings, before)
+        if other_runs:
+            wait_s = 2 * self._timeout_s  # if that run is alive, its leader rejects this node
+        elif state.policy.commits_via_backend:
+            wait_s = 0
+        else:
+            wait_s = DISCOVERY_WAIT_S
+        if may_create and self._is_due(self._backend_reachable_since + wait_s, now):
+            known_runs = filter(None, [state.accepted_state, state.previous_run_state, *other_runs])
+            last_run = max(known_runs, key=lambda run: run.version, default=None)
+            self.first_proposal = create_run(state.me, state.settings, last_run)
 
-    def _try_take_over(self, record: ClusterState, now: float) -> None:
-        known = self._consensus_state
-        seen = known.backend_reads.get(0)
-        if seen is None or seen.problem or self._backend_seen_at is None:
+    def _try_take_over(self, cluster: ClusterState, now: float) -> None:
+        state = self._state
+        read = state.backend_reads.get(PRIMARY_BACKEND)
+        if read is None or read.problem or self._backend_reachable_since is None:
             return
-        stored = seen.announcement and seen.announcement.cluster_state
-        if stored and not stored.settings.matches(known.settings):
+        stored = stored_state(read)
+        if stored and not stored.settings.matches(state.settings):
             return
-        is_member = known.me.name in record.voters.names
-        succeeds_itself = record.leader.address == known.me.address
-        has_gone = self.is_leader_down or succeeds_itself or record.has_leader_left
-        if not (has_gone and (is_member or succeeds_itself)):
-            patience_s = self._timeout_s if is_member else 2 * self._timeout_s
-            if self._is_lease_held() or not self._is_due(self.leader_seen_at + patience_s, now):
+        is_voter = state.me.name in cluster.voters.names
+        was_leader = cluster.leader.address == state.me.address  # before this agent restarted
+        is_leader_gone = self.is_leader_down or cluster.has_leader_left
+        if not (was_leader or (is_voter and is_leader_gone)):
+            wait_s = self._timeout_s if is_voter else 2 * self._timeout_s
+            if self._is_lease_held() or not self._is_due(self.leader_seen_at + wait_s, now):
                 return
         if self._campaign_at is None:
-            self._campaign_at = now + (0 if succeeds_itself else self._stagger_s())
+            self._campaign_at = now if was_leader else now + self._stagger_s()
         if self._is_due(self._campaign_at, now):
-            self._claim_leadership(record, record.version.term + 1)
+            self._take_leadership(cluster, cluster.version.term + 1)
 
-    def _try_campaign(self, record: ClusterState, now: float) -> None:
-        known, size = self._consensus_state, self._consensus_state.settings.max_nodes
-        # Votes go by name. One who has another's waits for the leader to refuse it.
-        namesake = record.members_by_name.get(known.me.name)
-        is_stranger = (
-            namesake and not namesake.lost_reason and namesake.peer.address != known.me.address
+    def _try_campaign(self, cluster: ClusterState, now: float) -> None:
+        state = self._state
+        # Votes are counted by name. A node with another member's name does not campaign while the
+        # leader may still be alive to reject it.
+        same_name = cluster.members_by_name.get(state.me.name)
+        is_duplicate = (
+            same_name and not same_name.lost_reason and same_name.peer.address != state.me.address
         )
-        if is_stranger and not (self.is_leader_down or now > self.leader_seen_at + self._timeout_s):
+        is_leader_gone = self.is_leader_down or now > self.leader_seen_at + self._timeout_s
+        if is_duplicate and not is_leader_gone:
             return
         if self._campaign_at is None:
             self._campaign_at = now + self._stagger_s()
         if not self._is_due(self._campaign_at, now):
             return
-        self._campaign_at = now + self._election_timeout_s() + self._stagger_s()
-        electorates = record.required_voter_sets(known.is_accepted_committed)
-        if any(known.me.name in voters.names for voters in electorates):
-            self._request_votes(
-                record, max(known.current_term, self._highest_term_seen) + 1, is_binding=False
-            )
-        here = sorted({known.me.name, *self.other_candidates})
-        if self.first_proposal or all(voters.is_quorum(here) for voters in electorates):
-            return  # an override would only give the winner of the election a rival
-        # With a full set of nodes here and no spares known, too few are left to train elsewhere.
-        fixed = known.settings.min_nodes == size >= len(record.voters.names)
-        in_turn_s = self._timeout_s + here.index(known.me.name) * known.settings.heartbeat_s
-        if fixed and len(here) >= size and now > max(self.since, self.leader_seen_at) + in_turn_s:
-            self.force_quorum(tuple(here))
+        self._postpone_campaign(now)
+        voter_sets = cluster.required_voter_sets(state.is_accepted_committed)
+        if any(state.me.name in voters.names for voters in voter_sets):
+            term = max(state.current_term, self._highest_term_seen) + 1
+            self._request_votes(cluster, term, is_binding=False)
+        present = sorted({state.me.name, *self.other_candidates})
+        # If an election can succeed, forcing a quorum would only create a second leader.
+        can_elect = all(voters.is_quorum(present) for voters in voter_sets)
+        if not (self.first_proposal or can_elect):
+            self._try_force_fixed_size(cluster, present, now)
 
-    def _request_votes(self, record: ClusterState, epoch: int, is_binding: bool) -> None:
-        known = self._consensus_state
-        self._election = ballot = _Election(record.version, epoch, is_binding, {known.me.name})
+    def _try_force_fixed_size(self, cluster: ClusterState, present: list[str], now: float) -> None:
+        """Force a quorum if a job of fixed size without spares has a full set of nodes present.
+
+        Too few of the old members can then be left to train elsewhere.
+        """
+        settings = self._state.settings
+        is_fixed = settings.min_nodes == settings.max_nodes
+        has_spares = len(cluster.voters.names) > settings.max_nodes
+        if not is_fixed or has_spares or len(present) < settings.max_nodes:
+            return
+        wait_s = self._timeout_s + present.index(self._state.me.name) * settings.heartbeat_s
+        if now > max(self._since, self.leader_seen_at) + wait_s:
+            self.force_quorum(tuple(present))
+
+    def _request_votes(self, cluster: ClusterState, term: int, is_binding: bool) -> None:
+        state = self._state
+        self._election = election = _Election(cluster.version, term, is_binding, {state.me.name})
         if is_binding:
             self._votes_cast += 1
-            known.advance_term(epoch)
-        canvass = VoteRequest(known.me, record.version, epoch, is_binding)
-        names = {
-            name
-            for voters in record.required_voter_sets(known.is_accepted_committed)
-            for name in voters.names
-        }
-        peers = {m.peer.name: m.peer for m in record.members} | {
-            n: c[0] for n, c in self.other_candidates.items()
-        }
+            state.advance_term(term)
+        voter_sets = cluster.required_voter_sets(state.is_accepted_committed)
+        voter_names = {name for voters in voter_sets for name in voters.names}
+        peers = {member.peer.name: member.peer for member in cluster.members}
+        # A restarted agent may have a new address.
+        peers |= {name: other.peer for name, other in self.other_candidates.items()}
+        request = VoteRequest(state.me, cluster.version, term, is_binding)
         for name, peer in peers.items():
-            if name in names:
-                known.send(peer.address, canvass)
-        self._count_votes(ballot)
+            if name in voter_names:
+                state.send(peer.address, request)
+        self._count_votes(election)
 
-    def _count_votes(self, ballot: _Election) -> None:
-        known, record = self._consensus_state, self._consensus_state.accepted_state
-        if record is None or record.version != ballot.accepted_version:
+    def _count_votes(self, election: _Election) -> None:
+        state = self._state
+        cluster = state.accepted_state
+        if cluster is None or cluster.version != election.accepted_version:
             return
-        if all(
-            voters.is_quorum(ballot.votes)
-            for voters in record.required_voter_sets(known.is_accepted_committed)
-        ):
-            if ballot.is_binding:
-                self._claim_leadership(record, ballot.term)
-            elif ballot.term > known.current_term:
-                self._request_votes(record, ballot.term, is_binding=True)
+        voter_sets = cluster.required_voter_sets(state.is_accepted_committed)
+        if not all(voters.is_quorum(election.votes) for voters in voter_sets):
+            return
+        if election.is_binding:
+            self._take_leadership(cluster, election.term)
+        elif election.term > state.current_term:
+            self._request_votes(cluster, election.term, is_binding=True)
 
-    def _claim_leadership(self, record: ClusterState, epoch: int) -> None:
-        """A leader's first record decides nothing. Committing it settles all earlier ones."""
-        known = self._consensus_state
-        stamp = StateVersion(record.version.cluster_id, epoch, record.version.index + 1)
-        former = None if known.is_accepted_committed else record.former_voters
+    def _take_leadership(self, cluster: ClusterState, term: int) -> None:
+        """Propose the same state in a new term. Like Raft's no-op entry, this commits the rest."""
+        state = self._state
         self.first_proposal = replace(
-            record, version=stamp, leader=known.me, settings=known.settings, former_voters=former
+            cluster,
+            version=StateVersion(cluster.version.cluster_id, term, cluster.version.index + 1),
+            leader=state.me,
+            settings=state.settings,
+            former_voters=None if state.is_accepted_committed else cluster.former_voters,
         )
 
     def _is_lease_held(self) -> bool:
-        seen = self._consensus_state.backend_reads[0]
-        return bool(seen.announcement and seen.lease_holder == seen.announcement.sender.instance)
+        read = self._state.backend_reads[PRIMARY_BACKEND]
+        return bool(read.announcement and read.lease_holder == read.announcement.sender.instance)
 
-    def _election_timeout_s(self) -> float:
-        """Returns the time for one election. It doubles after each, since votes wait for disks."""
-        return min(
-            self._consensus_state.settings.heartbeat_s * 2.0 ** min(self._votes_cast, 16),
-            2 * self._timeout_s,
-        )
+    def _postpone_campaign(self, now: float) -> None:
+        """Leave time for one election. That time doubles with each vote, to outlast slow disks."""
+        backoff_s = self._state.settings.heartbeat_s * 2.0 ** min(self._votes_cast, 16)
+        self._campaign_at = now + min(backoff_s, 2 * self._timeout_s) + self._stagger_s()
 
     def _stagger_s(self) -> float:
-        record, name = self._consensus_state.accepted_state, self._consensus_state.me.name
-        line = (
-            [other for other in record.voters.names if other != record.leader.name]
-            if record
-            else []
-        )
-        return STAGGER_S * min(line.index(name) if name in line else len(line), 30)
+        cluster = self._state.accepted_state
+        if cluster is None:
+            return 0.0
+        successors = [name for name in cluster.voters.names if name != cluster.leader.name]
+        name = self._state.me.name
+        position = successors.index(name) if name in successors else len(successors)
+        return STAGGER_S * min(position, _MAX_STAGGER_STEPS)
 
-    def _is_due(self, time: float, now: float) -> bool:
-        if now < time:
-            self.next_tick_at = min(self.next_tick_at, time)
-        return now >= time
+    def _is_due(self, due_at: float, now: float) -> bool:
+        """Return whether the time has come. If not, schedule a tick for it."""
+        if now < due_at:
+            self.next_tick_at = min(self.next_tick_at, due_at)
+        return now >= due_at

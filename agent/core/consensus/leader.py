@@ -1,12 +1,22 @@
-"""The leader: hears the nodes, proposes one record at a time, and gets it committed."""
+"""The leader role: tracks the nodes, and proposes and commits one cluster state at a time.
+
+`JobController` decides what each new state contains. A proposal is committed by a compare-and-set
+in the backend if `commits_via_backend` is set, and otherwise by a majority of the voters.
+"""
 
 import math
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import RenewLeaderLease, ScanCheckpoints
-from elasticd.agent.core.checkpointing.planner import PlannerInput, SnapshotPlanner
+from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
+from elasticd.agent.core.checkpointing.planner_input import PlannerInput
 from elasticd.agent.core.consensus.admission import AdmissionCheck
-from elasticd.agent.core.consensus.state import ConsensusState
+from elasticd.agent.core.consensus.state import (
+    PRIMARY_BACKEND,
+    CommitProblem,
+    ConsensusState,
+    stored_state,
+)
 from elasticd.agent.core.controller.controller import JobController
 from elasticd.agent.core.controller.node_tracker import NodeTracker
 from elasticd.agent.core.messages import (
@@ -14,331 +24,327 @@ from elasticd.agent.core.messages import (
     Heartbeat,
     JoinRejected,
     LeaderUpdate,
+    NodeReport,
     StateAnnouncement,
     WorkerGroupState,
 )
 from elasticd.agent.core.model import goodput, replace
-from elasticd.agent.core.model.cluster_state import ClusterState
+from elasticd.agent.core.model.cluster_state import ClusterState, Peer
 from elasticd.agent.core.model.external_checkpoints import ScanResult
+from elasticd.agent.core.model.faults import HealthPolicy
 from elasticd.agent.core.model.job import JobState
 
 
 class Leader:
-    def __init__(self, known: ConsensusState, first: ClusterState, now: float) -> None:
-        self._consensus_state = known
-        self._timeout_s = known.settings.node_timeout
-        self.node_tracker = NodeTracker(known.settings, now)
-        for member in first.members:
+    def __init__(self, state: ConsensusState, first_proposal: ClusterState, now: float) -> None:
+        self._state = state
+        self._timeout_s = state.settings.node_timeout
+        self._commits_via_backend = state.policy.commits_via_backend
+        self.node_tracker = NodeTracker(state.settings, now)
+        for member in first_proposal.members:
             if not member.lost_reason:
                 self.node_tracker.add(member.peer, now)
-        self.node_tracker.add(known.me, now)
-        self._admission = AdmissionCheck(known)
-        self._snapshot_planner = SnapshotPlanner(first.version, now)
-        self._controller = JobController(known.policy, self.node_tracker, self._snapshot_planner)
-        self.cluster_state: ClusterState | None = None  # the last that this leader got committed
+        self.node_tracker.add(state.me, now)
+        self._admission = AdmissionCheck(state)
+        self._snapshot_planner = SnapshotPlanner(first_proposal.version, now)
+        self._controller = JobController(state.policy, self.node_tracker, self._snapshot_planner)
+        self._committed: ClusterState | None = None  # the last state that this leader committed
         self.pending_state: ClusterState | None = None
         self.pending_since = now
         self.must_step_down = False
-        self.next_tick_at = self._heartbeat_at = now
-        self._ended_at: float | None = None
-        self._initial_backend_version = (
-            known.backend_reads[0].version if 0 in known.backend_reads else None
-        )
-        self._propose(first, now)
+        self.next_tick_at = now
+        self._heartbeat_at = now
+        self._ended_at: float | None = None  # when it committed the job's end or its own departure
+        read = state.backend_reads.get(PRIMARY_BACKEND)
+        self._initial_backend_version = read.version if read else None
+        self._propose(first_proposal, now)
 
-    @property
-    def latest_state(self) -> ClusterState:
-        newest = self.pending_state or self.cluster_state
-        assert newest is not None
-        return newest
+    def commit_problem(self, now: float) -> CommitProblem | None:
+        state = self._state
+        failure = state.backend_failures.get(PRIMARY_BACKEND) if self._commits_via_backend else None
+        if self.pending_state and now > self.pending_since + state.settings.heartbeat_s:
+            if self._commits_via_backend:
+                reason = failure or "the rendezvous backend does not answer"
+            else:
+                reason = "the leader cannot reach a majority of the nodes"
+            return CommitProblem(self.pending_since, reason)
+        return CommitProblem(state.backend_failed_at, failure) if failure else None
 
-    def commit_problem(self, now: float) -> tuple[float, str] | None:
-        known = self._consensus_state
-        failure = known.backend_failures.get(0) if known.policy.commits_via_backend else None
-        if self.pending_state and now > self.pending_since + known.settings.heartbeat_s:
-            who = (
-                "the store does not answer"
-                if known.policy.commits_via_backend
-                else "no majority answers"
-            )
-            return self.pending_since, failure or who
-        return (known.backend_failed_at, failure) if failure else None
+    def is_in_contact(self, peer: Peer, now: float) -> bool:
+        node = self.node_tracker.get(peer)
+        return node is not None and not self.node_tracker.has_timed_out(node, now)
 
     def is_needed(self, now: float) -> bool:
-        """After its last record, a leader stays until the others have that."""
-        if self._ended_at is None or self.cluster_state is None:
+        """Return False once the other nodes have this leader's last state, or have timed out."""
+        if self._ended_at is None or self._committed is None:
             return True
         if now > self._ended_at + self._timeout_s:
             return False
-        stamp = self.cluster_state.version
-        return bool(self._consensus_state.pending_writes) or any(
-            not (
-                contact.exit_reason or (contact.accepted_version == stamp and contact.is_committed)
-            )
-            for contact in self.node_tracker.nodes.values()
-            if contact.peer != self._consensus_state.me
+        if self._state.pending_writes:
+            return True
+        return not all(
+            node.accepted_version == self._committed.version and node.is_committed
+            for node in self.node_tracker.nodes.values()
+            if node.peer != self._state.me and not node.exit_reason
         )
 
-    def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
-        known, peer = self._consensus_state, beat.sender
-        if self.cluster_state is None and known.policy.commits_via_backend:
-            return  # it may yet turn out that another was quicker
-        if self.node_tracker.get(peer) is None:
-            if self._ended_at is not None and peer.name not in self.latest_state.members_by_name:
-                return  # it wants the next run
-            objection = self._admission.rejection_reason(beat, self.latest_state.job.run_id, now)
-            if objection is None:
-                objection = self.node_tracker.rejection_reason(peer, now)
-            if objection:
-                known.send(peer.address, JoinRejected(known.me, peer.instance, objection))
-            if objection is not None:
-                return
-        stamp = self.latest_state.version
-        if (
-            beat.accepted_version
-            and beat.accepted_version.cluster_id == stamp.cluster_id
-            and beat.current_term > stamp.term
-        ):
-            known.advance_term(max(known.current_term, beat.current_term))
+    def set_health_policy(self, policy: HealthPolicy) -> None:
+        self._controller.set_health_policy(policy)
+
+    def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        state = self._state
+        if self._is_unconfirmed:
+            return
+        is_new = self.node_tracker.get(heartbeat.sender) is None
+        if is_new and not self._admit(heartbeat, now):
+            return
+        ours, theirs = self._latest.version, heartbeat.accepted_version
+        if theirs and theirs.cluster_id == ours.cluster_id and heartbeat.current_term > ours.term:
+            state.advance_term(max(state.current_term, heartbeat.current_term))
             self.must_step_down = True
             return
-        if beat.goodput and not (known.goodput and known.goodput.sort_key >= beat.goodput.sort_key):
-            known.adopt_goodput(beat.goodput, now)
-        is_new = self.node_tracker.get(peer) is None
-        if self.node_tracker.on_heartbeat(beat, now):
+        if heartbeat.goodput and (
+            state.goodput is None or heartbeat.goodput.sort_key > state.goodput.sort_key
+        ):
+            state.adopt_goodput(heartbeat.goodput, now)
+        if self.node_tracker.on_heartbeat(heartbeat, now):
             self.next_tick_at = now
-        lacks_record = beat.accepted_version != self._state_for_followers().version
-        if is_new or lacks_record:
-            known.send(peer.address, self._make_update(lacks_record, now))
+        lacks_state = theirs != self._state_for_followers().version
+        if is_new or lacks_state:
+            state.send(heartbeat.sender.address, self._make_update(lacks_state, now))
 
-    def on_command(self, order: CommandRequest, now: float) -> None:
-        if order.command == "checkpoint":
+    def on_command(self, request: CommandRequest, now: float) -> None:
+        if request.command == "checkpoint":
             self._snapshot_planner.request_save()
         else:
-            self._controller.pending_commands.append(order)
+            self._controller.pending_commands.append(request)
         self.next_tick_at = now
 
-    def on_checkpoints_scanned(self, survey: ScanResult, now: float) -> None:
-        self._controller.external_resume.on_scan_result(survey, now)
+    def on_checkpoints_scanned(self, result: ScanResult, now: float) -> None:
+        self._controller.external_resume.on_scan_result(result, now)
         self.next_tick_at = now
 
-    def on_backend_read(self, seen: events.BackendRead, now: float) -> None:
-        """Another leader's record either deposes this one, or gets written over."""
-        known, self.next_tick_at = self._consensus_state, now
-        record = seen.announcement.cluster_state if seen.announcement else None
-        if seen.problem and self.cluster_state is None and known.policy.commits_via_backend:
-            self.must_step_down = True  # a node with another secret was quicker to claim the store
-        if seen.announcement is None or record is None:
+    def on_backend_read(self, read: events.BackendRead, now: float) -> None:
+        """Step down for a newer state from another leader. An older state is overwritten later."""
+        state = self._state
+        self.next_tick_at = now
+        if read.problem and self._is_unconfirmed:
+            self.must_step_down = True  # a node with another secret wrote to the backend first
+        stored = stored_state(read)
+        if read.announcement is None or stored is None:
             return
-        if (
-            record.leader == known.me
-            and record.version.cluster_id == self.latest_state.version.cluster_id
-        ):
-            if (
-                self.pending_state
-                and record.version == self.pending_state.version
-                and known.policy.commits_via_backend
-            ):
-                self._commit(now)  # the write got through, though its answer did not
-        elif known.policy.commits_via_backend:
-            outrun = self.cluster_state is None and seen.version != self._initial_backend_version
-            self.must_step_down = outrun or record.version > self.latest_state.version
-        elif known.accept_if_newer(
-            record, seen.announcement.committed, sender_has_leader=False, have_leader=True
+        is_same_cluster = stored.version.cluster_id == self._latest.version.cluster_id
+        if stored.leader == state.me and is_same_cluster:
+            is_proposal = self.pending_state and stored.version == self.pending_state.version
+            if is_proposal and self._commits_via_backend:
+                self._commit(now)  # the write succeeded, but its response was lost
+        elif self._commits_via_backend:
+            lost_race = self._is_unconfirmed and read.version != self._initial_backend_version
+            self.must_step_down = lost_race or stored.version > self._latest.version
+        elif state.accept_if_newer(
+            stored, read.announcement.committed, sender_has_leader=False, have_leader=True
         ):
             self.must_step_down = True
-        elif record.version.cluster_id != self.latest_state.version.cluster_id:
-            known.send(seen.announcement.sender.address, known.make_announcement(has_leader=True))
+        elif not is_same_cluster:
+            state.send(read.announcement.sender.address, state.make_announcement(has_leader=True))
 
     def on_compare_and_set_done(self, outcome: events.CompareAndSetDone, now: float) -> None:
-        if (
-            self.pending_state
-            and outcome.version is not None
-            and self._consensus_state.policy.commits_via_backend
-        ):
+        if self._commits_via_backend and self.pending_state and outcome.version is not None:
             self._commit(now)
         self.next_tick_at = now
 
     def tick(self, now: float) -> None:
-        known, before = self._consensus_state, self.cluster_state
-        self.node_tracker.on_heartbeat(known.make_heartbeat(now), now)
-        if self.pending_state and not known.policy.commits_via_backend:
-            self._count_acks(now)
+        state = self._state
+        committed_before = self._committed
+        self.node_tracker.on_heartbeat(state.make_heartbeat(now), now)
+        if self.pending_state and not self._commits_via_backend:
+            self._count_acks(self.pending_state, now)
         self._plan_snapshots(now)
-        if self.pending_state is None and self.cluster_state and self._ended_at is None:
-            decided = self._controller.propose_next_state(self.cluster_state, now)
-            if purpose := self._controller.external_resume.take_scan_request():
-                known.actions.append(ScanCheckpoints(purpose))
-            if (
-                decided is None
-                and known.policy.commits_via_backend
-                and self._is_backend_outdated(0)
-            ):
-                stamp = replace(
-                    self.cluster_state.version, index=self.cluster_state.version.index + 1
-                )
-                decided = replace(self.cluster_state, version=stamp)
-            if decided:
-                self._propose(decided, now)
+        if self.pending_state is None and self._committed and self._ended_at is None:
+            self._propose_next_state(self._committed, now)
         self._update_goodput(now)
         self._write_to_backends()
         if now >= self._heartbeat_at:
-            self._heartbeat_at = now + known.settings.heartbeat_s
+            self._heartbeat_at = now + state.settings.heartbeat_s
             self._broadcast(now, with_state=False)
-            # A leader that has too few nodes lets its lease end: others may have enough.
-            if self.cluster_state and self.cluster_state.job.state is not JobState.WAITING:
-                known.actions.append(RenewLeaderLease())
-        wake_at = (
-            self._heartbeat_at
-            if self.pending_state
-            else min(self._heartbeat_at, self._controller.wake_at)
-        )
-        self.next_tick_at = (
-            min(wake_at, self._snapshot_planner.wake_at) if self.cluster_state is before else now
-        )
+            # A leader with too few nodes lets its lease expire, because another may have enough.
+            if self._committed and self._committed.job.state is not JobState.WAITING:
+                state.actions.append(RenewLeaderLease())
+        if self._committed is not committed_before:
+            self.next_tick_at = now  # the new state may call for another
+        else:
+            controller_at = math.inf if self.pending_state else self._controller.wake_at
+            planner_at = self._snapshot_planner.wake_at
+            self.next_tick_at = min(self._heartbeat_at, controller_at, planner_at)
+
+    @property
+    def _latest(self) -> ClusterState:
+        latest = self.pending_state or self._committed
+        assert latest is not None
+        return latest
+
+    @property
+    def _is_unconfirmed(self) -> bool:
+        """True until the backend accepts the first proposal. Another node may yet write first."""
+        return self._commits_via_backend and self._committed is None
+
+    def _admit(self, heartbeat: Heartbeat, now: float) -> bool:
+        """Return whether an unknown node may join now. Notify a node that never may."""
+        peer = heartbeat.sender
+        if self._ended_at is not None and peer.name not in self._latest.members_by_name:
+            return False  # the node is looking for the next run
+        reason = self._admission.rejection_reason(heartbeat, self._latest.job.run_id, now)
+        if reason is None:
+            reason = self.node_tracker.rejection_reason(peer, now)
+        if reason:
+            self._state.send(peer.address, JoinRejected(self._state.me, peer.instance, reason))
+        return reason is None
+
+    def _propose_next_state(self, committed: ClusterState, now: float) -> None:
+        proposal = self._controller.propose_next_state(committed, now)
+        if purpose := self._controller.external_resume.take_scan_request():
+            self._state.actions.append(ScanCheckpoints(purpose))
+        if proposal is None and self._commits_via_backend and self._is_outdated(PRIMARY_BACKEND):
+            # The stored value was lost or overwritten. Commit the same state again.
+            version = replace(committed.version, index=committed.version.index + 1)
+            proposal = replace(committed, version=version)
+        if proposal:
+            self._propose(proposal, now)
 
     def _plan_snapshots(self, now: float) -> None:
-        record, ledger = self.cluster_state, self._snapshot_planner
-        if record is None or record.job.result:
+        cluster, planner = self._committed, self._snapshot_planner
+        if cluster is None or cluster.job.result:
             return
-        present = [(m, self.node_tracker.get(m.peer)) for m in record.members if not m.lost_reason]
-        reports = {
-            m.peer.name: contact.report for m, contact in present if contact and contact.report
-        }
-        ledger.wake_at = math.inf
-        if len(reports) < len(present):
-            return  # what the silent ones hold is not known, rather than gone
-        job = record.job
+        planner.wake_at = math.inf
+        reports = self._collect_reports(cluster)
+        if reports is None:
+            return  # planning now would treat the snapshots of a silent node as lost
+        job = cluster.job
         training = {
             name
             for name, report in reports.items()
             if job.live
-            and (report.generation, report.worker_state)
-            == (job.generation, WorkerGroupState.RUNNING)
+            and report.generation == job.generation
+            and report.worker_state is WorkerGroupState.RUNNING
         }
-        stocks = {name: report.snapshot_report for name, report in reports.items()}
-        leavers = tuple(
-            n for n in reports if reports[n].leave_reason or record.members_by_name[n].drain_reason
+        leaving = tuple(
+            name
+            for name, report in reports.items()
+            if report.leave_reason or cluster.members_by_name[name].drain_reason
         )
-        before = ledger.snapshot_plan
-        ledger.update_plan(PlannerInput(job, stocks, training, leavers), now)
-        if ledger.snapshot_plan != before:
-            self._consensus_state.apply_snapshot_plan(ledger.snapshot_plan)
+        snapshot_reports = {name: report.snapshot_report for name, report in reports.items()}
+        plan_before = planner.snapshot_plan
+        planner.update_plan(PlannerInput(job, snapshot_reports, training, leaving), now)
+        if planner.snapshot_plan != plan_before:
+            self._state.apply_snapshot_plan(planner.snapshot_plan)
             self._broadcast(now, with_state=False)
 
+    def _collect_reports(self, cluster: ClusterState) -> dict[str, NodeReport] | None:
+        """Return the report of each member that is not lost, or None if any is missing."""
+        reports = {}
+        for member in cluster.members:
+            if member.lost_reason:
+                continue
+            node = self.node_tracker.get(member.peer)
+            if node is None or node.report is None:
+                return None
+            reports[member.peer.name] = node.report
+        return reports
+
     def _update_goodput(self, now: float) -> None:
-        job = self.latest_state.job
-        timed = [
-            (now - contact.last_heartbeat_at, laps)
-            for contact in self.node_tracker.nodes.values()
-            if (laps := contact.telemetry.time_breakdown)
-            and contact.report
-            and contact.report.generation == job.generation
+        job = self._latest.job
+        samples = [
+            (now - node.last_heartbeat_at, node.telemetry.time_breakdown)
+            for node in self.node_tracker.nodes.values()
+            if node.telemetry.time_breakdown
+            and node.report
+            and node.report.generation == job.generation
         ]
-        timed.sort(key=lambda one: one[0])
-        fresh = [replace(laps, pending_s=laps.pending_s + age_s) for age_s, laps in timed[:1]]
-        account, (generation, at) = (
-            self._consensus_state.goodput,
-            self._controller.recovery_timer.last_fault,
-        )
-        self._consensus_state.goodput = goodput.update_stats(
-            account,
-            job,
-            [*fresh, *(laps for _, laps in timed[1:])],
-            at if account and generation == account.generation else None,
-            now,
-        )
+        samples.sort(key=lambda sample: sample[0])
+        breakdowns = [breakdown for _, breakdown in samples]
+        if samples:  # extend the most recent one to the present
+            age_s, newest = samples[0]
+            breakdowns[0] = replace(newest, pending_s=newest.pending_s + age_s)
+        stats = self._state.goodput
+        fault_generation, last_fault_at = self._controller.recovery_timer.last_fault
+        fault_at = last_fault_at if stats and stats.generation == fault_generation else None
+        self._state.goodput = goodput.update_stats(stats, job, breakdowns, fault_at, now)
 
-    def _propose(self, record: ClusterState, now: float) -> None:
-        self.pending_state, self.pending_since = record, now
-        if not self._consensus_state.policy.commits_via_backend:
-            self._consensus_state.accept(record, committed=False)
+    def _propose(self, proposal: ClusterState, now: float) -> None:
+        self.pending_state = proposal
+        self.pending_since = now
+        if not self._commits_via_backend:
+            self._state.accept(proposal, committed=False)
             self._broadcast(now, with_state=True)
-            self._count_acks(now)
+            self._count_acks(proposal, now)
 
-    def _count_acks(self, now: float) -> None:
-        assert self.pending_state is not None
-        stamp = self.pending_state.version
-        acked = {
-            name
-            for name, contact in self.node_tracker.nodes.items()
-            if contact.accepted_version == stamp
-        }
-        acked.add(self._consensus_state.me.name)
-        if all(
-            voters.is_quorum(acked)
-            for voters in self.pending_state.required_voter_sets(committed=False)
-        ):
+    def _count_acks(self, proposal: ClusterState, now: float) -> None:
+        nodes = self.node_tracker.nodes
+        acks = {name for name, node in nodes.items() if node.accepted_version == proposal.version}
+        acks.add(self._state.me.name)
+        if all(voters.is_quorum(acks) for voters in proposal.required_voter_sets(committed=False)):
             self._commit(now)
         elif now > self.pending_since + 2 * self._timeout_s:
             self.must_step_down = True
 
     def _commit(self, now: float) -> None:
-        record, known = self.latest_state, self._consensus_state
-        was_member = bool(self.cluster_state and self.cluster_state.find_member(known.me))
-        self.cluster_state, self.pending_state = record, None
-        known.accept(record, committed=True)
+        me = self._state.me
+        was_member = self._committed and self._committed.find_member(me)
+        self._committed = cluster = self._latest
+        self.pending_state = None
+        self._state.accept(cluster, committed=True)
         self._update_goodput(now)
-        self._broadcast(now, with_state=known.policy.commits_via_backend)
-        if record.job.result or (was_member and not record.find_member(known.me)):
+        self._broadcast(now, with_state=self._commits_via_backend)
+        if cluster.job.result or (was_member and not cluster.find_member(me)):
             self._ended_at = now
         self._controller.wake_at = math.inf
 
     def _write_to_backends(self) -> None:
-        known = self._consensus_state
-        if known.policy.commits_via_backend:
-            if self.pending_state:
-                known.write_to_backend(
-                    0,
-                    StateAnnouncement(
-                        known.me, self.pending_state, committed=True, has_leader=True
-                    ),
-                )
-        elif self.cluster_state:
-            for store in [
-                store for store in known.backend_reads if self._is_backend_outdated(store)
-            ]:
-                known.write_to_backend(
-                    store,
-                    StateAnnouncement(
-                        known.me, self.cluster_state, committed=True, has_leader=True
-                    ),
-                )
+        """Write the proposal in order to commit it, or else publish the committed state."""
+        state = self._state
+        if self._commits_via_backend:
+            cluster = self.pending_state
+            indexes = [PRIMARY_BACKEND]
+        else:
+            cluster = self._committed
+            indexes = [index for index in state.backend_reads if self._is_outdated(index)]
+        if cluster is None:
+            return
+        for index in indexes:
+            announcement = StateAnnouncement(state.me, cluster, committed=True, has_leader=True)
+            state.write_to_backend(index, announcement)
 
-    def _is_backend_outdated(self, store: int) -> bool:
-        seen = self._consensus_state.backend_reads.get(store)
-        if seen is None or self.cluster_state is None:
+    def _is_outdated(self, backend_index: int) -> bool:
+        read = self._state.backend_reads.get(backend_index)
+        if read is None or self._committed is None:
             return False
-        return not (
-            seen.announcement
-            and seen.announcement.cluster_state
-            and seen.announcement.cluster_state.version == self.cluster_state.version
-        )
+        stored = stored_state(read)
+        return stored is None or stored.version != self._committed.version
 
     def _state_for_followers(self) -> ClusterState:
-        """What followers get. A store's verdict on a proposal is awaited; a quorum's is theirs."""
-        return (
-            self.cluster_state if self._consensus_state.policy.commits_via_backend else None
-        ) or self.latest_state
+        """Followers see a proposal only if their acknowledgments are what commits it."""
+        if self._commits_via_backend and self._committed:
+            return self._committed
+        return self._latest
 
     def _make_update(self, with_state: bool, now: float) -> LeaderUpdate:
-        shared, committed = (
-            self._state_for_followers(),
-            self.cluster_state.version if self.cluster_state else None,
-        )
-        trouble = self.commit_problem(now)
-        record = shared if with_state else None
-        why, directive = trouble[1] if trouble else "", self._snapshot_planner.snapshot_plan
-        news = directive if directive.checkpointer else None
-        account = self._consensus_state.goodput and self._consensus_state.goodput.advanced_to(now)
+        cluster = self._state_for_followers()
+        problem = self.commit_problem(now)
+        plan = self._snapshot_planner.snapshot_plan
         return LeaderUpdate(
-            self._consensus_state.me, committed, shared.version, record, why, news, account
+            sender=self._state.me,
+            committed_version=self._committed.version if self._committed else None,
+            latest_version=cluster.version,
+            cluster_state=cluster if with_state else None,
+            commit_problem=problem.reason if problem else "",
+            snapshot_plan=plan if plan.checkpointer else None,
+            goodput=self._state.goodput_at(now),
         )
 
     def _broadcast(self, now: float, with_state: bool) -> None:
-        if self.cluster_state is None and self._consensus_state.policy.commits_via_backend:
+        if self._is_unconfirmed:
             return
-        lead = self._make_update(with_state, now)
-        for contact in self.node_tracker.nodes.values():
-            if not contact.exit_reason:
-                self._consensus_state.send(contact.peer.address, lead)
+        update = self._make_update(with_state, now)
+        for node in self.node_tracker.nodes.values():
+            if not node.exit_reason:
+                self._state.send(node.peer.address, update)

@@ -1,16 +1,25 @@
-"""One agent's part in agreeing on the record: it seeks a leader, follows one, or is one.
+"""Passes events to this node's current role, and switches between the roles.
 
-seeker --hears a leader--> follower --leader silent, exited or left--> seeker
-seeker --wins, or founds the run--> leader --a newer record, or no majority--> seeker
+| From      | To        | When                                                       |
+|-----------|-----------|------------------------------------------------------------|
+| candidate | follower  | it receives an update from the current leader              |
+| candidate | leader    | it wins an election, takes over, or creates a run          |
+| follower  | candidate | the leader times out, exits or leaves the job              |
+| leader    | candidate | it learns of a newer state or term, or loses its majority  |
 """
-
-from msgspec import Struct
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import LogEvent, WatchBackend
 from elasticd.agent.core.consensus.candidate import Candidate
+from elasticd.agent.core.consensus.follower import Follower
 from elasticd.agent.core.consensus.leader import Leader
-from elasticd.agent.core.consensus.state import ConsensusState
+from elasticd.agent.core.consensus.state import (
+    PRIMARY_BACKEND,
+    BackendEvent,
+    CommitProblem,
+    ConsensusState,
+    stored_state,
+)
 from elasticd.agent.core.messages import (
     CommandRequest,
     Heartbeat,
@@ -22,73 +31,64 @@ from elasticd.agent.core.messages import (
     VoteRequest,
     VoteResponse,
 )
-from elasticd.agent.core.model.cluster_state import ClusterState, Peer
+from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.cluster_state import ClusterState
+from elasticd.agent.core.model.faults import HealthPolicy
 
-# A leader mends a damaged store value within a beat or two. One that lasts is a stranger's.
+# A leader overwrites a corrupt value in the backend within two heartbeats. An unreadable value
+# that stays for longer than this belongs to another job.
 _BAD_VALUE_GRACE_S = 2.0
 
 
-class Follower(Struct):
-    leader: Peer
-    leader_seen_at: float
-    next_tick_at: float
-    commit_problem: tuple[float, str] | None = None  # the leader's
-
-
 class Consensus:
-    def __init__(self, known: ConsensusState, now: float) -> None:
-        self._consensus_state = known
-        self._timeout_s = known.settings.node_timeout
-        self.role: Candidate | Follower | Leader = Candidate(known, now)
-        self.rejection_reason: str | None = None
-        self._bad_value_since: dict[int, float] = {}
+    def __init__(self, state: ConsensusState, now: float) -> None:
+        self._state = state
+        self._timeout_s = state.settings.node_timeout
+        self.role: Candidate | Follower | Leader = Candidate(state, now)
+        self.rejection_reason: str | None = None  # set if this node can never join the job
+        self._bad_value_since: dict[int, float] = {}  # by backend index
         self._last_event_at = now
         self._is_spare = False
-        known.actions.append(WatchBackend(True))
+        state.actions.append(WatchBackend(True))
 
-    def commit_problem(self, now: float) -> tuple[float, str] | None:
-        """Since when and why nothing can be committed, as far as this node can tell."""
-        role = self.role
-        if isinstance(role, Candidate):
-            return role.since, role.waiting_reason
-        return role.commit_problem(now) if isinstance(role, Leader) else role.commit_problem
+    def commit_problem(self, now: float) -> CommitProblem | None:
+        """Return why nothing can be committed, as far as this node can tell."""
+        return self.role.commit_problem(now)
 
     def may_have_rival_group(self, now: float) -> bool:
-        """Has this node been cut off for so long that idle nodes could have formed a group?"""
-        role, record = self.role, self._consensus_state.committed_state
-        if isinstance(role, Follower) or record is None:
+        """Return True if this node is cut off, and idle nodes may have formed another group."""
+        role = self.role
+        cluster = self._state.committed_state
+        if isinstance(role, Follower) or cluster is None:
             return False
-        since = role.leader_seen_at if isinstance(role, Candidate) else role.pending_since
-        if (
-            isinstance(role, Leader) and not role.pending_state
-        ) or now < since + 2 * self._timeout_s:
+        if isinstance(role, Leader) and not role.pending_state:
             return False
-        idle = [
-            member.peer
-            for member in record.members
+        cut_off_at = role.pending_since if isinstance(role, Leader) else role.leader_seen_at
+        if now < cut_off_at + 2 * self._timeout_s:
+            return False
+        unreachable_spares = sum(
+            not role.is_in_contact(member.peer, now)
+            for member in cluster.members
             if not (member.active or member.lost_reason or member.quarantine)
-        ]
-        if isinstance(role, Leader):
-            contacts = map(role.node_tracker.get, idle)
-            return (
-                sum(not c or role.node_tracker.has_timed_out(c, now) for c in contacts)
-                >= record.settings.min_nodes
-            )
-        return (
-            sum(peer.name not in role.other_candidates for peer in idle)
-            >= record.settings.min_nodes
         )
+        return unreachable_spares >= cluster.settings.min_nodes
 
     def update_report(self, report: NodeReport, now: float) -> None:
-        if report != self._consensus_state.report:
-            self._consensus_state.report = report
+        """Set this node's report. A changed report goes to the leader at once."""
+        if report != self._state.report:
+            self._state.report = report
             if not isinstance(self.role, Candidate):
                 self.role.next_tick_at = now
 
+    def set_health_policy(self, policy: HealthPolicy) -> None:
+        self._state.policy = replace(self._state.policy, health=policy)
+        if isinstance(self.role, Leader):
+            self.role.set_health_policy(policy)
+
     def handle(self, event: events.Tick | events.ClusterEvent, now: float) -> None:
         self._detect_suspension(now)
-        known, role = self._consensus_state, self.role
-        before = known.committed_state
+        state, role = self._state, self.role
+        committed_before = state.committed_state
         match event:
             case events.Tick() if now >= role.next_tick_at:
                 self._tick(now)
@@ -98,39 +98,45 @@ class Consensus:
                 self._on_connection_refused(address, now)
             case events.BackendRead() | events.CompareAndSetDone() | events.BackendFailed():
                 self._on_backend_event(event, now)
-            case events.CheckpointsScanned(survey) if isinstance(role, Leader):
-                role.on_checkpoints_scanned(survey, now)
+            case events.CheckpointsScanned(result) if isinstance(role, Leader):
+                role.on_checkpoints_scanned(result, now)
+            case events.ScriptDigestRefreshed(digest):
+                state.set_script_digest(digest)
             case events.EndpointHosted():
-                known.hosts_endpoint = True
+                state.hosts_endpoint = True
                 role.next_tick_at = now
-            case events.QuorumForced() if (
-                self.commit_problem(now) and not known.policy.commits_via_backend
-            ):
-                self._become_candidate(now).force_quorum((known.me.name,))
+            case events.QuorumForced():
+                if self.commit_problem(now) and not state.policy.commits_via_backend:
+                    self._become_candidate(now).force_quorum((state.me.name,))
         self._update_role(now)
-        if self.rejection_reason and not known.was_admitted:
-            known.forget_unjoined_run()
-        if known.cluster_state and known.cluster_state is not before:
-            self._announce_if_spare(known.cluster_state, now)
+        if self.rejection_reason and not state.was_admitted:
+            state.forget_unjoined_run()
+        if state.cluster_state and state.cluster_state is not committed_before:
+            self._announce_if_spare(state.cluster_state, now)
 
-    def _announce_if_spare(self, record: ClusterState, now: float) -> None:
-        """Tells the operator why this node runs no workers, each time that it becomes a spare."""
-        job, member = record.job, record.find_member(self._consensus_state.me)
+    @property
+    def _has_leader(self) -> bool:
+        return not isinstance(self.role, Candidate)
+
+    def _announce_if_spare(self, cluster: ClusterState, now: float) -> None:
+        """Tell the operator why this node runs no workers, each time that it becomes a spare."""
+        job = cluster.job
+        member = cluster.find_member(self._state.me)
         if member is None or member.active or member.quarantine:
             self._is_spare = False
             return
         if self._is_spare or not job.live:
             return
-        available = sum(not (other.lost_reason or other.quarantine) for other in record.members)
-        will_grow = record.settings.size_for(available) > job.node_count
-        if not (will_grow and job.may_restart(record.settings)):
+        available = sum(not (other.lost_reason or other.quarantine) for other in cluster.members)
+        could_grow = cluster.settings.size_for(available) > job.node_count
+        if not (could_grow and job.may_restart(cluster.settings)):
             self._is_spare = True
             text = "this node is a spare: it runs no workers until the job can use another node"
-            note = LogEvent.create({"type": "notice", "text": text}, job.generation, now)
-            self._consensus_state.actions.append(note)
+            event = LogEvent.create({"type": "notice", "text": text}, job.generation, now)
+            self._state.actions.append(event)
 
     def _detect_suspension(self, now: float) -> None:
-        """An agent that was suspended blames nobody for the silence."""
+        """Restart the timeouts if this agent was suspended, since it missed messages meanwhile."""
         if now - self._last_event_at > self._timeout_s / 2:
             if isinstance(self.role, Leader):
                 self.role.node_tracker.reset_heartbeat_timers(now)
@@ -139,46 +145,38 @@ class Consensus:
         self._last_event_at = now
 
     def _tick(self, now: float) -> None:
-        role, known = self.role, self._consensus_state
-        if not isinstance(role, Follower):
-            role.tick(now)
-        elif now >= role.leader_seen_at + self._timeout_s:
+        role = self.role
+        if isinstance(role, Follower) and now >= role.leader_timeout_at:
             self._become_candidate(now).leader_seen_at = role.leader_seen_at
         else:
-            known.send(role.leader.address, known.make_heartbeat(now))
-            role.next_tick_at = min(
-                now + known.settings.heartbeat_s, role.leader_seen_at + self._timeout_s
-            )
-        for store, since in self._bad_value_since.items():
-            seen = known.backend_reads.get(store)
-            if (
-                seen
-                and seen.problem
-                and now > since + _BAD_VALUE_GRACE_S
-                and not known.was_admitted
-            ):
-                self.rejection_reason = seen.problem
+            role.tick(now)
+        if self._state.was_admitted:
+            return
+        for index, since in self._bad_value_since.items():
+            read = self._state.backend_reads.get(index)
+            if read and read.problem and now > since + _BAD_VALUE_GRACE_S:
+                self.rejection_reason = read.problem
 
     def _on_message(self, message: PeerMessage, now: float) -> None:
-        role, known = self.role, self._consensus_state
+        state, role = self._state, self.role
         match message:
             case LeaderUpdate():
                 self._on_leader_update(message, now)
             case Heartbeat() if isinstance(role, Leader):
                 role.on_heartbeat(message, now)
             case Heartbeat():
-                if isinstance(role, Candidate) and message.settings.matches(known.settings):
-                    role.add_other_candidate(message, now)
+                if isinstance(role, Candidate) and message.settings.matches(state.settings):
+                    role.add_other_candidate(message.sender, now)
                 self._reply_with_state(message)
             case StateAnnouncement():
-                learned = self._accept_announcement(message, message.has_leader, now)
+                was_newer = self._accept_announcement(message, message.has_leader, now)
                 if isinstance(self.role, Candidate) and not message.has_leader and message.is_reply:
-                    self.role.add_other_candidate(message, now)
-                if not (learned or message.is_reply):
+                    self.role.add_other_candidate(message.sender, now)
+                if not (was_newer or message.is_reply):
                     self._reply_with_state(message)
             case VoteRequest():
                 if isinstance(role, Follower) and role.leader == message.sender:
-                    role = self._become_candidate(now)  # it has stepped down
+                    role = self._become_candidate(now)  # the leader has stepped down
                 if isinstance(role, Candidate):
                     role.on_vote_request(message, now)
                 else:
@@ -187,99 +185,87 @@ class Consensus:
                 role.on_vote_response(message)
             case CommandRequest() if isinstance(role, Leader):
                 role.on_command(message, now)
-            case CommandRequest() if isinstance(role, Follower) and message.sender == known.me:
-                known.send(role.leader.address, message)
-            case JoinRejected() if message.instance == known.me.instance:
+            case CommandRequest() if isinstance(role, Follower) and message.sender == state.me:
+                state.send(role.leader.address, message)
+            case JoinRejected() if message.instance == state.me.instance:
                 self.rejection_reason = f"the job refused this node: {message.reason}"
 
     def _reply_with_state(self, message: PeerMessage) -> None:
-        notice = self._consensus_state.make_announcement(
-            has_leader=not isinstance(self.role, Candidate), is_reply=True
-        )
-        self._consensus_state.send(message.sender.address, notice)
+        announcement = self._state.make_announcement(self._has_leader, is_reply=True)
+        self._state.send(message.sender.address, announcement)
 
-    def _accept_announcement(self, notice: StateAnnouncement, led: bool, now: float) -> bool:
-        known, before = self._consensus_state, self._consensus_state.accepted_state
-        have_leader = not isinstance(self.role, Candidate)
-        if not (
-            notice.cluster_state
-            and known.accept_if_newer(notice.cluster_state, notice.committed, led, have_leader)
+    def _accept_announcement(
+        self, announcement: StateAnnouncement, sender_has_leader: bool, now: float
+    ) -> bool:
+        """Return whether the announced state was accepted."""
+        old, new = self._state.accepted_state, announcement.cluster_state
+        if new is None or not self._state.accept_if_newer(
+            new, announcement.committed, sender_has_leader, self._has_leader
         ):
             return False
-        if before is None or before.leader != notice.cluster_state.leader:
+        if old is None or old.leader != new.leader:
             self._become_candidate(now).on_new_leader(now)
         return True
 
-    def _on_leader_update(self, lead: LeaderUpdate, now: float) -> None:
-        known, before = (
-            self._consensus_state,
-            (self._consensus_state.accepted_state, self._consensus_state.committed_state),
-        )
-        if known.accepted_state and known.accepted_state.version == lead.committed_version:
-            known.commit(known.accepted_state)
-        if lead.cluster_state:
-            have_leader = not isinstance(self.role, Candidate)
-            known.accept_if_newer(
-                lead.cluster_state, lead.committed_version == lead.latest_version, True, have_leader
+    def _on_leader_update(self, update: LeaderUpdate, now: float) -> None:
+        state = self._state
+        accepted_before, committed_before = state.accepted_state, state.committed_state
+        if accepted_before and accepted_before.version == update.committed_version:
+            state.commit(accepted_before)
+        if update.cluster_state:
+            state.accept_if_newer(
+                update.cluster_state,
+                committed=update.committed_version == update.latest_version,
+                sender_has_leader=True,
+                have_leader=self._has_leader,
             )
-        record, role = known.accepted_state, self.role
-        is_current = record is not None and record.leader == lead.sender
-        if record is None or not is_current or record.version.term < known.current_term:
-            if lead.cluster_state is None or is_current:
-                known.send(lead.sender.address, known.make_heartbeat(now))
-            if record and (lead.cluster_state or record.version > lead.latest_version):
-                self._reply_with_state(lead)
-            return
-        if record.has_leader_left and known.is_accepted_committed:
-            if known.committed_state is not before[1]:
-                known.send(lead.sender.address, known.make_heartbeat(now))
-            self._become_candidate(now)
-            return
-        if not (isinstance(role, Follower) and role.leader == lead.sender):
-            if not isinstance(role, Follower):
-                known.actions.append(WatchBackend(False))
-                known.backend_reads.clear()
-            role = self.role = Follower(lead.sender, now, now)
-        role.leader_seen_at = now
-        known.apply_snapshot_plan(lead.snapshot_plan)
-        known.adopt_goodput(lead.goodput, now)
-        since = role.commit_problem[0] if role.commit_problem else now
-        role.commit_problem = (since, lead.commit_problem) if lead.commit_problem else None
+        accepted = state.accepted_state
+        has_committed = state.committed_state is not committed_before
         if (
-            record is not before[0]
-            or known.committed_state is not before[1]
-            or record.version != lead.latest_version
+            accepted is None
+            or accepted.leader != update.sender
+            or accepted.version.term < state.current_term
         ):
-            role.next_tick_at = now
+            self._reply_to_other_leader(update, now)
+        elif accepted.has_leader_left and state.is_accepted_committed:
+            if has_committed:  # the departing leader waits for this acknowledgment
+                state.send(update.sender.address, state.make_heartbeat(now))
+            self._become_candidate(now)
+        else:
+            has_changed = has_committed or accepted is not accepted_before
+            must_reply = has_changed or accepted.version != update.latest_version
+            self._follow(update, now).on_leader_update(update, must_reply, now)
+
+    def _reply_to_other_leader(self, update: LeaderUpdate, now: float) -> None:
+        """Answer a leader that this node cannot follow, so that whichever is behind catches up."""
+        state = self._state
+        accepted = state.accepted_state
+        # The heartbeat makes the sender send its state, or step down if its term is too old.
+        if update.cluster_state is None or (accepted and accepted.leader == update.sender):
+            state.send(update.sender.address, state.make_heartbeat(now))
+        if accepted and (update.cluster_state or accepted.version > update.latest_version):
+            self._reply_with_state(update)
 
     def _on_connection_refused(self, address: str, now: float) -> None:
-        role, record = self.role, self._consensus_state.accepted_state
-        if isinstance(role, Leader):
-            role.node_tracker.on_connection_refused(address)
-            role.next_tick_at = now
-        elif record and record.leader.address == address:
-            seeker = self._become_candidate(now)
-            if not seeker.is_leader_down:
-                seeker.is_leader_down, seeker.next_tick_at = True, now
+        accepted = self._state.accepted_state
+        if isinstance(self.role, Leader):
+            self.role.node_tracker.on_connection_refused(address)
+            self.role.next_tick_at = now
+        elif accepted and accepted.leader.address == address:
+            self._become_candidate(now).on_leader_down(now)
 
-    def _on_backend_event(
-        self,
-        event: events.BackendRead | events.CompareAndSetDone | events.BackendFailed,
-        now: float,
-    ) -> None:
-        role, known = self.role, self._consensus_state
-        if not known.backend_failures:
-            known.backend_failed_at = now
-        known.on_backend_event(event)
+    def _on_backend_event(self, event: BackendEvent, now: float) -> None:
+        state, role = self._state, self.role
+        state.on_backend_event(event, now)
         if isinstance(role, Follower):
-            known.backend_reads.clear()
+            state.backend_reads.clear()  # a follower does not watch, so a read would go stale
         elif isinstance(event, events.CompareAndSetDone):
             if isinstance(role, Leader):
                 role.on_compare_and_set_done(event, now)
         elif isinstance(event, events.BackendFailed):
-            if event.is_permanent and not known.was_admitted:
+            if event.is_permanent and not state.was_admitted:
                 self.rejection_reason = event.reason
-            if isinstance(role, Candidate) and event.backend_index == 0:
+            if isinstance(role, Candidate) and event.backend_index == PRIMARY_BACKEND:
                 role.set_backend_reachable(False, now)
         else:
             if event.problem:
@@ -291,53 +277,66 @@ class Consensus:
             if not isinstance(role, Leader) or role.must_step_down:
                 self._on_backend_read(event, self._become_candidate(now), now)
 
-    def _on_backend_read(self, seen: events.BackendRead, seeker: Candidate, now: float) -> None:
-        known, record = (
-            self._consensus_state,
-            seen.announcement.cluster_state if seen.announcement else None,
-        )
-        if seen.backend_index == 0:
-            seeker.set_backend_reachable(True, now)
-        if seen.announcement is None or record is None:
+    def _on_backend_read(self, read: events.BackendRead, candidate: Candidate, now: float) -> None:
+        state = self._state
+        if read.backend_index == PRIMARY_BACKEND:
+            candidate.set_backend_reachable(True, now)
+        stored, accepted = stored_state(read), state.accepted_state
+        if read.announcement is None or stored is None:
             return
-        mine = known.accepted_state
-        foreign = mine is not None and mine.version.cluster_id != record.version.cluster_id
-        is_truth = known.policy.commits_via_backend and (
-            record.settings.matches(known.settings) or record.job.result
-        )
-        is_sequel = mine and record.job.result and record.job.generation > mine.job.generation
-        if foreign and (is_truth or is_sequel):
-            known.accept(record, committed=True)
-            seeker.on_new_leader(now)
-        else:
-            self._accept_announcement(seen.announcement, False, now)
-
-    def _become_candidate(self, now: float) -> Candidate:
-        role, known = self.role, self._consensus_state
-        if isinstance(role, Candidate):
-            return role
-        seeker = self.role = Candidate(known, now)
-        if isinstance(role, Follower):
-            known.actions.append(WatchBackend(True))
-        elif 0 in known.backend_reads:
-            seeker.set_backend_reachable(True, now)
-        return seeker
+        if accepted and accepted.version.cluster_id != stored.version.cluster_id:
+            is_authoritative = state.policy.commits_via_backend and (
+                stored.settings.matches(state.settings) or stored.job.result
+            )
+            ended_later = stored.job.result and stored.job.generation > accepted.job.generation
+            if is_authoritative or ended_later:
+                state.accept(stored, committed=True)
+                candidate.on_new_leader(now)
+                return
+        # A stored value does not show that its leader is still alive.
+        self._accept_announcement(read.announcement, sender_has_leader=False, now=now)
 
     def _update_role(self, now: float) -> None:
-        role, known = self.role, self._consensus_state
+        role = self.role
         if isinstance(role, Leader) and role.must_step_down:
             self._become_candidate(now)
         elif isinstance(role, Candidate) and role.first_proposal:
-            old = known.accepted_state
-            self.role = leader = Leader(known, role.first_proposal, now)
-            # Everyone else gets the full time to find the new leader. These have had theirs.
-            for name, contact in leader.node_tracker.nodes.items():
-                was_leader = old is not None and contact.peer == old.leader
-                if contact.peer != known.me and (
-                    was_leader or (role.is_forced and name not in role.other_candidates)
-                ):
-                    contact.last_heartbeat_at = role.leader_seen_at
-                    if was_leader and role.is_leader_down:
-                        leader.node_tracker.on_connection_refused(contact.peer.address)
-            for peer, _ in role.other_candidates.values():
-                known.send(peer.address, known.make_announcement(has_leader=True, is_reply=True))
+            self._become_leader(role, role.first_proposal, now)
+
+    def _follow(self, update: LeaderUpdate, now: float) -> Follower:
+        if not isinstance(self.role, Follower):
+            self._state.actions.append(WatchBackend(False))
+            self._state.backend_reads.clear()
+        elif self.role.leader == update.sender:
+            return self.role
+        self.role = Follower(self._state, update.sender, now)
+        return self.role
+
+    def _become_candidate(self, now: float) -> Candidate:
+        old_role = self.role
+        if isinstance(old_role, Candidate):
+            return old_role
+        self.role = candidate = Candidate(self._state, now)
+        if isinstance(old_role, Follower):
+            self._state.actions.append(WatchBackend(True))
+        elif PRIMARY_BACKEND in self._state.backend_reads:
+            candidate.set_backend_reachable(True, now)
+        return candidate
+
+    def _become_leader(self, candidate: Candidate, first: ClusterState, now: float) -> None:
+        state = self._state
+        old_leader = state.accepted_state.leader if state.accepted_state else None
+        self.role = leader = Leader(state, first, now)
+        # Members get a full node timeout to find the new leader. The old leader, and the nodes
+        # that a forced quorum left out, have already been silent for some of that time.
+        for name, node in leader.node_tracker.nodes.items():
+            if node.peer == state.me:
+                continue
+            was_leader = node.peer == old_leader
+            was_left_out = candidate.is_forced and name not in candidate.other_candidates
+            if was_leader or was_left_out:
+                node.last_heartbeat_at = candidate.leader_seen_at
+            if was_leader and candidate.is_leader_down:
+                leader.node_tracker.on_connection_refused(node.peer.address)
+        for other in candidate.other_candidates.values():
+            state.send(other.peer.address, state.make_announcement(has_leader=True, is_reply=True))

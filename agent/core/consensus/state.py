@@ -1,6 +1,7 @@
-"""What one agent knows of the job, whichever role it has, and the rule for learning more."""
+"""What one agent knows about the job in any role, and the rules for accepting a newer state."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import (
@@ -20,141 +21,157 @@ from elasticd.agent.core.model.policy import AgentPolicy
 from elasticd.agent.core.model.snapshots import SnapshotPlan
 from elasticd.agent.core.model.telemetry import Telemetry
 
+# The index of the backend that commits the state, or else of the first c10d endpoint.
+PRIMARY_BACKEND = 0
+
+BackendEvent = events.BackendRead | events.CompareAndSetDone | events.BackendFailed
+
+
+class CommitProblem(NamedTuple):
+    """Why no new cluster state can be committed."""
+
+    since: float
+    reason: str
+
 
 class ConsensusState:
+    """The state that the candidate, follower and leader share. Only this package changes it.
+
+    Actions are appended to `actions`, which the owner empties after each event.
+    """
+
     def __init__(
         self,
         policy: AgentPolicy,
-        memory: PersistentState,
+        persisted: PersistentState,
+        actions: list[Action],
         get_telemetry: Callable[[float], Telemetry],
         goodput: GoodputStats | None,
     ) -> None:
         self.policy = policy
         self.me = policy.me
         self.settings = policy.settings
-        self._initial_persistent_state = memory
+        self.actions = actions
+        self._get_telemetry = get_telemetry
+        self._initial_persistent_state = persisted
+
         # A run with other settings or another command cannot be resumed. A run that this node
-        # founds still carries on its generation numbers and what it knew of its checkpoints.
+        # creates still continues its generation numbers and its checkpoint history.
         self.previous_run_state: ClusterState | None = None
-        if memory.cluster_state and not memory.cluster_state.settings.matches(self.settings):
-            self.previous_run_state, memory = (
-                memory.cluster_state,
-                PersistentState(quarantine=memory.quarantine),
-            )
-        self.accepted_state = memory.cluster_state
-        self.committed_state = memory.cluster_state if memory.committed else None
-        self.current_term = memory.current_term
-        self.last_logged_event = memory.last_logged_event
-        self.quarantine = memory.quarantine
-        # Has it known this run unfinished? Then the verdict is its own, even if it was away.
-        self.is_participant = bool(
-            memory.cluster_state and not (memory.committed and memory.cluster_state.job.result)
-        )
-        self.was_admitted = False  # has this agent been a member since it started?
-        self._former_run_id = (
-            memory.cluster_state.job.run_id if memory.cluster_state and self.is_participant else ""
-        )
+        if persisted.cluster_state and not persisted.cluster_state.settings.matches(self.settings):
+            self.previous_run_state = persisted.cluster_state
+            persisted = PersistentState(quarantine=persisted.quarantine)
+        stored = persisted.cluster_state
+        self.accepted_state = stored  # the newest state, which may not be committed yet
+        self.committed_state = stored if persisted.committed else None
+        self.current_term = persisted.current_term
+        self.quarantine = persisted.quarantine
+        self._last_logged_event = persisted.last_logged_event
+        # A node that knew the run while it was unfinished shares its result, even after an absence.
+        self._is_participant = bool(stored and not (persisted.committed and stored.job.result))
+        self._former_run_id = stored.job.run_id if stored and self._is_participant else ""
+        self.was_admitted = False  # this agent has been a member at some time since it started
         self.launch_command = policy.launch_command and replace(
             policy.launch_command, former_run_id=self._former_run_id
         )
-        self.hosts_endpoint = False
+
+        # Soft state, which travels with heartbeats and leader updates and is never committed.
         self.report = NodeReport()
         self.snapshot_plan = SnapshotPlan()
         self.goodput = goodput
-        self.get_telemetry = get_telemetry
+
+        # What is known about the rendezvous backends, by index.
+        self.hosts_endpoint = False
         self.backend_reads: dict[int, events.BackendRead] = {}
         self.backend_failures: dict[int, str] = {}
         self.backend_failed_at = 0.0
         self.pending_writes: dict[int, StateAnnouncement] = {}
-        self.actions: list[Action] = []
 
     @property
     def cluster_state(self) -> ClusterState | None:
-        """The newest committed record of the run that this node belongs to."""
-        return self.committed_state if self.is_participant else None
+        """The newest committed state of the run that this node belongs to."""
+        return self.committed_state if self._is_participant else None
 
     @property
     def is_accepted_committed(self) -> bool:
         return self.accepted_state is self.committed_state
 
     def accept_if_newer(
-        self, record: ClusterState, committed: bool, sender_has_leader: bool, have_leader: bool
+        self, new: ClusterState, committed: bool, sender_has_leader: bool, have_leader: bool
     ) -> bool:
-        """Takes a record from anywhere if it is the better one. Returns whether it was new."""
+        """Accept a state from any source if it replaces the accepted one. Return whether it did."""
         old = self.accepted_state
-        if not (record.settings.matches(self.settings) or (committed and record.job.result)):
+        if not (new.settings.matches(self.settings) or (committed and new.job.result)):
             return False
-        if old and old.version.cluster_id == record.version.cluster_id:
-            if committed and record.version == old.version:
+        if old and old.version.cluster_id == new.version.cluster_id:
+            if committed and new.version == old.version:
                 self.commit(old)
-            if record.version <= old.version or (
-                record.version.term < self.current_term and not committed
-            ):
+            is_from_old_term = new.version.term < self.current_term and not committed
+            if new.version <= old.version or is_from_old_term:
                 return False
-        elif old and not supersedes(record, old, sender_has_leader, have_leader):
+        elif old and not supersedes(new, old, sender_has_leader, have_leader):
             return False
-        self.accept(record, committed)
+        self.accept(new, committed)
         return True
 
-    def accept(self, record: ClusterState, committed: bool) -> None:
+    def accept(self, new: ClusterState, committed: bool) -> None:
         old = self.accepted_state
-        if old is None or old.version.cluster_id != record.version.cluster_id:
+        if old is None or old.version.cluster_id != new.version.cluster_id:
             self.current_term = 0
-        if old is None or old.job.run_id != record.job.run_id:
-            self.last_logged_event = 0
-        self.accepted_state = record
-        self.current_term = max(self.current_term, record.version.term)
-        self.is_participant = not record.job.result or (
-            self.is_participant and self._is_own_result(record)
-        )
+        if old is None or old.job.run_id != new.job.run_id:
+            self._last_logged_event = 0
+        self.accepted_state = new
+        self.current_term = max(self.current_term, new.version.term)
+        if not new.job.result:
+            self._is_participant = True
+        elif not self._shares_result(new):
+            self._is_participant = False
         if committed:
-            self.commit(record)
+            self.commit(new)
         else:
             self._persist(must_sync=True)
 
-    def commit(self, record: ClusterState) -> None:
-        if self.committed_state is record:
+    def commit(self, cluster: ClusterState) -> None:
+        if self.committed_state is cluster:
             return
-        self.committed_state = record
-        if member := record.find_member(self.me):
+        self.committed_state = cluster
+        if member := cluster.find_member(self.me):
             self.quarantine = member.quarantine
             self.was_admitted = True
-        if self.is_participant:
-            is_history = not (self.last_logged_event or member)
-            for entry in record.events:
-                if entry.number > self.last_logged_event:
-                    self.last_logged_event = entry.number
-                    self.actions.append(
-                        LogEvent(
-                            entry.time, entry.type, entry.generation, entry.details, is_history
-                        )
-                    )
+        if self._is_participant:
+            self._log_new_events(cluster, is_history=not (self._last_logged_event or member))
         self._persist(must_sync=False)
 
+    def leave_run(self) -> None:
+        """Stop belonging to the run that has ended, so that this node can start the next one."""
+        self._is_participant = False
+
     def forget_unjoined_run(self) -> None:
-        """Takes a run that has refused this node off its disk, so that it never resumes that."""
-        first = self._initial_persistent_state
-        if self.accepted_state and not (
-            first.cluster_state and first.cluster_state.job.run_id == self.accepted_state.job.run_id
-        ):
-            self.actions.append(PersistState(first, must_sync=False))
+        """Remove a run that rejected this node from its disk, so that it never resumes that run."""
+        initial = self._initial_persistent_state
+        initial_run_id = initial.cluster_state.job.run_id if initial.cluster_state else None
+        if self.accepted_state and self.accepted_state.job.run_id != initial_run_id:
+            self.actions.append(PersistState(initial, must_sync=False))
 
     def set_script_digest(self, digest: str) -> None:
-        self.launch_command = self.launch_command and replace(
-            self.launch_command, script_digest=digest
-        )
+        if self.launch_command:
+            self.launch_command = replace(self.launch_command, script_digest=digest)
 
-    def apply_snapshot_plan(self, directive: SnapshotPlan | None) -> None:
-        if directive and directive != self.snapshot_plan:
-            self.snapshot_plan = directive
-            self.actions.append(ApplySnapshotPlan(directive))
+    def apply_snapshot_plan(self, plan: SnapshotPlan | None) -> None:
+        if plan and plan != self.snapshot_plan:
+            self.snapshot_plan = plan
+            self.actions.append(ApplySnapshotPlan(plan))
 
-    def adopt_goodput(self, account: GoodputStats | None, now: float) -> None:
-        if account:
-            self.goodput = replace(account, updated_at=now)
+    def adopt_goodput(self, goodput: GoodputStats | None, now: float) -> None:
+        """Take over another node's statistics, and rebase them on this node's clock."""
+        if goodput:
+            self.goodput = replace(goodput, updated_at=now)
 
-    def advance_term(self, epoch: int) -> None:
-        self.current_term = epoch
+    def goodput_at(self, now: float) -> GoodputStats | None:
+        return self.goodput and self.goodput.advanced_to(now)
+
+    def advance_term(self, term: int) -> None:
+        self.current_term = term
         self._persist(must_sync=True)
 
     def send(self, address: str, message: PeerMessage) -> None:
@@ -162,59 +179,74 @@ class ConsensusState:
             self.actions.append(SendMessage(address, message))
 
     def make_heartbeat(self, now: float) -> Heartbeat:
-        stamp = self.accepted_state.version if self.accepted_state else None
-        state = (
-            self.is_accepted_committed,
-            self.current_term,
-            self.report,
-            self.get_telemetry(now),
+        return Heartbeat(
+            sender=self.me,
+            settings=self.settings,
+            accepted_version=self.accepted_state.version if self.accepted_state else None,
+            committed=self.is_accepted_committed,
+            current_term=self.current_term,
+            report=self.report,
+            telemetry=self._get_telemetry(now),
+            goodput=self.goodput_at(now),
+            launch_command=None if self.was_admitted else self.launch_command,
         )
-        account = self.goodput and self.goodput.advanced_to(now)
-        command = None if self.was_admitted else self.launch_command
-        return Heartbeat(self.me, self.settings, stamp, *state, {}, account, command)
 
     def make_announcement(self, has_leader: bool, is_reply: bool = False) -> StateAnnouncement:
         return StateAnnouncement(
             self.me, self.accepted_state, self.is_accepted_committed, has_leader, is_reply
         )
 
-    def write_to_backend(self, store: int, notice: StateAnnouncement) -> None:
-        """Does nothing unless it is known what the store holds now."""
-        if store in self.backend_reads and store not in self.pending_writes:
-            self.pending_writes[store] = notice
-            self.actions.append(CompareAndSet(store, self.backend_reads[store].version, notice))
+    def write_to_backend(self, index: int, announcement: StateAnnouncement) -> None:
+        """Start a compare-and-set, unless one is pending or the stored version is unknown."""
+        if index in self.backend_reads and index not in self.pending_writes:
+            self.pending_writes[index] = announcement
+            version = self.backend_reads[index].version
+            self.actions.append(CompareAndSet(index, version, announcement))
 
-    def on_backend_event(
-        self, event: events.BackendRead | events.CompareAndSetDone | events.BackendFailed
-    ) -> None:
-        store = event.backend_index
+    def on_backend_event(self, event: BackendEvent, now: float) -> None:
+        index = event.backend_index
         if isinstance(event, events.BackendRead):
-            self.backend_reads[store] = event
-            self.backend_failures.pop(store, None)
+            self.backend_reads[index] = event
+            self.backend_failures.pop(index, None)
         elif isinstance(event, events.BackendFailed):
-            self.backend_reads.pop(store, None)
-            self.backend_failures[store] = event.reason
+            if not self.backend_failures:
+                self.backend_failed_at = now
+            self.backend_reads.pop(index, None)
+            self.backend_failures[index] = event.reason
         else:
-            written = self.pending_writes.pop(store)
-            self.backend_reads.pop(store, None)
+            written = self.pending_writes.pop(index)
+            self.backend_reads.pop(index, None)
             if event.version is not None:
-                self.backend_reads[store] = events.BackendRead(store, event.version, written)
+                self.backend_reads[index] = events.BackendRead(index, event.version, written)
 
-    def _is_own_result(self, ended: ClusterState) -> bool:
-        """Returns False if the run that has ended may have run another script than this node's."""
+    def _log_new_events(self, cluster: ClusterState, is_history: bool) -> None:
+        for event in cluster.events:
+            if event.number > self._last_logged_event:
+                self._last_logged_event = event.number
+                self.actions.append(
+                    LogEvent(event.time, event.type, event.generation, event.details, is_history)
+                )
+
+    def _shares_result(self, ended: ClusterState) -> bool:
+        """Return False if the run that ended may have run a different script from this node's."""
         if not ended.settings.matches(self.settings):
             return False
-        verdict = ended.job.result
-        if self.launch_command is None or not (verdict and verdict.state is JobState.SUCCEEDED):
+        result = ended.job.result
+        if self.launch_command is None or not (result and result.state is JobState.SUCCEEDED):
             return True
         return bool(self.was_admitted or ended.find_member(self.me) or self._former_run_id)
 
     def _persist(self, must_sync: bool) -> None:
-        memory = PersistentState(
-            self.accepted_state,
-            self.is_accepted_committed,
-            self.current_term,
-            self.last_logged_event,
-            self.quarantine,
+        persistent_state = PersistentState(
+            cluster_state=self.accepted_state,
+            committed=self.is_accepted_committed,
+            current_term=self.current_term,
+            last_logged_event=self._last_logged_event,
+            quarantine=self.quarantine,
         )
-        self.actions.append(PersistState(memory, must_sync))
+        self.actions.append(PersistState(persistent_state, must_sync))
+
+
+def stored_state(read: events.BackendRead) -> ClusterState | None:
+    """Return the cluster state that a backend holds."""
+    return read.announcement.cluster_state if read.announcement else None

@@ -1,4 +1,4 @@
-"""The record: everything that holds for the job as a whole. Only the leader changes it."""
+"""The cluster state: the replicated value that describes the job. Only the leader changes it."""
 
 from collections.abc import Collection
 from functools import cached_property
@@ -8,20 +8,16 @@ from msgspec import Struct, field
 
 from elasticd.agent.core.model import directory_history, replace
 from elasticd.agent.core.model.faults import Quarantine
-from elasticd.agent.core.model.job import (
-    EXIT_STOPPED,
-    Job,
-    JobHistory,
-    JobResult,
-    JobState,
-)
+from elasticd.agent.core.model.job import EXIT_STOPPED, Job, JobHistory, JobResult, JobState
 from elasticd.agent.core.model.settings import JobSettings
 
 
 class Peer(Struct, frozen=True):
+    """One start of one node's agent."""
+
     name: str
     address: str  # HOST:PORT, at which other agents reach it
-    instance: str  # new each time that its agent starts
+    instance: str  # random, and new each time that the agent starts
     requested_node_rank: int | None = field(name="wanted_seat", default=None)
 
     @property
@@ -31,31 +27,32 @@ class Peer(Struct, frozen=True):
 
 class ClusterMember(Struct, frozen=True):
     peer: Peer
-    node_rank: int | None = field(
-        name="seat", default=None
-    )  # the node rank that it has, or last had
-    active: bool = False  # in the newest generation
+    node_rank: int | None = field(name="seat", default=None)  # its current or last node rank
+    active: bool = False  # the node runs workers in the newest generation
     lost_reason: str | None = field(name="lost", default=None)
     loss_count: int = field(name="losses", default=0)
     quarantine: Quarantine | None = None
-    failure_times: tuple[float, ...] = field(name="strikes", default=())  # when it was last blamed
+    # The times of the recent failures that were attributed to this node.
+    failure_times: tuple[float, ...] = field(name="strikes", default=())
+    # The number of the node's last finding that the leader has handled.
     last_finding_number: int = field(name="alarms_heard", default=0)
-    drain_reason: str | None = field(name="draining", default=None)  # why it is to leave
+    drain_reason: str | None = field(name="draining", default=None)
 
 
 class VoterSet(Struct, frozen=True):
     names: tuple[str, ...]
-    tie_breaker: str = field(name="chair")  # breaks a tie
+    tie_breaker: str = field(name="chair")
 
     def is_quorum(self, present: Collection[str]) -> bool:
-        """Any two quorums share a node."""
-        twice = 2 * sum(name in present for name in self.names)
-        has_chair = self.tie_breaker in present and self.tie_breaker in self.names
-        return twice > len(self.names) or (twice == len(self.names) and has_chair)
+        """Return True for more than half of the voters, or exactly half with the tie-breaker."""
+        count = sum(name in present for name in self.names)
+        if 2 * count == len(self.names):
+            return self.tie_breaker in present and self.tie_breaker in self.names
+        return 2 * count > len(self.names)
 
 
 class JobEvent(Struct, frozen=True):
-    """For every node's journal."""
+    """An event that every node copies from the cluster state to its own journal."""
 
     number: int
     time: float
@@ -65,12 +62,10 @@ class JobEvent(Struct, frozen=True):
 
 
 class StateVersion(Struct, frozen=True, order=True):
-    """A record's place in the order of all records."""
+    """Orders cluster states. Within one cluster id, `term` and `index` are as in Raft."""
 
-    cluster_id: str = field(
-        name="lineage"
-    )  # a new one begins with each run, and when a majority is overridden
-    term: int = field(name="epoch")  # a new one begins with each leader
+    cluster_id: str = field(name="lineage")  # changes with each run, and when a quorum is forced
+    term: int = field(name="epoch")
     index: int = field(name="serial")
 
 
@@ -80,11 +75,10 @@ class ClusterState(Struct, frozen=True, dict=True):
     settings: JobSettings
     job: Job
     voters: VoterSet
-    former_voters: VoterSet | None = field(
-        name="former", default=None
-    )  # set in the record that changes the voters
+    # Set only in a state that changes the voters, for Raft's joint consensus.
+    former_voters: VoterSet | None = field(name="former", default=None)
     members: tuple[ClusterMember, ...] = ()
-    events: tuple[JobEvent, ...] = field(name="entries", default=())  # the last few
+    events: tuple[JobEvent, ...] = field(name="entries", default=())  # the most recent ones
 
     @cached_property
     def members_by_name(self) -> dict[str, ClusterMember]:
@@ -92,63 +86,20 @@ class ClusterState(Struct, frozen=True, dict=True):
 
     @property
     def has_leader_left(self) -> bool:
-        """The leader has written itself out of the job."""
-        return (
-            self.voters.tie_breaker == self.leader.name
-            and self.leader.name not in self.voters.names
-        )
+        """True if the leader has removed itself from the voters."""
+        name = self.leader.name
+        return self.voters.tie_breaker == name and name not in self.voters.names
 
     def find_member(self, peer: Peer) -> ClusterMember | None:
-        """Only if this very instance is a member, and is not lost."""
-        found = self.members_by_name.get(peer.name)
-        return found if found and found.peer == peer and not found.lost_reason else None
+        """Return the member for this exact agent instance, unless it is lost."""
+        member = self.members_by_name.get(peer.name)
+        return member if member and member.peer == peer and not member.lost_reason else None
 
     def required_voter_sets(self, committed: bool) -> list[VoterSet]:
-        """Until a change of the voters is known to be committed, both old and new must agree."""
-        return (
-            [self.voters]
-            if committed or self.former_voters is None
-            else [self.voters, self.former_voters]
-        )
-
-
-def next_cluster_id(after: ClusterState | None, me: Peer) -> str:
-    number = int(after.version.cluster_id.partition("-")[0]) if after else 0
-    return f"{number + 1:06d}-{me.instance}"
-
-
-def create_run(me: Peer, settings: JobSettings, after: ClusterState | None) -> ClusterState:
-    """A new run. Its generations go on counting, so that no number is used twice."""
-    stamp = StateVersion(next_cluster_id(after, me), 1, 1)
-    # One agent may found two: the others can stop the first without it.
-    job = Job(stamp.cluster_id.replace("-", "_"), generation=after.job.generation if after else 0)
-    if after and after.job.state is not JobState.SUCCEEDED:  # this run continues that one's work
-        directories = directory_history.for_next_run(after.job.history.directories)
-        job = replace(job, history=JobHistory(directories=directories))
-    return ClusterState(stamp, me, settings, job, VoterSet((me.name,), me.name))
-
-
-def abandon_run(record: ClusterState) -> ClusterState:
-    """A stored record whose run is not to be taken up again."""
-    verdict = record.job.result or JobResult(JobState.STOPPED, EXIT_STOPPED, "abandoned")
-    return replace(record, job=replace(record.job, result=verdict, live=False))
-
-
-def supersedes(new: ClusterState, old: ClusterState, new_is_led: bool, old_is_led: bool) -> bool:
-    """Of two records from different lineages, should a node leave the old one for the new?"""
-    ours, theirs = old.job, new.job
-    ahead = (theirs.generation, new.version) > (ours.generation, old.version)
-    if theirs.run_id == ours.run_id:
-        return ahead
-    if ours.result:
-        return ahead or (new_is_led and not theirs.result)
-    if theirs.result:
-        return False
-    if new_is_led:
-        return ahead or (theirs.has_started and not old_is_led)
-    # A node without a memory may found a run, not knowing of the real one. But what a node
-    # remembers of some dead job never unseats a run that has begun to train.
-    return not ours.has_started and theirs.generation > ours.generation
+        """Return the sets that each need a quorum: old and new, until a change is committed."""
+        if committed or self.former_voters is None:
+            return [self.voters]
+        return [self.voters, self.former_voters]
 
 
 class PersistentState(Struct, frozen=True):
@@ -156,8 +107,56 @@ class PersistentState(Struct, frozen=True):
 
     cluster_state: ClusterState | None = field(name="record", default=None)
     committed: bool = False
-    current_term: int = field(name="promised", default=0)  # it follows no leader of a lower epoch
-    last_logged_event: int = field(
-        name="noted", default=0
-    )  # the number of the last entry in its journal
+    # The node follows no leader of a lower term.
+    current_term: int = field(name="promised", default=0)
+    # The number of the last `JobEvent` that the node has copied to its journal.
+    last_logged_event: int = field(name="noted", default=0)
     quarantine: Quarantine | None = None
+
+
+def next_cluster_id(after: ClusterState | None, me: Peer) -> str:
+    """Return a unique id, `SEQUENCE-INSTANCE`, that sorts after the id of `after`."""
+    number = int(after.version.cluster_id.partition("-")[0]) if after else 0
+    return f"{number + 1:06d}-{me.instance}"
+
+
+def create_run(me: Peer, settings: JobSettings, after: ClusterState | None) -> ClusterState:
+    """Return the first state of a new run, whose generation numbers continue from `after`."""
+    cluster_id = next_cluster_id(after, me)
+    # Include the sequence number in the run id. One agent can start a second run after the other
+    # nodes have stopped its first.
+    job = Job(run_id=cluster_id.replace("-", "_"), generation=after.job.generation if after else 0)
+    if after and after.job.state is not JobState.SUCCEEDED:  # the new run continues its work
+        directories = directory_history.for_next_run(after.job.history.directories)
+        job = replace(job, history=JobHistory(directories=directories))
+    return ClusterState(
+        version=StateVersion(cluster_id, term=1, index=1),
+        leader=me,
+        settings=settings,
+        job=job,
+        voters=VoterSet((me.name,), tie_breaker=me.name),
+    )
+
+
+def abandon_run(state: ClusterState) -> ClusterState:
+    """Mark a stored run as ended, so that it is not resumed."""
+    result = state.job.result or JobResult(JobState.STOPPED, EXIT_STOPPED, "abandoned")
+    return replace(state, job=replace(state.job, result=result, live=False))
+
+
+def supersedes(
+    new: ClusterState, old: ClusterState, new_has_leader: bool, old_has_leader: bool
+) -> bool:
+    """Return whether a node should replace `old` with `new`, which has another cluster id."""
+    is_ahead = (new.job.generation, new.version) > (old.job.generation, old.version)
+    if new.job.run_id == old.job.run_id:
+        return is_ahead
+    if old.job.result:
+        return is_ahead or (new_has_leader and not new.job.result)
+    if new.job.result:
+        return False
+    if new_has_leader:
+        return is_ahead or (new.job.has_started and not old_has_leader)
+    # A node with no stored state may have created `old` in ignorance of the real run. But a state
+    # without a leader may be left over from a dead job, so it never replaces a started run.
+    return not old.job.has_started and new.job.generation > old.job.generation

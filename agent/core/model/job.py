@@ -1,3 +1,5 @@
+"""The job's section of the cluster state: its generation, its progress and its result."""
+
 from enum import Enum
 
 from msgspec import Struct, field
@@ -23,7 +25,7 @@ class JobState(str, Enum):
 
 
 class StopReason(str, Enum):
-    """Why a generation was halted, which decides how long its workers get to exit."""
+    """Why a generation was stopped. This decides how long its workers get to exit."""
 
     PLANNED = "planned"
     FAULT = "fault"
@@ -34,7 +36,7 @@ class JobResult(Struct, frozen=True):
     state: JobState
     exit_status: int
     reason: str
-    last_step: int | None = None  # that a rank completed, if the script reports steps
+    last_step: int | None = None  # the last step that a rank completed, if the script reports steps
     lost_steps: int = 0  # completed steps that the end of the job is known to have discarded
 
 
@@ -47,70 +49,67 @@ class OperatorCommand(Struct, frozen=True):
 
 
 class JobHistory(Struct, frozen=True):
-    """What the job has shown of itself, in all its generations."""
+    """What has been observed about the job, over all its generations."""
 
     has_progressed: bool = False
     has_steps: bool = False
-    can_resume: bool = False  # it has a Checkpointer, a Progress, @restartable or a resume rule
-    has_saved: bool = False  # a checkpoint of the trainer's own, as it says
-    longest_stall_s: float = field(name="longest_pause_s", default=0.0)  # that it came back from
-    last_hang_location: str | None = field(name="place", default=None)  # of the last hang
-    consecutive_hangs: int = field(name="verdicts", default=0)  # in a row at that place
-    faulty_ranks: tuple[int, ...] = field(
-        name="cursed", default=()
-    )  # ranks whose fault has followed them to another node
+    can_resume: bool = False  # the job has a Checkpointer, Progress, @restartable or resume rule
+    has_saved: bool = False  # the script has reported a checkpoint in its own format
+    # The longest stall that the job recovered from by itself.
+    longest_stall_s: float = field(name="longest_pause_s", default=0.0)
+    # The source location of the last hang, and the number of hangs in a row there.
+    last_hang_location: str | None = field(name="place", default=None)
+    consecutive_hangs: int = field(name="verdicts", default=0)
+    # Ranks whose fault has followed them to another node.
+    faulty_ranks: tuple[int, ...] = field(name="cursed", default=())
     directories: tuple[DirectoryHistory, ...] = ()
 
 
 class ExternalCheckpoint(Struct, frozen=True):
-    """A checkpoint that another trainer has made in this run."""
+    """A checkpoint that a framework such as Megatron has saved in this run."""
 
     path: str
     step: int | None
     at: float
-    world_size: int | None = None  # the only one that it fits
+    world_size: int | None = None  # set if only this world size can load it
 
 
 class Job(Struct, frozen=True):
-    run_id: str = field(name="run")  # tells this run from earlier ones under the same id
-    generation: int = 0  # the newest that was formed; the first is 1
-    restarts: int = -1  # generations of this run, less the first
+    run_id: str = field(name="run")  # tells this run from earlier ones with the same --rdzv-id
+    generation: int = 0  # the newest generation; the first is 1
+    restarts: int = -1  # the number of generations in this run, minus 1
     live: bool = False  # the generation's workers should be running
-    stop_reason: StopReason = field(name="halt", default=StopReason.FAULT)  # why not
-    # These name their generation, since a node may first hear of them once the next has formed.
-    culprits: tuple[int, tuple[int, ...]] = (0, ())  # with the ranks that had the fault
-    new_processes_after: int = field(
-        name="afresh_after", default=0
-    )  # none of its workers may keep its process
-    graceful_stop_reason: str | None = field(
-        name="winding_down", default=None
-    )  # why they are to stop, at a step that they agree on
+    stop_reason: StopReason = field(name="halt", default=StopReason.FAULT)  # if not live
+    # The next two name a generation, because a node may first see them after the next has formed.
+    # A generation, and the ranks that had its fault.
+    culprits: tuple[int, tuple[int, ...]] = (0, ())
+    # A generation none of whose workers may restart in process.
+    new_processes_after: int = field(name="afresh_after", default=0)
+    # Set while the workers are being stopped at a step barrier.
+    graceful_stop_reason: str | None = field(name="winding_down", default=None)
     paused: bool = False
-    command: OperatorCommand | None = None  # until the next generation starts
-    node_count: int = field(name="size", default=0)  # in nodes
-    store_address: str = field(name="master", default="")  # HOST:PORT of the workers' store
+    command: OperatorCommand | None = None  # kept until the next generation starts
+    node_count: int = field(name="size", default=0)
+    store_address: str = field(name="master", default="")  # HOST:PORT of the workers' TCPStore
     state: JobState = JobState.STARTING
     reason: str = "starting"
     budget: RestartBudget = field(default_factory=RestartBudget)
     history: JobHistory = field(name="lessons", default=JobHistory())
-    suspected_hang: str | None = field(
-        name="suspect", default=None
-    )  # what may turn out to be a hang
-    stack_dump_number: int = field(
-        name="examination", default=0
-    )  # rises when every node is to save its workers' stacks
+    # Describes a stall that may turn out to be a hang.
+    suspected_hang: str | None = field(name="suspect", default=None)
+    # Incremented to make every node save its workers' stacks.
+    stack_dump_number: int = field(name="examination", default=0)
     resumed_from: int | None = None
-    restored_from: str | None = None  # the farthest tier that a rank read
+    restored_from: str | None = None  # the slowest checkpoint tier that any rank read
     durable_step: int | None = None
     external_checkpoint: ExternalCheckpoint | None = field(name="resume", default=None)
     saved_at: float | None = None
     save_problem: str | None = None
-    last_rescue: str | None = None  # the staging folder of the last one whose outcome is recorded
-    pending_result: JobResult | None = field(
-        name="ending", default=None
-    )  # the verdict, while the last snapshot is being saved
+    last_rescue: str | None = None  # the staging directory of the last rescue that was logged
+    # Holds the result while the last snapshot is being saved.
+    pending_result: JobResult | None = field(name="ending", default=None)
     result: JobResult | None = field(name="verdict", default=None)
-    applied_command_ids: tuple[str, ...] = ()  # of the last few operator commands
+    applied_command_ids: tuple[str, ...] = ()  # the ids of the last few operator commands
 
     @property
     def has_started(self) -> bool:
@@ -121,7 +120,10 @@ class Job(Struct, frozen=True):
         return self.command is not None and self.command.name == "stop"
 
     def may_restart(self, settings: JobSettings) -> bool:
-        """A script that cannot resume would start from step 0, and overwrite its checkpoints."""
+        """Return whether the script can resume, or the user has asked for restarts anyway.
+
+        A script that cannot resume would start from step 0 and overwrite its own checkpoints.
+        """
         can_resume = self.history.can_resume or self.history.has_steps
-        is_ordered = self.command is not None and self.command.name in ("restart", "pause")
-        return can_resume or is_ordered or settings.max_restarts is not None
+        is_requested = self.command is not None and self.command.name in ("restart", "pause")
+        return can_resume or is_requested or settings.max_restarts is not None

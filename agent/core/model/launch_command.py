@@ -17,17 +17,19 @@ class LaunchCommand(Struct, frozen=True):
 
     target: str  # such as "train.py" or "-m package.train"
     options: tuple[ScriptOption, ...] = ()
-    script_digest: str = ""  # of the script's present contents; empty if there is no such file
-    former_run_id: str = (
-        ""  # the unfinished run that the node was in before its agent was restarted
-    )
+    script_digest: str = ""  # the digest of the script's contents; empty if there is no such file
+    # The unfinished run that the node was in before its agent was restarted.
+    former_run_id: str = ""
 
 
 def describe_differences(here: LaunchCommand, job: LaunchCommand) -> list[str]:
-    """Describes how the target and the options of `here` differ from those of `job`."""
+    """Describe how the target and the options of `here` differ from those of `job`.
+
+    Options that differ only in the node's name or address are listed only if nothing else differs.
+    """
     if here.target != job.target:
         return [f"the script is {here.target} here, {job.target} in the job"]
-    found, node_specific = [], []
+    differences, node_specific = [], []
     for name in dict.fromkeys(option.name for option in (*here.options, *job.options)):
         ours = [option for option in here.options if option.name == name]
         theirs = [option for option in job.options if option.name == name]
@@ -38,16 +40,16 @@ def describe_differences(here: LaunchCommand, job: LaunchCommand) -> list[str]:
         if [one.general_value for one in ours] == [one.general_value for one in theirs]:
             node_specific.append(text)
         else:
-            found.append(text)
-    found = found or node_specific
-    if len(found) > _MAX_DIFFERENCES:
-        return [*found[:_MAX_DIFFERENCES], f"and {len(found) - _MAX_DIFFERENCES} more"]
-    return found
+            differences.append(text)
+    differences = differences or node_specific
+    if len(differences) > _MAX_DIFFERENCES:
+        return [*differences[:_MAX_DIFFERENCES], f"and {len(differences) - _MAX_DIFFERENCES} more"]
+    return differences
 
 
-def has_different_script(here: LaunchCommand, job: LaunchCommand, run: str) -> bool:
-    """Returns whether a node that is new to the run has another script under the same name."""
-    if here.former_run_id == run or not (here.script_digest and job.script_digest):
+def has_different_script(here: LaunchCommand, job: LaunchCommand, run_id: str) -> bool:
+    """Return whether a node that is new to the run has another script under the same name."""
+    if here.former_run_id == run_id or not (here.script_digest and job.script_digest):
         return False
     return here.script_digest != job.script_digest
 

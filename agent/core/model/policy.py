@@ -1,3 +1,5 @@
+"""One agent's configuration, as the core sees it."""
+
 from msgspec import Struct
 
 from elasticd.agent.core.model.cluster_state import Peer
@@ -11,18 +13,23 @@ DEFAULT_STOP_GRACE_S = 30.0
 DEFAULT_RESTART_GRACE_S = 3.0
 
 
-class AgentPolicy(Struct, frozen=True):
-    me: Peer
-    settings: JobSettings
-    # An external store decides who leads and what is committed. An embedded one dies with its
-    # host, so there a majority of the nodes decides, and the stores only tell where the job is.
-    commits_via_backend: bool = True
+class RunPolicy(Struct, frozen=True, kw_only=True):
+    """The settings that the core takes unchanged from `RendezvousSpec`, which extends this."""
+
     last_call_s: float = DEFAULT_LAST_CALL_S
     join_timeout_s: float = DEFAULT_JOIN_TIMEOUT_S
     stop_grace_s: float = DEFAULT_STOP_GRACE_S
     restart_grace_s: float = DEFAULT_RESTART_GRACE_S
-    health: HealthPolicy | None = None  # None where another launcher owns the workers
-    is_idle: bool = False  # there is nothing to run, only the node to watch
-    scans_checkpoints: bool = False  # another trainer's checkpoints are followed
-    last_step: int | None = None  # an exit before it is no success
-    launch_command: LaunchCommand | None = None  # None where the nodes' commands are not compared
+    health: HealthPolicy | None = None  # None if another launcher owns the workers
+    is_idle: bool = False  # there is no job to run, and the agent only monitors the node
+    scans_checkpoints: bool = False  # the agent tracks a framework's own checkpoints
+    last_step: int | None = None  # exit status 0 before this step counts as a failure
+    launch_command: LaunchCommand | None = None  # None if the nodes' commands are not compared
+
+
+class AgentPolicy(RunPolicy, frozen=True):
+    me: Peer
+    settings: JobSettings
+    # True if the rendezvous backend decides who leads and what is committed. A c10d store dies with
+    # its host, so there a majority of the nodes decides, and the backend is only for discovery.
+    commits_via_backend: bool = True

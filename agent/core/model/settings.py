@@ -8,16 +8,16 @@ ANY_COMMAND = ("any",)  # the digests of a job whose nodes may run different com
 
 
 class JobSettings(Struct, frozen=True):
-    """What all nodes must agree on. Each field but the last is named after its flag."""
+    """Each field except `command_digests` is named after its flag."""
 
     nnodes: tuple[int, int] = (1, 1)
-    node_sizes: tuple[int, ...] = ()  # the legal numbers of nodes; empty for any
+    node_sizes: tuple[int, ...] = ()  # the allowed numbers of nodes; empty to allow any
     nproc_per_node: int = 1
     max_restarts: int | None = None
     node_timeout: float = 5.0
     rdzv_backend: str = "alone"
-    # Of the script's name and its arguments. Two nodes run the same command if they share a
-    # digest. Empty in a job of one node, and in what release 0.1.0 stored or sends.
+    # Digests of the script's name and arguments. Two nodes run the same command if they share a
+    # digest. Empty in a job of one node, and in a state that release 0.1.0 stored.
     command_digests: tuple[str, ...] = ()
 
     @property
@@ -32,17 +32,17 @@ class JobSettings(Struct, frozen=True):
     def heartbeat_s(self) -> float:
         return min(1.0, self.node_timeout / 10)
 
-    def ranks_of_node(self, seat: int) -> range:
-        return range(seat * self.nproc_per_node, (seat + 1) * self.nproc_per_node)
+    def ranks_of_node(self, node_rank: int) -> range:
+        return range(node_rank * self.nproc_per_node, (node_rank + 1) * self.nproc_per_node)
 
     def size_for(self, nodes: int) -> int:
-        """The largest legal size that so many nodes can fill, or 0."""
+        """Return the largest allowed number of nodes that is at most `nodes`, or 0."""
         if self.node_sizes:
             return max((size for size in self.node_sizes if size <= nodes), default=0)
         return min(nodes, self.max_nodes) if nodes >= self.min_nodes else 0
 
     def flag_values(self) -> dict[str, Any]:
-        """Returns the values of the fields that stand for flags, by field name."""
+        """Return the values of the fields that come from flags, by field name."""
         names = (name for name in self.__struct_fields__ if name != "command_digests")
         return {name: getattr(self, name) for name in names}
 
@@ -51,22 +51,24 @@ class JobSettings(Struct, frozen=True):
         return not (ours and theirs) or not set(ours).isdisjoint(theirs)
 
     def matches(self, other: "JobSettings") -> bool:
-        """Returns whether nodes with these two settings belong to one job."""
+        """Return whether nodes with these two settings belong to one job."""
         return self == other or (
             self.flag_values() == other.flag_values() and self.has_same_command(other)
         )
 
     def describe_differences(self, job: "JobSettings") -> list[str]:
-        """Describes each flag that has another value in the job."""
-
-        def show(settings: JobSettings, name: str) -> str:
-            value = getattr(settings, name)
-            if isinstance(value, tuple):
-                value = (":" if name == "nnodes" else ",").join(map(str, value))
-            return "unset" if value in (None, "") else str(value)
-
+        """Describe each flag that has another value in the job."""
+        job_values = job.flag_values()
         return [
-            f"--{name.replace('_', '-')} is {show(self, name)} here, {show(job, name)} in the job"
+            f"--{name.replace('_', '-')} is {_format_flag(name, value)} here, "
+            f"{_format_flag(name, job_values[name])} in the job"
             for name, value in self.flag_values().items()
-            if value != getattr(job, name)
+            if value != job_values[name]
         ]
+
+
+def _format_flag(name: str, value: object) -> str:
+    if isinstance(value, tuple):
+        separator = ":" if name == "nnodes" else ","
+        value = separator.join(map(str, value))
+    return "unset" if value in (None, "") else str(value)

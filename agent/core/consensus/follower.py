@@ -1,0 +1,41 @@
+"""The follower role: sends heartbeats to the leader, and applies the leader's updates."""
+
+from elasticd.agent.core.consensus.state import CommitProblem, ConsensusState
+from elasticd.agent.core.messages import LeaderUpdate
+from elasticd.agent.core.model.cluster_state import Peer
+
+
+class Follower:
+    def __init__(self, state: ConsensusState, leader: Peer, now: float) -> None:
+        self._state = state
+        self.leader = leader
+        self.leader_seen_at = now
+        self.next_tick_at = now
+        self._leader_problem: CommitProblem | None = None
+
+    @property
+    def leader_timeout_at(self) -> float:
+        return self.leader_seen_at + self._state.settings.node_timeout
+
+    def commit_problem(self, now: float) -> CommitProblem | None:
+        return self._leader_problem
+
+    def tick(self, now: float) -> None:
+        self.send_heartbeat(now)
+        self.next_tick_at = min(now + self._state.settings.heartbeat_s, self.leader_timeout_at)
+
+    def send_heartbeat(self, now: float) -> None:
+        self._state.send(self.leader.address, self._state.make_heartbeat(now))
+
+    def on_leader_update(self, update: LeaderUpdate, must_reply: bool, now: float) -> None:
+        """Apply an update's soft state. `must_reply` makes the next heartbeat due at once."""
+        self.leader_seen_at = now
+        self._state.apply_snapshot_plan(update.snapshot_plan)
+        self._state.adopt_goodput(update.goodput, now)
+        if update.commit_problem:
+            since = self._leader_problem.since if self._leader_problem else now
+            self._leader_problem = CommitProblem(since, update.commit_problem)
+        else:
+            self._leader_problem = None
+        if must_reply:
+            self.next_tick_at = now
