@@ -1,4 +1,7 @@
-"""What the agent observes. Times are seconds on one clock that never steps."""
+"""The inputs of the core: everything that the agent observes.
+
+Times are in seconds, on one clock that never jumps.
+"""
 
 from msgspec import Struct
 
@@ -7,6 +10,7 @@ from elasticd.agent.core.model.external_checkpoints import ScanResult
 from elasticd.agent.core.model.faults import Finding, HealthPolicy
 from elasticd.agent.core.model.snapshots import SnapshotReport
 from elasticd.agent.core.model.telemetry import ProcessGroupState
+from elasticd.agent.runtime.ipc import worker_messages
 
 
 class Tick(Struct, frozen=True):
@@ -14,36 +18,40 @@ class Tick(Struct, frozen=True):
 
 
 class StopRequested(Struct, frozen=True):
+    """The agent has received a signal that asks it to stop."""
+
     signal: int
 
 
 class StorePortOpened(Struct, frozen=True):
-    """This node could host the store of the generation after the given one."""
+    """This node can host the TCPStore of the generation after `generation`, on `port`."""
 
     generation: int
     port: int
 
 
 class ScriptRead(Struct, frozen=True):
-    """The digest of this node's script, as it was when that generation started."""
+    """The digest of this node's script at the start of `generation`."""
 
     generation: int
     digest: str
 
 
 class PreloadChanged(Struct, frozen=True):
-    """Is the template still importing?"""
+    """The fork server has begun or finished its imports."""
 
     is_preloading: bool
 
 
 class WorkersLaunched(Struct, frozen=True):
-    """Every worker of the generation has been asked for."""
+    """The agent has requested a process for every worker of the generation."""
 
-    cold_reason: str | None  # None if they are forked from the template
+    cold_reason: str | None  # None if the workers are forked from the fork server
 
 
 class LaunchFailed(Struct, frozen=True):
+    """This node cannot start its workers."""
+
     reason: str
 
 
@@ -54,50 +62,42 @@ class SnapshotsChanged(Struct, frozen=True):
 
 
 class WorkerEvent(Struct, frozen=True):
+    """The base class of the events about one worker."""
+
     rank: int
+
+
+class WorkerMessage(WorkerEvent, frozen=True):
+    """The worker has sent an IPC message that the core can use as it is."""
+
+    message: worker_messages.StatusMessage
+
+
+class WorkerCommunicated(WorkerMessage, frozen=True):
+    message: worker_messages.StatusMessage = worker_messages.CollectiveProgress(True)
 
 
 class WorkerStarted(WorkerEvent, frozen=True):
     pid: int
 
 
-class WorkerCommunicated(WorkerEvent, frozen=True):
-    """It has begun another collective or transfer."""
-
-    completed: bool = True
-
-
-class WorkerFinished(WorkerEvent, frozen=True):
-    """Its script has ended well. Its threads and exit handlers may still be running."""
-
-
-class WorkerPhaseBegan(WorkerEvent, frozen=True):
-    token: int
-    name: str
-    timeout_s: float
-
-
-class WorkerPhaseEnded(WorkerEvent, frozen=True):
-    token: int
-
-
 class WorkerProbed(WorkerEvent, frozen=True):
-    """Its probe's answer."""
+    """The worker's probe thread has answered a request."""
 
-    is_waiting: bool
+    is_waiting: bool  # for other ranks
     location: str
     is_debugged: bool = False
-    groups: tuple[ProcessGroupState, ...] | None = None
+    groups: tuple[ProcessGroupState, ...] | None = None  # None if the flight recorder was not read
 
 
 class WorkerStackRead(WorkerEvent, frozen=True):
-    """Its stack was read from outside."""
+    """The agent has read the worker's stack from outside the process."""
 
     location: str
 
 
 class WorkerSampled(WorkerEvent, frozen=True):
-    """Its process tree, as the kernel and NVML see it."""
+    """What the kernel and NVML report about the worker's process tree."""
 
     cpu_s: float
     io_bytes: int = 0
@@ -108,72 +108,43 @@ class WorkerSampled(WorkerEvent, frozen=True):
     has_probe: bool = True
 
 
-class WorkerBusyShare(WorkerEvent, frozen=True):
-    """The shares of a second or more that it spent outside collectives, and waiting for a CPU."""
-
-    busy_share: float
-    cpu_wait_share: float
-    groups: tuple[str, ...]
-
-
 class WorkerLoggedNcclError(WorkerEvent, frozen=True):
-    """NCCL has said that it is giving up. The process would take a minute to follow."""
+    """NCCL has logged a fatal error. Its watchdog would take a minute to end the process."""
 
     at: float
     line: str
 
 
-class WorkerResumed(WorkerEvent, frozen=True):
-    step: int
-    tier: str | None = None
-
-
-class WorkerStepped(WorkerEvent, frozen=True):
-    step: int
-    stalled_s: float = 0.0  # by snapshots and saves, in all
-
-
-class WorkerSaved(WorkerEvent, frozen=True):
-    step: int
-
-
 class WorkerRaised(WorkerEvent, frozen=True):
-    """Its script has ended badly. The process is still running its exit handlers."""
+    """The worker's script has failed. The process is still running its exit handlers."""
 
     at: float
-    summary: str = ""  # empty for a plain `sys.exit`
+    summary: str = ""  # empty for `sys.exit` with an error status
     location: str = ""
     traceback: str = ""
-    is_waiting: bool = False  # rather, it waits to be told whether to unwind
-
-
-class WorkerEnteredRestartable(WorkerEvent, frozen=True):
-    """It is in a `restartable` function."""
-
-    interrupt_timeout_s: float
+    # The error came from a restartable function, which now waits to be interrupted or to re-raise.
+    is_waiting: bool = False
+    is_preload_mismatch: bool = False
 
 
 class WorkerInterrupted(WorkerEvent, frozen=True):
-    """It has no process group any more, and waits for its next place."""
+    """The worker has destroyed its process groups, and waits for its next rank assignment."""
 
 
 class WorkerNotReusable(WorkerEvent, frozen=True):
-    reason: str
+    """The worker's process must be replaced at the next restart."""
 
-
-class WorkerGaveUp(WorkerEvent, frozen=True):
     reason: str
-    status: int
 
 
 class WorkerExited(WorkerEvent, frozen=True):
     at: float
     code: int  # negative for a signal
-    error_output: str = ""
+    error_output: str = ""  # its `@record` error file, or the end of its stderr
 
 
 class WorkerReaped(WorkerEvent, frozen=True):
-    """Nothing is left of its process tree."""
+    """Every process in the worker's process tree has exited."""
 
 
 class FaultDetected(Struct, frozen=True):
@@ -181,20 +152,24 @@ class FaultDetected(Struct, frozen=True):
 
 
 class ActiveFindings(Struct, frozen=True):
-    """All the findings that still hold."""
+    """All findings whose condition still holds."""
 
     findings: tuple[Finding, ...]
 
 
 class HealthChecked(Struct, frozen=True):
-    pass
+    """Answers `CheckHealth`, after any `FaultDetected` that the check produced."""
 
 
 class SelfTestFinished(Struct, frozen=True):
+    """Answers the `RunSelfTest` with the same number."""
+
     number: int
 
 
 class StacksDumped(Struct, frozen=True):
+    """Answers the `DumpStacks` with the same number."""
+
     number: int
 
 
@@ -211,6 +186,8 @@ class ScriptDigestRefreshed(Struct, frozen=True):
 
 
 class MessageReceived(Struct, frozen=True):
+    """Another agent has sent a message."""
+
     message: PeerMessage
 
 
@@ -221,36 +198,42 @@ class ConnectionRefused(Struct, frozen=True):
 
 
 class BackendRead(Struct, frozen=True):
-    """What one of the stores holds."""
+    """The current value of one rendezvous backend."""
 
     backend_index: int
-    version: str  # empty if it holds nothing
+    version: str  # empty if the backend has no value
     announcement: StateAnnouncement | None = None
-    problem: str = ""  # why what it holds is no notice
-    lease_holder: str = ""  # the instance that has lately said that it leads
+    problem: str = ""  # why the value could not be decoded
+    lease_holder: str = ""  # the agent instance that holds the leader's lease
 
 
 class CompareAndSetDone(Struct, frozen=True):
+    """Answers `CompareAndSet`."""
+
     backend_index: int
-    version: str | None  # None if it failed, or may have
+    version: str | None  # None if the write failed, or if its outcome is unknown
 
 
 class BackendFailed(Struct, frozen=True):
+    """A request to a rendezvous backend has failed."""
+
     backend_index: int
     reason: str
-    is_permanent: bool = False  # trying again cannot help
+    is_permanent: bool = False  # a retry cannot succeed
 
 
 class CheckpointsScanned(Struct, frozen=True):
+    """Answers `ScanCheckpoints`."""
+
     scan_result: ScanResult
 
 
 class EndpointHosted(Struct, frozen=True):
-    """This node serves the first c10d endpoint, and so may found a run."""
+    """This node serves the first c10d endpoint, so it may start a new run."""
 
 
 class QuorumForced(Struct, frozen=True):
-    """An operator vouches that the missing nodes are not training."""
+    """An operator has confirmed that the missing nodes are not training."""
 
 
 ClusterEvent = (
@@ -281,9 +264,14 @@ Event = Tick | ClusterEvent | LocalEvent
 
 
 def is_progress(event: Event) -> bool:
-    """Returns True if a worker has completed a step, or has begun or completed a collective."""
-    return isinstance(event, WorkerStepped | WorkerCommunicated)
+    """Return True if a worker has completed a step, or has begun or completed a collective."""
+    return isinstance(event, WorkerMessage) and isinstance(
+        event.message, (worker_messages.StepCompleted, worker_messages.CollectiveProgress)
+    )
 
 
 def shows_script_can_resume(event: Event) -> bool:
-    return isinstance(event, WorkerEnteredRestartable | WorkerResumed)
+    """Return True if a worker has reported its start step or entered a restartable function."""
+    return isinstance(event, WorkerMessage) and isinstance(
+        event.message, (worker_messages.TrainingResumed, worker_messages.FunctionEntered)
+    )

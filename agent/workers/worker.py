@@ -1,12 +1,10 @@
-"""One worker. It turns what the process does into events for the core."""
+"""One worker process, whose messages, output and exit become events for the core."""
 
 import asyncio
 import contextlib
 import functools
-import itertools
 import json
 import logging
-import re
 import signal
 import threading
 import time
@@ -16,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from elasticd.agent.aio import run_in_thread, unix_time
+from elasticd.agent.aio import PendingRequests, run_in_thread, unix_time
 from elasticd.agent.core import events
-from elasticd.agent.core.diagnosis.root_cause import is_lost_peer_error
+from elasticd.agent.core.diagnosis import distributed_errors
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.telemetry import ProcessGroupState
 from elasticd.agent.logs.pump import OutputRoute
@@ -34,24 +32,25 @@ from elasticd.agent.workers.process_stats import source_location
 
 log = logging.getLogger(__name__)
 
+LOG_FLUSH_TIMEOUT_S = 10.0
 _PROBE_TIMEOUT_S = 1.0
 _ERROR_FILE_TIMEOUT_S = 2.0
 _STDERR_WAIT_S = 0.1
-LOG_FLUSH_TIMEOUT_S = 10.0
+_NCCL_ERROR_INTERVAL_S = 1.0
+
+# Bounds on what a worker can make the agent keep.
 _STDERR_TAIL_LINES = 20
 _MAX_GROUPS = 64
 _MAX_ERROR_FILE_BYTES = 1 << 20
-# After one of these, NCCL's watchdog sleeps for a minute before it ends the process.
-_NCCL_FATAL_PATTERN = re.compile(
-    rb"Watchdog caught collective operation timeout|found async exception|watchdog got stuck"
-    rb"|(Exception \(either an error or timeout\)|failure) detected by watchdog"
-    rb"|(Observed flight recorder|Received a) dump signal|NCCL WARN NET/IB ?:.*Got completion"
-)
+_MAX_CALL_STACK_CHARS = 32_000
+_MAX_PHASE_NAME_CHARS = 100
+_MAX_GIVE_UP_REASON_CHARS = 4_000
+_MAX_NOT_REUSABLE_REASON_CHARS = 300
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What every worker of every generation is connected to."""
+    """The services that the workers of all generations share."""
 
     spec: JobSpec
     ipc_server: IpcServer
@@ -62,78 +61,80 @@ class WorkerContext:
 
 
 class Worker(ManagedProcess):
-    """A process is told its place over its connection, so it is not tied to one generation."""
+    """A worker process. It can outlive a generation, since it gets its rank assignment by IPC."""
 
     def __init__(
-        self, services: WorkerContext, place: RankInfo, assignment: worker_messages.RankAssignment
+        self,
+        context: WorkerContext,
+        rank_info: RankInfo,
+        assignment: worker_messages.RankAssignment,
     ) -> None:
-        super().__init__(services.ipc_server)
-        self.rank_info = place
+        super().__init__(context.ipc_server)
+        self.rank_info = rank_info
         self.assignment = assignment
-        self._context = services
-        self._emit = services.emit
+        self._context = context
+        self._emit = context.emit
         self._loop = asyncio.get_running_loop()
-        self._request_ids = itertools.count(1)
-        self._pending_responses: dict[int, asyncio.Future[worker_messages.ProbeResponse]] = {}
-        self._probe_requested_at: float | None = None  # while the probe owes an answer
+        self._stack_requests = PendingRequests[worker_messages.ProbeResponse]()
+        self._probe_requested_at: float | None = None  # set while a request is unanswered
         self._nccl_error_at = 0.0
         self._has_reported_error = False
         self._exit_report_task: asyncio.Task[None] | None = None
         self._log_thread: threading.Thread | None = None
-        self._restartable_channel: IpcChannel | None = (
-            None  # of its `restartable` function, until it unwinds
-        )
+        # The channel of the restartable function, before and after the agent interrupts it.
+        self._restartable_channel: IpcChannel | None = None
         self._interrupted_channel: IpcChannel | None = None
 
     def interrupt(self) -> None:
-        if harness := self._restartable_channel:
-            self._restartable_channel, self._interrupted_channel = None, harness
-            harness.send(worker_messages.InterruptFunction())
+        """Ask the worker to leave its restartable function, if it is in one."""
+        if channel := self._restartable_channel:
+            self._restartable_channel = None
+            self._interrupted_channel = channel
+            channel.send(worker_messages.InterruptFunction())
 
     def reassign(
         self, assignment: worker_messages.RankAssignment, routes: list[OutputRoute]
     ) -> None:
-        self.assignment, self._has_reported_error = assignment, False
+        """Move an interrupted worker, and its output, to the next generation."""
+        self.assignment = assignment
+        self._has_reported_error = False
         for output, route in zip(self.outputs, routes, strict=True):
             output.set_route(replace(route, scan=self.scan_output))
         if self._interrupted_channel:
             self._interrupted_channel.send(assignment)
 
     def poll_probe(self, read_flight_recorder: bool) -> None:
+        """Ask the probe for the worker's state. The answer becomes a `WorkerProbed` event."""
         if self._probe_requested_at is None and self._has_probe():
             self._probe_requested_at = time.monotonic()
-            self.send(worker_messages.ProbeRequest(0, read_flight_recorder, ""))
+            self.send(worker_messages.ProbeRequest(0, read_flight_recorder, dump_path=""))
 
-    async def request_stacks(
-        self, record_file: Path | None
-    ) -> worker_messages.ProbeResponse | None:
-        """For all its stacks. A probe that is known to be silent is not waited for."""
-        if not self._has_probe() or (
-            self._probe_requested_at and time.monotonic() > self._probe_requested_at + 1
-        ):
+    async def request_stacks(self, dump_file: Path | None) -> worker_messages.ProbeResponse | None:
+        """Return the stacks of all threads, or None if the probe does not answer.
+
+        The probe also saves the flight recorder's entries to `dump_file`, if one is given.
+        """
+        if not self._has_probe():
             return None
-        ticket, self._probe_requested_at = (
-            next(self._request_ids),
-            self._probe_requested_at or time.monotonic(),
-        )
-        answer = self._pending_responses[ticket] = self._loop.create_future()
-        self.send(
-            worker_messages.ProbeRequest(ticket, record_file is not None, str(record_file or ""))
-        )
-        await asyncio.wait([answer], timeout=_PROBE_TIMEOUT_S)
-        self._pending_responses.pop(ticket, None)
-        return answer.result() if answer.done() else None
+        if self._probe_requested_at is None:
+            self._probe_requested_at = time.monotonic()
+        elif time.monotonic() > self._probe_requested_at + _PROBE_TIMEOUT_S:
+            return None  # an earlier request has already timed out
+
+        def send(request_id: int) -> None:
+            dump_path = str(dump_file) if dump_file else ""
+            self.send(worker_messages.ProbeRequest(request_id, bool(dump_path), dump_path))
+
+        return await self._stack_requests.request(send, _PROBE_TIMEOUT_S)
 
     def scan_output(self, output: bytes) -> None:
-        """Runs in the threads that carry the output."""
-        found = b"NCCL" in output and _NCCL_FATAL_PATTERN.search(output)
-        if found and time.monotonic() > self._nccl_error_at + 1:
+        """Report a fatal NCCL error in the output. The threads that carry the output call this."""
+        line = distributed_errors.find_fatal_nccl_line(output)
+        if line and time.monotonic() > self._nccl_error_at + _NCCL_ERROR_INTERVAL_S:
             self._nccl_error_at = time.monotonic()
-            line = output[output.rfind(b"\n", 0, found.start()) + 1 :].partition(b"\n")[0]
-            text = line[:1000].decode(errors="replace").strip()
-            event = events.WorkerLoggedNcclError(self.rank_info.rank, unix_time(), text)
-            with contextlib.suppress(RuntimeError):  # the loop has ended
-                self._loop.call_soon_threadsafe(lambda: self.exit_info or self._emit(event))
+            event = events.WorkerLoggedNcclError(self.rank_info.rank, unix_time(), line)
+            with contextlib.suppress(RuntimeError):  # the event loop has closed
+                self._loop.call_soon_threadsafe(self._emit_unless_exited, event)
 
     def on_start(self, pid: int) -> None:
         self._emit(events.WorkerStarted(self.rank_info.rank, pid))
@@ -142,33 +143,27 @@ class Worker(ManagedProcess):
         channel.send(self.assignment)
 
     def on_message(self, channel: IpcChannel, message: framing.IpcMessage, fds: list[int]) -> None:
-        rank = self.rank_info.rank
         match message:
-            case worker_messages.StepCompleted(step, stalled_s):
-                self._emit(events.WorkerStepped(rank, step, stalled_s or 0))
-            case worker_messages.TrainingResumed(step, tier):
-                self._emit(events.WorkerResumed(rank, step, tier))
+            case (
+                worker_messages.StepCompleted()
+                | worker_messages.CollectiveProgress()
+                | worker_messages.BusyShareSample()
+                | worker_messages.CheckpointSaved()
+                | worker_messages.EndPhase()
+                | worker_messages.ScriptFinished()
+            ):
+                self._forward(message)
+            case worker_messages.TrainingResumed():
+                self._forward(message)
                 self._context.snapshots.handle_message(self.rank_info, channel, message, fds)
-            case worker_messages.CheckpointSaved(step):
-                self._emit(events.WorkerSaved(rank, step))
-            case worker_messages.CollectiveProgress(completed):
-                self._emit(events.WorkerCommunicated(rank, completed))
-            case worker_messages.BusyShareSample(outside, starved, groups):
-                self._emit(events.WorkerBusyShare(rank, outside, starved, tuple(groups)))
+            case worker_messages.BeginPhase(name=name):
+                self._forward(replace(message, name=name[:_MAX_PHASE_NAME_CHARS]))
+            case worker_messages.GiveUpRequest(reason=reason):
+                self._forward(replace(message, reason=reason[:_MAX_GIVE_UP_REASON_CHARS]))
             case worker_messages.ProbeResponse():
                 self._handle_probe_response(message)
-            case worker_messages.BeginPhase(token, name, timeout_s):
-                self._emit(events.WorkerPhaseBegan(rank, token, name[:100], timeout_s))
-            case worker_messages.EndPhase(token):
-                self._emit(events.WorkerPhaseEnded(rank, token))
-            case worker_messages.ScriptFinished():
-                self._emit(events.WorkerFinished(rank))
-            case worker_messages.GiveUpRequest(reason, status):
-                self._emit(events.WorkerGaveUp(rank, reason[:4000], status))
-            case worker_messages.ScriptFailed(at, summary, place, traceback, printed):
-                self._has_reported_error = bool(summary)
-                self._write_to_log(printed)
-                self._emit(events.WorkerRaised(rank, unix_time(at), summary, place, traceback))
+            case worker_messages.ScriptFailed():
+                self._handle_script_failure(message)
             case (
                 worker_messages.FunctionEntered()
                 | worker_messages.FunctionRaised()
@@ -187,107 +182,132 @@ class Worker(ManagedProcess):
         if exit.code in (0, -signal.SIGKILL, -signal.SIGTERM) or self._has_reported_error:
             self._emit(events.WorkerExited(self.rank_info.rank, unix_time(exit.at), exit.code))
         else:
-            self._exit_report_task = asyncio.create_task(self._report_exit(exit))
+            self._exit_report_task = asyncio.create_task(self._report_exit_with_output(exit))
 
     def on_gone(self) -> None:
-        gone = events.WorkerReaped(self.rank_info.rank)
+        reaped = events.WorkerReaped(self.rank_info.rank)
+        # The core must get `WorkerExited` first.
         if self._exit_report_task and not self._exit_report_task.done():
-            self._exit_report_task.add_done_callback(lambda _: self._emit(gone))
+            self._exit_report_task.add_done_callback(lambda _: self._emit(reaped))
         else:
-            self._emit(gone)
+            self._emit(reaped)
 
     def wait_for_logs(self) -> None:
+        """Block until the worker's output has been written, or until a timeout."""
         for output in self.outputs:
             output.eof.wait(LOG_FLUSH_TIMEOUT_S)
         if self._log_thread:
             self._log_thread.join(LOG_FLUSH_TIMEOUT_S)
 
+    def _forward(self, message: worker_messages.StatusMessage) -> None:
+        self._emit(events.WorkerMessage(self.rank_info.rank, message))
+
+    def _emit_unless_exited(self, event: events.WorkerEvent) -> None:
+        if not self.exit_info:
+            self._emit(event)
+
     def _has_probe(self) -> bool:
-        """It is the first to connect."""
-        return self._context.spec.entrypoint.is_python and bool(
-            self.primary_channel and not self.primary_channel.is_closed
+        # In a Python worker the probe connects first, so the primary channel is the probe's.
+        is_connected = self.primary_channel is not None and not self.primary_channel.is_closed
+        return self._context.spec.entrypoint.is_python and is_connected
+
+    def _handle_script_failure(self, failure: worker_messages.ScriptFailed) -> None:
+        self._has_reported_error = bool(failure.summary)
+        self._write_to_log(failure.excepthook_output)
+        self._emit(
+            events.WorkerRaised(
+                rank=self.rank_info.rank,
+                at=unix_time(failure.at),
+                summary=failure.summary,
+                location=failure.location,
+                traceback=failure.traceback,
+                is_preload_mismatch=failure.is_preload_mismatch,
+            )
         )
 
     def _handle_restartable_message(self, channel: IpcChannel, message: framing.IpcMessage) -> None:
         rank = self.rank_info.rank
         match message:
-            case worker_messages.FunctionEntered() if arguments.args_vary_by_generation(
-                self._context.spec
-            ):
-                self._emit(
-                    events.WorkerNotReusable(rank, "its arguments change with each generation")
-                )
-            case worker_messages.FunctionEntered(timeout_s):
-                self._restartable_channel, self._interrupted_channel = channel, None
-                self._emit(events.WorkerEnteredRestartable(rank, timeout_s))
-            case worker_messages.FunctionRaised(at, summary, traceback) if (
-                self._restartable_channel and is_lost_peer_error(traceback)
-            ):
-                self._emit(events.WorkerRaised(rank, unix_time(at), summary, "", traceback, True))
-            case worker_messages.FunctionRaised() if not self._interrupted_channel:
-                channel.send(worker_messages.ReraiseException())
+            case worker_messages.FunctionEntered():
+                if arguments.args_vary_by_generation(self._context.spec):
+                    reason = "its arguments change with each generation"
+                    self._emit(events.WorkerNotReusable(rank, reason))
+                else:
+                    self._restartable_channel = channel
+                    self._interrupted_channel = None
+                    self._forward(message)
+            case worker_messages.FunctionRaised(at, summary, traceback):
+                if self._restartable_channel and distributed_errors.is_lost_peer_error(traceback):
+                    raised = events.WorkerRaised(
+                        rank, unix_time(at), summary, traceback=traceback, is_waiting=True
+                    )
+                    self._emit(raised)
+                elif not self._interrupted_channel:
+                    channel.send(worker_messages.ReraiseException())
             case worker_messages.NotReusable(reason):
-                self._emit(events.WorkerNotReusable(rank, reason[:300]))
+                self._emit(events.WorkerNotReusable(rank, reason[:_MAX_NOT_REUSABLE_REASON_CHARS]))
             case worker_messages.FunctionInterrupted() if self._has_probe():
+                # The interrupt is complete once the probe has echoed this.
                 self.send(worker_messages.ResetProcessGroups())
             case worker_messages.FunctionInterrupted() | worker_messages.ResetProcessGroups():
                 self._context.snapshots.disconnect_rank(self.rank_info.local_rank)
                 self._emit(events.WorkerInterrupted(rank))
 
-    def _handle_probe_response(self, looked: worker_messages.ProbeResponse) -> None:
+    def _handle_probe_response(self, response: worker_messages.ProbeResponse) -> None:
         self._probe_requested_at = None
-        if answer := self._pending_responses.pop(looked.request_id, None):
-            answer.set_result(looked)
-        if looked.has_group_states or not looked.request_id:
-            place = source_location(looked.threads[0]["frames"]) if looked.threads else ""
-            groups = (
-                msgspec.convert(looked.groups[:_MAX_GROUPS], tuple[ProcessGroupState, ...])
-                if looked.has_group_states
-                else None
-            )
-            rank = self.rank_info.rank
+        self._stack_requests.resolve(response.request_id, response)
+        is_poll = response.request_id == 0
+        if is_poll or response.has_group_states:
+            location = source_location(response.threads[0]["frames"]) if response.threads else ""
+            groups = None
+            if response.has_group_states:
+                raw_groups = response.groups[:_MAX_GROUPS]
+                groups = msgspec.convert(raw_groups, tuple[ProcessGroupState, ...])
             self._emit(
-                events.WorkerProbed(rank, looked.is_waiting, place, looked.is_debugged, groups)
+                events.WorkerProbed(
+                    self.rank_info.rank, response.is_waiting, location, response.is_debugged, groups
+                )
             )
-        if looked.is_recorder_missing:
-            _warn_once(
-                "torch's flight recorder is off or missing: hangs are judged by stacks alone"
-            )
+        if response.is_recorder_missing:
+            _warn_once_of_missing_flight_recorder()
 
     def _write_to_log(self, text: str) -> None:
+        """Append to the worker's stderr log, in a thread because the file system may block."""
         if text and self._log_thread is None:
-            self._log_thread = threading.Thread(target=self.outputs[1].write_to_files, args=[text])
-            self._log_thread.daemon = True
+            write = self.outputs[1].write_to_files
+            self._log_thread = threading.Thread(target=write, args=[text], daemon=True)
             self._log_thread.start()
 
-    async def _report_exit(self, exit: helper_messages.ProcessExited) -> None:
-        words = ""
+    async def _report_exit_with_output(self, exit: helper_messages.ProcessExited) -> None:
+        output = ""
         with contextlib.suppress(TimeoutError):
-            words = await run_in_thread(
+            output = await run_in_thread(
                 self._read_error_output, _ERROR_FILE_TIMEOUT_S, "reading an error file"
             )
-        self._emit(events.WorkerExited(self.rank_info.rank, unix_time(exit.at), exit.code, words))
+        self._emit(events.WorkerExited(self.rank_info.rank, unix_time(exit.at), exit.code, output))
 
     def _read_error_output(self) -> str:
-        if recorded := _read_error_file(self._context.logs.error_file(self.rank_info)):
-            return recorded
+        if call_stack := _read_error_file(self._context.logs.error_file(self.rank_info)):
+            return call_stack
         stderr = self.outputs[1]
         stderr.eof.wait(_STDERR_WAIT_S)
         return "\n".join(stderr.tail.strip().splitlines()[-_STDERR_TAIL_LINES:])
 
 
 @functools.cache
-def _warn_once(text: str) -> None:
-    log.warning("%s", text)
+def _warn_once_of_missing_flight_recorder() -> None:
+    log.warning(
+        "torch's flight recorder is off or missing, so hangs are diagnosed from stacks alone"
+    )
 
 
 def _read_error_file(error_file: Path | None) -> str:
-    """What torchelastic's `@record` wrote, if the script uses it."""
+    """Return the call stack that torchelastic's `@record` wrote, or "" if there is none."""
     if error_file is None:
         return ""
     try:
         with error_file.open("rb") as file:
-            record = json.loads(file.read(_MAX_ERROR_FILE_BYTES))
-        return str(record["message"]["extraInfo"]["py_callstack"])[-32_000:]
+            error = json.loads(file.read(_MAX_ERROR_FILE_BYTES))
+        return str(error["message"]["extraInfo"]["py_callstack"])[-_MAX_CALL_STACK_CHARS:]
     except (OSError, ValueError, KeyError, TypeError):
         return ""

@@ -4,6 +4,7 @@ import signal
 
 from elasticd.agent.core import events
 from elasticd.agent.core.model.faults import FaultDomain, Finding, HealthPolicy
+from elasticd.agent.runtime.ipc.worker_messages import BusyShareSample
 from tests.simulation.jobs import form, generation, notes, seats
 
 REPLACE = {"health": HealthPolicy(stragglers="replace")}
@@ -21,7 +22,8 @@ def lag(world, is_slow, seconds=20, ratio=1.5):
     for _ in range(seconds):
         for machine in (machine for group in world.training() for machine in group):
             outside = 0.99 if is_slow(machine) else 0.99 / ratio
-            machine.tell(events.WorkerBusyShare(machine.workers.ranks[0], outside, 0, ("0",)))
+            sample = BusyShareSample(outside, 0, ["0"])
+            machine.tell(events.WorkerMessage(machine.workers.ranks[0], sample))
         world.run(1)
 
 
@@ -46,7 +48,7 @@ def test_a_users_error_or_xid_repeats_without_a_quarantine():
     assert actions(machines[0]) == [("n1", "restart")] * 10
 
 
-def test_a_node_that_is_blamed_thrice_is_quarantined_also_after_its_restart():
+def test_a_node_that_is_blamed_three_times_is_quarantined_also_after_its_restart():
     world, machines = form("etcd", 3, (2, 2))
     for _ in range(3):
         machines[1].finds("ecc_contained")
@@ -98,7 +100,7 @@ def test_without_a_spare_a_job_shrinks_only_if_that_pays():
         assert len(seats(world)) == left
 
 
-def test_slowness_that_follows_a_rank_is_the_datas():
+def test_slowness_that_follows_a_rank_is_blamed_on_the_data():
     world, machines = form("c10d", 4, (2, 2), policy=REPLACE)
     lag(world, lambda machine: machine.workers.order.node_rank == 1, seconds=60)
     incidents = notes(machines[0], "incident")

@@ -1,7 +1,8 @@
-"""The leader's decisions about the job: who is in it, and what comes next.
+"""Runs the leader's rules in order, to turn the nodes' reports into the next cluster state.
 
-A restart halts the generation and names the cause. The next forms as soon as every node of the last
-has answered that its workers are gone, or is lost. If that is so already, one record does both.
+A restart first halts the generation and logs the cause. The next generation forms as soon as every
+node of the last one has reported that its workers are gone, or is lost. If that is already the
+case, one cluster state does both.
 """
 
 import math
@@ -17,12 +18,15 @@ from elasticd.agent.core.controller.node_tracker import NodeTracker
 from elasticd.agent.core.controller.proposal import (
     MAX_NAMES_SHOWN,
     Incident,
+    IncidentAction,
     Proposal,
-    ReportingNodes,
 )
 from elasticd.agent.core.controller.recovery import quarantine_rules
 from elasticd.agent.core.controller.recovery.failure_handler import FailureHandler
+from elasticd.agent.core.controller.recovery.finding_handler import FindingHandler
+from elasticd.agent.core.controller.recovery.hang_handler import HangHandler
 from elasticd.agent.core.controller.recovery.recovery_timer import RecoveryTimer
+from elasticd.agent.core.controller.recovery.straggler_handler import StragglerHandler
 from elasticd.agent.core.messages import CommandRequest, WorkerGroupState
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import ClusterMember, ClusterState
@@ -30,199 +34,203 @@ from elasticd.agent.core.model.faults import FaultDomain, HealthPolicy
 from elasticd.agent.core.model.job import JobResult, JobState, StopReason
 from elasticd.agent.core.model.policy import AgentPolicy
 
+# A node's earlier losses are forgotten once it has stayed for this long.
 LOSS_COUNT_RESET_S = 3600.0
 
 
 class JobController:
-    def __init__(self, policy: AgentPolicy, roster: NodeTracker, ledger: SnapshotPlanner) -> None:
-        self._policy = policy
-        self._settings = policy.settings
-        self._node_tracker = roster
-        self._snapshot_planner = ledger
-        self._graceful_stop = GracefulStop(policy, ledger)
-        self._final_save = FinalSave(ledger, roster.leading_since)
+    """The leader's decisions about the job. Each leader has a new one."""
+
+    def __init__(
+        self, policy: AgentPolicy, node_tracker: NodeTracker, snapshot_planner: SnapshotPlanner
+    ) -> None:
         self.wake_at = math.inf
         self.pending_commands: deque[CommandRequest] = deque(maxlen=256)
-        self._health_policy = policy.health or HealthPolicy()
-        self.recovery_timer = RecoveryTimer(generation_started_at=roster.leading_since)
-        self._failure_handler = FailureHandler(self._health_policy, self.recovery_timer, ledger)
+        self.recovery_timer = RecoveryTimer(generation_started_at=node_tracker.leading_since)
         self.external_resume = ExternalResume(policy.scans_checkpoints, policy.join_timeout_s)
-        self._quarantined_at: dict[str, float] = {}
+        self._policy = policy
+        self._health_policy = policy.health or HealthPolicy()
+        self._has_peers = policy.settings.rdzv_backend != "alone"
+        self._node_tracker = node_tracker
+        self._snapshot_planner = snapshot_planner
+        self._quarantined_at: dict[str, float] = {}  # by node name
+        self._graceful_stop = GracefulStop(policy, snapshot_planner)
+        self._final_save = FinalSave(snapshot_planner, node_tracker.leading_since)
+        self._failure_handler = FailureHandler(self.recovery_timer, snapshot_planner)
+        self._finding_handler = FindingHandler(self._failure_handler, self.recovery_timer)
+        self._hang_handler = HangHandler(self._failure_handler)
+        self._straggler_handler = StragglerHandler()
         self._generation_planner = GenerationPlanner(
-            policy, roster, self._graceful_stop, self.external_resume, self.recovery_timer
+            policy, node_tracker, self._graceful_stop, self.external_resume, self.recovery_timer
         )
 
     def set_health_policy(self, policy: HealthPolicy) -> None:
-        self._health_policy = self._failure_handler._policy = policy
+        self._health_policy = policy
 
-    def propose_next_state(self, record: ClusterState, now: float) -> ClusterState | None:
-        """Returns the next record, if one is called for."""
-        draft, judge, plans = (
-            Proposal(record, self._node_tracker, now),
-            self._failure_handler,
-            self._graceful_stop,
-        )
-        for rule in (
+    def propose_next_state(self, state: ClusterState, now: float) -> ClusterState | None:
+        """Return the next cluster state, or None if nothing needs to change."""
+        proposal = Proposal(state, self._node_tracker, now, self._health_policy)
+        bookkeeping_rules = (
             self._remove_lost_nodes,
             self._admit_nodes,
             self._update_progress,
-            plans.handle_leaving_nodes,
+            self._graceful_stop.handle_leaving_nodes,
             self._apply_commands,
-        ):
-            if not draft.job.result:
-                rule(draft)
-        for rule in (
-            # A cause comes before its symptoms, since the first to halt the job has the incident.
-            *(
-                judge.handle_findings,
-                judge.handle_non_finite_weights,
-                judge.handle_hang,
-                judge.handle_crash,
-            ),
-            *(self._pause_if_scripts_differ, self._check_completion),
-            *(
-                judge.quarantine_network_faults,
-                judge.handle_stragglers,
-                self.external_resume.poll_checkpoints,
-                self._enforce_quarantine,
-            ),
-            *(
-                self._generation_planner.scale_up_if_possible,
-                plans.halt_when_ready,
-                plans.stop_when_saved,
-                self._generation_planner.start_next_if_ready,
-            ),
-        ):
-            if not draft.job.pending_result:
-                rule(draft)
-        self._final_save.finalize_result(draft)
-        self.wake_at = draft.wake_at
-        return draft.build()
+        )
+        # Causes come before symptoms, since the first rule that halts the job logs the incident.
+        job_rules = (
+            self._finding_handler.handle_findings,
+            self._failure_handler.handle_non_finite_weights,
+            self._hang_handler.handle_hang,
+            self._failure_handler.handle_crash,
+            self._pause_if_scripts_differ,
+            self._check_completion,
+            self._finding_handler.quarantine_network_faults,
+            self._straggler_handler.handle_stragglers,
+            self.external_resume.poll_checkpoints,
+            self._enforce_quarantine,
+            self._generation_planner.scale_up_if_possible,
+            self._graceful_stop.halt_when_ready,
+            self._graceful_stop.stop_when_saved,
+            self._generation_planner.start_next_if_ready,
+        )
+        for rule in bookkeeping_rules:
+            if not proposal.job.result:
+                rule(proposal)
+        for rule in job_rules:
+            if not proposal.job.pending_result:
+                rule(proposal)
+        self._final_save.finalize_result(proposal)
+        self.wake_at = proposal.wake_at
+        return proposal.build()
 
-    def _remove_lost_nodes(self, draft: Proposal) -> None:
-        for member in draft.present_members:
-            name, contact = member.peer.name, self._node_tracker.get(member.peer)
-            training = member.active and draft.job.live
-            why = (
-                self._node_tracker.loss_reason(contact, training, draft.now)
-                if contact
-                else "it was restarted"
-            )
-            report = contact.report if contact else None
-            if why is None or (training and report and report.is_done(draft.job.generation)):
+    def _remove_lost_nodes(self, proposal: Proposal) -> None:
+        for member in proposal.present_members:
+            name = member.peer.name
+            is_training = member.active and proposal.job.live
+            loss = self._node_tracker.find_loss(member.peer, is_training, proposal.now)
+            if loss is None:
                 continue
-            if contact:
+            tracked = self._node_tracker.get(member.peer)
+            report = tracked.report if tracked else None
+            if is_training and report and report.is_done(proposal.job.generation):
+                continue
+            if tracked:
                 self._node_tracker.remove(name)
-            ranks = draft.ranks_of(member)
-            del draft.members[name]  # it goes to the end, where the most recently lost are
+            del proposal.members[name]
             if not (report and report.leave_reason):
-                draft.members[name] = replace(
-                    member, active=False, lost_reason=why, loss_count=member.loss_count + 1
-                )
-                if self._settings.rdzv_backend != "alone":
-                    action = "restart" if draft.job.may_restart(self._settings) else "fail"
-                    action = action if member.active else "report"
-                    fault = Incident(
-                        "node_lost", name, ranks, f"node {name} is lost: {why}", FaultDomain.NODE
-                    )
-                    draft.log_incident(fault, action)
-            if training:
-                silent_since = (
-                    contact.last_heartbeat_at if contact and "silent" in why else draft.now
-                )
-                self.recovery_timer.halt_after_fault(draft, f"node {name} is lost", silent_since)
+                self._mark_lost(proposal, member, loss.reason)
+            if is_training:
+                self.recovery_timer.halt_after_fault(proposal, f"node {name} is lost", loss.at)
 
-    def _admit_nodes(self, draft: Proposal) -> None:
+    def _mark_lost(self, proposal: Proposal, member: ClusterMember, reason: str) -> None:
+        """Add the member again at the end, so that the most recently lost are forgotten last."""
+        loss_count = member.loss_count + 1
+        proposal.set_member(
+            replace(member, active=False, lost_reason=reason, loss_count=loss_count)
+        )
+        if not self._has_peers:
+            return
+        action: IncidentAction = "report"
+        if member.active:
+            action = "restart" if proposal.job.may_restart(proposal.settings) else "fail"
+        incident = Incident(
+            cause="node_lost",
+            node=member.peer.name,
+            ranks=proposal.ranks_of(member),
+            evidence=f"node {member.peer.name} is lost: {reason}",
+            fault_domain=FaultDomain.NODE,
+        )
+        proposal.log_incident(incident, action)
+
+    def _admit_nodes(self, proposal: Proposal) -> None:
         joined = []
-        for name, contact in list(self._node_tracker.nodes.items()):
-            known = draft.members.get(name)
-            if known and not known.lost_reason:
-                if known.loss_count and draft.now - contact.added_at > LOSS_COUNT_RESET_S:
-                    draft.members[name] = replace(known, loss_count=0)
-            elif self._node_tracker.loss_reason(contact, False, draft.now):
+        for name, tracked in list(self._node_tracker.nodes.items()):
+            member = proposal.members.get(name)
+            if member and not member.lost_reason:
+                if member.loss_count and proposal.now - tracked.added_at > LOSS_COUNT_RESET_S:
+                    proposal.set_member(replace(member, loss_count=0))
+            elif self._node_tracker.find_loss(tracked.peer, is_training=False, now=proposal.now):
                 self._node_tracker.remove(name)
-            elif contact.report and not contact.report.leave_reason:
-                known = known or ClusterMember(contact.peer, quarantine=contact.report.quarantine)
-                heard = known.last_finding_number if known.peer == contact.peer else 0
-                draft.members[name] = replace(
-                    known,
-                    peer=contact.peer,
-                    lost_reason=None,
-                    last_finding_number=heard,
-                    drain_reason=None,
-                )
+            elif tracked.report and not tracked.report.leave_reason:
+                member = member or ClusterMember(tracked.peer, quarantine=tracked.report.quarantine)
+                if member.peer != tracked.peer:  # a new agent numbers its findings from 1
+                    member = replace(member, peer=tracked.peer, last_finding_number=0)
+                proposal.set_member(replace(member, lost_reason=None, drain_reason=None))
                 joined.append(name)
-        if joined and draft.job.has_started and self._settings.rdzv_backend != "alone":
-            draft.log_event("nodes_joined", count=len(joined), nodes=joined[:MAX_NAMES_SHOWN])
+        if joined and proposal.job.has_started and self._has_peers:
+            shown = joined[:MAX_NAMES_SHOWN]
+            proposal.log_event({"type": "nodes_joined", "count": len(joined), "nodes": shown})
 
-    def _update_progress(self, draft: Proposal) -> None:
+    def _update_progress(self, proposal: Proposal) -> None:
+        plan = self._snapshot_planner.snapshot_plan
         progress.update_progress(
-            draft,
-            self._snapshot_planner.snapshot_plan,
-            self.recovery_timer,
-            self._policy.scans_checkpoints,
+            proposal, plan, self.recovery_timer, self._policy.scans_checkpoints
         )
 
-    def _apply_commands(self, draft: Proposal) -> None:
+    def _apply_commands(self, proposal: Proposal) -> None:
         while self.pending_commands:
-            self._graceful_stop.apply_command(draft, self.pending_commands.popleft())
+            self._graceful_stop.apply_command(proposal, self.pending_commands.popleft())
 
-    def _pause_if_scripts_differ(self, draft: Proposal) -> None:
-        """A script may be edited between generations, but then on every node."""
-        nodes = {
-            r.script_digest: m.peer.name for m, _, r in draft.active_nodes() if r.script_digest
+    def _pause_if_scripts_differ(self, proposal: Proposal) -> None:
+        """Allow a script to be edited between generations only if every node has the same edit."""
+        name_by_digest = {
+            node.report.script_digest: node.name
+            for node in proposal.active_nodes()
+            if node.report.script_digest
         }
-        if draft.job.live and len(nodes) > 1:
-            first, second, *_ = nodes.values()
+        if proposal.job.live and len(name_by_digest) > 1:
+            names = list(name_by_digest.values())
             reason = (
-                f"a script that differs between nodes {first} and {second}. Give all nodes the "
-                "same file, and run `elasticctl resume`"
+                f"a script that differs between nodes {names[0]} and {names[1]}. Give all nodes "
+                "the same file, and run `elasticctl resume`"
             )
-            draft.update_job(paused=True)
-            draft.log_event("paused", reason=reason)
-            draft.halt_generation(reason, StopReason.PLANNED)
+            proposal.update_job(paused=True)
+            proposal.log_event({"type": "paused", "reason": reason})
+            proposal.halt_generation(reason, StopReason.PLANNED)
 
-    def _enforce_quarantine(self, draft: Proposal) -> None:
-        confined = [one for one in draft.with_reports(draft.present_members) if one[0].quarantine]
-        since = {
-            m.peer.name: self._quarantined_at.get(m.peer.name, draft.now) for m, _, _ in confined
+    def _enforce_quarantine(self, proposal: Proposal) -> None:
+        """Take quarantined nodes out of the job, and release those whose quarantine is over."""
+        quarantined = [node for node in proposal.reporting_nodes() if node.member.quarantine]
+        self._quarantined_at = {
+            node.name: self._quarantined_at.get(node.name, proposal.now) for node in quarantined
         }
-        self._quarantined_at = since
-        for member, _, report in confined:
+        for member, _, report in quarantined:
             name = member.peer.name
-            is_on_probation = member.quarantine and member.quarantine.probation
-            if member.active and draft.job.live:
-                self._graceful_stop.begin(draft, f"node {name} is quarantined")
+            if member.active and proposal.job.live:
+                self._graceful_stop.begin(proposal, f"node {name} is quarantined")
             elif member.active and not report.has_processes:
-                draft.update_member(name, active=False)
-            elif is_on_probation and not draft.wait_for(
-                since[name], self._health_policy.probation_s
-            ):
-                quarantine_rules.release(draft, name, "its probation is over")
-        if confined and not draft.job.live:
-            quarantine_rules.release_if_needed(draft)
+                proposal.set_member(replace(member, active=False))
+            elif member.quarantine and member.quarantine.probation:
+                probation_s = proposal.health_policy.probation_s
+                if not proposal.is_waiting(self._quarantined_at[name], probation_s):
+                    quarantine_rules.release(proposal, name, "its probation is over")
+        if quarantined and not proposal.job.live:
+            quarantine_rules.release_if_needed(proposal)
 
-    def _check_completion(self, draft: Proposal) -> None:
-        if not draft.job.live:
+    def _check_completion(self, proposal: Proposal) -> None:
+        if not proposal.job.live:
             return
-        seated = draft.active_nodes()
-        phases = [report.worker_state for _, _, report in seated]
-        if phases.count(WorkerGroupState.DONE) == draft.job.node_count:
-            self._decide_result(draft, seated)
-        elif WorkerGroupState.STOPPED in phases:
-            name = seated[phases.index(WorkerGroupState.STOPPED)][0].peer.name
-            self.recovery_timer.halt_after_fault(
-                draft, f"node {name} was cut off, and stopped its workers", draft.now
-            )
+        nodes = proposal.active_nodes()
+        states = [node.report.worker_state for node in nodes]
+        if states.count(WorkerGroupState.DONE) == proposal.job.node_count:
+            self._decide_result(proposal)
+        elif WorkerGroupState.STOPPED in states:
+            name = nodes[states.index(WorkerGroupState.STOPPED)].name
+            reason = f"node {name} was cut off, and stopped its workers"
+            self.recovery_timer.halt_after_fault(proposal, reason, proposal.now)
 
-    def _decide_result(self, draft: Proposal, seated: ReportingNodes) -> None:
-        if not self.external_resume.ensure_recent_scan(draft, "finish"):
+    def _decide_result(self, proposal: Proposal) -> None:
+        """End a job whose workers have all exited with status 0, unless they did so too early."""
+        if not self.external_resume.ensure_recent_scan(proposal, "finish"):
             return
-        job, last_step = draft.job, self._policy.last_step
-        steps = [job.durable_step, *(contact.telemetry.step for _, contact, _ in seated)]
-        steps += [0] if self._policy.scans_checkpoints and job.external_checkpoint is None else []
-        step = max((step for step in steps if step is not None), default=None)
-        if last_step and step is not None and step < last_step:
-            self._failure_handler.handle_early_exit(draft, step, last_step)
+        steps = [node.tracked.telemetry.step for node in proposal.active_nodes()]
+        steps.append(proposal.job.durable_step)
+        if self._policy.scans_checkpoints and proposal.job.external_checkpoint is None:
+            steps.append(0)  # an external trainer without a checkpoint has reached step 0
+        reached = max((step for step in steps if step is not None), default=None)
+        last_step = self._policy.last_step
+        if last_step and reached is not None and reached < last_step:
+            self._failure_handler.handle_early_exit(proposal, reached, last_step)
         else:
-            draft.end_job(JobResult(JobState.SUCCEEDED, 0, "every worker exited with status 0"))
+            proposal.end_job(JobResult(JobState.SUCCEEDED, 0, "every worker exited with status 0"))

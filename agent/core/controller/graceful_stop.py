@@ -1,20 +1,20 @@
-"""As the leader: changes that somebody has asked for. They lose no step.
+"""Carries out planned changes without losing a step: operators' commands, and nodes that leave.
 
-The ranks agree on a last step and take a snapshot of it. Only then are they stopped. A node that
-is leaving stays until its parts of that are on another node, or on disk.
+The ranks agree on a last step at the step barrier, and take a snapshot of it. Only then are they
+stopped. A leaving node stays until its shards of that snapshot are on another node or on disk.
 """
+
+from enum import Enum, auto
 
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
 from elasticd.agent.core.controller import unsaved_work
 from elasticd.agent.core.controller.final_save import FINAL_SAVE_TIMEOUT_S
-from elasticd.agent.core.controller.node_tracker import TrackedNode
-from elasticd.agent.core.controller.proposal import Incident, Proposal
+from elasticd.agent.core.controller.proposal import Incident, Proposal, ReportingNode
 from elasticd.agent.core.controller.recovery import quarantine_rules
 from elasticd.agent.core.messages import CommandRequest, NodeReport
-from elasticd.agent.core.model.cluster_state import ClusterMember
+from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.faults import FaultDomain, Quarantine
 from elasticd.agent.core.model.job import (
-    EXIT_FAILED,
     EXIT_STOPPED,
     JobResult,
     JobState,
@@ -23,183 +23,198 @@ from elasticd.agent.core.model.job import (
 )
 from elasticd.agent.core.model.policy import AgentPolicy
 
-# A leader that is leaving waits so long for the others, in case the whole job is being stopped.
+# A leaving leader waits this long, in case the other nodes are being stopped too.
 LEADER_HANDOVER_S = 0.3
+_MAX_REASON_CHARS = 1000
+_MAX_APPLIED_COMMAND_IDS = 16
+
+
+class _StopStage(Enum):
+    STEP_BARRIER = auto()
+    SAVE = auto()
 
 
 class GracefulStop:
-    def __init__(self, policy: AgentPolicy, ledger: SnapshotPlanner) -> None:
+    def __init__(self, policy: AgentPolicy, snapshot_planner: SnapshotPlanner) -> None:
         self._policy = policy
-        self._snapshot_planner = ledger
-        self._waiting_since: dict[
-            str, tuple[int, float]
-        ] = {}  # by what is awaited: generation and time
+        self._snapshot_planner = snapshot_planner
+        self._stage_began: dict[_StopStage, tuple[int, float]] = {}  # generation and time
 
-    def begin(self, draft: Proposal, reason: str) -> None:
-        if not (
-            self._snapshot_planner.can_stop_at_barrier
-            and any(r.has_progressed for _, _, r in draft.active_nodes())
-        ):
-            draft.halt_generation(reason, StopReason.PLANNED)
-        elif draft.job.live and not draft.job.graceful_stop_reason:
-            draft.update_job(
-                graceful_stop_reason=reason, reason=f"agreeing on a last step: {reason}"
-            )
+    def begin(self, proposal: Proposal, reason: str) -> None:
+        """Have the ranks agree on a last step, or halt at once if they have nothing to save."""
+        has_steps_to_save = self._snapshot_planner.can_stop_at_barrier and any(
+            node.report.has_progressed for node in proposal.active_nodes()
+        )
+        if not has_steps_to_save:
+            proposal.halt_generation(reason, StopReason.PLANNED)
+        elif proposal.job.live and not proposal.job.graceful_stop_reason:
+            status = f"agreeing on a last step: {reason}"
+            proposal.update_job(graceful_stop_reason=reason, reason=status)
 
-    def halt_when_ready(self, draft: Proposal) -> None:
-        reason, ledger = draft.job.graceful_stop_reason, self._snapshot_planner
+    def halt_when_ready(self, proposal: Proposal) -> None:
+        """Halt the generation once all ranks are ready to stop, or their time is up."""
+        reason = proposal.job.graceful_stop_reason
         if reason is None:
             return
-        if any(report.is_saving for _, _, report in draft.active_nodes()):
-            self._waiting_since.pop("parking", None)  # that phase has its own deadline
+        if any(node.report.is_saving for node in proposal.active_nodes()):
+            # An external trainer's save has its own deadline.
+            self._stage_began.pop(_StopStage.STEP_BARRIER, None)
             return
-        is_parking = ledger.can_stop_at_barrier and not ledger.is_ready_to_stop
-        has_time = self._wait_for(draft, "parking", self._policy.stop_grace_s)
-        if not (is_parking and (has_time or self._would_lose_steps(draft))):
-            draft.halt_generation(reason, StopReason.PLANNED)
+        planner = self._snapshot_planner
+        awaits_ranks = planner.can_stop_at_barrier and not planner.is_ready_to_stop
+        has_time = self._has_time(proposal, _StopStage.STEP_BARRIER, self._policy.stop_grace_s)
+        if not (awaits_ranks and (has_time or self._would_lose_steps(proposal))):
+            proposal.halt_generation(reason, StopReason.PLANNED)
 
-    def apply_command(self, draft: Proposal, order: CommandRequest) -> None:
-        member, reason = draft.members.get(order.node), order.reason[:1000]
-        command = OperatorCommand(order.command, reason, order.force)
-        match order.command:
+    def apply_command(self, proposal: Proposal, request: CommandRequest) -> None:
+        applied_ids = proposal.job.applied_command_ids
+        if request.id in applied_ids:
+            return  # the daemon repeats a request until it sees the id
+        if request.id:
+            applied_ids = (*applied_ids, request.id)[-_MAX_APPLIED_COMMAND_IDS:]
+            proposal.update_job(applied_command_ids=applied_ids)
+        member = proposal.members.get(request.node)
+        reason = request.reason[:_MAX_REASON_CHARS]
+        command = OperatorCommand(request.command, reason, request.force)
+        has_checkpointer = self._snapshot_planner.snapshot_plan.checkpointer is not None
+        match request.command:
             case "release" if member:
-                quarantine_rules.release(draft, order.node, "an operator has said so")
+                quarantine_rules.release(proposal, request.node, "an operator requested it")
             case "quarantine" if member and member.quarantine != Quarantine(reason):
-                quarantine_rules.try_quarantine(draft, order.node, Quarantine(reason))
-                draft.log_event("quarantined", node=order.node, reason=reason)
+                quarantine_rules.try_quarantine(proposal, request.node, Quarantine(reason))
+                proposal.log_event({"type": "quarantined", "node": request.node, "reason": reason})
             case "drain" if member and not member.lost_reason:
-                draft.update_member(order.node, drain_reason=reason)
-            case "rescue" if order.rescue:
-                self._snapshot_planner.request_rescue(order.rescue)
-            case "stop" if order.force or self._snapshot_planner.snapshot_plan.checkpointer is None:
-                draft.update_job(command=command)
-                _drain_all(draft, reason)
-            case _ if draft.job.is_stop_requested:
-                pass
+                proposal.set_member(replace(member, drain_reason=reason))
+            case "rescue" if request.rescue:
+                self._snapshot_planner.request_rescue(request.rescue)
+            case "stop" if request.force or not has_checkpointer:
+                proposal.update_job(command=command)
+                _drain_all(proposal, reason)
+            case _ if proposal.job.is_stop_requested:
+                pass  # a stop overrides the commands below
             case "stop":
-                self._waiting_since.pop("saving", None)
-                draft.update_job(command=command)
-                self.begin(draft, reason)
-            case "restart" if order.generation == draft.job.generation:
-                draft.update_job(new_processes_after=draft.job.generation, command=command)
-                self.begin(draft, reason)
+                self._stage_began.pop(_StopStage.SAVE, None)
+                proposal.update_job(command=command)
+                self.begin(proposal, reason)
+            case "restart" if request.generation == proposal.job.generation:
+                proposal.update_job(new_processes_after=proposal.job.generation, command=command)
+                self.begin(proposal, reason)
             case "pause":
-                if not draft.job.paused:
-                    draft.log_event("paused", reason=reason)
-                draft.update_job(paused=True, command=command)
-                self.begin(draft, reason)
-            case "resume" if draft.job.paused:
-                draft.update_job(paused=False)
-                draft.log_event("resumed")
+                if not proposal.job.paused:
+                    proposal.log_event({"type": "paused", "reason": reason})
+                proposal.update_job(paused=True, command=command)
+                self.begin(proposal, reason)
+            case "resume" if proposal.job.paused:
+                proposal.update_job(paused=False)
+                proposal.log_event({"type": "resumed"})
 
-    def stop_when_saved(self, draft: Proposal) -> None:
-        """Lets the nodes exit once the last step is on disk, or pauses the job if it cannot be."""
-        job, ledger = draft.job, self._snapshot_planner
+    def stop_when_saved(self, proposal: Proposal) -> None:
+        """Let the nodes exit once the last step is on disk, or pause the job if the save fails."""
+        job = proposal.job
         if job.command is None or not job.is_stop_requested or job.live:
             return
-        if all(member.drain_reason for member in draft.present_members):
+        if all(member.drain_reason for member in proposal.present_members):
             return
-        has_time = self._wait_for(draft, "saving", FINAL_SAVE_TIMEOUT_S)
-        reports = [report for _, _, report in draft.with_reports(draft.present_members)]
-        if has_time and any(
-            report.snapshot_report.is_open or report.snapshot_report.is_checksumming
-            for report in reports
-        ):
+        has_time = self._has_time(proposal, _StopStage.SAVE, FINAL_SAVE_TIMEOUT_S)
+        snapshots = [node.report.snapshot_report for node in proposal.reporting_nodes()]
+        if has_time and any(report.is_open or report.is_checksumming for report in snapshots):
             return
-        step = unsaved_work.unsaved_snapshot_step(draft, ledger)
+        step = unsaved_work.unsaved_snapshot_step(proposal, self._snapshot_planner)
         if step is None:
-            _drain_all(draft, job.command.reason)
-        elif ledger.last_save_has_failed or not has_time:
-            draft.update_job(paused=True, command=OperatorCommand("pause", job.command.reason))
+            _drain_all(proposal, job.command.reason)
+        elif self._snapshot_planner.last_save_has_failed or not has_time:
+            proposal.update_job(paused=True, command=OperatorCommand("pause", job.command.reason))
             problem = job.save_problem or "the save has not finished"
-            draft.log_event("stop_refused", step=step, reason=problem)
-            draft.log_event("paused", reason=f"a stop that could not save step {step}")
+            proposal.log_event({"type": "stop_refused", "step": step, "reason": problem})
+            reason = f"a stop that could not save step {step}"
+            proposal.log_event({"type": "paused", "reason": reason})
         else:
-            draft.update_job(
-                state=JobState.WAITING, reason=f"saving step {step}: {job.command.reason}"
-            )
+            reason = f"saving step {step}: {job.command.reason}"
+            proposal.update_job(state=JobState.WAITING, reason=reason)
 
-    def handle_leaving_nodes(self, draft: Proposal) -> None:
-        leavers = [
-            (m, c, r) for m, c, r in draft.with_reports(draft.present_members) if r.leave_reason
-        ]
-        told = {member.peer.name for member, _, _ in leavers}
-        everyone = all(
-            member.drain_reason or member.peer.name in told for member in draft.present_members
+    def handle_leaving_nodes(self, proposal: Proposal) -> None:
+        """Remove the nodes that ask to leave, once they can. If all are leaving, end the job."""
+        leaving = [node for node in proposal.reporting_nodes() if node.report.leave_reason]
+        leaving_names = {node.name for node in leaving}
+        all_will_leave = all(
+            member.drain_reason or member.peer.name in leaving_names
+            for member in proposal.present_members
         )
-        for member, contact, report in leavers:
-            name = member.peer.name
-            if member.active and report.cannot_run_workers:
-                draft.halt_generation(
-                    f"node {name} is leaving: {report.leave_reason}", StopReason.FAULT
-                )
-            elif member.active and not report.is_done(draft.job.generation):
-                self.begin(draft, f"node {name} is leaving: {report.leave_reason}")
-            if not (everyone or self._must_stay(draft, member, contact, report)):
-                del draft.members[name]
-                _log_departure(draft, member, report)
-        if draft.job.pending_result or not everyone or len(leavers) < len(draft.present_members):
-            return
-        if not any(
-            report.has_processes and not report.cannot_run_workers for _, _, report in leavers
-        ):
-            broken = [
-                (member, report) for member, _, report in leavers if report.cannot_run_workers
-            ]
-            for member, report in broken:
-                _log_departure(draft, member, report)
-            if broken:
-                draft.end_job(
-                    JobResult(JobState.FAILED, EXIT_FAILED, str(broken[0][1].leave_reason))
-                )
-            elif not draft.job.live:
-                reason = leavers[0][2].leave_reason if leavers else "every node has left"
-                draft.end_job(JobResult(JobState.STOPPED, EXIT_STOPPED, str(reason)))
+        for node in leaving:
+            reason = f"node {node.name} is leaving: {node.report.leave_reason}"
+            if node.member.active and node.report.cannot_run_workers:
+                proposal.halt_generation(reason, StopReason.FAULT)
+            elif node.member.active and not node.report.is_done(proposal.job.generation):
+                self.begin(proposal, reason)
+            if not (all_will_leave or self._must_stay(proposal, node)):
+                del proposal.members[node.name]
+                _log_departure(proposal, node)
+        all_are_leaving = all_will_leave and len(leaving) >= len(proposal.present_members)
+        if all_are_leaving and not proposal.job.pending_result:
+            _end_job_once_workers_are_gone(proposal, leaving)
 
-    def _would_lose_steps(self, draft: Proposal) -> bool:
-        """Whether halting now would lose steps that the operator has not agreed to lose."""
-        command, newest = draft.job.command, self._snapshot_planner.snapshot_plan.newest_complete
+    def _would_lose_steps(self, proposal: Proposal) -> bool:
+        """Return True if halting now would lose steps that the operator has not agreed to lose."""
+        command = proposal.job.command
         if command is None or command.force:
             return False
-        kept_step = max(unsaved_work.last_saved_step(draft), newest.step if newest else 0)
-        return (unsaved_work.last_completed_step(draft) or 0) > kept_step
+        newest = self._snapshot_planner.snapshot_plan.newest_complete
+        kept_step = max(unsaved_work.last_saved_step(proposal), newest.step if newest else 0)
+        return (unsaved_work.last_completed_step(proposal) or 0) > kept_step
 
-    def _must_stay(
-        self, draft: Proposal, member: ClusterMember, contact: TrackedNode, report: NodeReport
-    ) -> bool:
-        if (report.has_processes and not report.cannot_run_workers) or (
-            member.active and draft.job.live
-        ):
+    def _must_stay(self, proposal: Proposal, node: ReportingNode) -> bool:
+        """Return True while a leaving node still has workers, or shards that the job needs."""
+        member, tracked, report = node
+        if _has_stoppable_workers(report) or (member.active and proposal.job.live):
             return True
-        if member.peer == self._policy.me and draft.wait_for(contact.leaving_at, LEADER_HANDOVER_S):
+        is_leader = member.peer == self._policy.me
+        if is_leader and proposal.is_waiting(tracked.leaving_at, LEADER_HANDOVER_S):
             return True
-        goes_on = bool(draft.size_for(len(quarantine_rules.usable_members(draft))))
-        is_needed = report.snapshot_report.is_checksumming or self._snapshot_planner.needs_node(
-            member.peer.name, goes_on
+        job_goes_on = bool(proposal.size_for(len(quarantine_rules.usable_members(proposal))))
+        has_needed_shards = report.snapshot_report.is_checksumming or (
+            self._snapshot_planner.needs_node(node.name, job_goes_on)
         )
-        patience_s = 2 * self._policy.stop_grace_s if goes_on else FINAL_SAVE_TIMEOUT_S
-        return (
-            is_needed
-            and not report.skip_final_save
-            and draft.wait_for(contact.leaving_at, patience_s)
-        )
+        if not has_needed_shards or report.skip_final_save:
+            return False
+        timeout_s = 2 * self._policy.stop_grace_s if job_goes_on else FINAL_SAVE_TIMEOUT_S
+        return proposal.is_waiting(tracked.leaving_at, timeout_s)
 
-    def _wait_for(self, draft: Proposal, what: str, seconds: float) -> bool:
-        generation, since = self._waiting_since.get(what, (None, 0.0))
-        if generation != draft.job.generation:
-            generation, since = self._waiting_since[what] = (draft.job.generation, draft.now)
-        return draft.wait_for(since, seconds)
-
-
-def _drain_all(draft: Proposal, reason: str) -> None:
-    for member in draft.present_members:
-        draft.update_member(member.peer.name, drain_reason=reason)
+    def _has_time(self, proposal: Proposal, stage: _StopStage, timeout_s: float) -> bool:
+        """Return True until `timeout_s` after the first call for this stage and generation."""
+        generation, began_at = self._stage_began.get(stage, (None, 0.0))
+        if generation != proposal.job.generation:
+            began_at = proposal.now
+            self._stage_began[stage] = (proposal.job.generation, began_at)
+        return proposal.is_waiting(began_at, timeout_s)
 
 
-def _log_departure(draft: Proposal, member: ClusterMember, report: NodeReport) -> None:
-    name, reason = member.peer.name, str(report.leave_reason)
-    if report.cannot_run_workers:
-        fault = Incident("node_fault", name, draft.ranks_of(member), reason, FaultDomain.NODE)
-        draft.log_incident(fault, "quarantine")
+def _has_stoppable_workers(report: NodeReport) -> bool:
+    # On a node that cannot run workers, the remaining processes may never exit.
+    return report.has_processes and not report.cannot_run_workers
+
+
+def _end_job_once_workers_are_gone(proposal: Proposal, leaving: list[ReportingNode]) -> None:
+    if any(_has_stoppable_workers(node.report) for node in leaving):
+        return
+    if broken := [node for node in leaving if node.report.cannot_run_workers]:
+        for node in broken:
+            _log_departure(proposal, node)
+        proposal.fail_job(str(broken[0].report.leave_reason))
+    elif not proposal.job.live:
+        reason = str(leaving[0].report.leave_reason) if leaving else "every node has left"
+        proposal.end_job(JobResult(JobState.STOPPED, EXIT_STOPPED, reason))
+
+
+def _drain_all(proposal: Proposal, reason: str) -> None:
+    for member in proposal.present_members:
+        proposal.set_member(replace(member, drain_reason=reason))
+
+
+def _log_departure(proposal: Proposal, node: ReportingNode) -> None:
+    reason = str(node.report.leave_reason)
+    if node.report.cannot_run_workers:
+        ranks = proposal.ranks_of(node.member)
+        incident = Incident("node_fault", node.name, ranks, reason, FaultDomain.NODE)
+        proposal.log_incident(incident, "quarantine")
     else:
-        draft.log_event("node_left", node=name, reason=reason)
+        proposal.log_event({"type": "node_left", "node": node.name, "reason": reason})

@@ -1,4 +1,4 @@
-"""The leader's view of the nodes. It is not stored: the next leader learns it from their beats."""
+"""The leader's view of the nodes. It is not stored: the next leader rebuilds it from heartbeats."""
 
 from typing import Any
 
@@ -13,6 +13,8 @@ MAX_NODES = 16_384
 
 
 class TrackedNode(Struct):
+    """One agent instance, and the contents of its last heartbeat."""
+
     peer: Peer
     added_at: float
     last_heartbeat_at: float
@@ -21,106 +23,126 @@ class TrackedNode(Struct):
     is_committed: bool = False
     telemetry: Telemetry = field(default_factory=Telemetry)
     node_status: dict[str, Any] = field(default_factory=dict)
-    exit_reason: str | None = None  # why it is known to have exited
-    failure_reported_at: float | None = None  # when it first told of its present failure
-    leaving_at: float | None = None
+    exit_reason: str | None = None  # set once the agent is known to have exited
+    failure_reported_at: float | None = None  # when it first reported its current failure
+    leaving_at: float | None = None  # when it first asked to leave
+
+
+class NodeLoss(Struct, frozen=True):
+    reason: str
+    at: float  # when the loss began: for a silent node, the time of its last heartbeat
 
 
 class NodeTracker:
     def __init__(self, settings: JobSettings, now: float) -> None:
         self._settings = settings
         self.leading_since = now
-        # The job counts as stalled only once the nodes have had a moment to say otherwise.
+        # The job counts as stalled only once the nodes have had time to report their progress.
         self.last_progress_at = now - settings.node_timeout / 2 + settings.heartbeat_s / 2
         self.nodes: dict[str, TrackedNode] = {}  # by name
         self._by_address: dict[str, TrackedNode] = {}
         self._by_requested_rank: dict[int, TrackedNode] = {}
-        self._conflict_since: dict[str, float] = {}  # rivals for a name or a seat, and since when
+        # When each agent instance first asked for a name or a node rank that is taken.
+        self._conflict_since: dict[str, float] = {}
 
     def add(self, peer: Peer, now: float) -> TrackedNode:
+        """Track a new agent instance, which replaces any other with its name or address."""
         if earlier := self._by_address.get(peer.address):
             earlier.exit_reason = earlier.exit_reason or "its agent was restarted"
         self.remove(peer.name)
-        contact = self.nodes[peer.name] = self._by_address[peer.address] = TrackedNode(
-            peer, now, now
-        )
+        node = TrackedNode(peer, added_at=now, last_heartbeat_at=now)
+        self.nodes[peer.name] = self._by_address[peer.address] = node
         if peer.requested_node_rank is not None and self._settings.rdzv_backend == "static":
-            self._by_requested_rank[peer.requested_node_rank] = contact
-        return contact
+            self._by_requested_rank[peer.requested_node_rank] = node
+        return node
 
     def remove(self, name: str) -> None:
-        if contact := self.nodes.pop(name, None):
-            contact.exit_reason = contact.exit_reason or "it was given up"
-            if self._by_address.get(contact.peer.address) is contact:
-                del self._by_address[contact.peer.address]
+        if node := self.nodes.pop(name, None):
+            node.exit_reason = node.exit_reason or "the leader has removed it"
+            if self._by_address.get(node.peer.address) is node:
+                del self._by_address[node.peer.address]
 
     def get(self, peer: Peer) -> TrackedNode | None:
-        contact = self.nodes.get(peer.name)
-        return contact if contact and contact.peer.instance == peer.instance else None
+        """Return the node only if it is this very agent instance."""
+        node = self.nodes.get(peer.name)
+        return node if node and node.peer.instance == peer.instance else None
 
     def rejection_reason(self, peer: Peer, now: float) -> str | None:
-        """Why a newcomer is refused; empty if it has to wait; None if it may come in.
+        """Return why a new node is rejected, "" if it must wait, or None if it may join.
 
-        It may be the successor of the node that has its name. That one gets to show that it lives.
+        A node that asks for a taken name or node rank may be the holder's replacement. It is
+        rejected only once the holder has shown that it is still alive.
         """
         if len(self.nodes) >= MAX_NODES:
-            return f"the job has {MAX_NODES} nodes already"
-        claims = {"--node-name": self.nodes.get(peer.name)}
+            return f"the job already has the maximum of {MAX_NODES} nodes"
+        holders = {"--node-name": self.nodes.get(peer.name)}
         if peer.requested_node_rank is not None:
-            claims["--node-rank"] = self._by_requested_rank.get(peer.requested_node_rank)
-        for flag, holder in claims.items():
+            holders["--node-rank"] = self._by_requested_rank.get(peer.requested_node_rank)
+        for flag, holder in holders.items():
             if holder is None or holder.exit_reason or holder.peer.address == peer.address:
                 continue
             if holder.report and holder.report.leave_reason:
                 return ""
             if len(self._conflict_since) > MAX_NODES:
                 self._conflict_since.clear()
-            # A beat that was already on its way proves nothing.
-            if (
-                holder.last_heartbeat_at
-                <= self._conflict_since.setdefault(peer.instance, now) + self._settings.heartbeat_s
-            ):
+            conflict_since = self._conflict_since.setdefault(peer.instance, now)
+            # A heartbeat that was already in transit does not prove that the holder is alive.
+            if holder.last_heartbeat_at <= conflict_since + self._settings.heartbeat_s:
                 return ""
             return f"{holder.peer.name} at {holder.peer.address} has this {flag}: choose another"
         return None
 
-    def on_heartbeat(self, beat: Heartbeat, now: float) -> bool:
-        """Returns whether there is anything new to decide on."""
-        contact = self.get(beat.sender) or self.add(beat.sender, now)
-        report = beat.report
-        news = (contact.report, contact.accepted_version, contact.is_committed)
-        if beat.telemetry.since_progress_s is not None:
-            self.last_progress_at = max(
-                self.last_progress_at, now - max(0, beat.telemetry.since_progress_s)
-            )
+    def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
+        """Store the heartbeat, and return True if the controller has something new to decide on."""
+        node = self.get(heartbeat.sender) or self.add(heartbeat.sender, now)
+        report = heartbeat.report
+        has_changed = (
+            node.report != report
+            or node.accepted_version != heartbeat.accepted_version
+            or node.is_committed != heartbeat.committed
+        )
+        since_progress_s = heartbeat.telemetry.since_progress_s
+        if since_progress_s is not None:
+            self.last_progress_at = max(self.last_progress_at, now - max(0, since_progress_s))
         if report.worker_state not in (WorkerGroupState.FAILING, WorkerGroupState.FAILED):
-            contact.failure_reported_at = None
-        elif contact.failure_reported_at is None:
-            contact.failure_reported_at = now
-        if report.leave_reason and contact.leaving_at is None:
-            contact.leaving_at = now
-        contact.last_heartbeat_at, contact.report = now, report
-        contact.accepted_version, contact.is_committed = beat.accepted_version, beat.committed
-        contact.telemetry, contact.node_status = beat.telemetry, beat.node_status
-        return news != (report, beat.accepted_version, beat.committed)
+            node.failure_reported_at = None
+        elif node.failure_reported_at is None:
+            node.failure_reported_at = now
+        if report.leave_reason and node.leaving_at is None:
+            node.leaving_at = now
+        node.last_heartbeat_at = now
+        node.report = report
+        node.accepted_version = heartbeat.accepted_version
+        node.is_committed = heartbeat.committed
+        node.telemetry = heartbeat.telemetry
+        node.node_status = heartbeat.node_status
+        return has_changed
 
     def on_connection_refused(self, address: str) -> None:
-        if contact := self._by_address.get(address):
-            contact.exit_reason = "its agent has exited"
+        if node := self._by_address.get(address):
+            node.exit_reason = "its agent has exited"
 
     def reset_heartbeat_timers(self, now: float) -> None:
-        """This agent was suspended, so the silence was its own."""
-        for contact in self.nodes.values():
-            contact.last_heartbeat_at = now
+        """Forget the nodes' silence, after the leader itself was suspended."""
+        for node in self.nodes.values():
+            node.last_heartbeat_at = now
 
-    def has_timed_out(self, contact: TrackedNode, now: float) -> bool:
-        return now - contact.last_heartbeat_at >= self._settings.node_timeout
+    def has_timed_out(self, node: TrackedNode, now: float) -> bool:
+        return now - node.last_heartbeat_at >= self._settings.node_timeout
 
-    def loss_reason(self, contact: TrackedNode, training: bool, now: float) -> str | None:
-        """Why a node counts as lost. While the job makes progress, its workers must be alive."""
-        if contact.exit_reason:
-            return contact.exit_reason
-        stalled = now - self.last_progress_at >= self._settings.node_timeout / 2
-        if self.has_timed_out(contact, now) and (stalled or not training):
-            return f"it was silent for {now - contact.last_heartbeat_at:.1f} s"
+    def find_loss(self, peer: Peer, is_training: bool, now: float) -> NodeLoss | None:
+        """Return why this agent instance counts as lost, or None if it does not.
+
+        A silent node that trains is not lost while the job makes progress, since its workers must
+        then be alive.
+        """
+        node = self.get(peer)
+        if node is None:
+            return NodeLoss("it was restarted", now)
+        if node.exit_reason:
+            return NodeLoss(node.exit_reason, now)
+        is_job_stalled = now - self.last_progress_at >= self._settings.node_timeout / 2
+        if self.has_timed_out(node, now) and (is_job_stalled or not is_training):
+            silent_s = now - node.last_heartbeat_at
+            return NodeLoss(f"it was silent for {silent_s:.1f} s", node.last_heartbeat_at)
         return None

@@ -1,184 +1,212 @@
-"""The next record, while the leader is making up its mind."""
+"""The next cluster state, while the controller's rules are building it."""
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
 
 from msgspec import Struct
 
 from elasticd.agent.core.controller.node_tracker import NodeTracker, TrackedNode
+from elasticd.agent.core.journal_events import GenerationEntry, JournalEntry, entry_details
 from elasticd.agent.core.messages import NodeReport, WorkerGroupState
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import ClusterMember, ClusterState, JobEvent, VoterSet
-from elasticd.agent.core.model.faults import FaultDomain
-from elasticd.agent.core.model.job import JobResult, JobState, StopReason
+from elasticd.agent.core.model.faults import FaultDomain, HealthPolicy
+from elasticd.agent.core.model.job import EXIT_FAILED, Job, JobResult, JobState, StopReason
 
+# These bounds keep the cluster state small enough for the rendezvous backend.
 MAX_NAMES_SHOWN = 16
-_KEPT_EVENTS = 32  # once every node has them
-_MAX_EVENT_CHARS = 512 << 10  # of earlier entries that some node still lacks
+MAX_RANKS_LOGGED = 1024
+_MAX_REPLACEMENT_REASONS = 16
 _KEPT_LOST_MEMBERS = 64
-# A decision with very many incidents has shorter evidence, so that the record fits the store.
-_MAX_EVIDENCE_CHARS, _SHORT_EVIDENCE_CHARS = 8_000, 300
-_MAX_RANKS, _MAX_REASONS = 1024, 16
+_KEPT_EVENTS = 32  # once every node has them
+_MAX_EVENT_CHARS = 512 << 10  # for earlier events that some node still lacks
+_MAX_EVIDENCE_CHARS = 8_000
+_SHORT_EVIDENCE_CHARS = 300  # in a proposal with very many incidents
 
-ReportingNodes = list[tuple[ClusterMember, TrackedNode, NodeReport]]
+IncidentCause = Literal["crash", "hang", "gpu_fault", "node_fault", "straggler", "node_lost"]
+IncidentAction = Literal["restart", "fail", "quarantine", "report"]
 
 
 class Incident(Struct, frozen=True):
-    cause: str
+    """One fault, as the journal will show it."""
+
+    cause: IncidentCause
     node: str | None
-    ranks: list[int]
-    evidence: str
+    ranks: list[int]  # the culprits, not their victims
+    evidence: str  # the first line is the summary
     fault_domain: FaultDomain | None = None
     gpu: str | None = None
 
 
+class ReportingNode(NamedTuple):
+    """A member of the job, with what the leader has last received from it."""
+
+    member: ClusterMember
+    tracked: TrackedNode
+    report: NodeReport
+
+    @property
+    def name(self) -> str:
+        return self.member.peer.name
+
+
+_Fields = ParamSpec("_Fields")
+
+
+def _takes_fields_of(
+    struct: Callable[Concatenate[Any, _Fields], object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Fields], None]]:
+    """Have mypy check a method's keywords against all fields of a struct but the first."""
+    return lambda method: method
+
+
 class Proposal:
-    def __init__(self, record: ClusterState, roster: NodeTracker, now: float) -> None:
-        self._base = record
-        self._node_tracker = roster
-        self.settings = record.settings
-        self.wake_at = math.inf
+    """A mutable copy of the cluster state. Each rule edits it, and `build` returns the result."""
+
+    def __init__(
+        self, base: ClusterState, node_tracker: NodeTracker, now: float, health_policy: HealthPolicy
+    ) -> None:
+        self._base = base
+        self._node_tracker = node_tracker
+        self.settings = base.settings
+        self.health_policy = health_policy
         self.now = now
-        self.job = record.job
-        self.members = dict(record.members_by_name)
+        self.wake_at = math.inf  # when the rules must run again, even if nothing else happens
+        self.job = base.job
+        self.members = dict(base.members_by_name)
         self._new_events: list[JobEvent] = []
 
     @property
     def present_members(self) -> list[ClusterMember]:
         return [member for member in self.members.values() if not member.lost_reason]
 
-    def with_reports(self, members: list[ClusterMember]) -> ReportingNodes:
-        contacts = ((member, self._node_tracker.get(member.peer)) for member in members)
-        return [(member, c, c.report) for member, c in contacts if c and c.report]
+    def reporting_nodes(self) -> list[ReportingNode]:
+        """Return the present members from which this leader has a report."""
+        return self._with_reports(self.present_members)
 
-    def active_nodes(self) -> ReportingNodes:
-        """The nodes that have begun this generation."""
+    def active_nodes(self) -> list[ReportingNode]:
+        """Return the nodes that have begun the current generation."""
         return [
-            (member, contact, report)
-            for member, contact, report in self.with_reports(
-                [m for m in self.present_members if m.active]
-            )
-            if report.generation == self.job.generation
-            and report.worker_state is not WorkerGroupState.IDLE
+            node
+            for node in self._with_reports(m for m in self.present_members if m.active)
+            if node.report.generation == self.job.generation
+            and node.report.worker_state is not WorkerGroupState.IDLE
         ]
 
-    def size_for(self, nodes: int) -> int:
-        """As the settings allow, and the checkpoint that the job would resume from."""
-        size, resume = self.settings.size_for(nodes), self.job.external_checkpoint
-        if not (resume and resume.world_size):
+    def size_for(self, available_nodes: int) -> int:
+        """Return how many of the nodes a generation can use, or 0 if they are too few.
+
+        An external checkpoint may fit only one world size.
+        """
+        size = self.settings.size_for(available_nodes)
+        checkpoint = self.job.external_checkpoint
+        if not (checkpoint and checkpoint.world_size):
             return size
-        needed, rest = divmod(resume.world_size, self.settings.nproc_per_node)
-        return needed if needed <= size and not rest else 0
+        needed, remainder = divmod(checkpoint.world_size, self.settings.nproc_per_node)
+        return needed if needed <= size and not remainder else 0
 
     def member_for_rank(self, rank: int) -> ClusterMember | None:
-        seat = rank // self.settings.nproc_per_node
-        return next((m for m in self.members.values() if m.active and m.node_rank == seat), None)
+        node_rank = rank // self.settings.nproc_per_node
+        members = self.members.values()
+        return next((m for m in members if m.active and m.node_rank == node_rank), None)
 
-    def wait_for(self, since: float | None, seconds: float) -> bool:
-        """Is it too early? Then the leader is woken when it no longer is."""
+    def ranks_of(self, member: ClusterMember) -> list[int]:
+        return list(self.settings.ranks_of_node(member.node_rank or 0)) if member.active else []
+
+    def is_waiting(self, since: float | None, seconds: float) -> bool:
+        """Return True until `seconds` after `since`, and schedule a wake-up for that time."""
         if since is None or self.now >= since + seconds:
             return False
         self.wake_at = min(self.wake_at, since + seconds)
         return True
 
-    def ranks_of(self, member: ClusterMember) -> list[int]:
-        return list(self.settings.ranks_of_node(member.node_rank or 0)) if member.active else []
-
+    @_takes_fields_of(Job)
     def update_job(self, **changes: Any) -> None:
         self.job = replace(self.job, **changes)
 
-    def update_member(self, name: str, /, **changes: Any) -> None:
-        self.members[name] = replace(self.members[name], **changes)
+    def set_member(self, member: ClusterMember) -> None:
+        self.members[member.peer.name] = member
 
-    def log_event(self, kind: str, /, **details: Any) -> None:
+    def log_event(self, entry: JournalEntry) -> None:
+        """Add an entry for every node's journal."""
         earlier = self._new_events or self._base.events
-        number = earlier[-1].number + 1 if earlier else 1
-        entry = JobEvent(number, round(self.now, 6), kind, self.job.generation, details)
-        self._new_events.append(entry)
-
-    def log_incident(self, fault: Incident, action: str) -> None:
-        evidence = fault.evidence
-        limit = (
-            _MAX_EVIDENCE_CHARS if len(self._new_events) < _KEPT_EVENTS else _SHORT_EVIDENCE_CHARS
+        event = JobEvent(
+            number=earlier[-1].number + 1 if earlier else 1,
+            time=round(self.now, 6),
+            type=entry["type"],
+            generation=self.job.generation,
+            details=entry_details(entry),
         )
+        self._new_events.append(event)
+
+    def log_incident(self, incident: Incident, action: IncidentAction) -> None:
+        has_many_events = len(self._new_events) >= _KEPT_EVENTS
+        limit = _SHORT_EVIDENCE_CHARS if has_many_events else _MAX_EVIDENCE_CHARS
+        evidence = incident.evidence
         if len(evidence) > limit:
             half = limit // 2
             evidence = f"{evidence[:half]}\n[...]\n{evidence[-half:]}"
-        steps = [
-            c.telemetry.step for _, c, _ in self.active_nodes() if c.telemetry.step is not None
-        ]
+        steps = [node.tracked.telemetry.step for node in self.active_nodes()]
         self.log_event(
-            "incident",
-            cause=fault.cause,
-            node=fault.node,
-            ranks=fault.ranks[:_MAX_RANKS],
-            action=action,
-            evidence=evidence,
-            blame=fault.fault_domain and fault.fault_domain.value,
-            gpu=fault.gpu,
-            step=max(steps, default=None),
+            {
+                "type": "incident",
+                "cause": incident.cause,
+                "node": incident.node,
+                "ranks": incident.ranks[:MAX_RANKS_LOGGED],
+                "action": action,
+                "evidence": evidence,
+                "blame": incident.fault_domain.value if incident.fault_domain else None,
+                "gpu": incident.gpu,
+                "step": max((step for step in steps if step is not None), default=None),
+            }
         )
 
     def mark_running(self) -> None:
-        why_cold = next((r.cold_reason for _, _, r in self.active_nodes() if r.cold_reason), None)
-        self.log_event(
-            "generation",
-            world_size=self.job.node_count * self.settings.nproc_per_node,
-            node_count=self.job.node_count,
-            start="cold" if why_cold else "warm",
-            cold_reason=why_cold if self.job.restarts else None,
-            **self._restart_mode_details(),
-        )
+        """Log the start of the generation, and set the job's state."""
+        cold_reasons = (node.report.cold_reason for node in self.active_nodes())
+        cold_reason = next(filter(None, cold_reasons), None)
+        entry: GenerationEntry = {
+            "type": "generation",
+            "world_size": self.job.node_count * self.settings.nproc_per_node,
+            "node_count": self.job.node_count,
+            "start": "cold" if cold_reason else "warm",
+            "cold_reason": cold_reason if self.job.restarts else None,
+        }
+        self._add_restart_modes(entry)
+        self.log_event(entry)
         self.update_job(state=JobState.RUNNING, reason="the workers are running")
 
-    def _restart_mode_details(self) -> dict[str, Any]:
-        """For a job whose function is restartable: which ranks kept their process, or why not."""
-        seated = [
-            (self.ranks_of(member), report.restart_modes)
-            for member, _, report in self.active_nodes()
-        ]
-        if not any(paths.kept or paths.replaced for _, paths in seated):
-            return {}
-        kept, replaced = [], dict[str, list[int]]()
-        for ranks, paths in seated:
-            reasons = dict(paths.replaced)
-            for local, rank in enumerate(ranks):
-                if local in paths.kept:
-                    kept.append(rank)
-                elif len(replaced) < _MAX_REASONS:
-                    replaced.setdefault(reasons.get(local, "it was new to its node"), []).append(
-                        rank
-                    )
-        return {
-            "kept": sorted(kept)[:_MAX_RANKS],
-            "kept_count": len(kept),
-            "replaced": {why: sorted(ranks)[:_MAX_RANKS] for why, ranks in replaced.items()},
-        }
-
-    def halt_generation(self, reason: str, how: StopReason) -> None:
+    def halt_generation(self, reason: str, stop_reason: StopReason) -> None:
+        """Have all nodes stop their workers, unless an earlier rule has done so."""
         if self.job.live:
-            self.update_job(live=False, stop_reason=how, state=JobState.RECOVERING, reason=reason)
-            self.update_job(suspected_hang=None, graceful_stop_reason=None)
+            self.update_job(
+                live=False,
+                stop_reason=stop_reason,
+                state=JobState.RECOVERING,
+                reason=reason,
+                suspected_hang=None,
+                graceful_stop_reason=None,
+            )
 
-    def end_job(self, verdict: JobResult) -> None:
-        """It becomes the verdict once nothing is left to save."""
-        self.update_job(
-            live=False, graceful_stop_reason=None, pending_result=self.job.pending_result or verdict
-        )
+    def end_job(self, result: JobResult) -> None:
+        """Stop the workers. The first result given becomes final once nothing is left to save."""
+        pending_result = self.job.pending_result or result
+        self.update_job(live=False, graceful_stop_reason=None, pending_result=pending_result)
+
+    def fail_job(self, reason: str) -> None:
+        self.end_job(JobResult(JobState.FAILED, EXIT_FAILED, reason))
 
     def build(self) -> ClusterState | None:
-        """Returns None if nothing has changed."""
+        """Return the next cluster state, or None if nothing has changed."""
         base = self._base
         lost = [name for name, member in self.members.items() if member.lost_reason]
         for name in lost[:-_KEPT_LOST_MEMBERS]:
             del self.members[name]
-        voters = VoterSet(
-            tuple(member.peer.name for member in self.present_members), base.leader.name
-        )
         members = tuple(self.members.values())
-        if not voters.names:
-            voters = base.voters
+        voter_names = tuple(member.peer.name for member in self.present_members)
+        voters = VoterSet(voter_names, base.leader.name) if voter_names else base.voters
         is_unchanged = (self.job, members, voters) == (base.job, base.members, base.voters)
         if is_unchanged and not self._new_events:
             return None
@@ -192,18 +220,47 @@ class Proposal:
             former_voters=None if voters == base.voters else base.voters,
         )
 
+    def _with_reports(self, members: Iterable[ClusterMember]) -> list[ReportingNode]:
+        return [
+            ReportingNode(member, tracked, tracked.report)
+            for member in members
+            if (tracked := self._node_tracker.get(member.peer)) and tracked.report
+        ]
+
+    def _add_restart_modes(self, entry: GenerationEntry) -> None:
+        """For a restartable function, add which ranks kept their process and why others did not."""
+        nodes = self.active_nodes()
+        if not any(n.report.restart_modes.kept or n.report.restart_modes.replaced for n in nodes):
+            return
+        kept: list[int] = []
+        replaced: dict[str, list[int]] = {}  # by reason
+        for node in nodes:
+            modes = node.report.restart_modes
+            reasons = dict(modes.replaced)
+            for local_rank, rank in enumerate(self.ranks_of(node.member)):
+                if local_rank in modes.kept:
+                    kept.append(rank)
+                elif len(replaced) < _MAX_REPLACEMENT_REASONS:
+                    reason = reasons.get(local_rank, "the rank was new to its node")
+                    replaced.setdefault(reason, []).append(rank)
+        entry["kept"] = sorted(kept)[:MAX_RANKS_LOGGED]
+        entry["kept_count"] = len(kept)
+        entry["replaced"] = {
+            reason: sorted(ranks)[:MAX_RANKS_LOGGED] for reason, ranks in replaced.items()
+        }
+
     def _retained_events(self) -> tuple[JobEvent, ...]:
-        """Returns those to carry over. A node that skips a record finds its entries in the next."""
-        entries = self._base.events
-        kept = max(0, _KEPT_EVENTS - len(self._new_events))
-        if len(entries) > kept and not self._is_base_replicated():
-            sizes = itertools.accumulate(len(repr(entry)) for entry in reversed(entries))
-            kept = max(kept, sum(size <= _MAX_EVENT_CHARS for size in sizes))
-        return entries[max(0, len(entries) - kept) :]
+        """Return the earlier events to carry over, for nodes that skip a version of the state."""
+        events = self._base.events
+        count = max(0, _KEPT_EVENTS - len(self._new_events))
+        if len(events) > count and not self._is_base_replicated():
+            total_sizes = itertools.accumulate(len(repr(event)) for event in reversed(events))
+            count = max(count, sum(size <= _MAX_EVENT_CHARS for size in total_sizes))
+        return events[max(0, len(events) - count) :]
 
     def _is_base_replicated(self) -> bool:
-        contacts = (self._node_tracker.get(member.peer) for member in self.present_members)
+        nodes = (self._node_tracker.get(member.peer) for member in self.present_members)
         return all(
-            contact and contact.accepted_version == self._base.version and contact.is_committed
-            for contact in contacts
+            node and node.accepted_version == self._base.version and node.is_committed
+            for node in nodes
         )

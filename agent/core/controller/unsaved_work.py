@@ -1,4 +1,4 @@
-"""As the leader: which of the job's steps are not on disk."""
+"""Tells which of the job's steps are not on disk yet."""
 
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
 from elasticd.agent.core.controller.proposal import Proposal
@@ -6,34 +6,34 @@ from elasticd.agent.core.model import directory_history
 from elasticd.agent.core.model.directory_history import RescuedCheckpoint
 
 
-def last_completed_step(draft: Proposal) -> int | None:
-    """Returns None if the script reports no steps, or has not completed one in this generation."""
+def last_completed_step(proposal: Proposal) -> int | None:
+    """Return None if the script reports no steps, or has not completed one in this generation."""
     steps = [
-        contact.telemetry.step
-        for _, contact, report in draft.active_nodes()
-        if report.has_progressed and contact.telemetry.step is not None
+        tracked.telemetry.step
+        for _, tracked, report in proposal.active_nodes()
+        if report.has_progressed and tracked.telemetry.step is not None
     ]
     return max(steps, default=None)
 
 
-def last_saved_step(draft: Proposal) -> int:
-    """Returns the newest step in the checkpoint directory, whichever trainer wrote it."""
-    reported = [report.saved_step or 0 for _, _, report in draft.active_nodes()]
-    return max(draft.job.durable_step or 0, *reported, 0)
+def last_saved_step(proposal: Proposal) -> int:
+    """Return the newest step in the checkpoint directory, whichever trainer wrote it."""
+    reported = [node.report.saved_step or 0 for node in proposal.active_nodes()]
+    return max(proposal.job.durable_step or 0, *reported, 0)
 
 
-def rescued_checkpoint(draft: Proposal, ledger: SnapshotPlanner) -> RescuedCheckpoint | None:
-    """Returns the copy of the newest snapshot outside the checkpoint directory, if there is one."""
-    newest = ledger.snapshot_plan.newest_complete
+def rescued_checkpoint(proposal: Proposal, planner: SnapshotPlanner) -> RescuedCheckpoint | None:
+    """Return the copy of the newest snapshot outside the checkpoint directory, if there is one."""
+    newest = planner.snapshot_plan.newest_complete
     if newest is None:
         return None
-    rescued = directory_history.find(draft.job.history.directories, newest.directory).rescued
+    rescued = directory_history.find(proposal.job.history.directories, newest.directory).rescued
     return rescued if rescued and rescued.step >= newest.step else None
 
 
-def unsaved_snapshot_step(draft: Proposal, ledger: SnapshotPlanner) -> int | None:
-    """Returns the step of the newest snapshot, unless it is on a disk that the user has chosen."""
-    rescued = rescued_checkpoint(draft, ledger)
-    if ledger.unsaved_snapshot is None or (rescued and not rescued.is_automatic):
+def unsaved_snapshot_step(proposal: Proposal, planner: SnapshotPlanner) -> int | None:
+    """Return the step of the newest snapshot, unless it is in a directory that the user chose."""
+    rescued = rescued_checkpoint(proposal, planner)
+    if planner.unsaved_snapshot is None or (rescued and not rescued.is_automatic):
         return None
-    return ledger.unsaved_snapshot.step
+    return planner.unsaved_snapshot.step

@@ -1,1 +1,1 @@
-"""Finds the cause of a fault from worker exits, stalled ranks, busy shares and log lines."""
+"""Diagnoses faults: the root cause of a crash, hangs, stragglers, and errors in logs."""

@@ -1,329 +1,218 @@
-"""Who holds the job up, and how long that may last. A false kill is worse than a late one."""
+"""Decides whether a stall is a hang: `diagnose_hang` says how much longer the stall may last.
+
+Killing a healthy job is worse than ending a hang late, so weaker evidence gets a longer timeout.
+`hang_culprits.py` collects the evidence, and `controller/recovery/hang_handler.py` acts on the
+diagnosis. docs/how-to/hang-timeouts.md lists the timeouts.
+"""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
-from msgspec import Struct, field
+from msgspec import Struct
 
+from elasticd.agent.core.diagnosis.hang_culprits import (
+    HangEvidence,
+    StalledRanks,
+    find_culprits,
+    is_blocked,
+)
+from elasticd.agent.core.diagnosis.rank_text import (
+    at_location,
+    name_ranks,
+    rank_numbers,
+    ranks_are,
+    ranks_wait,
+)
+from elasticd.agent.core.diagnosis.rank_text import format_ranks as format_ranks
+from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.faults import HealthPolicy
 from elasticd.agent.core.model.job import JobHistory
-from elasticd.agent.core.model.telemetry import (
-    PHASE_SAVING_LAST_STEP,
-    ProcessGroupState,
-    StalledRank,
-)
+from elasticd.agent.core.model.telemetry import StalledRank
 
 STOPPED_RANK_TIMEOUT_S = 3.0
-LONGEST_PAUSE_FACTOR = (
-    3  # a hang lasts longer than so many of the longest pause that the job came back from
-)
+# The hang timeout is at least this many times the longest stall that the job has recovered from.
+LONGEST_PAUSE_FACTOR = 3
+# For ranks that no other rank waits for, and to which no process group's timeout may apply.
 _NO_GROUP_TIMEOUT_S = 1800.0
-_MAX_RANKS_SHOWN = 8
-
-StalledRanks = Mapping[int, StalledRank]
+_MAX_DOUBLINGS = 10
 
 
-class HangDiagnosis(Struct, frozen=True):
-    ranks: list[int]  # empty if the evidence names nobody
+class HangDiagnosis(Struct, frozen=True, kw_only=True):
+    ranks: list[int]  # the culprits; empty if the evidence points to no rank
     text: str
-    location: str
+    location: str = ""  # the first suspect's source location
     stalled_s: float
-    remaining_s: float  # until it counts as a hang
-    is_expected_pause: bool = False  # so its length says nothing about the job's pauses
+    remaining_s: float = math.inf  # until the stall counts as a hang
+    is_expected_pause: bool = True  # so its length must not raise the job's hang timeout
     is_network_fault: bool = False
-    is_stopped: bool = False
+    is_stopped: bool = False  # the culprits were stopped by a signal
     is_starting: bool = False  # no rank has had a step or a collective yet, and none waits
 
 
-class _WaitPoint(Struct):
-    """The ranks that wait at one point, and those that have not come to it."""
-
-    waiters: list[StalledRank] = field(default_factory=list)
-    behind: set[int] = field(default_factory=set)
-    groups: dict[int, ProcessGroupState] = field(
-        default_factory=dict
-    )  # by waiter, if the point is known
-
-
-class _HangEvidence(Struct, frozen=True):
-    culprits: list[StalledRank]
-    wait_points: list[_WaitPoint]
-    text: str
-    is_conclusive: bool  # waiting longer could tell no more
-    is_network_fault: bool = False
-
-    @property
-    def waiters(self) -> list[StalledRank]:
-        everyone = {one.rank: one for wait in self.wait_points for one in wait.waiters}
-        return [everyone[r] for r in sorted(everyone.keys() - {c.rank for c in self.culprits})]
-
-
 def diagnose_hang(
-    quiet: StalledRanks, world: int, policy: HealthPolicy, lessons: JobHistory
+    stalled: StalledRanks, world_size: int, policy: HealthPolicy, history: JobHistory
 ) -> HangDiagnosis | None:
-    live = [one for one in quiet.values() if not one.has_ended]
+    """Return None unless the stalled ranks hold up the job. `remaining_s` <= 0 means a hang."""
+    live = [state for state in stalled.values() if not state.has_ended]
     if not live:
         return None
-    stalled_s = min(one.since_progress_s for one in live)
-    if debugged := [one for one in live if one.is_debugged]:
-        text = f"a debugger holds {_format_stalled_ranks(debugged)}"
-        return HangDiagnosis(
-            _rank_numbers(debugged), text, "", stalled_s, math.inf, is_expected_pause=True
-        )
-    stopped = [one for one in live if one.is_stopped]
-    waiters = [one for one in live if one.is_waiting and not one.is_stopped]
+    stalled_s = min(state.since_progress_s for state in live)
+    if debugged := [state for state in live if state.is_debugged]:
+        text = f"a debugger holds {name_ranks(debugged)}"
+        return HangDiagnosis(ranks=rank_numbers(debugged), text=text, stalled_s=stalled_s)
+    stopped = [state for state in live if state.is_stopped]
+    waiters = [state for state in live if state.is_waiting and not state.is_stopped]
     if stopped and waiters:
-        text = f"{_format_stalled_ranks(stopped)} {_is_or_are(stopped)} stopped by SIGSTOP or a similar signal"
-        text += f"{_format_location(stopped)}, and {_describe_waiters(waiters)}"
-        stalled_s = min(
-            max(s.unresponsive_s for s in stopped), max(w.since_progress_s for w in waiters)
-        )
-        left_s = STOPPED_RANK_TIMEOUT_S - stalled_s
-        return HangDiagnosis(
-            _rank_numbers(stopped), text, "", stalled_s, left_s, True, is_stopped=True
-        )
-    if len(stopped) == len(live) and len(quiet) == world:
-        return HangDiagnosis(
-            [], "the workers are suspended", "", stalled_s, math.inf, is_expected_pause=True
-        )
-    case = _evidence_from_waits(quiet, world) or _evidence_without_waits(quiet, live, world)
-    return _apply_timeouts(case, live, policy, lessons) if case else None
-
-
-def _blocked_wait_points(quiet: StalledRanks, world: int) -> list[_WaitPoint]:
-    """Only those that no rank which is still making progress could end."""
-    waits: dict[object, _WaitPoint] = defaultdict(_WaitPoint)
-    for one in quiet.values():
-        pending = [group for group in one.groups or () if group.pending_seq_id is not None]
-        for group in pending:
-            wait = waits[group.name, group.members, group.pending_seq_id]
-            wait.waiters.append(one)
-            wait.groups[one.rank] = group
-        if (
-            one.is_waiting and not pending
-        ):  # in a receive, or in setting up: no recorder knows of it
-            waits[None].waiters.append(one)
-    for wait in waits.values():
-        if point := next(iter(wait.groups.values()), None):
-            members = (
-                r for a, b, step in point.members for r in range(a, min(b, world), step or 1)
-            )
-            wait.behind = {rank for rank in members if not _has_entered(quiet.get(rank), point)}
-        else:
-            wait.behind = {r for r in range(world) if r not in quiet or not quiet[r].is_waiting}
-    hopeful = set(range(world)) - quiet.keys()
-    dead = list(waits.values())
-    while alive := [wait for wait in dead if wait.behind & hopeful]:
-        dead = [wait for wait in dead if not wait.behind & hopeful]
-        hopeful.update(one.rank for wait in alive for one in wait.waiters)
-    return dead
-
-
-def _has_entered(one: StalledRank | None, theirs: ProcessGroupState) -> bool:
-    groups = (one.groups or ()) if one else ()
-    return any(
-        g.name == theirs.name and g.last_seq_id >= (theirs.pending_seq_id or 0) for g in groups
+        return _diagnose_stopped_ranks(stopped, waiters)
+    if len(stopped) == len(live) and len(stalled) == world_size:
+        return HangDiagnosis(ranks=[], text="the workers are suspended", stalled_s=stalled_s)
+    evidence = find_culprits(stalled, world_size)
+    if evidence is None:
+        return None
+    diagnosis = _Stall(evidence, live, policy, history).diagnose()
+    return replace(
+        diagnosis, remaining_s=min(diagnosis.remaining_s, _waiters_remaining_s(evidence))
     )
 
 
-def _evidence_from_waits(quiet: StalledRanks, world: int) -> _HangEvidence | None:
-    waits = _blocked_wait_points(quiet, world)
-    if not waits:
-        return None
-    behind = [quiet[rank] for rank in sorted({rank for wait in waits for rank in wait.behind})]
-    if roots := [one for one in behind if not one.is_waiting]:
-        roots = [one for one in roots if not one.has_ended] or roots
-        wait = next(wait for wait in waits if roots[0].rank in wait.behind)
-        return _HangEvidence(
-            roots,
-            waits,
-            f"{_describe_state(roots)}, and {_describe_wait_point(wait)}",
-            is_conclusive=False,
-        )
-    if any(one.groups is None for wait in waits for one in wait.waiters):
-        return None  # the next look will tell
-    for wait in waits:
-        operations = {rank: group.operation for rank, group in wait.groups.items()}
-        if len(set(operations.values())) > 1:
-            odd = [quiet[rank] for rank in _minority_ranks(operations) or sorted(operations)]
-            usual = next(op for op in operations.values() if op != operations[odd[0].rank])
-            text = (
-                f"{_format_stalled_ranks(odd[:1] if len(odd) == len(operations) else odd)} called "
-            )
-            text += (
-                f"{operations[odd[0].rank]}{_format_location(odd)} where the others called {usual}"
-            )
-            return _HangEvidence(odd, waits, text, is_conclusive=True)
-    if behind:  # they wait for each other, and the smaller side is the one that has strayed
-        wait = min((wait for wait in waits if wait.behind), key=lambda wait: len(wait.behind))
-        fewest = [w.behind for w in waits if len(w.behind) == len(wait.behind)]
-        odd = [quiet[rank] for rank in sorted(set().union(*fewest))]
-        text = f"{_format_stalled_ranks(odd)} skipped a collective and went on to wait{_format_location(odd)}"
-        return _HangEvidence(
-            odd, waits, f"{text}, while {_describe_wait_point(wait)}", is_conclusive=True
-        )
-    waiters = [one for wait in waits for one in wait.waiters]
-    # On CUDA, a host enqueues what its GPU never starts. NCCL's waiting kernels keep a GPU busy.
-    idle = [one for one in waiters if one.gpu_busy is False]
-    if 0 < len(idle) < sum(bool(one.gpu_busy) for one in waiters):
-        return _HangEvidence(
-            idle,
-            waits,
-            f"all ranks wait, but the GPU of {_format_stalled_ranks(idle)} is idle",
-            True,
-        )
-    text = f"{_describe_wait_point(waits[0])}, and no rank is behind: the network is the suspect"
-    return _HangEvidence([], waits, text, is_conclusive=True, is_network_fault=True)
-
-
-def _evidence_without_waits(
-    quiet: StalledRanks, live: list[StalledRank], world: int
-) -> _HangEvidence | None:
-    is_over = len(quiet) == world and all(one.is_exiting for one in live)
-    if odd := [one for one in live if one.is_overdue] or live * is_over:
-        return _HangEvidence(odd, [], _describe_state(odd), is_conclusive=False)
-    if len(quiet) < world or any(one.is_waiting for one in live):
-        return None
-    if len(live) < world or world == 1:
-        odd = live
-    else:
-        odd = [quiet[rank] for rank in _minority_ranks({one.rank: one.location for one in live})]
-    return _HangEvidence(
-        odd, [], f"{_describe_state(odd or live)}, and no rank waits for another", False
-    )
-
-
-def _apply_timeouts(
-    case: _HangEvidence, live: list[StalledRank], policy: HealthPolicy, lessons: JobHistory
+def _diagnose_stopped_ranks(
+    stopped: Sequence[StalledRank], waiters: Sequence[StalledRank]
 ) -> HangDiagnosis:
-    waiters = case.waiters
-    suspects = case.culprits or waiters or live
-    involved = [*suspects, *waiters] if waiters else [*suspects, *live]
-    stalled_s = min(
-        [*(s.since_progress_s for s in suspects), max(w.since_progress_s for w in waiters)]
-        if waiters
-        else (one.since_progress_s for one in involved)
+    stopped_s = max(state.unresponsive_s for state in stopped)
+    waited_s = max(state.since_progress_s for state in waiters)
+    stalled_s = min(stopped_s, waited_s)
+    text = (
+        f"{ranks_are(stopped)} stopped by SIGSTOP or a similar signal{at_location(stopped)}, "
+        f"and {ranks_wait(waiters)}"
     )
-    place = suspects[0].location
-    doubling = (
-        2.0 ** min(10, max(0, lessons.consecutive_hangs - 1))
-        if place == lessons.last_hang_location
-        else 1.0
-    )
-    short_s = max(policy.hang_timeout_s, LONGEST_PAUSE_FACTOR * lessons.longest_stall_s) * doubling
-    text, excused = case.text, True
-    if overdue := [one for one in involved if one.is_overdue]:
-        left_s = 0.0
-        text += f": {_format_stalled_ranks(overdue)} missed the deadline of the phase {overdue[0].phase!r}"
-    elif phase := _excusing_phase(involved):
-        left_s, text = math.inf, f"{text}, in the phase {phase!r}"
-    elif any(one.is_starting for one in suspects):
-        if not (lessons.has_progressed or waiters):
-            text = f"{_format_stalled_ranks(suspects)} {_is_or_are(suspects)} still starting{_format_location(suspects)}, "
-            text += "with no step or collective so far"
-            ranks = _rank_numbers(case.culprits)
-            return HangDiagnosis(
-                ranks, text, place, stalled_s, math.inf, is_expected_pause=True, is_starting=True
-            )
-        left_s = policy.start_timeout_s * doubling - stalled_s
-        text += ", during start-up"
-    else:
-        excused = False
-        if finished := [one for one in involved if one.phase == PHASE_SAVING_LAST_STEP]:
-            text += (
-                f": {_format_stalled_ranks(finished)} left the training loop before the others, "
-            )
-            text += "so check that all ranks take the same number of steps"
-        timeouts = [group.timeout_s for wait in case.wait_points for group in wait.groups.values()]
-        if not timeouts and len(live) > 1:  # the default group's
-            timeouts = [one.groups[0].timeout_s for one in involved if one.groups]
-        # A rank with a transfer under way may still be computing.
-        signs = [s.since_moved_s if case.is_conclusive else s.stuck_s for s in suspects]
-        stuck_s = min([stalled_s, *(seconds for seconds in signs if seconds is not None)])
-        # Without a peer, work is all the progress that there can be.
-        left_s = max(min(timeouts), short_s) * doubling - stalled_s if timeouts else math.inf
-        if is_over := all(one.is_exiting for one in suspects):
-            left_s = min(left_s, max(_NO_GROUP_TIMEOUT_S, short_s) - stalled_s)
-        is_urgent = waiters or case.is_conclusive or is_over
-        if stuck_s >= min(stalled_s, STOPPED_RANK_TIMEOUT_S):
-            left_s = min(
-                left_s, (short_s if is_urgent else max(_NO_GROUP_TIMEOUT_S, short_s)) - stuck_s
-            )
-    # The waiters give up at their own timeout, and the fault is not theirs.
-    for wait in case.wait_points:
-        for one in wait.waiters:
-            if group := wait.groups.get(one.rank):
-                left_s = min(left_s, group.timeout_s - one.since_progress_s)
     return HangDiagnosis(
-        _rank_numbers(case.culprits), text, place, stalled_s, left_s, excused, case.is_network_fault
+        ranks=rank_numbers(stopped),
+        text=text,
+        stalled_s=stalled_s,
+        remaining_s=STOPPED_RANK_TIMEOUT_S - stalled_s,
+        is_stopped=True,
     )
 
 
-def _excusing_phase(involved: Sequence[StalledRank]) -> str | None:
-    """Returns the name of a declared phase that suspends the hang timeout.
+def _waiters_remaining_s(evidence: HangEvidence) -> float:
+    """Return the time until a waiter reaches its process group's timeout.
 
-    The last save needs every rank. It cannot end while a rank that has not begun it waits in a
-    collective, so in that case it excuses nothing.
+    The hang is declared by then, so that the culprit is blamed rather than the waiter that fails.
     """
-    phases = [one.phase for one in involved if one.phase is not None]
-    if any(one.is_waiting and one.phase is None for one in involved):
-        phases = [phase for phase in phases if phase != PHASE_SAVING_LAST_STEP]
-    return phases[0] if phases else None
+    remaining = [
+        point.groups[waiter.rank].timeout_s - waiter.since_progress_s
+        for point in evidence.wait_points
+        for waiter in point.waiters
+        if waiter.rank in point.groups
+    ]
+    return min(remaining, default=math.inf)
 
 
-def _minority_ranks(values: Mapping[int, str]) -> list[int]:
-    """The ranks that differ from a clear majority."""
-    usual, count = Counter(values.values()).most_common(1)[0]
-    return sorted(rank for rank in values if values[rank] != usual and 2 * count > len(values))
+class _Stall:
+    """Chooses the timeout that fits the evidence of one stall."""
 
+    def __init__(
+        self,
+        evidence: HangEvidence,
+        live: list[StalledRank],
+        policy: HealthPolicy,
+        history: JobHistory,
+    ) -> None:
+        self._evidence = evidence
+        self._live = live
+        self._policy = policy
+        self._history = history
+        self._waiters = evidence.waiters
+        self._suspects = evidence.culprits or self._waiters or live
+        self._involved = [*self._suspects, *(self._waiters or live)]
+        if self._waiters:
+            suspects_s = min(state.since_progress_s for state in self._suspects)
+            waited_s = max(state.since_progress_s for state in self._waiters)
+            self._stalled_s = min(suspects_s, waited_s)
+        else:
+            self._stalled_s = min(state.since_progress_s for state in self._involved)
+        # Repeated hangs at one location double the timeouts, so that a wrong diagnosis cannot loop.
+        self._timeout_factor = 1.0
+        if self._suspects[0].location == history.last_hang_location:
+            self._timeout_factor = 2.0 ** min(_MAX_DOUBLINGS, max(0, history.consecutive_hangs - 1))
 
-def _describe_state(ranks: Sequence[StalledRank]) -> str:
-    first = ranks[0]
-    if first.has_ended:
-        return f"{_format_stalled_ranks(ranks)} exited"
-    if first.unresponsive_s and not (first.is_stopped or first.is_exiting):
-        state = "holding the GIL"
-    else:
-        state = (
-            "blocked"
-            if first.stuck_s >= min(first.since_progress_s, STOPPED_RANK_TIMEOUT_S)
-            else "busy"
+    def diagnose(self) -> HangDiagnosis:
+        text = self._evidence.text
+        diagnosis = HangDiagnosis(
+            ranks=rank_numbers(self._evidence.culprits),
+            text=text,
+            location=self._suspects[0].location,
+            stalled_s=self._stalled_s,
+            is_network_fault=self._evidence.is_network_fault,
         )
-    when = " after the end of the script" if first.is_exiting else ""
-    return (
-        f"{_format_stalled_ranks(ranks)} {_is_or_are(ranks)} {state}{_format_location(ranks)}{when}"
-    )
+        if overdue := [state for state in self._involved if state.is_overdue]:
+            text += f": {name_ranks(overdue)} missed the deadline of the phase {overdue[0].phase!r}"
+            return replace(diagnosis, text=text, remaining_s=0.0)
+        if phase := self._phase_that_suspends_timeout():
+            return replace(diagnosis, text=f"{text}, in the phase {phase!r}")
+        if any(state.is_starting for state in self._suspects):
+            if self._history.has_progressed or self._waiters:
+                remaining_s = self._policy.start_timeout_s * self._timeout_factor - self._stalled_s
+                return replace(diagnosis, text=f"{text}, during start-up", remaining_s=remaining_s)
+            text = (
+                f"{ranks_are(self._suspects)} still starting{at_location(self._suspects)}, "
+                "with no step or collective so far"
+            )
+            return replace(diagnosis, text=text, is_starting=True)
+        if finished := [state for state in self._involved if state.is_in_final_save]:
+            text += (
+                f": {name_ranks(finished)} left the training loop before the others, so check "
+                "that all ranks take the same number of steps"
+            )
+        remaining_s = min(self._remaining_s_if_busy(), self._remaining_s_if_idle())
+        return replace(diagnosis, text=text, remaining_s=remaining_s, is_expected_pause=False)
 
+    def _phase_that_suspends_timeout(self) -> str | None:
+        """Return the name of a declared phase whose deadline replaces the hang timeout.
 
-def _describe_wait_point(wait: _WaitPoint) -> str:
-    group = next(iter(wait.groups.values()), None)
-    where = (
-        group and f" in {group.operation}, collective {group.pending_seq_id} of group {group.name}"
-    )
-    return _describe_waiters(wait.waiters) + (where or _format_location(wait.waiters))
+        The final save needs every rank. It cannot end while a rank that has not begun it waits in a
+        collective, so in that case the hang timeout still applies.
+        """
+        in_phase = [state for state in self._involved if state.phase is not None]
+        if any(state.is_waiting and state.phase is None for state in self._involved):
+            in_phase = [state for state in in_phase if not state.is_in_final_save]
+        return in_phase[0].phase if in_phase else None
 
+    @property
+    def _hang_timeout_s(self) -> float:
+        learned_s = LONGEST_PAUSE_FACTOR * self._history.longest_stall_s
+        return max(self._policy.hang_timeout_s, learned_s) * self._timeout_factor
 
-def _describe_waiters(ranks: Collection[StalledRank]) -> str:
-    return f"{_format_stalled_ranks(ranks)} wait{'s' if len(ranks) == 1 else ''}"
+    @property
+    def _suspects_are_exiting(self) -> bool:
+        return all(state.is_exiting for state in self._suspects)
 
+    def _remaining_s_if_busy(self) -> float:
+        """Return the time left for suspects that are at work: the process group's timeout."""
+        points = self._evidence.wait_points
+        group_timeouts = [group.timeout_s for point in points for group in point.groups.values()]
+        if not group_timeouts and len(self._live) > 1:
+            # No rank waits in a collective, so use the default process group, which comes first.
+            group_timeouts = [state.groups[0].timeout_s for state in self._involved if state.groups]
+        # A rank without live peers may work for ever, since it cannot show any other progress.
+        timeout_s = math.inf
+        if group_timeouts:
+            timeout_s = max(min(group_timeouts), self._hang_timeout_s) * self._timeout_factor
+        if self._suspects_are_exiting:
+            timeout_s = min(timeout_s, max(_NO_GROUP_TIMEOUT_S, self._hang_timeout_s))
+        return timeout_s - self._stalled_s
 
-def _format_location(ranks: Sequence[StalledRank]) -> str:
-    return f" at {ranks[0].location}" if ranks[0].location else ""
-
-
-def _is_or_are(ranks: Collection[StalledRank]) -> str:
-    return "is" if len(ranks) == 1 else "are"
-
-
-def _format_stalled_ranks(ranks: Iterable[StalledRank]) -> str:
-    return format_ranks(_rank_numbers(ranks))
-
-
-def _rank_numbers(ranks: Iterable[StalledRank]) -> list[int]:
-    return sorted({one.rank for one in ranks})
-
-
-def format_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - _MAX_RANKS_SHOWN} more" if len(ranks) > _MAX_RANKS_SHOWN else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MAX_RANKS_SHOWN]))}{more}"
+    def _remaining_s_if_idle(self) -> float:
+        """Return the time left for suspects that do no work, or infinity if one of them does."""
+        stuck_s = self._stalled_s
+        for state in self._suspects:
+            if not self._evidence.is_conclusive:
+                stuck_s = min(stuck_s, state.stuck_s)
+            elif state.since_moved_s is not None:
+                # A rank with a pending transfer may still be computing, and then its stack changes.
+                stuck_s = min(stuck_s, state.since_moved_s)
+        if not is_blocked(stuck_s, self._stalled_s):
+            return math.inf
+        if self._waiters or self._evidence.is_conclusive or self._suspects_are_exiting:
+            return self._hang_timeout_s - stuck_s
+        return max(_NO_GROUP_TIMEOUT_S, self._hang_timeout_s) - stuck_s

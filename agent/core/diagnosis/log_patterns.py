@@ -1,10 +1,11 @@
-"""Reads a line of a job's output or of the kernel's log for a sign of a fault, and says whose."""
+"""Recognizes faults in a job's output and in the kernel log, and says whose fault each is."""
 
 import re
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from elasticd.agent.core.diagnosis import distributed_errors as errors
 from elasticd.agent.core.diagnosis.tracebacks import (
     TracebackLineKind,
     TracebackReader,
@@ -14,18 +15,25 @@ from elasticd.agent.core.model.faults import FaultDomain
 
 MAX_LINE_CHARS = 2_000
 
-
+# Short names for the tables below.
 GPU, NODE, NETWORK, STORAGE, USER, PEER, NONE = FaultDomain
 
 
 class LogMatch(Struct, frozen=True):
-    cause: str
+    cause: str  # for a line of the kernel log, this is the kind of the finding
     fault_domain: FaultDomain
     xid: int | None = None
 
 
-def _xid_matches(cause: str, blame: FaultDomain, *codes: int) -> dict[int, LogMatch]:
-    return {code: LogMatch(cause, blame, code) for code in codes}
+class _MatchedLine(Struct, frozen=True):
+    match: LogMatch
+    kind: TracebackLineKind
+    number: int
+    text: str
+
+
+def _xid_matches(cause: str, domain: FaultDomain, *codes: int) -> dict[int, LogMatch]:
+    return {code: LogMatch(cause, domain, code) for code in codes}
 
 
 # The facts are from NVIDIA's Xid catalog.
@@ -47,7 +55,8 @@ XIDS = {
     **_xid_matches("fallen_off_bus", GPU, 79),
     **_xid_matches("power_connector", NODE, 54),
     **_xid_matches("nvlink_error", GPU, 74, 136, 155),
-    # Only the text tells how bad these are. NVML's event has none, but its recovery action does.
+    # Only the log line tells whether these are fatal. An NVML event has no text, so there the GPU's
+    # recovery action decides.
     **_xid_matches("nvlink_nonfatal", NONE, 137, *range(144, 151)),
     **_xid_matches("recovery_action_changed", NONE, 154),
     **_xid_matches(
@@ -59,12 +68,14 @@ _RECOVERY_ACTION = re.compile(r"\bto 0x([0-9a-f]+)", re.IGNORECASE)
 _PCI_ADDRESS = re.compile(r"\b([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})\b", re.IGNORECASE)
 _WARNING = re.compile(r"\bWARNING\b|Warning\b|\bRetrying\b|^\W*(\[rank\d+\]: ?)?\[?W\d{3,4} ")
 _INFO_OR_DEBUG = re.compile(r"\b(INFO|DEBUG)\b")
-# ECMA-48: control sequences, commands such as a window's title, other escapes, and shifts.
+_DATA_LOADER_KILLED = r"DataLoader worker \(pid.*(is killed|exited unexpectedly)"
+_KILLED_PROCESS = re.compile(rf"\bSIGKILL\b|{_DATA_LOADER_KILLED}")
+# ECMA-48: control sequences, commands such as setting the window title, other escapes, and shifts.
 _ESCAPE = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x0e\x0f]"
 )
 
-# The first that matches counts.
+# In each table, the first pattern that matches counts.
 _KERNEL_PATTERNS = (
     ("fallen_off_bus", GPU, r"fallen off the bus"),
     ("gpu_init_failed", GPU, r"RmInitAdapter failed"),
@@ -82,13 +93,13 @@ _KERNEL_PATTERNS = (
     ("disk_error", STORAGE, r"I/O error, dev |EXT4-fs error|nfs: server \S+ not responding"),
 )
 _JOB_PATTERNS = (
-    ("collective_timeout", PEER, r"caught collective operation timeout|Timed out waiting \d+ms"),
-    ("watchdog_stuck", PEER, r"watchdog got stuck"),
-    ("peer_dump_signal", PEER, r"(Observed flight recorder|Received a) dump signal"),
+    ("collective_timeout", PEER, f"{errors.NCCL_TIMEOUT}|{errors.GLOO_TIMEOUT}"),
+    ("watchdog_stuck", PEER, errors.NCCL_WATCHDOG_STUCK),
+    ("peer_dump_signal", PEER, errors.NCCL_DUMP_SIGNAL),
     ("ecc_uncorrectable", GPU, r"uncorrectable ECC error"),
     ("nvlink_peer_access", GPU, r"Invalid access of peer GPU memory|uncorrectable NVLink error"),
     ("gpu_lost", GPU, r"Unable to determine the device handle|GPU is lost|GPU requires reset"),
-    ("ib_completion_error", NETWORK, r"NET/IB ?:.*Got completion .*with (error|status)"),
+    ("ib_completion_error", NETWORK, errors.NCCL_IB_COMPLETION_ERROR),
     ("ib_port_error", NETWORK, r"NET/IB ?:.*async .*event ?:.*(port error|fatal)"),
     ("no_route_to_host", NETWORK, r"No route to host|Network is unreachable"),
     ("shm_exhausted", NODE, r"/dev/shm\S* .*No space left|(insufficient|out of) shared memory"),
@@ -99,10 +110,10 @@ _JOB_PATTERNS = (
     ("device_side_assert", USER, r"device-side assert triggered"),
     ("invalid_device", USER, r"invalid device ordinal"),
     ("cuda_after_fork", USER, r"Cannot re-initialize CUDA in forked"),
-    ("dataloader_killed", USER, r"DataLoader worker \(pid.*(is killed|exited unexpectedly)"),
-    ("nccl_remote_error", PEER, r"ncclRemoteError|remote process exited|communicator was aborted"),
-    ("gloo_peer_closed", PEER, r"gloo/transport|Connection closed by (remote )?peer"),
-    ("store_closed", PEER, r"DistNetworkError|DistStoreError|Failed to recv, got 0 bytes"),
+    ("dataloader_killed", USER, _DATA_LOADER_KILLED),
+    ("nccl_remote_error", PEER, errors.NCCL_REMOTE_ERROR),
+    ("gloo_peer_closed", PEER, errors.GLOO_PEER_CLOSED),
+    ("store_closed", PEER, f"{errors.C10D_NETWORK_ERROR}|{errors.C10D_STORE_ERROR}"),
     ("disk_full", STORAGE, r"No space left on device|Disk quota exceeded"),
     ("checkpoint_write_failed", STORAGE, r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed"),
     ("stale_file_handle", STORAGE, r"Stale file handle"),
@@ -112,16 +123,17 @@ _JOB_PATTERNS = (
     ("segfault", USER, r"Segmentation fault|\bSIGSEGV\b"),
 )
 _KERNEL_RULES, _JOB_RULES = (
-    [(re.compile(pattern), LogMatch(cause, blame)) for cause, blame, pattern in rules]
+    [(re.compile(pattern), LogMatch(cause, domain)) for cause, domain, pattern in rules]
     for rules in (_KERNEL_PATTERNS, _JOB_PATTERNS)
 )
 _DOMAIN_PRIORITY = {GPU: 0, NODE: 0, NETWORK: 1, STORAGE: 1, USER: 1, PEER: 2, NONE: 3}
 _EXCEPTION = LogMatch("python_exception", USER)
-# These say little about the cause, so a more specific line comes first.
+# These say little about the cause, so a more specific line is preferred.
 _GENERIC_CAUSES = (_EXCEPTION.cause, "launcher_exit", "channel_stopped")
 
 
 def classify_xid(code: int, text: str = "") -> LogMatch:
+    """`text` is the kernel's log line, if the Xid came from there."""
     if 144 <= code <= 150 and re.search(r"\bFatal\b", text):
         return LogMatch("nvlink_error", GPU, code)
     if code == 154 and (action := _RECOVERY_ACTION.search(text)):
@@ -130,67 +142,69 @@ def classify_xid(code: int, text: str = "") -> LogMatch:
 
 
 def classify_recovery_action(action: int, xid: int | None = None) -> LogMatch:
+    """`action` is the driver's code for what the GPU needs in order to work again."""
+    if action == 0:
+        return LogMatch("recovery_action_cleared", NONE, xid)
     if action in (2, 7):
         return LogMatch("node_reboot_required", NODE, xid)
-    return (
-        LogMatch("gpu_reset_required", GPU, xid)
-        if action
-        else LogMatch("recovery_action_cleared", NONE, xid)
-    )
+    return LogMatch("gpu_reset_required", GPU, xid)
 
 
 def classify_kernel_line(line: str) -> LogMatch | None:
     if xid := _XID.search(line):
         return classify_xid(int(xid[1]), line)
-    return next((sign for rule, sign in _KERNEL_RULES if rule.search(line)), None)
+    return next((match for rule, match in _KERNEL_RULES if rule.search(line)), None)
 
 
 def find_pci_address(text: str) -> tuple[int, ...] | None:
-    """A PCI address as numbers, since NVML and the kernel write it in different widths."""
+    """Return a PCI address as numbers, since NVML and the kernel pad it to different widths."""
     found = _PCI_ADDRESS.search(text)
-    return tuple(int(part, 16) for part in found.groups()) if found else None
+    return tuple(int(digits, 16) for digits in found.groups()) if found else None
+
+
+def mentions_killed_process(lines: Iterable[str]) -> bool:
+    """Return True if a worker's output says that a child, such as a data loader, was killed."""
+    return any(_KILLED_PROCESS.search(line[:MAX_LINE_CHARS]) for line in lines)
 
 
 def find_cause_in_log(lines: Iterable[tuple[int, str]]) -> tuple[LogMatch, int, str] | None:
-    """Returns the sign, number and text of the line that best explains a failure.
+    """Return the match, number and text of the numbered line that best explains a failure.
 
-    Broken hardware comes first, then any other cause, then symptoms. An exception with a traceback
-    comes before one that is only mentioned. Of equal lines, the earliest counts.
+    Broken hardware is preferred, then any other cause, then symptoms. An exception with a traceback
+    is preferred to one that is only mentioned. Among equal lines, the earliest counts.
     """
-
-    def order(found: tuple[LogMatch, TracebackLineKind, int, str]) -> tuple[int, bool, bool]:
-        sign, role, _, _ = found
-        is_mention = sign == _EXCEPTION and role is not TracebackLineKind.EXCEPTION
-        return _DOMAIN_PRIORITY[sign.fault_domain], sign.cause in _GENERIC_CAUSES, is_mention
-
-    best = min(_match_lines(lines), key=order, default=None)
-    if best is None:
-        return None
-    sign, _, number, line = best
-    return sign, number, line
+    best = min(_match_lines(lines), key=_priority, default=None)
+    return (best.match, best.number, best.text) if best else None
 
 
-def _match_lines(
-    lines: Iterable[tuple[int, str]],
-) -> Iterator[tuple[LogMatch, TracebackLineKind, int, str]]:
+def _priority(line: _MatchedLine) -> tuple[int, bool, bool]:
+    is_generic = line.match.cause in _GENERIC_CAUSES
+    is_mention = line.match == _EXCEPTION and line.kind is not TracebackLineKind.EXCEPTION
+    return _DOMAIN_PRIORITY[line.match.fault_domain], is_generic, is_mention
+
+
+def _match_lines(lines: Iterable[tuple[int, str]]) -> Iterator[_MatchedLine]:
     tracebacks = TracebackReader()
-    for number, raw in lines:
-        line = _ESCAPE.sub("", raw)[:MAX_LINE_CHARS]
-        role, name_at = tracebacks.classify_line(line)
-        if role is TracebackLineKind.IGNORED:
+    for number, raw_line in lines:
+        line = _ESCAPE.sub("", raw_line)[:MAX_LINE_CHARS]
+        kind, name_index = tracebacks.classify_line(line)
+        if kind is TracebackLineKind.IGNORED:
             continue
-        sign = classify_kernel_line(line) or _classify_job_line(line, role, name_at)
-        if sign:
-            yield sign, role, number, line
+        if match := classify_kernel_line(line) or _classify_job_line(line, kind, name_index):
+            yield _MatchedLine(match, kind, number, line)
 
 
-def _classify_job_line(line: str, role: TracebackLineKind, name_at: int | None) -> LogMatch | None:
-    if role is not TracebackLineKind.EXCEPTION:
-        name_at = find_exception_name(line)
-    prefix = line[:name_at]  # an exception's own message may contain any word
+def _classify_job_line(
+    line: str, kind: TracebackLineKind, name_index: int | None
+) -> LogMatch | None:
+    if kind is not TracebackLineKind.EXCEPTION:
+        name_index = find_exception_name(line)
+    # Look for a log level only before the exception's name, since its message may have any word.
+    prefix = line[:name_index]
     if _WARNING.search(prefix):
         return None
-    if sign := next((sign for rule, sign in _JOB_RULES if rule.search(line)), None):
-        return sign
-    is_mention = name_at is not None and not _INFO_OR_DEBUG.search(prefix)
-    return _EXCEPTION if role is TracebackLineKind.EXCEPTION or is_mention else None
+    for rule, match in _JOB_RULES:
+        if rule.search(line):
+            return match
+    is_mention = name_index is not None and not _INFO_OR_DEBUG.search(prefix)
+    return _EXCEPTION if kind is TracebackLineKind.EXCEPTION or is_mention else None

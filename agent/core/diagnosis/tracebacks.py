@@ -5,12 +5,11 @@ from enum import Enum, auto
 
 _MAX_OPEN_TRACEBACKS = 64
 _HEADER = "Traceback (most recent call last)"
-_IGNORED_MARKER = (
-    "Exception ignored "  # Python's words before an error in a destructor or exit handler
-)
+# Python prints this before an error in a destructor or an exit handler.
+_IGNORED_MARKER = "Exception ignored "
 # A frame as Python prints it, or the lower edge of the box that rich draws around the frames.
 _FRAME = re.compile(r'  File \\?"[^"]*", line \d+|╰─')
-# The parts of a prefix that change from line to line: dates, clocks and Unix times.
+# The pieces of a prefix that change from line to line: dates, clocks and Unix times.
 _TIME = re.compile(r"(?<!\d)\d+(?:[-:.,/T]\d+)+|\d{7,}")
 _LOG_LEVELS = r"(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|FATAL)\b"
 _ANY_NAME = re.compile(rf"(?!{_LOG_LEVELS})[^\W\d][\w.<>]*(?::( |$)|\s*$)")
@@ -28,35 +27,35 @@ class TracebackLineKind(Enum):
 
 
 def find_exception_name(line: str) -> int | None:
-    """Returns where the line has a name such as `ValueError: `, even without a traceback."""
+    """Return the index of a name such as `ValueError: ` in a line outside any traceback."""
     found = _USUAL_NAME.search(line)
     return found.start() if found else None
 
 
 class TracebackReader:
-    """Takes a log's lines in order.
+    """Classifies the lines of one log, which it must be given in order.
 
-    An exception can have any name, so it is known by its position: it is the first line after the
-    frames that is not indented. The frames show what the prefix of the lines is, and the prefix
-    tells the interleaved tracebacks of several ranks apart.
+    An exception can have any name, so it is recognized by its position: it is the first line after
+    the frames that is not indented. The frames reveal the prefix of the lines, and the prefix
+    separates the interleaved tracebacks of several ranks.
     """
 
     def __init__(self) -> None:
-        self._prefixes: dict[str, None] = {}  # of the lines that were last in a frame, oldest first
-        self._open_tracebacks = 0  # of tracebacks that have not ended yet
+        self._prefixes: dict[str, None] = {}  # of the open tracebacks, oldest first
+        self._open_tracebacks = 0  # how many have not ended yet
         self._ignored_tracebacks = 0  # how many of those Python has ignored
-        self._was_ignored = False  # the line before said that Python ignores an exception
+        self._previous_was_marker = False  # the previous line had `_IGNORED_MARKER`
 
     def classify_line(self, line: str) -> tuple[TracebackLineKind, int]:
-        """Returns the line's role, and the index at which an exception's name begins."""
-        follows_ignored, self._was_ignored = self._was_ignored, _IGNORED_MARKER in line
-        if self._was_ignored:
+        """Return the line's kind, and for an exception the index at which its name begins."""
+        follows_marker = self._previous_was_marker
+        is_marker = self._previous_was_marker = _IGNORED_MARKER in line
+        if is_marker:
             return TracebackLineKind.IGNORED, 0
         if _HEADER in line:
             self._open_tracebacks = min(self._open_tracebacks + 1, _MAX_OPEN_TRACEBACKS)
-            self._ignored_tracebacks = min(
-                self._ignored_tracebacks + follows_ignored, self._open_tracebacks
-            )
+            if follows_marker:
+                self._ignored_tracebacks = min(self._ignored_tracebacks + 1, self._open_tracebacks)
             return TracebackLineKind.OTHER, 0
         if not self._open_tracebacks:
             return TracebackLineKind.OTHER, 0

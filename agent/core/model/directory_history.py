@@ -16,30 +16,30 @@ class RescuedCheckpoint(Struct, frozen=True):
 
     directory: str
     step: int
-    is_automatic: bool  # it is in the state directory, which may not outlive the node
+    is_automatic: bool  # the copy is in the state directory, which may not outlive the node
 
 
 class DirectoryHistory(Struct, frozen=True):
     path: str
-    generation: int = 0  # the last one that restored from it
+    generation: int = 0  # the last generation that restored from the directory
     saved_step: int | None = None  # the newest step that the job has seen on disk there
     first_step: int | None = None  # the newest step on disk when this run first used the directory
-    rescued: RescuedCheckpoint | None = (
-        None  # kept until the directory has that step or a later one
-    )
+    # Kept until the directory has that step or a later one.
+    rescued: RescuedCheckpoint | None = None
 
 
 DirectoryHistories = tuple[DirectoryHistory, ...]
 
 
 def find(histories: DirectoryHistories, path: str) -> DirectoryHistory:
-    return next((one for one in histories if one.path == path), DirectoryHistory(path))
+    """Return the history of the directory, which is empty if the job has not used it."""
+    return next((history for history in histories if history.path == path), DirectoryHistory(path))
 
 
 def upsert(histories: DirectoryHistories, history: DirectoryHistory) -> DirectoryHistories:
     if find(histories, history.path) == history:
         return histories
-    others = [one for one in histories if one.path != history.path]
+    others = [other for other in histories if other.path != history.path]
     return (*others, history)[-_MAX_DIRECTORIES:]
 
 
@@ -60,7 +60,7 @@ def after_save(history: DirectoryHistory, step: int) -> DirectoryHistory:
 
 
 def after_rescue(history: DirectoryHistory, rescued: RescuedCheckpoint) -> DirectoryHistory:
-    """The automatic copy does not replace an operator's copy of the same step."""
+    """Note the copy, unless it is automatic and there already is a copy of that step."""
     if rescued.is_automatic and history.rescued and history.rescued.step >= rescued.step:
         return history
     return replace(history, rescued=rescued)

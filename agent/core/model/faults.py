@@ -1,4 +1,4 @@
-"""What the detectors find, and the table of what to do about each."""
+"""The findings of the health detectors, and the action that each kind of finding leads to."""
 
 from collections.abc import Mapping
 from enum import Enum, IntEnum
@@ -8,16 +8,20 @@ from msgspec import Struct, field
 
 
 class FaultDomain(str, Enum):
+    """What is at fault. Incidents and `elasticctl diagnose` print the value as `blame`."""
+
     GPU = "gpu"
     NODE = "node"
     NETWORK = "network"
     STORAGE = "storage"
     USER = "user"
-    PEER = "peer"  # a symptom of something on another rank
+    PEER = "peer"  # a symptom of a fault on another rank
     NONE = "none"
 
 
 class FaultAction(IntEnum):
+    """The response to a finding, from the mildest to the most severe."""
+
     IGNORE = 0
     RESTART = 1
     SOFT_QUARANTINE = 2  # quarantine, unless the job cannot do without the node
@@ -58,59 +62,68 @@ _KINDS_BY_ACTION = {
     """,
 }
 DEFAULT_ACTIONS = {
-    kind: remedy for remedy, kinds in _KINDS_BY_ACTION.items() for kind in kinds.split()
+    kind: action for action, kinds in _KINDS_BY_ACTION.items() for kind in kinds.split()
 }
-# These explain a straggler.
+# A finding of one of these kinds explains why a rank is a straggler.
 SLOWDOWN_KINDS = frozenset(
     {
-        *("hardware_slowdown", "power_brake", "thermal_slowdown", "power_limit_low", "clock_low"),
-        *("pcie_narrow", "nvlink_down"),
+        "hardware_slowdown",
+        "power_brake",
+        "thermal_slowdown",
+        "power_limit_low",
+        "clock_low",
+        "pcie_narrow",
+        "nvlink_down",
     }
 )
+# A finding of one of these kinds says that the kernel has killed some process.
+OUT_OF_MEMORY_KINDS = frozenset({"cgroup_oom", "host_oom"})
 
 
 class Finding(Struct, frozen=True):
+    """One observation of a health detector."""
+
     kind: str
     fault_domain: FaultDomain
     text: str
-    gpu: str | None = None  # its UUID
-    local_rank: int | None = None  # of the worker that uses it
+    gpu: str | None = None  # the UUID
+    local_rank: int | None = None  # of the worker that uses the GPU
     xid: int | None = None
     is_other_device: bool = False  # about a device that is not known to be the job's
 
 
 class ReportedFinding(Struct, frozen=True):
-    """A finding on its way to the leader."""
+    """A finding in a node's report to the leader."""
 
-    number: int
+    number: int  # rises with each finding, so that the leader handles it once
     generation: int
     finding: Finding
     action: FaultAction
 
 
 class Quarantine(Struct, frozen=True):
+    """Why a node runs no workers, and when that ends without an operator."""
+
     reason: str
     gpu: str | None = None
-    soft: bool = False  # it is lifted if the job cannot go on otherwise
-    probation: bool = False  # it is lifted after a while
+    soft: bool = False  # lifted if the job cannot go on without the node
+    probation: bool = False  # lifted after `HealthPolicy.probation_s`
     rank: int | None = None  # set if the fault may be this rank's rather than the node's
 
 
 class HealthPolicy(Struct):
-    """All parts of an agent share one, so that a change applies at once."""
+    """The settings for hangs, stragglers and findings. A reload can replace them."""
 
     hang_timeout_s: float = 60.0
     start_timeout_s: float = 1800.0
     stragglers: Literal["off", "report", "replace"] = "report"
     probation_s: float = 600.0
-    action_overrides: Mapping[str, FaultAction] = field(
-        default_factory=dict
-    )  # by kind, or as in xid_79
+    # By kind of finding, or by Xid, as in "xid_79". An override by Xid wins.
+    action_overrides: Mapping[str, FaultAction] = field(default_factory=dict)
 
     def action_for(self, finding: Finding) -> FaultAction:
         if finding.is_other_device:
             return FaultAction.IGNORE
-        by_kind = self.action_overrides.get(
-            finding.kind, DEFAULT_ACTIONS.get(finding.kind, FaultAction.IGNORE)
-        )
+        default = DEFAULT_ACTIONS.get(finding.kind, FaultAction.IGNORE)
+        by_kind = self.action_overrides.get(finding.kind, default)
         return self.action_overrides.get(f"xid_{finding.xid}", by_kind)

@@ -1,7 +1,8 @@
-"""Where the job's time has gone. Every second is in exactly one category.
+"""Accounts for the job's time. Every second belongs to exactly one category.
 
-The leader keeps the account, and every node has a copy. It is not in the record, since it changes
-with each beat. Hosts' clocks differ, so it holds durations, and `at` is on its holder's clock.
+The leader updates the statistics, and every node has a copy. They are not in the cluster state,
+because they change with each heartbeat. Hosts' clocks differ, so they hold durations, and
+`updated_at` is on the clock of the node that holds the copy.
 """
 
 from collections import Counter
@@ -26,20 +27,19 @@ TimeCategory = Literal[
 ]
 TIME_CATEGORIES: tuple[TimeCategory, ...] = get_args(TimeCategory)
 
-# A script that shows no sign of progress is taken to be past its start-up after this.
+# A script that shows no sign of progress counts as past its start-up after this long.
 START_UP_S = 30.0
 
 
 class TimeBreakdown(Struct, frozen=True):
-    """A stretch of time, up to now."""
+    """An interval that ends now, divided into categories."""
 
-    category: TimeCategory = field(name="doing")
-    pending_s: float = field(
-        name="tail_s", default=0.0
-    )  # since the last step: a fault may yet turn it into a loss
-    seconds: Mapping[TimeCategory, float] = field(default_factory=dict)  # before that
+    category: TimeCategory = field(name="doing")  # the current one
+    # The time since the last step or change of category. A fault can still turn it into a loss.
+    pending_s: float = field(name="tail_s", default=0.0)
+    seconds: Mapping[TimeCategory, float] = field(default_factory=dict)  # the time before that
     step: int | None = None
-    step_s: float | None = None
+    step_s: float | None = None  # the mean duration of recent steps
 
     @property
     def total_s(self) -> float:
@@ -47,29 +47,28 @@ class TimeBreakdown(Struct, frozen=True):
 
 
 class GoodputStats(Struct, frozen=True):
+    """The job's time so far. A job that is run again after its end gets new statistics."""
+
     began_at: float
     updated_at: float = field(name="at")
-    base_generation: int = field(
-        name="first"
-    )  # the generation before its first. A job that is run anew gets a new account
+    base_generation: int = field(name="first")  # the generation before the first that is counted
     current: TimeBreakdown = field(name="open")
     past_seconds: Mapping[TimeCategory, float] = field(name="closed", default_factory=dict)
     generation: int = 0
-    is_live: bool = False  # `open` is that generation's
-    highest_past_step: int | None = field(
-        name="reached", default=None
-    )  # by earlier generations; None if the script has never said
+    is_live: bool = False  # `current` is the time of `generation`, not the gap after it
+    # Reached by earlier generations. None if the script has never reported a step.
+    highest_past_step: int | None = field(name="reached", default=None)
     is_over: bool = False
 
     @property
     def sort_key(self) -> tuple[int, int, bool]:
+        """Of two copies, the one with the higher key is newer."""
         return self.base_generation, self.generation, self.is_over
 
     @property
     def seconds(self) -> dict[TimeCategory, float]:
-        total = _sum_seconds(
-            self.past_seconds, self.current.seconds, {self.current.category: self.current.pending_s}
-        )
+        pending = {self.current.category: self.current.pending_s}
+        total = _sum_seconds(self.past_seconds, self.current.seconds, pending)
         return {category: total.get(category, 0.0) for category in TIME_CATEGORIES}
 
     @property
@@ -78,52 +77,57 @@ class GoodputStats(Struct, frozen=True):
 
     @property
     def ratio(self) -> float | None:
-        """Without steps, there is no telling new work from work that is done again."""
+        """The share of the unpaused time that went into new steps.
+
+        None if the script reports no steps, since new work then looks the same as repeated work.
+        """
         seconds = self.seconds
-        wanted_s = sum(seconds.values()) - seconds["paused"]
-        return seconds["training"] / wanted_s if self.has_steps and wanted_s > 0 else None
+        unpaused_s = sum(seconds.values()) - seconds["paused"]
+        return seconds["training"] / unpaused_s if self.has_steps and unpaused_s > 0 else None
 
     def advanced_to(self, now: float) -> "GoodputStats":
         gap_s = 0 if self.is_over else max(0, now - self.updated_at)
-        return replace(
-            self,
-            updated_at=now,
-            current=replace(self.current, pending_s=self.current.pending_s + gap_s),
-        )
+        current = replace(self.current, pending_s=self.current.pending_s + gap_s)
+        return replace(self, updated_at=now, current=current)
 
 
-def after_agent_restart(account: GoodputStats) -> GoodputStats:
-    """As an agent finds it on disk. The job has been without this node since."""
-    is_paused = account.current.category == "paused"
-    return _close_interval(account, "paused" if is_paused else "waiting_for_nodes", None)
+def after_agent_restart(stats: GoodputStats) -> GoodputStats:
+    """Adjust statistics read from disk: the job has been without this node in the meantime."""
+    is_paused = stats.current.category == "paused"
+    return _close_interval(stats, "paused" if is_paused else "waiting_for_nodes")
 
 
 def update_stats(
-    account: GoodputStats | None,
+    stats: GoodputStats | None,
     job: Job,
-    laps: Sequence[TimeBreakdown],
+    breakdowns: Sequence[TimeBreakdown],
     failed_at: float | None,
     now: float,
 ) -> GoodputStats:
-    """`laps` are those of the generation's nodes, the freshest first."""
-    if account is None or (account.is_over and not job.result):
-        # One that begins in mid-run gives way to any that a node remembers.
-        account = GoodputStats(
-            now, now, -1 if job.has_started else job.generation, TimeBreakdown("start_up")
+    """Bring the statistics up to `now`. `breakdowns` are the active nodes', the freshest first."""
+    if stats is None or (stats.is_over and not job.result):
+        # Statistics that begin in mid-run get the lowest key, so any node's copy replaces them.
+        stats = GoodputStats(
+            began_at=now,
+            updated_at=now,
+            base_generation=-1 if job.has_started else job.generation,
+            current=TimeBreakdown("start_up"),
         )
-    account = account.advanced_to(now)
-    if account.is_live and account.generation == job.generation and laps:
-        account = replace(account, current=_merge_breakdowns(account.current.total_s, laps, job))
-    doing = _current_category(job)
-    if account.is_live and not (job.live and account.generation == job.generation):
-        account = _close_interval(account, doing, None if failed_at is None else now - failed_at)
-    elif not account.is_live and (job.live or doing != account.current.category):
-        account = _close_interval(account, doing, None)
+    stats = stats.advanced_to(now)
+    is_same_generation = stats.generation == job.generation
+    if stats.is_live and is_same_generation and breakdowns:
+        stats = replace(stats, current=_merge_breakdowns(stats.current.total_s, breakdowns, job))
+    category = _current_category(job)
+    if stats.is_live and not (job.live and is_same_generation):
+        stats = _close_interval(stats, category, None if failed_at is None else now - failed_at)
+    elif not stats.is_live and (job.live or category != stats.current.category):
+        stats = _close_interval(stats, category)
     is_over = bool(job.result and job.result.state is not JobState.STOPPED)
-    return replace(account, generation=job.generation, is_live=job.live, is_over=is_over)
+    return replace(stats, generation=job.generation, is_live=job.live, is_over=is_over)
 
 
 def launch_category(job: Job) -> TimeCategory:
+    """Return the category of the time from a generation's start until it trains."""
     return "restart" if job.restarts > 0 else "start_up"
 
 
@@ -139,47 +143,63 @@ def _current_category(job: Job) -> TimeCategory:
     return "restart" if job.has_started else "start_up"
 
 
-def _merge_breakdowns(total_s: float, laps: Sequence[TimeBreakdown], job: Job) -> TimeBreakdown:
-    """One node speaks for all, since they move in step. But all wait for the slowest snapshot."""
-    one, seconds = laps[0], _sum_seconds(laps[0].seconds)
-    stall_s = max(other.seconds.get("checkpoint_stall", 0) for other in laps)
-    more_s = min(stall_s - seconds.get("checkpoint_stall", 0), seconds.get("training", 0))
-    # The generation was formed a moment before that node heard of it.
-    lead_s = max(0, total_s - one.total_s)
-    seconds = _sum_seconds(seconds, {"checkpoint_stall": more_s, "training": -more_s})
-    seconds = _sum_seconds(seconds, {launch_category(job): lead_s})
-    scale = total_s / one.total_s if one.total_s > total_s else 1
-    is_mute = not job.history.has_progressed and one.category == launch_category(job)
+def _merge_breakdowns(
+    total_s: float, breakdowns: Sequence[TimeBreakdown], job: Job
+) -> TimeBreakdown:
+    """Return the freshest node's breakdown, fitted to the `total_s` that the leader has measured.
+
+    One node can represent all, since they advance together.
+    """
+    freshest = breakdowns[0]
+    # Every node waits for the slowest snapshot, though it counts that wait as training.
+    longest_stall_s = max(other.seconds.get("checkpoint_stall", 0) for other in breakdowns)
+    waited_s = longest_stall_s - freshest.seconds.get("checkpoint_stall", 0)
+    waited_s = min(waited_s, freshest.seconds.get("training", 0))
+    # The leader formed the generation a moment before that node learned of it.
+    delay_s = max(0, total_s - freshest.total_s)
+    seconds = _sum_seconds(
+        freshest.seconds,
+        {"checkpoint_stall": waited_s, "training": -waited_s},
+        {launch_category(job): delay_s},
+    )
+    scale = total_s / freshest.total_s if freshest.total_s > total_s else 1
+    category = freshest.category
+    shows_no_progress = not job.history.has_progressed and category == launch_category(job)
+    if shows_no_progress and freshest.pending_s > START_UP_S:
+        category = "training"
     return TimeBreakdown(
-        category="training" if is_mute and one.pending_s > START_UP_S else one.category,
-        pending_s=one.pending_s * scale,
-        seconds={category: spent_s * scale for category, spent_s in seconds.items()},
-        step=max((other.step for other in laps if other.step is not None), default=None),
-        step_s=one.step_s,
+        category=category,
+        pending_s=freshest.pending_s * scale,
+        seconds={name: spent_s * scale for name, spent_s in seconds.items()},
+        step=max((other.step for other in breakdowns if other.step is not None), default=None),
+        step_s=freshest.step_s,
     )
 
 
 def _close_interval(
-    account: GoodputStats, doing: TimeCategory, since_fault_s: float | None
+    stats: GoodputStats, next_category: TimeCategory, since_fault_s: float | None = None
 ) -> GoodputStats:
-    laps, tail = account.current, {account.current.category: account.current.pending_s}
+    """Add the current interval to the past, and begin a new one."""
+    current = stats.current
+    pending = {current.category: current.pending_s}
     if since_fault_s is not None:
-        detection_s = min(laps.pending_s, max(0, since_fault_s))
-        is_lost = laps.category == "training" and account.has_steps  # a step was cut short
-        tail = {"repeated_steps" if is_lost else laps.category: laps.pending_s - detection_s}
-        tail["detection"] = detection_s
-    steps = [step for step in (account.highest_past_step, laps.step) if step is not None]
+        detection_s = min(current.pending_s, max(0, since_fault_s))
+        # The step that the fault cut short will have to be repeated.
+        is_step_lost = current.category == "training" and stats.has_steps
+        category: TimeCategory = "repeated_steps" if is_step_lost else current.category
+        pending = {category: current.pending_s - detection_s, "detection": detection_s}
+    steps = [step for step in (stats.highest_past_step, current.step) if step is not None]
     return replace(
-        account,
-        past_seconds=_sum_seconds(account.past_seconds, laps.seconds, tail),
-        current=TimeBreakdown(doing, step_s=laps.step_s),
+        stats,
+        past_seconds=_sum_seconds(stats.past_seconds, current.seconds, pending),
+        current=TimeBreakdown(next_category, step_s=current.step_s),
         is_live=False,
         highest_past_step=max(steps, default=None),
     )
 
 
-def _sum_seconds(*parts: Mapping[TimeCategory, float]) -> dict[TimeCategory, float]:
+def _sum_seconds(*addends: Mapping[TimeCategory, float]) -> dict[TimeCategory, float]:
     total: Counter[TimeCategory] = Counter()
-    for part in parts:
-        total.update(part)
+    for seconds in addends:
+        total.update(seconds)
     return dict(total)

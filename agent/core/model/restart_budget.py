@@ -20,20 +20,18 @@ CANNOT_RESUME_MESSAGE = (
 
 class RestartBudget(Struct, frozen=True):
     failures: int = 0
-    # The newest step that a restart would resume from; None if the script never says.
+    # The highest step that a restart could ever have resumed from. None if the script reports none.
     safe_step: int | None = None
-    progressed: bool = False  # has `safe_step` risen since the last failure?
-    failures_without_progress: int = field(
-        name="strikes", default=0
-    )  # failures in a row without progress
-    failed_at: tuple[float, ...] = ()  # the last few
+    progressed: bool = False  # `safe_step` has risen since the last failure
+    failures_without_progress: int = field(name="strikes", default=0)  # in a row
+    failed_at: tuple[float, ...] = ()  # the times of the last few failures
     # Each stage of training counts its own steps, in its own checkpoint directory.
-    directory: str = ""  # of `safe_step`
+    directory: str = ""  # of the current stage
     other_stages: tuple[tuple[str, int], ...] = ()  # each other directory, with its safe step
 
 
 def enter_stage(budget: RestartBudget, directory: str, resumed_from: int) -> RestartBudget:
-    """Makes `safe_step` count the steps of that directory.
+    """Make `safe_step` count the steps of this checkpoint directory.
 
     A further directory is a stage only once the job has resumed from it. Otherwise a script that
     picks a new directory at each start would seem to make progress, and be restarted for ever.
@@ -51,18 +49,19 @@ def enter_stage(budget: RestartBudget, directory: str, resumed_from: int) -> Res
 
 
 def advance_safe_step(budget: RestartBudget, step: int, directory: str = "") -> RestartBudget:
-    """This step was restored, or could be."""
+    """Note that the job has restored this step, or could restore it."""
     if directory and budget.directory and directory != budget.directory:
         return budget
     if budget.safe_step is None:
         return replace(budget, safe_step=step)
     if step > budget.safe_step:
         return replace(budget, safe_step=step, progressed=True, failures_without_progress=0)
-    # A fall-back past a damaged checkpoint must not make the same steps count as progress again.
+    # Never lower it, or steps repeated after a corrupt checkpoint would count as progress again.
     return budget
 
 
 def charge_failure(budget: RestartBudget, under_way: bool, now: float) -> RestartBudget:
+    """Count a failure. Without steps, getting past start-up (`under_way`) counts as progress."""
     progressed = under_way if budget.safe_step is None else budget.progressed
     return replace(
         budget,
@@ -76,27 +75,28 @@ def charge_failure(budget: RestartBudget, under_way: bool, now: float) -> Restar
 def exhaustion_reason(
     budget: RestartBudget, max_restarts: int | None, is_script_error: bool
 ) -> str | None:
-    """Says why the failure that was just charged ends the job, if it does."""
+    """Return why the failure that was just charged ends the job, or None if it does not."""
     if max_restarts is not None:
-        spent = budget.failures > max_restarts
-        return f"all restarts are used up (--max-restarts {max_restarts})" if spent else None
-    mend = "`elasticctl why` shows the error" if is_script_error else "--max-restarts allows more"
+        if budget.failures > max_restarts:
+            return f"all restarts are used up (--max-restarts {max_restarts})"
+        return None
+    fix = "`elasticctl why` shows the error" if is_script_error else "--max-restarts allows more"
     if budget.safe_step is not None:
-        stalled = f"{MAX_FAILURES_WITHOUT_PROGRESS} failures in a row without getting past step {budget.safe_step}"
+        if budget.failures_without_progress < MAX_FAILURES_WITHOUT_PROGRESS:
+            return None
         return (
-            f"{stalled} ({mend})"
-            if budget.failures_without_progress >= MAX_FAILURES_WITHOUT_PROGRESS
-            else None
+            f"{MAX_FAILURES_WITHOUT_PROGRESS} failures in a row without getting past step "
+            f"{budget.safe_step} ({fix})"
         )
     times = budget.failed_at
     if len(times) > MAX_RESTARTS_PER_DAY and times[-1] - times[0] < DAY_S:
-        return f"{len(times)} failures in 24 hours, and the script reports no progress ({mend})"
+        return f"{len(times)} failures in 24 hours, and the script reports no progress ({fix})"
     return None
 
 
 def backoff_s(budget: RestartBudget) -> float:
+    """Return the delay before the next restart."""
     if budget.failures_without_progress < 2:
         return 0.0
-    return min(
-        MAX_BACKOFF_S, FIRST_BACKOFF_S * 2.0 ** min(budget.failures_without_progress - 2, 16)
-    )
+    doublings = min(budget.failures_without_progress - 2, 16)
+    return min(MAX_BACKOFF_S, FIRST_BACKOFF_S * 2.0**doublings)

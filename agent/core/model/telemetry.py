@@ -1,61 +1,63 @@
-"""What a node says of its workers in every beat. Durations run up to the moment of that beat."""
+"""The measurements of its workers that a node sends in every heartbeat.
 
-from msgspec import Struct, field
+Every duration ends at the moment of that heartbeat.
+"""
+
+from msgspec import Struct
 
 from elasticd.agent.core.model.faults import Finding
 from elasticd.agent.core.model.goodput import TimeBreakdown
 
-PHASE_SAVING_LAST_STEP = "saving the last step"
-
 
 class ProcessGroupState(Struct, frozen=True):
-    """One rank's place in one process group, from its flight recorder."""
+    """One rank's position in one process group, from its flight recorder."""
 
     name: str
     members: tuple[tuple[int, int, int], ...]  # as ranges: start, stop and step
-    last_seq_id: int = field(name="entered")  # the number of its last collective
-    pending_seq_id: int | None = field(name="pending")  # that of the oldest that is not complete
-    operation: str  # what that one is
+    last_seq_id: int  # of the last collective that the rank has entered
+    pending_seq_id: int | None  # of its oldest incomplete collective
+    operation: str  # the name of that collective
     timeout_s: float
 
 
 class StalledRank(Struct, frozen=True):
-    """A rank that has made no progress for a while."""
+    """A rank that has made no progress for a while, or has missed the deadline of a phase."""
 
     rank: int
     since_progress_s: float
-    stuck_s: float = 0.0  # without work of any kind, or with the GIL held
-    since_moved_s: float | None = None  # since it was last seen to go from one line to another
-    unresponsive_s: float = 0.0  # its probe has not answered
+    stuck_s: float = 0.0  # how long it has done no I/O, and has been idle or has held the GIL
+    since_moved_s: float | None = None  # since its source location last changed
+    unresponsive_s: float = 0.0  # how long its probe has not answered
     is_waiting: bool = False  # for other ranks
     groups: tuple[ProcessGroupState, ...] | None = None  # None until they have been read
     location: str = ""
-    is_stopped: bool = False
+    is_stopped: bool = False  # by a signal
     is_debugged: bool = False
     gpu_busy: bool | None = None
     is_starting: bool = False  # it has shown no progress yet
     is_exiting: bool = False  # its script has ended
-    has_ended: bool = False  # its process has, or is about to
-    phase: str | None = None
+    has_ended: bool = False  # its process has exited, or is about to
+    phase: str | None = None  # the name of the open phase with the earliest deadline
+    is_in_final_save: bool = False  # that phase is a Checkpointer's save of the last step
     is_overdue: bool = False  # that phase has missed its deadline
 
 
 class BusyShare(Struct, frozen=True):
-    """The share of its time that a rank has lately spent outside collectives."""
+    """The share of its recent time that a rank has spent outside collectives."""
 
     rank: int
-    window: int  # how many readings this is the mean of
+    window: int  # how many readings were averaged
     share: float
-    standard_error: float  # the standard error of that
+    standard_error: float  # of `share`
     cpu_wait_share: float  # the share in which it waited for a CPU
-    groups: tuple[str, ...]  # whose members do the same work
+    groups: tuple[str, ...]  # the process groups whose members do the same work
     saving_share: float = 0.0  # the share in which it took snapshots or saved checkpoints
 
 
 class Telemetry(Struct, frozen=True):
-    since_progress_s: float | None = None  # since any worker last made progress
+    since_progress_s: float | None = None  # since any local worker last made progress
     step: int | None = None
     stalled_ranks: tuple[StalledRank, ...] = ()
     busy_shares: tuple[BusyShare, ...] = ()
-    active_findings: tuple[Finding, ...] = ()  # the findings that still hold
+    active_findings: tuple[Finding, ...] = ()  # the findings whose condition still holds
     time_breakdown: TimeBreakdown | None = None

@@ -1,6 +1,7 @@
-"""This node's own condition: what the detectors have found, and whether it is fit to join."""
+"""This node's health: which findings to report to the leader, and whether the node may join."""
 
 import math
+import signal
 from collections import deque
 
 from elasticd.agent.core import events
@@ -9,6 +10,7 @@ from elasticd.agent.core.diagnosis import log_patterns
 from elasticd.agent.core.messages import WorkerFailure
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.faults import (
+    OUT_OF_MEMORY_KINDS,
     FaultAction,
     FaultDomain,
     Finding,
@@ -16,11 +18,15 @@ from elasticd.agent.core.model.faults import (
     ReportedFinding,
 )
 
-_MAX_REPORTED_FINDINGS = 16
-_BURST_S = 3.0  # one fault raises several Xids, and both NVML and the kernel log tell of each
+# One fault raises several Xids within this time, and both NVML and the kernel log report each.
+_BURST_S = 3.0
+# A finding that needs no action is reported at most once in this time, per GPU and kind.
 _REPORT_INTERVAL_S = 600.0
-_RECENT_S = 10.0
+# A finding is evidence for a worker's failure that follows within this time.
+_EVIDENCE_WINDOW_S = 10.0
+_MAX_REPORTED_FINDINGS = 16
 _MAX_REPORT_TIMES = 1024
+_MAX_FAILURE_LINES = 200
 
 
 class NodeHealth:
@@ -29,13 +35,13 @@ class NodeHealth:
         self.reported_findings: tuple[ReportedFinding, ...] = ()
         self.active_findings: tuple[Finding, ...] = ()
         self.has_passed_self_test = False
-        self._self_test_number = 0  # tells the newest test's result from an outdated one's
+        self.is_checking = False  # a health check after a worker's failure is running
+        self._self_test_number = 0  # tells the newest test's result from an outdated one
         self._is_testing = False
         self._finding_number = 0
         self._reported_at: dict[tuple[str | None, str], float] = {}  # by GPU and kind
         self._last_actions: dict[str | None, tuple[float, FaultAction]] = {}  # by GPU
         self._recent_findings: deque[tuple[float, Finding]] = deque(maxlen=8)
-        self.is_checking = False
 
     def handle_event(self, event: events.Event, generation: int, now: float) -> None:
         match event:
@@ -47,72 +53,86 @@ class NodeHealth:
                 self._policy = policy
             case events.HealthChecked():
                 self.is_checking = False
-            case events.SelfTestFinished(number) if (
-                self._is_testing and number == self._self_test_number
-            ):
-                self.has_passed_self_test, self._is_testing = True, False
+            case events.SelfTestFinished(number):
+                if self._is_testing and number == self._self_test_number:
+                    self.has_passed_self_test = True
+                    self._is_testing = False
 
     def invalidate_self_test(self) -> None:
-        self.has_passed_self_test = self._is_testing = False
+        self.has_passed_self_test = False
+        self._is_testing = False
 
     def start_self_test(self) -> list[Action]:
+        """Request a self-test, unless one is running or its result is still valid."""
         if self.has_passed_self_test or self._is_testing:
             return []
-        self._is_testing, self._self_test_number = True, self._self_test_number + 1
+        self._is_testing = True
+        self._self_test_number += 1
         self._last_actions.clear()
         return [RunSelfTest(self._self_test_number)]
 
     def start_health_check(self) -> list[Action]:
-        """A worker may fail before the detectors have seen why."""
+        """Poll the detectors now, since a worker can fail before they have seen the cause."""
         self.is_checking = True
         return [CheckHealth()]
 
     def annotate_failure(self, failure: WorkerFailure, now: float) -> WorkerFailure:
-        """Adds what the failure's own words and the node's last findings say of whose it is."""
-        lines = f"{failure.summary}\n{failure.detail}".splitlines()[-200:]
-        cause = log_patterns.find_cause_in_log(enumerate(lines))
-        blame: FaultDomain | None = (
-            cause[0].fault_domain
-            if cause and cause[0].fault_domain is not FaultDomain.NONE
-            else None
-        )
-        if blame is None and failure.is_exception:  # of a class that the script has named itself
-            blame = FaultDomain.USER
-        found = [
-            f
-            for at, f in self._recent_findings
-            if now - at < _RECENT_S and f.fault_domain is not FaultDomain.NONE
+        """Return the failure with its fault domain, and with recent findings in its detail."""
+        # For a signal, the summary has no output of the worker's.
+        output = failure.detail if failure.signal else f"{failure.summary}\n{failure.detail}"
+        lines = output.splitlines()[-_MAX_FAILURE_LINES:]
+        fault_domain = _classify_failure(failure, lines)
+        was_killed = failure.signal == signal.SIGKILL or log_patterns.mentions_killed_process(lines)
+        findings = [
+            finding
+            for at, finding in self._recent_findings
+            if now - at < _EVIDENCE_WINDOW_S and finding.fault_domain is not FaultDomain.NONE
         ]
-        # The kernel may have killed anybody's process.
-        was_killed = "SIGKILL" in failure.summary or (
-            cause and cause[0].cause == "dataloader_killed"
-        )
-        found = [finding for finding in found if was_killed or not finding.kind.endswith("_oom")]
-        blame = next((f.fault_domain for f in found if f.kind.endswith("_oom")), blame)
-        detail = "\n".join([failure.detail, *(f"just before: {f.text}" for f in found)]).strip()
-        return replace(failure, detail=detail, fault_domain=blame)
+        out_of_memory = [finding for finding in findings if finding.kind in OUT_OF_MEMORY_KINDS]
+        if not was_killed:
+            # The kernel's OOM killer must have chosen a process of some other job.
+            findings = [finding for finding in findings if finding not in out_of_memory]
+        elif out_of_memory:
+            fault_domain = out_of_memory[0].fault_domain
+        evidence = [f"just before: {finding.text}" for finding in findings]
+        detail = "\n".join([failure.detail, *evidence]).strip()
+        return replace(failure, detail=detail, fault_domain=fault_domain)
 
     def _report_finding(self, finding: Finding, generation: int, now: float) -> None:
-        remedy, key = self._policy.action_for(finding), (finding.gpu, finding.kind)
-        acted_at, worst = self._last_actions.get(finding.gpu, (-math.inf, FaultAction.IGNORE))
         if not finding.is_other_device:
             self._recent_findings.append((now, finding))
-        if remedy > (worst if now < acted_at + _BURST_S else FaultAction.IGNORE):
-            self._last_actions[finding.gpu] = (now, remedy)
+        action = self._policy.action_for(finding)
+        key = (finding.gpu, finding.kind)
+        if action > self._action_of_current_burst(finding.gpu, now):
+            self._last_actions[finding.gpu] = (now, action)
         elif now < self._reported_at.get(key, -math.inf) + _REPORT_INTERVAL_S:
             return
         else:
-            remedy = FaultAction.IGNORE
+            action = FaultAction.IGNORE
         if len(self._reported_at) >= _MAX_REPORT_TIMES:
             self._reported_at.clear()
         self._reported_at[key] = now
         self._finding_number += 1
-        alarms = [
-            *self.reported_findings,
-            ReportedFinding(self._finding_number, generation, finding, remedy),
-        ]
-        if len(alarms) > _MAX_REPORTED_FINDINGS:
-            alarms.remove(
-                min(alarms[: _MAX_REPORTED_FINDINGS // 2], key=lambda alarm: alarm.action)
-            )
-        self.reported_findings = tuple(alarms)
+        newest = ReportedFinding(self._finding_number, generation, finding, action)
+        reported = [*self.reported_findings, newest]
+        if len(reported) > _MAX_REPORTED_FINDINGS:
+            older_half = reported[: _MAX_REPORTED_FINDINGS // 2]
+            reported.remove(min(older_half, key=lambda older: older.action))
+        self.reported_findings = tuple(reported)
+
+    def _action_of_current_burst(self, gpu: str | None, now: float) -> FaultAction:
+        acted_at, action = self._last_actions.get(gpu, (-math.inf, FaultAction.IGNORE))
+        return action if now < acted_at + _BURST_S else FaultAction.IGNORE
+
+
+def _classify_failure(failure: WorkerFailure, lines: list[str]) -> FaultDomain | None:
+    """Return the fault domain that the worker's signal and last lines of output point to."""
+    cause = log_patterns.find_cause_in_log(enumerate(lines))
+    logged_domain = cause[0].fault_domain if cause else FaultDomain.NONE
+    is_broken_hardware = logged_domain in (FaultDomain.GPU, FaultDomain.NODE)
+    if failure.signal == signal.SIGSEGV and not is_broken_hardware:
+        return FaultDomain.USER
+    if logged_domain is not FaultDomain.NONE:
+        return logged_domain
+    # The log patterns cannot know the name of an exception class that the script defines.
+    return FaultDomain.USER if failure.is_exception else None

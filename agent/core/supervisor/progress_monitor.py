@@ -1,247 +1,256 @@
-"""Keeps watch over one generation's workers on this node, and sums them up for the leader."""
+"""Watches the progress of this node's workers, and summarizes stalled ranks for the leader.
+
+This module only observes. The leader combines the summaries of all nodes in `diagnosis/hangs.py`.
+"""
 
 import math
-import statistics
 from collections import deque
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Action, SampleWorkers
+from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.faults import HealthPolicy
 from elasticd.agent.core.model.telemetry import BusyShare, StalledRank
+from elasticd.agent.core.supervisor.busy_share import BusyShareMeter
+from elasticd.agent.runtime.ipc import worker_messages
 
+# A rank is stalled once it has made no progress for this long.
 STALL_THRESHOLD_S = 1.0
-# A look is cheap and a deep one is not, and both get rarer as the quiet lasts.
-_MIN_PROBE_INTERVAL_S, _MAX_PROBE_INTERVAL_S, _DEEP_PROBE_AFTER_S = 0.4, 10.0, 10.0
+# Stalled ranks are probed less often as the stall goes on.
+_MIN_PROBE_INTERVAL_S = 0.4
+_MAX_PROBE_INTERVAL_S = 10.0
 _PROBE_TIMEOUT_S = 1.0
+# Reading the flight recorder is expensive, so it waits until a stall has lasted this long.
+_READ_FLIGHT_RECORDER_AFTER_S = 10.0
+# A longer gap between two events means that the agent itself was suspended.
 _SUSPENSION_GAP_S = 3.0
-# Less than this, over the last few seconds, is the noise of timers and log lines.
-_BUSY_CORES, _BUSY_BYTES_PER_S, _WORK_WINDOW_S = 0.05, 20_000, 10.0
+# A process tree that uses less than this over the window is idle, apart from timers and log lines.
+_BUSY_CORES = 0.05
+_BUSY_BYTES_PER_S = 20_000
+_WORK_WINDOW_S = 10.0
+_CPU_ROUNDING_S = 0.02  # two ticks of the kernel's CPU accounting
 _MAX_PHASES = 64
-BUSY_SHARE_WINDOWS = (8, 64)
-_STEPS_PER_READING = 5
 
 
-class _BusyShareReading(Struct, frozen=True):
-    """Shares of a rank's time, as in `Pace`."""
-
-    share: float
-    cpu_wait_share: float
-    saving_share: float
+class _OpenPhase(Struct, frozen=True, order=True):
+    deadline: float
+    name: str
+    is_final_save: bool
 
 
-class _RankProgress(Struct):
-    progress_at: float
-    responded_at: float
-    is_starting: bool = True
-    is_exiting: bool = False
-    has_ended: bool = False
-    probe_sent_at: float | None = None  # the first question that is still open
-    last_probe: events.WorkerProbed | None = None
-    location: str = ""
-    moved_at: float | None = None
-    samples: deque[tuple[float, events.WorkerSampled]] = field(default_factory=deque)
-    cpu_at: float = -math.inf  # when it was last seen at work
-    io_at: float = -math.inf
-    phases: dict[int, tuple[float, str]] = field(default_factory=dict)  # deadline and name
-    steps: int | None = None  # since the last reading
-    busy_samples: list[events.WorkerBusyShare] = field(default_factory=list)  # of the next reading
-    reading_began_at: float | None = None  # when the next reading began
-    total_saving_s: float = 0.0  # in snapshots and saves, as the rank last reported in total
-    saving_s: float = 0.0  # the part of that since the last reading
-    readings: deque[_BusyShareReading] = field(
-        default_factory=lambda: deque(maxlen=BUSY_SHARE_WINDOWS[-1])
-    )
-    busy_shares: tuple[BusyShare, ...] = ()
+class _RankProgress:
+    """What is known about one rank's progress, and about its activity since then."""
+
+    def __init__(self, rank: int, now: float) -> None:
+        self.rank = rank
+        self.progress_at = now
+        self.has_ended = False
+        self.busy_share_meter = BusyShareMeter(rank)
+        self._is_starting = True
+        self._is_exiting = False
+        self._phases: dict[int, _OpenPhase] = {}  # by token
+        self._responded_at = now
+        self._probe_sent_at: float | None = None  # of the oldest unanswered request
+        self._last_probe: events.WorkerProbed | None = None
+        self._location = ""
+        self._moved_at: float | None = None  # when the location last changed
+        self._samples: deque[tuple[float, events.WorkerSampled]] = deque()
+        self._computed_at = -math.inf  # when it last used a CPU or a GPU
+        self._io_at = -math.inf
+
+    def is_stalled_or_overdue(self, now: float) -> bool:
+        is_overdue = any(now >= phase.deadline for phase in self._phases.values())
+        return is_overdue or now >= self.progress_at + STALL_THRESHOLD_S
 
     def reset_stall_timers(self, now: float) -> None:
-        self.progress_at = self.responded_at = now
-        self.last_probe, self.probe_sent_at, self.location, self.moved_at = None, None, "", None
-        self.samples.clear()
+        self.progress_at = now
+        self._responded_at = now
+        self._probe_sent_at = None
+        self._last_probe = None
+        self._location = ""
+        self._moved_at = None
+        self._samples.clear()
 
     def extend_phases(self, seconds: float) -> None:
-        self.phases = {token: (end + seconds, name) for token, (end, name) in self.phases.items()}
+        for token, phase in self._phases.items():
+            self._phases[token] = replace(phase, deadline=phase.deadline + seconds)
+
+    def on_probe_sent(self, now: float) -> None:
+        if self._probe_sent_at is None:
+            self._probe_sent_at = now
+
+    def handle_event(self, event: events.WorkerEvent, now: float) -> None:
+        match event:
+            case events.WorkerMessage(message=message):
+                self._on_message(message, now)
+            case events.WorkerExited() | events.WorkerRaised():
+                self.has_ended = True
+                self._phases.clear()
+            case events.WorkerProbed() if not self.has_ended:
+                self._on_probe_response(event, now)
+            case events.WorkerStackRead(location=location):
+                self._location = location
+            case events.WorkerSampled():
+                self._on_process_sample(event, now)
+
+    def summarize_stall(self, now: float) -> StalledRank:
+        sample = self._samples[-1][1] if self._samples else None
+        unresponsive_s = self._unresponsive_s(now) if sample and sample.has_probe else 0.0
+        probe = None if unresponsive_s else self._last_probe
+        is_traced = sample is not None and sample.is_traced
+        is_in_debugger = self._last_probe is not None and self._last_probe.is_debugged
+        phase = min(self._phases.values(), default=None)
+        return StalledRank(
+            rank=self.rank,
+            since_progress_s=now - self.progress_at,
+            since_moved_s=None if self._moved_at is None else now - self._moved_at,
+            stuck_s=self._stuck_s(unresponsive_s, now),
+            unresponsive_s=unresponsive_s,
+            is_waiting=probe is not None and probe.is_waiting,
+            groups=probe.groups if probe else None,
+            location=self._location,
+            is_stopped=sample is not None and sample.is_stopped and not self.has_ended,
+            is_debugged=is_traced or is_in_debugger,
+            gpu_busy=sample.gpu_busy if sample else None,
+            is_starting=self._is_starting and not self.has_ended,
+            is_exiting=self._is_exiting and not self.has_ended,
+            has_ended=self.has_ended,
+            phase=phase.name if phase else None,
+            is_in_final_save=phase is not None and phase.is_final_save,
+            is_overdue=phase is not None and now >= phase.deadline,
+        )
+
+    def _on_message(self, message: worker_messages.StatusMessage, now: float) -> None:
+        match message:
+            case worker_messages.StepCompleted(stalled_s=stalled_s):
+                self._is_starting = False
+                self.busy_share_meter.on_step(stalled_s or 0.0, now)
+                self.reset_stall_timers(now)
+            case worker_messages.CollectiveProgress():
+                self._is_starting = False
+                self.reset_stall_timers(now)
+            case worker_messages.BusyShareSample():
+                self.busy_share_meter.on_sample(message, now)
+            case worker_messages.TrainingResumed():
+                self.busy_share_meter.on_resume()
+            case worker_messages.ScriptFinished():
+                self._is_exiting = True
+                self.reset_stall_timers(now)
+            case worker_messages.BeginPhase(token, name, timeout_s, kind):
+                if len(self._phases) < _MAX_PHASES:
+                    is_final_save = kind == worker_messages.PhaseKind.FINAL_SAVE
+                    self._phases[token] = _OpenPhase(now + timeout_s, name, is_final_save)
+            case worker_messages.EndPhase(token):
+                self._phases.pop(token, None)
+                self.reset_stall_timers(now)
+
+    def _on_probe_response(self, probe: events.WorkerProbed, now: float) -> None:
+        previous = self._last_probe
+        if previous and previous.is_debugged:
+            # Time in a debugger counts neither against a phase nor as a stall.
+            self.extend_phases(now - self._responded_at)
+            if not probe.is_debugged:
+                self.reset_stall_timers(now)
+        elif previous and previous.location != probe.location:
+            self._moved_at = now
+        self._last_probe = probe
+        self._responded_at = now
+        self._probe_sent_at = None
+        self._location = probe.location
+
+    def _on_process_sample(self, sample: events.WorkerSampled, now: float) -> None:
+        if self._samples:
+            previous_at, previous = self._samples[-1]
+            if previous.is_traced or previous.is_stopped:
+                # Time spent suspended counts neither against a phase nor as a stall.
+                self.extend_phases(now - previous_at)
+                if not (sample.is_traced or sample.is_stopped):
+                    self.reset_stall_timers(now)
+        while len(self._samples) > 1 and self._samples[0][0] < now - _WORK_WINDOW_S:
+            self._samples.popleft()
+        if self._samples:
+            oldest_at, oldest = self._samples[0]
+            window_s = now - oldest_at
+            cpu_s = abs(sample.cpu_s - oldest.cpu_s)
+            if sample.gpu_busy or cpu_s > _BUSY_CORES * window_s + _CPU_ROUNDING_S:
+                self._computed_at = now
+            io_bytes = abs(sample.io_bytes - oldest.io_bytes)
+            if sample.in_io or io_bytes > _BUSY_BYTES_PER_S * (window_s + 1):
+                self._io_at = now
+        self._samples.append((now, sample))
+
+    def _unresponsive_s(self, now: float) -> float:
+        """Return how long the probe has not answered, or 0 if no request has timed out."""
+        sent_at = self._probe_sent_at
+        if self.has_ended or sent_at is None or now < sent_at + _PROBE_TIMEOUT_S:
+            return 0.0
+        # A probe that has not answered during this stall counts as silent from its start.
+        return now - (sent_at if self._last_probe else self._responded_at)
+
+    def _stuck_s(self, unresponsive_s: float, now: float) -> float:
+        """Return how long the rank has done no I/O, and has been idle or has held the GIL."""
+        if len(self._samples) < 2 and not self.has_ended:
+            return 0.0
+        no_io_s = now - max(self.progress_at, self._io_at)
+        idle_s = now - self._computed_at
+        # The probe thread ends before the interpreter does, so its silence then means nothing.
+        gil_held_s = 0.0 if self._is_exiting else unresponsive_s
+        return min(no_io_s, max(idle_s, gil_held_s))
 
 
 class ProgressMonitor:
+    """Tracks the local ranks of one generation, and has those that stall probed."""
+
     def __init__(self, policy: HealthPolicy, ranks: range, now: float) -> None:
         self._policy = policy
-        self._ranks = {rank: _RankProgress(now, now) for rank in ranks}
-        self._next_probe_at = self._awake_at = now
+        self._ranks = {rank: _RankProgress(rank, now) for rank in ranks}
+        self._next_probe_at = now
+        self._awake_at = now
 
     @property
     def deadline(self) -> float:
-        live = [rank.progress_at for rank in self._ranks.values() if not rank.has_ended]
-        return max(self._next_probe_at, min(live, default=math.inf) + STALL_THRESHOLD_S)
+        """When the next probe is due."""
+        progress_times = [rank.progress_at for rank in self._ranks.values() if not rank.has_ended]
+        return max(self._next_probe_at, min(progress_times, default=math.inf) + STALL_THRESHOLD_S)
 
     def reset_if_suspended(self, now: float) -> None:
-        if (
-            now - self._awake_at > _SUSPENSION_GAP_S
-        ):  # this agent was, and blames nobody for that time
+        """Reset the timers if the agent was suspended, so that the gap is not taken for a hang."""
+        gap_s = now - self._awake_at
+        if gap_s > _SUSPENSION_GAP_S:
             for rank in self._ranks.values():
                 rank.reset_stall_timers(now)
-                rank.extend_phases(now - self._awake_at)
+                rank.extend_phases(gap_s)
         self._awake_at = now
 
     def handle_event(self, event: events.Event, now: float) -> list[Action]:
-        if isinstance(event, events.HealthPolicyChanged):
-            self._policy = event.policy
-        if isinstance(event, events.WorkerEvent) and event.rank in self._ranks:
-            self._apply_event(self._ranks[event.rank], event, now)
-        if not isinstance(event, events.Tick) or now < self.deadline:
-            return []
-        quiet = {
-            number: now - rank.progress_at
-            for number, rank in self._ranks.items()
-            if not rank.has_ended and now >= rank.progress_at + STALL_THRESHOLD_S
-        }
-        self._next_probe_at = now + min(
-            _MAX_PROBE_INTERVAL_S, max(_MIN_PROBE_INTERVAL_S, min(quiet.values(), default=0) / 8)
-        )
-        for rank in map(self._ranks.__getitem__, quiet):
-            if rank.probe_sent_at is None:
-                rank.probe_sent_at = now
-        deep_s = min(_DEEP_PROBE_AFTER_S, self._policy.hang_timeout_s / 3)
-        return [SampleWorkers(tuple(quiet), tuple(rank for rank in quiet if quiet[rank] >= deep_s))]
+        match event:
+            case events.WorkerEvent(rank) if rank in self._ranks:
+                self._ranks[rank].handle_event(event, now)
+            case events.HealthPolicyChanged(policy):
+                self._policy = policy
+            case events.Tick() if now >= self.deadline:
+                return [self._probe_stalled_ranks(now)]
+        return []
 
     def stalled_ranks(self, now: float) -> tuple[StalledRank, ...]:
-        return tuple(
-            _summarize_stall(number, rank, now)
-            for number, rank in self._ranks.items()
-            if now
-            >= min(
-                [rank.progress_at + STALL_THRESHOLD_S, *(end for end, _ in rank.phases.values())]
-            )
-        )
+        ranks = self._ranks.values()
+        return tuple(rank.summarize_stall(now) for rank in ranks if rank.is_stalled_or_overdue(now))
 
     def busy_shares(self) -> tuple[BusyShare, ...]:
-        return tuple(pace for rank in self._ranks.values() for pace in rank.busy_shares)
+        meters = [rank.busy_share_meter for rank in self._ranks.values()]
+        return tuple(busy_share for meter in meters for busy_share in meter.busy_shares)
 
-    def _apply_event(self, rank: _RankProgress, event: events.WorkerEvent, now: float) -> None:
-        match event:
-            case events.WorkerResumed():
-                rank.total_saving_s = 0.0  # a new Checkpointer or Progress counts from zero
-            case events.WorkerStepped(stalled_s=stalled_s):
-                rank.is_starting, rank.steps = False, (rank.steps or 0) + 1
-                rank.reading_began_at = (
-                    now if rank.reading_began_at is None else rank.reading_began_at
-                )
-                rank.saving_s += max(0.0, stalled_s - rank.total_saving_s)
-                rank.total_saving_s = max(rank.total_saving_s, stalled_s)
-                rank.reset_stall_timers(now)
-            case events.WorkerCommunicated():
-                rank.is_starting = False
-                rank.reset_stall_timers(now)
-            case events.WorkerFinished():
-                rank.is_exiting = True
-                rank.reset_stall_timers(now)
-            case events.WorkerPhaseBegan(_, token, name, timeout_s) if (
-                len(rank.phases) < _MAX_PHASES
-            ):
-                rank.phases[token] = (now + timeout_s, name)
-            case events.WorkerPhaseEnded(_, token):
-                rank.phases.pop(token, None)
-                rank.reset_stall_timers(now)
-            case events.WorkerExited() | events.WorkerRaised():
-                rank.has_ended = True
-                rank.phases.clear()
-            case events.WorkerProbed() if not rank.has_ended:
-                if rank.last_probe and rank.last_probe.is_debugged:
-                    rank.extend_phases(now - rank.responded_at)
-                    if not event.is_debugged:
-                        rank.reset_stall_timers(now)
-                elif rank.last_probe and rank.last_probe.location != event.location:
-                    rank.moved_at = now
-                rank.last_probe, rank.responded_at, rank.probe_sent_at, rank.location = (
-                    event,
-                    now,
-                    None,
-                    event.location,
-                )
-            case events.WorkerStackRead(_, place):
-                rank.location = place
-            case events.WorkerSampled():
-                _add_process_sample(rank, event, now)
-            case events.WorkerBusyShare():
-                _add_busy_share(rank, event, now)
-
-
-def _add_process_sample(rank: _RankProgress, sample: events.WorkerSampled, now: float) -> None:
-    if rank.samples and ((last := rank.samples[-1])[1].is_traced or last[1].is_stopped):
-        rank.extend_phases(now - last[0])
-        if not (sample.is_traced or sample.is_stopped):
-            rank.reset_stall_timers(now)
-    while len(rank.samples) > 1 and rank.samples[0][0] < now - _WORK_WINDOW_S:
-        rank.samples.popleft()
-    if rank.samples:
-        at, first = rank.samples[0]
-        # The 0.02 is the kernel's unit of account, twice.
-        if sample.gpu_busy or abs(sample.cpu_s - first.cpu_s) > _BUSY_CORES * (now - at) + 0.02:
-            rank.cpu_at = now
-        if sample.in_io or abs(sample.io_bytes - first.io_bytes) > _BUSY_BYTES_PER_S * (
-            now - at + 1
-        ):
-            rank.io_at = now
-    rank.samples.append((now, sample))
-
-
-def _add_busy_share(rank: _RankProgress, part: events.WorkerBusyShare, now: float) -> None:
-    """Where steps are known, a reading spans several, since batches differ."""
-    rank.busy_samples = [*rank.busy_samples[-1000:], part]
-    if rank.steps is not None and rank.steps < _STEPS_PER_READING:
-        return
-    parts, rank.busy_samples, rank.steps = rank.busy_samples, [], rank.steps and 0
-    length_s = 0.0 if rank.reading_began_at is None else now - rank.reading_began_at
-    rank.readings.append(
-        _BusyShareReading(
-            share=statistics.fmean(part.busy_share for part in parts),
-            cpu_wait_share=statistics.fmean(part.cpu_wait_share for part in parts),
-            saving_share=min(1.0, rank.saving_s / length_s) if length_s > 0 else 0.0,
-        )
-    )
-    rank.reading_began_at, rank.saving_s = now, 0.0
-    paces = []
-    for window in (window for window in BUSY_SHARE_WINDOWS if window <= len(rank.readings)):
-        readings = list(rank.readings)[-window:]
-        mean = statistics.fmean(reading.share for reading in readings)
-        squares = sum((reading.share - mean) ** 2 for reading in readings)
-        error = math.sqrt(squares / (window - 1) / window)
-        starved = statistics.fmean(reading.cpu_wait_share for reading in readings)
-        saving = statistics.fmean(reading.saving_share for reading in readings)
-        paces.append(BusyShare(part.rank, window, mean, error, starved, part.groups, saving))
-    rank.busy_shares = tuple(paces)
-
-
-def _summarize_stall(number: int, rank: _RankProgress, now: float) -> StalledRank:
-    sample = rank.samples[-1][1] if rank.samples else None
-    silent_s = 0.0
-    if sample and sample.has_probe and rank.probe_sent_at is not None and not rank.has_ended:
-        # One that has never answered has been silent since its last progress.
-        since = rank.probe_sent_at if rank.last_probe else rank.responded_at
-        silent_s = now - since if now >= rank.probe_sent_at + _PROBE_TIMEOUT_S else 0.0
-    look = None if silent_s else rank.last_probe
-    no_io_s = now - max(rank.progress_at, rank.io_at)
-    idle_s = min(no_io_s, now - rank.cpu_at)
-    gil_s = 0 if rank.is_exiting else min(silent_s, no_io_s)  # a probe ends before its interpreter
-    deadline, phase = min(rank.phases.values(), default=(math.inf, None))
-    return StalledRank(
-        rank=number,
-        since_progress_s=now - rank.progress_at,
-        since_moved_s=None if rank.moved_at is None else now - rank.moved_at,
-        stuck_s=max(idle_s, gil_s) if len(rank.samples) > 1 or rank.has_ended else 0,
-        unresponsive_s=silent_s,
-        is_waiting=bool(look and look.is_waiting),
-        groups=look.groups if look else None,
-        location=rank.location,
-        is_stopped=bool(sample and sample.is_stopped and not rank.has_ended),
-        is_debugged=bool(
-            (sample and sample.is_traced) or (rank.last_probe and rank.last_probe.is_debugged)
-        ),
-        gpu_busy=sample.gpu_busy if sample else None,
-        is_starting=rank.is_starting and not rank.has_ended,
-        is_exiting=rank.is_exiting and not rank.has_ended,
-        has_ended=rank.has_ended,
-        phase=phase,
-        is_overdue=now >= deadline,
-    )
+    def _probe_stalled_ranks(self, now: float) -> SampleWorkers:
+        stalled_s: dict[int, float] = {}  # by rank
+        for rank in self._ranks.values():
+            if not rank.has_ended and now >= rank.progress_at + STALL_THRESHOLD_S:
+                stalled_s[rank.rank] = now - rank.progress_at
+                rank.on_probe_sent(now)
+        interval_s = min(stalled_s.values(), default=0) / 8
+        interval_s = min(max(interval_s, _MIN_PROBE_INTERVAL_S), _MAX_PROBE_INTERVAL_S)
+        self._next_probe_at = now + interval_s
+        long_stall_s = min(_READ_FLIGHT_RECORDER_AFTER_S, self._policy.hang_timeout_s / 3)
+        long_stalled = [rank for rank, seconds in stalled_s.items() if seconds >= long_stall_s]
+        return SampleWorkers(ranks=tuple(stalled_s), flight_recorder_ranks=tuple(long_stalled))

@@ -1,4 +1,7 @@
-"""Which workers may keep their process across a restart. It is only ever a short cut."""
+"""Chooses how each worker restarts: in its own process, forked from the fork server, or cold.
+
+The first two modes are only optimizations, so any doubt selects a slower mode.
+"""
 
 from msgspec import Struct
 
@@ -8,74 +11,86 @@ from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.job import Job
 from elasticd.agent.core.supervisor.worker_group import WorkerGroupStatus
 
+MAX_WARM_FAILURES = 2
+_MAX_COLD_SIGNATURES = 16
+_PROCESS_EXITED = "the process had exited"
+
 
 def replacement_reasons(
-    attempt: WorkerGroupStatus, job: Job | None, is_under_way: bool
+    group: WorkerGroupStatus, job: Job | None, is_under_way: bool
 ) -> dict[int, str | None]:
-    """By rank: why it has to go, or None. Without `job`, this node is out of it."""
-    reason = None
+    """Return why each rank's process must be replaced, or None for one that may be kept.
+
+    `job` is None if this node is leaving the job.
+    """
+    common_reason = None
     if job is None or job.pending_result or job.paused:
-        reason = "the job had no more use for it"
-    elif job.new_processes_after >= attempt.generation:
-        reason = "a restart was ordered"
+        common_reason = "the job no longer needed the process"
+    elif job.new_processes_after >= group.generation:
+        common_reason = "an operator requested a restart"
     elif not is_under_way:
-        reason = "the generation had not got under way"
-    culprits = job.culprits[1] if job and job.culprits[0] == attempt.generation else ()
+        common_reason = "the generation had not begun to train"
+    culprits: tuple[int, ...] = ()
+    if job and job.culprits[0] == group.generation:
+        culprits = job.culprits[1]
     return {
-        w.rank: _worker_replacement_reason(w, w.rank in culprits) or reason for w in attempt.workers
+        worker.rank: _worker_replacement_reason(worker, worker.rank in culprits) or common_reason
+        for worker in group.workers
     }
 
 
-def restart_modes(attempt: WorkerGroupStatus | None) -> RestartModes:
-    if attempt is None or not any(
-        w.interrupt_timeout_s or w.not_reusable_reason for w in attempt.workers
-    ):
+def restart_modes(group: WorkerGroupStatus | None) -> RestartModes:
+    """Return which processes of a stopped group were kept, and why the others were not."""
+    if group is None:
         return RestartModes()
-    workers = list(enumerate(attempt.workers))
-    kept = tuple(local for local, w in workers if w.rank in attempt.kept_ranks and not w.exited)
-    why = "it had ended"
-    return RestartModes(
-        kept, tuple((n, w.not_reusable_reason or why) for n, w in workers if n not in kept)
-    )
+    if not any(w.interrupt_timeout_s or w.not_reusable_reason for w in group.workers):
+        return RestartModes()  # the script has no restartable function
+    kept, replaced = [], []
+    for local_rank, worker in enumerate(group.workers):
+        if worker.rank in group.kept_ranks and not worker.exited:
+            kept.append(local_rank)
+        else:
+            replaced.append((local_rank, worker.not_reusable_reason or _PROCESS_EXITED))
+    return RestartModes(tuple(kept), tuple(replaced))
 
 
 def _worker_replacement_reason(worker: WorkerStatus, is_culprit: bool) -> str | None:
     failure = worker_failure(worker)
     if is_culprit or (failure and not failure.lost_peer):
-        return "it had the fault"
-    if worker.not_reusable_reason or worker.interrupt_timeout_s is None:
-        return worker.not_reusable_reason or "it was not in the function"
-    return "it had ended" if worker.exited else None
-
-
-MAX_WARM_FAILURES = 2
-PRELOAD_MISMATCH = "a preloaded import"  # a signature: see the same name in `guest/wire.py`
-_MAX_COLD_SIGNATURES = 16
+        return "the rank had the fault"
+    if worker.not_reusable_reason:
+        return worker.not_reusable_reason
+    if worker.interrupt_timeout_s is None:
+        return "the rank was not in the restartable function"
+    return _PROCESS_EXITED if worker.exited else None
 
 
 class WarmStartHistory(Struct, frozen=True):
-    cold_failure_signatures: tuple[str, ...] = ()  # signatures: these happen without a fork too
-    warm_failures: int = 0  # warm starts in a row that failed in a way of their own
+    """The failures that decide whether this node forks its next workers from the fork server."""
+
+    cold_failure_signatures: tuple[str, ...] = ()  # these happen without a fork too
+    warm_failures: int = 0  # consecutive warm starts that failed in a way that no cold start has
     should_retry_cold: bool = False
 
     @property
     def cold_reason(self) -> str | None:
+        """Why the next workers must start cold, or None if they may be forked."""
         if self.warm_failures >= MAX_WARM_FAILURES:
             return f"{self.warm_failures} warm starts in a row failed before their first step"
         return "the warm start failed before its first step" if self.should_retry_cold else None
 
 
 def record_start_failure(
-    warmth: WarmStartHistory, failure: WorkerFailure, warm: bool, under_way: bool
+    history: WarmStartHistory, failure: WorkerFailure, warm: bool, under_way: bool
 ) -> WarmStartHistory:
-    """The failure is free if the result has `retry_cold`."""
+    """Return the updated history. If it has `should_retry_cold`, the failure is not charged."""
     if not warm:
-        seen = (*warmth.cold_failure_signatures[-_MAX_COLD_SIGNATURES:], failure.signature)
-        return replace(warmth, cold_failure_signatures=seen, should_retry_cold=False)
-    if failure.signature == PRELOAD_MISMATCH:  # the cold start teaches the template about it
-        return replace(warmth, warm_failures=warmth.warm_failures + 1, should_retry_cold=True)
-    if under_way:
-        return replace(warmth, warm_failures=0)
-    if failure.signature and failure.signature not in warmth.cold_failure_signatures:
-        return replace(warmth, warm_failures=warmth.warm_failures + 1, should_retry_cold=True)
-    return warmth
+        signatures = (*history.cold_failure_signatures[-_MAX_COLD_SIGNATURES:], failure.signature)
+        return replace(history, cold_failure_signatures=signatures, should_retry_cold=False)
+    # After a preload mismatch, the cold start shows the fork server which import to leave out.
+    if under_way and not failure.is_preload_mismatch:
+        return replace(history, warm_failures=0)
+    is_new = bool(failure.signature) and failure.signature not in history.cold_failure_signatures
+    if is_new or failure.is_preload_mismatch:
+        return replace(history, warm_failures=history.warm_failures + 1, should_retry_cold=True)
+    return history

@@ -1,4 +1,4 @@
-"""One generation's workers on this node: watch them, find out how they ended, and stop them."""
+"""The state machine of one generation's workers on this node: running, failing and stopping."""
 
 import signal
 from collections.abc import Mapping
@@ -16,10 +16,11 @@ from elasticd.agent.core.diagnosis.root_cause import (
 from elasticd.agent.core.messages import WorkerFailure, WorkerGroupState
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.goodput import START_UP_S
+from elasticd.agent.runtime.ipc import worker_messages
 
-# From SIGKILL to giving a process up for stuck. Releasing a GPU's memory can take a while.
+# A process counts as stuck this long after SIGKILL. Releasing a GPU's memory can take a while.
 KILL_TIMEOUT_S = 30.0
-# News of progress may be so much older than it seems.
+# A progress message can arrive this long after the progress that it reports.
 _PROGRESS_LAG_S = 1.0
 
 
@@ -31,18 +32,18 @@ class WorkerGroupStatus(Struct, frozen=True):
     resumed_from: int | None = None
     step: int | None = None
     restored_from: str | None = None
-    saved_step: int | None = None
+    saved_step: int | None = None  # by an external trainer
     has_communicated: bool = False
     has_stepped: bool = False
-    root_cause_deadline: float | None = None
+    root_cause_deadline: float | None = None  # set from the first failure until `failure` is set
     failure: WorkerFailure | None = None
-    # Once the workers are being stopped: the last signal, and how long they have to obey it.
+    # Set once the workers are being stopped: the last signal sent, and when they must have exited.
     stop_signal: int | None = None
     stop_deadline: float | None = None
-    kept_ranks: frozenset[int] = frozenset()  # the ranks that are to unwind instead
+    kept_ranks: frozenset[int] = frozenset()  # interrupted instead of signaled
     stopped_at: float = 0.0
-    is_stuck: bool = False
-    is_done: bool = False
+    is_stuck: bool = False  # a process has survived SIGKILL
+    is_done: bool = False  # every worker has exited with status 0
 
     @property
     def is_warm(self) -> bool:
@@ -54,35 +55,40 @@ class WorkerGroupStatus(Struct, frozen=True):
 
     @property
     def state(self) -> WorkerGroupState:
-        if self.failure or self.is_done:
-            return WorkerGroupState.FAILED if self.failure else WorkerGroupState.DONE
+        if self.failure:
+            return WorkerGroupState.FAILED
+        if self.is_done:
+            return WorkerGroupState.DONE
         if self.stop_signal is not None:
             return WorkerGroupState.STOPPED
         if self.root_cause_deadline is not None:
-            failures = filter(None, map(worker_failure, self.workers))
-            if not all(failure.lost_peer for failure in failures):
+            failures = [worker_failure(worker) for worker in self.workers]
+            if any(failure and not failure.lost_peer for failure in failures):
                 return WorkerGroupState.FAILING
         return WorkerGroupState.RUNNING if self.has_started else WorkerGroupState.STARTING
 
     @property
     def is_gone(self) -> bool:
-        """One that has unwound is as good as gone."""
+        """Whether every worker has exited, or has been interrupted for the next generation."""
         return all(
-            w.is_gone or (w.is_interrupted and w.rank in self.kept_ranks) for w in self.workers
+            worker.is_gone or (worker.is_interrupted and worker.rank in self.kept_ranks)
+            for worker in self.workers
         )
 
     @property
     def deadline(self) -> float | None:
+        """When `handle_event` next needs a `Tick`."""
         if self.is_gone or self.is_stuck:
             return None
         if self.stop_deadline is None:
             return self.root_cause_deadline
-        is_stopping = any(not (w.is_gone or w.rank in self.kept_ranks) for w in self.workers)
-        return min(
-            [at for at, _ in _interrupt_deadlines(self)] + [self.stop_deadline] * is_stopping
-        )
+        deadlines = [deadline for deadline, _ in _interrupt_deadlines(self)]
+        if any(not (worker.is_gone or worker.rank in self.kept_ranks) for worker in self.workers):
+            deadlines.append(self.stop_deadline)
+        return min(deadlines)
 
     def is_under_way(self, now: float, reports_steps: bool) -> bool:
+        """Return True if the workers are past their start-up."""
         if reports_steps:
             return self.has_stepped
         return self.has_stepped or self.has_communicated or now - self.began_at >= START_UP_S
@@ -93,135 +99,143 @@ def initial_status(generation: int, ranks: range, now: float) -> WorkerGroupStat
 
 
 def handle_event(
-    attempt: WorkerGroupStatus, event: events.Event, now: float
+    group: WorkerGroupStatus, event: events.Event, now: float
 ) -> tuple[WorkerGroupStatus, list[Action]]:
-    attempt = _apply_event(attempt, event)
-    if isinstance(event, events.WorkerStepped | events.WorkerCommunicated):
-        # A worker that goes on has caught the error, or has only quoted it.
-        for worker in attempt.workers:
-            if (
-                worker.rank == event.rank
-                and worker.logged
-                and now > worker.logged.at + _PROGRESS_LAG_S
-            ):
-                attempt = _update_worker(attempt, worker.rank, logged=None)
-    if attempt.stop_signal is None:
-        return _update_failure(attempt, now), []
-    if attempt.deadline is None or now < attempt.deadline:
-        return attempt, []
+    """Apply the event, look for a root cause, and kill workers that have missed a deadline."""
+    group = _apply_event(group, event, now)
+    if group.stop_signal is None:
+        return _update_failure(group, now), []
+    if group.deadline is None or now < group.deadline:
+        return group, []
     late = {
-        worker.rank: f"it had not unwound after {worker.interrupt_timeout_s:g} s"
-        for at, worker in _interrupt_deadlines(attempt)
-        if now >= at
+        worker.rank: f"the function was not interrupted within {worker.interrupt_timeout_s:g} s"
+        for deadline, worker in _interrupt_deadlines(group)
+        if now >= deadline
     }
-    if attempt.stop_signal == signal.SIGKILL and not late:
-        return replace(attempt, is_stuck=True), []
-    return stop_workers(
-        attempt, signal.SIGKILL, KILL_TIMEOUT_S, now, dict.fromkeys(attempt.kept_ranks) | late
-    )
+    if group.stop_signal == signal.SIGKILL and not late:
+        return replace(group, is_stuck=True), []
+    replacement_reasons = dict.fromkeys(group.kept_ranks) | late
+    return stop_workers(group, signal.SIGKILL, KILL_TIMEOUT_S, now, replacement_reasons)
 
 
 def stop_workers(
-    attempt: WorkerGroupStatus,
-    number: int,
+    group: WorkerGroupStatus,
+    signal_number: int,
     grace_s: float,
     now: float,
-    reasons: Mapping[int, str | None],
+    replacement_reasons: Mapping[int, str | None],
 ) -> tuple[WorkerGroupStatus, list[Action]]:
-    """From here on, an exit is our own doing and is nobody's fault. A rank whose reason to go is
-    None unwinds instead. A further call can only keep fewer, or go on to SIGKILL."""
-    kept = frozenset(rank for rank, reason in reasons.items() if reason is None)
-    if attempt.stop_signal is not None:
-        kept &= attempt.kept_ranks
-        number = (
-            signal.SIGKILL
-            if signal.SIGKILL in (number, attempt.stop_signal)
-            else attempt.stop_signal
-        )
-        if (number, kept) == (attempt.stop_signal, attempt.kept_ranks):
-            return attempt, []
-    if any(worker.interrupt_timeout_s for worker in attempt.workers):
-        for worker in attempt.workers:
-            if attempt.stop_signal is None or worker.rank in attempt.kept_ranks:
-                attempt = _update_worker(
-                    attempt, worker.rank, not_reusable_reason=reasons.get(worker.rank)
-                )
-    stopped_at = now if attempt.stop_signal is None else attempt.stopped_at
-    obey_by = now + (KILL_TIMEOUT_S if number == signal.SIGKILL else grace_s)
-    attempt = replace(
-        attempt, stop_signal=number, stop_deadline=obey_by, kept_ranks=kept, stopped_at=stopped_at
+    """Signal the workers. From now on, a worker's exit is not a failure.
+
+    A rank whose replacement reason is None is interrupted instead, and keeps its process. A later
+    call can only keep fewer ranks, or escalate to SIGKILL.
+    """
+    is_first_call = group.stop_signal is None
+    kept_ranks = frozenset(rank for rank, reason in replacement_reasons.items() if reason is None)
+    if group.stop_signal is not None:
+        kept_ranks &= group.kept_ranks
+        if signal_number != signal.SIGKILL:
+            signal_number = group.stop_signal
+        if signal_number == group.stop_signal and kept_ranks == group.kept_ranks:
+            return group, []
+    if any(worker.interrupt_timeout_s for worker in group.workers):
+        for worker in group.workers:
+            if is_first_call or worker.rank in group.kept_ranks:
+                reason = replacement_reasons.get(worker.rank)
+                group = _with_worker(group, replace(worker, not_reusable_reason=reason))
+    group = replace(
+        group,
+        stop_signal=signal_number,
+        stop_deadline=now + (KILL_TIMEOUT_S if signal_number == signal.SIGKILL else grace_s),
+        kept_ranks=kept_ranks,
+        stopped_at=now if is_first_call else group.stopped_at,
     )
-    return attempt, [SignalWorkers(number, kept)]
+    return group, [SignalWorkers(signal_number, kept_ranks)]
 
 
-def _interrupt_deadlines(attempt: WorkerGroupStatus) -> list[tuple[float, WorkerStatus]]:
-    """Each with its deadline."""
-    kept = (
-        w
-        for w in attempt.workers
-        if w.rank in attempt.kept_ranks and not (w.is_interrupted or w.is_gone)
-    )
-    return [(attempt.stopped_at + (worker.interrupt_timeout_s or 0), worker) for worker in kept]
+def _interrupt_deadlines(group: WorkerGroupStatus) -> list[tuple[float, WorkerStatus]]:
+    """Return each kept worker that is still in its function, with its deadline to leave it."""
+    return [
+        (group.stopped_at + (worker.interrupt_timeout_s or 0), worker)
+        for worker in group.workers
+        if worker.rank in group.kept_ranks and not (worker.is_interrupted or worker.is_gone)
+    ]
 
 
-def _apply_event(attempt: WorkerGroupStatus, event: events.Event) -> WorkerGroupStatus:
+def _apply_event(group: WorkerGroupStatus, event: events.Event, now: float) -> WorkerGroupStatus:
+    if isinstance(event, events.WorkersLaunched):
+        return replace(group, cold_reason=event.cold_reason)
+    if not isinstance(event, events.WorkerEvent):
+        return group
+    if isinstance(event, events.WorkerMessage):
+        group = _apply_progress(group, event.message)
+    for worker in group.workers:
+        if worker.rank == event.rank:
+            return _with_worker(group, _apply_to_worker(group, worker, event, now))
+    return group
+
+
+def _apply_progress(
+    group: WorkerGroupStatus, message: worker_messages.StatusMessage
+) -> WorkerGroupStatus:
+    match message:
+        case worker_messages.StepCompleted(step):
+            return replace(group, has_stepped=True, step=max(step, group.step or 0))
+        case worker_messages.CollectiveProgress(has_completed_any=True):
+            return replace(group, has_communicated=True)
+        case worker_messages.TrainingResumed(step, tier):
+            newest_step = max(step, group.step or 0)
+            return replace(group, resumed_from=step, restored_from=tier, step=newest_step)
+        case worker_messages.CheckpointSaved(step):
+            return replace(group, saved_step=step)
+    return group
+
+
+def _apply_to_worker(
+    group: WorkerGroupStatus, worker: WorkerStatus, event: events.WorkerEvent, now: float
+) -> WorkerStatus:
+    if worker.logged and events.is_progress(event) and now > worker.logged.at + _PROGRESS_LAG_S:
+        # The worker goes on, so it has caught the NCCL error or has only quoted it.
+        worker = replace(worker, logged=None)
+    is_running = group.stop_signal is None
     match event:
-        case events.WorkersLaunched(cold_reason):
-            return replace(attempt, cold_reason=cold_reason)
-        case events.WorkerCommunicated(completed=True):
-            return replace(attempt, has_communicated=True)
-        case events.WorkerResumed(_, done, tier):
-            attempt = replace(attempt, resumed_from=done, restored_from=tier)
-            return replace(attempt, step=max(done, attempt.step or 0))
-        case events.WorkerStepped(rank, done):
-            attempt = replace(attempt, has_stepped=True, step=max(done, attempt.step or 0))
-            return _update_worker(attempt, rank, gave_up=None)  # the script caught it and went on
-        case events.WorkerSaved(_, done):
-            return replace(attempt, saved_step=done)
-        case events.WorkerStarted(rank, pid):
-            return _update_worker(attempt, rank, pid=pid)
-        case events.WorkerRaised(rank):
-            return _update_worker(attempt, rank, raised=event)
-        case events.WorkerLoggedNcclError(rank):
-            if not any(worker.rank == rank and worker.logged for worker in attempt.workers):
-                return _update_worker(attempt, rank, logged=event)
-        case events.WorkerEnteredRestartable(rank, unwind_s) if attempt.stop_signal is None:
-            return _update_worker(
-                attempt, rank, interrupt_timeout_s=unwind_s, not_reusable_reason=None
-            )
-        case events.WorkerInterrupted(rank):
-            return _update_worker(attempt, rank, is_interrupted=True)
-        case events.WorkerNotReusable(rank, reason) if (
-            attempt.stop_signal is None or rank in attempt.kept_ranks
-        ):
-            if not any(
-                worker.rank == rank and worker.not_reusable_reason for worker in attempt.workers
-            ):
-                return _update_worker(attempt, rank, not_reusable_reason=reason)
-        case events.WorkerGaveUp(rank):
-            return _update_worker(attempt, rank, gave_up=event)
-        case events.WorkerExited(rank):
-            return _update_worker(attempt, rank, exited=event)
-        case events.WorkerReaped(rank):
-            return _update_worker(attempt, rank, is_gone=True)
-    return attempt
+        case events.WorkerMessage(message=worker_messages.StepCompleted()) if worker.gave_up:
+            return replace(worker, gave_up=None)  # the script caught the exception and went on
+        case events.WorkerMessage(message=worker_messages.GiveUpRequest() as request):
+            return replace(worker, gave_up=request)
+        case events.WorkerMessage(message=worker_messages.FunctionEntered(timeout_s)) if is_running:
+            return replace(worker, interrupt_timeout_s=timeout_s, not_reusable_reason=None)
+        case events.WorkerStarted(pid=pid):
+            return replace(worker, pid=pid)
+        case events.WorkerRaised():
+            return replace(worker, raised=event)
+        case events.WorkerLoggedNcclError() if not worker.logged:
+            return replace(worker, logged=event)
+        case events.WorkerInterrupted():
+            return replace(worker, is_interrupted=True)
+        case events.WorkerNotReusable(reason=reason) if not worker.not_reusable_reason:
+            if is_running or worker.rank in group.kept_ranks:
+                return replace(worker, not_reusable_reason=reason)
+        case events.WorkerExited():
+            return replace(worker, exited=event)
+        case events.WorkerReaped():
+            return replace(worker, is_gone=True)
+    return worker
 
 
-def _update_worker(attempt: WorkerGroupStatus, rank: int, **changes: object) -> WorkerGroupStatus:
-    workers = (replace(w, **changes) if w.rank == rank else w for w in attempt.workers)  # type: ignore[arg-type]
-    return replace(attempt, workers=tuple(workers))
+def _with_worker(group: WorkerGroupStatus, updated: WorkerStatus) -> WorkerGroupStatus:
+    workers = (updated if worker.rank == updated.rank else worker for worker in group.workers)
+    return replace(group, workers=tuple(workers))
 
 
-def _update_failure(attempt: WorkerGroupStatus, now: float) -> WorkerGroupStatus:
-    if attempt.failure:
-        return attempt
-    if not any(worker_failure(worker) for worker in attempt.workers):
-        done = all(worker.exited for worker in attempt.workers)
-        return replace(attempt, root_cause_deadline=None, is_done=done)
-    settle_by = (
-        now + ROOT_CAUSE_TIMEOUT_S
-        if attempt.root_cause_deadline is None
-        else attempt.root_cause_deadline
-    )
-    failure = find_root_cause(attempt.workers, out_of_time=now >= settle_by)
-    return replace(attempt, root_cause_deadline=None if failure else settle_by, failure=failure)
+def _update_failure(group: WorkerGroupStatus, now: float) -> WorkerGroupStatus:
+    if group.failure:
+        return group
+    if not any(worker_failure(worker) for worker in group.workers):
+        is_done = all(worker.exited for worker in group.workers)
+        return replace(group, root_cause_deadline=None, is_done=is_done)
+    deadline = group.root_cause_deadline
+    if deadline is None:
+        deadline = now + ROOT_CAUSE_TIMEOUT_S
+    failure = find_root_cause(group.workers, out_of_time=now >= deadline)
+    return replace(group, root_cause_deadline=None if failure else deadline, failure=failure)

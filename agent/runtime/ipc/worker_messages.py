@@ -1,79 +1,86 @@
+"""The messages between the agent and a worker, other than those about snapshots.
+
+A worker's messages come from its probe thread or from the training library. This module is pure
+data, so the agent's core imports it too.
+"""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
-from .framing import (
-    IpcMessage,
-)
+from .framing import IpcMessage
 
-# Set in a worker whose script has failed. Exit handlers cannot see the exit status.
+if TYPE_CHECKING:
+    from .import_types import ReportedImport
+
+# Set in a worker whose script has failed, because exit handlers cannot see the exit status.
 SCRIPT_FAILED_VARIABLE = "ELASTICD_SCRIPT_FAILED"
-# The `place` of a warm worker's failure, when it finds that a preloaded import does not fit.
-PRELOAD_MISMATCH = "a preloaded import"
 
 
 @dataclass(frozen=True)
 class Hello(IpcMessage):
-    """Opens every connection to the agent's address."""
+    """The first message on every connection to the agent's address."""
 
-    process: str
+    process: str  # the token that identifies the sender's process tree
 
 
 @dataclass(frozen=True)
 class RankAssignment(IpcMessage, tag="Assign"):
-    """A worker's place in a generation."""
+    """Tells a worker its generation and its rank variables."""
 
     run: str
     generation: int
     env: dict[str, str]
-    measure_busy_share: bool = False  # whether to measure its time outside collectives
+    measure_busy_share: bool = False  # whether to measure the time spent outside collectives
 
 
 @dataclass(frozen=True)
 class ImportReport(IpcMessage):
     """What a worker has imported since its last report."""
 
-    modules: list[dict[str, Any]]  # the outermost imports, as `imports.ImportLog` describes them
+    modules: list[ReportedImport]  # the outermost imports
     job_modules: list[str]
-    job_files: dict[str, int]  # each with its `origins.stamp`
-    installed_files: dict[str, int]  # the same, and the site folders
+    job_files: dict[str, int]  # the `origins.file_fingerprint` of each file, by path
+    installed_files: dict[str, int]  # the same for installed packages and site directories
     problem: str = ""  # why the worker has stopped reporting modules
 
 
 @dataclass(frozen=True)
 class CollectiveProgress(IpcMessage):
-    """The worker has begun or completed another collective."""
+    """The worker has begun or completed another collective or transfer."""
 
-    has_completed_any: bool  # any at all
+    has_completed_any: bool  # in this generation
 
 
 @dataclass(frozen=True)
 class BusyShareSample(IpcMessage):
-    busy_share: float
-    cpu_wait_share: float
-    groups: list[str]
+    """How the worker has spent the last second or more, as shares of that time."""
+
+    busy_share: float  # outside collectives
+    cpu_wait_share: float  # waiting for a CPU
+    groups: list[str]  # the process groups whose members do the same work
 
 
 @dataclass(frozen=True)
 class ProbeRequest(IpcMessage):
-    """To a probe. With a ticket other than 0, the answer has the stacks of all threads."""
+    """Asks the probe for the worker's state."""
 
-    request_id: int
-    read_flight_recorder: bool  # read the flight recorder
-    dump_path: str  # and save it here
+    request_id: int  # unless it is 0, the response has the stacks of all threads
+    read_flight_recorder: bool
+    dump_path: str  # where to save the flight recorder's entries, or empty
 
 
 @dataclass(frozen=True)
 class ProbeResponse(IpcMessage):
     request_id: int
-    is_waiting: bool
+    is_waiting: bool  # for other ranks
     is_debugged: bool
-    has_group_states: bool
+    has_group_states: bool  # the flight recorder was read, so `groups` is valid
     groups: list[dict[str, Any]]
     threads: list[dict[str, Any]]
-    is_recorder_missing: bool  # it has had collectives, and the flight recorder knows of none
+    is_recorder_missing: bool  # the worker has run collectives, but the flight recorder is empty
 
 
 class PhaseKind(str, Enum):
@@ -88,8 +95,10 @@ class PhaseKind(str, Enum):
 
 @dataclass(frozen=True)
 class BeginPhase(IpcMessage, tag="PhaseBegan"):
+    """Replaces the hang timeout with `timeout_s` until an `EndPhase` with the same token."""
+
     token: int
-    name: str
+    name: str  # only for display
     timeout_s: float
     kind: str = PhaseKind.ORDINARY  # an unknown kind counts as ordinary
 
@@ -101,56 +110,64 @@ class EndPhase(IpcMessage, tag="PhaseEnded"):
 
 @dataclass(frozen=True)
 class ScriptFinished(IpcMessage):
-    """The script has ended well."""
+    """The script has ended without an error. Its threads and exit handlers may still be running."""
 
 
 @dataclass(frozen=True)
 class ScriptFailed(IpcMessage):
-    """The script has ended with an exception, or has asked to exit with an error."""
+    """The script has ended with an exception, or has called `sys.exit` with an error status."""
 
     at: float
-    summary: str
+    summary: str  # empty for `sys.exit`
     location: str
     traceback: str
-    excepthook_output: str  # what the exception hook wrote, kept from the console
+    excepthook_output: str  # goes to the worker's log file, but not to the console
     is_preload_mismatch: bool = False  # a preloaded import is unsafe, so workers must start cold
 
 
 @dataclass(frozen=True)
 class GiveUpRequest(IpcMessage, tag="GaveUp"):
-    """The failure that follows is one that a restart cannot mend."""
+    """The worker is about to fail in a way that a restart cannot fix."""
 
     reason: str
-    status: int
+    status: int  # the job's exit status
 
 
 @dataclass(frozen=True)
 class TrainingResumed(IpcMessage, tag="Resumed"):
+    """Training starts after `step`, which is 0 in a fresh run."""
+
     step: int
-    tier: str | None
+    tier: str | None = None  # where the state was restored from
 
 
 @dataclass(frozen=True)
 class StepCompleted(IpcMessage, tag="Stepped"):
     step: int
-    stalled_s: float | None = None  # by snapshots and saves, in all
+    stalled_s: float | None = None  # the total time spent on snapshots and saves so far
 
 
 @dataclass(frozen=True)
 class CheckpointSaved(IpcMessage, tag="Saved"):
-    """A trainer has written a checkpoint of its own."""
+    """An external trainer has written a checkpoint in its own format."""
 
     step: int
 
 
 @dataclass(frozen=True)
 class FunctionEntered(IpcMessage, tag="Entered"):
-    timeout_s: float  # to unwind
+    """The worker has entered a restartable function."""
+
+    timeout_s: float  # how long an interrupt of the function may take
 
 
 @dataclass(frozen=True)
 class FunctionRaised(IpcMessage, tag="Faltered"):
-    """It has raised. The answer is `Unwind` if that was a peer's doing, and else `Raise`."""
+    """The restartable function has raised an exception.
+
+    The agent answers with `InterruptFunction` if a peer's failure caused the exception, and with
+    `ReraiseException` otherwise.
+    """
 
     at: float
     summary: str
@@ -159,26 +176,44 @@ class FunctionRaised(IpcMessage, tag="Faltered"):
 
 @dataclass(frozen=True)
 class ReraiseException(IpcMessage, tag="Raise"):
-    pass
+    """Tells the worker to fail with the exception that it has reported."""
 
 
 @dataclass(frozen=True)
 class InterruptFunction(IpcMessage, tag="Unwind"):
-    """Answered by `Unwound` or `Unfit`. After the first, `Assign` calls the function again."""
+    """Tells the worker to leave its restartable function.
+
+    The worker answers with `FunctionInterrupted` or `NotReusable`.
+    """
 
 
 @dataclass(frozen=True)
 class FunctionInterrupted(IpcMessage, tag="Unwound"):
-    pass
+    """The worker has left its function, and calls it again at the next `RankAssignment`."""
 
 
 @dataclass(frozen=True)
 class NotReusable(IpcMessage, tag="Unfit"):
-    """At a restart, this process has to be replaced."""
+    """The worker's process must be replaced at the next restart."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class ResetProcessGroups(IpcMessage):
-    """To the probe, which answers with the same: the process groups so far are gone."""
+    """Tells the probe that all process groups are destroyed. The probe echoes the message."""
+
+
+# The messages that the agent passes on to its core, in a `WorkerMessage` event.
+StatusMessage = Union[
+    StepCompleted,
+    CollectiveProgress,
+    BusyShareSample,
+    TrainingResumed,
+    CheckpointSaved,
+    BeginPhase,
+    EndPhase,
+    FunctionEntered,
+    GiveUpRequest,
+    ScriptFinished,
+]

@@ -1,4 +1,4 @@
-"""Which nodes are kept out of the job. A soft signal never leaves it with too few."""
+"""When a node is quarantined and released. A soft quarantine never leaves too few nodes."""
 
 from elasticd.agent.core.controller.proposal import Proposal
 from elasticd.agent.core.model import replace
@@ -10,63 +10,64 @@ _FAILURE_WINDOW_S = 24 * 3600.0
 _MAX_FAULTY_RANKS = 16
 
 
-def usable_members(draft: Proposal) -> list[ClusterMember]:
-    members = draft.with_reports(draft.present_members)
-    return [
-        member for member, _, report in members if not (member.quarantine or report.leave_reason)
-    ]
+def usable_members(proposal: Proposal) -> list[ClusterMember]:
+    nodes = proposal.reporting_nodes()
+    return [member for member, _, report in nodes if not (member.quarantine or report.leave_reason)]
 
 
-def size_without_one_node(draft: Proposal) -> int:
-    return draft.size_for(len(usable_members(draft)) - 1)
+def size_without_one_node(proposal: Proposal) -> int:
+    """Return how many nodes the job would have with one fewer, or 0 if it could not run."""
+    return proposal.size_for(len(usable_members(proposal)) - 1)
 
 
-def try_quarantine(draft: Proposal, name: str, quarantine: Quarantine) -> bool:
-    """Returns whether it did."""
-    if quarantine.soft and draft.members[name].quarantine:
+def try_quarantine(proposal: Proposal, name: str, quarantine: Quarantine) -> bool:
+    """Return True if the node was quarantined. Only a soft quarantine can be declined."""
+    if quarantine.soft and proposal.members[name].quarantine:
         return False
-    if quarantine.rank is not None and _fault_follows_rank(draft, quarantine.rank):
+    if quarantine.rank is not None:
+        _release_if_fault_has_moved(proposal, quarantine.rank)
+        if quarantine.rank in proposal.job.history.faulty_ranks:
+            return False
+    if quarantine.soft and not size_without_one_node(proposal):
         return False
-    if quarantine.soft and not size_without_one_node(draft):
-        return False
-    draft.update_member(name, quarantine=quarantine, failure_times=())
+    proposal.set_member(replace(proposal.members[name], quarantine=quarantine, failure_times=()))
     return True
 
 
-def release(draft: Proposal, name: str, reason: str) -> None:
-    if draft.members[name].quarantine:
-        draft.update_member(name, quarantine=None)
-        draft.log_event("released", node=name, reason=reason)
+def release(proposal: Proposal, name: str, reason: str) -> None:
+    member = proposal.members[name]
+    if member.quarantine:
+        proposal.set_member(replace(member, quarantine=None))
+        proposal.log_event({"type": "released", "node": name, "reason": reason})
 
 
-def count_node_failure(draft: Proposal, name: str) -> bool:
-    """Returns whether the node has now been blamed too often."""
-    earlier = [at for at in draft.members[name].failure_times if draft.now - at < _FAILURE_WINDOW_S]
-    strikes = (*earlier[1 - MAX_NODE_FAILURES :], round(draft.now))
-    draft.update_member(name, failure_times=strikes)
-    return len(strikes) >= MAX_NODE_FAILURES
+def count_node_failure(proposal: Proposal, name: str) -> bool:
+    """Count a failure against the node, and return True if it has now had too many."""
+    member = proposal.members[name]
+    recent = [at for at in member.failure_times if proposal.now - at < _FAILURE_WINDOW_S]
+    failure_times = (*recent, round(proposal.now))[-MAX_NODE_FAILURES:]
+    proposal.set_member(replace(member, failure_times=failure_times))
+    return len(failure_times) >= MAX_NODE_FAILURES
 
 
-def release_if_needed(draft: Proposal) -> None:
-    soft = [
-        member for member in draft.present_members if member.quarantine and member.quarantine.soft
-    ]
-    missing = draft.settings.min_nodes - sum(
-        not member.quarantine for member in draft.present_members
-    )
-    if missing <= len(soft):
-        for member in soft[: max(0, missing)]:
-            release(draft, member.peer.name, "the job cannot go on without it")
+def release_if_needed(proposal: Proposal) -> None:
+    """Lift as many soft quarantines as the job needs to start, if that is enough."""
+    members = proposal.present_members
+    soft = [member for member in members if member.quarantine and member.quarantine.soft]
+    missing_count = proposal.settings.min_nodes - sum(not member.quarantine for member in members)
+    if 0 < missing_count <= len(soft):
+        for member in soft[:missing_count]:
+            release(proposal, member.peer.name, "the job cannot go on without it")
 
 
-def _fault_follows_rank(draft: Proposal, rank: int) -> bool:
-    """A fault that moves with a rank to another node lies in the code or the data."""
-    lessons = draft.job.history
-    for name, member in draft.members.items():
+def _release_if_fault_has_moved(proposal: Proposal, rank: int) -> None:
+    """Release a node that was quarantined for this rank's fault, and remember the rank.
+
+    A fault that follows a rank to another node lies in the code or the data.
+    """
+    for name, member in proposal.members.items():
         if member.quarantine and member.quarantine.rank == rank:
-            release(draft, name, f"the fault has followed rank {rank} to another node")
-            lessons = replace(
-                lessons, faulty_ranks=(*lessons.faulty_ranks[-_MAX_FAULTY_RANKS:], rank)
-            )
-            draft.update_job(history=lessons)
-    return rank in lessons.faulty_ranks
+            release(proposal, name, f"the fault has followed rank {rank} to another node")
+            history = proposal.job.history
+            faulty_ranks = (*history.faulty_ranks[-_MAX_FAULTY_RANKS:], rank)
+            proposal.update_job(history=replace(history, faulty_ranks=faulty_ranks))

@@ -8,6 +8,7 @@ from elasticd.agent.core.actions import SignalWorkers
 from elasticd.agent.core.model.job import JobState
 from elasticd.agent.core.model.snapshots import SnapshotReport
 from elasticd.agent.core.supervisor.worker_group import KILL_TIMEOUT_S
+from elasticd.agent.runtime.ipc.worker_messages import StepCompleted
 from tests.story import LOST_PEER, Story
 
 
@@ -28,10 +29,10 @@ def test_a_worker_that_survives_sigkill_costs_the_node_and_ends_the_job():
     story.wait(3)
     assert story.signals == [signal.SIGTERM, signal.SIGKILL]
     story.wait(KILL_TIMEOUT_S)
-    last = story.records("incident")[-1]
+    last = story.logged("incident")[-1]
     assert (last["cause"], last["ranks"], last["action"]) == ("node_fault", [0, 1], "quarantine")
     assert "processes of rank 1 survived" in last["evidence"]
-    assert (story.verdict.exit_status, len(story.starts)) == (1, 1)
+    assert (story.result.exit_status, len(story.starts)) == (1, 1)
 
 
 def test_a_stop_passes_its_signal_on_and_blames_nobody():
@@ -41,7 +42,7 @@ def test_a_stop_passes_its_signal_on_and_blames_nobody():
     story.wait(59)
     story.fails(code=1)
     assert story.signals == [signal.SIGUSR1]
-    assert (story.verdict.exit_status, story.records("incident")) == (75, [])
+    assert (story.result.exit_status, story.logged("incident")) == (75, [])
 
 
 def test_a_second_stop_kills():
@@ -51,13 +52,13 @@ def test_a_second_stop_kills():
     assert story.signals == [signal.SIGINT, signal.SIGKILL]
 
 
-def test_a_stop_during_the_pause_starts_nothing_more():
+def test_a_stop_during_the_backoff_starts_nothing_more():
     story = Story(max_restarts=9)
     for _ in range(2):
         story.launch()
         story.fails()
     story.tell(events.StopRequested(signal.SIGTERM))
-    assert (story.verdict.state, len(story.starts)) == (JobState.STOPPED, 2)
+    assert (story.result.state, len(story.starts)) == (JobState.STOPPED, 2)
 
 
 MOVES = ("raise", "victim", "kill", "finish", "stop", "step", "wait")
@@ -79,7 +80,7 @@ def test_generations_never_overlap_and_a_stop_always_ends_the_job(moves):
         elif rank not in alive:
             continue
         elif move == "step":
-            story.tell(events.WorkerStepped(rank, 1))
+            story.sends(rank, StepCompleted(1))
         elif move in ("raise", "victim"):
             story.raises(rank, LOST_PEER if move == "victim" else "ValueError")
         else:
@@ -87,12 +88,12 @@ def test_generations_never_overlap_and_a_stop_always_ends_the_job(moves):
             story.exits(rank, -9 if move == "kill" else 0)
     story.tell(events.StopRequested(signal.SIGTERM))
     story.wait(1000)
-    assert len(story.records("job_ended")) == 1
-    crashes = [i for i in story.records("incident") if i["cause"] == "crash"]
+    assert len(story.logged("job_ended")) == 1
+    crashes = [i for i in story.logged("incident") if i["cause"] == "crash"]
     assert len(crashes) <= len(story.starts) <= 6
 
 
-def test_a_signal_before_the_first_step_is_the_leaders_to_pass_on():
+def test_a_signal_before_the_first_step_waits_for_the_step_barrier():
     """Another node may have reported that step already, and the ranks can then save the next."""
     story = Story(stop_grace_s=60)
     story.launch(resume=5)

@@ -1,4 +1,4 @@
-"""A trainer that has its own checkpoints."""
+"""An external trainer, which writes checkpoints in its own format."""
 
 import signal
 
@@ -8,6 +8,12 @@ from elasticd.agent.core import events
 from elasticd.agent.core.model.external_checkpoints import ScanResult
 from elasticd.agent.core.model.job import ExternalCheckpoint, JobState
 from elasticd.agent.core.model.snapshots import CheckpointerInfo, SnapshotReport
+from elasticd.agent.runtime.ipc.worker_messages import (
+    BeginPhase,
+    CheckpointSaved,
+    EndPhase,
+    PhaseKind,
+)
 from tests.story import Story
 
 
@@ -15,7 +21,7 @@ def test_its_checkpoints_are_progress_and_the_newest_is_resumed_from():
     story = Story(scans_checkpoints=True)
     for step in range(1, 9):
         story.launch()
-        story.survey = ScanResult(ExternalCheckpoint(f"step-{step}", step, story.now))
+        story.scan_result = ScanResult(ExternalCheckpoint(f"step-{step}", step, story.now))
         story.fails()
     story.launch()
     assert [
@@ -26,78 +32,78 @@ def test_its_checkpoints_are_progress_and_the_newest_is_resumed_from():
 def test_zero_shards_of_another_size_make_it_wait_with_a_deadline():
     story = Story(scans_checkpoints=True)
     story.launch()
-    story.survey = ScanResult(ExternalCheckpoint("step-1", 1, story.now, world_size=4))
+    story.scan_result = ScanResult(ExternalCheckpoint("step-1", 1, story.now, world_size=4))
     story.fails()
     story.wait(599)
     assert (story.node.cluster_state.job.state, len(story.starts)) == (JobState.WAITING, 1)
     story.wait(10)
-    assert "2 workers, and the ZeRO shards of step-1 need 4" in story.verdict.reason
+    assert "2 workers, and the ZeRO shards of step-1 need 4" in story.result.reason
 
 
-def test_nothing_starts_while_its_folder_cannot_be_read():
+def test_nothing_starts_while_its_directory_cannot_be_read():
     story = Story(scans_checkpoints=True)
     story.launch()
-    story.survey = ScanResult(error="a stale file handle")
+    story.scan_result = ScanResult(error="a stale file handle")
     story.fails()
     story.wait(60)
     assert (story.node.cluster_state.job.reason, len(story.starts)) == ("a stale file handle", 1)
-    story.survey = ScanResult()
-    assert story.pause() <= 2
+    story.scan_result = ScanResult()
+    assert story.wait_for_start() <= 2
     story.launched += 1
     story.tell(events.WorkerStarted(0, 1), events.WorkerStarted(1, 2))
-    story.survey = ScanResult(error="a stale file handle")
+    story.scan_result = ScanResult(error="a stale file handle")
     story.fails()
     story.wait(700)
-    assert "a stale file handle" in story.verdict.reason
+    assert "a stale file handle" in story.result.reason
 
 
-def test_its_save_for_a_stop_may_take_longer_than_the_way_there():
+def test_its_save_for_a_stop_may_take_longer_than_the_shutdown_timeout():
     story = Story(workers=1, stop_grace_s=30)
     story.launch(resume=0, step=1)
-    series = CheckpointerInfo(1, 1, 0, "", None, 1, None, 0, None)
-    story.tell(events.SnapshotsChanged(SnapshotReport(checkpointer=series, is_open=True)))
+    checkpointer = CheckpointerInfo(1, 1, 0, "", None, 1, None, 0, None)
+    story.tell(events.SnapshotsChanged(SnapshotReport(checkpointer=checkpointer, is_open=True)))
     story.tell(
         events.StopRequested(signal.SIGUSR1),
-        events.WorkerPhaseBegan(0, 1, "saving for a stop", 600),
+        events.WorkerMessage(0, BeginPhase(1, "any name", 600, PhaseKind.SAVE_FOR_STOP)),
     )
     story.wait(200)
     assert story.signals == []
-    story.tell(events.WorkerPhaseEnded(0, 1), events.WorkerSaved(0, 2))
+    story.sends(0, EndPhase(1), CheckpointSaved(2))
     story.tell(
         events.SnapshotsChanged(
-            SnapshotReport(checkpointer=series, is_open=True, is_ready_to_stop=True)
+            SnapshotReport(checkpointer=checkpointer, is_open=True, is_ready_to_stop=True)
         )
     )
-    story.tell(events.SnapshotsChanged(SnapshotReport(checkpointer=series)))
+    story.tell(events.SnapshotsChanged(SnapshotReport(checkpointer=checkpointer)))
     story.exits(0, 75)
-    assert (story.signals, story.verdict.exit_status) == ([signal.SIGUSR1], 75)
-    assert story.records("checkpoint") == [{"step": 2, "directory": None}]
+    assert (story.signals, story.result.exit_status) == ([signal.SIGUSR1], 75)
+    assert story.logged("checkpoint") == [{"step": 2, "directory": None}]
 
 
-def test_saves_that_lie_elsewhere_are_no_reason_to_start_from_zero():
+def test_saves_in_another_directory_end_the_job_instead_of_starting_from_zero():
     story = Story(scans_checkpoints=True)
     story.launch(resume=0, step=5)
-    story.tell(events.WorkerSaved(0, 5))
+    story.sends(0, CheckpointSaved(5))
     story.fails()
-    assert "not where elasticd looks" in story.verdict.reason
+    assert "not where elasticd looks" in story.result.reason
 
 
 def test_each_start_says_which_checkpoint_it_was_given():
     story = Story(scans_checkpoints=True)
     story.launch()
-    story.survey = ScanResult(ExternalCheckpoint("step-7", 7, story.now))
+    story.scan_result = ScanResult(ExternalCheckpoint("step-7", 7, story.now))
     story.fails()
     story.launch()
-    story.survey = ScanResult(ExternalCheckpoint("step-9", 9, story.now))
+    story.scan_result = ScanResult(ExternalCheckpoint("step-9", 9, story.now))
     story.wait(10)
     given = [{"path": None, "step": None}, {"path": "step-7", "step": 7}]
-    assert story.records("checkpoint_given") == given
+    assert story.logged("checkpoint_given") == given
 
 
 @pytest.mark.parametrize(("step", "goes_on"), [(1, False), (8, True)])
 def test_a_script_that_ignores_its_checkpoint_is_stopped_before_it_saves(step, goes_on):
     story = Story(scans_checkpoints=True)
-    story.survey = ScanResult(ExternalCheckpoint("step-7", 7, story.now))
+    story.scan_result = ScanResult(ExternalCheckpoint("step-7", 7, story.now))
     story.launch()
     story.fails()
     story.launch(resume=0, step=step)
@@ -110,7 +116,7 @@ def test_a_script_that_ignores_its_checkpoint_is_stopped_before_it_saves(step, g
 def test_a_refusal_ends_a_running_job():
     story = Story(scans_checkpoints=True)
     story.launch()
-    story.survey = ScanResult(refusal_reason="it did not resume")
+    story.scan_result = ScanResult(refusal_reason="it did not resume")
     story.wait(5)
     assert (story.node.cluster_state.job.reason, story.signals[0]) == (
         "it did not resume",

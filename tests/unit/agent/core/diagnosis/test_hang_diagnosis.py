@@ -1,4 +1,4 @@
-"""Verdicts on the ranks. NCCL's records are made up, in the layout of torch's flight recorder."""
+"""The culprits of a stall. The NCCL entries are synthetic, in the flight recorder's format."""
 
 import msgspec
 import pytest
@@ -24,15 +24,15 @@ def entry(number, state="completed", group="0", **more):
 
 
 def suspects(entries_by_rank, gpus_busy=(None,) * 3):
-    quiet = {}
+    stalled = {}
     for rank, entries in enumerate(entries_by_rank):
         (seen,) = flight_recorder.group_states([LiveProcessGroup("0", [0, 1, 2], 600, 0)], entries)
         group = msgspec.convert(seen, ProcessGroupState)
         waiting = group.pending_seq_id is not None
-        quiet[rank] = StalledRank(
+        stalled[rank] = StalledRank(
             rank, 99, 99, is_waiting=waiting, groups=(group,), gpu_busy=gpus_busy[rank]
         )
-    found = diagnose_hang(quiet, 3, HealthPolicy(), JobHistory())
+    found = diagnose_hang(stalled, 3, HealthPolicy(), JobHistory())
     return "network" if found.is_network_fault else found.ranks
 
 
@@ -74,7 +74,7 @@ def group(name, timeout_s, pending=None):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        # It waits in a patient group of the script's, for a rank that is busy.
+        # It waits in a group with a long timeout, for a rank that is busy.
         ({}, {"is_waiting": True, "groups": (group("0", 600), group("1", 7200, pending=1))}),
         # One is still at work after the other's script has ended, or its process.
         ({"phase": "export"}, {"is_exiting": True, "stuck_s": 700}),
@@ -90,5 +90,7 @@ def group(name, timeout_s, pending=None):
 )
 def test_a_busy_rank_is_left_alone(first, second):
     usual = {"since_progress_s": 700, "groups": (group("0", 600),)}
-    quiet = {rank: StalledRank(rank, **usual | own) for rank, own in enumerate((first, second))}
-    assert diagnose_hang(quiet, 2, HealthPolicy(), JobHistory(has_progressed=True)).remaining_s > 0
+    stalled = {rank: StalledRank(rank, **usual | own) for rank, own in enumerate((first, second))}
+    assert (
+        diagnose_hang(stalled, 2, HealthPolicy(), JobHistory(has_progressed=True)).remaining_s > 0
+    )

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from elasticd.agent.core import events
 from elasticd.agent.core.diagnosis.root_cause import ROOT_CAUSE_TIMEOUT_S
+from elasticd.agent.runtime.ipc.worker_messages import GiveUpRequest, StepCompleted
 from tests.story import LOST_PEER, Story
 
 
@@ -15,12 +15,12 @@ def story():
 
 
 def the_incident(story):
-    (incident,) = story.records("incident")
+    (incident,) = story.logged("incident")
     return incident
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_a_killed_rank_is_blamed_in_whatever_order_the_news_arrives(story, order):
+def test_a_killed_rank_is_blamed_in_whatever_order_the_events_arrive(story, order):
     for rank in order:
         if rank == 1:
             story.exits(1, -9)
@@ -50,7 +50,7 @@ def test_the_rank_that_raised_first_is_blamed_though_it_exits_last(story):
     )
 
 
-def test_a_program_without_a_probe_is_judged_by_its_last_words(story):
+def test_a_program_without_a_probe_is_diagnosed_from_its_error_output(story):
     story.exits(0, 1, LOST_PEER)
     story.exits(2, 3, "out of disk")
     assert the_incident(story)["evidence"] == "rank 2 exited with status 3\nout of disk"
@@ -74,21 +74,20 @@ def test_a_lost_connection_is_the_cause_if_no_better_one_comes(story):
     story.raises(1, LOST_PEER)
     story.exits(1, 1)
     story.wait(ROOT_CAUSE_TIMEOUT_S - 0.1)
-    assert story.records("incident") == []
+    assert story.logged("incident") == []
     story.wait(0.1)
     assert the_incident(story)["ranks"] == [1]
 
 
 def test_giving_up_ends_the_job_with_the_workers_reason_and_status(story):
-    for rank in story.ranks:
-        story.tell(events.WorkerGaveUp(rank, "unknown flag", 2))
+    story.all_send(GiveUpRequest("unknown flag", 2))
     story.fails(code=2)
-    assert (story.verdict.exit_status, story.verdict.reason) == (2, "unknown flag")
+    assert (story.result.exit_status, story.result.reason) == (2, "unknown flag")
     assert len(story.starts) == 1
 
 
 def test_a_script_that_goes_on_after_giving_up_is_restarted_as_usual(story):
-    story.tell(events.WorkerGaveUp(0, "no checkpoint", 1), events.WorkerStepped(0, 1))
+    story.sends(0, GiveUpRequest("no checkpoint", 1), StepCompleted(1))
     story.fails()
     assert len(story.starts) == 2
 
@@ -101,7 +100,7 @@ def test_a_script_that_goes_on_after_giving_up_is_restarted_as_usual(story):
         "ProtocolError: ('Connection aborted.', OSError(104, 'Connection reset by peer'))",
     ],
 )
-def test_a_data_loaders_broken_connection_is_the_cause_and_no_symptom(story, error):
+def test_a_data_loaders_broken_connection_is_the_cause_and_not_a_symptom(story, error):
     story.raises(0, LOST_PEER)
     story.raises(1, error)
     story.exits(1, 1)

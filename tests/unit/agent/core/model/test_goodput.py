@@ -1,4 +1,4 @@
-"""Every second of a story lands in its category."""
+"""Every second of a job is counted in the right category."""
 
 import signal
 
@@ -8,6 +8,14 @@ from elasticd.agent.core import events
 from elasticd.agent.core.messages import CommandRequest
 from elasticd.agent.core.model import goodput
 from elasticd.agent.core.model.faults import HealthPolicy
+from elasticd.agent.runtime.ipc.worker_messages import (
+    BeginPhase,
+    CollectiveProgress,
+    EndPhase,
+    PhaseKind,
+    StepCompleted,
+    TrainingResumed,
+)
 from tests.story import Story
 
 
@@ -20,17 +28,17 @@ def spent(story):
 def start(story, importing_s, restoring_s, step):
     story.launch()
     story.wait(importing_s / 2)
-    story.tell(events.WorkerCommunicated(0))  # as DDP's constructor does
+    story.sends(0, CollectiveProgress(True))  # as DDP's constructor does
     story.wait(importing_s / 2)
-    story.tell(events.WorkerPhaseBegan(0, 1, "restoring a checkpoint", 3600))
+    story.sends(0, BeginPhase(1, "any name", 3600, PhaseKind.RESTORE))
     story.wait(restoring_s)
-    story.tell(events.WorkerResumed(0, step), events.WorkerPhaseEnded(0, 1))
+    story.sends(0, TrainingResumed(step), EndPhase(1))
 
 
 def train(story, first, last, stall_s=0.0):
     for done, step in enumerate(range(first, last + 1)):
         story.wait(1 + stall_s * bool(done))
-        story.tell(*(events.WorkerStepped(rank, step, done * stall_s) for rank in story.ranks))
+        story.all_send(StepCompleted(step, done * stall_s))
 
 
 def test_a_crash_costs_the_restart_the_restore_and_the_steps_that_are_done_again():
@@ -65,9 +73,9 @@ def test_a_hang_is_detection_from_the_last_progress_and_a_pause_does_not_count()
         *[events.WorkerProbed(0, True, "job.py:1")] * (rank == 0),
     ]
     hung_at = story.now
-    story.wait(100, until=lambda: story.records("incident"))
+    story.wait(100, until=lambda: story.logged("incident"))
     detection_s, story.inspect = story.now - hung_at, lambda rank: []
-    assert story.records("incident")[0]["cause"] == "hang"
+    assert story.logged("incident")[0]["cause"] == "hang"
     story.tell(events.MessageReceived(CommandRequest(story.node.policy.me, "pause", "a")))
     for rank in story.ranks:
         story.exits(rank, -9)
@@ -87,14 +95,15 @@ def test_without_steps_the_time_is_known_but_the_goodput_is_not(communicates, st
     story = Story()
     story.launch()
     story.wait(4)
-    story.tell(*[events.WorkerCommunicated(0)] * communicates)
+    if communicates:
+        story.sends(0, CollectiveProgress(True))
     story.wait(96)
     assert spent(story) == {"training": 100 - sum(start_up.values()), **start_up}
     assert story.node.consensus_state.goodput.ratio is None
 
 
 @pytest.mark.parametrize(("stops", "gap"), [(False, "waiting_for_nodes"), (True, "paused")])
-def test_the_account_goes_on_after_the_agent_has_been_away(stops, gap):
+def test_the_statistics_go_on_after_the_agent_has_been_away(stops, gap):
     story = Story(workers=1)
     start(story, importing_s=2, restoring_s=0, step=0)
     train(story, 1, 5)
@@ -102,8 +111,10 @@ def test_the_account_goes_on_after_the_agent_has_been_away(stops, gap):
     if stops:
         story.tell(events.StopRequested(signal.SIGTERM))
         story.exits(0, -15)
-    account = goodput.after_agent_restart(story.node.consensus_state.goodput.advanced_to(story.now))
-    story = Story(workers=1, memory=story.memory, now=story.now + 60, account=account)
+    stats = goodput.after_agent_restart(story.node.consensus_state.goodput.advanced_to(story.now))
+    story = Story(
+        workers=1, persistent_state=story.persistent_state, now=story.now + 60, goodput=stats
+    )
     start(story, importing_s=0, restoring_s=0, step=3)
     train(story, 4, 6)
     story.wait(0.5)

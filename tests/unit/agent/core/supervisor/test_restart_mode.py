@@ -8,6 +8,7 @@ from elasticd.agent.core import events
 from elasticd.agent.core.actions import SignalWorkers
 from elasticd.agent.core.messages import CommandRequest
 from elasticd.agent.core.model.faults import FaultDomain, Finding, HealthPolicy
+from elasticd.agent.runtime.ipc.worker_messages import FunctionEntered
 from tests.story import LOST_PEER, Story
 
 
@@ -15,31 +16,34 @@ from tests.story import LOST_PEER, Story
 def story():
     story = Story(workers=3, max_restarts=1, health=HealthPolicy())
     story.launch(resume=0, step=1)
-    story.tell(*(events.WorkerEnteredRestartable(rank, 8) for rank in story.ranks))
+    story.all_send(FunctionEntered(8))
     return story
 
 
-def orders(story):
+def sent_signals(story):
     return [(a.signal, sorted(a.kept_ranks)) for a in story.actions if isinstance(a, SignalWorkers)]
 
 
-def test_a_victim_that_speaks_first_is_kept_and_a_late_one_is_not(story):
+def test_a_victim_that_is_interrupted_in_time_is_kept_and_a_late_one_is_not(story):
     story.tell(events.WorkerRaised(1, story.now, LOST_PEER, "", LOST_PEER, is_waiting=True))
     story.exits(0, -9)
     story.tell(events.WorkerInterrupted(1))
     story.wait(7.9)
-    assert orders(story) == [(signal.SIGTERM, [1, 2])]
+    assert sent_signals(story) == [(signal.SIGTERM, [1, 2])]
     story.wait(0.2)
-    assert orders(story)[1:] == [(signal.SIGKILL, [1])]
+    assert sent_signals(story)[1:] == [(signal.SIGKILL, [1])]
     story.exits(2, -9)
     story.launch()
-    start = story.records("generation")[-1]
+    start = story.logged("generation")[-1]
     assert (story.starts[-1].kept_local_ranks, start["kept"]) == ((1,), [1])
-    assert start["replaced"] == {"it had the fault": [0], "it had not unwound after 8 s": [2]}
+    assert start["replaced"] == {
+        "the rank had the fault": [0],
+        "the function was not interrupted within 8 s": [2],
+    }
 
 
 @pytest.mark.parametrize("ending", ["pause", "signal"])
-def test_those_that_have_unwound_go_when_the_job_has_no_use_for_them(story, ending):
+def test_interrupted_workers_are_stopped_when_the_job_no_longer_needs_them(story, ending):
     story.tell(
         events.WorkerExited(0, story.now, -9),
         events.WorkerInterrupted(1),
@@ -48,24 +52,28 @@ def test_those_that_have_unwound_go_when_the_job_has_no_use_for_them(story, endi
     pause = events.MessageReceived(CommandRequest(story.node.policy.me, "pause", "a"))
     story.tell(pause if ending == "pause" else events.StopRequested(signal.SIGTERM))
     story.tell(events.WorkerReaped(0))
-    assert (orders(story)[-1], story.verdict, len(story.starts)) == ((signal.SIGTERM, []), None, 1)
+    assert (sent_signals(story)[-1], story.result, len(story.starts)) == (
+        (signal.SIGTERM, []),
+        None,
+        1,
+    )
 
 
-def test_a_failure_right_after_the_short_cut_is_free_and_keeps_nobody(story):
+def test_a_failure_right_after_an_in_process_restart_is_free_and_keeps_nobody(story):
     story.exits(0, -9)
     story.tell(events.WorkerInterrupted(1), events.WorkerInterrupted(2))
     story.launch(warm=True)
-    story.tell(*(events.WorkerEnteredRestartable(rank, 8) for rank in story.ranks))
-    story.fails(place="job.py:1")
+    story.all_send(FunctionEntered(8))
+    story.fails(location="job.py:1")
     story.launch()
-    assert (story.starts[-1].kept_local_ranks, story.starts[-1].cold_reason, story.verdict) == (
+    assert (story.starts[-1].kept_local_ranks, story.starts[-1].cold_reason, story.result) == (
         (),
         None,
         None,
     )
 
 
-def test_a_gpu_fault_that_is_heard_after_the_halt_still_costs_its_process(story):
+def test_a_gpu_fault_that_is_reported_after_the_halt_still_costs_its_process(story):
     story.tell(
         events.WorkerExited(0, story.now, -9),
         events.WorkerInterrupted(1),
@@ -76,25 +84,25 @@ def test_a_gpu_fault_that_is_heard_after_the_halt_still_costs_its_process(story)
             Finding("mmu_fault", FaultDomain.USER, "Xid 31", "GPU-2", local_rank=2)
         )
     )
-    story.wait(3.1)  # rank 0's children ignore the signal, and get no more time than ever
-    assert orders(story)[1:] == [(signal.SIGTERM, [1]), (signal.SIGKILL, [1])]
+    story.wait(3.1)  # rank 0's children ignore the signal, and get only the usual grace period
+    assert sent_signals(story)[1:] == [(signal.SIGTERM, [1]), (signal.SIGKILL, [1])]
 
 
 def test_the_first_reason_against_a_process_is_the_one_that_is_given(story):
     story.tell(events.WorkerNotReusable(1, "the cause"), events.WorkerNotReusable(1, "it had left"))
     story.fails()
     story.launch()
-    assert story.records("generation")[-1]["replaced"]["the cause"] == [1]
+    assert story.logged("generation")[-1]["replaced"]["the cause"] == [1]
 
 
-def test_a_culprit_goes_even_if_one_record_blames_it_and_forms_the_next_generation(story):
+def test_a_culprit_is_replaced_even_if_one_state_blames_it_and_forms_the_next_generation(story):
     raised = [
         events.WorkerRaised(r, story.now + r, LOST_PEER, "", LOST_PEER, True) for r in story.ranks
     ]
     story.tell(*raised, *map(events.WorkerInterrupted, story.ranks))
     story.exits(0, -15)
     story.launch()
-    assert (story.records("incident")[0]["ranks"], story.starts[-1].kept_local_ranks) == (
+    assert (story.logged("incident")[0]["ranks"], story.starts[-1].kept_local_ranks) == (
         [0],
         (1, 2),
     )

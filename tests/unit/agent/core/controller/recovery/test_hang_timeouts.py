@@ -1,4 +1,4 @@
-"""How long a job may stand still: each row of the table in docs/health.md."""
+"""How long a job may stall: each row of the table in docs/how-to/hang-timeouts.md."""
 
 import math
 
@@ -7,10 +7,17 @@ import pytest
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import DumpStacks, SignalWorkers
 from elasticd.agent.core.model.faults import HealthPolicy
-from elasticd.agent.core.model.telemetry import PHASE_SAVING_LAST_STEP, ProcessGroupState
+from elasticd.agent.core.model.telemetry import ProcessGroupState
+from elasticd.agent.runtime.ipc.worker_messages import (
+    BeginPhase,
+    PhaseKind,
+    ScriptFinished,
+    StepCompleted,
+)
 from tests.story import Story
 
 GROUP_TIMEOUT_S = 600
+FINAL_SAVE = BeginPhase(7, "any name", 3600, PhaseKind.FINAL_SAVE)
 
 
 def training():
@@ -19,8 +26,10 @@ def training():
     return story
 
 
-def stall(story, seconds=1300, others_wait=True, place="job.py:7", cores=0, silent=False, **seen):
-    """Rank 1 stands still. Returns after how long that was an incident."""
+def stall(
+    story, seconds=1300, others_wait=True, location="job.py:7", cores=0, silent=False, **seen
+):
+    """Stall rank 1, and return the seconds until the incident, or infinity if there is none."""
 
     def inspect(rank):
         waits = others_wait and rank != 1
@@ -28,12 +37,12 @@ def stall(story, seconds=1300, others_wait=True, place="job.py:7", cores=0, sile
             "0", ((0, 3, 1),), 8 + waits, 9 if waits else None, "x", GROUP_TIMEOUT_S
         )
         if rank != 1 or not silent:
-            yield events.WorkerProbed(rank, waits, place if rank == 1 else "", groups=(group,))
+            yield events.WorkerProbed(rank, waits, location if rank == 1 else "", groups=(group,))
         yield events.WorkerSampled(rank, story.now * cores, **seen if rank == 1 else {})
 
-    story.inspect, began, known = inspect, story.now, len(story.records("incident"))
-    story.wait(seconds, until=lambda: len(story.records("incident")) > known)
-    return story.now - began if len(story.records("incident")) > known else math.inf
+    story.inspect, began, known = inspect, story.now, len(story.logged("incident"))
+    story.wait(seconds, until=lambda: len(story.logged("incident")) > known)
+    return story.now - began if len(story.logged("incident")) > known else math.inf
 
 
 def restart(story):
@@ -55,10 +64,10 @@ def restart(story):
         ({"is_stopped": True, "silent": True, "is_traced": True}, math.inf),
     ],
 )
-def test_patience_follows_the_evidence(evidence, seconds):
+def test_the_timeout_depends_on_the_evidence(evidence, seconds):
     story = training()
     assert seconds <= stall(story, **evidence) + 1e-6 <= seconds + 1
-    assert all(incident["ranks"] == [1] for incident in story.records("incident"))
+    assert all(incident["ranks"] == [1] for incident in story.logged("incident"))
 
 
 def test_the_suspect_is_named_early_and_stacks_are_saved_before_the_kill():
@@ -72,20 +81,20 @@ def test_the_suspect_is_named_early_and_stacks_are_saved_before_the_kill():
     assert steps == [DumpStacks, SignalWorkers]
 
 
-def test_a_pause_that_the_job_came_back_from_outlives_a_restart():
+def test_a_stall_that_the_job_recovered_from_is_remembered_across_a_restart():
     story = training()
     stall(story, seconds=50)
-    story.tell(*(events.WorkerStepped(rank, 2) for rank in story.ranks))
+    story.all_send(StepCompleted(2))
     story.wait(0.9)
     story.fails()
     story.launch(step=2)
     assert stall(story) == pytest.approx(150, abs=4)
 
 
-def test_verdicts_at_one_place_double_the_deadline():
+def test_repeated_hangs_at_one_location_double_the_timeout():
     story, waits = training(), []
-    for place in ("a", "a", "a", "a", "b"):
-        waits.append(round(stall(story, place=place), -1))
+    for location in ("a", "a", "a", "a", "b"):
+        waits.append(round(stall(story, location=location), -1))
         restart(story)
     assert waits == [60, 60, 120, 240, 60]
 
@@ -94,7 +103,7 @@ def test_a_job_that_has_never_shown_progress_is_only_warned_of():
     story = Story(workers=3, health=HealthPolicy())
     story.launch()
     assert stall(story, seconds=1900, others_wait=False) == math.inf
-    text = story.records("suspect")[0]["text"]
+    text = story.logged("suspect")[0]["text"]
     assert text == "rank 1 is still starting at job.py:7, with no step or collective so far"
 
 
@@ -106,35 +115,35 @@ def test_start_up_has_half_an_hour():
         events.WorkerSampled(rank, 0),
     ]
     story.wait(1799)
-    assert story.records("incident") == []
+    assert story.logged("incident") == []
     story.wait(2)
-    assert story.records("incident")[0]["ranks"] == [1]
+    assert story.logged("incident")[0]["ranks"] == [1]
 
 
 def test_a_suspension_counts_neither_as_a_stall_nor_against_a_phase():
     story = training()
-    story.tell(events.WorkerPhaseBegan(1, 7, "evaluation", 100))
+    story.sends(1, BeginPhase(7, "evaluation", 100))
     story.inspect = lambda rank: [events.WorkerSampled(rank, 0, is_stopped=True)]
     story.wait(700)
     assert stall(story, cores=1) == pytest.approx(100, abs=12)
 
 
-def test_a_scripts_network_error_is_charged_and_is_no_strike_against_its_node():
+def test_a_scripts_network_error_is_charged_and_does_not_count_against_its_node():
     story = training()
     story.raises(0, "URLError: [Errno 101] Network is unreachable")
     story.exits(0, 1)
-    record = story.node.cluster_state
-    assert (record.job.budget.failures, record.members[0].failure_times) == (1, ())
+    state = story.node.cluster_state
+    assert (state.job.budget.failures, state.members[0].failure_times) == (1, ())
 
 
 def test_an_interpreter_that_is_slow_to_end_does_not_hold_the_gil():
     story = training()
-    story.tell(*map(events.WorkerFinished, story.ranks))
+    story.all_send(ScriptFinished())
     story.inspect = lambda rank: [events.WorkerSampled(rank, cpu_s=story.now)]
     story.wait(1799)
-    assert story.records("incident") == []
+    assert story.logged("incident") == []
     story.wait(2)
-    assert story.records("incident")[0]["cause"] == "hang"
+    assert story.logged("incident")[0]["cause"] == "hang"
 
 
 def test_an_agent_that_was_suspended_blames_nobody_for_that_time():
@@ -147,19 +156,24 @@ def test_an_agent_that_was_suspended_blames_nobody_for_that_time():
 def test_a_stopped_rank_is_reported_with_the_signal():
     story = training()
     stall(story, is_stopped=True, silent=True)
-    assert "rank 1 is stopped by SIGSTOP" in story.records("incident")[0]["evidence"]
+    assert "rank 1 is stopped by SIGSTOP" in story.logged("incident")[0]["evidence"]
 
 
 def test_a_rank_that_saves_its_last_step_while_the_others_train_gets_the_hang_timeout():
     story = training()
-    story.tell(events.WorkerPhaseBegan(1, 7, PHASE_SAVING_LAST_STEP, 3600))
+    story.sends(1, FINAL_SAVE)
     assert stall(story) == pytest.approx(60, abs=1)
-    assert "rank 1 left the training loop before" in story.records("incident")[0]["evidence"]
+    assert "rank 1 left the training loop before" in story.logged("incident")[0]["evidence"]
 
 
 def test_ranks_that_all_save_their_last_step_may_wait_for_the_slowest():
     story = training()
-    story.tell(
-        *(events.WorkerPhaseBegan(rank, 7, PHASE_SAVING_LAST_STEP, 3600) for rank in story.ranks)
-    )
+    story.all_send(FINAL_SAVE)
+    assert stall(story, seconds=GROUP_TIMEOUT_S - 10) == math.inf
+
+
+@pytest.mark.parametrize("kind", [PhaseKind.ORDINARY, "from a later release"])
+def test_a_phases_name_does_not_make_it_the_final_save(kind):
+    story = training()
+    story.sends(1, BeginPhase(7, "saving the last step", 3600, kind))
     assert stall(story, seconds=GROUP_TIMEOUT_S - 10) == math.inf
