@@ -1,4 +1,4 @@
-"""What to run on this node. The command line and a config file both come down to this."""
+"""Describes the job that an agent runs. `elasticd.config` builds it from flags or a TOML file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,15 +20,17 @@ class Framework(str, Enum):
 
 @dataclass(frozen=True)
 class CheckpointLayout:
-    patterns: tuple[str, ...]
+    """How to recognize an external trainer's checkpoints."""
+
+    patterns: tuple[str, ...]  # globs, relative to the checkpoint directory
     framework: Framework | None = None
-    marker: str | None = None  # a file that a complete folder has
-    pointer: str | None = None  # a file beside them that names the newest: writing it commits
+    marker: str | None = None  # a file that is written last into a checkpoint's directory
+    pointer: str | None = None  # a file beside the checkpoints that names the newest committed one
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One worker's part in one generation."""
+    """A worker's ranks in one generation."""
 
     generation: int
     restarts: int
@@ -44,7 +46,7 @@ DEFAULT_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 
 
 class StdStream(IntFlag):
-    """Numbered as in torchrun's --redirects and --tee."""
+    """The values are those of torchrun's --redirects and --tee."""
 
     NONE = 0
     STDOUT = 1
@@ -54,7 +56,7 @@ class StdStream(IntFlag):
 class EntrypointType(Enum):
     SCRIPT = "script"
     MODULE = "module"
-    FUNCTION = "function"  # module:name
+    FUNCTION = "function"  # the target is MODULE:NAME
     PROGRAM = "program"  # not started through Python
 
 
@@ -72,11 +74,11 @@ class Entrypoint:
 
 @dataclass(frozen=True)
 class ResumeSpec:
-    """Where another trainer saves, and how its arguments change once it has."""
+    """Where an external trainer saves, and how to change its arguments so that it resumes."""
 
     directory: Path
     layout: CheckpointLayout
-    # Each is a flag, and a word for each of its values.
+    # Each rule is a flag, followed by one word for each of its values.
     drop_flags: tuple[tuple[str, ...], ...] = ()
     add_flags: tuple[tuple[str, ...], ...] = ()
     fresh: bool = False
@@ -86,11 +88,12 @@ class ResumeSpec:
 class LogSpec:
     max_bytes: int = 128 << 20  # for each stream of each rank in each generation
     log_dir: Path | None = None
-    # By local rank.
+    # These three select workers by local rank.
     redirects: Mapping[int, StdStream] = field(default_factory=dict)
     tee: Mapping[int, StdStream] = field(default_factory=dict)
     console_ranks: frozenset[int] | None = None
     prefix_template: str | None = None
+    # Lines that contain one of these texts are copied to the filtered log of their stream.
     filters: Mapping[StdStream, tuple[str, ...]] = field(default_factory=dict)
 
 
@@ -107,6 +110,8 @@ class EtcdSpec:
 
 @dataclass(frozen=True)
 class RendezvousSpec:
+    """How this node finds and joins the other nodes of its job."""
+
     job_id: str
     node_name: str
     settings: JobSettings
@@ -114,9 +119,10 @@ class RendezvousSpec:
     node_rank: int | None = None
     local_addr: str | None = None
     peer_port: int = 0
-    is_host: bool | None = None  # of the first endpoint; None: if its address is local
+    # Whether this node serves the first endpoint. None means that it does if the address is local.
+    is_host: bool | None = None
     discovery_file: Path | None = None
-    secret_file: Path | None = None  # None: the user's own
+    secret_file: Path | None = None  # None for the user's default secret
     insecure: bool = False
     allows_different_commands: bool = False
     # These three are filled in just before the node joins.
@@ -150,18 +156,18 @@ class JobSpec:
     env: Mapping[str, str]
     logs: LogSpec = field(default_factory=LogSpec)
     role: str = "default"
-    # Of the workers' store in a job of one node. Port 0 is a free one for each generation.
+    # The workers' TCPStore in a job of one node. Port 0 selects a free port for each generation.
     master_addr: str = "localhost"
     master_port: int = 0
     stop_signals: tuple[str, ...] = DEFAULT_STOP_SIGNALS
     virtual_local_rank: bool = False
     cold: bool = False
     kernel_log: Path = Path("/dev/kmsg")
-    snapshot_memory: int | None = None  # bytes on this node; None for what is free
-    replica_rate: int = 1 << 30  # bytes a second from this node; 0 for no replicas
+    snapshot_memory: int | None = None  # in bytes, on this node; None for the free memory
+    replica_rate: int = 1 << 30  # in bytes per second from this node; 0 turns replication off
     resume: ResumeSpec | None = None
     fresh: bool = False  # the job may start from step 0 although it has saved before
-    # For `sh -c`.
+    # These two are shell commands.
     self_test: str | None = None
     on_incident: str | None = None
 

@@ -152,25 +152,3 @@ def _parse_rdzv_conf(conf: Mapping[str, str], written_as: str) -> dict[str, Any]
             similar = get_close_matches(key, RDZV_CONF_KEYS, n=1) or RDZV_CONF_KEYS
             raise UsageError(f"{written_as} has no key {key}: did you mean {' or '.join(similar)}?")
     return values
-
-
-# TEMPORARY
-
-
-class _Parsed:
-    def __init__(self, settings: UserSettings) -> None:
-        self.settings = settings
-        self.training_script: str | None = ""
-        self.training_script_args = list(settings.script_args)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _ENTRYPOINT_SWITCHES and self.training_script is None:
-            return None
-        return getattr(self.settings, name)
-
-
-class RunFlagParser:
-    """Replaced by `parse_flags`, and removed once its users have moved."""
-
-    def parse(self, argv: Sequence[str], env: Mapping[str, str]) -> Any:
-        return _Parsed(parse_flags(argv, env))

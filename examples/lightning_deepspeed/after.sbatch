@@ -1,12 +1,12 @@
 #!/bin/bash
-# Submit it with: sbatch $(elasticctl exclude) after.sbatch
+# Submit this script with: sbatch $(elasticctl exclude) after.sbatch
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=2
 #SBATCH --gres=gpu:2
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
 
-# The profile adds --ckpt_path, with the newest whole checkpoint, once there is one.
+# Once the run has saved, the profile adds --ckpt_path with the newest complete checkpoint.
 srun elasticd run --requeue --profile lightning main.py fit \
     --trainer.devices 2 --trainer.strategy deepspeed_stage_1 \
     --trainer.default_root_dir runs/tts \

@@ -7,7 +7,8 @@
 #SBATCH --requeue
 set -euo pipefail
 
-# The profile drops the last four flags once this run has saved, and wants to see the last step.
+# Once this run has saved, the profile removes the last four flags of ARGS. It also treats exit
+# status 0 before --train-iters as a failure.
 LAUNCHER="elasticd run --profile megatron --requeue \
     --nnodes 1:$SLURM_NNODES --node-sizes 1,2 --nproc_per_node ${GPUS_PER_NODE:-8} --tee 3"
 ARGS="--global-batch-size 16 --train-iters ${TRAIN_ITERS:-5000} --save-interval 20 \

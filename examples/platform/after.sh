@@ -1,7 +1,7 @@
 #!/bin/bash
-# The platform sets WORLD_SIZE and RANK, in nodes, and MASTER_ADDR and MASTER_PORT.
+# The platform sets MASTER_ADDR and MASTER_PORT, and WORLD_SIZE and RANK, which count nodes.
 set -euo pipefail
-# A static job keeps its size, so the rate stays the same through every restart.
+# A static job keeps its size, so the learning rate is the same after every restart.
 LR=$(awk "BEGIN { print 1e-5 * $WORLD_SIZE }")
 
 exec elasticd run --nnodes=$WORLD_SIZE --node_rank=$RANK --nproc_per_node=${GPUS_PER_NODE:-8} \

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The platform sets WORLD_SIZE and RANK, in nodes, and MASTER_ADDR and MASTER_PORT.
+# The platform sets MASTER_ADDR and MASTER_PORT, and WORLD_SIZE and RANK, which count nodes.
 rm -rf output/checkpoints output/ema_checkpoints
 LR=$(awk "BEGIN { print 1e-5 * $WORLD_SIZE }")
 

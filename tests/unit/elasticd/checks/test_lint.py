@@ -58,7 +58,7 @@ def test_each_finding_has_its_line_also_with_crlf_and_the_fixed_script_has_none(
         ("LR=$((WORLD_SIZE * 2))\nelasticd run --nnodes 2:4 a.py", "1 scaled-rate"),
     ],
 )
-def test_the_shells_own_findings_in(script, found):
+def test_shell_syntax_is_understood(script, found):
     assert findings_in(script) == found
 
 
