@@ -1,4 +1,7 @@
-"""The agent's stdout or stderr, behind a bounded buffer so that a slow reader stalls nobody."""
+"""Writes to the agent's stdout or stderr through a bounded buffer, in a thread.
+
+A slow reader therefore stalls neither the workers nor the agent.
+"""
 
 import os
 import select
@@ -6,7 +9,7 @@ import threading
 from collections import deque
 
 _LIMIT_BYTES = 4 << 20
-_RESERVE_BYTES = 1 << 20  # for the agent's own words
+_RESERVE_BYTES = 1 << 20  # extra room for the agent's own messages
 _DRAIN_TIMEOUT_S = 1.0
 
 
@@ -20,20 +23,19 @@ class Console:
         threading.Thread(target=self._write_loop, name="console", daemon=True).start()
 
     def write_worker_output(self, data: bytes) -> None:
-        """A worker's output. A reader that keeps up gets all of it; a slow one is skipped ahead."""
+        """Queue output. If the buffer stays full, drop output until it is half empty."""
         with self._condition:
             if self._buffered_bytes > _LIMIT_BYTES and not self._dropped_bytes:
                 self._condition.wait_for(self._has_room, _DRAIN_TIMEOUT_S)
-            if (
-                self._dropped_bytes or self._buffered_bytes > _LIMIT_BYTES
-            ) and not self._has_room():
+            is_overflowing = self._dropped_bytes > 0 or self._buffered_bytes > _LIMIT_BYTES
+            if is_overflowing and not self._has_room():
                 self._dropped_bytes += len(data)
             else:
                 self._report_dropped()
                 self._append(data)
 
     def write_agent_message(self, text: str) -> None:
-        """Never waits."""
+        """Queue a message without waiting, or drop it if the reserve is full too."""
         with self._condition:
             if self._buffered_bytes < _LIMIT_BYTES + _RESERVE_BYTES:
                 self._append(text.encode(errors="replace"))
@@ -48,8 +50,8 @@ class Console:
 
     def _report_dropped(self) -> None:
         if self._dropped_bytes:
-            notice = f"\nelasticd: the console is slow: {self._dropped_bytes} bytes went to the logs only"
-            self._append(notice.encode() + b"\n")
+            notice = f"the console is slow: {self._dropped_bytes} bytes went to the logs only"
+            self._append(f"\nelasticd: {notice}\n".encode())
             self._dropped_bytes = 0
 
     def _append(self, data: bytes) -> None:
@@ -74,4 +76,4 @@ class Console:
             except BlockingIOError:
                 select.select([], [self.fd], [])
             except OSError:
-                return  # nobody is reading any more, which is no reason to stop training
+                return  # a closed console must not stop training

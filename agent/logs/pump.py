@@ -1,8 +1,7 @@
-"""Carries one output stream of one process to its files and the console, in a thread."""
+"""Copies one output stream of one process to its log files and the console, in a thread."""
 
 import contextlib
 import fcntl
-import logging
 import os
 import select
 import termios
@@ -13,29 +12,30 @@ from dataclasses import dataclass
 
 from elasticd.agent.logs.rotating_file import RotatingFile
 
-log = logging.getLogger(__name__)
-
 _CHUNK_BYTES = 1 << 16
 _TAIL_BYTES = 4096
-# How long an unfinished line waits for its end, so that two ranks do not mix within one.
+# How long to hold an unfinished line, so that the output of two ranks does not mix within a line.
 _PARTIAL_LINE_WAIT_MS = 50
 
 
 @dataclass(frozen=True)
 class OutputRoute:
-    """Where a stream goes."""
+    """The destinations of one output stream."""
 
     files: Sequence[RotatingFile] = ()
     write_console: Callable[[bytes], None] | None = None
     prefix: bytes = b""
-    # Lines with any of the needles are copied here.
+    # Receives a copy of each prefixed line that contains one of `filter_strings`.
     filtered_file: RotatingFile | None = None
     filter_strings: Sequence[bytes] = ()
-    terminal_fd: int | None = None  # the process should see a terminal like this one
-    scan: Callable[[bytes], None] | None = None  # in the thread; by lines, unless one is slow
+    terminal_fd: int | None = None  # if set, the process writes to a pseudo-terminal of this size
+    # Called in the pump's thread with complete lines, or with a line whose end is slow to arrive.
+    scan: Callable[[bytes], None] | None = None
 
 
 class OutputPump:
+    """Reads from a pipe or pseudo-terminal. The caller gives `write_fd` to the process."""
+
     def __init__(self, route: OutputRoute) -> None:
         self._route = route
         self._read_fd, self.write_fd = _open_pipe_or_pty(route.terminal_fd)
@@ -50,17 +50,17 @@ class OutputPump:
         return self._tail.decode(errors="replace")
 
     def set_route(self, route: OutputRoute) -> None:
-        """From the next output on."""
+        """Use this route from the next output on."""
         self._next_route = route
 
     def write_to_files(self, text: str) -> None:
-        """Adds to the files, but not to the console. May block."""
+        """Append text to the log files, but not to the console. May block."""
         for file in self._next_route.files:
             file.write(text.encode(errors="replace"))
             file.close()
 
     def _pump(self) -> None:
-        self.write_to_files("")  # a silent stream still has its file
+        self.write_to_files("")  # creates the files even if the process prints nothing
         poller = select.poll()
         poller.register(self._read_fd, select.POLLIN)
         unfinished = b""
@@ -71,7 +71,7 @@ class OutputPump:
                 continue
             try:
                 data = os.read(self._read_fd, _CHUNK_BYTES)
-            except OSError:  # how a pseudo-terminal ends
+            except OSError:  # a pseudo-terminal reports its end as an error
                 data = b""
             if not data:
                 break
@@ -83,7 +83,8 @@ class OutputPump:
                 file.write(data)
             data = unfinished + data
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-            end = len(data) if len(data) - end >= _CHUNK_BYTES else end
+            if len(data) - end >= _CHUNK_BYTES:  # do not buffer a very long line
+                end = len(data)
             self._forward_lines(data[:end])
             unfinished = data[end:]
         self._forward_lines(unfinished)
@@ -105,11 +106,12 @@ class OutputPump:
             lines = data.splitlines(keepends=True)
             prefixed = [route.prefix + line for line in lines]
             if route.filtered_file:
-                pairs = zip(lines, prefixed, strict=True)
-                wanted = [
-                    shown for line, shown in pairs if any(n in line for n in route.filter_strings)
+                matching = [
+                    route.prefix + line
+                    for line in lines
+                    if any(text in line for text in route.filter_strings)
                 ]
-                route.filtered_file.write(b"".join(wanted))
+                route.filtered_file.write(b"".join(matching))
             if not self._at_line_start:
                 prefixed[0] = lines[0]
             self._at_line_start = data.endswith((b"\n", b"\r"))
@@ -121,8 +123,8 @@ def _open_pipe_or_pty(terminal_fd: int | None) -> tuple[int, int]:
     if terminal_fd is not None:
         with contextlib.suppress(OSError):
             size = fcntl.ioctl(terminal_fd, termios.TIOCGWINSZ, bytes(8))
-            ours, theirs = os.openpty()
-            tty.setraw(theirs)
-            fcntl.ioctl(theirs, termios.TIOCSWINSZ, size)
-            return ours, theirs
+            read_fd, write_fd = os.openpty()
+            tty.setraw(write_fd)
+            fcntl.ioctl(write_fd, termios.TIOCSWINSZ, size)
+            return read_fd, write_fd
     return os.pipe()

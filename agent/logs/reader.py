@@ -1,4 +1,4 @@
-"""Reads what the log folder holds: workers' output, and the stacks that were saved at a hang."""
+"""Reads the log directory: the workers' output, and the stacks that were saved at a hang."""
 
 import contextlib
 import json
@@ -11,47 +11,56 @@ import msgspec
 
 from elasticd.agent.logs.router import STACKS_FILE
 
-_MAX_RESPONSE_BYTES = 400_000  # for one answer; as JSON, it may be six times as long
+# Of log text in one response; JSON escapes may make it six times that.
+_MAX_RESPONSE_BYTES = 400_000
 
 
 @dataclass(frozen=True)
 class LogQuery:
-    generation: int | None = None  # by default the newest
+    generation: int | None = None  # None selects the newest
     rank: int | None = None
     lines: int = 20
-    after: dict[str, int] | None = None  # by file: where the last answer ended
+    after: dict[str, int] | None = None  # by file key: the offset at which the last response ended
 
 
-def query_logs(root: Path, topic: str, asked: dict[str, Any]) -> dict[str, Any]:
-    question = msgspec.convert(asked, LogQuery)
-    pattern = STACKS_FILE if topic == "saved_stacks" else "std???.log"
-    found = [
-        (int(path.parent.parent.name[11:]), int(path.parent.name[5:]), path)
-        for path in root.glob(f"generation-[0-9]*/rank-[0-9]*/{pattern}")
-    ]
-    newest = max((generation for generation, _, _ in found), default=None)
-    generation = newest if question.generation is None else question.generation
-    files = sorted(
-        (r, path) for g, r, path in found if g == generation and question.rank in (None, r)
-    )
+def query_logs(root: Path, topic: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Answer a `LogQuery` with saved stacks or with the tails of the logs, by topic."""
+    query = msgspec.convert(arguments, LogQuery)
+    wants_stacks = topic == "saved_stacks"
+    generation, files = _find_files(root, STACKS_FILE if wants_stacks else "std???.log", query)
     ranks = []
     for rank, path in files:
         with contextlib.suppress(OSError, ValueError):
-            if topic == "saved_stacks":
+            if wants_stacks:
                 ranks.append(json.loads(path.read_bytes()))
-            else:
-                key = f"{generation}/{rank}/{path.stem}"
-                after = None if question.after is None else question.after.get(key, 0)
-                text, end = _read_tail(
-                    path, question.lines, after, _MAX_RESPONSE_BYTES // len(files)
-                )
-                ranks.append(
-                    {"rank": rank, "stream": path.stem, "text": text, "key": key, "end": end}
-                )
+                continue
+            key = f"{generation}/{rank}/{path.stem}"
+            after = None if query.after is None else query.after.get(key, 0)
+            text, end = _read_tail(path, query.lines, after, _MAX_RESPONSE_BYTES // len(files))
+            ranks.append({"rank": rank, "stream": path.stem, "text": text, "key": key, "end": end})
     return {"generation": generation, "ranks": ranks}
 
 
+def _find_files(
+    root: Path, pattern: str, query: LogQuery
+) -> tuple[int | None, list[tuple[int, Path]]]:
+    """Return the generation that the query selects, and its matching files with their ranks."""
+    by_generation: dict[int, list[tuple[int, Path]]] = {}
+    for path in root.glob(f"generation-[0-9]*/rank-[0-9]*/{pattern}"):
+        number = int(path.parent.parent.name.removeprefix("generation-"))
+        rank = int(path.parent.name.removeprefix("rank-"))
+        by_generation.setdefault(number, []).append((rank, path))
+    generation = query.generation
+    if generation is None:
+        generation = max(by_generation, default=None)
+    if generation is None:
+        return None, []
+    files = sorted(by_generation.get(generation, []))
+    return generation, [(rank, path) for rank, path in files if query.rank in (None, rank)]
+
+
 def _read_tail(path: Path, lines: int, after: int | None, max_bytes: int) -> tuple[str, int]:
+    """Return the last lines, or the text from offset `after`, and the offset of its end."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         start = after if after is not None and after <= size else 0  # a shorter file was rotated

@@ -1,10 +1,11 @@
-"""A log file that never outgrows its cap."""
+"""A log file with a size limit."""
 
 import contextlib
 import logging
 import os
 import threading
 from pathlib import Path
+from typing import ClassVar
 
 from elasticd.agent import files
 
@@ -12,9 +13,10 @@ log = logging.getLogger(__name__)
 
 
 class RotatingFile:
-    """At half its cap, the file becomes NAME.1 and starts again: the newest lines are kept."""
+    """Keeps the newest output. At half of `max_bytes`, the file is renamed to NAME.1."""
 
-    _warned_errnos: set[int | None] = set()  # noqa: RUF012 - one warning a cause, not one a file
+    # Shared by all files, so that each cause is logged once.
+    _warned_errnos: ClassVar[set[int | None]] = set()
 
     def __init__(self, path: Path, max_bytes: int) -> None:
         self._path = path
@@ -30,7 +32,11 @@ class RotatingFile:
             except OSError as error:
                 if error.errno not in self._warned_errnos:
                     self._warned_errnos.add(error.errno)
-                    log.warning("cannot write %s (%s): logs have gaps", self._path, error.strerror)
+                    log.warning(
+                        "cannot write %s (%s), so the logs will have gaps",
+                        self._path,
+                        error.strerror,
+                    )
 
     def close(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Decides where output goes: our own log folder, and wherever torchrun's flags send it.
+"""Routes output to elasticd's log directory, and to wherever torchrun's flags send it.
 
 STATE_DIR/logs/generation-3/rank-0/stdout.log        always
 LOG_DIR/RUN_ID_xxxxxxxx/attempt_2/0/stdout.log       with --log-dir, as under torchrun
@@ -44,82 +44,99 @@ class LogRouter:
         self._is_discarded = log_dir == Path(os.devnull)
         self._torchrun_root = None
         if log_dir and not self._is_discarded:
-            run = spec.rendezvous.job_id.replace("/", "_")
-            self._torchrun_root = log_dir / f"{run}_{secrets.token_hex(4)}"
+            run_id = spec.rendezvous.job_id.replace("/", "_")
+            self._torchrun_root = log_dir / f"{run_id}_{secrets.token_hex(4)}"
 
-    def error_file(self, place: RankInfo) -> Path | None:
+    def error_file(self, info: RankInfo) -> Path | None:
+        """Return the path for `TORCHELASTIC_ERROR_FILE`, or None with `--log-dir /dev/null`."""
         if self._is_discarded:
             return None
-        return (self._torchrun_dir(place) or self.rank_dir(place)) / "error.json"
+        return (self._torchrun_dir(info) or self.rank_dir(info)) / "error.json"
 
-    def create_dirs(self, places: list[RankInfo]) -> None:
-        """Makes a generation's folders and removes the oldest. Blocks."""
-        for place in places:
-            if error_file := self.error_file(place):
-                with contextlib.suppress(OSError):  # the log files will say what is wrong
+    def create_dirs(self, rank_infos: list[RankInfo]) -> None:
+        """Create a generation's directories, and remove those of old generations. Blocks."""
+        for info in rank_infos:
+            if error_file := self.error_file(info):
+                with contextlib.suppress(OSError):  # `RotatingFile` logs the cause
                     make_private_dir(error_file.parent)
-        for folder in self.root.glob("generation-*"):
-            number = folder.name.partition("-")[2]
-            if number.isdigit() and int(number) <= places[0].generation - KEPT_GENERATIONS:
-                shutil.rmtree(folder, ignore_errors=True)
+        for directory in self.root.glob("generation-*"):
+            number = directory.name.partition("-")[2]
+            if number.isdigit() and int(number) <= rank_infos[0].generation - KEPT_GENERATIONS:
+                shutil.rmtree(directory, ignore_errors=True)
 
-    def create_pipe_dir(self, place: RankInfo) -> Path | None:
-        """The generation's folder, if it can hold a named pipe: torch fails where not. Blocks."""
-        folder = self.rank_dir(place).parent
+    def create_pipe_dir(self, info: RankInfo) -> Path | None:
+        """Return the generation's directory if it can hold a named pipe, or None. Blocks.
+
+        torch fails if it is given a path at which it cannot create NCCL's dump pipe.
+        """
+        directory = self.rank_dir(info).parent
         try:
-            make_private_dir(folder)
-            os.mkfifo(folder / "trial.pipe")
-            (folder / "trial.pipe").unlink()
+            make_private_dir(directory)
+            os.mkfifo(directory / "test.pipe")
+            (directory / "test.pipe").unlink()
         except OSError:
             return None
-        return folder
+        return directory
 
-    def worker_routes(self, places: list[RankInfo]) -> list[list[OutputRoute]]:
-        folder = (self._torchrun_dir(places[0]) or self.rank_dir(places[0])).parent
-        filtered = {
-            s: self._rotating_file(folder / f"filtered_{_LOG_FILE_NAMES[s]}")
-            for s in self._spec.logs.filters
+    def worker_routes(self, rank_infos: list[RankInfo]) -> list[list[OutputRoute]]:
+        """Return the routes of each worker's stdout and stderr."""
+        directory = (self._torchrun_dir(rank_infos[0]) or self.rank_dir(rank_infos[0])).parent
+        filtered_files = {
+            stream: self._rotating_file(directory / f"filtered_{_LOG_FILE_NAMES[stream]}")
+            for stream in self._spec.logs.filters
         }
         return [
-            [self._worker_route(place, s, filtered.get(s)) for s in STREAMS] for place in places
+            [self._worker_route(info, stream, filtered_files.get(stream)) for stream in STREAMS]
+            for info in rank_infos
         ]
 
     def helper_routes(self, name: str, inherit_terminal: bool = False) -> list[OutputRoute]:
+        """Return routes that send a helper's stdout and stderr to NAME.log.
+
+        With `inherit_terminal`, a stream is a terminal if that of local rank 0 is. The fork server
+        needs this, because some modules check for a terminal when they are imported.
+        """
         file = RotatingFile(self.root / f"{name}.log", _HELPER_LOG_BYTES)
-        return [
-            OutputRoute(
-                [file], terminal_fd=self._terminal_fd(0, stream) if inherit_terminal else None
-            )
-            for stream in STREAMS
-        ]
+        routes = []
+        for stream in STREAMS:
+            terminal_fd = self._terminal_fd(0, stream) if inherit_terminal else None
+            routes.append(OutputRoute([file], terminal_fd=terminal_fd))
+        return routes
 
     def _worker_route(
-        self, place: RankInfo, stream: StdStream, filtered: RotatingFile | None
+        self, info: RankInfo, stream: StdStream, filtered_file: RotatingFile | None
     ) -> OutputRoute:
         logs = self._spec.logs
-        tee = stream in logs.tee.get(place.local_rank, StdStream.NONE)
-        redirected = self._is_redirected(place.local_rank, stream)
-        files = [self._rotating_file(self.rank_dir(place) / _LOG_FILE_NAMES[stream])]
-        if redirected and (folder := self._torchrun_dir(place)):
-            files.append(self._rotating_file(folder / _LOG_FILE_NAMES[stream]))
-        hidden = logs.console_ranks is not None and place.local_rank not in logs.console_ranks
-        if hidden or (redirected and not tee):
+        is_teed = stream in logs.tee.get(info.local_rank, StdStream.NONE)
+        is_redirected = self._is_redirected(info.local_rank, stream)
+        files = [self._rotating_file(self.rank_dir(info) / _LOG_FILE_NAMES[stream])]
+        if is_redirected and (directory := self._torchrun_dir(info)):
+            files.append(self._rotating_file(directory / _LOG_FILE_NAMES[stream]))
+        is_hidden = logs.console_ranks is not None and info.local_rank not in logs.console_ranks
+        if is_hidden or (is_redirected and not is_teed):
             return OutputRoute(files)
-        show = self._consoles.for_stream(stream).write_worker_output
-        if not redirected:
-            return OutputRoute(files, show, terminal_fd=self._terminal_fd(place.local_rank, stream))
+        write_console = self._consoles.for_stream(stream).write_worker_output
+        if not is_redirected:
+            return OutputRoute(
+                files, write_console, terminal_fd=self._terminal_fd(info.local_rank, stream)
+            )
         prefix = Template(logs.prefix_template or _TEE_PREFIX).safe_substitute(
-            role_name=self._spec.role, rank=place.rank, local_rank=place.local_rank
+            role_name=self._spec.role, rank=info.rank, local_rank=info.local_rank
         )
-        needles = [os.fsencode(needle) for needle in logs.filters.get(stream, ())]
-        return OutputRoute(files, show, os.fsencode(prefix), filtered, needles)
+        filter_strings = [os.fsencode(text) for text in logs.filters.get(stream, ())]
+        return OutputRoute(
+            files,
+            write_console,
+            prefix=os.fsencode(prefix),
+            filtered_file=filtered_file,
+            filter_strings=filter_strings,
+        )
 
     def _is_redirected(self, local_rank: int, stream: StdStream) -> bool:
         logs = self._spec.logs
-        chosen = logs.redirects.get(local_rank, StdStream.NONE) | logs.tee.get(
-            local_rank, StdStream.NONE
-        )
-        return stream in chosen and not self._is_discarded
+        redirected = logs.redirects.get(local_rank, StdStream.NONE)
+        teed = logs.tee.get(local_rank, StdStream.NONE)
+        return stream in (redirected | teed) and not self._is_discarded
 
     def _terminal_fd(self, local_rank: int, stream: StdStream) -> int | None:
         fd = self._consoles.for_stream(stream).fd
@@ -128,9 +145,10 @@ class LogRouter:
     def _rotating_file(self, path: Path) -> RotatingFile:
         return RotatingFile(path, self._spec.logs.max_bytes)
 
-    def rank_dir(self, place: RankInfo) -> Path:
-        return self.root / f"generation-{place.generation}" / f"rank-{place.rank}"
+    def rank_dir(self, info: RankInfo) -> Path:
+        return self.root / f"generation-{info.generation}" / f"rank-{info.rank}"
 
-    def _torchrun_dir(self, place: RankInfo) -> Path | None:
-        root = self._torchrun_root
-        return root and root / f"attempt_{place.restarts}" / str(place.local_rank)
+    def _torchrun_dir(self, info: RankInfo) -> Path | None:
+        if self._torchrun_root is None:
+            return None
+        return self._torchrun_root / f"attempt_{info.restarts}" / str(info.local_rank)

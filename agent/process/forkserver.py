@@ -137,7 +137,7 @@ class ForkServer:
         return not self._idle.is_set()
 
     def share_plan(self) -> dict[str, Any]:
-        """Return the preload plan for a spare node. It is empty until preloading has succeeded."""
+        """Return the preload plan for a spare node, or nothing until preloading has succeeded."""
         return msgspec.to_builtins(self._plan.to_shared()) if self._loaded_request else {}
 
     def adopt_plan(self, shared_plan: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ class SharedImport:
 
 @dataclass(frozen=True)
 class SharedPreloadPlan:
-    """A plan for a spare node. It holds only names, so no value from the network is applied."""
+    """A plan for a spare node, with names only, so that no value from the network is applied."""
 
     imports: list[SharedImport]
     job_modules: list[str]

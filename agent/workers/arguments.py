@@ -1,4 +1,4 @@
-"""The script's arguments, as one worker of one generation gets them."""
+"""Builds the script's arguments for a generation, and for each of its workers."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,8 +12,9 @@ from elasticd.agent.external_checkpoints.resume_args import (
 from elasticd.agent.spec import JobSpec
 
 _ENV_PLACEHOLDERS = ("rank", "world_size", "master_addr", "master_port")
-# Under Slurm, a script's own flags for these were filled in once, by its launch script.
-_MASTER_FLAG_TEMPLATES = {
+# A Slurm batch script fills in these flags once, but the store's address changes with each
+# generation. Their values are therefore replaced with placeholders.
+_MASTER_FLAG_VALUES = {
     "--master-addr": "${master_addr}",
     "--master-address": "${master_addr}",
     "--master-ip": "${master_addr}",
@@ -24,7 +25,7 @@ _MASTER_FLAG_TEMPLATES = {
 
 
 def generation_args(spec: JobSpec, resume: ExternalCheckpoint | None) -> list[str]:
-    """What differs between workers is still a placeholder."""
+    """Return a generation's arguments, with placeholders for the values that differ by worker."""
     args = list(spec.entrypoint.args)
     if spec.is_under_slurm:
         args = _rewrite_master_flags(args)
@@ -32,23 +33,29 @@ def generation_args(spec: JobSpec, resume: ExternalCheckpoint | None) -> list[st
 
 
 def worker_args(args: Sequence[str], local_rank: int, variables: Mapping[str, str]) -> list[str]:
+    """Expand the placeholders in the result of `generation_args`."""
     values = {name: variables[name.upper()] for name in _ENV_PLACEHOLDERS}
     values |= {"local_rank": str(local_rank), "node_rank": variables["GROUP_RANK"]}
     return [expand_placeholders(arg, values) for arg in args]
 
 
 def args_vary_by_generation(spec: JobSpec) -> bool:
+    """Return whether the arguments can change at a restart, which rules out reusing a process."""
     placeholders = [f"${{{name}}}" for name in (*_ENV_PLACEHOLDERS, "node_rank")]
     has_rules = bool(spec.resume and (spec.resume.add_flags or spec.resume.drop_flags))
     return has_rules or any(p in arg for arg in generation_args(spec, None) for p in placeholders)
 
 
 def _rewrite_master_flags(args: list[str]) -> list[str]:
-    for at, arg in enumerate(args):
-        new, old = _MASTER_FLAG_TEMPLATES.get(flag_name(arg)), flag_value(args[at : at + 2], arg)
-        if new and old and old.startswith("tcp://") == new.startswith("tcp://"):
-            if "=" in arg:
-                args[at] = f"{arg.partition('=')[0]}={new}"
-            elif not old.startswith("-"):
-                args[at + 1] = new
+    for index, arg in enumerate(args):
+        new_value = _MASTER_FLAG_VALUES.get(flag_name(arg))
+        old_value = flag_value(args[index : index + 2], arg)
+        if not (new_value and old_value):
+            continue
+        if old_value.startswith("tcp://") != new_value.startswith("tcp://"):  # such as env://
+            continue
+        if "=" in arg:
+            args[index] = f"{arg.partition('=')[0]}={new_value}"
+        elif not old_value.startswith("-"):
+            args[index + 1] = new_value
     return args

@@ -1,4 +1,4 @@
-"""Asks the workers where they stand, and saves their stacks before a hang is ended."""
+"""Samples the workers for hang detection, and collects or saves their stacks."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,6 @@ from elasticd.agent.core.model import replace
 from elasticd.agent.logs.router import STACKS_FILE, LogRouter
 from elasticd.agent.spec import JobSpec
 from elasticd.agent.workers import process_stats
-from elasticd.agent.workers.process_stats import read_child_stacks, read_stacks
 from elasticd.agent.workers.worker import Worker
 from elasticd.agent.workers.worker_group import WorkerGroup
 
@@ -28,31 +27,31 @@ class WorkerInspector:
     def __init__(
         self,
         spec: JobSpec,
-        crew: WorkerGroup,
+        worker_group: WorkerGroup,
         logs: LogRouter,
-        gpu_is_busy: Callable[[int], bool | None],
+        is_gpu_busy: Callable[[int], bool | None],
         emit: Callable[[events.Event], None],
     ) -> None:
         self._spec = spec
-        self._worker_group = crew
+        self._worker_group = worker_group
         self._logs = logs
-        self._is_gpu_busy = gpu_is_busy
+        self._is_gpu_busy = is_gpu_busy
         self._emit = emit
         self._is_sampling = False
 
-    async def sample_workers(self, order: SampleWorkers) -> None:
+    async def sample_workers(self, action: SampleWorkers) -> None:
         workers = [
             worker
             for worker in self._worker_group.live_workers
-            if worker.rank_info.rank in order.ranks
+            if worker.rank_info.rank in action.ranks
         ]
         for worker in workers:
-            worker.poll_probe(
-                read_flight_recorder=worker.rank_info.rank in order.flight_recorder_ranks
-            )
+            needs_entries = worker.rank_info.rank in action.flight_recorder_ranks
+            worker.poll_probe(read_flight_recorder=needs_entries)
         await self._sample_processes(workers)
 
     async def dump_stacks(self, number: int) -> None:
+        """Save each worker's stacks and flight recorder to its log directory before a kill."""
         workers = self._worker_group.live_workers
         await asyncio.gather(*map(self._save_stack, workers))
         await self._sample_processes(workers)
@@ -64,7 +63,8 @@ class WorkerInspector:
         )
 
     async def _sample_processes(self, workers: Sequence[Worker]) -> None:
-        if self._is_sampling or not workers:  # reading /proc can block behind a stuck process
+        # A read of /proc can block on a stuck process, so never start a second one beside it.
+        if self._is_sampling or not workers:
             return
         self._is_sampling = True
         pids = {worker.rank_info.rank: worker.pid for worker in workers if worker.pid}
@@ -86,50 +86,58 @@ class WorkerInspector:
                 self._emit(replace(sample, gpu_busy=busy, has_probe=has_probe))
 
     async def _save_stack(self, worker: Worker) -> None:
-        folder = self._logs.rank_dir(worker.rank_info)
-        stack = await self._collect_stack(worker, folder / "flight-record.json")
+        directory = self._logs.rank_dir(worker.rank_info)
+        stack = await self._collect_stack(worker, directory / "flight-record.json")
 
         def write() -> None:
             if stack["source"] != "probe":
                 _request_nccl_dump(worker.assignment.env, worker.rank_info.rank)
-            (folder / STACKS_FILE).write_text(json.dumps(stack))
+            (directory / STACKS_FILE).write_text(json.dumps(stack))
 
         with contextlib.suppress(OSError):
             await run_in_thread(write, _SAVE_TIMEOUT_S, "saving a stack")
 
-    async def _collect_stack(self, worker: Worker, record_file: Path | None) -> dict[str, Any]:
-        rank, pid, looked = (
-            worker.rank_info.rank,
-            worker.pid,
-            await worker.request_stacks(record_file),
-        )
-        threads, source = (looked.threads, "probe") if looked else ([], None)
-        problem = None if looked else "its probe does not answer"
-        if pid and not looked:
+    async def _collect_stack(self, worker: Worker, dump_path: Path | None) -> dict[str, Any]:
+        """Read a worker's stacks through its probe, or with py-spy if the probe does not answer."""
+        rank = worker.rank_info.rank
+        pid = worker.pid
+        response = await worker.request_stacks(dump_path)
+        threads: list[dict[str, Any]] = []
+        source = None
+        problem = None if response else "its probe does not answer"
+        if response:
+            threads = response.threads
+            source = "probe"
+            if pid and not response.is_waiting:  # the worker may be waiting for its data loader
+                with contextlib.suppress(TimeoutError):
+                    threads += await _run_py_spy(process_stats.read_child_stacks, pid)
+        elif pid:
             try:
-                threads, source = (
-                    await run_in_thread(lambda: read_stacks(pid), _PY_SPY_TIMEOUT_S, "py-spy"),
-                    "py-spy",
-                )
+                threads = await _run_py_spy(process_stats.read_stacks, pid)
+                source = "py-spy"
             except OSError as error:
                 problem = f"{problem}, and py-spy cannot read it ({error})"
             if threads and not worker.exit_info:
-                self._emit(
-                    events.WorkerStackRead(
-                        rank, process_stats.source_location(threads[0]["frames"])
-                    )
-                )
-        elif pid and looked and not looked.is_waiting:  # it may be waiting for its data loader
-            with contextlib.suppress(TimeoutError):
-                threads += await run_in_thread(
-                    lambda: read_child_stacks(pid), _PY_SPY_TIMEOUT_S, "py-spy"
-                )
-        who = {"rank": rank, "node": self._spec.rendezvous.node_name, "pid": pid}
-        return {**who, "source": source, "problem": problem, "threads": threads}
+                location = process_stats.source_location(threads[0]["frames"])
+                self._emit(events.WorkerStackRead(rank, location))
+        return {
+            "rank": rank,
+            "node": self._spec.rendezvous.node_name,
+            "pid": pid,
+            "source": source,
+            "problem": problem,
+            "threads": threads,
+        }
+
+
+async def _run_py_spy(
+    read: Callable[[int], list[dict[str, Any]]], pid: int
+) -> list[dict[str, Any]]:
+    return await run_in_thread(lambda: read(pid), _PY_SPY_TIMEOUT_S, "py-spy")
 
 
 def _request_nccl_dump(env: dict[str, str], rank: int) -> None:
-    """NCCL's own thread needs no GIL to write the flight record."""
+    """Ask torch's NCCL monitor thread, which does not need the GIL, to dump the flight recorder."""
     if prefix := env.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE"):
         with contextlib.suppress(OSError):
             pipe = os.open(f"{prefix}{rank}.pipe", os.O_WRONLY | os.O_NONBLOCK)

@@ -1,4 +1,4 @@
-"""Looks at workers from outside: through the kernel, and through py-spy. All of it blocks."""
+"""Inspects workers from outside, through /proc and py-spy. Reading either can block."""
 
 import contextlib
 import json
@@ -26,70 +26,80 @@ _LIBRARY_PATHS = (
     "/agent/runtime/",
     "<frozen",
 )
+# py-spy knows a thread only by its frames. These files identify the probe's and the main thread.
+_PROBE_FILE = "/runtime/probe/thread.py"
+_BOOT_FILE = "/runtime/boot.py"
 
 
 def sample_process_trees(pids: Mapping[int, int]) -> list[WorkerSampled]:
-    """Takes each rank's process id, and sums up its tree."""
+    """Return the CPU time, I/O and state of each rank's process tree. `pids` is by rank."""
     children = defaultdict(list)
     for pid in psutil.pids():
         with contextlib.suppress(OSError, IndexError):
             stat = Path(f"/proc/{pid}/stat").read_bytes()
-            children[int(stat.rpartition(b")")[2].split()[1])].append(pid)
-    samples, traffic = [], socket_stats.bytes_by_socket()
+            parent_pid = int(stat.rpartition(b")")[2].split()[1])
+            children[parent_pid].append(pid)
+    traffic = socket_stats.bytes_by_socket()
+    samples = []
     for rank, root in pids.items():
-        tree, cpu_s, io_bytes, states, traced = [root], 0.0, 0, {}, False
+        tree = [root]
         for pid in tree:
             tree += children.pop(pid, [])
-            with contextlib.suppress(psutil.Error, OSError, AttributeError):  # I/O may be uncounted
-                process = psutil.Process(pid)
-                with process.oneshot():
-                    states[pid] = process.status()
-                    cpu_s += sum(process.cpu_times()[:4])  # with the children that it has reaped
-                traced = traced or "TracerPid:\t0\n" not in Path(f"/proc/{pid}/status").read_text()
-                io = process.io_counters()
-                io_bytes += (
-                    io.read_chars + io.write_chars + socket_stats.bytes_for_process(pid, traffic)
-                )
-        in_io = psutil.STATUS_DISK_SLEEP in states.values()
-        stopped = states.get(root) == psutil.STATUS_STOPPED
-        samples.append(WorkerSampled(rank, cpu_s, io_bytes, in_io, stopped, traced))
+        samples.append(_sample_tree(rank, tree, traffic))
     return samples
 
 
+def _sample_tree(rank: int, tree: list[int], traffic: Mapping[str, int]) -> WorkerSampled:
+    cpu_s = 0.0
+    io_bytes = 0
+    is_traced = False
+    states = {}
+    for pid in tree:
+        # psutil raises AttributeError if the kernel has no I/O accounting.
+        with contextlib.suppress(psutil.Error, OSError, AttributeError):
+            process = psutil.Process(pid)
+            with process.oneshot():
+                states[pid] = process.status()
+                cpu_s += sum(process.cpu_times()[:4])  # includes the children that it has reaped
+            if not is_traced:
+                is_traced = "TracerPid:\t0\n" not in Path(f"/proc/{pid}/status").read_text()
+            io = process.io_counters()
+            socket_bytes = socket_stats.bytes_for_process(pid, traffic)
+            io_bytes += io.read_chars + io.write_chars + socket_bytes
+    is_in_io = psutil.STATUS_DISK_SLEEP in states.values()
+    is_stopped = states.get(tree[0]) == psutil.STATUS_STOPPED
+    return WorkerSampled(rank, cpu_s, io_bytes, is_in_io, is_stopped, is_traced)
+
+
 def read_stacks(pid: int) -> list[dict[str, Any]]:
-    """The stacks of a process that cannot answer. Raises OSError."""
+    """Return a process's stacks from py-spy, the main thread first and without the probe's.
+
+    Raises OSError.
+    """
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
     argv = [program, "dump", "--json", "--nonblocking", "--full-filenames", "--pid", str(pid)]
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=PY_SPY_TIMEOUT_S
         )
-        if done.returncode:
-            raise OSError(done.stderr.decode(errors="replace").strip().partition("\n")[0][:200])
-        return [
-            {
-                "name": trace["thread_name"] or "MainThread",
-                "frames": [
-                    [f["filename"], f["line"], f["name"]] for f in trace["frames"][:MAX_FRAMES]
-                ],
-            }
-            for trace in sorted(json.loads(done.stdout), key=_is_background_thread)
-            if not any(
-                frame["filename"].endswith("/runtime/probe/thread.py") for frame in trace["frames"]
-            )
-        ][:MAX_THREADS]
+        if result.returncode:
+            first_line = result.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise OSError(first_line[:200])
+        traces = [trace for trace in json.loads(result.stdout) if not _runs(trace, _PROBE_FILE)]
+        # py-spy may not learn the thread ids without pausing the process.
+        traces.sort(key=lambda trace: not _runs(trace, _BOOT_FILE))
+        return [_convert_trace(trace) for trace in traces[:MAX_THREADS]]
     except (subprocess.TimeoutExpired, ValueError, KeyError, TypeError) as error:
         raise OSError(f"py-spy failed: {type(error).__name__}") from None
 
 
 def read_child_stacks(pid: int) -> list[dict[str, Any]]:
-    """The main thread of each, as of a data loader's workers."""
+    """Return the main thread's stack of each child process, such as a data loader's workers."""
 
     def main_thread(child: psutil.Process) -> list[dict[str, Any]]:
         with contextlib.suppress(OSError):
-            return [
-                {**thread, "name": f"process {child.pid}"} for thread in read_stacks(child.pid)[:1]
-            ]
+            threads = read_stacks(child.pid)
+            return [{**thread, "name": f"process {child.pid}"} for thread in threads[:1]]
         return []
 
     with contextlib.suppress(psutil.Error), ThreadPoolExecutor(_MAX_CHILDREN) as pool:
@@ -99,17 +109,28 @@ def read_child_stacks(pid: int) -> list[dict[str, Any]]:
 
 
 def source_location(frames: Sequence[Sequence[Any]]) -> str:
-    """The innermost line of the job's own code, and what that has called."""
-    own = next((f for f in frames if not any(part in f[0] for part in _LIBRARY_PATHS)), None)
-    # A job that is an installed module has no file of its own. A frozen one tells its reader least.
-    on_disk = next((f for f in frames if not f[0].startswith("<")), None)
-    frame = own or on_disk or (frames[0] if frames else None)
-    if frame is None:
+    """Return the innermost line of the job's own code, and the function that is running.
+
+    Each frame is a file, a line and a function, and the innermost comes first.
+    """
+    if not frames:
         return ""
-    place = f"{Path(frame[0]).name}:{frame[1]}"
-    return (place if frame is frames[0] else f"{place} (in {frames[0][2]})")[:200]
+    in_job_code = (f for f in frames if not any(path in f[0] for path in _LIBRARY_PATHS))
+    # A job that is an installed module has only library frames. Prefer one with a real file.
+    in_any_file = (f for f in frames if not f[0].startswith("<"))
+    innermost = frames[0]
+    frame = next(in_job_code, None) or next(in_any_file, innermost)
+    location = f"{Path(frame[0]).name}:{frame[1]}"
+    if frame is not innermost:
+        location += f" (in {innermost[2]})"
+    return location[:200]
 
 
-def _is_background_thread(trace: dict[str, Any]) -> bool:
-    """Without pausing a process, py-spy may not learn thread ids. The main one began in us."""
-    return not any(frame["filename"].endswith("/runtime/boot.py") for frame in trace["frames"])
+def _runs(trace: dict[str, Any], file_suffix: str) -> bool:
+    return any(frame["filename"].endswith(file_suffix) for frame in trace["frames"])
+
+
+def _convert_trace(trace: dict[str, Any]) -> dict[str, Any]:
+    """Convert a thread from py-spy's format to the probe's."""
+    frames = [[f["filename"], f["line"], f["name"]] for f in trace["frames"][:MAX_FRAMES]]
+    return {"name": trace["thread_name"] or "MainThread", "frames": frames}

@@ -1,6 +1,6 @@
-"""Counts a process's TCP traffic, which the kernel leaves out of `/proc/PID/io`. It blocks.
+"""Counts a process's TCP traffic, which `/proc/PID/io` leaves out. The functions here block.
 
-The counts come from the interface that `ss` uses, sock_diag(7), which needs no privilege.
+The counts come from sock_diag(7), the interface that `ss` uses, which needs no privileges.
 """
 
 import contextlib
@@ -9,7 +9,8 @@ import socket
 import struct
 from collections.abc import Iterator, Mapping
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
 _DUMP_REQUEST = 0x301  # NLM_F_REQUEST | NLM_F_DUMP
 _INET_DIAG_INFO = 2
 _ESTABLISHED = 1 << 1
@@ -22,7 +23,7 @@ _TIMEOUT_S = 1.0
 
 
 def bytes_by_socket() -> dict[str, int]:
-    """Returns each connection's bytes so far, by the name that it has in `/proc/PID/fd`."""
+    """Return the bytes that each connection has carried, by its link target in `/proc/PID/fd`."""
     traffic = {}
     for family in (socket.AF_INET, socket.AF_INET6):
         with contextlib.suppress(OSError, struct.error):  # a sandbox may lack the interface
@@ -35,7 +36,7 @@ def bytes_by_socket() -> dict[str, int]:
 
 
 def bytes_for_process(pid: int, traffic: Mapping[str, int]) -> int:
-    """Returns the bytes so far of that process's open connections. Raises OSError."""
+    """Return the bytes that a process's open connections have carried. Raises OSError."""
     total = 0
     for descriptor in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
@@ -57,9 +58,9 @@ def _list_connections(family: int) -> Iterator[bytes]:
 
 
 def _parse_netlink(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Yields the type and body of netlink messages or attributes, which are padded to 4 bytes."""
-    at = 0
-    while at + header.size <= len(data):
-        length, kind = header.unpack_from(data, at)[:2]
-        yield kind, data[at + header.size : at + length]
-        at += max(header.size, (length + 3) // 4 * 4)
+    """Yield the type and body of netlink messages or attributes, which are padded to 4 bytes."""
+    offset = 0
+    while offset + header.size <= len(data):
+        length, kind = header.unpack_from(data, offset)[:2]
+        yield kind, data[offset + header.size : offset + length]
+        offset += max(header.size, (length + 3) // 4 * 4)

@@ -1,4 +1,4 @@
-"""The store host process. It serves torch's TCPStore, so that the agent need not load torch."""
+"""The store host process, which serves torch's TCPStore so that the agent need not load torch."""
 
 import contextlib
 import os

@@ -88,11 +88,16 @@ def decode(body: bytes) -> IpcMessage | None:
         key = message_type.wire_names.get(field.name, field.name)
         if key not in values and field.default is not MISSING:
             continue
-        type_names = [name.partition("[")[0] for name in str(field.type).split(" | ")]
-        if not isinstance(values.get(key), tuple(_JSON_TYPES[name] for name in type_names)):
+        if not isinstance(values.get(key), _json_types(str(field.type))):
             raise IpcProtocolError(f"{message_type.__name__}.{field.name} is not a {field.type}")
         arguments[field.name] = values.get(key)
     return message_type(**arguments)
+
+
+def _json_types(annotation: str) -> tuple[Any, ...]:
+    """Return the types that a field accepts. Any name but a JSON type's is that of a TypedDict."""
+    names = [name.partition("[")[0] for name in annotation.split(" | ")]
+    return tuple(_JSON_TYPES.get(name, dict) for name in names)
 
 
 def _find_type(tag: str) -> type[IpcMessage] | None:

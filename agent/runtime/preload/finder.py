@@ -1,8 +1,8 @@
-"""Keeps each preloaded import out of a worker's sight until the script asks for it.
+"""Hides each preloaded import from a warm worker until the script imports it.
 
-A new worker takes the preloaded modules out of `sys.modules`, and undoes what their imports did
-to the process. The script's `import` then puts a module back and makes those changes again, so
-that everything happens in the order of a cold start.
+A new worker removes the preloaded modules from `sys.modules`, and undoes what their imports did to
+the process. The script's `import` then puts a module back and repeats those changes, so that
+everything happens in the same order as in a cold start.
 """
 
 from __future__ import annotations
@@ -25,15 +25,15 @@ from .monkeypatches import PatchTarget
 
 @dataclass
 class ListAdditions:
-    """What an import has added to one of the interpreter's lists."""
+    """The items that an import added to a list such as `sys.path`, at its front and its back."""
 
     front: list[Any]
     back: list[Any]
 
     @classmethod
     def between(cls, before: list[Any], after: list[Any]) -> ListAdditions:
-        old = [index for index, item in enumerate(after) if item in before]
-        first_old = old[0] if old else len(after)
+        old_indices = [index for index, item in enumerate(after) if item in before]
+        first_old = old_indices[0] if old_indices else len(after)
         return cls(after[:first_old], [item for item in after[first_old:] if item not in before])
 
     @property
@@ -51,35 +51,29 @@ class ListAdditions:
 
 @dataclass
 class PreloadedImport:
-    """One import that the template has made, with all the modules that it loaded."""
+    """One import that the fork server has made, with the modules that it loaded and its effects."""
 
     name: str
     modules: dict[str, Any]
-    replaced_modules: dict[
-        str, tuple[Any, Any]
-    ]  # earlier entries of `sys.modules`, before and after
-    required_context: dict[
-        str, Any
-    ]  # the parts of the context that it depends on, with their values
-    env_changes: dict[str, Any]  # what it did to the environment
-    code_changes: list[
-        AttributeChange
-    ]  # the submodules that it attached, and the functions that it replaced
-    data_changes: list[
-        AttributeChange
-    ]  # the other public attributes that it set in earlier modules
+    replaced_modules: dict[str, tuple[Any, Any]]  # entries of `sys.modules`: (before, after)
+    required_context: dict[str, Any]  # the values in the import context that it depends on
+    env_changes: dict[str, Any]
+    code_changes: list[AttributeChange]  # submodules attached, and functions replaced
+    data_changes: list[AttributeChange]  # other public attributes set in earlier modules
     added_paths: ListAdditions
     added_filters: ListAdditions
     recursion_limit: int | None
-    random_words: int  # how many it drew from Python's global generator
-    is_leading: bool = False  # nothing in the script comes before it, so it need not be hidden
-    harmless_changes: set[str] = field(default_factory=set)  # of the script's: it uses none
+    random_words: int  # the 32-bit words that it drew from Python's global generator
+    is_leading: bool = False  # only imports precede it in the script, so it need not be hidden
+    # The keys of the script's changes that the import is known not to use.
+    harmless_changes: set[str] = field(default_factory=set)
 
     def undo(self) -> None:
         for name in self.modules:
             sys.modules.pop(name, None)
         sys.modules.update({name: before for name, (before, _) in self.replaced_modules.items()})
-        for change in self.code_changes:  # data stays: it may have to agree with other data
+        # Data changes are not undone, because other data may have to stay consistent with them.
+        for change in self.code_changes:
             _set_attribute(change, change.before)
         self.added_paths.undo(sys.path)
         self.added_filters.undo(warnings.filters)  # type: ignore[arg-type]
@@ -104,13 +98,13 @@ class PreloadedImportFinder:
     def __init__(
         self,
         imports: list[PreloadedImport],
-        assignable: list[PatchTarget],
-        log: ImportTracker,
+        patch_targets: list[PatchTarget],
+        import_tracker: ImportTracker,
         on_mismatch: Callable[[str], None],
     ) -> None:
         self._hidden_imports = list(imports)
-        self._patch_targets = assignable
-        self._import_tracker = log
+        self._patch_targets = patch_targets
+        self._import_tracker = import_tracker
         self._on_mismatch = on_mismatch
         self._lock = threading.RLock()
         self._specs: dict[int, object] = {}  # by the id of the module
@@ -122,11 +116,10 @@ class PreloadedImportFinder:
 
     def create_module(self, spec: ModuleSpec) -> Any:
         with self._lock:
-            # The import may depend on any of those before it.
+            # Redo the earlier hidden imports first, since this one may depend on any of them.
             while wanted := self._find_hidden_import(spec.name):
-                if self._hidden_imports[0] is wanted and (
-                    difference := self._find_mismatch(wanted)
-                ):
+                is_next = self._hidden_imports[0] is wanted
+                if is_next and (difference := self._find_mismatch(wanted)):
                     self._on_mismatch(f"{spec.name} was preloaded with another {difference}")
                 preloaded = self._hidden_imports.pop(0)
                 preloaded.redo()
@@ -136,7 +129,7 @@ class PreloadedImportFinder:
             return module
 
     def exec_module(self, module: object) -> None:
-        """Gives the module its own spec back, which the import system has just replaced."""
+        """Restore the module's original spec, which the import system has just replaced."""
         origins.namespace_of(module)["__spec__"] = self._specs.pop(id(module))
 
     def reveal_all(self) -> None:
@@ -148,26 +141,29 @@ class PreloadedImportFinder:
         return next((hidden for hidden in self._hidden_imports if name in hidden.modules), None)
 
     def _find_mismatch(self, wanted: PreloadedImport) -> str | None:
-        """Returns what this run of the script has done differently from the cold ones."""
-        now = self._import_tracker.context_changes()
+        """Return what this run of the script has set up differently from the cold runs."""
+        context = self._import_tracker.context_changes()
         for name, value in wanted.required_context.items():
-            if now.get(name) != value:
+            if context.get(name) != value:
                 return import_context.describe(name)
-        for attribute in self._patch_targets:
-            if attribute.has_changed() and attribute.key not in wanted.harmless_changes:
-                return attribute.path
+        for target in self._patch_targets:
+            if target.has_changed() and target.key not in wanted.harmless_changes:
+                return target.path
         if self._import_tracker.has_script_hooks():
             return "set of import hooks"
         return None
 
 
 def _set_attribute(change: AttributeChange, value: Any) -> None:
-    """Bypasses any `__setattr__` of the module's or class's own."""
+    """Set an attribute, or delete it for MISSING, without calling a custom `__setattr__`."""
     target, name = change.target, change.name
     with contextlib.suppress(AttributeError, KeyError, TypeError):
         if not isinstance(target, type):
             namespace = object.__getattribute__(target, "__dict__")
-            namespace.pop(name) if value is MISSING else namespace.update({name: value})
+            if value is MISSING:
+                del namespace[name]
+            else:
+                namespace[name] = value
         elif value is MISSING:
             type.__delattr__(target, name)
         else:

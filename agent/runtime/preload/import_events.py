@@ -1,4 +1,4 @@
-"""What a finder on `sys.meta_path` can learn about the import that it is asked about."""
+"""Helpers with which a finder on `sys.meta_path` learns about the import in progress."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ _lock_refs: set[weakref.ref[object]] = set()
 
 
 def is_import(finder_frame: FrameType) -> bool:
-    """Returns False if the caller only looks whether a module exists, as `find_spec` does."""
-    asker = finder_frame.f_back and finder_frame.f_back.f_back
-    return asker is not None and asker.f_code.co_name == "_find_and_load_unlocked"
+    """Return False if the finder was called only to look a module up, as by `util.find_spec`."""
+    caller = finder_frame.f_back and finder_frame.f_back.f_back
+    return caller is not None and caller.f_code.co_name == "_find_and_load_unlocked"
 
 
 def call_after_import(name: str, callback: Callable[[], None]) -> None:
-    """Calls back when the running import of a module has ended, with or without an error.
+    """Call `callback` when the running import of a module ends, whether or not it raises.
 
-    Python has no hook for that, but it frees the module's lock just then. Wrapping the loader
-    instead would show in tracebacks, in warnings and in the module's `__spec__`.
+    Python has no hook for this, but it frees the module's lock at that moment. Wrapping the loader
+    instead would be visible in tracebacks, in warnings and in the module's `__spec__`.
     """
 
     def done(reference: weakref.ref[object]) -> None:
@@ -41,14 +41,14 @@ def call_after_import(name: str, callback: Callable[[], None]) -> None:
 
 
 def importing_package(frame: FrameType | None) -> str:
-    """Returns the top-level package of the innermost module whose body is running."""
+    """Return the top-level package of the innermost module whose body is running."""
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
 
 
 def current_import_statement(frame: FrameType | None) -> tuple[CodeType, int] | None:
-    """Returns the code and the offset of the `import` statement that is running, if one is."""
+    """Return the code and the offset of the `import` statement that is running, if one is."""
     while frame is not None:
         if frame.f_code.co_code[frame.f_lasti] in _IMPORT_OPCODES:
             return frame.f_code, frame.f_lasti
@@ -57,14 +57,21 @@ def current_import_statement(frame: FrameType | None) -> tuple[CodeType, int] | 
 
 
 def are_adjacent(first: tuple[CodeType, int] | None, second: tuple[CodeType, int] | None) -> bool:
-    """Returns whether there is nothing but imports from one statement to the other."""
-    if first is None or second is None or first[0] is not second[0] or first[1] > second[1]:
+    """Return whether there are only import statements from the first statement to the second."""
+    if first is None or second is None:
         return False
-    return _IMPORT_STATEMENT_OPCODES.issuperset(first[0].co_code[first[1] : second[1] : 2])
+    code, start = first
+    second_code, end = second
+    if code is not second_code or start > end:
+        return False
+    opcodes = code.co_code[start:end:2]  # an instruction is an opcode and an argument
+    return _IMPORT_STATEMENT_OPCODES.issuperset(opcodes)
 
 
-def is_leading_import(script_path: str | None, running: tuple[CodeType, int] | None) -> bool:
-    """Returns whether a statement is among the imports that a script begins with."""
-    if running is None or (running[0].co_filename, running[0].co_name) != (script_path, "<module>"):
+def is_leading_import(script_path: str | None, statement: tuple[CodeType, int] | None) -> bool:
+    """Return whether a statement is one of the imports that the script begins with."""
+    if statement is None:
         return False
-    return are_adjacent((running[0], 0), running)
+    code, _ = statement
+    is_script_body = code.co_filename == script_path and code.co_name == "<module>"
+    return is_script_body and are_adjacent((code, 0), statement)

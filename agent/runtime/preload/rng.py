@@ -1,7 +1,8 @@
-"""Gives each fork its own random numbers, as a fresh process would have.
+"""Gives each fork its own random numbers, as a new process would have.
 
-A generator that an import made without a seed is seeded again in each fork, and one with a seed
-stays as it is. No fork can repair an import that has already drawn numbers from the first kind.
+A generator that an import created without a seed is reseeded in each fork. One that was given a
+seed keeps its state. An import that has already drawn numbers from an unseeded generator cannot be
+preloaded, because all forks would share those numbers.
 """
 
 from __future__ import annotations
@@ -24,11 +25,12 @@ _GLOBAL_STATE_GETTERS: dict[str, Callable[[Any], object]] = {
     "numpy.random": lambda module: pickle.dumps(module.get_state()),
     "torch": lambda module: bytes(module.get_rng_state().tolist()),
 }
-# What these packages draw on import are names, keys and the order of sympy's rules. No result
-# depends on them, and most jobs could not start warm without these packages.
+# On import, these packages use random numbers only for names, keys and the order of sympy's rules.
+# No result depends on those, and most jobs could not start warm without these packages.
 _HARMLESS_PACKAGES = {"tempfile", "multiprocessing", "multiprocess", "opentelemetry"}
 _HARMLESS_PACKAGES |= {"sympy", "torch", "transformers"}
-# The same, from Python's global generator. A worker advances its generator as far as they did.
+# These modules draw harmless numbers from Python's global generator. When a worker imports one, it
+# advances its own generator by the same amount.
 _HARMLESS_GLOBAL_RNG_MODULES = ("rich.style",)
 _MAX_WORDS = 16
 _ENTROPY_WRAPPERS = ("random", "secrets", "uuid")
@@ -36,18 +38,21 @@ _TORCH_DEFAULT_SEED = 67280421310721
 
 
 class RngTracker:
+    """Observes how imports use random generators in the fork server, and reseeds them in forks."""
+
     def __init__(self) -> None:
         self._global_states: dict[str, Any] = {}
-        self._unseeded: dict[int, tuple[Any, object]] = {}  # by id, with their first state
-        self._entropy: set[int] = set()  # all that numpy may have made a seed of
-        # Those of `RandomState(seed)`, which takes entropy first and then discards it.
+        # Generators without a seed, by id. Each has its initial state, or None if it may be used.
+        self._unseeded: dict[int, tuple[Any, object]] = {}
+        self._entropy: set[int] = set()  # system entropy that numpy may have used as a seed
+        # The generators of `RandomState(seed)`, which reads entropy and then discards it.
         self._legacy_seeded: dict[int, object] = {}
         self._has_drawn = False
-        self.words_drawn = 0  # harmlessly, from Python's global generator. A word has 32 bits
+        self.words_drawn = 0  # 32-bit words that harmless modules drew from `random`
         self._save_global_state("random")
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """As a finder that finds nothing, it learns when a global generator is made."""
+        """Observe the imports that create or use a global generator. Never finds a module."""
         if not import_events.is_import(sys._getframe()):
             return
         if name in _GLOBAL_STATE_GETTERS:
@@ -56,39 +61,42 @@ class RngTracker:
             import_events.call_after_import(name, self._count_words)
 
     def _count_words(self) -> None:
-        twin = random.Random(0)
-        twin.setstate(self._global_states["random"])
+        """Count the words drawn from Python's global generator, by replaying its saved state."""
+        replay = random.Random(0)
+        replay.setstate(self._global_states["random"])
         for count in range(1, _MAX_WORDS):
-            twin.getrandbits(32)
-            if twin.getstate() == random.getstate():
+            replay.getrandbits(32)
+            if replay.getstate() == random.getstate():
                 self.words_drawn += count
                 self._save_global_state("random")
 
     def _save_global_state(self, module_name: str) -> None:
-        """Remembers the state of a module's global generator, right after its import."""
-        with contextlib.suppress(KeyError, AttributeError):  # it failed, or only has that name
+        """Save the state of a module's global generator, just after the module's import."""
+        # The import may have failed, or loaded an unrelated module of the same name.
+        with contextlib.suppress(KeyError, AttributeError):
             state = _GLOBAL_STATE_GETTERS[module_name](sys.modules[module_name])
             self._global_states[module_name] = state
 
     @contextlib.contextmanager
     def track(self) -> Iterator[None]:
-        """Notes the generators that take their seed from the system."""
-        plain_seed, plain_urandom = random.Random.seed, os.urandom
-        is_watching = True  # an import may keep these functions
+        """Track the generators that are seeded from the operating system within the block."""
+        original_seed = random.Random.seed
+        original_urandom = os.urandom
+        is_watching = True  # an import may keep a reference to the wrappers
 
         def seed(generator: Any, a: Any = None, version: int = 2) -> None:
-            plain_seed(generator, a, version)
+            original_seed(generator, a, version)
             if is_watching:
                 self._unseeded.pop(id(generator), None)
                 if _differs_between_processes(a):
                     self._has_drawn = True
                 elif a is None:
                     may_draw = _frame_package(sys._getframe(2)) in _HARMLESS_PACKAGES
-                    first = None if may_draw else _generator_state(generator)
-                    self._unseeded[id(generator)] = generator, first
+                    initial_state = None if may_draw else _generator_state(generator)
+                    self._unseeded[id(generator)] = generator, initial_state
 
         def urandom(size: int) -> bytes:
-            data = plain_urandom(size)
+            data = original_urandom(size)
             if is_watching:
                 self._track_entropy(data)
             return data
@@ -100,34 +108,36 @@ class RngTracker:
         finally:
             is_watching = False
             sys.meta_path.remove(self)
-            _patch_entropy_sources(plain_seed, plain_urandom)
+            _patch_entropy_sources(original_seed, original_urandom)
 
     def find_problem(self, new_modules: Collection[str]) -> str:
-        """Returns why forks could not share the import that has just been watched."""
+        """Return why forks could not share the import just tracked, or an empty string."""
         for name, state in self._global_states.items():
             if _GLOBAL_STATE_GETTERS[name](sys.modules[name]) != state:
                 return f"seeds or draws from the global generator of {name}"
         self._find_numpy_generators()
         has_drawn = any(
-            first and _generator_state(one) != first for one, first in self._unseeded.values()
+            initial_state and _generator_state(generator) != initial_state
+            for generator, initial_state in self._unseeded.values()
         )
         if has_drawn or self._has_drawn or _has_randomly_seeded_torch_generator(new_modules):
             return "draws random numbers without a seed"
         return ""
 
     def reseed(self) -> None:
-        """Runs in a new worker. Python's global generator reseeds itself after a fork."""
+        """Reseed the generators in a new fork. Python's global generator reseeds itself."""
         for generator, _ in self._unseeded.values():
             if isinstance(generator, random.Random):
                 generator.seed()
             else:
-                generator.__init__()  # this renews the seed sequence too, which `spawn` uses
+                generator.__init__()  # also renews the seed sequence, which `spawn` uses
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
         if "torch" in sys.modules:
             sys.modules["torch"].default_generator.seed()
 
     def _track_entropy(self, data: bytes) -> None:
+        """Classify bytes from `os.urandom` as a possible numpy seed, as harmless, or as a draw."""
         frame: Any = sys._getframe(2)
         is_for_numpy = frame.f_code.co_name == "getrandbits" and len(data) == 16
         while _frame_package(frame) in _ENTROPY_WRAPPERS:
@@ -138,23 +148,26 @@ class RngTracker:
             self._has_drawn = True
 
     def _find_numpy_generators(self) -> None:
+        """Find the numpy generators that were seeded with the tracked entropy."""
         if not self._entropy:
             return
-        kind = sys.modules["numpy.random"].BitGenerator
-        unexplained, reseeded = set(self._entropy), 0
-        for generator in [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]:
-            sequence = generator._seed_seq  # `seed_seq` came with numpy 1.25
+        generator_class = sys.modules["numpy.random"].BitGenerator
+        unexplained = set(self._entropy)
+        legacy_seeded_count = 0
+        for generator in [
+            obj for obj in gc.get_objects() if issubclass(type(obj), generator_class)
+        ]:
+            sequence = generator._seed_seq  # the public `seed_seq` needs numpy 1.25
             entropy = getattr(sequence, "entropy", None)
             if isinstance(entropy, int) and entropy in self._entropy:
-                self._unseeded[id(generator)] = (
-                    generator,
-                    _generator_state(type(generator)(sequence)),
-                )
+                initial_state = _generator_state(type(generator)(sequence))
+                self._unseeded[id(generator)] = generator, initial_state
                 unexplained.discard(entropy)
             elif sequence is None and id(generator) not in self._legacy_seeded:
                 self._legacy_seeded[id(generator)] = generator
-                reseeded += 1
-        self._has_drawn |= len(unexplained) > reseeded  # a generator was used and thrown away
+                legacy_seeded_count += 1
+        # Entropy that no live generator accounts for seeded one that was used and discarded.
+        self._has_drawn |= len(unexplained) > legacy_seeded_count
         self._entropy.clear()
 
 
@@ -163,7 +176,7 @@ def _frame_package(frame: FrameType) -> str:
 
 
 def _differs_between_processes(seed: object) -> bool:
-    """Returns whether a seed is the process id, or the time in seconds or a smaller unit."""
+    """Return whether a seed is the process id, or the time in seconds or a smaller unit."""
     if not isinstance(seed, (int, float)):
         return False
     now = time.time()
@@ -183,11 +196,20 @@ def _generator_state(generator: Any) -> object:
 
 
 def _has_randomly_seeded_torch_generator(modules: Collection[str]) -> bool:
-    """torch takes its entropy in native code. A seed of more than 32 bits may have come from it."""
-    kind = getattr(sys.modules.get("torch"), "Generator", None)
-    for name in modules if kind else ():
+    """Return whether one of the modules holds a torch generator that may have a random seed.
+
+    torch reads entropy in native code, which cannot be tracked. A seed of more than 32 bits is
+    assumed to have come from there.
+    """
+    generator_class = getattr(sys.modules.get("torch"), "Generator", None)
+    if generator_class is None:
+        return False
+    for name in modules:
         for value in list(origins.namespace_of(sys.modules.get(name)).values()):
-            if type(value) is kind and value is not sys.modules["torch"].default_generator:
+            if (
+                type(value) is generator_class
+                and value is not sys.modules["torch"].default_generator
+            ):
                 seed = value.initial_seed()  # type: ignore[attr-defined]
                 if seed >= 1 << 32 and seed != _TORCH_DEFAULT_SEED:
                     return True

@@ -1,8 +1,8 @@
-"""Finds out whether an import uses anything that the script changes before it.
+"""Decides whether an import uses anything that the script changes before making it.
 
-The template records all Python code that an import runs. The import uses an attribute if that
-code has the attribute's name and can reach its owner, or if the attribute is a function that ran.
-This errs on the safe side: a name in a branch that is not taken counts too.
+The fork server traces all Python code that the import runs. The import uses an attribute if that
+code mentions the attribute's name and can reach its owner, or if the attribute is a function that
+ran. The test is conservative: a name in a branch that is not taken counts too.
 """
 
 from __future__ import annotations
@@ -15,26 +15,27 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from . import global_settings, origins
+from .attribute_tracker import MISSING
 from .import_tracker import SYS_MODULES_OWNER
-from .origins import is_runtime_module
 
 _TracedCode = tuple[CodeType, dict[str, Any]]  # code that has run, with its globals
 
 
 class UsageTracer:
-    """What one import has run, loaded and set."""
+    """Holds the code that one import ran, the modules it loaded and the settings it changed."""
 
     def __init__(self) -> None:
         self.modules: set[str] = set()
         self.changed_settings: Collection[str] = ()
         self.is_traced = False
-        # torch imports parts of itself late, and is built not to depend on its own state then.
+        # torch's own code is kept apart. torch imports some of its submodules late, and those
+        # imports are designed not to depend on its settings or private state.
         self._torch_code: dict[int, _TracedCode] = {}
         self._other_code: dict[int, _TracedCode] = {}
 
     @contextlib.contextmanager
     def trace(self) -> Iterator[None]:
-        """This makes an import about half as slow again."""
+        """Collect the code that runs within the block. Tracing slows an import by about 50%."""
         stack = [self._other_code]  # one entry for each module whose body is running
 
         def on_call(frame: FrameType, event: str, argument: object) -> Any:
@@ -45,12 +46,12 @@ class UsageTracer:
                 frame.f_trace_lines = False
             if id(code) not in stack[-1]:
                 stack[-1][id(code)] = code, frame.f_globals
-            return in_body if is_body else None
+            return on_body_event if is_body else None
 
-        def in_body(frame: FrameType, event: str, argument: object) -> Any:
+        def on_body_event(frame: FrameType, event: str, argument: object) -> Any:
             if event == "return":
                 stack.pop()
-            return in_body
+            return on_body_event
 
         self.is_traced = True
         sys.settrace(on_call)
@@ -60,20 +61,20 @@ class UsageTracer:
             sys.settrace(None)
 
     def find_used_change(self, changes: Collection[str]) -> str | None:
-        """Takes the keys of changes, and describes the first that the import uses."""
+        """Describe the first of these changes, given by key, that the import uses."""
         if not changes:
             return None
-        others = _with_names(self._other_code)
-        everything = others + _with_names(self._torch_code)
+        outside_torch = _with_names(self._other_code)
+        all_code = outside_torch + _with_names(self._torch_code)
         for change in changes:
             owner, _, name = change.partition(" ")
             if owner == global_settings.SETTING_OWNER:
-                if self._uses_setting(name, others):
+                if self._uses_setting(name, outside_torch):
                     return name
             elif owner == SYS_MODULES_OWNER:
-                if name in self.modules or any(name in run.names for run in everything):
+                if name in self.modules or any(name in run.names for run in all_code):
                     return f"sys.modules[{name!r}]"
-            elif self._uses_attribute(owner, name, others, everything):
+            elif self._uses_attribute(owner, name, outside_torch, all_code):
                 return f"{owner.replace(':', '.')}.{name}"
         return None
 
@@ -82,58 +83,78 @@ class UsageTracer:
             return True
         if name in self.changed_settings and name.startswith(global_settings.LOGGER_PREFIX):
             return True
-        readers = global_settings.READER_NAMES.get(name, set())
+        reader_names = global_settings.READER_NAMES.get(name, set())
         for run in runs:
             if global_settings.is_torch_setting(name) and "torch" not in run.names:
                 continue
-            defined = {item.co_name for item in run.code.co_consts if type(item) is CodeType}
-            if (readers & run.names) - defined and not origins.is_stdlib(run.code.co_filename):
+            defined_names = {item.co_name for item in run.code.co_consts if type(item) is CodeType}
+            if (reader_names & run.names) - defined_names and not origins.is_stdlib(
+                run.code.co_filename
+            ):
                 return True
         return False
 
     def _uses_attribute(
-        self, owner: str, name: str, others: list[_CodeWithNames], everything: list[_CodeWithNames]
+        self,
+        owner: str,
+        name: str,
+        outside_torch: list[_CodeWithNames],
+        all_code: list[_CodeWithNames],
     ) -> bool:
         module_name, _, class_name = owner.partition(":")
         package = module_name.partition(".")[0]
         module = sys.modules.get(module_name)
-        if module is None or module_name in self.modules:  # it cannot have been changed before
+        # The script cannot have changed a module that was not loaded before this import.
+        if module is None or module_name in self.modules:
             return False
         namespace = origins.namespace_of(module)
         target = namespace.get(class_name) if class_name else module
-        homes = target.__mro__ if isinstance(target, type) else [target]
-        original = next((vars(h)[name] for h in homes if name in getattr(h, "__dict__", ())), None)
-        is_function = isinstance(original, FunctionType)
-        is_special = name.startswith("__")  # the interpreter calls these without their name
+        original = _find_attribute(target, name)
+        is_special = name.startswith("__")  # the interpreter calls these implicitly
         is_private_data = name.startswith("_") and not is_special and not callable(original)
-        runs = others if package == "torch" and is_private_data else everything
-        own_code = _unwrapped_code(original)
-        if own_code and any(run.code is own_code for run in runs):
+        runs = outside_torch if package == "torch" and is_private_data else all_code
+        original_code = _unwrapped_code(original)
+        if original_code and any(run.code is original_code for run in runs):
             return True
         if module is builtins:
             return is_special or any(name in run.names for run in runs)
-        if class_name and not is_function:  # any instance leads to it
-            is_common = class_name in origins.namespace_of(sys.modules.get(package))
-            sign = name if not is_special else package if is_common else class_name
-            return any(sign in run.names for run in runs)
+        if class_name and not isinstance(original, FunctionType):
+            # Code can reach such a class attribute through any instance, without naming the class.
+            if not is_special:
+                evidence = name
+            elif class_name in origins.namespace_of(sys.modules.get(package)):
+                evidence = package  # any use of the package may involve a top-level class
+            else:
+                evidence = class_name
+            return any(evidence in run.names for run in runs)
         module_names = [alias for alias, other in sys.modules.items() if other is module]
-        labels = {class_name or alias.rpartition(".")[2] for alias in module_names}
+        target_names = {class_name or alias.rpartition(".")[2] for alias in module_names}
         for _, scope, names in runs:
-            if name in names or ("*" in names and scope.get(name, self) is original):
+            is_star_imported = "*" in names and scope.get(name, MISSING) is original
+            if name in names or is_star_imported:
                 has_alias = any(scope.get(alias) is target for alias in names)
-                if has_alias or not labels.isdisjoint(names) or scope is namespace:
+                if has_alias or not target_names.isdisjoint(names) or scope is namespace:
                     return True
         return False
 
 
 class _CodeWithNames(NamedTuple):
     code: CodeType
-    scope: dict[str, Any]
-    names: set[str]
+    scope: dict[str, Any]  # its globals
+    names: set[str]  # all that it refers to
+
+
+def _find_attribute(target: object, name: str) -> object:
+    """Return an attribute of a module, or of a class or its bases, without running any code."""
+    holders = target.__mro__ if isinstance(target, type) else [target]
+    for holder in holders:
+        if name in getattr(holder, "__dict__", ()):
+            return vars(holder)[name]
+    return None
 
 
 def _unwrapped_code(function: object) -> CodeType | None:
-    """Returns the code inside a function's decorators, which other functions have too."""
+    """Return the code inside a function's decorators. Their own is shared with other functions."""
     while isinstance(function, FunctionType) and "__wrapped__" in vars(function):
         function = vars(function)["__wrapped__"]
     return function.__code__ if isinstance(function, FunctionType) else None
@@ -143,12 +164,12 @@ def _with_names(runs: dict[int, _TracedCode]) -> list[_CodeWithNames]:
     return [
         _CodeWithNames(code, scope, _referenced_names(code))
         for code, scope in runs.values()
-        if not is_runtime_module(scope.get("__package__"))
+        if not origins.is_runtime_module(scope.get("__package__"))
     ]
 
 
 def _referenced_names(code: CodeType) -> set[str]:
-    """Returns the names that code has in its instructions, its imports and its strings."""
+    """Return the names in a code object's instructions, imports and string constants."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if type(constant) is str:

@@ -61,4 +61,4 @@ def may_be_waiting(main_thread_id: int) -> bool:
     if frame is None:
         return False
     code = frame.f_code
-    return "wait" in code.co_names or any(part in code.co_filename for part in _MAY_WAIT_PATHS)
+    return "wait" in code.co_names or any(path in code.co_filename for path in _MAY_WAIT_PATHS)
