@@ -1,4 +1,4 @@
-"""A virtual environment with small packages of the test's own, for tests of warm restarts."""
+"""A virtual environment with small made-up packages, for tests of warm restarts."""
 
 import os
 import signal
@@ -23,9 +23,9 @@ class Environment:
     def install(self, name, source):
         (self.site / f"{name}.py").write_text(textwrap.dedent(source))
 
-    def use_our_packages(self):
-        """Adds torch, elasticd and all else that the tests have."""
-        (self.site / "ours.pth").write_text(f"{sysconfig.get_path('purelib')}\n")
+    def add_test_packages(self):
+        """Make torch, elasticd and the other packages of the tests' own environment importable."""
+        (self.site / "test-packages.pth").write_text(f"{sysconfig.get_path('purelib')}\n")
         (self.site / "elasticd").symlink_to(ROOT / "elasticd")
 
     def start(self, body, *flags, workers=2, max_restarts=9, env=None, opening=""):
@@ -33,15 +33,18 @@ class Environment:
         script = self._launcher.script(body, prelude=opening + PRELUDE)
         return self._launcher.start(*flags, script, workers=workers, env=env)
 
-    def settled(self, agent, left_out=None):
-        """Waits until restarts are warm. A script that imports in several bursts names the last
-        package that is to be left out."""
+    def wait_until_warm(self, agent, left_out=None):
+        """Wait until restarts are warm, and return the node's restart status.
+
+        A script that pauses between imports is preloaded in stages. Pass the last package that will
+        be left out, to wait for the last stage.
+        """
         if left_out:
             agent.status(lambda status: left_out in agent.node(status)["restart"]["left_out"])
         return agent.warm()
 
 
 def restart(launcher, attempt=1, workers=2):
-    """Kills a worker, and returns the notes of the next ones."""
+    """Kill a worker, and return the notes of the workers that start next."""
     os.kill(launcher.notes(workers, attempt=attempt - 1)[0]["pid"], signal.SIGKILL)
     return launcher.notes(workers, attempt=attempt)

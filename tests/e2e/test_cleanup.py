@@ -1,4 +1,4 @@
-"""Nothing that a job started outlives it, and nothing else is touched."""
+"""No process that a job started outlives it, and no other process is signaled."""
 
 import os
 import signal
@@ -10,54 +10,56 @@ import pytest
 from tests.harness import BIN, is_alive, wait_until
 
 # Each worker leaves a child, and a daemon that shares no parent, session or variable with it.
-LITTER = """
+LEAVE_PROCESSES = """
     daemon = "trap '' TERM; env -i setsid sleep 600 >/dev/null 2>&1 & echo $!"
-    orphan = int(subprocess.check_output(["sh", "-c", daemon]))
-    note(pids=[os.getpid(), subprocess.Popen(["sleep", "600"]).pid, orphan])
+    daemon_pid = int(subprocess.check_output(["sh", "-c", daemon]))
+    note(pids=[os.getpid(), subprocess.Popen(["sleep", "600"]).pid, daemon_pid])
     until_file("finish")
 """
 
 
-def litter(launcher, attempt):
+def job_pids(launcher, attempt):
     return [pid for note in launcher.notes(2, attempt=attempt) for pid in note["pids"]]
 
 
 def start(launcher, *flags):
     flags = ("--max-restarts", 3, "--shutdown-timeout", 0.3, *flags)
-    return launcher.start(*flags, launcher.script(LITTER), workers=2)
+    return launcher.start(*flags, launcher.script(LEAVE_PROCESSES), workers=2)
 
 
-def test_not_across_a_restart_nor_at_the_end(launcher):
+def test_no_process_survives_a_restart_or_the_end_of_the_job(launcher):
     agent = start(launcher)
     for attempt in (0, 1):  # cold, then warm
-        old = litter(launcher, attempt)
+        old = job_pids(launcher, attempt)
         os.kill(old[0], signal.SIGKILL)
-        litter(launcher, attempt + 1)
+        job_pids(launcher, attempt + 1)
         assert not any(map(is_alive, old))
     everything = agent.descendants()
-    assert set(litter(launcher, 2)) <= set(everything)
+    assert set(job_pids(launcher, 2)) <= set(everything)
     launcher.touch("finish")
     agent.wait()
-    wait_until(lambda: not any(map(is_alive, everything)), "the keepers to exit")
+    wait_until(lambda: not any(map(is_alive, everything)), "the reapers to exit")
 
 
 @pytest.mark.parametrize("attempt", [0, 1], ids=["cold", "warm"])
-def test_not_when_the_agent_is_killed(launcher, attempt):
+def test_no_process_survives_a_killed_agent(launcher, attempt):
     agent = start(launcher)
     if attempt:
-        os.kill(litter(launcher, 0)[0], signal.SIGKILL)
-    pids = litter(launcher, attempt)
+        os.kill(job_pids(launcher, 0)[0], signal.SIGKILL)
+    pids = job_pids(launcher, attempt)
     os.kill(pids[0], signal.SIGSTOP)
     everything = [*pids, *agent.descendants()]
     agent.process.kill()
     wait_until(lambda: not any(map(is_alive, everything)), "the job's processes to die")
 
 
-def test_a_killed_keeper_takes_its_worker_along(launcher):
+def test_killing_a_reaper_kills_its_worker(launcher):
     script = launcher.script("note(pid=subprocess.Popen(['sleep', '600']).pid); signal.pause()")
     agent = launcher.start("--max-restarts", 1, script)
     (worker,), child = agent.running(), launcher.notes(1)[0]["pid"]
-    psutil.Process(worker).parent().kill()
+    reaper = psutil.Process(worker).parent()
+    agent.until(lambda: reaper.name() == "elasticd-reaper")
+    reaper.kill()
     agent.running(generation=2)
     wait_until(lambda: not is_alive(worker) and not is_alive(child))
 

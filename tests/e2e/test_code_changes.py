@@ -1,4 +1,4 @@
-"""Code that changes between restarts is picked up, and that is an event."""
+"""A restart runs the code that is on disk, and reports changed code in an event."""
 
 import pytest
 
@@ -36,7 +36,7 @@ def test_changed_code_and_an_upgraded_package_are_one_event(launcher, tmp_path, 
 
 def test_no_worker_keeps_its_process_once_an_installed_package_has_changed(launcher):
     env = Environment(launcher, {"library": "VALUE = 1"})
-    env.use_our_packages()
+    env.add_test_packages()
     agent = env.start("""
         import library, torch.distributed as dist
         from elasticd.trainer import restartable

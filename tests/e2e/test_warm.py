@@ -1,4 +1,4 @@
-"""What goes into the template, and when a restart is cold instead."""
+"""What the fork server preloads, and when a restart is cold instead."""
 
 import os
 import signal
@@ -10,21 +10,26 @@ from tests.harness import ctl
 from tests.warm import Environment, restart
 
 PACKAGES = {
-    "plain": "import os; BORN = os.getpid(); MODE = os.getenv('MODE'); os.environ['PLAIN'] = 'set'",
-    "ranky": "import os; RANK = os.environ.get('RANK')",
-    "copier": "import os; ALL = os.environ.copy()",
-    "ranky_user": "import ranky",
+    "plain": """
+        import os
+        IMPORT_PID, MODE = os.getpid(), os.getenv("MODE")
+        os.environ["PLAIN"] = "set"
+    """,
+    "rank_reader": "import os; RANK = os.environ.get('RANK')",
+    "copies_env": "import os; ALL = os.environ.copy()",
+    "imports_rank_reader": "import rank_reader",
     "threaded": "from threading import *; T = Thread(target=Event().wait, daemon=True); T.start()",
-    "dialer": "import socket; PAIR = socket.socketpair()",
+    "opens_socket": "import socket; PAIR = socket.socketpair()",
     "plugin_host": "import own",
-    "fork_shy": "import os; BORN = os.getpid()",
+    "fails_in_fork": "import os; IMPORT_PID = os.getpid()",
 }
+NOTE_IMPORT_PID = "import plain; note(pid=os.getpid(), import_pid=plain.IMPORT_PID); signal.pause()"
 
 
 @pytest.fixture
 def env(launcher):
-    """An environment that has those packages installed."""
-    (launcher.folder / "own.py").write_text("import os; BORN = os.getpid(); VALUE = 1")
+    """An environment in which PACKAGES are installed."""
+    (launcher.folder / "own.py").write_text("import os; IMPORT_PID = os.getpid(); VALUE = 1")
     return Environment(launcher, PACKAGES)
 
 
@@ -33,24 +38,25 @@ def start(env):
     return env.start
 
 
-def test_unfit_packages_are_left_out_and_the_rest_are_shared(launcher, start):
+def test_unsafe_packages_are_left_out_and_the_rest_are_preloaded(launcher, start):
     agent = start("""
         os.environ["MODE"] = "chosen by the script"
-        import plain, ranky_user, ranky, threaded, dialer, plugin_host, own
-        shared = [m.__name__ for m in (plain, own) if m.BORN != os.getpid()]
-        facts = [plain.MODE, os.environ["PLAIN"], int(ranky.RANK) == RANK, threaded.T.is_alive()]
+        import plain, imports_rank_reader, rank_reader, threaded, opens_socket, plugin_host, own
+        shared = [m.__name__ for m in (plain, own) if m.IMPORT_PID != os.getpid()]
+        has_own_rank = int(rank_reader.RANK) == RANK
+        facts = [plain.MODE, os.environ["PLAIN"], has_own_rank, threaded.T.is_alive()]
         note(pid=os.getpid(), shared=shared, facts=facts)
         signal.pause()
     """)
     launcher.notes(2)
     assert agent.warm()["left_out"] == {
-        "ranky_user": "reads RANK",
-        "ranky": "reads RANK",
+        "imports_rank_reader": "reads RANK",
+        "rank_reader": "reads RANK",
         "threaded": "starts a thread",
-        "dialer": "opens a socket or a pipe",
+        "opens_socket": "opens a socket or a pipe",
         "plugin_host": "imports the job's own module own",
     }
-    assert "ranky is not preloaded: it reads RANK" in ctl("status").stdout
+    assert "rank_reader is not preloaded: it reads RANK" in ctl("status").stdout
     for note in restart(launcher):
         assert (note["shared"], note["facts"]) == (
             ["plain"],
@@ -69,12 +75,12 @@ def test_a_package_imported_under_a_ranks_own_settings_is_not_shared(launcher, s
     assert [note["mode"] for note in restart(launcher)] == ["mode 0", "mode 1"]
 
 
-def test_neither_a_look_for_a_package_nor_the_agents_rank_leaves_it_out(start, monkeypatch):
+def test_neither_find_spec_nor_the_agents_own_rank_leaves_a_package_out(start, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     agent = start("""
         __import__("importlib.util").util.find_spec("plain")
         os.environ["MODE"] = "later"
-        import plain, copier
+        import plain, copies_env
         signal.pause()
     """)
     assert agent.warm()["left_out"] == {}
@@ -94,15 +100,15 @@ def test_edited_code_is_picked_up_and_later_restarts_are_warm_again(launcher, st
 
 def test_a_package_installed_on_pythonpath_is_a_library(launcher, env, tmp_path):
     target = tmp_path / "target"
-    for folder in ("library", "library-1.0.dist-info"):
-        (target / folder).mkdir(parents=True)
+    for directory in ("library", "library-1.0.dist-info"):
+        (target / directory).mkdir(parents=True)
     (target / "library-1.0.dist-info" / "RECORD").write_text("library/__init__.py,,\n")
     for name in ("library/__init__.py", "beside.py"):
-        (target / name).write_text("import os; BORN = os.getpid()")
+        (target / name).write_text("import os; IMPORT_PID = os.getpid()")
     env.install("extension", "import library")
     script = """
         import extension, library, beside
-        note(pid=os.getpid(), shared=[m.BORN != os.getpid() for m in (library, beside)])
+        note(pid=os.getpid(), shared=[m.IMPORT_PID != os.getpid() for m in (library, beside)])
         signal.pause()
     """
     agent = env.start(script, env={"PYTHONPATH": str(target)})
@@ -111,10 +117,10 @@ def test_a_package_installed_on_pythonpath_is_a_library(launcher, env, tmp_path)
     assert restart(launcher)[0]["shared"] == [True, False]
 
 
-def test_a_restart_does_not_wait_for_a_template_that_is_not_ready(launcher, env, tmp_path):
+def test_a_restart_does_not_wait_for_a_fork_server_that_is_not_ready(launcher, env, tmp_path):
     slow = """
         import os, time
-        if "TORCHELASTIC_RESTART_COUNT" not in os.environ:  # in the template
+        if "TORCHELASTIC_RESTART_COUNT" not in os.environ:  # in the fork server
             open("importing", "w").close()
             time.sleep(20)
             open("imported", "w").close()
@@ -127,10 +133,10 @@ def test_a_restart_does_not_wait_for_a_template_that_is_not_ready(launcher, env,
     assert agent.nth("generation", 2)["cold_reason"] == "the fork server is still importing"
 
 
-def test_a_warm_start_that_fails_is_tried_cold_for_free(launcher, start):
+def test_a_failed_warm_start_is_retried_cold_outside_the_restart_budget(launcher, start):
     script = """
-        import fork_shy
-        assert fork_shy.BORN == os.getpid(), "cannot work in a fork"
+        import fails_in_fork
+        assert fails_in_fork.IMPORT_PID == os.getpid(), "cannot work in a fork"
         note(pid=os.getpid())
         ATTEMPT or signal.pause()
     """
@@ -141,22 +147,52 @@ def test_a_warm_start_that_fails_is_tried_cold_for_free(launcher, start):
     assert [event["start"] for event in agent.events("generation")] == ["cold", "warm", "cold"]
 
 
-def test_cold_means_cold_and_status_says_why(launcher, start):
-    start("import plain; note(pid=os.getpid(), born=plain.BORN); signal.pause()", "--cold")
-    assert all(note["pid"] == note["born"] for note in restart(launcher))
+def test_the_cold_flag_turns_forking_off_and_status_says_so(launcher, start):
+    start(NOTE_IMPORT_PID, "--cold")
+    assert all(note["pid"] == note["import_pid"] for note in restart(launcher))
     assert "cold, because --cold was given" in ctl("status").stdout
 
 
-def test_the_template_can_die_without_harm(launcher, start):
-    agent = start("import plain; note(pid=os.getpid(), born=plain.BORN); signal.pause()")
+def test_workers_survive_the_fork_server_and_it_is_started_again(launcher, start):
+    agent = start(NOTE_IMPORT_PID)
     agent.warm()
     notes = restart(launcher)
-    psutil.Process(notes[0]["born"]).kill()
-    agent.until(lambda: not psutil.pid_exists(notes[0]["born"]))
+    psutil.Process(notes[0]["import_pid"]).kill()
+    agent.until(lambda: not psutil.pid_exists(notes[0]["import_pid"]))
     agent.warm()
     assert agent.running(generation=2) == [note["pid"] for note in notes]
-    assert all(note["pid"] != note["born"] for note in restart(launcher, attempt=2))
+    assert all(note["pid"] != note["import_pid"] for note in restart(launcher, attempt=2))
     assert len(agent.events("incident")) == 2
+
+
+def test_stacks_omit_the_probe_and_tracebacks_omit_the_runtime(launcher, start):
+    agent = start("""
+        import plain
+        note(pid=os.getpid())
+        until_file("raise")
+        raise ValueError("on purpose")
+    """)
+    agent.warm()
+    stopped = restart(launcher)[0]["pid"]
+    os.kill(stopped, signal.SIGSTOP)  # its probe cannot answer, so py-spy reads it
+    stacks = agent.ctl("stacks", "--json")
+    os.kill(stopped, signal.SIGCONT)
+    assert all(text in stacks for text in ('"py-spy"', '"probe"', "until_file"))
+    assert "probe/thread.py" not in stacks
+    launcher.touch("raise")
+    evidence = agent.nth("incident", 2)["evidence"]
+    assert agent.nth("generation", 2)["start"] == "warm"
+    assert "Traceback" in evidence and "on purpose" in evidence
+    assert "/runtime/" not in evidence
+
+
+def test_an_installed_package_makes_one_restart_cold_without_an_event(launcher, env):
+    agent = env.start(NOTE_IMPORT_PID)
+    agent.warm()
+    env.install("unused", "")
+    restart(launcher)
+    assert agent.nth("generation", 2)["cold_reason"] == f"{env.site}/ has changed"
+    assert agent.events("code_changed") == []
 
 
 def test_forks_do_not_share_their_random_numbers(launcher):

@@ -13,14 +13,15 @@ from tests.warm import Environment, restart
 HOST = """
     import types
     FLAG, OPTIONS, STATE, _mode = False, {"inner": {}}, types.SimpleNamespace(size=1), "usual"
-    def function(): return "stock"
+    def function(): return "original"
     def configure(mode): globals().update(_mode=mode)
     def mode(): return _mode
     class Thing:
         def __len__(self): return 1
 """
-# By name: what the script does first, the package, and what the script looks at afterwards.
-# An import that the template cannot repeat:
+# Each case is a package: the script's code before the import, the package's source, and an
+# expression whose value must be the same in cold and warm workers. The package is imported as `p`.
+# The first group uses something that the script has changed.
 LEFT_OUT = {
     "patched": ("host.function = lambda: 'patched'", "from host import function", "p.function()"),
     "starred": ("", "from host import *", "p.function()"),
@@ -42,10 +43,10 @@ LEFT_OUT_FOR_THEIR_EFFECT = {
         "import logging; logging.basicConfig(level=logging.ERROR)",
         "[logging.root.level, len(logging.root.handlers)]",
     ),
-    "quiet": (
-        "logging.getLogger('quiet').setLevel(40)",
-        "import logging; logging.getLogger('quiet').setLevel(20)",
-        "logging.getLogger('quiet').level",
+    "leveled": (
+        "logging.getLogger('leveled').setLevel(40)",
+        "import logging; logging.getLogger('leveled').setLevel(20)",
+        "logging.getLogger('leveled').level",
     ),
     "draws": ("random.seed(1)", "import random; X = random.random()", "[p.X, random.random()]"),
     "seeds": ("", "import random; random.seed(2)", "random.random()"),
@@ -63,7 +64,7 @@ LEFT_OUT_FOR_THEIR_EFFECT = {
         "[name for name in Hook.asked if name == 'optional']",
     ),
 }
-# An import that stays in the template:
+# These imports are preloaded.
 SHARED = {
     "unseen": ("seen = 'unseen' in sys.modules", "", "seen"),
     "unrelated": ("host.FLAG = True; random.seed(1)", "import host; X = host.mode()", "p.X"),
@@ -119,12 +120,12 @@ def env(launcher):
 def test_a_warm_worker_sees_what_the_cold_one_saw(launcher, env, cases, are_shared):
     script = SCRIPT
     for name, (first, package, fact) in cases.items():
-        env.install(name, f"{package}\nimport os; BORN = os.getpid()")
+        env.install(name, f"{package}\nimport os; IMPORT_PID = os.getpid()")
         script += f"{first}\nimport {name} as p\nfacts['{name}'] = {fact}\n"
-        script += f"shared += ['{name}'] * (p.BORN != os.getpid())\n"
+        script += f"shared += ['{name}'] * (p.IMPORT_PID != os.getpid())\n"
     agent = env.start(script + "note(pid=os.getpid(), facts=facts, shared=shared); signal.pause()")
     cold = launcher.notes(2)
-    env.settled(agent)
+    env.wait_until_warm(agent)
     warm = restart(launcher)
     assert [event["start"] for event in agent.events("generation")] == ["cold", "warm"]
     assert [note["facts"] for note in warm] == [note["facts"] for note in cold]
@@ -144,35 +145,40 @@ def test_a_change_that_only_a_restart_makes_leads_to_a_free_cold_start(launcher,
     """
     agent = env.start(script, max_restarts=2)
     notes = launcher.notes(2)
-    env.settled(agent)
+    env.wait_until_warm(agent)
     os.kill(notes[0]["pid"], signal.SIGKILL)
     assert [note["x"] for note in launcher.notes(2, attempt=2)] == ["resumed"] * 2
     assert "reader was preloaded with another" in agent.events("incident")[1]["evidence"]
-    env.settled(agent, "reader")
+    env.wait_until_warm(agent, "reader")
     assert [note["x"] for note in restart(launcher, attempt=3)] == ["resumed"] * 2
     assert agent.nth("generation", 4)["start"] == "warm"
 
 
 def test_the_imports_that_a_script_begins_with_have_the_same_effects(launcher, env):
     env.install("first", "import os, sys; os.environ['D'] = 'd'; sys.path.append('/vendored')")
-    env.install("second", "import os, sys; X = [os.getenv('D'), sys.path[-1]]; BORN = os.getpid()")
-    script = "import second; note(pid=os.getpid(), x=second.X, born=second.BORN); signal.pause()"
+    second = "import os, sys; X = [os.getenv('D'), sys.path[-1]]; IMPORT_PID = os.getpid()"
+    env.install("second", second)
+    script = """
+        import second
+        note(pid=os.getpid(), x=second.X, import_pid=second.IMPORT_PID)
+        signal.pause()
+    """
     agent = env.start(script, opening="import first\n")
     launcher.notes(2)
     agent.warm()
     for note in restart(launcher):
-        assert (note["x"], note["born"] != note["pid"]) == (["d", "/vendored"], True)
+        assert (note["x"], note["import_pid"] != note["pid"]) == (["d", "/vendored"], True)
     assert len(agent.events("incident")) == 1
 
 
 def test_generators_without_a_seed_differ_and_seeded_ones_stay(launcher, env):
-    env.use_our_packages()
+    env.add_test_packages()
     env.install(
-        "dice",
+        "generators",
         """
         import os, random, numpy.random as npr
         from numpy.random import default_rng
-        BORN = os.getpid()
+        IMPORT_PID = os.getpid()
         FREE = [random.Random(), default_rng(), npr.RandomState(), default_rng().spawn(1)[0]]
         SEEDED = [random.Random(1), default_rng(1), npr.RandomState(1), random.Random()]
         SEEDED[-1].seed(1)
@@ -182,16 +188,17 @@ def test_generators_without_a_seed_differ_and_seeded_ones_stay(launcher, env):
     env.install("drawn_by_numpy", "import numpy; X = numpy.random.default_rng().random()")
     env.install("named", "import uuid; X = uuid.uuid4().hex")
     agent = env.start("""
-        import dice, drawn, drawn_by_numpy, named, random
+        import generators, drawn, drawn_by_numpy, named, random
         random.seed(0)
         import rich.style
-        free = [g.random() for g in dice.FREE] + [drawn.X, drawn_by_numpy.X, named.X]
-        seeded = [g.random() for g in [*dice.SEEDED, random]]
-        note(pid=os.getpid(), free=free, seeded=seeded, shared=dice.BORN != os.getpid())
+        free = [g.random() for g in generators.FREE] + [drawn.X, drawn_by_numpy.X, named.X]
+        seeded = [g.random() for g in [*generators.SEEDED, random]]
+        shared = generators.IMPORT_PID != os.getpid()
+        note(pid=os.getpid(), free=free, seeded=seeded, shared=shared)
         signal.pause()
     """)
     launcher.notes(2)
-    assert env.settled(agent)["left_out"].keys() == {"drawn", "drawn_by_numpy", "named"}
+    assert env.wait_until_warm(agent)["left_out"].keys() == {"drawn", "drawn_by_numpy", "named"}
     assert all(note["shared"] for attempt in (1, 2) for note in restart(launcher, attempt))
     notes = launcher.notes()
     assert len({draw for note in notes for draw in note["free"]}) == 6 * 7
@@ -199,8 +206,8 @@ def test_generators_without_a_seed_differ_and_seeded_ones_stay(launcher, env):
 
 
 def test_torchs_settings_reach_an_import_and_torch_stays_preloaded(launcher, env):
-    env.use_our_packages()
-    env.install("typed", "import os, torch; X = str(torch.ones(1).dtype); BORN = os.getpid()")
+    env.add_test_packages()
+    env.install("typed", "import os, torch; X = str(torch.ones(1).dtype); IMPORT_PID = os.getpid()")
     env.install("threads", "import torch; X = torch.get_num_threads()")
     env.install("binds", "from torch.utils.checkpoint import checkpoint as X")
     script = """
@@ -214,12 +221,12 @@ def test_torchs_settings_reach_an_import_and_torch_stays_preloaded(launcher, env
         torch.utils.checkpoint.checkpoint = len
         import typed, threads, binds
         facts = [typed.X, threads.X, binds.X is len, torch.rand(1).item()]
-        note(pid=os.getpid(), facts=facts, shared=typed.BORN != os.getpid())
+        note(pid=os.getpid(), facts=facts, shared=typed.IMPORT_PID != os.getpid())
         signal.pause()
     """
     agent = env.start(script, workers=1)
     [cold] = launcher.notes(1)
-    assert env.settled(agent, "binds")["left_out"].keys() == {"threads", "binds"}
+    assert env.wait_until_warm(agent, "binds")["left_out"].keys() == {"threads", "binds"}
     [warm] = restart(launcher, workers=1)
     assert (warm["facts"], warm["shared"]) == (cold["facts"], True)
 
@@ -240,5 +247,5 @@ def test_native_code_that_reads_the_rank_is_not_shared(launcher, env):
     )
     agent = env.start("import native; note(pid=os.getpid(), x=native.X); signal.pause()")
     launcher.notes(2)
-    assert "native" in env.settled(agent)["left_out"]
+    assert "native" in env.wait_until_warm(agent)["left_out"]
     assert [note["x"] for note in restart(launcher)] == [0, 1]

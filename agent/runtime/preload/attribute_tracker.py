@@ -154,8 +154,9 @@ class AttributeTracker:
                 members = _CLASS_NAMESPACE(value) or {}  # an unused native class may have none
                 defined_in = str(members.get("__module__"))
                 defining_namespace = origins.namespace_of(sys.modules.get(defined_in))
-                if defining_namespace.get(value.__name__) is value:
-                    class_owner = f"{defined_in}:{value.__name__}"
+                class_name = value.__name__
+                if defining_namespace.get(class_name) is value:
+                    class_owner = f"{defined_in}:{class_name}"
                 else:
                     class_owner = f"{name}:{attribute}"
                 self._watch_namespace(class_owner, value, members)

@@ -1,3 +1,5 @@
+"""Log files, line prefixes and the console's buffer."""
+
 import os
 import threading
 
@@ -7,7 +9,7 @@ from elasticd.agent.logs.rotating_file import RotatingFile
 from tests.harness import wait_until
 
 
-def test_a_capped_file_keeps_the_newest_bytes(tmp_path):
+def test_a_rotating_file_keeps_the_newest_bytes(tmp_path):
     file = RotatingFile(tmp_path / "log", 1000)
     data = b"".join(b"%d\n" % number for number in range(3000))
     for start in range(0, len(data), 777):
@@ -28,12 +30,12 @@ def test_a_line_that_comes_in_pieces_gets_one_prefix():
     assert b"".join(shown) == b"[0]:one\n[0]:prompt> answer\n[0]:last"
 
 
-def test_a_stuck_console_drops_output_and_owns_up():
+def test_a_stuck_console_drops_output_and_says_how_much():
     read_end, write_end = os.pipe()
     console = Console(write_end)
     for _ in range(200):
         console.write_worker_output(b"@" * 65536)
-    console.write_agent_message("elasticd: still heard\n")
+    console.write_agent_message("elasticd: still shown\n")
     received = []
     reader = threading.Thread(
         target=lambda: received.extend(iter(lambda: os.read(read_end, 1 << 20), b""))
@@ -43,6 +45,6 @@ def test_a_stuck_console_drops_output_and_owns_up():
     os.close(write_end)
     reader.join()
     text = b"".join(received).decode()
-    assert "still heard" in text
+    assert "still shown" in text
     assert f"{200 * 65536 - text.count('@')} bytes went to the logs only" in text
     assert text.count("@") < 5 << 20

@@ -7,7 +7,7 @@ import types
 import psutil
 import pytest
 
-from elasticd.agent.core.model.job import JobSettings
+from elasticd.agent.core.model.settings import JobSettings
 from elasticd.agent.logs.pump import OutputRoute
 from elasticd.agent.process.ipc_server import IpcServer
 from elasticd.agent.spec import RendezvousSpec

@@ -1,3 +1,5 @@
+"""Sending and receiving IPC messages and descriptors."""
+
 import os
 import socket
 import struct
@@ -26,7 +28,7 @@ def frame(body):
 
 
 @given(st.lists(st.text(), max_size=4), st.integers(1, 50))
-def test_messages_arrive_whole_however_they_are_cut(texts, piece):
+def test_messages_arrive_intact_however_the_stream_is_split(texts, piece):
     messages = [worker_messages.GiveUpRequest(text + "\udcff", 1) for text in texts]
     assert deliver(b"".join(map(framing.encode, messages)), piece) == messages
 
@@ -64,7 +66,7 @@ def test_a_later_releases_types_and_fields_are_skipped():
     ],
     ids=range(7),
 )
-def test_what_is_not_a_message_is_refused(data):
+def test_an_invalid_frame_is_rejected(data):
     with pytest.raises(framing.IpcProtocolError):
         deliver(data)
 
