@@ -1,3 +1,5 @@
+"""Real crashes: their root cause, the restart that follows, and the restart budget."""
+
 import os
 import signal
 
@@ -113,10 +115,10 @@ def test_a_later_connection_is_not_taken_for_a_probe_that_has_gone(launcher):
         os.closerange(3, 1000)
         note()
         until_file("connect")
-        line = IpcConnection.connect_to_agent()
-        note(got=type(line.receive()[0]).__name__)
+        connection = IpcConnection.connect_to_agent()
+        note(got=type(connection.receive()[0]).__name__)
         until_file("finish")
-        note(got=line.poll() and "more")
+        note(got=connection.poll() and "more")
     """)
     agent = launcher.start(script)
     launcher.notes(1)

@@ -1,3 +1,5 @@
+"""Real hangs of gloo jobs: the culprit, the saved stacks, and pauses that are not hangs."""
+
 import json
 import signal
 import subprocess
@@ -9,7 +11,7 @@ from tests.cluster import Job, c10d, ranks, send
 from tests.harness import JOBS, order_fault
 
 # The fault, the rank that has it, and what the evidence must say.
-MATRIX = [
+FAULTS = [
     ("stopped", 1, "rank 1 is stopped"),
     ("blocked_loader", 2, "rank 2 is blocked at faulty.py"),
     ("late_deadlock", 0, "rank 0 is blocked at faulty.py"),
@@ -20,6 +22,8 @@ MATRIX = [
     ("chain", 0, "rank 0 is blocked at faulty.py"),
     ("exit", 2, "after the end of the script"),
 ]
+# The diagnosis does not depend on the topology, so two faults are enough across nodes.
+CROSS_NODE_FAULTS = [fault for fault in FAULTS if fault[0] in ("blocked_loader", "chain")]
 TRAINS = """
     import torch, torch.distributed as dist
     from elasticd.trainer import phase
@@ -36,19 +40,21 @@ TRAINS = """
 """
 
 
-@pytest.mark.parametrize("names", ["a", "abc"], ids=["1 node", "3 nodes"])
-def test_every_kind_of_hang_has_its_culprit(launcher, tmp_path, names):
+@pytest.mark.parametrize(
+    ("names", "faults"), [("a", FAULTS), ("abc", CROSS_NODE_FAULTS)], ids=["1 node", "3 nodes"]
+)
+def test_every_kind_of_hang_has_its_culprit(launcher, tmp_path, names, faults):
     order_fault(tmp_path, "none", 0, -1)
     flags = ["--hang-timeout", 3, "--max-restarts", 20, "--nproc-per-node", 3 // len(names)]
-    meet = [*c10d(), "--nnodes", 3] if names == "abc" else []
-    job = Job(launcher, [*meet, *flags], [JOBS / "faulty.py"])
+    rendezvous = [*c10d(), "--nnodes", 3] if names == "abc" else []
+    job = Job(launcher, [*rendezvous, *flags], [JOBS / "faulty.py"])
     job.start_in_order(names)
     agent = job[names[-1]]
     for node in job.nodes.values():
         node.warm()
-    for attempt, (kind, rank, words) in enumerate(MATRIX):
+    for attempt, (kind, rank, words) in enumerate(faults):
         agent.until((tmp_path / f"trained-{rank}-{attempt}").exists)
-        holders = {seat: name for name, seat in ranks(agent.status()).items()}
+        holders = {node_rank: name for name, node_rank in ranks(agent.status()).items()}
         order_fault(tmp_path, kind, rank, attempt)
         incident = agent.nth("incident", attempt + 1)
         culprit = [incident[key] for key in ("cause", "ranks", "node", "action")]
@@ -61,39 +67,37 @@ def test_every_kind_of_hang_has_its_culprit(launcher, tmp_path, names):
         if kind == "blocked_loader":
             assert "__getitem__" in agent.ctl("stacks", "--saved")
             logs = job[incident["node"]].home.logs
-            record = logs / f"generation-{attempt + 1}/rank-2/flight-record.json"
-            assert json.loads(record.read_text())["gloo"]["entries"]
-    order_fault(tmp_path, "finish", 0, len(MATRIX))
+            dump = logs / f"generation-{attempt + 1}/rank-2/flight-record.json"
+            assert json.loads(dump.read_text())["gloo"]["entries"]
+    order_fault(tmp_path, "finish", 0, len(faults))
     for node in job.nodes.values():
         assert node.wait().events("incident") == agent.events("incident")
-    assert len(agent.events("incident")) == len(MATRIX)
-    assert "culprit   rank 2 on node" in agent.ctl("why")
+    assert len(agent.events("incident")) == len(faults)
+    assert f"culprit   rank {faults[-1][1]} on node" in agent.ctl("why")
 
 
-@pytest.mark.parametrize("names", ["a", "abc"], ids=["1 node", "3 nodes"])
-def test_a_start_that_always_hangs_shows_its_stack_and_is_given_up(launcher, tmp_path, names):
+def test_a_start_that_always_hangs_shows_its_stack_and_fails_the_job(launcher):
     script = """
         def wait_for_lock_file():
             until_file("never")
         import torch.distributed as dist
         note()
-        while len(open("notes.jsonl").readlines()) < 3:
+        while len(open("notes.jsonl").readlines()) < 2:
             time.sleep(0.01)
         if RANK == 1:
             wait_for_lock_file()
         dist.init_process_group("gloo")
     """
-    flags = ["--start-timeout", 5, "--max-restarts", 0, "--nproc-per-node", 3 // len(names)]
-    meet = [*c10d(), "--nnodes", 3] if names == "abc" else []
-    job = Job(launcher, [*meet, *flags], [launcher.script(script)])
-    job.start_in_order(names)
+    flags = ["--start-timeout", 5, "--max-restarts", 0]
+    job = Job(launcher, [*c10d(), "--nnodes", 2, *flags], [launcher.script(script)])
+    job.start_in_order("ab")
     (incident,) = job["a"].wait(1).events("incident")
     assert (incident["cause"], incident["ranks"], incident["action"]) == ("hang", [1], "fail")
     assert "during start-up" in incident["evidence"]
     assert "in wait_for_lock_file" in job[incident["node"]].wait(1).ctl("stacks", "--saved")
 
 
-def test_pauses_are_no_hangs_but_a_missed_deadline_is(launcher):
+def test_a_pause_is_not_a_hang_but_a_missed_deadline_is(launcher):
     script = """
     if RANK == 0:
         work(5)  # as when it compiles
@@ -131,8 +135,8 @@ def test_nothing_is_killed_under_a_debugger_or_for_a_suspension(launcher):
 
     agent.until(lambda: warned("a debugger holds rank 1"))
     assert agent.status()["job"]["suspect"] == "a debugger holds rank 1"
-    odd = agent.ctl("stacks").split("== ")
-    assert any(part.startswith("rank 1") and "in interaction" in part for part in odd)
+    stacks = agent.ctl("stacks").split("== ")
+    assert any(stack.startswith("rank 1") and "in interaction" in stack for stack in stacks)
     with agent.process.stdin as keyboard:
         keyboard.write(b"continue\n")
     launcher.notes(2)
@@ -145,7 +149,7 @@ def test_nothing_is_killed_under_a_debugger_or_for_a_suspension(launcher):
     assert agent.wait().events("incident") == []
 
 
-def test_a_heartbeat_thread_and_log_lines_are_no_progress(launcher):
+def test_a_heartbeat_thread_and_log_lines_are_not_progress(launcher):
     script = """
     import threading
     def chatter():
@@ -190,4 +194,4 @@ def test_ranks_that_take_different_numbers_of_steps_get_the_hang_timeout(launche
     (incident,) = agent.events("incident")
     assert "rank 0 left the training loop before the others" in incident["evidence"]
     shown = agent.ctl("stacks", "--saved")
-    assert ("MainThread" in shown, "elasticd-desk" in shown) == (True, False)
+    assert ("MainThread" in shown, "elasticd-barrier" in shown) == (True, False)

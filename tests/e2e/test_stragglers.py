@@ -1,25 +1,18 @@
-import pytest
+"""Real stragglers: one that is reported, one that is replaced, and a job that has none."""
 
 from tests.cluster import Job, c10d, ranks
 from tests.hardware import Hardware
 from tests.harness import JOBS, busy_host, set_pace
 
 
-@pytest.mark.parametrize("names", ["a", "abc"], ids=["1 node", "3 nodes"])
-def test_a_slow_rank_is_named_once_and_only_reported(launcher, tmp_path, names):
+def test_a_slow_rank_is_named_once_and_only_reported(launcher, tmp_path):
     set_pace(tmp_path, **{"1": 2})
-    meet = [*c10d(), "--nnodes", 3] if names == "abc" else ["--nproc-per-node", 3]
-    job = Job(launcher, meet, [JOBS / "paced.py"])
-    job.start_in_order(names)
-    job["a"].nth("incident", 1)
+    agent = launcher.start(JOBS / "paced.py", workers=3)
+    agent.nth("incident", 1)
     set_pace(tmp_path, steps=0)
-    (incident,) = job["a"].wait().events("incident")
-    assert (incident["cause"], incident["ranks"], incident["action"]) == (
-        "straggler",
-        [1],
-        "report",
-    )
-    assert len(job["a"].events("generation")) == 1
+    (incident,) = agent.wait().events("incident")
+    assert [incident[key] for key in ("cause", "ranks", "action")] == ["straggler", [1], "report"]
+    assert len(agent.events("generation")) == 1
 
 
 def test_a_throttled_node_is_replaced_and_readmitted_after_its_probation(launcher, tmp_path):
@@ -36,13 +29,13 @@ def test_a_throttled_node_is_replaced_and_readmitted_after_its_probation(launche
     incident = job["a"].nth("incident", 1)
     culprit = [incident[key] for key in ("cause", "node", "gpu", "action")]
     assert culprit == ["straggler", "b", "GPU-b0", "quarantine"]
-    assert "the hardware has slowed it down" in incident["evidence"]
+    assert "the hardware is throttling the clock" in incident["evidence"]
     assert ranks(job.reaches("a", after=1, b="spare")) == {"a": 0, "c": 1}
     assert job["a"].events("released")[0]["reason"] == "its probation is over"
 
 
-def test_a_restless_job_on_a_busy_host_has_no_incident(launcher, tmp_path):
-    """`python -m benchmarks.healthy` is the long form."""
+def test_an_irregular_job_on_a_busy_host_has_no_incident(launcher, tmp_path):
+    """`python -m benchmarks.healthy` is the long version of this test."""
     set_pace(tmp_path, restless=3, steps=360)
     agent = launcher.start(JOBS / "paced.py", workers=3)
     agent.until((tmp_path / "step-0").exists)

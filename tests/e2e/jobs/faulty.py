@@ -1,4 +1,4 @@
-"""Knows nothing of elasticd, and commits the fault that a file names: KIND RANK ATTEMPT."""
+"""An unmodified script that produces the fault named in the file `fault`: KIND RANK ATTEMPT."""
 
 import os
 import re
@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 RANK, ATTEMPT = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
 
 
-def ordered():
-    """The kind of fault, and the rank that is to have it."""
+def requested_fault():
+    """Return the kind of fault for this attempt, and the rank that is to have it."""
     kind, rank, attempt = Path("fault").read_text().split()
     return (kind, int(rank)) if attempt == ATTEMPT else (None, None)
 
@@ -65,12 +65,13 @@ dist.init_process_group("gloo")
 everyone = dist.new_group()
 pairs = [(ranks, dist.new_group(ranks)) for ranks in ([0, 1], [1, 2])]
 while True:
-    is_due = torch.tensor(ordered()[0] is not None)
+    is_due = torch.tensor(requested_fault()[0] is not None)
     dist.all_reduce(is_due, dist.ReduceOp.MIN)
-    kind, culprit = ordered() if is_due else (None, None)
+    kind, culprit = requested_fault() if is_due else (None, None)
     if kind in ("exit", "finish"):
         break
-    for _ in range(500 if kind == "late_deadlock" else 0):  # a flight record that is work to save
+    # Fill the flight recorder, so that saving it makes the rank look busy.
+    for _ in range(500 if kind == "late_deadlock" else 0):
         dist.all_reduce(torch.zeros(1))
     if culprit == RANK and kind in globals():
         globals()[kind]()

@@ -1,7 +1,7 @@
 """An unmodified DDP script whose steps take 50 ms, times what the file `pace` says for its rank.
 
 With `restless` in the file, its batches are uneven, it pauses to evaluate, and at times all ranks
-slow down together. Sleeping stands for a GPU's work.
+slow down together. Sleeping simulates a GPU's work.
 """
 
 import json
@@ -16,12 +16,12 @@ import torch.distributed as dist
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
-dice, done, step = random.Random(rank), torch.tensor(0), 0
+rng, done, step = random.Random(rank), torch.tensor(0), 0
 while not done:
     pace = json.loads(Path("pace").read_text())
     seconds = 0.05 * pace.get(os.environ.get("NODE") or str(rank), 1)
     if pace.get("restless"):
-        seconds *= dice.uniform(0.4, 1.6) * (3 if step % 400 > 330 else 1)
+        seconds *= rng.uniform(0.4, 1.6) * (3 if step % 400 > 330 else 1)
         if step % 200 == 100 and rank == 0:
             seconds += pace["restless"]
     time.sleep(seconds)
