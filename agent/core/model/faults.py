@@ -25,7 +25,6 @@ class FaultAction(IntEnum):
     IGNORE = 0
     RESTART = 1
     SOFT_QUARANTINE = 2  # quarantine, unless the job cannot do without the node
-    SIDELINE = 2
     QUARANTINE = 3
 
 
@@ -111,7 +110,7 @@ class Quarantine(Struct, frozen=True):
     rank: int | None = None  # set if the fault may be this rank's rather than the node's
 
 
-class HealthPolicy(Struct):
+class HealthPolicy(Struct, frozen=True):
     """The settings for hangs, stragglers and findings. A reload can replace them."""
 
     hang_timeout_s: float = 60.0

@@ -1,5 +1,6 @@
 import signal
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -93,10 +94,11 @@ def test_generations_never_overlap_and_a_stop_always_ends_the_job(moves):
     assert len(crashes) <= len(story.starts) <= 6
 
 
-def test_a_signal_before_the_first_step_waits_for_the_step_barrier():
+@pytest.mark.parametrize("resume", [None, 5])
+def test_a_signal_before_the_first_step_waits_for_the_step_barrier(resume):
     """Another node may have reported that step already, and the ranks can then save the next."""
     story = Story(stop_grace_s=60)
-    story.launch(resume=5)
+    story.launch(resume=resume)
     story.tell(events.SnapshotsChanged(SnapshotReport(is_open=True)))
     first = story.node.step(events.StopRequested(signal.SIGUSR1), story.now)
     assert not any(isinstance(action, SignalWorkers) for action in first)
