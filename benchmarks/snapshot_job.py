@@ -1,4 +1,4 @@
-"""An FSDP2 model with AdamW, of so many GiB. It times saving, and after each restart loading."""
+"""Times saving an FSDP2 model with AdamW, and loading it after each restart: GIB ROUNDS."""
 
 import json
 import os
@@ -32,20 +32,20 @@ def build() -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.AdamW(model.parameters())
 
 
-def record(name: str, value: float) -> None:
+def log_result(name: str, value: float) -> None:
     if dist.get_rank() == 0:
         with open("results.jsonl", "a") as file:
             file.write(json.dumps([name, value]) + "\n")
 
 
 def timed(name: str, work: Callable[[], object]) -> object:
-    """The slower rank counts."""
-    time.sleep(0.5 + GIB / 2)  # for what the last one does in the background
+    """Runs `work`, and logs the time of the slower rank."""
+    time.sleep(0.5 + GIB / 2)  # lets the previous measurement finish its background work
     dist.barrier()
     began = time.perf_counter()
     result = work()
     dist.all_reduce(seconds := torch.tensor(time.perf_counter() - began), dist.ReduceOp.MAX)
-    record(name, seconds.item())
+    log_result(name, seconds.item())
     return result
 
 
@@ -63,11 +63,11 @@ def time_saving() -> None:
     moments = [t for s in optimizer.state.values() for t in (s["exp_avg"], s["exp_avg_sq"])]
     live = [tensor.detach().to_local() for tensor in (*model.parameters(), *moments)]
     copies, group = [tensor.clone() for tensor in live], dist.new_group()
-    record("state bytes", sum(tensor.nbytes for tensor in live) * dist.get_world_size())
+    log_result("state bytes", sum(tensor.nbytes for tensor in live) * dist.get_world_size())
     for step in range(1, 4):
         checkpointer.step_done(step)
-        time.sleep(4 * GIB)  # until all slots are allocated and mapped
-    record("memory bytes", shared_bytes() - before)
+        time.sleep(4 * GIB)  # until all buffers are allocated and mapped
+    log_result("memory bytes", shared_bytes() - before)
     for step in range(4, 4 + 2 * ROUNDS):
         timed("bare copy", lambda: [a.copy_(b) for a, b in zip(copies, live, strict=True)])
         timed("snapshot", lambda: checkpointer.step_done(step))  # noqa: B023

@@ -1,4 +1,4 @@
-"""Snapshots and restores on 2 ranks, beside a bare copy and torch.distributed.checkpoint."""
+"""Compares snapshots and restores on 2 ranks with a bare copy and with DCP."""
 
 import argparse
 import statistics
@@ -24,12 +24,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for gib in args.gib:
-        with tempfile.TemporaryDirectory() as name, Launcher(folder := Path(name)) as launcher:
+        with tempfile.TemporaryDirectory() as name, Launcher(directory := Path(name)) as launcher:
             agent = launcher.start("--max-restarts", args.rounds, JOB, gib, args.rounds, workers=2)
             assert agent.process.wait() == 0, agent.stderr
             assert {event["tier"] for event in agent.events("restored")} == {"memory"}
             values = defaultdict(list)
-            for what, value in read_lines(folder / "results.jsonl"):
+            for what, value in read_lines(directory / "results.jsonl"):
                 values[what].append(value)
         print(f"{gib:g} GiB")
         for pair in RATIOS:

@@ -1,4 +1,4 @@
-"""DDP training that resumes where it was, at any number of ranks up to the global batch.
+"""DDP training that resumes at any number of ranks, up to the global batch size.
 
 elasticd run --nproc-per-node 2 examples/checkpointed_ddp.py runs/example
 """
@@ -16,7 +16,7 @@ STEPS, GLOBAL_BATCH = 300, 24
 
 
 class NoisySums(Dataset):
-    """The noise stands for random augmentation, which `sampler.loader` repeats after a resume."""
+    """The noise imitates random augmentation, which `sampler.loader` repeats after a resume."""
 
     def __init__(self):
         self.inputs = torch.randn(1000, 8)

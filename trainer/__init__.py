@@ -1,16 +1,46 @@
-"""What training code imports. All of it also works under plain torchrun and plain python."""
+"""The library that training code imports. It also works under torchrun and plain python.
 
-from elasticd.trainer.checkpoint.checkpointer import Checkpointer
+checkpoint/   `Checkpointer` and `load`
+client/       `phase`, `Progress`, `generation` and `give_up`, which talk to the agent
+inprocess/    `restartable`
+sampler       `ElasticSampler`
+dpo/          the built-in DPO trainer
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
 from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.load.api import load
-from elasticd.trainer.checkpoint.state.omissions import leave_out
 from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, PerRank, Replicated
 from elasticd.trainer.client.connection import generation, give_up
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.client.progress import Progress
-from elasticd.trainer.inprocess.wrapper import restartable
-from elasticd.trainer.sampler import ElasticSampler
-from elasticd.trainer.torch_private import Unplanned
+
+# These names are imported on first use. They need torch's DTensor and DCP, which take half as long
+# to import as torch itself, and a script that uses only the names above needs neither.
+_LAZY_MODULES = {
+    "Checkpointer": "checkpoint.checkpointer",
+    "ElasticSampler": "sampler",
+    "Unplanned": "torch_private",
+    "leave_out": "checkpoint.state.omissions",
+    "load": "checkpoint.load.api",
+    "restartable": "inprocess.wrapper",
+}
+
+if TYPE_CHECKING:
+    from elasticd.trainer.checkpoint.checkpointer import Checkpointer
+    from elasticd.trainer.checkpoint.load.api import load
+    from elasticd.trainer.checkpoint.state.omissions import leave_out
+    from elasticd.trainer.inprocess.wrapper import restartable
+    from elasticd.trainer.sampler import ElasticSampler
+    from elasticd.trainer.torch_private import Unplanned
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+
 
 __all__ = [
     "CheckpointError",

@@ -1,9 +1,9 @@
-"""glibc keeps freed memory for the process until it is asked to give it back."""
+"""Returns freed heap memory to the operating system. glibc otherwise keeps it for reuse."""
 
 import contextlib
 import ctypes
 
 
 def trim() -> None:
-    with contextlib.suppress(AttributeError):  # another C library
+    with contextlib.suppress(AttributeError):  # the C library is not glibc
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""The data set behind `ElasticSampler.loader`: item N is this rank's whole batch of step N."""
+"""The dataset behind `ElasticSampler.loader`: item N is this rank's batch for step N."""
 
 import contextlib
 import hashlib
@@ -21,9 +21,8 @@ class SeededBatches(Dataset[Any]):
     """
 
     dataset: Any
-    samples_for_step: Callable[
-        [int], list[tuple[int, int]]
-    ]  # gives a step's positions and sample ids
+    # Returns the position in the stream and the id of each of this rank's samples for a step.
+    samples_for_step: Callable[[int], list[tuple[int, int]]]
     seed: int
     collate: Callable[[list[Any]], Any]
 
@@ -41,7 +40,7 @@ def identity_collate(batch: Any) -> Any:
 
 
 def _seed_generators(key: str) -> None:
-    """Gives each generator its own seed, since all three would make related numbers from one."""
+    """Gives each generator its own seed, because one seed would yield correlated numbers."""
     digest = hashlib.blake2b(key.encode(), digest_size=20).digest()
     random.seed(int.from_bytes(digest[:8], "big"))
     np.random.seed(int.from_bytes(digest[8:12], "big"))
@@ -50,8 +49,9 @@ def _seed_generators(key: str) -> None:
 
 @contextlib.contextmanager
 def _preserving_generators() -> Iterator[None]:
-    """Without loader workers, the model draws from the same generators as the data set."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Restores the global generators, which the model shares if the loader has no workers."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     torch_state = torch.get_rng_state()
     try:
         yield

@@ -1,4 +1,4 @@
-"""All that the library needs of torch's private API."""
+"""All uses of torch's private API in the training library."""
 
 import contextlib
 import sys
@@ -22,24 +22,24 @@ StridedShard = _StridedShard
 
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike `to_local`, this costs nothing."""
+    """Returns a DTensor's local shard without the overhead of `to_local`, or a plain tensor."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def has_custom_shard_order(tensor: DTensor) -> bool:
-    """Returns whether the mesh's dimensions split the tensor in another order than their own."""
+    """Returns whether the mesh's dimensions shard the tensor in a non-default order."""
     order = getattr(tensor._spec, "shard_order", None) or ()  # torch 2.8 has no such attribute
     return any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in order)
 
 
 def buffer_names(module: nn.Module) -> list[str]:
-    """Unlike `named_buffers`, this includes those that are None."""
-    names = dict(module._buffers.items())  # a ScriptModule's cannot be iterated directly
+    """Returns the module's own persistent buffers, including those that are None."""
+    names = dict(module._buffers.items())  # a ScriptModule's buffers cannot be iterated directly
     return [name for name in names if name not in module._non_persistent_buffers_set]
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Unlike `named_children`, this lists a module under each of its names."""
+    """Like `named_children`, but lists a shared module under each of its names."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
@@ -53,9 +53,17 @@ def last_pass_was_synced(model: DistributedDataParallel) -> bool:
 
 
 class Unplanned(TorchFunctionMode):
-    """Within this, what builds, loads or updates a sharded model goes straight to the shards.
+    """A context manager that skips DTensor's sharding propagation where its result is known.
 
-    DTensor would plan each such operation for each shape, and again after each fault.
+    DTensor plans each operation once for each shape, and again after every restart. Within this
+    context, the operations that build, load or update a sharded model run directly on the local
+    shards: `detach`, `empty_like`, copying a tensor to itself, and the step of a fused AdamW. The
+    results are the same, and all other operations are unaffected. It takes no arguments.
+
+    ```python
+    with Unplanned():
+        optimizer.step()
+    ```
     """
 
     def __torch_function__(
@@ -71,8 +79,8 @@ class Unplanned(TorchFunctionMode):
         elif args and isinstance(tensor := args[0], DTensor):
             if function is torch.Tensor.copy_ and len(args) > 1 and args[1] is tensor:
                 return tensor
-            is_alike = function is torch.empty_like and kwargs.keys() <= {"device", "dtype"}
-            if function is torch.Tensor.detach or (is_alike and tensor.is_contiguous()):
+            is_empty_like = function is torch.empty_like and kwargs.keys() <= {"device", "dtype"}
+            if function is torch.Tensor.detach or (is_empty_like and tensor.is_contiguous()):
                 shard = function(tensor._local_tensor, **kwargs)
                 if shard.dtype == tensor.dtype:
                     return DTensor(shard, tensor._spec, requires_grad=False)
@@ -80,7 +88,7 @@ class Unplanned(TorchFunctionMode):
 
 
 def _is_shardwise(lists: tuple[list[torch.Tensor], ...], options: dict[str, Any]) -> bool:
-    """Is each gradient laid out like its parameter, as an optimizer's state is?"""
+    """Returns whether every gradient has its parameter's placements, as optimizer state does."""
     return not any(isinstance(option, DTensor) for option in options.values()) and all(
         getattr(parameter, "placements", None) == getattr(gradient, "placements", None)
         for parameter, gradient in zip(*lists[:2], strict=True)
@@ -88,33 +96,37 @@ def _is_shardwise(lists: tuple[list[torch.Tensor], ...], options: dict[str, Any]
 
 
 def storage_info(file: str, start: int, length: int) -> object:
-    """The record by which DCP's own reader finds an item."""
+    """Returns the entry of `.metadata` by which DCP's reader finds an item."""
     return _StorageInfo(file, start, length)
 
 
 def abort_nccl() -> None:
-    """From any thread. It also destroys the groups."""
+    """Aborts and destroys all process groups if any uses NCCL. Any thread may call this."""
     groups = list(distributed_c10d._world.pg_names)
-    with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # they were just destroyed
+    with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # already destroyed
         if any("nccl" in dist.get_backend(group) for group in groups):
             distributed_c10d._abort_process_group()
 
 
 def reset_distributed_state() -> None:
-    """Meshes of one shape are equal, so a cached plan would bring the old groups back."""
+    """Destroys the process groups, and clears every cache of DTensor's that may refer to them.
+
+    Meshes of one shape compare equal, so a cached plan would bring back the destroyed groups.
+    """
     if dist.is_initialized():
         dist.destroy_process_group()
-    distributed_c10d._world.group_count = 0  # also after a first group that was never finished
+    # The count is nonzero, although no group exists, after an interrupted `init_process_group`.
+    distributed_c10d._world.group_count = 0
     with contextlib.suppress(AttributeError):
         torch._C._clear_DTensor_sharding_propagator_cache()
     modules = [m for name, m in sys.modules.items() if name.startswith("torch.distributed.tensor")]
-    things = [thing for module in modules for thing in vars(module).values()]
-    owners = [thing for thing in things if type(thing) is type]
+    attributes = [value for module in modules for value in vars(module).values()]
+    owners = [value for value in attributes if type(value) is type]
     owners.append(DTensor._op_dispatcher.sharding_propagator)  # type: ignore[arg-type]
-    things += [getattr(v, "__func__", v) for owner in owners for v in vars(owner).values()]
-    for thing in things:
-        if hasattr(type(thing), "cache_clear"):
-            thing.cache_clear()
+    attributes += [getattr(v, "__func__", v) for owner in owners for v in vars(owner).values()]
+    for value in attributes:
+        if hasattr(type(value), "cache_clear"):
+            value.cache_clear()
     for module in modules:
         vars(module).get("_planner_cache", {}).clear()
         if "_rng_tracker" in vars(module):

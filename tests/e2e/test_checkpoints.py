@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from elasticd.trainer import Checkpointer, CheckpointError
+from elasticd.trainer import Checkpointer, CheckpointError, load
 from tests.harness import BIN, JOBS, run
 
 SCRIPT = JOBS / "regression.py"
@@ -24,7 +25,7 @@ def assert_same(first, second, rank=0):
 
 def test_a_snapshot_outlives_its_workers_and_torchrun_agrees(launcher, tmp_path):
     assert torchrun(2, tmp_path / "straight", 30, "ddp").returncode == 0
-    # At the first step the writer has yet to start, and cannot have saved anything.
+    # The writer has not started at the first step, so the restore must come from memory.
     agent = launcher.start(SCRIPT, tmp_path / "a", 30, "ddp", workers=2, env={"DIE_AT": "1"}).wait()
     assert agent.stdout.count("starts at step 1\n") == 2
     assert sorted(os.listdir(tmp_path / "a")) == [f"step-{step:08d}" for step in (28, 29, 30)]
@@ -32,7 +33,7 @@ def test_a_snapshot_outlives_its_workers_and_torchrun_agrees(launcher, tmp_path)
         assert_same(tmp_path / "a", tmp_path / "straight", rank)
 
 
-def test_all_ranks_pass_over_damage_alike_and_stop_if_nothing_is_good(launcher, tmp_path):
+def test_all_ranks_skip_corrupt_checkpoints_and_stop_if_none_is_intact(launcher, tmp_path):
     directory = tmp_path / "a"
     launcher.start(SCRIPT, directory, 6, "hsdp", workers=2).wait()
     for rank in (0, 1):
@@ -59,21 +60,30 @@ def test_uneven_empty_and_replicated_shards_load_anywhere(launcher, tmp_path):
     launcher.start(SCRIPT, directory, 3, "hsdp", workers=3).wait()
     assert_same(directory, tmp_path / "saved")
 
-    dcp_to_torch_save(directory / "step-00000003", tmp_path / "stock.pt")
+    dcp_to_torch_save(directory / "step-00000003", tmp_path / "converted.pt")
     saved = torch.load(tmp_path / "saved.0.pt")
     weights = {key: value for key, value in saved.items() if isinstance(key, str)}
-    torch.testing.assert_close(torch.load(tmp_path / "stock.pt")["model"], weights, rtol=0, atol=0)
-
-
-def test_weights_that_differ_by_rank_come_back_by_rank_and_at_no_other_size(launcher, tmp_path):
-    directory = tmp_path / "a"
-    launcher.start(SCRIPT, directory, 2, "apart", workers=2).wait()
-    os.rename(f"{directory}.1.pt", tmp_path / "saved.1.pt")
-    launcher.start(SCRIPT, directory, 2, "apart", workers=2).wait()
-    assert_same(directory, tmp_path / "saved", rank=1)
-    assert (
-        "fit only a world size of 2" in launcher.start(SCRIPT, directory, 3, "apart").wait(1).stderr
+    torch.testing.assert_close(
+        torch.load(tmp_path / "converted.pt")["model"], weights, rtol=0, atol=0
     )
+
+
+def test_replicas_that_diverge_after_the_first_snapshot_are_restored_per_rank(launcher, tmp_path):
+    directory = tmp_path / "a"
+    launcher.start(SCRIPT, directory, 3, "local_sgd", workers=2).wait()
+    for rank in (0, 1):
+        os.rename(f"{directory}.{rank}.pt", tmp_path / f"saved.{rank}.pt")
+    weights = [torch.load(tmp_path / f"saved.{rank}.pt")["module.0.weight"] for rank in (0, 1)]
+    assert not torch.equal(*weights)
+    resumed = launcher.start(SCRIPT, directory, 3, "local_sgd", workers=2).wait()
+    assert resumed.stdout.count("starts at step 3\n") == 2
+    for rank in (0, 1):
+        assert_same(directory, tmp_path / "saved", rank)
+
+    model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Linear(5, 1))
+    assert load(directory, {"model": model}, step=1) == 1  # the replicas were still equal
+    with pytest.raises(CheckpointError, match="only at a world size of 2"):
+        load(directory, {"model": model})
 
 
 ENDS_EARLY = """
@@ -83,12 +93,12 @@ from elasticd.trainer import Checkpointer
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-state = {name: torch.nn.BatchNorm1d(3) for name in ("equal", "sharded", "apart")}
+state = {name: torch.nn.BatchNorm1d(3) for name in ("equal", "sharded", "per_rank")}
 state["equal"](torch.rand(2, 3) + dist.get_rank())  # buffers may differ
 fully_shard(state["sharded"])
 torch.nn.init.constant_(state["equal"].weight, 7)
 torch.nn.init.constant_(state["sharded"].weight, 8)
-torch.nn.init.constant_(state["apart"].weight, dist.get_rank())
+torch.nn.init.constant_(state["per_rank"].weight, dist.get_rank())
 with Checkpointer(sys.argv[1], state) as checkpointer:
     checkpointer.step_done(1)
     dist.destroy_process_group()
@@ -103,8 +113,8 @@ def test_a_first_save_after_the_process_group_has_gone_loads_at_another_size(lau
         assert checkpointer.restore() == 1
     assert [module.weight.tolist() for module in state.values()] == [[7] * 3, [8] * 3]
     with (
-        pytest.raises(CheckpointError, match="fit only a world size of 2"),
-        Checkpointer(tmp_path / "a", {"apart": torch.nn.BatchNorm1d(3)}) as checkpointer,
+        pytest.raises(CheckpointError, match="only at a world size of 2"),
+        Checkpointer(tmp_path / "a", {"per_rank": torch.nn.BatchNorm1d(3)}) as checkpointer,
     ):
         checkpointer.restore()
 

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from elasticd.trainer.checkpoint import tool
 from elasticd.trainer.checkpoint.storage import paths
 from tests.restores.ranks import PROCESSES, TIERS, restored_sizes, saved_size
-from tests.restores.states import KINDS, Recipe, exact_form
+from tests.restores.states import KINDS, JobRecipe, exact_form
 
 SEEDS = [*range(3 * len(KINDS)), 174]  # the last hides a 2D mesh's optimizer in a user's object
 if "RESTORE_SEEDS" in os.environ:
@@ -56,9 +56,9 @@ def test_a_restore_is_exact_or_refused(tmp_path, subtests):
         return [own[key] for own in by_rank if key in own]
 
     for seed in SEEDS:
-        with subtests.test(seed=seed, kind=Recipe.draw(seed).kind):
+        with subtests.test(seed=seed, kind=JobRecipe.draw(seed).kind):
             check_restores(results, seed)
-            if not Recipe.draw(seed).is_wrapped:
+            if not JobRecipe.draw(seed).is_wrapped:
                 check_conversion_and_export(results, seed, tmp_path / str(seed))
 
 
@@ -71,7 +71,7 @@ def values_by_key(states):
 
 
 def check_restores(results, seed):
-    recipe, saved = Recipe.draw(seed), results(f"{seed} saved")
+    recipe, saved = JobRecipe.draw(seed), results(f"{seed} saved")
     same_size, other_size = restored_sizes(seed)
     assert len(saved) == same_size
     expected = values_by_key(saved)
@@ -92,12 +92,12 @@ def check_restores(results, seed):
 
 
 def check_conversion_and_export(results, seed, directory):
-    step = Recipe.draw(seed).saved_step
+    step = JobRecipe.draw(seed).saved_step
     path = paths.step_dir(directory, step)
-    dcp_to_torch_save(path, directory / "whole.pt")
+    dcp_to_torch_save(path, directory / "converted.pt")
     converted = {
         key + name.removeprefix("model"): value
-        for name, state in torch.load(directory / "whole.pt", weights_only=False).items()
+        for name, state in torch.load(directory / "converted.pt", weights_only=False).items()
         if name.startswith("model")
         for key, value in state.items()
     }

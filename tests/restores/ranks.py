@@ -1,7 +1,7 @@
-"""One rank of the property test: RANK FOLDER SEEDS.
+"""One rank of the property test: RANK DIRECTORY SEEDS.
 
 The same processes form worlds of several sizes in turn, and write what they saw to JSON files.
-Snapshots are files that stand for the agents' memory, on nodes of two ranks each.
+Files replace the agents' snapshot buffers, on nodes of two ranks each.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import disk_format, paths, writer
 from elasticd.trainer.collectives import Collectives
 from elasticd.trainer.torch_private import reset_distributed_state
-from tests.restores.states import KINDS, Job, Recipe, meshes
+from tests.restores.states import KINDS, Job, JobRecipe, meshes
 
 PROCESSES, NODE_SIZE = 4, 2
 TIERS = ("memory", "peer", "disk")
@@ -41,62 +41,62 @@ def restored_sizes(seed):
     return saved_size(seed), [size for size in (1, 2, 3, 4) if size != saved_size(seed)][seed % 3]
 
 
-def save(seed, directory, ranks):
+def save(seed, directory, collectives):
     job = Job(seed, weights_seed=0)
-    capturer = SavePlanner(StatefulObjects(job.state), ranks, ("run", 1), check_finite=True)
+    planner = SavePlanner(StatefulObjects(job.state), collectives, ("run", 1), check_finite=True)
     for step in range(1, job.recipe.saved_step + 1):
         job.step(step)
-        contents = capturer.build_payload(step)
+        payload = planner.build_payload(step)
     staging = directory / "staging"
     staging.mkdir(parents=True, exist_ok=True)
-    with (directory / f"snapshot-{ranks.rank}").open("w+b") as file:
-        file.truncate(contents.buffer_size)
-        Stager([]).stage(contents, MappedBuffer(file.fileno()), on_done=lambda: None)
-        assert checksums.append_checksums(
-            file.fileno(), contents.size, contents.layout.float_ranges
-        )
+    with (directory / f"snapshot-{collectives.rank}").open("w+b") as file:
+        file.truncate(payload.buffer_size)
+        Stager([]).stage(payload, MappedBuffer(file.fileno()), on_done=lambda: None)
+        assert checksums.append_checksums(file.fileno(), payload.size, payload.layout.float_ranges)
         written = writer.write_snapshot(
-            file.fileno(), WriteShard(0, contents.size, str(staging / "save-1"), 1)
+            file.fileno(), WriteShard(0, payload.size, str(staging / "save-1"), 1)
         )
     assert not written.error, written.error
-    (directory / f"size-{ranks.rank}").write_text(str(contents.size))
+    (directory / f"size-{collectives.rank}").write_text(str(payload.size))
     return job.observe()
 
 
 @contextlib.contextmanager
 def open_source(seed, directory, tier, rank):
-    step, size = Recipe.draw(seed).saved_step, saved_size(seed)
+    step, size = JobRecipe.draw(seed).saved_step, saved_size(seed)
     if tier == "disk":
         path = paths.step_dir(directory, step)
-        disk_format.verify_files(path, seal := disk_format.read_manifest(path, step))
-        yield sources.DiskSource(path, seal)
+        disk_format.verify_files(path, manifest := disk_format.read_manifest(path, step))
+        yield sources.DiskSource(path, manifest)
         return
 
-    def fetch(order, into):
-        fd = os.open(directory / f"snapshot-{order.rank}", os.O_RDWR)
-        if into is None:
+    def fetch(request, into_fd):
+        fd = os.open(directory / f"snapshot-{request.rank}", os.O_RDWR)
+        if into_fd is None:
             return fd
-        for start, length in order.ranges:
-            os.pwrite(into, os.pread(fd, length, start), start)
+        for start, length in request.ranges:
+            os.pwrite(into_fd, os.pread(fd, length, start), start)
         return os.close(fd)
 
     sizes = {}
     for saved in range(size):
         length = int((directory / f"size-{saved}").read_text())
         sizes.setdefault(f"node{saved // NODE_SIZE}", {})[saved] = length
-    found = {"key": {"generation": 1, "step": step, "world_size": size}, "sizes": sizes}
+    snapshot = {"key": {"generation": 1, "step": step, "world_size": size}, "sizes": sizes}
     node = f"node{rank // NODE_SIZE}" if tier == "memory" else "a spare"
-    with contextlib.closing(sources.SnapshotSource(found, node, fetch, print)) as source:
+    with contextlib.closing(sources.SnapshotSource(snapshot, node, fetch, print)) as source:
         yield source
         assert source.tier == "peer" or tier == "memory"
 
 
-def restore(seed, directory, tier, ranks):
+def restore(seed, directory, tier, collectives):
     job = Job(seed, weights_seed=1)
-    with open_source(seed, directory, tier, ranks.rank) as source:
-        reader = LoadPlanner(source, StatefulObjects(job.state), ranks.rank, ranks.world_size)
+    with open_source(seed, directory, tier, collectives.rank) as source:
+        planner = LoadPlanner(
+            source, StatefulObjects(job.state), collectives.rank, collectives.world_size
+        )
         try:
-            ranks.run_on_all(lambda: reader.load(all_gather=ranks.all_gather))
+            collectives.run_on_all(lambda: planner.load(all_gather=collectives.all_gather))
         except CheckpointError as error:
             return str(error)
     return job.observe()
@@ -108,21 +108,23 @@ def main(rank, root, seeds):
     os.environ["LOCAL_WORLD_SIZE"] = str(NODE_SIZE)
     results = {}
     # Each world ends with a barrier, and rank 0 is in all of them, so they do not overlap.
-    for turn, (size, saves) in enumerate(
+    for round_index, (size, saves) in enumerate(
         [(2, True), (4, True), (3, False), (2, False), (1, False)]
     ):
         if rank >= size:
             continue
-        store = f"file://{root}/store-{turn}"
+        store = f"file://{root}/store-{round_index}"
         dist.init_process_group("gloo", store, timedelta(minutes=20), size, rank)
-        ranks = Collectives([CheckpointError])
+        collectives = Collectives([CheckpointError])
         for seed in seeds if saves else ():
             if saved_size(seed) == size:
-                results[f"{seed} saved"] = save(seed, root / str(seed), ranks)
+                results[f"{seed} saved"] = save(seed, root / str(seed), collectives)
         dist.barrier()
-        for seed in seeds if turn else ():
+        for seed in seeds if round_index else ():
             for tier in TIERS if size in restored_sizes(seed) else ():
-                results[f"{seed} {size} {tier}"] = restore(seed, root / str(seed), tier, ranks)
+                results[f"{seed} {size} {tier}"] = restore(
+                    seed, root / str(seed), tier, collectives
+                )
         dist.barrier()
         meshes.cache_clear()
         reset_distributed_state()

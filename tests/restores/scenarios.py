@@ -1,6 +1,6 @@
-"""Jobs that use a Checkpointer on two ranks: FOLDER. Each checks its own restore.
+"""Jobs that use a Checkpointer on two ranks: DIRECTORY. Each checks its own restore.
 
-They leave their checkpoints in folders of their names, for tests at another world size.
+Each job leaves its checkpoints in a subdirectory of its name, for tests at another world size.
 """
 
 import copy
@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elasticd.trainer import Checkpointer, CheckpointError, PerRank, Replicated
 from elasticd.trainer.checkpoint.state.wrappers import unwrap
-from tests.restores import format1
+from tests.restores import stored_samples
 from tests.restores.states import exact_form
 
 
@@ -186,8 +186,12 @@ def per_rank_values(directory):
         checkpointer.restore()
 
 
-def release_0_1_0(directory):
-    format1.check(directory, dist.get_rank())
+def format1(directory):
+    stored_samples.check(directory, dist.get_rank())
+
+
+def format2(directory):
+    stored_samples.check(directory, dist.get_rank())
 
 
 SCENARIOS = [
@@ -200,7 +204,8 @@ SCENARIOS = [
     replicas_changed_by_hand,
     placements,
     per_rank_values,
-    release_0_1_0,
+    format1,
+    format2,
 ]
 
 if __name__ == "__main__":

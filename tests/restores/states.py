@@ -42,7 +42,7 @@ OPTIMIZERS = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class JobRecipe:
     kind: str
     hidden: int
     optimizer: str
@@ -51,7 +51,7 @@ class Recipe:
     has_norm: bool
     grows: bool  # a buffer and the extra state change shape at every step
     is_rank_specific: bool  # their values depend on the rank
-    is_wrapped: bool  # one object of the user's holds the model and the optimizer
+    is_wrapped: bool  # one custom object holds the model and the optimizer
     skipped_steps: int  # as a GradScaler skips the first ones
     warm_steps: int  # with a rate of 0
     saved_step: int
@@ -117,20 +117,20 @@ class Stack(nn.ModuleDict):
 
 
 class AppState:
-    def __init__(self, **parts):
-        self.parts = parts
+    def __init__(self, **objects):
+        self.objects = objects
 
     def state_dict(self):
-        return {name: part.state_dict() for name, part in self.parts.items()}
+        return {name: value.state_dict() for name, value in self.objects.items()}
 
     def load_state_dict(self, state):
-        model = self.parts["model"]
+        model = self.objects["model"]
         for key, value in state["model"].items():  # torch's own loading keeps a buffer's shape
             owner, _, attribute = key.rpartition(".")
             if attribute in ("history", "cache"):
                 setattr(model.get_submodule(owner), attribute, value)
-        for name, part in self.parts.items():
-            part.load_state_dict(state[name])
+        for name, value in self.objects.items():
+            value.load_state_dict(state[name])
 
 
 @functools.cache
@@ -144,7 +144,7 @@ def meshes():
 
 class Job:
     def __init__(self, seed, weights_seed):
-        self.seed, self.recipe = seed, Recipe.draw(seed)
+        self.seed, self.recipe = seed, JobRecipe.draw(seed)
         recipe, (_, grid) = self.recipe, meshes()
         torch.manual_seed(weights_seed)
         layers = range(LAYERS if "pipeline" in recipe.kind else 1)
@@ -161,11 +161,11 @@ class Job:
             self.optimizer, lambda step: np.cos(step / 9) * (step >= recipe.warm_steps)
         )
         self.meta = {"best_loss": float("inf"), "steps": []}
-        parts = {
+        objects = {
             "model": self.stack if recipe.kind == "ddp.module" else self.model,
             "optimizer": self.optimizer,
         }
-        self.state = {"app": AppState(**parts)} if recipe.is_wrapped else parts
+        self.state = {"app": AppState(**objects)} if recipe.is_wrapped else objects
         self.state |= {"scheduler": self.scheduler, "meta": self.meta}
 
     def _parallelize(self, stack):
@@ -178,8 +178,8 @@ class Job:
                     block.gate.weight = block.up.weight
         if kind == "strided":
             placement = _StridedShard(0, split_factor=2)
-            whole = torch.randn(2 * self.recipe.hidden, 3)
-            fused = distribute_tensor(whole, line, [placement], src_data_rank=None)
+            full = torch.randn(2 * self.recipe.hidden, 3)
+            fused = distribute_tensor(full, line, [placement], src_data_rank=None)
             stack["layer0"].fused = nn.Parameter(fused, requires_grad=False)
         if kind in ("ddp", "ddp.module", "local_sgd", "pipeline+ddp"):
             group = grid.get_group("inner") if kind == "pipeline+ddp" else None
@@ -218,16 +218,15 @@ class Job:
         self.meta["steps"].append(step)
 
     def observe(self):
-        """Returns the live state with whole tensors, by torch's own means. Collective."""
+        """Returns the live state with full tensors, using only torch. Collective."""
         found = {f"model.{key}": value for key, value in self.stack.state_dict().items()}
         for name, parameter in self.stack.named_parameters():
             state = self.optimizer.state.get(parameter, {})
             found |= {f"optimizer.{name}.{key}": value for key, value in state.items()}
             for key, value in state.items():
                 if value.dim():
-                    assert getattr(value, "placements", 0) == getattr(parameter, "placements", 0), (
-                        key
-                    )
+                    placements = getattr(value, "placements", None)
+                    assert placements == getattr(parameter, "placements", None), key
         for name, block in self.stack.items():
             found[f"model.{name}._extra_state"] = block.peaks
         found["lr"] = self.optimizer.param_groups[0]["lr"]

@@ -1,1 +1,17 @@
-"""Saves training state to in-memory snapshots and DCP checkpoints, and restores it."""
+"""Saves training state to in-memory snapshots and DCP checkpoints, and restores it.
+
+checkpointer         `Checkpointer`, the public entry point
+checkpointer_group   keeps several open Checkpointers at one step
+directory            takes over a Checkpointer's directory, and restores from it
+exit_hook            saves when the interpreter exits
+tool                 the process behind `elasticctl checkpoints`
+snapshot_client      a Checkpointer's connection to its agent
+snapshot_format      the layout of a snapshot in a buffer
+stager               copies the live tensors into a buffer
+
+save/                when to take a snapshot, and what each rank puts into it
+storage/             writes snapshots to disk. storage/commit.py commits a checkpoint
+load/                restores from memory or disk, at any world size
+state/               converts the user's objects to state dicts and back
+sharding/            how each tensor is sharded or replicated across ranks
+"""

@@ -1,8 +1,8 @@
 """Keeps Checkpointers that are open at the same time at one step.
 
-The first one is the primary, and the others are its secondaries. The primary's snapshots and
-checkpoints also hold the secondaries' objects, under prefixed names, so that all are restored from
-one moment. Each secondary writes checkpoints to its own directory as well.
+The Checkpointer that was opened first is the primary, and the others are its secondaries. The
+primary's snapshots and checkpoints also hold the secondaries' objects, under prefixed names, so
+that all are restored to the same moment. Each secondary also saves to its own directory.
 """
 
 from dataclasses import dataclass, field
@@ -15,12 +15,12 @@ from elasticd.trainer.checkpoint.state.step_tracker import OptimizerStepTracker
 
 @dataclass(eq=False)
 class CheckpointerGroupMember:
-    """What the group knows about one Checkpointer."""
+    """The progress of one Checkpointer. A secondary's step is saved with the primary's state."""
 
     directory: Path
     state: StatefulObjects
-    start_step: int | None = None  # the step that it resumed from; None until it has
-    step: int = 0  # the last one that was reported to it
+    start_step: int | None = None  # the step that it resumed from, or None before it has resumed
+    step: int = 0  # the last step passed to `step_done`
     has_stepped: bool = False  # since it resumed
     resumed_separately: bool = False  # from its own directory, at another step than the primary
     is_closed: bool = False
@@ -39,34 +39,30 @@ class CheckpointerGroupMember:
 class CheckpointerGroup:
     def __init__(self, primary: CheckpointerGroupMember) -> None:
         self.primary = primary
-        self._secondaries: dict[
-            CheckpointerGroupMember, str
-        ] = {}  # each with the prefix of its names
-        self._saved_secondaries: list[
-            CheckpointerGroupMember
-        ] = []  # the secondaries in the current `saved_state`
+        # Each secondary, with the prefix of its objects' names in the primary's checkpoints.
+        self._secondaries: dict[CheckpointerGroupMember, str] = {}
+        # The secondaries in the state that `state_if_changed` last returned.
+        self._saved_secondaries: list[CheckpointerGroupMember] = []
+        # The secondaries that have yet to report the primary's last step.
         self._pending_secondaries: list[CheckpointerGroupMember] = []
-        self._ahead_of_primary: set[CheckpointerGroupMember] = (
-            set()
-        )  # those with a step that the primary has not matched
+        # The secondaries that have reported a step that the primary has not.
+        self._ahead_of_primary: set[CheckpointerGroupMember] = set()
 
     def add(self, secondary: CheckpointerGroupMember) -> None:
-        name = secondary.directory.name.replace(".", "_")
         taken = {prefix for member, prefix in self._secondaries.items() if not member.is_closed}
-        prefixes = (name + "+" * count for count in range(len(taken) + 1))
-        prefix = next(prefix for prefix in prefixes if prefix not in taken)
-        self._secondaries = {one: old for one, old in self._secondaries.items() if old != prefix}
+        prefix = secondary.directory.name.replace(".", "_")
+        while prefix in taken:
+            prefix += "+"
+        # The new secondary replaces a closed one that had the same prefix.
+        self._secondaries = {m: p for m, p in self._secondaries.items() if p != prefix}
         self._secondaries[secondary] = prefix
 
     def prefixed_state(self, secondary: CheckpointerGroupMember) -> StatefulObjects:
-        """Returns its objects and its step, under their names in the primary's checkpoints."""
-        prefix = self._secondaries[secondary]
-        return StatefulObjects.combine(
-            {f"{prefix}/": secondary.state, f"{prefix}:": _step_state(secondary)}
-        )
+        """Returns a secondary's objects and step, named as in the primary's checkpoints."""
+        return StatefulObjects.combine(self._states_by_prefix(secondary))
 
     def state_if_changed(self) -> StatefulObjects | None:
-        """Returns what the primary has to save, if that has changed since the last call."""
+        """Returns everything that the primary must save, or None if that is unchanged."""
         members = [
             m for m in self._secondaries if m.start_step is not None and not m.resumed_separately
         ]
@@ -75,23 +71,23 @@ class CheckpointerGroup:
         self._saved_secondaries = members
         states = {"": self.primary.state}
         for member in members:
-            prefix = self._secondaries[member]
-            states |= {f"{prefix}/": member.state, f"{prefix}:": _step_state(member)}
+            states |= self._states_by_prefix(member)
         return StatefulObjects.combine(states)
 
     def report_step(self, member: CheckpointerGroupMember, step: int) -> None:
-        """Records a call of `step_done`. Raises if members that resumed apart both train."""
+        """Tracks a call of `step_done`. Raises if members that resumed at different steps train."""
         if member is self.primary:
             self._secondaries = {m: p for m, p in self._secondaries.items() if not m.is_closed}
             self._pending_secondaries = [
-                one for one in self._secondaries if self._is_due_to_report(one, step)
+                m for m in self._secondaries if self._is_due_to_report(m, step)
             ]
             self._ahead_of_primary.clear()
         elif member in self._pending_secondaries:
             self._pending_secondaries.remove(member)
         else:
             self._ahead_of_primary.add(member)
-        member.step, member.has_stepped = step, True
+        member.step = step
+        member.has_stepped = True
         member.step_tracker.reset()
         for secondary in self._secondaries:
             if secondary.resumed_separately and secondary.has_stepped and self._is_primary_training:
@@ -102,7 +98,7 @@ class CheckpointerGroup:
 
     @property
     def is_step_complete(self) -> bool:
-        """Whether the secondaries that keep pace with the primary have reported its last step."""
+        """Whether all secondaries that step along with the primary have reported its last step."""
         return not self._pending_secondaries
 
     def has_unreported_step(self) -> bool:
@@ -113,7 +109,13 @@ class CheckpointerGroup:
     def _is_primary_training(self) -> bool:
         return self.primary.has_stepped and not self.primary.is_closed
 
+    def _states_by_prefix(self, secondary: CheckpointerGroupMember) -> dict[str, StatefulObjects]:
+        prefix = self._secondaries[secondary]
+        step_state = StatefulObjects({"progress": secondary})
+        return {f"{prefix}/": secondary.state, f"{prefix}:": step_state}
+
     def _is_due_to_report(self, secondary: CheckpointerGroupMember, step: int) -> bool:
+        """Returns whether the primary's save of `step` must wait for `secondary` to report it."""
         if secondary.start_step is None:
             return False
         if secondary.resumed_separately:
@@ -121,14 +123,10 @@ class CheckpointerGroup:
         return secondary.step == self.primary.step < step
 
     def _describe_mismatch(self, secondary: CheckpointerGroupMember) -> str:
-        primary = self.primary
         return (
-            f"the Checkpointer of {primary.directory} resumed at step {primary.start_step}, and that of "
-            f"{secondary.directory} at step {secondary.start_step}. Move later checkpoints away until "
-            "both directories end at the same step. To start a model from another run's weights, "
-            "read them with elasticd.trainer.load()"
+            f"the Checkpointer of {self.primary.directory} resumed at step "
+            f"{self.primary.start_step}, and that of {secondary.directory} at step "
+            f"{secondary.start_step}. Move later checkpoints away until both directories end at "
+            "the same step. To start a model from another run's weights, read them with "
+            "elasticd.trainer.load()"
         )
-
-
-def _step_state(member: CheckpointerGroupMember) -> StatefulObjects:
-    return StatefulObjects({"progress": member})

@@ -1,15 +1,24 @@
+"""The exceptions of the checkpoint package."""
+
+
 class CheckpointError(RuntimeError):
-    """Checkpoints cannot be written or restored, and running the script again will not help."""
+    """A checkpoint cannot be written or restored, and restarting the script would not help.
+
+    The message names the cause and the fix. Under elasticd, if this error leaves a `Checkpointer`'s
+    `with` block, the job fails without a restart.
+    """
 
 
 class CorruptCheckpoint(Exception):
-    """One checkpoint is not as it was written. An older one may be."""
+    """A checkpoint or snapshot differs from what was written. An older one may be intact."""
 
 
 class ReplicaMismatchError(CheckpointError):
+    """Tensors that were saved once for several ranks have diverged between those ranks."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
-            f"the replicas of {name!r} have come to differ between ranks, and one rank's copy "
-            "cannot stand for all. If the script means them to differ, wrap it in "
+            f"the replicas of {name!r} have diverged between ranks, so saving one rank's copy "
+            "would lose the others. If they are meant to differ, wrap the object in "
             "elasticd.trainer.PerRank"
         )

@@ -1,4 +1,4 @@
-"""Tells a clean end of a script from a failure, since only a clean end saves the live state."""
+"""Distinguishes a clean exit from a failure, because only a clean exit saves the live state."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  (see `ExitHook`)
@@ -13,15 +13,15 @@ from elasticd.agent.runtime.ipc import worker_messages
 
 
 def is_clean_exit(error: BaseException | None) -> bool:
-    """Whether a `with` block that ends with this exception has ended normally."""
+    """Returns whether a `with` block that ends with this exception has ended normally."""
     return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
 
 
 def should_save_on_close(error: BaseException | None) -> bool:
-    """Whether a call of `close()` during this exception asks for a save.
+    """Returns whether `close()` should save while this exception is being handled.
 
-    Scripts end their loops with these. During any other, the call may come from a `finally` block,
-    and the state may be that of half a step.
+    Scripts end their loops on purpose with `KeyboardInterrupt` or `StopIteration`. With any other
+    exception, the call may come from a `finally` block in the middle of a step.
     """
     return is_clean_exit(error) or isinstance(error, KeyboardInterrupt | StopIteration)
 
@@ -31,8 +31,9 @@ class ExitHook:
 
     `save` returns False if it has failed, and the process then exits with status 1.
 
-    `atexit` handlers run too late to save, once thread pools accept no more work. The hooks of
-    `threading` run in reverse order, so this one precedes the hook of `concurrent.futures`.
+    An `atexit` handler would run too late, when thread pools no longer accept work. The exit hooks
+    of `threading` run in reverse order of registration. This module imports `concurrent.futures`
+    first, so that `save` runs before the pools shut down.
     """
 
     def __init__(self, save: Callable[[], bool]) -> None:
@@ -43,7 +44,7 @@ class ExitHook:
         atexit.register(self._set_exit_status)
 
     def record_main_frame(self) -> None:
-        """Call this while the script is running, so that `has_script_returned` can tell."""
+        """Keeps the main thread's outermost frame for `has_script_returned`."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         while frame and frame.f_back:
             frame = frame.f_back
@@ -51,7 +52,7 @@ class ExitHook:
 
     @property
     def has_script_returned(self) -> bool:
-        """False after `sys.exit`, whose status Python does not show to exit hooks."""
+        """True if the script ran to its end. False after `sys.exit`, whose status is unknown."""
         frame = self._outermost_frame
         if frame is None:
             return False
@@ -59,7 +60,8 @@ class ExitHook:
         return last_instruction.startswith("RETURN")
 
     def _run(self) -> None:
-        if not (hasattr(sys, "last_value") or worker_messages.SCRIPT_FAILED_VARIABLE in os.environ):
+        has_uncaught_exception = hasattr(sys, "last_value")
+        if not (has_uncaught_exception or worker_messages.SCRIPT_FAILED_VARIABLE in os.environ):
             self._has_failed = not self._save()
 
     def _set_exit_status(self) -> None:

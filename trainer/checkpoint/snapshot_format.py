@@ -1,8 +1,9 @@
-"""A snapshot: one rank's state at one step, as bytes and a JSON manifest in a slot of memory.
+"""The format of a snapshot: one rank's state at one step, in a shared memory buffer.
 
-    header (where the manifest is) | tensors | small state, from torch.save | manifest | checksums
+    position of the manifest | tensors | small state | JSON manifest | checksums
 
-It is a copy, so training can go on while it is written, and it outlives the worker.
+The small state is everything but the tensors' data, as written by `torch.save`. A snapshot is a
+copy, so training continues while it is written to disk, and it outlives the worker.
 """
 
 import contextlib
@@ -19,15 +20,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from elasticd.agent.snapshots import checksums
-from elasticd.trainer.checkpoint.errors import (
-    CorruptCheckpoint,
-)
+from elasticd.trainer.checkpoint.errors import CorruptCheckpoint
 from elasticd.trainer.checkpoint.state.tree import KeyPath
 
 _MANIFEST_POINTER = struct.Struct("<QQ")
 _ALIGNMENT = 64
 _MADV_POPULATE_READ = 22
-# A float is not finite if all these bits are set. A complex number is two floats.
+# For each dtype, the size of a float in bytes, and the bits that are all set if it is not finite.
+# A complex number is two floats.
 _EXPONENT_MASKS = {
     "float64": (8, 0x7FF << 52),
     "complex128": (8, 0x7FF << 52),
@@ -39,8 +39,8 @@ _EXPONENT_MASKS = {
     "float8_e4m3fn": (1, 0x7F),
 }
 
-# The chunks whose paths begin with this hold samples of shared tensors: see replication.py.
-# No object can have this name.
+# Chunks whose path begins with this hold samples of replicated tensors: see
+# sharding/replication.py. No object of the state can have this name.
 SAMPLE_PREFIX = ""
 
 ByteRange = tuple[int, int]  # start and length
@@ -52,20 +52,18 @@ class ByteSpan(Struct, frozen=True):
 
 
 class TensorChunk(Struct, frozen=True):
-    """A box within a tensor, and where its bytes are."""
+    """A box within a tensor, and the position of its bytes."""
 
     path: KeyPath
     dtype: str
-    shape: list[int]  # of the whole tensor
+    shape: list[int]  # of the full tensor
     offsets: list[int]
     sizes: list[int]
-    is_per_rank: bool = msgspec.field(
-        name="personal"
-    )  # it may differ on other ranks, which have their own
+    is_per_rank: bool = msgspec.field(name="personal")  # other ranks save their own copies
     span: ByteSpan = ByteSpan()
-    group: int | None = None  # see `tree.Marker`
-    interchangeable: bool = False  # at another world size, any rank's copy will do
-    digest: str = ""  # of its bytes, on disk only
+    group: int | None = None  # see `tree.TensorMarker`
+    interchangeable: bool = False  # at another world size, any rank's copy is acceptable
+    digest: str = ""  # of the chunk's data; set only on disk
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -79,47 +77,44 @@ class TensorChunk(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class WriteItem:
-    """A chunk, and what the rank that takes it knows of it."""
+    """A chunk that this rank saves."""
 
     chunk: TensorChunk
     is_weight: bool
-    is_redundant: bool = False  # a rank of an earlier node has the same, and writes it to disk
+    is_redundant: bool = False  # a rank on an earlier node writes the same data to disk
 
 
 class SnapshotHeader(Struct, frozen=True):
-    """Whose snapshot this is."""
+    """Identifies a snapshot."""
 
     run: str
     generation: int
     step: int
     rank: int
     world_size: int
-    weight_digests: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 class SnapshotManifest(Struct, frozen=True):
     header: SnapshotHeader = msgspec.field(name="label")
     small_state: ByteSpan = msgspec.field(name="small")
     chunks: list[TensorChunk]
-    redundant_chunks: list[int] = msgspec.field(name="spares")  # indices of chunks
+    redundant_chunks: list[int] = msgspec.field(name="spares")  # indices into `chunks`
     format: Literal[1, 2] = 2
 
 
-def differing(digests: Sequence[dict[str, str]]) -> list[str]:
-    """Takes each rank's digests by object, and returns the objects on which they disagree."""
-    names = sorted({name for own in digests for name in own})
-    return [name for name in names if len({own.get(name) for own in digests}) > 1]
-
-
 class BufferLayout:
-    """Where each tensor goes. It holds from step to step, so it is worked out once."""
+    """The position of each chunk in a buffer, computed once and reused from step to step.
 
-    def __init__(self, pieces: Sequence[WriteItem], check_finite: bool) -> None:
-        self.items = pieces
-        self.chunks = [piece.chunk for piece in pieces]
-        self.float_ranges: list[list[int]] = []  # the runs of weights: see `blocks.seal`
+    Weights of one dtype are contiguous, so that the check for non-finite values scans few ranges.
+    """
+
+    def __init__(self, items: Sequence[WriteItem], check_finite: bool) -> None:
+        self.items = items
+        self.chunks = [item.chunk for item in items]
+        # The ranges that must be finite, in the form that `checksums.append_checksums` takes.
+        self.float_ranges: list[list[int]] = []
         self.tensors_end = _ALIGNMENT
-        kinds = [(piece.is_weight, piece.chunk.dtype) for piece in pieces]
+        kinds = [(item.is_weight, item.chunk.dtype) for item in items]
         for is_weight, dtype in sorted(set(kinds)):
             start = self.tensors_end
             for index in (n for n, kind in enumerate(kinds) if kind == (is_weight, dtype)):
@@ -129,17 +124,19 @@ class BufferLayout:
             if check_finite and is_weight and dtype in _EXPONENT_MASKS:
                 self.float_ranges.append([start, self.tensors_end - start, *_EXPONENT_MASKS[dtype]])
             self.tensors_end += -self.tensors_end % _ALIGNMENT
-        spares = [index for index, piece in enumerate(pieces) if piece.is_redundant]
-        self._static_json = _to_json({"format": 2, "chunks": self.chunks, "spares": spares})
+        redundant = [index for index, item in enumerate(items) if item.is_redundant]
+        self._static_json = _to_json({"format": 2, "chunks": self.chunks, "spares": redundant})
 
-    def encode_manifest(self, label: SnapshotHeader, small: bytes) -> bytes:
-        head = _to_json({"label": label, "small": ByteSpan(self.tensors_end, len(small))})
-        return b"%s,%s" % (head[:-1], self._static_json[1:])
+    def encode_manifest(self, header: SnapshotHeader, small_state: bytes) -> bytes:
+        """Returns a `SnapshotManifest` as JSON. Only the fields that change are encoded anew."""
+        span = ByteSpan(self.tensors_end, len(small_state))
+        changing_json = _to_json({"label": header, "small": span})
+        return b"%s,%s" % (changing_json[:-1], self._static_json[1:])  # joins the two objects
 
 
 @dataclass(frozen=True)
 class SnapshotPayload:
-    """All that goes into a slot. The tensors are still the live ones."""
+    """Everything that goes into a buffer. The tensors are the live ones, not yet copied."""
 
     layout: BufferLayout
     tensors: list[torch.Tensor]
@@ -152,85 +149,84 @@ class SnapshotPayload:
 
     @property
     def buffer_size(self) -> int:
-        """With room for the small state to grow."""
+        """The size to allocate, with room for the checksums and for the small state to grow."""
         return checksums.size_with_checksums(self.size + len(self.small_state) + (1 << 14))
 
 
 class MappedBuffer:
-    """The memory for one snapshot, used again and again."""
+    """A buffer mapped into the worker, and reused for many snapshots."""
 
     def __init__(self, fd: int) -> None:
-        """Maps all its pages now, which is slow, so that filling it is not."""
+        """Maps all pages now, which is slow, so that no snapshot has to fault them in."""
         self.memory = mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        self.memory.madvise(mmap.MADV_DONTFORK)  # or each loader process would keep it alive
-        self._views: tuple[BufferLayout | None, list[torch.Tensor]] = (None, [])
+        self.memory.madvise(mmap.MADV_DONTFORK)  # data loader processes must not keep it alive
+        self._layout: BufferLayout | None = None
+        self._views: list[torch.Tensor] = []
 
-    def prepare(self, contents: SnapshotPayload) -> list[torch.Tensor]:
-        """Writes all but the tensors, and returns where those go."""
-        layout, manifest_at = contents.layout, contents.size - len(contents.manifest)
-        _MANIFEST_POINTER.pack_into(self.memory, 0, manifest_at, len(contents.manifest))
-        self.memory[layout.tensors_end : manifest_at] = contents.small_state
-        self.memory[manifest_at : contents.size] = contents.manifest
-        if self._views[0] is not layout:
+    def prepare(self, payload: SnapshotPayload) -> list[torch.Tensor]:
+        """Writes everything but the tensors, and returns the views into which to copy those."""
+        layout = payload.layout
+        manifest_start = payload.size - len(payload.manifest)
+        _MANIFEST_POINTER.pack_into(self.memory, 0, manifest_start, len(payload.manifest))
+        self.memory[layout.tensors_end : manifest_start] = payload.small_state
+        self.memory[manifest_start : payload.size] = payload.manifest
+        if self._layout is not layout:
             with torch.inference_mode(False):
-                self._views = (
-                    layout,
-                    [_tensor_view(self.memory, chunk) for chunk in layout.chunks],
-                )
-        return self._views[1]
+                self._views = [_tensor_view(self.memory, chunk) for chunk in layout.chunks]
+            self._layout = layout
+        return self._views
 
 
 class SnapshotReader:
-    """The reading side. Nothing is used before its checksum has been compared."""
+    """Reads a snapshot, and verifies each block's checksum before the block is first used."""
 
     def __init__(
         self, fd: int, size: int, fetch: Callable[[list[ByteRange]], object] = lambda ranges: None
     ) -> None:
-        """If the file is still empty, `fetch` brings ranges of it from another node."""
+        """For a remote snapshot, `fd` starts out empty and `fetch` copies ranges into it."""
         self._memory = mmap.mmap(fd, checksums.size_with_checksums(size))
         self._size = size
         self._fetch = fetch
         self._verified_blocks: set[int] = set()
         fetch([(size, checksums.checksums_size(size))])
-        manifest = self.read(
-            ByteSpan(*_MANIFEST_POINTER.unpack(self.read(ByteSpan(0, _MANIFEST_POINTER.size))))
-        )
-        self.manifest = msgspec.convert(json.loads(manifest), SnapshotManifest)
+        pointer = self.read(ByteSpan(0, _MANIFEST_POINTER.size))
+        manifest_json = self.read(ByteSpan(*_MANIFEST_POINTER.unpack(pointer)))
+        self.manifest = msgspec.convert(json.loads(manifest_json), SnapshotManifest)
 
     def verify(self, ranges: Iterable[ByteRange]) -> None:
-        """Raises `Damaged`."""
-        numbers = sorted(checksums.block_indices(ranges) - self._verified_blocks)
-        starts = [number * checksums.BLOCK_BYTES for number in numbers]
-        wanted = [(start, min(checksums.BLOCK_BYTES, self._size - start)) for start in starts]
-        if runs := _merge_ranges(wanted):
-            self._fetch(runs)
-        with contextlib.suppress(OSError, ValueError):  # an old kernel maps page by page
-            for start, length in runs:
+        """Fetches and verifies the blocks that overlap `ranges`. Raises `CorruptCheckpoint`."""
+        indices = sorted(checksums.block_indices(ranges) - self._verified_blocks)
+        starts = [index * checksums.BLOCK_BYTES for index in indices]
+        blocks = [(start, min(checksums.BLOCK_BYTES, self._size - start)) for start in starts]
+        if merged := _merge_ranges(blocks):
+            self._fetch(merged)
+        with contextlib.suppress(OSError, ValueError):  # an old kernel maps page by page instead
+            for start, length in merged:
                 self._memory.madvise(_MADV_POPULATE_READ, start, length)
         view = memoryview(self._memory)
-        for number, (start, length) in zip(numbers, wanted, strict=True):
-            at = self._size + number * checksums.CHECKSUM_BYTES
-            if (
-                checksums.block_checksum(view[start : start + length])
-                != view[at : at + checksums.CHECKSUM_BYTES]
-            ):
-                raise CorruptCheckpoint(f"its bytes from {start} on have a wrong checksum")
-        self._verified_blocks.update(numbers)
+        for index, (start, length) in zip(indices, blocks, strict=True):
+            checksum_start = self._size + index * checksums.CHECKSUM_BYTES
+            expected = view[checksum_start : checksum_start + checksums.CHECKSUM_BYTES]
+            if checksums.block_checksum(view[start : start + length]) != expected:
+                raise CorruptCheckpoint(f"the block at byte {start} has a wrong checksum")
+        self._verified_blocks.update(indices)
 
     def read(self, span: ByteSpan) -> bytes:
         self.verify([(span.start, span.length)])
         return self._memory[span.start : span.start + span.length]
 
     def tensor(self, chunk: TensorChunk) -> torch.Tensor:
-        """The caller checks the part of it that it uses."""
+        """Returns an unverified view. The caller must `verify` the ranges that it reads."""
         return _tensor_view(self._memory, chunk)
 
 
 def _merge_ranges(ranges: list[ByteRange]) -> list[ByteRange]:
+    """Joins adjacent ranges of a sorted list."""
     merged = ranges[:1]
     for start, length in ranges[1:]:
-        if start == sum(merged[-1]):
-            merged[-1] = (merged[-1][0], merged[-1][1] + length)
+        last_start, last_length = merged[-1]
+        if start == last_start + last_length:
+            merged[-1] = (last_start, last_length + length)
         else:
             merged.append((start, length))
     return merged
@@ -241,7 +237,7 @@ def _to_json(value: Any) -> bytes:
 
 
 def _tensor_view(memory: mmap.mmap, chunk: TensorChunk) -> torch.Tensor:
-    """The result has a storage of just its own bytes, which is all that torch.save then writes."""
+    """Returns a view whose storage covers only the chunk, so that `torch.save` writes no more."""
     dtype, span = chunk.torch_dtype, chunk.span
     if not span.length:
         return torch.empty(chunk.sizes, dtype=dtype)

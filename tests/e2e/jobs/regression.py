@@ -1,5 +1,9 @@
-"""A user's script with the five lines of Checkpointer: DIRECTORY STEPS (ddp | hsdp | apart)."""
+"""A user's script with a Checkpointer: DIRECTORY STEPS (ddp | hsdp | local_sgd).
 
+With `local_sgd`, only the first step all-reduces its gradients, and the replicas diverge later.
+"""
+
+import contextlib
 import os
 import random
 import signal
@@ -21,7 +25,7 @@ rank, world_size = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 # Five rows split unevenly, and one row leaves all ranks but the first an empty shard.
 model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Dropout(0.2), nn.Linear(5, 1))
-if kind == "ddp":
+if kind in ("ddp", "local_sgd"):
     model = nn.parallel.DistributedDataParallel(model)
 elif kind == "hsdp":
     replicas = 2 if world_size == 4 else 1
@@ -36,15 +40,18 @@ with Checkpointer(directory, state, checkpoint_every=1) as checkpointer:
     print(f"rank {rank} starts at step {start}\n", end="")
     for step in range(start, steps):
         optimizer.zero_grad()
-        model(torch.randn(8, 3)).square().mean().backward()
+        with model.no_sync() if kind == "local_sgd" and step > 0 else contextlib.nullcontext():
+            model(torch.randn(8, 3)).square().mean().backward()
         optimizer.step()
-        time.sleep(random.SystemRandom().random() / 200)  # the ranks reach each save out of step
+        time.sleep(
+            random.SystemRandom().random() / 200
+        )  # the ranks reach a save at different times
         checkpointer.step_done(step + 1)
         if str(step + 1) == os.environ.get("DIE_AT") and generation() == 1:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
 tensors = {**model.state_dict(), **dict(enumerate(s["exp_avg"] for s in optimizer.state.values()))}
-whole = {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in tensors.items()}
-torch.save(whole, f"{directory}.{rank}.pt")
+full = {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in tensors.items()}
+torch.save(full, f"{directory}.{rank}.pt")
 dist.destroy_process_group()

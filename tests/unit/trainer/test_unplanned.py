@@ -26,12 +26,12 @@ def random_on(mesh, shape, placement):
     return distribute_tensor(torch.randn(shape), mesh, [placement], src_data_rank=None)
 
 
-def train(mesh, within, gradients):
+def train(mesh, context, gradients):
     """Returns the weights and the optimizer's state, and how many operations were planned."""
     torch.manual_seed(0)
     planner = DTensor._op_dispatcher.sharding_propagator
     plan = mock.Mock(wraps=planner.propagate_op_sharding_non_cached)
-    with mock.patch.object(planner, "propagate_op_sharding_non_cached", plan), within():
+    with mock.patch.object(planner, "propagate_op_sharding_non_cached", plan), context():
         model = nn.Sequential(nn.Linear(4, 8, device="meta"), nn.Linear(8, 2, device="meta"))
         fully_shard(model, mesh=mesh).to_empty(device="cpu")
         model.load_state_dict(model.state_dict(keep_vars=True))
@@ -40,7 +40,7 @@ def train(mesh, within, gradients):
         for parameter in model.parameters():
             torch_private.local_shard(parameter).detach().normal_()
             parameter.grad = random_on(mesh, parameter.shape, gradients)
-        optimizer.step()  # this one makes its state
+        optimizer.step()  # the first step creates the optimizer's state
         torch._C._clear_DTensor_sharding_propagator_cache()
         plan.reset_mock()
         optimizer.step()
@@ -56,12 +56,12 @@ def test_a_model_is_built_loaded_and_updated_to_the_same_bits_without_a_plan(mes
     assert plans == (0, 0) and all(usual_plans)
 
 
-def test_gradients_that_lie_otherwise_than_their_weights_are_left_to_dtensor(mesh):
+def test_gradients_with_other_placements_than_their_weights_are_left_to_dtensor(mesh):
     with pytest.raises(RuntimeError, match="placement"):
         train(mesh, Unplanned, Replicate())
 
 
-def test_so_is_whatever_changes_a_tensors_type_or_values(mesh):
+def test_operations_that_change_a_dtype_or_values_are_left_to_dtensor(mesh):
     first, second = (random_on(mesh, (8, 2), Shard(0)) for _ in range(2))
     with Unplanned():
         half = torch.empty_like(first, dtype=torch.half)

@@ -18,52 +18,59 @@ from elasticd.trainer.collectives import Collectives
 
 log = logging.getLogger("elasticd")
 
-RestoreLocation = (
-    dict[str, Any] | Path
-)  # a snapshot, as in `messages.Found`, or a checkpoint's folder
+_CORRUPT_SNAPSHOT_FINDING = "snapshot_damaged"
+_CORRUPT_CHECKPOINT_FINDING = "checkpoint_damaged"
+
+# An entry of `SnapshotList.snapshots`, or the path of a checkpoint.
+RestoreLocation = dict[str, Any] | Path
 
 
 @dataclass(frozen=True)
 class RestoreResult:
     step: int
-    tier: str  # the farthest that any rank read
+    tier: str  # the farthest tier that any rank read from
     location: RestoreLocation
 
 
 class CheckpointLoader:
-    """Every rank makes the same calls, with the same arguments."""
+    """Every rank must make the same calls, with the same arguments."""
 
     def __init__(
         self,
         state: StatefulObjects,
-        ranks: Collectives,
+        collectives: Collectives,
         snapshot_client: SnapshotClient | None,
         restore_rng: bool = True,
     ) -> None:
         self._state = state
-        self._collectives = ranks
+        self._collectives = collectives
         self._snapshot_client = snapshot_client
         self._restore_rng = restore_rng
-        self.corrupt: dict[tuple[int, Path], str] = {}  # the checkpoints passed over, and why
+        self.corrupt: dict[tuple[int, Path], str] = {}  # the skipped checkpoints, with the reasons
 
     def restore(
-        self, snapshots: Sequence[dict[str, Any]], folders: Sequence[tuple[int, Path]]
+        self, snapshots: Sequence[dict[str, Any]], checkpoints: Sequence[tuple[int, Path]]
     ) -> RestoreResult | None:
-        """`folders` has each checkpoint with its step. Returns None if nothing there is good."""
+        """Loads the newest candidate that is intact, or returns None if there is none.
+
+        `checkpoints` holds pairs of a step and a path. At the same step, a snapshot is preferred.
+        """
         candidates: list[tuple[int, RestoreLocation]] = [
-            (one["key"]["step"], one) for one in snapshots
+            *((snapshot["key"]["step"], snapshot) for snapshot in snapshots),
+            *checkpoints,
         ]
-        for step, location in sorted([*candidates, *folders], key=lambda one: -one[0]):
+        for step, location in sorted(candidates, key=lambda candidate: -candidate[0]):
             if isinstance(location, Path) and not self._verify(step, location):
                 continue
             try:
                 return RestoreResult(step, self._load(step, location), location)
-            except CorruptCheckpoint as damage:
-                self._warn("snapshot_damaged", f"passed over the snapshot of step {step}: {damage}")
+            except CorruptCheckpoint as error:
+                text = f"skipped the corrupt snapshot of step {step}: {error}"
+                self._warn(_CORRUPT_SNAPSHOT_FINDING, text)
         return None
 
     def restore_from(self, restored: RestoreResult) -> bool:
-        """Loads from where another state was just restored. Returns False if this is not there."""
+        """Loads from where another state was just restored. Returns False if ours is not there."""
         step, location = restored.step, restored.location
 
         def has_state() -> bool:
@@ -72,57 +79,65 @@ class CheckpointLoader:
 
         if not self._collectives.run_on_rank0(has_state):
             return False
-        self._load(step, location)  # if it is damaged, a restart finds an older step for all
+        # Corruption is not handled here: the restart that follows finds an older step for both.
+        self._load(step, location)
         return True
 
     def describe_corrupt(self) -> str:
-        return "; ".join(f"step {step}: {why}" for (step, _), why in list(self.corrupt.items())[:5])
+        problems = [f"step {step}: {problem}" for (step, _), problem in self.corrupt.items()]
+        return "; ".join(problems[:5])
 
     def warn_about_corrupt(self) -> None:
         for (step, _), problem in self.corrupt.items():
-            text = f"passed over the checkpoint of step {step}: {problem}"
-            self._warn("checkpoint_damaged", text)
+            text = f"skipped the corrupt checkpoint of step {step}: {problem}"
+            self._warn(_CORRUPT_CHECKPOINT_FINDING, text)
 
     def _verify(self, step: int, path: Path) -> bool:
-        ranks = self._collectives
+        """Returns whether a checkpoint is intact. Each rank verifies a share of its files."""
+        collectives = self._collectives
 
-        def verify() -> str:
+        def verify_share() -> str:
             try:
-                disk_format.verify_files(
-                    path, disk_format.read_manifest(path, step), ranks.rank, ranks.world_size
-                )
-            except CorruptCheckpoint as damage:
-                return str(damage)
+                manifest = disk_format.read_manifest(path, step)
+                disk_format.verify_files(path, manifest, collectives.rank, collectives.world_size)
+            except CorruptCheckpoint as error:
+                return str(error)
             return ""
 
-        if problem := next(filter(None, ranks.run_on_all(verify)), None):
+        if problem := next(filter(None, collectives.run_on_all(verify_share)), None):
             self.corrupt[step, path] = problem
         return not problem
 
     def _load(self, step: int, location: RestoreLocation) -> str:
-        """Returns the farthest tier. Raises `Damaged` on all ranks before it changes anything."""
-        ranks, readers = self._collectives, []
+        """Loads the state, and returns the farthest tier that any rank read from.
+
+        If any rank finds corruption, all raise `CorruptCheckpoint` before they change anything.
+        """
+        collectives = self._collectives
+        planner: LoadPlanner | None = None
         with contextlib.ExitStack() as stack:
 
-            def prepare() -> tuple[str, str]:
+            def plan() -> tuple[str, str]:
+                nonlocal planner
                 with _translate_disk_errors(location):
                     source = stack.enter_context(self._open_source(step, location))
                     try:
-                        readers.append(
-                            LoadPlanner(source, self._state, ranks.rank, ranks.world_size)
+                        planner = LoadPlanner(
+                            source, self._state, collectives.rank, collectives.world_size
                         )
-                    except CorruptCheckpoint as damage:
-                        return source.tier, str(damage)
+                    except CorruptCheckpoint as error:
+                        return source.tier, str(error)
                 return source.tier, ""
 
             def load() -> None:
+                assert planner is not None
                 with _translate_disk_errors(location):
-                    readers.pop().load(restore_rng=self._restore_rng, all_gather=ranks.all_gather)
+                    planner.load(restore_rng=self._restore_rng, all_gather=collectives.all_gather)
 
-            tiers, problems = zip(*ranks.run_on_all(prepare), strict=True)
+            tiers, problems = zip(*collectives.run_on_all(plan), strict=True)
             if problem := next(filter(None, problems), None):
                 raise CorruptCheckpoint(problem)
-            ranks.run_on_all(load)
+            collectives.run_on_all(load)
         return str(max(tiers, key=sources.TIERS.index))
 
     @contextlib.contextmanager
@@ -130,23 +145,24 @@ class CheckpointLoader:
         if isinstance(location, Path):
             yield sources.DiskSource(location, disk_format.read_manifest(location, step))
             return
-        desk = self._snapshot_client
-        assert desk is not None
-        with contextlib.closing(
-            sources.SnapshotSource(location, desk.node, desk.fetch_shard, desk.send)
-        ) as source:
+        client = self._snapshot_client
+        assert client is not None
+        source = sources.SnapshotSource(location, client.node, client.fetch_shard, client.send)
+        with contextlib.closing(source):
             yield source
 
-    def _warn(self, kind: str, text: str) -> None:
-        if self._collectives.rank == 0 and self._snapshot_client:
-            self._snapshot_client.send(snapshot_messages.ReportFinding(kind, text))
-        elif self._collectives.rank == 0:
+    def _warn(self, finding_kind: str, text: str) -> None:
+        if self._collectives.rank != 0:
+            return
+        if self._snapshot_client:
+            self._snapshot_client.send(snapshot_messages.ReportFinding(finding_kind, text))
+        else:
             log.warning("%s", text)
 
 
 @contextlib.contextmanager
 def _translate_disk_errors(location: RestoreLocation) -> Iterator[None]:
-    """Makes all ranks raise if a verified checkpoint is deleted while one of them reads it."""
+    """Raises `CheckpointError`, which reaches all ranks, if a verified checkpoint disappears."""
     try:
         yield
     except (FileNotFoundError, CorruptCheckpoint) as error:

@@ -1,4 +1,4 @@
-"""Loads a snapshot or a checkpoint into the live objects, at any world size."""
+"""Plans which saved data this rank reads into which tensor, and applies that plan."""
 
 import functools
 import logging
@@ -11,10 +11,14 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from elasticd.trainer.checkpoint import errors, snapshot_format
-from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
+from elasticd.trainer.checkpoint import snapshot_format
+from elasticd.trainer.checkpoint.errors import (
+    CheckpointError,
+    CorruptCheckpoint,
+    ReplicaMismatchError,
+)
 from elasticd.trainer.checkpoint.load import allocation
-from elasticd.trainer.checkpoint.load.resharding import RankMismatchError, SavedObject
+from elasticd.trainer.checkpoint.load.resharding import COMMON_ENTRY, RankMismatchError, SavedObject
 from elasticd.trainer.checkpoint.load.saved_state import ChunkSlice, SavedState, slices_covering
 from elasticd.trainer.checkpoint.load.sources import LoadSource
 from elasticd.trainer.checkpoint.sharding import dtensor_layout
@@ -28,7 +32,10 @@ from elasticd.trainer.torch_private import local_shard
 
 log = logging.getLogger("elasticd")
 
+_GENERIC_FIX = "Undo the change to the script, or use another checkpoint directory"
+
 AllGather = Callable[[Any], list[Any]]
+_Copy = tuple[ChunkSlice, torch.Tensor]  # saved data, and the tensor or view that receives it
 
 
 @dataclass
@@ -36,96 +43,105 @@ class _ObjectLoadPlan:
     """How to restore one object."""
 
     name: str
-    state: Any = None  # its tensors are still to be filled
-    error: str = ""  # why it cannot be restored, and the fix
-    copies: list[tuple[ChunkSlice, torch.Tensor]] = field(default_factory=list)
-    tied_weights: list[tuple[ChunkSlice, torch.Tensor]] = field(
-        default_factory=list
-    )  # only compared
-    target_ids: set[int] = field(default_factory=set)  # the ids of the live tensors in `copies`
+    state: Any = None  # the state dict to load, once `copies` have filled its tensors
+    error: str = ""  # why the object cannot be restored, and the fix
+    copies: list[_Copy] = field(default_factory=list)
+    # These targets are already in `copies` under another key, so they are compared, not written.
+    tied_weights: list[_Copy] = field(default_factory=list)
+    target_ids: set[int] = field(default_factory=set)  # ids of the tensors that `copies` fill
     is_resharded: bool = False
-    restored_entries: set[str] = field(default_factory=set)  # the entries that this rank restores
-    compared_entries: set[str] = field(
-        default_factory=set
-    )  # those of the saved ranks that it compared
+    # At another world size: the entries that this rank restores, and the saved entries that it
+    # has compared between ranks. resharding.py defines entries.
+    restored_entries: set[str] = field(default_factory=set)
+    compared_entries: set[str] = field(default_factory=set)
 
 
 class LoadPlanner:
-    """Making one checks all that this rank will read, and raises `Damaged`. It changes nothing, so
-    that the ranks can still agree on another source.
+    """Restores this rank's objects from one source, in two phases.
 
-    At another world size each rank checks a share of the saved ranks, so the restore has failed if
-    `load` raises on any rank.
+    The constructor plans the copies, verifies all data that this rank will read, and may raise
+    `CorruptCheckpoint`. It changes nothing, so the ranks can still agree on another source.
+    `load` then applies the plan.
+
+    At another world size, each rank checks only a share of the saved ranks. The restore has
+    therefore failed if `load` raises on any rank.
     """
 
     def __init__(
         self, source: LoadSource, state: StatefulObjects, rank: int, world_size: int
     ) -> None:
-        self._source, self._saved, self._state = source, SavedState(source), state
-        self._rank, self._world_size = rank, world_size
+        self._source = source
+        self._saved = SavedState(source)
+        self._state = state
+        self._rank = rank
+        self._world_size = world_size
         self._is_resized = world_size != source.world_size
-        self._home_rank = (
-            rank % source.world_size
-        )  # the saved rank whose personal state this one takes
-        middle = (rank + 0.5) * source.world_size / world_size - 0.5
+        self._home_rank = rank % source.world_size  # the saved rank whose per-rank state we take
+        # Search local shards first, and then those most likely to overlap this rank's shard.
+        center = (rank + 0.5) * source.world_size / world_size - 0.5
         self._nearest_first = sorted(
             range(source.world_size),
-            key=lambda saved: (not source.is_local(saved), abs(saved - middle)),
+            key=lambda saved_rank: (not source.is_local(saved_rank), abs(saved_rank - center)),
         )
         self._small_state = self._saved.small_state(self._home_rank)
         self._make_marker = functools.cache(dtensor_layout.make_marker)
-        self._keep_dtypes = True  # unless the script has converted a model to another dtype
+        self._keep_dtypes = True  # False if the script has converted a model to another dtype
         self._plans = [_ObjectLoadPlan(name) for name in state.objects]
         for plan in self._plans:
             try:
                 with torch.no_grad():
                     self._plan_object(plan)
                 self._check_samples(plan)
-            except CheckpointError as misfit:
-                # It is raised in its turn, since an earlier object may have a better explanation.
-                plan.error = _message_with_fix(misfit)
-        ranges = defaultdict(list)
-        for plan in self._plans:
-            for excerpt, _ in plan.copies + plan.tied_weights:
-                ranges[excerpt.rank].append(excerpt.byte_range)
-        for saved, wanted in ranges.items():
-            source.verify(saved, wanted)
+            except CheckpointError as error:
+                # `load` raises this later, because an earlier object may give a clearer error.
+                plan.error = _message_with_fix(error)
+        self._verify_planned_reads()
 
     def load(self, restore_rng: bool = True, all_gather: AllGather | None = None) -> None:
-        """Sets the objects, and with `generators` the global random number generators.
+        """Sets the objects' state, and with `restore_rng` the global random number generators.
 
-        `gather` is a collective that returns every rank's argument. Pipeline stages need it to
-        resume on several ranks of another world size, and it makes all ranks refuse alike.
+        At another world size, `all_gather` lets all ranks raise the same error, and check that
+        some rank restores every entry of every pipeline stage.
         """
         if self._is_resized:
             self._sync_errors(all_gather or (lambda value: [value]))
         while self._plans:
-            plan = self._plans.pop(0)
-            refusal = f"cannot restore {plan.name!r} from {self._source.name}"
+            plan = self._plans.pop(0)  # frees each object's temporary tensors before the next
+            failure = f"cannot restore {plan.name!r} from {self._source.name}"
             if plan.error:
-                raise CheckpointError(f"{refusal}: {plan.error}")
+                raise CheckpointError(f"{failure}: {plan.error}")
             try:
                 self._apply(plan)
             except (CheckpointError, KeyError, ValueError) as error:
-                raise CheckpointError(f"{refusal}: {_message_with_fix(error)}") from error
-        if restore_rng and self._rank == self._home_rank:  # a new rank must not mirror another's
+                raise CheckpointError(f"{failure}: {_message_with_fix(error)}") from error
+        # A rank that did not exist before keeps its generators, so as not to repeat another's.
+        if restore_rng and self._rank == self._home_rank:
             set_rng_states(self._small_state["generators"])
+
+    def _verify_planned_reads(self) -> None:
+        ranges_by_rank = defaultdict(list)
+        for plan in self._plans:
+            for chunk_slice, _ in plan.copies + plan.tied_weights:
+                ranges_by_rank[chunk_slice.rank].append(chunk_slice.byte_range)
+        for saved_rank, ranges in ranges_by_rank.items():
+            self._source.verify(saved_rank, ranges)
 
     @torch.no_grad()
     def _apply(self, plan: _ObjectLoadPlan) -> None:
-        for excerpt, target in plan.copies:
-            target.copy_(self._source.tensor(excerpt.rank, excerpt.chunk)[excerpt.box])
-        for excerpt, target in plan.tied_weights:
-            saved = self._source.tensor(excerpt.rank, excerpt.chunk)[excerpt.box]
-            if not leaf_codec.are_equal(saved, target.detach()):
-                key = tree.flat_key(excerpt.chunk.path)
+        def read(chunk_slice: ChunkSlice) -> torch.Tensor:
+            return self._source.tensor(chunk_slice.rank, chunk_slice.chunk)[chunk_slice.box]
+
+        for chunk_slice, target in plan.copies:
+            target.copy_(read(chunk_slice))
+        for chunk_slice, target in plan.tied_weights:
+            if not leaf_codec.are_equal(read(chunk_slice), target.detach()):
+                key = tree.flat_key(chunk_slice.chunk.path)
                 raise CheckpointError(f"{key} is tied to a weight that was saved with other values")
         self._state.set_state(plan.name, plan.state, self._keep_dtypes)
         if optimizer := self._state.optimizers.get(plan.name):
-            settings = self._small_state.get("settings", {}).get(plan.name)
-            if (
-                changes := optimizers.restore_hyperparameters(optimizer, settings)
-            ) and self._rank == 0:
+            saved_settings = self._small_state.get("settings", {}).get(plan.name)
+            changes = optimizers.restore_hyperparameters(optimizer, saved_settings)
+            if changes and self._rank == 0:
                 log.warning(
                     "%r continues with its saved hyperparameters: %s. To change them, set them in "
                     "its param_groups after restore()",
@@ -134,71 +150,87 @@ class LoadPlanner:
                 )
 
     def _plan_object(self, plan: _ObjectLoadPlan) -> None:
-        name, state, skeletons = plan.name, self._state, self._small_state["skeleton"]
-        if name not in skeletons:
-            raise CheckpointError(f"it holds only {', '.join(skeletons)}")
-        live = state.get_state(name)
+        name = plan.name
+        if name not in (saved_names := self._small_state["skeleton"]):
+            raise CheckpointError(f"the saved objects are {', '.join(saved_names)}")
+        live = self._state.get_state(name)
         live_leaves = tree.flatten(live, (name,))
-        saved = SavedObject(self._saved, state, name)
-        skeleton, holders = self._choose_skeleton(plan, saved, live)
-        parameters = state.optimizer_parameters(name) if name in state.optimizers else {}
-        registered = self._registered_tensors(name)
+        saved = SavedObject(self._saved, self._state, name)
+        skeleton, source_ranks = self._choose_skeleton(plan, saved, live)
+        is_optimizer = name in self._state.optimizers
+        parameters = self._state.optimizer_parameters(name) if is_optimizer else {}
+        registered_ids = self._registered_tensor_ids(name)
 
         def plan_leaf(path: tree.KeyPath, leaf: Any) -> Any:
             if not tree.is_marker(leaf):
                 return leaf_codec.unpack(path, leaf)
-            marker, own = tree.TensorMarker.from_leaf(leaf), _as_dense_tensor(live_leaves.get(path))
-            is_of_parameter = bool(parameters) and len(path) > 3 and path[1] == "state"
-            entry = str(path[2 if is_of_parameter else 1]) if holders or parameters else ""
-            rank = holders.get(entry, self._home_rank)
-            _, first = next(
-                self._saved.iter_chunks(path, marker, rank, self._nearest_first), (0, None)
-            )
-            if first is None:
-                raise CheckpointError(f"it has no data for {tree.flat_key(path)}")
-            if isinstance(own, nn.Parameter) and own.dtype != first.torch_dtype:
+            marker = tree.TensorMarker.from_leaf(leaf)
+            entry, parameter = COMMON_ENTRY, None
+            if parameters and len(path) > 3 and path[1] == "state":
+                entry = str(path[2])
+                parameter = parameters.get(entry)
+            elif source_ranks:
+                entry = str(path[1])
+            rank = source_ranks.get(entry, self._home_rank)
+            chunk = self._first_chunk(path, marker, rank)
+            live_tensor = _as_dense_tensor(live_leaves.get(path))
+            if isinstance(live_tensor, nn.Parameter) and live_tensor.dtype != chunk.torch_dtype:
                 self._keep_dtypes = False
-            # An optimizer makes its state at its first step, in the image of the parameter.
-            parameter = parameters.get(entry) if is_of_parameter else None
-            may_overwrite = id(own) in registered or parameter is not None
-            if own is not None and may_overwrite and _matches_chunk(own, first):
-                target = own
+            may_overwrite = id(live_tensor) in registered_ids or parameter is not None
+            if live_tensor is not None and may_overwrite and _matches_chunk(live_tensor, chunk):
+                target = live_tensor
             else:
-                target = self._allocate(first, marker, own if parameter is None else parameter)
+                # An optimizer has no state before its first step, so copy the parameter's layout.
+                like = live_tensor if parameter is None else parameter
+                target = self._allocate(chunk, marker, like)
             self._plan_copies(plan, path, marker, rank, target)
             return target
 
-        plan.state = leaf_codec.with_default_factories(
-            tree.map_leaves(skeleton, plan_leaf, (name,)), live
-        )
-        if (self._is_resized or plan.is_resharded) and Interchangeable not in state.wrappers[name]:
-            ranks = self._saved.ranks
-            if self._is_resized:
-                ranks = ranks[self._rank :: self._world_size]
-            saved.check_ranks_match(
-                ranks, lambda path: self._is_interchangeable(path, live_leaves.get(path))
-            )
-            plan.compared_entries = {entry for rank in ranks for entry in saved.saved_entries(rank)}
+        planned_state = tree.map_leaves(skeleton, plan_leaf, (name,))
+        plan.state = leaf_codec.with_default_factories(planned_state, live)
+        is_interchangeable = Interchangeable in self._state.wrappers[name]
+        if (self._is_resized or plan.is_resharded) and not is_interchangeable:
+            self._compare_saved_ranks(plan, saved, live_leaves)
 
     def _choose_skeleton(
         self, plan: _ObjectLoadPlan, saved: SavedObject, live: Any
     ) -> tuple[Any, dict[str, int]]:
-        """Returns a skeleton, and the saved rank for each entry that is not the home rank's."""
+        """Returns the skeleton to restore and, if it merges stages, each entry's saved rank."""
         skeleton: Any = self._small_state["skeleton"][plan.name]
-        holders: dict[str, int] = {}
+        source_ranks: dict[str, int] = {}
         if self._is_resized:
-            is_like_home = (
-                saved.split_into_entries(live).keys() == saved.saved_entries(self._home_rank).keys()
-            )
-            if not is_like_home and saved.has_pipeline_stages():
-                skeleton, holders = saved.merge_stages(live, self._home_rank)
+            live_entries = saved.split_into_entries(live).keys()
+            home_entries = saved.saved_entries(self._home_rank).keys()
+            if live_entries != home_entries and saved.has_pipeline_stages():
+                skeleton, source_ranks = saved.merge_stages(live, self._home_rank)
             plan.restored_entries = set(saved.split_into_entries(skeleton))
-        return skeleton, holders
+        return skeleton, source_ranks
 
-    def _registered_tensors(self, name: str) -> set[int]:
-        """Returns the ids of a module's parameters and buffers, which can be read into in place.
+    def _compare_saved_ranks(
+        self, plan: _ObjectLoadPlan, saved: SavedObject, live_leaves: dict[tree.KeyPath, Any]
+    ) -> None:
+        """Raises `RankMismatchError` if the saved ranks disagree on an entry."""
 
-        Any other tensor in its state, such as extra state, may be a copy or belong to others.
+        def is_interchangeable(path: tree.KeyPath) -> bool:
+            tensor = _as_dense_tensor(live_leaves.get(path))
+            return tensor is not None and self._classifier.classify(path, tensor).is_interchangeable
+
+        ranks = self._saved.ranks
+        if self._is_resized:
+            ranks = ranks[self._rank :: self._world_size]
+        saved.check_ranks_match(ranks, is_interchangeable)
+        plan.compared_entries = {entry for rank in ranks for entry in saved.saved_entries(rank)}
+
+    def _first_chunk(self, path: tree.KeyPath, marker: tree.TensorMarker, rank: int) -> TensorChunk:
+        """Returns any chunk of a saved tensor, for its shape and dtype."""
+        for _, chunk in self._saved.iter_chunks(path, marker, rank, self._nearest_first):
+            return chunk
+        raise CheckpointError(f"no data was saved for {tree.flat_key(path)}")
+
+    def _registered_tensor_ids(self, name: str) -> set[int]:
+        """Returns the ids of a module's parameters and buffers, which can be overwritten in place.
+
+        Any other tensor in its state dict, such as extra state, may be a copy or be shared.
         """
         if name not in self._state.modules:
             return set()
@@ -208,11 +240,9 @@ class LoadPlanner:
     def _allocate(
         self, chunk: TensorChunk, marker: tree.TensorMarker, like: torch.Tensor | None
     ) -> torch.Tensor:
-        if (
-            like is None
-            and marker.splits is not None
-            and (self._dtensor_allocator or not self._is_resized)
-        ):
+        lacks_dtensor = like is None and marker.splits is not None
+        # At another world size, a state without any DTensor gets the full tensor instead.
+        if lacks_dtensor and (self._dtensor_allocator or not self._is_resized):
             return self._dtensor_allocator.allocate(chunk, marker)
         return allocation.allocate(chunk, marker, like)
 
@@ -224,8 +254,10 @@ class LoadPlanner:
         rank: int,
         target: torch.Tensor,
     ) -> None:
+        """Adds the copies that fill this rank's shard of `target`."""
         plan.is_resharded = plan.is_resharded or not self._is_placed_as_saved(path, target, marker)
-        local, regions = local_shard(target), dtensor_layout.local_regions(path, target)
+        local = local_shard(target)
+        regions = dtensor_layout.local_regions(path, target)
         copies = plan.tied_weights if id(target) in plan.target_ids else plan.copies
         plan.target_ids.add(id(target))
 
@@ -233,79 +265,78 @@ class LoadPlanner:
             return self._saved.iter_chunks(path, marker, rank, self._nearest_first)
 
         if len(regions) > 1 and marker.group is None and not self._is_resized and marker.splits:
-            # Format 1 recorded a strided shard as one box, at the offsets of its first band.
-            recorded = (regions[0].offsets, list(local.shape))
-            found = (one for one in chunks() if (one[1].offsets, one[1].sizes) == recorded)
-            if (match := next(found, None)) is None:
-                raise CheckpointError(f"{tree.flat_key(path)} was saved with other placements")
-            copies.append((ChunkSlice.from_chunk(*match), local))
-            return
+            # Format 1 stores a strided shard as one box, at the offsets of its first band.
+            for saved_rank, chunk in chunks():
+                if (chunk.offsets, chunk.sizes) == (regions[0].offsets, list(local.shape)):
+                    copies.append((ChunkSlice.from_chunk(saved_rank, chunk), local))
+                    return
+            raise CheckpointError(f"{tree.flat_key(path)} was saved with other placements")
         for region in regions:
-            part = local if len(regions) == 1 else local[region.local_box]
-            for excerpt, box in slices_covering(path, chunks(), region.offsets, region.sizes):
-                copies.append((excerpt, part[box]))
+            view = local if len(regions) == 1 else local[region.local_box]
+            for chunk_slice, box in slices_covering(path, chunks(), region.offsets, region.sizes):
+                copies.append((chunk_slice, view[box]))
 
     def _is_placed_as_saved(
         self, path: tree.KeyPath, tensor: torch.Tensor, marker: tree.TensorMarker
     ) -> bool:
-        if not isinstance(tensor, DTensor) or marker.splits is None:
-            return not isinstance(tensor, DTensor) and marker.splits is None
-        if marker.group is None:  # format 1 does not say
+        if not isinstance(tensor, DTensor):
+            return marker.splits is None
+        if marker.splits is None:
+            return False
+        if marker.group is None:  # format 1 does not store the mesh
             return True
-        live = self._make_marker(
-            tensor.device_mesh, dtensor_layout.shard_specs(path, tensor), marker.is_per_rank
-        )
-        return all(
-            getattr(live, name) == getattr(marker, name)
-            for name in ("group", "splits", "mesh_shape")
+        splits = dtensor_layout.shard_specs(path, tensor)
+        live = self._make_marker(tensor.device_mesh, splits, marker.is_per_rank)
+        return (
+            live.group == marker.group
+            and live.splits == marker.splits
+            and live.mesh_shape == marker.mesh_shape
         )
 
     def _check_samples(self, plan: _ObjectLoadPlan) -> None:
-        """Checks that the ranks whose shared tensors this one combines had equal replicas."""
-        ranks = {self._home_rank, *(excerpt.rank for excerpt, _ in plan.copies)}
-        samples: dict[tree.KeyPath, list[ChunkSlice]] = defaultdict(list)
+        """Checks that the saved ranks from which this rank reads had equal replicas."""
+        ranks = {self._home_rank, *(chunk_slice.rank for chunk_slice, _ in plan.copies)}
+        samples_by_path: dict[tree.KeyPath, list[ChunkSlice]] = defaultdict(list)
         for rank in ranks:
             for path, chunks in self._saved.chunks_by_path(rank).items():
                 if path[:2] == (snapshot_format.SAMPLE_PREFIX, plan.name):
-                    samples[path].append(ChunkSlice.from_chunk(rank, chunks[0]))
-        for excerpts in samples.values():
-            if (
-                len(excerpts) > 1
-                and len({leaf_codec.tensor_digest(self._saved.read(e)) for e in excerpts}) > 1
-            ):
-                error = errors.ReplicaMismatchError(plan.name)
-                if PerRank in self._state.wrappers[plan.name]:  # fixed since: try an older step
-                    raise CorruptCheckpoint(f"the replicas of {plan.name!r} differed between ranks")
-                raise error
+                    samples_by_path[path].append(ChunkSlice.from_chunk(rank, chunks[0]))
+        for samples in samples_by_path.values():
+            if len(samples) == 1:
+                continue
+            digests = {leaf_codec.tensor_digest(self._saved.read(sample)) for sample in samples}
+            if len(digests) == 1:
+                continue
+            if PerRank in self._state.wrappers[plan.name]:
+                # The script has been fixed since this save, so fall back to an older step.
+                raise CorruptCheckpoint(f"the replicas of {plan.name!r} differed between ranks")
+            raise ReplicaMismatchError(plan.name)
 
-    def _sync_errors(self, gather: AllGather) -> None:
-        """Takes on what other ranks found, and fails objects with entries that no rank takes."""
-        own = {
+    def _sync_errors(self, all_gather: AllGather) -> None:
+        """Gives each plan the same error on all ranks.
+
+        An object fails if it has failed on any rank, or if no rank restores one of its entries.
+        """
+        own_report = {
             plan.name: (plan.error, sorted(plan.compared_entries - plan.restored_entries))
             for plan in self._plans
         }
-        reports = gather(own)
-        untaken = sorted({(n, e) for report in reports for n in report for e in report[n][1]})
-        taken = {(plan.name, entry) for plan in self._plans for entry in plan.restored_entries}
-        is_taken_by_rank = gather([entry in taken for entry in untaken]) if untaken else []
-        problems: dict[str, str] = {}
-        for report in reports:
-            problems = {
-                name: problem for name, (problem, _) in report.items() if problem
-            } | problems
-        for (name, entry), *is_taken in zip(untaken, *is_taken_by_rank, strict=True):
-            if not any(is_taken):
-                problems.setdefault(
-                    name, _message_with_fix(CheckpointError(f"the model lacks {entry}"))
-                )
+        errors: dict[str, str] = {}
+        # Pairs of an object and an entry that the rank that compared it does not restore.
+        unrestored: set[tuple[str, str]] = set()
+        for report in all_gather(own_report):
+            for name, (error, entries) in report.items():
+                if error:
+                    errors.setdefault(name, error)
+                unrestored.update((name, entry) for entry in entries)
+        if candidates := sorted(unrestored):
+            restored = {(p.name, entry) for p in self._plans for entry in p.restored_entries}
+            answers_by_rank = all_gather([candidate in restored for candidate in candidates])
+            for index, (name, entry) in enumerate(candidates):
+                if not any(answers[index] for answers in answers_by_rank):
+                    errors.setdefault(name, f"the model lacks {entry}. {_GENERIC_FIX}")
         for plan in self._plans:
-            plan.error = problems.get(plan.name, "")
-
-    def _is_interchangeable(self, path: tree.KeyPath, live: Any) -> bool:
-        return (
-            _as_dense_tensor(live) is not None
-            and self._classifier.classify(path, live).is_interchangeable
-        )
+            plan.error = errors.get(plan.name, "")
 
     @functools.cached_property
     def _classifier(self) -> TensorClassifier:
@@ -313,22 +344,23 @@ class LoadPlanner:
 
     @functools.cached_property
     def _dtensor_allocator(self) -> allocation.DTensorAllocator:
-        found = reachable_objects(self._state.objects.values())
-        found += [p for one in found if isinstance(one, nn.Module) for p in one.parameters()]
+        values = reachable_objects(self._state.objects.values())
+        modules = [value for value in values if isinstance(value, nn.Module)]
+        values += [parameter for module in modules for parameter in module.parameters()]
         for name in self._state.objects:
-            found += tree.flatten(self._state.get_state(name)).values()
-        return allocation.DTensorAllocator(one for one in found if isinstance(one, DTensor))
+            values += tree.flatten(self._state.get_state(name)).values()
+        return allocation.DTensorAllocator(value for value in values if isinstance(value, DTensor))
 
 
 def _message_with_fix(error: Exception) -> str:
-    if isinstance(error, RankMismatchError | errors.ReplicaMismatchError):
+    if isinstance(error, RankMismatchError | ReplicaMismatchError):  # these name their own fix
         return str(error)
-    cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
-    return f"{cause}. Undo the change, or use another directory"
+    cause = f"the saved state has no entry {error}" if isinstance(error, KeyError) else error
+    return f"{cause}. {_GENERIC_FIX}"
 
 
 def _as_dense_tensor(value: Any) -> torch.Tensor | None:
-    """Returns a live value if it is a tensor whose placement a restored one can copy."""
+    """Returns `value` if it is an initialized tensor that is neither sparse nor quantized."""
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return None
     return value if value.layout == torch.strided and not value.is_quantized else None

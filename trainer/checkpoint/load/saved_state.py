@@ -1,4 +1,4 @@
-"""Finds a saved tensor's data among the parts of a snapshot or a checkpoint."""
+"""Finds a saved tensor's data among the shards of a snapshot or a checkpoint."""
 
 import functools
 import math
@@ -30,32 +30,33 @@ class ChunkSlice:
 
     @property
     def byte_range(self) -> ByteRange:
-        """The rows that the box touches."""
+        """The bytes of all rows that the box overlaps."""
         chunk = self.chunk
         if not self.box or not chunk.nbytes:
             return chunk.span.start, chunk.nbytes
-        rows, row_bytes = self.box[0], chunk.nbytes // chunk.sizes[0]
+        rows = self.box[0]
+        row_bytes = chunk.nbytes // chunk.sizes[0]
         return chunk.span.start + rows.start * row_bytes, (rows.stop - rows.start) * row_bytes
 
 
 def intersect_chunk(
     chunk: TensorChunk, offsets: list[int], sizes: list[int]
 ) -> tuple[Box, Box] | None:
-    """Where a saved chunk meets a wanted box: within the chunk, and within the box."""
-    source, target = [], []
-    for have, have_size, want, want_size in zip(
-        chunk.offsets, chunk.sizes, offsets, sizes, strict=True
-    ):
-        start, stop = max(have, want), min(have + have_size, want + want_size)
+    """Returns the overlap of a chunk and a wanted box, relative to each of the two, or None."""
+    in_chunk, in_box = [], []
+    dimensions = zip(chunk.offsets, chunk.sizes, offsets, sizes, strict=True)
+    for chunk_offset, chunk_size, box_offset, box_size in dimensions:
+        start = max(chunk_offset, box_offset)
+        stop = min(chunk_offset + chunk_size, box_offset + box_size)
         if start >= stop:
             return None
-        source.append(slice(start - have, stop - have))
-        target.append(slice(start - want, stop - want))
-    return tuple(source), tuple(target)
+        in_chunk.append(slice(start - chunk_offset, stop - chunk_offset))
+        in_box.append(slice(start - box_offset, stop - box_offset))
+    return tuple(in_chunk), tuple(in_box)
 
 
 class SavedState:
-    """Opens a saved rank's part only when it is needed."""
+    """The state of all saved ranks. A rank's shard is opened only when it is needed."""
 
     def __init__(self, source: LoadSource) -> None:
         self.source = source
@@ -66,7 +67,7 @@ class SavedState:
     def iter_chunks(
         self, path: tree.KeyPath, marker: tree.TensorMarker, rank: int, order: Sequence[int]
     ) -> Iterator[tuple[int, TensorChunk]]:
-        """Yields the chunks of the copy that `rank` had, from the ranks in `order`.
+        """Yields the chunks of the copy that `rank` had, searching the ranks in `order`.
 
         Other groups of ranks, such as other pipeline stages, may have other data under `path`.
         """
@@ -85,20 +86,20 @@ class SavedState:
                     seen.add(box)  # several nodes may each hold the same shard
                     yield other, chunk
 
-    def read(self, excerpt: ChunkSlice) -> torch.Tensor:
-        """Raises `Damaged`."""
-        self.source.verify(excerpt.rank, [excerpt.byte_range])
-        return self.source.tensor(excerpt.rank, excerpt.chunk)[excerpt.box]
-
-    def _index_chunks(self, rank: int) -> dict[tree.KeyPath, list[TensorChunk]]:
-        found = defaultdict(list)
-        for chunk in self.source.chunks(rank):
-            found[chunk.path].append(chunk)
-        return dict(found)
+    def read(self, chunk_slice: ChunkSlice) -> torch.Tensor:
+        """Returns the slice's data, verified. Raises `CorruptCheckpoint`."""
+        self.source.verify(chunk_slice.rank, [chunk_slice.byte_range])
+        return self.source.tensor(chunk_slice.rank, chunk_slice.chunk)[chunk_slice.box]
 
     def skeleton(self, rank: int) -> dict[str, Any]:
         skeleton: dict[str, Any] = self.small_state(rank)["skeleton"]
         return skeleton
+
+    def _index_chunks(self, rank: int) -> dict[tree.KeyPath, list[TensorChunk]]:
+        by_path = defaultdict(list)
+        for chunk in self.source.chunks(rank):
+            by_path[chunk.path].append(chunk)
+        return dict(by_path)
 
 
 def slices_covering(
@@ -107,19 +108,23 @@ def slices_covering(
     offsets: list[int],
     sizes: list[int],
 ) -> list[tuple[ChunkSlice, Box]]:
-    """Returns excerpts that fill a box of the whole tensor, each with its place in that box."""
-    found: list[tuple[ChunkSlice, Box]] = []
-    missing = math.prod(sizes)
-    if not missing:
-        return found
+    """Returns chunk slices that fill a box of the full tensor, each with its position in the box.
+
+    `chunks` is consumed only until the box is full.
+    """
+    slices: list[tuple[ChunkSlice, Box]] = []
+    missing_elements = math.prod(sizes)
+    if not missing_elements:
+        return slices
     for rank, chunk in chunks:
-        if boxes := intersect_chunk(chunk, offsets, sizes):
-            found.append((ChunkSlice(rank, chunk, boxes[0]), boxes[1]))
-            missing -= math.prod(side.stop - side.start for side in boxes[1])
-        if missing <= 0:
+        if overlap := intersect_chunk(chunk, offsets, sizes):
+            in_chunk, in_box = overlap
+            slices.append((ChunkSlice(rank, chunk, in_chunk), in_box))
+            missing_elements -= math.prod(side.stop - side.start for side in in_box)
+        if missing_elements <= 0:
             break
-    # Format 1 recorded a strided shard as one box. Those boxes overlap, and leave the end out.
-    reaches_end = any([side.stop for side in target] == sizes for _, target in found)
-    if missing or not reaches_end:
-        raise CheckpointError(f"it has only a part of {tree.flat_key(path)}")
-    return found
+    # Format 1 stores a strided shard as one box. Such boxes overlap, and miss the tensor's end.
+    reaches_end = any([side.stop for side in in_box] == sizes for _, in_box in slices)
+    if missing_elements or not reaches_end:
+        raise CheckpointError(f"the saved shards do not cover all of {tree.flat_key(path)}")
+    return slices

@@ -1,7 +1,6 @@
-"""Where a restore can read from: a folder on disk, or snapshots in the nodes' memory."""
+"""The sources of a restore: a checkpoint on disk, or a snapshot in the nodes' memory."""
 
 import functools
-import json
 import os
 import threading
 import time
@@ -9,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import msgspec
 import torch
 
 from elasticd.agent.runtime.ipc import snapshot_messages
@@ -22,24 +20,25 @@ from elasticd.trainer.checkpoint.snapshot_format import (
     TensorChunk,
 )
 from elasticd.trainer.checkpoint.state import leaf_codec
-from elasticd.trainer.checkpoint.storage import disk_format as files
+from elasticd.trainer.checkpoint.storage import disk_format
 
-TIERS = ("memory", "peer", "disk")  # the nearest first
+TIERS = ("memory", "peer", "disk")  # nearest first
 _RETRY_DELAYS_S = (0.2, 1.0, 3.0)
 
 
 class ShardUnavailable(OSError):
-    """A snapshot's part cannot be read now, but may be intact. An older step must not replace it.
+    """A snapshot's shard cannot be read now, but may be intact.
 
-    After a restart the nodes are asked again, and a part that is really gone is no longer offered.
+    The restore must not fall back to an older step. The worker fails instead, and after the restart
+    the nodes no longer list a shard that is really lost.
     """
 
 
 class LoadSource(Protocol):
-    """Its parts are numbered by the ranks that made them."""
+    """A snapshot or a checkpoint. Each `rank` argument is the rank that saved a shard."""
 
     name: str
-    tier: str  # the farthest that it has read
+    tier: str  # the farthest tier that has been read from
     world_size: int
 
     def is_local(self, rank: int) -> bool: ...
@@ -49,18 +48,19 @@ class LoadSource(Protocol):
     def small_state(self, rank: int) -> Any: ...
 
     def verify(self, rank: int, ranges: Sequence[ByteRange]) -> None:
-        """Makes sure that these can be read. Raises `Damaged` or `Unavailable`."""
+        """Fetches and verifies the ranges. Raises `CorruptCheckpoint` or `ShardUnavailable`."""
 
     def tensor(self, rank: int, chunk: TensorChunk) -> torch.Tensor: ...
 
 
 class DiskSource:
-    """It has been verified as a whole."""
+    """A checkpoint whose files the caller has already verified."""
 
     tier = "disk"
 
-    def __init__(self, path: Path, seal: files.CheckpointManifest) -> None:
-        self.name, self.world_size = str(path), seal.world_size
+    def __init__(self, path: Path, manifest: disk_format.CheckpointManifest) -> None:
+        self.name = str(path)
+        self.world_size = manifest.world_size
         self._path = path
         self._index = functools.cache(self._read_index)
 
@@ -80,40 +80,48 @@ class DiskSource:
         tensor: torch.Tensor = self._load(rank, chunk.span)
         return tensor
 
-    def _read_index(self, rank: int) -> files.RankIndex:
-        return msgspec.convert(
-            json.loads((self._path / files.index_file_name(rank)).read_bytes()), files.RankIndex
-        )
+    def _read_index(self, rank: int) -> disk_format.RankIndex:
+        path = self._path / disk_format.index_file_name(rank)
+        return disk_format.decode_index(path.read_bytes())
 
     def _load(self, rank: int, span: ByteSpan) -> Any:
-        with (self._path / files.data_file_name(rank)).open("rb") as file:
+        with (self._path / disk_format.data_file_name(rank)).open("rb") as file:
             file.seek(span.start)
             return leaf_codec.torch_loads(file.read(span.length))
 
 
 class SnapshotSource:
-    """Takes each part from this node if it can. If a copy fails, it goes on to the next."""
+    """A snapshot in the nodes' memory.
+
+    Each shard is read from this node if possible. If one copy fails, the next node's is tried.
+    """
 
     def __init__(
         self,
-        found: dict[str, Any],
+        snapshot: dict[str, Any],
         node: str,
         fetch: Callable[[snapshot_messages.FetchShard, int | None], int | None],
-        on_damage: Callable[[snapshot_messages.ReportCorruption], None],
+        on_corruption: Callable[[snapshot_messages.ReportCorruption], None],
     ) -> None:
-        """`fetch` returns the slot of a part that is on this node, and raises OSError."""
-        self._key = found["key"]
+        """`snapshot` is an entry of `SnapshotList.snapshots`, and `node` is this node's name.
+
+        `fetch` returns the file descriptor of a local shard, or copies ranges of a remote shard
+        into the descriptor that it is given. It raises `OSError` on failure.
+        """
+        self._key = snapshot["key"]
         self.name = f"the snapshot of step {self._key['step']}"
-        self.tier, self.world_size = "memory", self._key["world_size"]
+        self.tier = "memory"
+        self.world_size = self._key["world_size"]
         self._node = node
         self._fetch = fetch
-        self._on_corruption = on_damage
-        self._holders: dict[int, list[tuple[str, int]]] = {}  # by rank: node and size
-        for holder, sizes in sorted(found["sizes"].items(), key=lambda item: item[0] != node):
+        self._on_corruption = on_corruption
+        # For each rank, the nodes that hold its shard and the shard's size. This node comes first.
+        self._holders: dict[int, list[tuple[str, int]]] = {}
+        for holder, sizes in sorted(snapshot["sizes"].items(), key=lambda item: item[0] != node):
             for rank, size in sizes.items():
                 self._holders.setdefault(int(rank), []).append((holder, size))
-        self._readers: dict[int, SnapshotReader] = {}
-        self._fds: dict[int, int] = {}  # each part's file descriptor
+        self._readers: dict[int, SnapshotReader] = {}  # by rank
+        self._fds: dict[int, int] = {}  # by rank
 
     def is_local(self, rank: int) -> bool:
         return any(holder == self._node for holder, _ in self._holders[rank])
@@ -123,9 +131,8 @@ class SnapshotSource:
 
     def small_state(self, rank: int) -> Any:
         span = self._verified_shard(rank).manifest.small_state
-        return leaf_codec.torch_loads(
-            self._verified_shard(rank, [(span.start, span.length)]).read(span)
-        )
+        reader = self._verified_shard(rank, [(span.start, span.length)])
+        return leaf_codec.torch_loads(reader.read(span))
 
     def verify(self, rank: int, ranges: Sequence[ByteRange]) -> None:
         self._verified_shard(rank, ranges)
@@ -134,14 +141,17 @@ class SnapshotSource:
         return self._readers[rank].tensor(chunk)
 
     def close(self) -> None:
-        # Unmapping takes a fifth as long as the whole restore, and training need not wait for it.
-        parts, self._readers = self._readers, {}
-        threading.Timer(0.05, parts.clear).start()
+        # Unmap in the background, because unmapping takes a fifth as long as the restore itself.
+        threading.Timer(0.05, self._readers.clear).start()
+        self._readers = {}
         while self._fds:
             os.close(self._fds.popitem()[1])
 
     def _verified_shard(self, rank: int, ranges: Sequence[ByteRange] = ()) -> SnapshotReader:
-        """Returns a copy in which `ranges` are verified. Only a damaged copy is given up."""
+        """Returns a copy of the shard in which `ranges` are verified.
+
+        A corrupt copy is dropped. An unreachable one is tried again after the others.
+        """
         problem = "no node has it"
         for delay_s in (0, *_RETRY_DELAYS_S):
             if delay_s:
@@ -150,8 +160,8 @@ class SnapshotSource:
             for holder, size in list(holders):
                 try:
                     return self._verify_copy(rank, holder, size, ranges)
-                except CorruptCheckpoint as damage:
-                    problem = f"on {holder}, {damage}"
+                except CorruptCheckpoint as error:
+                    problem = f"on {holder}, {error}"
                     self._on_corruption(snapshot_messages.ReportCorruption(self._key, rank, holder))
                     holders.remove((holder, size))
                 except OSError as error:
@@ -162,37 +172,36 @@ class SnapshotSource:
                 if rank in self._fds:
                     os.close(self._fds.pop(rank))
             if not holders:
-                raise CorruptCheckpoint(f"rank {rank}'s part is no good: {problem}")
-        raise ShardUnavailable(f"cannot fetch rank {rank}'s part of {self.name}: {problem}")
+                raise CorruptCheckpoint(f"rank {rank}'s shard has no intact copy: {problem}")
+        raise ShardUnavailable(f"cannot fetch rank {rank}'s shard of {self.name}: {problem}")
 
     def _verify_copy(
         self, rank: int, holder: str, size: int, ranges: Sequence[ByteRange]
     ) -> SnapshotReader:
         if rank in self._readers:
             self._readers[rank].verify(ranges)
-        else:
-            part = self._open_copy(rank, holder, size)
-            label, key = part.manifest.header, self._key
-            found = (label.generation, label.step, label.rank, label.world_size)
-            if found != (key["generation"], key["step"], rank, key["world_size"]):
-                raise CorruptCheckpoint(
-                    f"it holds step {label.step} of generation {label.generation}, from rank "
-                    f"{label.rank} of {label.world_size}"
-                )
-            part.verify(ranges)
-            self._readers[rank] = part
-        return self._readers[rank]
+            return self._readers[rank]
+        reader = self._open_copy(rank, holder, size)
+        header = reader.manifest.header
+        expected = (self._key["generation"], self._key["step"], rank, self._key["world_size"])
+        if (header.generation, header.step, header.rank, header.world_size) != expected:
+            raise CorruptCheckpoint(
+                f"the buffer holds step {header.step} of generation {header.generation}, from rank "
+                f"{header.rank} of {header.world_size}"
+            )
+        reader.verify(ranges)
+        self._readers[rank] = reader
+        return reader
 
     def _open_copy(self, rank: int, holder: str, size: int) -> SnapshotReader:
-        def fetch(ranges: list[ByteRange], into: int | None) -> int | None:
-            return self._fetch(
-                snapshot_messages.FetchShard(self._key, rank, holder, [*map(list, ranges)]), into
-            )
+        def fetch(ranges: list[ByteRange], into_fd: int | None) -> int | None:
+            request = snapshot_messages.FetchShard(self._key, rank, holder, [*map(list, ranges)])
+            return self._fetch(request, into_fd)
 
-        if holder == self._node and (slot := fetch([], None)) is not None:
-            self._fds[rank] = slot
-            return SnapshotReader(slot, size)
+        if holder == self._node and (local_fd := fetch([], None)) is not None:
+            self._fds[rank] = local_fd
+            return SnapshotReader(local_fd, size)
         self.tier = "peer"
-        self._fds[rank] = file = os.memfd_create("elasticd-restore")
-        os.ftruncate(file, checksums.size_with_checksums(size))  # only what is fetched takes memory
-        return SnapshotReader(file, size, lambda ranges: fetch(ranges, file))
+        self._fds[rank] = fd = os.memfd_create("elasticd-restore")
+        os.ftruncate(fd, checksums.size_with_checksums(size))  # only fetched ranges use memory
+        return SnapshotReader(fd, size, lambda ranges: fetch(ranges, fd))

@@ -1,10 +1,8 @@
-"""Decides what of the live state goes into this rank's snapshot.
+"""Decides which tensors of the live state go into this rank's snapshot.
 
-a shared tensor or shard    taken by one of the ranks that hold it, on each node that does
-anything else               taken by every rank, since it may differ
-
-Ranks that share tensors take turns, so that they all copy about as much. replication.py decides
-what is shared.
+A replicated tensor or shard is saved by one rank on each node that holds it. The ranks of a node
+divide such tensors among them, so that each copies about the same number of bytes. Every rank saves
+its own copy of all other state. sharding/replication.py decides what is replicated.
 """
 
 import functools
@@ -43,147 +41,159 @@ _DENSE_TYPES = (torch.Tensor, nn.Parameter, DTensor)
 
 @dataclass
 class _SavePlan:
-    """What this rank takes. It holds for as long as the state keeps its form."""
+    """What this rank saves. The plan is reused while the structure of the state stays the same."""
 
     markers: dict[tree.KeyPath, Any] = field(default_factory=dict)
     items: list[WriteItem] = field(default_factory=list)
-    sources: list[tuple[tree.KeyPath, dtensor_layout.Box | None]] = field(
-        default_factory=list
-    )  # None: all
-    sampled_paths: list[list[tree.KeyPath]] = field(default_factory=list)  # for the last pieces
+    # The data for `items`, in the same order. First come boxes of local shards, where None means
+    # the entire shard. Then come the samples, each taken from a list of tensors.
+    sources: list[tuple[tree.KeyPath, dtensor_layout.Box | None]] = field(default_factory=list)
+    sampled_paths: list[list[tree.KeyPath]] = field(default_factory=list)
 
 
 class SavePlanner:
     def __init__(
         self,
         state: StatefulObjects,
-        ranks: Collectives,
-        origin: tuple[str, int],
+        collectives: Collectives,
+        run_and_generation: tuple[str, int],
         check_finite: bool,
     ) -> None:
-        """`origin` is the run and the generation."""
         self._state = state
-        self._collectives = ranks
-        self._run_and_generation = origin
+        self._rank = collectives.rank
+        self._world_size = collectives.world_size
+        self._run, self._generation = run_and_generation
         self._check_finite = check_finite
-        self._local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size))
-        self._replication = ReplicationAnalyzer(state, ranks)
-        self._plan_key: object = None  # of the state that the plan is for
+        self._local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", self._world_size))
+        self._replication = ReplicationAnalyzer(state, collectives)
+        self._plan_key: object = None  # the structure of the state for which `_plan` was made
         self._plan = _SavePlan()
         self._layout = BufferLayout([], check_finite)
 
     @torch.no_grad()
     def build_payload(self, step: int) -> SnapshotPayload:
-        """The first call is collective."""
-        tensors: dict[tree.KeyPath, torch.Tensor] = {}
-        paths, forms = [], []
+        """Collects this rank's snapshot, without copying tensors. The first call is collective."""
+        skeleton, tensors = self._split_state()
+        initial_hyperparameters = {
+            name: optimizers.initial_hyperparameters(optimizer)
+            for name, optimizer in self._state.optimizers.items()
+        }
+        small_state = leaf_codec.torch_dumps(
+            {
+                "skeleton": skeleton,
+                "generators": get_rng_states(),
+                "settings": initial_hyperparameters,
+            }
+        )
+        to_copy = [
+            local_shard(tensors[path]) if box is None else local_shard(tensors[path])[box]
+            for path, box in self._plan.sources
+        ]
+        to_copy += [_sample_tensors(tensors, paths) for paths in self._plan.sampled_paths]
+        header = SnapshotHeader(self._run, self._generation, step, self._rank, self._world_size)
+        manifest = self._layout.encode_manifest(header, small_state)
+        return SnapshotPayload(self._layout, to_copy, small_state, manifest)
 
-        def note(path: tree.KeyPath, value: Any) -> Any:
+    def _split_state(self) -> tuple[Any, TensorsByPath]:
+        """Returns the state's skeleton and its tensors. Replans if the structure has changed."""
+        tensors: dict[tree.KeyPath, torch.Tensor] = {}
+        paths, tensor_specs = [], []
+
+        def visit(path: tree.KeyPath, value: Any) -> Any:
             paths.append(path)
             tensor = _as_dense_tensor(value)
             if tensor is None:
                 return leaf_codec.pack(path, value)
             tensors[path] = tensor
-            mesh = (tensor.device_mesh, tensor.placements) if type(tensor) is DTensor else None
-            forms.append((path, tensor.dtype, tensor.shape, tensor.get_device(), mesh))
+            sharding = (tensor.device_mesh, tensor.placements) if type(tensor) is DTensor else None
+            tensor_specs.append((path, tensor.dtype, tensor.shape, tensor.get_device(), sharding))
             return self._plan.markers.get(path)
 
         states = {name: self._state.get_state(name) for name in self._state.objects}
-        skeleton = tree.map_leaves(states, note)
-        if (form := (paths, forms, self._replication.cache_key())) != self._plan_key:
+        skeleton = tree.map_leaves(states, visit)
+        plan_key = (paths, tensor_specs, self._replication.cache_key())
+        if plan_key != self._plan_key:
             _check_unique_keys(paths)
             self._plan = self._make_plan(tensors)
-            self._plan_key, self._layout = form, BufferLayout(self._plan.items, self._check_finite)
+            self._layout = BufferLayout(self._plan.items, self._check_finite)
+            self._plan_key = plan_key
             markers = self._plan.markers
             skeleton = tree.map_leaves(
                 states, lambda path, value: markers.get(path) or leaf_codec.pack(path, value)
             )
-        label = SnapshotHeader(
-            *self._run_and_generation, step, self._collectives.rank, self._collectives.world_size
-        )
-        settings = {
-            name: optimizers.initial_hyperparameters(optimizer)
-            for name, optimizer in self._state.optimizers.items()
-        }
-        small = leaf_codec.torch_dumps(
-            {"skeleton": skeleton, "generators": get_rng_states(), "settings": settings}
-        )
-        own = [
-            local_shard(tensors[path]) if box is None else local_shard(tensors[path])[box]
-            for path, box in self._plan.sources
-        ]
-        own += [_sample_tensors(tensors, sampled) for sampled in self._plan.sampled_paths]
-        return SnapshotPayload(self._layout, own, small, self._layout.encode_manifest(label, small))
+        return skeleton, tensors
 
     def _make_plan(self, tensors: TensorsByPath) -> _SavePlan:
-        plan, rank = _SavePlan(), self._collectives.rank
-        node = rank // self._local_world_size
-        sharings = self._replication.analyze(tensors)
-        loads: dict[
-            ReplicaRanks, dict[int, int]
-        ] = {}  # the bytes that each holder on this node takes
-        marker_of = functools.cache(dtensor_layout.make_marker)
+        plan = _SavePlan()
+        replications = self._replication.analyze(tensors)
+        # For each set of replicas, the bytes assigned so far to each of its ranks on this node.
+        assigned_bytes: dict[ReplicaRanks, dict[int, int]] = {}
+        make_marker = functools.cache(dtensor_layout.make_marker)
         to_leaf = functools.cache(tree.TensorMarker.to_leaf)  # equal markers are then pickled once
         for path, tensor in tensors.items():
-            role, holders = sharings[path].role, sharings[path].replica_ranks
+            role = replications[path].role
+            replicas = replications[path].replica_ranks
             regions = dtensor_layout.local_regions(path, tensor)
             if isinstance(tensor, DTensor):
-                marker = marker_of(
-                    tensor.device_mesh, dtensor_layout.shard_specs(path, tensor), holders is None
-                )
+                splits = dtensor_layout.shard_specs(path, tensor)
+                marker = make_marker(tensor.device_mesh, splits, is_per_rank=replicas is None)
             else:
-                marker = tree.TensorMarker(
-                    holders[0] if holders else rank, not holders, tensor.is_cuda
-                )
+                group = replicas[0] if replicas else self._rank
+                marker = tree.TensorMarker(group, is_per_rank=not replicas, is_cuda=tensor.is_cuda)
             plan.markers[path] = to_leaf(marker)
-            if holders:
-                if holders not in loads:
-                    loads[holders] = {
-                        one: 0 for one in holders if one // self._local_world_size == node
-                    }
-                taker = min(loads[holders], key=loads[holders].__getitem__)
-                loads[holders][taker] += local_shard(tensor).nbytes
-                if taker != rank:
+            is_redundant = False
+            if replicas:
+                if replicas not in assigned_bytes:
+                    assigned_bytes[replicas] = dict.fromkeys(filter(self._is_local, replicas), 0)
+                bytes_by_rank = assigned_bytes[replicas]
+                least_loaded = min(bytes_by_rank, key=bytes_by_rank.__getitem__)
+                bytes_by_rank[least_loaded] += local_shard(tensor).nbytes
+                if least_loaded != self._rank:
                     continue
-            is_spare = holders[0] // self._local_world_size != node if holders else False
+                is_redundant = not self._is_local(replicas[0])
             for region in regions:
                 chunk = TensorChunk(
-                    path,
-                    _dtype_name(tensor),
-                    list(tensor.shape),
-                    region.offsets,
-                    region.sizes,
-                    marker.is_per_rank,
+                    path=path,
+                    dtype=_dtype_name(tensor),
+                    shape=list(tensor.shape),
+                    offsets=region.offsets,
+                    sizes=region.sizes,
+                    is_per_rank=marker.is_per_rank,
                     group=marker.group,
                     interchangeable=role.is_interchangeable,
                 )
-                plan.items.append(WriteItem(chunk, role.is_weight, is_spare))
+                plan.items.append(WriteItem(chunk, role.is_weight, is_redundant))
                 plan.sources.append((path, region.local_box if len(regions) > 1 else None))
-        self._add_samples(plan, tensors, sharings)
+        self._add_samples(plan, tensors, replications)
         return plan
 
     def _add_samples(
         self,
         plan: _SavePlan,
         tensors: TensorsByPath,
-        sharings: dict[tree.KeyPath, TensorReplication],
+        replications: dict[tree.KeyPath, TensorReplication],
     ) -> None:
-        """Adds a small chunk that must be equal on all the ranks that share some tensors."""
+        """Adds small chunks that must be equal on all ranks that replicate the sampled tensors."""
         sampled: dict[tree.KeyPath, list[tree.KeyPath]] = defaultdict(list)
-        devices: dict[torch.device, int] = {}  # numbered, since ranks have different GPUs
-        for path, holders in self._replication.tensors_to_sample(tensors, sharings):
-            name, tensor = str(path[0]), tensors[path]
-            device = devices.setdefault(tensor.device, len(devices))
-            kind = f"{replication.replica_key(name, holders)} {tensor.dtype} {device}"
-            sampled[snapshot_format.SAMPLE_PREFIX, name, kind].append(path)
+        device_numbers: dict[torch.device, int] = {}  # the devices' own names differ between ranks
+        for path, replicas in self._replication.tensors_to_sample(tensors, replications):
+            name = str(path[0])
+            tensor = tensors[path]
+            device_number = device_numbers.setdefault(tensor.device, len(device_numbers))
+            key = f"{replication.replica_key(name, replicas)} {tensor.dtype} {device_number}"
+            sampled[snapshot_format.SAMPLE_PREFIX, name, key].append(path)
         for sample_path, paths in sampled.items():
             sample = _sample_tensors(tensors, paths)
             shape = list(sample.shape)
             chunk = TensorChunk(
-                sample_path, _dtype_name(sample), shape, [0], shape, is_per_rank=True
+                sample_path, _dtype_name(sample), shape, offsets=[0], sizes=shape, is_per_rank=True
             )
             plan.items.append(WriteItem(chunk, is_weight=False))
             plan.sampled_paths.append(paths)
+
+    def _is_local(self, rank: int) -> bool:
+        """Returns whether `rank` runs on this node."""
+        return rank // self._local_world_size == self._rank // self._local_world_size
 
 
 def _sample_tensors(tensors: TensorsByPath, paths: list[tree.KeyPath]) -> torch.Tensor:
@@ -199,7 +209,7 @@ def _as_dense_tensor(value: Any) -> torch.Tensor | None:
     if type(value) not in _DENSE_TYPES:
         if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
             return None
-        value = value.detach()  # as `state_dict` does, which unwraps a subclass of Parameter
+        value = value.detach()  # unwraps a subclass of Parameter, as `state_dict` does
         if type(value) not in _DENSE_TYPES:
             return None
     is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_meta)

@@ -1,20 +1,15 @@
 """Finds the parameters that DDP keeps equal on its ranks."""
 
-import functools
-import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elasticd.trainer import torch_private
-from elasticd.trainer.checkpoint.state import optimizers
+from elasticd.trainer.checkpoint.state import optimizer_hook
 
-# These communication hooks of torch's give every rank the same gradients.
+# These built-in communication hooks give every rank the same gradients.
 _SYMMETRIC_HOOKS = {
     "allreduce_hook",
     "batched_powerSGD_hook",
@@ -23,20 +18,10 @@ _SYMMETRIC_HOOKS = {
     "powerSGD_hook",
 }
 
-_synced_models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-_unsynced_models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-
-
-def track_gradient_sync(model: DistributedDataParallel) -> None:
-    """From now on, notices an optimizer step with gradients that were not all-reduced."""
-    _register_hook()
-    if model not in _unsynced_models:
-        _synced_models.add(model)
-
 
 def keeps_replicas_equal(model: DistributedDataParallel) -> bool:
-    """Returns False under local SGD: by `no_sync`, or by a communication hook."""
-    return model in _synced_models and all(
+    """Returns False under local SGD, whether it uses `no_sync` or a communication hook."""
+    return optimizer_hook.has_always_synced(model) and all(
         getattr(hook, "__qualname__", None) in _SYMMETRIC_HOOKS
         and hook.__module__.startswith("torch.")
         for hook in torch_private.communication_hooks(model)
@@ -53,17 +38,3 @@ def replicated_parameters(model: DistributedDataParallel) -> Iterator[torch.Tens
     for name, parameter in model.module.named_parameters():
         if name not in model.parameters_to_ignore and id(parameter) not in rescaled:
             yield parameter
-
-
-@functools.cache
-def _register_hook() -> None:
-    """The hook is global, since a stateless optimizer need not be in a Checkpointer's state."""
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    for model in [one for one in _synced_models if not torch_private.last_pass_was_synced(one)]:
-        updated = {id(p) for p in optimizers.parameters(optimizer) if p.grad is not None}
-        if not updated.isdisjoint(map(id, model.parameters())):
-            _synced_models.discard(model)
-            _unsynced_models.add(model)

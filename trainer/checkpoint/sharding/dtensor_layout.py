@@ -1,7 +1,7 @@
-"""Works out which parts of a whole tensor this rank's shard of a DTensor holds.
+"""Computes which regions of a DTensor's full tensor are in this rank's shard.
 
-Under a strided placement a shard is several separate bands of rows. DCP's own helper describes
-every shard as one box, which is wrong for those.
+Under a strided placement, a shard consists of several separate bands of rows. DCP's own helper
+describes every shard as one box, which is wrong for such shards.
 """
 
 import functools
@@ -23,7 +23,7 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class ShardRegion:
-    """A box within the whole tensor, and where it lies within the local shard."""
+    """A box within the full tensor, and its position within the local shard."""
 
     offsets: list[int]
     sizes: list[int]
@@ -35,25 +35,28 @@ class _MeshSplit:
     """One mesh dimension's division of a tensor dimension."""
 
     num_chunks: int
-    index: int  # of this rank's part
+    index: int  # of this rank's chunk
     split_factor: int
 
 
 def local_regions(path: KeyPath, tensor: torch.Tensor) -> list[ShardRegion]:
-    """Returns none if this rank is outside the tensor's mesh. Raises `CheckpointError`."""
+    """Returns the regions that this rank holds: none if it is outside the tensor's mesh.
+
+    Raises `CheckpointError` if the local shard does not match the tensor's placements.
+    """
     if not isinstance(tensor, DTensor):
         shape = list(tensor.shape)
         return [ShardRegion([0] * len(shape), shape, tuple(slice(0, size) for size in shape))]
     splits, mesh = shard_specs(path, tensor), tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return []
-    expected, found = _local_layout(tensor.shape, mesh.shape, tuple(coordinate), splits)
+    expected, regions = _local_layout(tensor.shape, mesh.shape, tuple(coordinate), splits)
     if (local_shape := list(torch_private.local_shard(tensor).shape)) != expected:
         raise CheckpointError(
             f"{flat_key(path)} has a shard of shape {local_shape} where its placements give "
             f"{expected}: split it as distribute_tensor does"
         )
-    return found
+    return regions
 
 
 def shard_specs(path: KeyPath, tensor: DTensor) -> tuple[ShardSpec, ...]:
@@ -74,20 +77,27 @@ def shard_specs(path: KeyPath, tensor: DTensor) -> tuple[ShardSpec, ...]:
     return tuple(splits)
 
 
-def make_marker(mesh: DeviceMesh, splits: tuple[ShardSpec, ...], personal: bool) -> TensorMarker:
-    names = tuple(mesh.mesh_dim_names) if mesh.mesh_dim_names else None
-    is_cuda = mesh.device_type == "cuda"
-    return TensorMarker(int(mesh.mesh.min()), personal, is_cuda, splits, tuple(mesh.shape), names)
+def make_marker(mesh: DeviceMesh, splits: tuple[ShardSpec, ...], is_per_rank: bool) -> TensorMarker:
+    return TensorMarker(
+        group=int(mesh.mesh.min()),
+        is_per_rank=is_per_rank,
+        is_cuda=mesh.device_type == "cuda",
+        splits=splits,
+        mesh_shape=tuple(mesh.shape),
+        mesh_names=tuple(mesh.mesh_dim_names) if mesh.mesh_dim_names else None,
+    )
 
 
 def replica_ranks(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, ...]:
-    """Returns the ranks that have the same shard as this one, in order."""
+    """Returns the ranks that have the same shard as this rank, in ascending order."""
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return ()
-    axes = zip(coordinate, placements, strict=True)
-    place = tuple(slice(None) if isinstance(how, Replicate) else index for index, how in axes)
-    return tuple(sorted(mesh.mesh[place].flatten().tolist()))
+    replicas = tuple(
+        slice(None) if isinstance(placement, Replicate) else index
+        for index, placement in zip(coordinate, placements, strict=True)
+    )
+    return tuple(sorted(mesh.mesh[replicas].flatten().tolist()))
 
 
 def empty_dtensor(
@@ -119,48 +129,52 @@ def _local_layout(
     splits: tuple[ShardSpec, ...],
 ) -> tuple[list[int], list[ShardRegion]]:
     """Returns the shape and the regions of the shard at a coordinate of the mesh."""
-    cuts: list[list[_MeshSplit]] = [[] for _ in shape]
-    for parts, index, split in zip(mesh_shape, coordinate, splits, strict=True):
+    splits_by_dim: list[list[_MeshSplit]] = [[] for _ in shape]
+    for num_chunks, index, split in zip(mesh_shape, coordinate, splits, strict=True):
         if split:
-            cuts[split[0]].append(_MeshSplit(parts, index, split[1]))
+            dim, split_factor = split
+            splits_by_dim[dim].append(_MeshSplit(num_chunks, index, split_factor))
     bands_by_dim = [
-        _apply_splits([range(size)], own) for size, own in zip(shape, cuts, strict=True)
+        _apply_splits([range(size)], dim_splits)
+        for size, dim_splits in zip(shape, splits_by_dim, strict=True)
     ]
-    found = []
-    for bands in itertools.product(*map(_with_local_slices, bands_by_dim)):
-        offsets, sizes = [band.start for band, _ in bands], [len(band) for band, _ in bands]
-        found.append(ShardRegion(offsets, sizes, tuple(local for _, local in bands)))
-    return list(map(_total_length, bands_by_dim)), found
+    regions = [
+        ShardRegion(
+            offsets=[band.start for band, _ in bands],
+            sizes=[len(band) for band, _ in bands],
+            local_box=tuple(local_slice for _, local_slice in bands),
+        )
+        for bands in itertools.product(*map(_with_local_slices, bands_by_dim))
+    ]
+    return list(map(_total_length, bands_by_dim)), regions
 
 
-def _apply_splits(bands: list[range], cuts: list[_MeshSplit]) -> list[range]:
-    if not cuts:
+def _apply_splits(bands: list[range], splits: list[_MeshSplit]) -> list[range]:
+    """Returns the indices of one tensor dimension that this rank keeps after all `splits`."""
+    if not splits:
         return bands
-    first, *later = cuts
-    if first.split_factor > 1 and first.split_factor == math.prod(cut.num_chunks for cut in later):
-        # This is how FSDP records that it splits what tensor parallelism has already split.
+    first, later = splits[0], splits[1:]
+    later_chunks = math.prod(split.num_chunks for split in later)
+    if first.split_factor > 1 and first.split_factor == later_chunks:
+        # FSDP uses this split factor when it shards what tensor parallelism has already sharded.
         return _chunk_ranges(_apply_splits(bands, later), first.num_chunks, first.index)
-    sections = [
-        _chunk_ranges(bands, first.split_factor, index) for index in range(first.split_factor)
-    ]
-    own = [
-        band
-        for section in sections
-        for band in _chunk_ranges(section, first.num_chunks, first.index)
-    ]
-    return _apply_splits(own, later)
+    kept = []
+    for section_index in range(first.split_factor):
+        section = _chunk_ranges(bands, first.split_factor, section_index)
+        kept += _chunk_ranges(section, first.num_chunks, first.index)
+    return _apply_splits(kept, later)
 
 
-def _chunk_ranges(bands: list[range], parts: int, index: int) -> list[range]:
-    """Returns one part of the bands, which are divided as `torch.chunk` divides a dimension."""
-    size = -(-_total_length(bands) // parts)
-    start, stop = index * size, (index + 1) * size
-    found = []
+def _chunk_ranges(bands: list[range], num_chunks: int, index: int) -> list[range]:
+    """Divides the concatenated bands as `torch.chunk` would, and returns one chunk's bands."""
+    chunk_size = -(-_total_length(bands) // num_chunks)
+    start, stop = index * chunk_size, (index + 1) * chunk_size
+    chunk = []
     for band in bands:
-        if part := band[max(0, start) : max(0, stop)]:
-            found.append(part)
+        if overlap := band[max(0, start) : max(0, stop)]:
+            chunk.append(overlap)
         start, stop = start - len(band), stop - len(band)
-    return found
+    return chunk
 
 
 def _total_length(bands: list[range]) -> int:
@@ -168,9 +182,13 @@ def _total_length(bands: list[range]) -> int:
 
 
 def _with_local_slices(bands: list[range]) -> list[tuple[range, slice]]:
-    """An empty shard still gets one band, so that its tensor's shape and dtype are saved."""
-    found, start = [], 0
+    """Pairs each band with its slice of the local shard.
+
+    An empty shard still gets one band, so that its tensor's shape and dtype are saved.
+    """
+    pairs = []
+    start = 0
     for band in bands or [range(0)]:
-        found.append((band, slice(start, start + len(band))))
+        pairs.append((band, slice(start, start + len(band))))
         start += len(band)
-    return found
+    return pairs

@@ -1,10 +1,10 @@
-"""Tells the weights in a state from its buffers and other tensors.
+"""Distinguishes the weights in a state from its buffers and other tensors.
 
-A weight is a parameter, or an optimizer's state. Weights must be finite, and only weights can be
-the same on several ranks by construction.
+A weight is a parameter or a tensor of an optimizer's state. Only weights must be finite, and only
+weights are assumed to be equal across replicas.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -26,12 +26,12 @@ _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 @dataclass(frozen=True)
 class TensorRole:
     is_weight: bool
-    parameter: torch.Tensor | None = None  # that it is or belongs to, in a module or an optimizer
-    is_interchangeable: bool = False  # at another world size, any rank's copy will do
+    parameter: torch.Tensor | None = None  # the parameter that the tensor is, or is the state of
+    is_interchangeable: bool = False  # at another world size, any rank's copy is acceptable
 
 
 class TensorClassifier:
-    """Reflects the objects as they are when it is made."""
+    """Inspects the objects once, at construction. Create a new one if they may have changed."""
 
     def __init__(self, state: StatefulObjects) -> None:
         self._state = state
@@ -42,21 +42,17 @@ class TensorClassifier:
         weights: list[torch.Tensor] = []
         self._buffers: set[int] = set()
         self._interchangeable: set[int] = set()
-        for member in reachable_objects(state.objects.values()):
-            if isinstance(member, nn.Module):
-                weights += member.parameters()
-                self._buffers.update(
-                    storage_id(one) for one in member.buffers() if not is_lazy(one)
-                )
-                buffers = _interchangeable_buffers(member)
-                self._interchangeable.update(storage_id(one) for one in buffers if not is_lazy(one))
-            elif isinstance(member, Optimizer):
-                weights += optimizers.parameters(member)
-            elif isinstance(member, torch.Tensor) and member.requires_grad:
-                weights.append(member)
-        weights = [weight for weight in weights if not is_lazy(weight)]
-        self._weights = set(map(storage_id, weights))
-        self._matrix_shapes = {weight.shape for weight in weights if weight.dim() > 1}
+        for value in reachable_objects(state.objects.values()):
+            if isinstance(value, nn.Module):
+                weights += value.parameters()
+                self._buffers |= _storage_ids(value.buffers())
+                self._interchangeable |= _storage_ids(_interchangeable_buffers(value))
+            elif isinstance(value, Optimizer):
+                weights += optimizers.parameters(value)
+            elif isinstance(value, torch.Tensor) and value.requires_grad:
+                weights.append(value)
+        self._weights = _storage_ids(weights)
+        self._matrix_shapes = {w.shape for w in weights if not is_lazy(w) and w.dim() > 1}
 
     def classify(self, path: tree.KeyPath, tensor: torch.Tensor) -> TensorRole:
         name = str(path[0])
@@ -76,7 +72,7 @@ class TensorClassifier:
         return TensorRole(self._looks_like_weight(name, tensor), None, is_interchangeable)
 
     def _looks_like_weight(self, name: str, tensor: torch.Tensor) -> bool:
-        """Judges a tensor of a user's own object, where a metric or a mask may be infinite."""
+        """Classifies a tensor of a user's own class, whose metrics and masks may be infinite."""
         if storage_id(tensor) in self._buffers:
             return False
         if tensor.requires_grad or storage_id(tensor) in self._weights:
@@ -88,8 +84,12 @@ class TensorClassifier:
         return may_be_weight and not _is_mask(local_shard(tensor))
 
 
+def _storage_ids(tensors: Iterable[torch.Tensor]) -> set[int]:
+    return {storage_id(tensor) for tensor in tensors if not is_lazy(tensor)}
+
+
 def _is_frozen_mask(parameter: torch.Tensor) -> bool:
-    """Some models keep a constant such as an attention mask as a parameter, not as a buffer."""
+    """Detects a constant, such as an attention mask, that a model keeps as a parameter."""
     is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
     return is_plain and not parameter.requires_grad and _is_mask(parameter)
 
@@ -99,12 +99,15 @@ def _is_mask(tensor: torch.Tensor) -> bool:
 
 
 def _interchangeable_buffers(root: nn.Module) -> Iterator[torch.Tensor]:
-    """Yields the buffers that DDP overwrites with the first rank's before each forward pass, and
-    the running statistics of normalization layers, which each rank estimates from its batches."""
+    """Yields the buffers of which any rank's copy is acceptable.
+
+    These are the buffers that DDP overwrites with rank 0's before each forward pass, and the
+    running statistics of normalization layers, which each rank estimates from its own batches.
+    """
     for module in root.modules():
         if isinstance(module, DistributedDataParallel) and module.broadcast_buffers:
             named = module.module.named_buffers()
-            yield from (one for name, one in named if name not in module.parameters_to_ignore)
+            yield from (buffer for name, buffer in named if name not in module.parameters_to_ignore)
         elif getattr(module, "track_running_stats", False):
             named = module.named_buffers(recurse=False)
-            yield from (one for name, one in named if name in _RUNNING_STATISTICS)
+            yield from (buffer for name, buffer in named if name in _RUNNING_STATISTICS)

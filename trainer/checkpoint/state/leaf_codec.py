@@ -1,7 +1,7 @@
-"""Stores, compares and rebuilds the leaves of a state that are not dense tensors.
+"""Serializes, compares and rebuilds the leaves of a state dict that are not dense tensors.
 
-Numbers and strings stay in the skeleton as they are. Any other value is packed into bytes of its
-own, so that the checkpoint writer can read a skeleton without knowing the script's classes.
+Numbers and strings stay in the skeleton as they are. Any other value is packed into its own bytes,
+so that the checkpoint writer can read a skeleton without importing the script's classes.
 """
 
 import io
@@ -14,10 +14,13 @@ import numpy as np
 import torch
 import xxhash
 
-from elasticd.trainer.checkpoint.errors import (
-    CheckpointError,
-)
+from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.state import tree
+
+# Tags for common values that `torch.load` refuses with `weights_only=True`.
+_NUMPY_TAG = "elasticd: numpy"
+_DEQUE_TAG = "elasticd: deque"
+_EMPTY_BYTES_TAG = "elasticd: empty bytes"
 
 
 def torch_dumps(value: Any) -> bytes:
@@ -30,14 +33,8 @@ def torch_loads(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-# Tags for common values that `torch.load` refuses with `weights_only=True`.
-_NUMPY_TAG = "elasticd: numpy"
-_DEQUE_TAG = "elasticd: deque"
-_EMPTY_BYTES_TAG = "elasticd: empty bytes"
-
-
 def pack(path: tree.KeyPath, value: Any) -> Any:
-    """Returns the leaf for a skeleton. Raises `CheckpointError` if it could not be restored."""
+    """Returns `value` as a skeleton leaf. Raises `CheckpointError` if a restore would fail."""
     if _is_plain(value):
         return value
     try:
@@ -45,12 +42,13 @@ def pack(path: tree.KeyPath, value: Any) -> Any:
         torch_loads(data)
     except (pickle.PickleError, TypeError, AttributeError, RuntimeError, ValueError):
         kind = type(value)
-        fix = (
-            "give it a name of its own in the Checkpointer's state"
-            if hasattr(value, "state_dict")
-            else "use tensors, numpy arrays, numbers, strings, and lists and dicts of those, or "
-            "allow its class with torch.serialization.add_safe_globals"
-        )
+        if hasattr(value, "state_dict"):
+            fix = "give it a name of its own in the Checkpointer's state"
+        else:
+            fix = (
+                "use tensors, numpy arrays, numbers, strings, and lists and dicts of those, or "
+                "allow its class with torch.serialization.add_safe_globals"
+            )
         raise CheckpointError(
             f"{tree.flat_key(path)} holds a {kind.__module__}.{kind.__name__} that cannot be "
             f"restored safely: {fix}"
@@ -65,8 +63,8 @@ def unpack(path: tree.KeyPath, leaf: Any) -> Any:
         return _decode(torch_loads(leaf[1].numpy().tobytes()))
     except pickle.UnpicklingError:
         raise CheckpointError(
-            f"{tree.flat_key(path)} holds a class that torch.serialization.add_safe_globals has not "
-            "allowed in this process"
+            f"{tree.flat_key(path)} holds a class that this process may not unpickle: allow it "
+            "with torch.serialization.add_safe_globals"
         ) from None
 
 
@@ -74,7 +72,7 @@ def to_dcp_bytes(path: tree.KeyPath, leaf: Any) -> bytes:
     """Returns the value as `torch.save` writes it, which is how DCP's own reader expects it."""
     try:
         return torch_dumps(unpack(path, leaf))
-    except CheckpointError:  # only the script has allowed its class
+    except CheckpointError:  # the script has allowed the class, but the writer process has not
         return bytes(leaf[1].numpy())
 
 
@@ -87,8 +85,8 @@ def are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, list | tuple | deque):
         return len(first) == len(second) and all(map(are_equal, first, second))
     if type(first) is torch.Tensor and first.layout == torch.strided and not first.is_quantized:
-        is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-        return is_alike and torch.equal(tensor_bytes(first), tensor_bytes(second))
+        has_same_form = (first.shape, first.dtype) == (second.shape, second.dtype)
+        return has_same_form and torch.equal(tensor_bytes(first), tensor_bytes(second))
     if isinstance(first, set):
         return bool(first == second)
     if type(first) in tree.SCALAR_TYPES:
@@ -130,13 +128,14 @@ def _is_plain(value: Any) -> bool:
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:
-    """A tensor loads much faster than `bytes` do with `weights_only=True`."""
+    """Wraps bytes in a tensor, which loads much faster with `weights_only=True`."""
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
 def _encode(value: Any) -> Any:
+    """Replaces numpy values, deques and empty bytes by tagged tuples."""
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        if value.dtype.kind in "OV":  # objects and records
+        if value.dtype.kind in "OV":  # object and structured dtypes
             return value
         shape = value.shape if isinstance(value, np.ndarray) else None
         return _NUMPY_TAG, value.dtype.str, shape, _as_tensor(value.tobytes())

@@ -1,4 +1,4 @@
-"""Gets and sets a module's state under DCP's customary names, which omit wrappers such as DDP."""
+"""Gets and sets a module's state under DCP's FQNs, which omit wrappers such as DDP."""
 
 import inspect
 from collections import OrderedDict
@@ -16,34 +16,35 @@ from elasticd.trainer.checkpoint.errors import CheckpointError
 
 
 class ModuleState:
-    """Does what DCP's `get_model_state_dict` and `set_model_state_dict` do.
+    """Replaces DCP's `get_model_state_dict` and `set_model_state_dict`.
 
-    Those take longer than a small snapshot, and refuse keys that a module's hooks add.
+    Those functions take longer than a small snapshot, and refuse keys that a module's hooks add.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._fqns: dict[str, str] = {}  # DCP's name for each of the module's own keys
-        accepted = inspect.signature(module.state_dict).parameters.values()
-        keeps_vars = any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in accepted)
-        self._state_dict_kwargs: dict[str, Any] = {"keep_vars": True} if keeps_vars else {}
+        self._fqns: dict[str, str] = {}  # by key of the module's own state dict
+        arguments = inspect.signature(module.state_dict).parameters.values()
+        has_keep_vars = any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in arguments)
+        self._state_dict_kwargs: dict[str, Any] = {"keep_vars": True} if has_keep_vars else {}
 
     def get_state(self) -> dict[str, Any]:
         return self._with_fqns(self._module.state_dict(**self._state_dict_kwargs))
 
     def set_state(self, state: dict[str, Any], keep_dtypes: bool) -> None:
         self._resize_buffers(state, keep_dtypes)
-        own = self._module.state_dict(**self._state_dict_kwargs)
-        live = self._with_fqns(own)
-        own_keys = {name: key for key, name in self._fqns.items()}
+        state_dict = self._module.state_dict(**self._state_dict_kwargs)
+        live = self._with_fqns(state_dict)
+        keys_by_fqn = {fqn: key for key, fqn in self._fqns.items()}
         prefix = _wrapper_prefix(self._module)
-        given = OrderedDict((own_keys.get(name, prefix + name), state[name]) for name in state)
-        vars(given).update(getattr(own, "__dict__", {}))  # the versions of the submodules' formats
+        to_load = OrderedDict((keys_by_fqn.get(fqn, prefix + fqn), state[fqn]) for fqn in state)
+        # torch keeps the submodules' format versions in an attribute of the state dict.
+        vars(to_load).update(getattr(state_dict, "__dict__", {}))
         try:
             with torch_private.Unplanned():
-                self._module.load_state_dict(given)
+                self._module.load_state_dict(to_load)
         except RuntimeError as error:
-            if type(error) is not RuntimeError:  # a device's error, which a restart may cure
+            if type(error) is not RuntimeError:  # a device error, which a restart may fix
                 raise
             raise CheckpointError(_describe_mismatch(state, live) or str(error).strip()) from error
 
@@ -62,10 +63,10 @@ class ModuleState:
             for name in torch_private.buffer_names(module)
         }
 
-    def _with_fqns(self, own: dict[str, Any]) -> dict[str, Any]:
-        if self._fqns.keys() != own.keys():
-            self._fqns = {key: _strip_wrappers(self._module, key) for key in own}
-        return {self._fqns[key]: value for key, value in own.items()}
+    def _with_fqns(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if self._fqns.keys() != state_dict.keys():
+            self._fqns = {key: _strip_wrappers(self._module, key) for key in state_dict}
+        return {self._fqns[key]: value for key, value in state_dict.items()}
 
     def _resize_buffers(self, state: dict[str, Any], keep_dtypes: bool) -> None:
         """Gives each buffer its saved shape, since a forward pass may assign one of any shape."""
@@ -80,11 +81,11 @@ class ModuleState:
 
 
 def _describe_mismatch(saved: dict[str, Any], live: dict[str, Any]) -> str | None:
-    lacking = {"checkpoint": live.keys() - saved.keys(), "model": saved.keys() - live.keys()}
-    for where, keys in lacking.items():
+    missing = {"checkpoint": live.keys() - saved.keys(), "model": saved.keys() - live.keys()}
+    for side, keys in missing.items():
         if keys:
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            return f"the {where} lacks {min(keys)}{more}"
+            return f"the {side} lacks {min(keys)}{more}"
     for key, value in live.items():
         if isinstance(value, nn.Parameter) and value.shape != (shape := saved[key].shape):
             return f"{key} was saved with shape {list(shape)}, not {list(value.shape)}"
@@ -93,12 +94,12 @@ def _describe_mismatch(saved: dict[str, Any], live: dict[str, Any]) -> str | Non
 
 def _submodules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     if isinstance(module, FSDPModule):
-        module.reshard()  # while gathered, it shows other parameters than the optimizer holds
+        # An unsharded module exposes the gathered parameters, not those that the optimizer holds.
+        module.reshard()
     yield prefix, module
     for name, child in torch_private.children(module):
-        yield from _submodules(
-            child, prefix if _is_wrapper_child(module, name) else f"{prefix}{name}."
-        )
+        child_prefix = prefix if _is_wrapper_child(module, name) else f"{prefix}{name}."
+        yield from _submodules(child, child_prefix)
 
 
 def _wrapper_prefix(module: nn.Module) -> str:
@@ -109,11 +110,12 @@ def _wrapper_prefix(module: nn.Module) -> str:
 
 
 def _strip_wrappers(module: object, key: str) -> str:
-    words = []
-    for word in key.split("."):
-        words += [] if _is_wrapper_child(module, word) else [word]
-        module = getattr(module, word, None)
-    return ".".join(words)
+    kept = []
+    for attribute in key.split("."):
+        if not _is_wrapper_child(module, attribute):
+            kept.append(attribute)
+        module = getattr(module, attribute, None)
+    return ".".join(kept)
 
 
 def _is_wrapper_child(module: object, child: str) -> bool:

@@ -1,7 +1,7 @@
-"""Gets and sets an optimizer's state with its parameters' names in place of their numbers.
+"""Gets and sets an optimizer's state, keyed by parameter name instead of by index.
 
-torch's `get_optimizer_state_dict` is not used, since it takes a step on an optimizer that has no
-state yet, and leaves the state out if there are gradients.
+torch's `get_optimizer_state_dict` is not used, because it takes a step on an optimizer that has no
+state yet, and omits the state if there are gradients.
 """
 
 import weakref
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.state import tree
 
-Hyperparameters = list[dict[str, Any]]  # the hyperparameters of each parameter group
+Hyperparameters = list[dict[str, Any]]  # one dict per parameter group
 
 _initial_hyperparameters: weakref.WeakKeyDictionary[Optimizer, Hyperparameters] = (
     weakref.WeakKeyDictionary()
@@ -53,11 +53,11 @@ def set_state(optimizer: Optimizer, names: list[str], state: Any, keep_dtypes: b
         return
     saved_names = [name for group in state["param_groups"] for name in group["params"]]
     if saved_names != names:
-        odd = sorted(set(saved_names) ^ set(names))[:3] or "the same, in another order"
-        raise CheckpointError(f"it was saved for other parameters ({odd})")
-    optimizer.load_state_dict(
-        _rename_parameters(state, {name: index for index, name in enumerate(names)})
-    )
+        if unmatched := sorted(set(saved_names) ^ set(names)):
+            raise CheckpointError(f"the optimizer was saved for other parameters ({unmatched[:3]})")
+        raise CheckpointError("the optimizer was saved with its parameters in another order")
+    indices = {name: index for index, name in enumerate(names)}
+    optimizer.load_state_dict(_rename_parameters(state, indices))
     if keep_dtypes:
         for name, parameter in zip(names, parameters(optimizer), strict=True):
             if parameter in optimizer.state and name in state["state"]:
@@ -75,19 +75,21 @@ def initial_hyperparameters(optimizer: Optimizer) -> Hyperparameters:
 
 
 def restore_hyperparameters(optimizer: Optimizer, saved: Hyperparameters | None) -> list[str]:
-    """Takes over a restored run's first settings, and describes those that the script changed."""
-    given, restored = (
-        initial_hyperparameters(optimizer),
-        list(map(_group_hyperparameters, optimizer.param_groups)),
-    )
-    if saved is None:  # format 1 has only the current values, and the rate usually has a schedule
-        saved = [now | {"lr": own.get("lr")} for now, own in zip(restored, given, strict=False)]
+    """Adopts a restored run's initial hyperparameters. Describes those that the script changed."""
+    in_script = initial_hyperparameters(optimizer)
+    restored = [_group_hyperparameters(group) for group in optimizer.param_groups]
+    if saved is None:
+        # Format 1 has only the current values. A schedule has usually changed the learning rate,
+        # so that one is not compared.
+        pairs = zip(restored, in_script, strict=False)
+        saved = [current | {"lr": wanted.get("lr")} for current, wanted in pairs]
     changes = []
-    for index, (own, first, now) in enumerate(zip(given, saved, restored, strict=False)):
-        where = f" of group {index}" if len(given) > 1 else ""
-        for key, value in own.items():
-            if key in first and key in now and value not in (first[key], now[key]):
-                changes.append(f"{key}{where} is {now[key]}, not {value}")
+    groups = zip(in_script, saved, restored, strict=False)
+    for index, (wanted, initial, current) in enumerate(groups):
+        of_group = f" of group {index}" if len(in_script) > 1 else ""
+        for key, value in wanted.items():
+            if key in initial and key in current and value not in (initial[key], current[key]):
+                changes.append(f"{key}{of_group} is {current[key]}, not {value}")
     _initial_hyperparameters[optimizer] = saved
     return changes
 
@@ -95,7 +97,7 @@ def restore_hyperparameters(optimizer: Optimizer, saved: Hyperparameters | None)
 def _local_optimizer(optimizer: Optimizer) -> Optimizer | None:
     """Returns the optimizer for this rank's share of a `ZeroRedundancyOptimizer`'s parameters.
 
-    The outer one's `state_dict` has only what a collective has last gathered on one rank.
+    The outer optimizer's `state_dict` has only what `consolidate_state_dict` last gathered.
     """
     is_sharded = hasattr(optimizer, "consolidate_state_dict")
     return getattr(optimizer, "optim", None) if is_sharded else None
@@ -120,8 +122,11 @@ def _group_hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _undo_cast(loaded: Any, saved: Any) -> Any:
-    """Undoes what `load_state_dict` does to the state: it casts tensors to their parameter's
-    dtype, which rounds the float32 state of a bfloat16 weight, and it garbles strings."""
+    """Reverts the conversions that `Optimizer.load_state_dict` applies to the state.
+
+    torch casts each tensor to its parameter's dtype, which rounds the float32 state of a bfloat16
+    weight. It also rebuilds strings as if they were containers, which garbles them.
+    """
     if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
         is_cast = loaded.dtype != saved.dtype and loaded.shape == saved.shape
         return saved.to(loaded.device) if is_cast else loaded

@@ -1,6 +1,6 @@
-"""Gets and sets the state of values without `state_dict`: containers, tensors and generators.
+"""Gets and sets the state of values without `state_dict`: containers, tensors and RNGs.
 
-They are restored in place, since the script keeps its own references to them.
+Such values are restored in place, because the script keeps its own references to them.
 """
 
 import argparse
@@ -36,7 +36,11 @@ def get_state(value: Any) -> Any:
 
 
 def set_state(value: Any, state: Any, reserved: set[int]) -> None:
-    """Tensors whose `address` is in `reserved` belong to another object, and are not written."""
+    """Restores `value` in place.
+
+    A tensor whose `storage_id` is in `reserved` belongs to another object, so it is replaced
+    instead of overwritten.
+    """
     if isinstance(value, torch.Generator | np.random.RandomState):
         value.set_state(state)
     elif isinstance(value, random.Random):
@@ -46,37 +50,36 @@ def set_state(value: Any, state: Any, reserved: set[int]) -> None:
     else:
         live = get_state(value)
         if _assign_in_place(live, state, set(reserved) - {storage_id(live)}) is not live:
-            raise CheckpointError("it was saved with another type, shape or dtype")
+            raise CheckpointError("the value was saved with another type, shape or dtype")
 
 
 def storage_id(value: Any) -> int:
-    """Identifies a value. A tensor and its detached alias have the same address."""
+    """Returns an id that is the same for a tensor and its detached alias."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return local_shard(value).data_ptr() or id(value)
     return id(value)
 
 
 def _is_namespace_like(value: Any) -> bool:
-    is_record = isinstance(value, SimpleNamespace | argparse.Namespace) or (
+    has_fields = isinstance(value, SimpleNamespace | argparse.Namespace) or (
         dataclasses.is_dataclass(value) and not isinstance(value, type)
     )
-    return is_record and hasattr(value, "__dict__")
+    return has_fields and hasattr(value, "__dict__")
 
 
 def _assign_in_place(live: Any, saved: Any, written: set[int]) -> Any:
-    """Returns `live` with the contents of `saved`, or `saved` if it cannot take them."""
+    """Gives `live` the contents of `saved` and returns it. Returns `saved` if that fails."""
     if not isinstance(live, _CONTAINERS) or storage_id(live) in written:
         return saved
-    written.add(storage_id(live))  # two entries that start as one object may have diverged since
+    # Two entries that start out as one object may have been saved with different values.
+    written.add(storage_id(live))
     if isinstance(live, MutableMapping) and isinstance(saved, dict):
         items = {key: _assign_in_place(live.get(key), item, written) for key, item in saved.items()}
         live.clear()
         live.update(items)
     elif isinstance(live, list) and isinstance(saved, list):
-        olds = live + [None] * len(saved)
-        live[:] = [
-            _assign_in_place(old, item, written) for old, item in zip(olds, saved, strict=False)
-        ]
+        pairs = zip(live + [None] * len(saved), saved, strict=False)
+        live[:] = [_assign_in_place(old, item, written) for old, item in pairs]
     elif isinstance(live, deque) and isinstance(saved, deque) and live.maxlen == saved.maxlen:
         live.clear()
         live.extend(saved)

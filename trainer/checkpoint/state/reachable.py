@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 _MAX_DEPTH = 4
-_ITEMS_PER_CONTAINER = 256  # an object may hold a whole data set
+_ITEMS_PER_CONTAINER = 256  # an object may hold an entire dataset
 
 
 def reachable_objects(objects: Iterable[Any]) -> list[Any]:
@@ -29,9 +29,9 @@ def reachable_objects(objects: Iterable[Any]) -> list[Any]:
 
 
 def _used_by_state_dict(value: Any) -> list[Any]:
-    """Returns the globals and the enclosing function's variables that `state_dict` names."""
+    """Returns the globals and closure variables that the value's `state_dict` method uses."""
     if not isinstance(value, nn.Module | Optimizer | LRScheduler):
-        with contextlib.suppress(TypeError, ValueError):  # it has no such Python function
+        with contextlib.suppress(TypeError, ValueError):  # `state_dict` is not a Python function
             variables = inspect.getclosurevars(getattr(value, "state_dict", None))  # type: ignore[arg-type]
             return [*variables.nonlocals.values(), *variables.globals.values()]
     return []

@@ -1,7 +1,8 @@
 """Walks a nested state dict, and names its leaves as DCP does.
 
-A skeleton is such a tree with a marker in place of each tensor. It keeps what DCP's flat keys
-lose: keys that are not strings, empty containers, and state that a fresh object does not have yet.
+A skeleton is a state dict in which a `TensorMarker` replaces each tensor. It preserves what DCP's
+flat keys lose: keys that are not strings, empty containers, and state that a newly constructed
+object does not have yet.
 """
 
 from collections import Counter, OrderedDict
@@ -12,23 +13,23 @@ import msgspec
 import torch
 
 KeyPath = tuple[str | int, ...]
-ShardSpec = (
-    tuple[int, int] | None
-)  # a mesh dimension's tensor dimension and split factor, if it shards
+# How one mesh dimension shards a tensor: (tensor dimension, split factor), or None for replicas.
+ShardSpec = tuple[int, int] | None
 
 SCALAR_TYPES = (int, float, bool, str, type(None))
 _SCALAR_SET = frozenset(SCALAR_TYPES)
-PACKED_TAG = "elasticd: value"  # see values.py
+# In a skeleton, a leaf that is not a plain value is a pair of one of these tags and its data.
+PACKED_TAG = "elasticd: value"  # see `leaf_codec.pack`
 _TENSOR_TAG = "elasticd: tensor"
 
 
 class TensorMarker(msgspec.Struct, frozen=True, rename={"is_per_rank": "personal"}):
-    """Describes a saved tensor. The ranks of one group together hold one whole copy of it."""
+    """Describes a saved tensor. The ranks of one group together hold one complete copy of it."""
 
-    group: int | None = None  # its lowest rank. None in format 1, which had no groups
+    group: int | None = None  # the group's lowest rank, or None in format 1, which has no groups
     is_per_rank: bool = False  # this rank saved its own data, whatever other ranks hold
     is_cuda: bool = False
-    splits: tuple[ShardSpec, ...] | None = None  # None unless it is a DTensor
+    splits: tuple[ShardSpec, ...] | None = None  # one per mesh dimension, or None if not a DTensor
     mesh_shape: tuple[int, ...] | None = None
     mesh_names: tuple[str, ...] | None = None
 
@@ -40,7 +41,8 @@ class TensorMarker(msgspec.Struct, frozen=True, rename={"is_per_rank": "personal
         details = leaf[1]
         if isinstance(details, dict):
             return msgspec.convert(details, cls)
-        if details is None:  # format 1 stored only the dimensions that a DTensor's mesh splits
+        # Format 1 stores None for a plain tensor, and only the sharded dimensions for a DTensor.
+        if details is None:
             return cls()
         return cls(splits=tuple(None if dim is None else (dim, 1) for dim in details))
 
@@ -58,7 +60,8 @@ def is_packed(value: object) -> bool:
 
 
 def map_leaves(tree: Any, function: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
-    if isinstance(tree, torch.Tensor) or type(tree) in _SCALAR_SET:  # most leaves, so test it first
+    """Returns a copy of `tree` in which each leaf is replaced by `function(path, leaf)`."""
+    if isinstance(tree, torch.Tensor) or type(tree) in _SCALAR_SET:  # the common case comes first
         return function(path, tree)
     if isinstance(tree, Mapping) and _SCALAR_SET.issuperset(map(type, tree)):
         items = {key: map_leaves(value, function, (*path, str(key))) for key, value in tree.items()}
@@ -70,9 +73,9 @@ def map_leaves(tree: Any, function: Callable[[KeyPath, Any], Any], path: KeyPath
 
 
 def flatten(tree: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
-    found: dict[KeyPath, Any] = {}
-    map_leaves(tree, found.__setitem__, path)
-    return found
+    leaves: dict[KeyPath, Any] = {}
+    map_leaves(tree, leaves.__setitem__, path)
+    return leaves
 
 
 def _tag_of(value: object) -> str | None:
@@ -82,6 +85,7 @@ def _tag_of(value: object) -> str | None:
 
 
 def _has_branches(value: Any) -> bool:
+    """Returns whether `value` is a sequence that must be walked, as opposed to a single leaf."""
     if not (isinstance(value, list) or type(value) is tuple) or _tag_of(value):
         return False
     return any(

@@ -1,4 +1,4 @@
-"""Wrappers that say how a value in a Checkpointer's state relates to that of other ranks."""
+"""Wrappers that declare how a value in a Checkpointer's state relates to that on other ranks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,34 +10,62 @@ class StateWrapper:
 
 
 class Replicated(StateWrapper):
-    """Declares that the weights are the same on all ranks, so that one copy is saved.
+    """Declares that a value's weights are equal on all ranks, so that only one copy is saved.
 
-    Use it for a model whose gradients the script all-reduces itself. An optimizer follows its
-    parameters.
+    Use it for a model whose gradients the script all-reduces itself. DDP and DTensors need no
+    wrapper. An optimizer's state is treated like the parameters that it belongs to.
+
+    ```python
+    state = {"model": Replicated(model), "optimizer": optimizer}
+    ```
+
+    Arguments:
+
+    - `value`: a value of a `Checkpointer`'s state, usually a module. It may be wrapped in
+      `Interchangeable`, but not in `PerRank`.
     """
 
 
 class PerRank(StateWrapper):
     """Makes every rank save its own weights, even under DDP or a `Replicate` placement.
 
-    Use it if the script changes the replicas in different ways. An optimizer follows its
-    parameters.
+    Use it if the script changes the replicas in different ways. An optimizer's state is treated
+    like the parameters that it belongs to.
+
+    ```python
+    state = {"model": PerRank(model), "optimizer": optimizer}
+    ```
+
+    Arguments:
+
+    - `value`: a value of a `Checkpointer`'s state, usually a module. It may be wrapped in
+      `Interchangeable`, but not in `Replicated`.
     """
 
 
 class Interchangeable(StateWrapper):
-    """Declares that any rank's copy will do, although the copies differ.
+    """Declares that any rank's copy of a value is acceptable, although the copies differ.
 
-    At another world size, rank R takes the copy of rank R modulo the old size.
+    Without this wrapper, a value that differs between ranks can be restored only at the world size
+    that saved it. With it, rank R gets the copy of rank R modulo the old world size. The wrapper
+    takes effect at the restore, so you can add it after a restore has been refused.
+
+    ```python
+    state = {"model": model, "metrics": Interchangeable(metrics)}
+    ```
+
+    Arguments:
+
+    - `value`: any value of a `Checkpointer`'s state.
     """
 
 
 def unwrap(value: Any) -> tuple[Any, frozenset[type[StateWrapper]]]:
     """Returns the value inside any wrappers, and the wrappers' types."""
-    options = set()
+    wrappers = set()
     while isinstance(value, StateWrapper):
-        options.add(type(value))
+        wrappers.add(type(value))
         value = value.value
-    if {Replicated, PerRank} <= options:
+    if {Replicated, PerRank} <= wrappers:
         raise ValueError("a value cannot be both Replicated and PerRank: remove one wrapper")
-    return value, frozenset(options)
+    return value, frozenset(wrappers)

@@ -1,89 +1,55 @@
+"""Commits a checkpoint: one rename moves a complete save out of the staging directory.
+
+A restore never looks into a staging directory, so a checkpoint is either complete or invisible. A
+generation that has been fenced off has lost its staging directory, and its rename fails.
+"""
+
 import contextlib
 import os
-import re
-import secrets
-import shutil
 from pathlib import Path
 
 from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
-from elasticd.trainer.checkpoint.storage.disk_format import (
-    MANIFEST_FILE,
-    read_manifest,
-    verify_files,
-)
-from elasticd.trainer.checkpoint.storage.paths import (
-    after_step_dir,
-    list_steps,
-    step_dir,
-)
-
-MAX_CORRUPT_KEPT = 3
-_CORRUPT_PATTERN = re.compile(r"damaged-step-\d{8,}(-[0-9a-f]{4})?")
+from elasticd.trainer.checkpoint.storage import disk_format, paths, retention
 
 
-def commit_checkpoint(folder: Path, step: int, run: str) -> None:
-    """Turns a finished folder in staging into the checkpoint of its step."""
-    staging = folder.parent
-    target = step_dir(staging.parent, step)
-    fsync_directory(folder)
-    if _is_committed_by(run, target, step):  # a new leader has ordered the same save again
+def commit_checkpoint(save_dir: Path, step: int, run: str) -> None:
+    """Renames a complete save to `step-N`."""
+    staging = save_dir.parent
+    target = paths.step_dir(staging.parent, step)
+    _fsync_directory(save_dir)
+    if _is_committed_by(run, target, step):  # a new leader has requested the same save again
         return
-    if target.exists():  # nothing that could be restored, or the job would be past this step
-        set_aside_corrupt(staging, step)
-    folder.rename(target)
-    fsync_directory(staging.parent)
-
-
-def commit_after_step(folder: Path, step: int) -> None:
-    staging = folder.parent
-    target = after_step_dir(staging.parent, step)
-    fsync_directory(folder)
     if target.exists():
-        _delete(staging, target)
-    folder.rename(target)
-    fsync_directory(staging.parent)
+        # The job would be past this step if it had been able to restore that checkpoint.
+        retention.set_aside_corrupt(staging, step)
+    save_dir.rename(target)
+    _fsync_directory(staging.parent)
 
 
-def set_aside_corrupt(staging: Path, step: int) -> None:
-    source = step_dir(staging.parent, step)
-    target = source.with_name(f"damaged-{source.name}")
+def commit_after_step(save_dir: Path, step: int) -> None:
+    """Renames a complete save to `after-step-N`, replacing any earlier one of that name."""
+    staging = save_dir.parent
+    target = paths.after_step_dir(staging.parent, step)
+    _fsync_directory(save_dir)
     if target.exists():
-        target = target.with_name(f"{target.name}-{secrets.token_hex(2)}")
-    source.rename(staging / target.name).rename(target)
-    ours = [
-        p
-        for p in staging.parent.iterdir()
-        if _CORRUPT_PATTERN.fullmatch(p.name) and _is_elasticd_checkpoint(p)
-    ]
-    for path in sorted(ours, key=lambda path: path.stat().st_ctime_ns)[:-MAX_CORRUPT_KEPT]:
-        _delete(staging, path)
+        retention.delete_checkpoint(staging, target)
+    save_dir.rename(target)
+    _fsync_directory(staging.parent)
 
 
-def apply_retention(staging: Path, newest: int, keep: int) -> None:
-    folders = [step_dir(staging.parent, s) for s in list_steps(staging.parent) if s <= newest]
-    for folder in [folder for folder in folders if _is_elasticd_checkpoint(folder)][keep:]:
-        _delete(staging, folder)
+def _is_committed_by(run: str, path: Path, step: int) -> bool:
+    """Returns whether `path` is an intact checkpoint of `step` that `run` wrote."""
+    with contextlib.suppress(CorruptCheckpoint, CheckpointError):
+        manifest = disk_format.read_manifest(path, step)
+        disk_format.verify_files(path, manifest)
+        return manifest.run == run and run != disk_format.STANDALONE_RUN
+    return False
 
 
-def fsync_directory(directory: Path) -> None:
+def _fsync_directory(directory: Path) -> None:
     fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):  # some file systems cannot sync a directory
             os.fsync(fd)
     finally:
         os.close(fd)
-
-
-def _is_committed_by(run: str, folder: Path, step: int) -> bool:
-    with contextlib.suppress(CorruptCheckpoint, CheckpointError):
-        verify_files(folder, seal := read_manifest(folder, step))
-        return seal.run == run != "alone"
-    return False
-
-
-def _is_elasticd_checkpoint(folder: Path) -> bool:
-    return not folder.is_symlink() and (folder / MANIFEST_FILE).exists()
-
-
-def _delete(staging: Path, folder: Path) -> None:
-    shutil.rmtree(folder.rename(staging / f"deleting-{folder.name}"))

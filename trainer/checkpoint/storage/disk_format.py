@@ -1,9 +1,9 @@
-"""One checkpoint's folder, and how to tell that it is as it was written.
+"""The files of one checkpoint, and their verification.
 
-elasticd.json    the seal: format, step, and the size and checksum of every other file
+elasticd.json    the manifest: format, step, and the size and checksum of every other file
 __R_0.distcp     rank R's data
-__R_0.json       rank R's part: which chunk of which tensor lies where in its data
-.metadata        the same for DCP's own reader. It is a pickle, so we never read it
+__R_0.json       rank R's index: the position of each tensor chunk in its data file
+.metadata        DCP's index of all ranks. It is a pickle, so elasticd never reads it
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from elasticd.trainer.checkpoint.state import tree
 FORMAT_VERSION = 2  # format 1 lacks only fields that have defaults
 MANIFEST_FILE = "elasticd.json"
 DCP_METADATA_FILE = ".metadata"
+STANDALONE_RUN = "alone"  # the run id of every job that has no agent
 _BLOCK_BYTES = 4 << 20
 
 
@@ -33,7 +34,7 @@ class FileChecksum(Struct, frozen=True):
 
 
 class NonTensorItem(Struct, frozen=True):
-    """A leaf that is not a tensor, stored a second time for DCP's own reader."""
+    """A leaf that is not a tensor. This copy is for DCP's reader; ours uses the small state."""
 
     path: tree.KeyPath
     span: ByteSpan
@@ -41,6 +42,8 @@ class NonTensorItem(Struct, frozen=True):
 
 
 class RankIndex(Struct, frozen=True):
+    """The contents of one rank's data file."""
+
     data: FileChecksum
     chunks: list[TensorChunk]
     values: list[NonTensorItem]
@@ -53,7 +56,8 @@ class CheckpointManifest(Struct, frozen=True):
     run: str
     generation: int
     files: dict[str, FileChecksum]
-    unportable: list[str] = field(default_factory=list)  # format 1: objects with per-rank weights
+    # Only format 1 uses this: the objects whose weights differ between ranks.
+    unportable: list[str] = field(default_factory=list)
 
 
 def data_file_name(rank: int) -> str:
@@ -64,7 +68,14 @@ def index_file_name(rank: int) -> str:
     return f"__{rank}_0.json"
 
 
+def decode_index(data: bytes) -> RankIndex:
+    # msgspec's own JSON parser rejects lone surrogates, which a key of the state may contain.
+    return msgspec.convert(json.loads(data), RankIndex)
+
+
 class HashingWriter:
+    """Appends to a file, and computes its checksum along the way."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._hash = xxhash.xxh3_128()
@@ -93,43 +104,44 @@ def file_checksum(data: bytes) -> FileChecksum:
     return FileChecksum(len(data), xxhash.xxh3_128_hexdigest(data))
 
 
-def write_manifest(folder: Path, seal: CheckpointManifest) -> None:
-    content = {"format": FORMAT_VERSION, **msgspec.to_builtins(seal)}
-    with create_file(folder / MANIFEST_FILE) as file:
-        file.append(
-            json.dumps({**content, "checksum": _manifest_checksum(content)}, indent=1).encode()
-        )
+def write_manifest(checkpoint_dir: Path, manifest: CheckpointManifest) -> None:
+    content = {"format": FORMAT_VERSION, **msgspec.to_builtins(manifest)}
+    content["checksum"] = _manifest_checksum(content)
+    with create_file(checkpoint_dir / MANIFEST_FILE) as file:
+        file.append(json.dumps(content, indent=1).encode())
 
 
-def read_manifest(folder: Path, step: int) -> CheckpointManifest:
-    with _translate_read_errors(folder / MANIFEST_FILE):
-        data = (folder / MANIFEST_FILE).read_bytes()
+def read_manifest(checkpoint_dir: Path, step: int) -> CheckpointManifest:
+    """Raises `CorruptCheckpoint` if the manifest is invalid or belongs to another step."""
+    with _translate_read_errors(checkpoint_dir / MANIFEST_FILE):
+        data = (checkpoint_dir / MANIFEST_FILE).read_bytes()
     try:
         content = json.loads(data)
-        # Every format keeps this rule, so that damage cannot pass for a later format.
+        # Every format uses this checksum, so corruption cannot be mistaken for a later format.
         if content.pop("checksum") != _manifest_checksum(content):
             raise CorruptCheckpoint(f"{MANIFEST_FILE} has a wrong checksum")
         if content["format"] > FORMAT_VERSION:
             raise CheckpointError(
-                f"{folder} has format {content['format']}, and this release reads {FORMAT_VERSION}: "
-                "upgrade elasticd"
+                f"{checkpoint_dir} has format {content['format']}, and this release reads only up "
+                f"to format {FORMAT_VERSION}: upgrade elasticd"
             )
-        seal = msgspec.convert(content, CheckpointManifest)
+        manifest = msgspec.convert(content, CheckpointManifest)
     except (ValueError, KeyError, AttributeError, TypeError):
         raise CorruptCheckpoint(f"{MANIFEST_FILE} is not valid") from None
-    if seal.step != step:
-        raise CorruptCheckpoint(f"it holds step {seal.step}")
-    return seal
+    if manifest.step != step:
+        raise CorruptCheckpoint(f"{MANIFEST_FILE} belongs to step {manifest.step}")
+    return manifest
 
 
 def verify_files(
-    folder: Path, seal: CheckpointManifest, rank: int = 0, world_size: int = 1
+    checkpoint_dir: Path, manifest: CheckpointManifest, rank: int = 0, world_size: int = 1
 ) -> None:
-    """Checks one rank's share of the files."""
-    by_size = sorted(seal.files.items(), key=lambda item: (item[1].size, item[0]))
+    """Verifies one rank's share of the files. Raises `CorruptCheckpoint`."""
+    by_size = sorted(manifest.files.items(), key=lambda item: (item[1].size, item[0]))
     for name, expected in by_size[rank::world_size]:
         checksum = xxhash.xxh3_128()
-        with _translate_read_errors(folder / name), (folder / name).open("rb") as file:
+        path = checkpoint_dir / name
+        with _translate_read_errors(path), path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size != expected.size:
                 raise CorruptCheckpoint(f"{name} has {size} bytes instead of {expected.size}")
@@ -145,7 +157,7 @@ def _manifest_checksum(content: object) -> str:
 
 @contextlib.contextmanager
 def _translate_read_errors(path: Path) -> Iterator[None]:
-    """Other errors, such as a file server's, say nothing about the checkpoint and are passed on."""
+    """Treats a missing file as corruption. An I/O error is no sign of that, and propagates."""
     try:
         yield
     except (FileNotFoundError, IsADirectoryError):

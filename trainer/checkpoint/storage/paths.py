@@ -1,11 +1,16 @@
+"""The names of the checkpoints within a checkpoint directory.
+
+step-00000100/             a committed checkpoint
+after-step-00000130/       the state at an exit, which may include updates after step 130
+damaged-step-00000120/     a corrupt checkpoint that a restore skipped: see retention.py
+.staging-RUN-3-1f0c/       the uncommitted saves of generation 3: see staging_dirs.py
+"""
+
 import os
 import re
 from pathlib import Path
 
-from elasticd.trainer.checkpoint.storage.disk_format import (
-    DCP_METADATA_FILE,
-    MANIFEST_FILE,
-)
+from elasticd.trainer.checkpoint.storage.disk_format import DCP_METADATA_FILE, MANIFEST_FILE
 
 _STEP_PATTERN = re.compile(r"step-(\d{8,})")
 
@@ -19,25 +24,32 @@ def after_step_dir(directory: Path, step: int) -> Path:
 
 
 def newest_after_step(directory: Path) -> tuple[int, Path] | None:
+    """Returns the step and path of the newest `after-step-N`, if there is one."""
     found = ((checkpoint_step(path), path) for path in directory.glob("after-step-*"))
     return max(((step, path) for step, path in found if step is not None), default=None)
 
 
-def checkpoint_step(folder: Path) -> int | None:
-    """Returns the step of a checkpoint's folder, or None if it is something else."""
-    found = _STEP_PATTERN.search(folder.name)
-    return int(found[1]) if found and (folder / MANIFEST_FILE).exists() else None
+def checkpoint_step(path: Path) -> int | None:
+    """Returns the step of the checkpoint at `path`, or None if `path` is not a checkpoint."""
+    match = _STEP_PATTERN.search(path.name)
+    return int(match[1]) if match and (path / MANIFEST_FILE).exists() else None
 
 
 def list_steps(directory: Path) -> list[int]:
-    """The steps that have anything like a checkpoint, whole or not. The newest comes first."""
+    """Returns the steps that have a checkpoint, intact or not, newest first."""
     steps = []
     for path in directory.iterdir():
-        found = _STEP_PATTERN.fullmatch(path.name)
-        if found and path == step_dir(directory, int(found[1])) and path.is_dir():
-            names = os.listdir(path)
-            if not names or any(
-                n in (MANIFEST_FILE, DCP_METADATA_FILE) or n.endswith(".distcp") for n in names
-            ):
-                steps.append(int(found[1]))
+        match = _STEP_PATTERN.fullmatch(path.name)
+        if match and path == step_dir(directory, int(match[1])) and _resembles_checkpoint(path):
+            steps.append(int(match[1]))
     return sorted(steps, reverse=True)
+
+
+def _resembles_checkpoint(path: Path) -> bool:
+    """An empty directory counts, because it may be a checkpoint that has lost its files."""
+    if not path.is_dir():
+        return False
+    names = os.listdir(path)
+    return not names or any(
+        name in (MANIFEST_FILE, DCP_METADATA_FILE) or name.endswith(".distcp") for name in names
+    )

@@ -1,13 +1,9 @@
-"""The directory of checkpoints. Whatever changes it is a rename into or out of a staging folder.
+"""Staging directories, which hold uncommitted saves and fence off earlier generations.
 
-    step-00000100/             a checkpoint
-    .staging-RUN-3-1f0c/       generation 3's unfinished saves
-    damaged-step-00000120/     one that a restore passed over
-    after-step-00000130/       the state at an exit that may have come after step 130
-
-That is also the fence. Before it restores, a generation renames all other staging folders away.
-Their owners' renames then fail, so a superseded generation can neither commit nor delete. Another
-job may do that only if nobody holds a lease in those folders.
+Each generation has its own staging directory inside the checkpoint directory. Every change to the
+checkpoints is a rename into or out of it. Before a generation restores, it renames all other
+staging directories away. Their owners' renames then fail, so a superseded generation can neither
+commit nor delete. A job may fence off another job only if that job holds no live lease.
 """
 
 import contextlib
@@ -16,89 +12,102 @@ import re
 import secrets
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from elasticd.agent import lease
 from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
-from elasticd.trainer.checkpoint.storage.disk_format import (
-    read_manifest,
-)
-from elasticd.trainer.checkpoint.storage.paths import (
-    list_steps,
-    step_dir,
-)
+from elasticd.trainer.checkpoint.storage.disk_format import STANDALONE_RUN, read_manifest
+from elasticd.trainer.checkpoint.storage.paths import list_steps, step_dir
 
-_STAGING_PATTERN = re.compile(r"\.staging-(\w+)-(\d+)-[0-9a-f]+")
+_STAGING_PATTERN = re.compile(r"\.staging-(?P<run>\w+)-(?P<generation>\d+)-[0-9a-f]+")
+
+
+class _StagingDir(NamedTuple):
+    path: Path
+    run: str
+    generation: int
 
 
 def new_staging_dir(directory: Path, run: str, generation: int) -> Path:
+    """Returns a unique path for a staging directory. `take_over` creates it."""
     return directory / f".staging-{run}-{generation}-{secrets.token_hex(4)}"
 
 
 def take_over(staging: Path, run: str, generation: int, first_step: int | None) -> None:
-    """Fences every earlier writer off, and makes the new staging folder with its lease.
+    """Fences off every earlier writer, and creates `staging` with a lease in it.
 
-    `first_step` is the newest step on disk when this run first used the directory, if it has.
+    `first_step` is the newest step that was on disk when this run first used the directory, or
+    None if the run has not used it yet.
     """
     directory = staging.parent
     earlier = _list_staging_dirs(directory)
-    for found in earlier:
-        if found[1] == run and int(found[2]) > generation:
-            raise CheckpointError(f"generation {found[2]} has taken {directory} over")
+    for other in earlier:
+        if other.run == run and other.generation > generation:
+            raise CheckpointError(
+                f"generation {other.generation} of this job has taken over {directory}, so the "
+                f"workers of generation {generation} must stop"
+            )
     _check_not_in_use(directory, earlier, run)
     if first_step is not None:
         _check_no_other_writer(directory, run, first_step)
-    # Renaming and deleting come first, since they make room on a full disk.
-    for found in earlier:
-        _fence_off(directory / found[0])
+    # Delete before creating anything, in case the disk is full.
+    for other in earlier:
+        _fence_off(other.path)
     for fenced in directory.glob(".fenced.staging-*"):
         shutil.rmtree(fenced, ignore_errors=True)
     staging.mkdir()
     lease.renew(staging)
-    for found in _list_staging_dirs(directory):  # any other one has been made in the meantime
-        if found[0] == staging.name:
+    # Any other staging directory that exists now belongs to a concurrent takeover.
+    for other in _list_staging_dirs(directory):
+        if other.path == staging:
             continue
-        if found[1] != run or int(found[2]) >= generation:
+        if other.run != run or other.generation >= generation:
             remove_staging_dir(staging)
             raise CheckpointError(_in_use_message(directory, "a job that started at the same time"))
-        remove_staging_dir(directory / found[0])
+        remove_staging_dir(other.path)
 
 
 def remove_staging_dir(staging: Path) -> None:
-    """The rename comes first, so that nobody renews a lease in a folder that is half deleted."""
+    """Renames the directory first, so that no process renews a lease in it during the deletion."""
     with contextlib.suppress(OSError):
         staging = _fence_off(staging)
     shutil.rmtree(staging, ignore_errors=True)
 
 
 def recreate_if_deleted(staging: Path) -> None:
-    """Makes the staging folder again if the directory was emptied, rather than taken over."""
+    """Creates `staging` again if the checkpoint directory was emptied rather than taken over."""
     directory = staging.parent
     is_missing = _STAGING_PATTERN.fullmatch(staging.name) and is_fenced(staging)
     if is_missing and not (_list_staging_dirs(directory) or list_steps(directory)):
         staging.mkdir(exist_ok=True)
-        if (
-            len(_list_staging_dirs(directory)) > 1
-        ):  # the directory was empty in the midst of a takeover
+        # The directory is also empty for a moment during a takeover.
+        if len(_list_staging_dirs(directory)) > 1:
             remove_staging_dir(staging)
 
 
 def check_not_fenced(staging: Path) -> None:
-    """Raises if this generation is fenced off, after which none of its saves can succeed."""
-    with contextlib.suppress(OSError):  # the save reports it
+    """Raises `CheckpointError` if this generation is fenced off, so that no save can succeed."""
+    with contextlib.suppress(OSError):  # the save itself will report the error
         recreate_if_deleted(staging)
     if is_fenced(staging):
         raise CheckpointError(fenced_message(staging))
 
 
 def is_fenced(staging: Path) -> bool:
-    """A file server's trouble, or a directory that has gone with its mount, may pass."""
+    """Returns whether `staging` is missing from a checkpoint directory that can be listed.
+
+    A failure to list it, as with a file server outage or a lost mount, may be temporary.
+    """
     with contextlib.suppress(OSError):
         return staging.name not in os.listdir(staging.parent)
     return False
 
 
 def fenced_message(staging: Path) -> str:
-    return f"{staging.parent} has lost this job's staging folder: another job has taken it over"
+    return (
+        f"this job can no longer save in {staging.parent}, because another job has taken it over: "
+        "give each job its own directory"
+    )
 
 
 def _fence_off(staging: Path) -> Path:
@@ -108,13 +117,17 @@ def _fence_off(staging: Path) -> Path:
     return fenced
 
 
-def _list_staging_dirs(directory: Path) -> list[re.Match[str]]:
-    return [found for name in os.listdir(directory) if (found := _STAGING_PATTERN.fullmatch(name))]
+def _list_staging_dirs(directory: Path) -> list[_StagingDir]:
+    return [
+        _StagingDir(directory / name, match["run"], int(match["generation"]))
+        for name in os.listdir(directory)
+        if (match := _STAGING_PATTERN.fullmatch(name))
+    ]
 
 
-def _check_not_in_use(directory: Path, stagings: list[re.Match[str]], run: str) -> None:
-    """Without an agent there is no run id, so only a lease tells a restart from another job."""
-    others = [directory / found[0] for found in stagings if found[1] != run or run == "alone"]
+def _check_not_in_use(directory: Path, stagings: list[_StagingDir], run: str) -> None:
+    # Without an agent there is no unique run id, so only a lease tells a restart from another job.
+    others = [other.path for other in stagings if other.run != run or run == STANDALONE_RUN]
     if holder := lease.find_live_holder(others):
         raise CheckpointError(_in_use_message(directory, f"another job ({holder})"))
 
@@ -127,11 +140,11 @@ def _in_use_message(directory: Path, user: str) -> str:
 
 
 def _check_no_other_writer(directory: Path, run: str, first_step: int) -> None:
-    """Another job can get in while this one cannot renew its lease, as in a network partition."""
+    """Detects a job that used the directory while this job could not renew its lease."""
     newest = max(list_steps(directory), default=0)
     with contextlib.suppress(CorruptCheckpoint):
         if newest > first_step and read_manifest(step_dir(directory, newest), newest).run != run:
             raise CheckpointError(
                 f"another job has saved step {newest} in {directory} since this job began: give "
-                "each job its own directory. To continue from that step, start this job anew"
+                "each job its own directory. To continue from that step, launch this job again"
             )

@@ -1,8 +1,8 @@
-"""The one writer: turns a rank's snapshot into its part of a DCP folder.
+"""Writes one rank's snapshot as its shard of a DCP checkpoint. The last writer commits the save.
 
-Writers do not talk to each other, so a save can end after its workers have died. Each leaves a
-part or a mark of failure in the save's folder, and whoever finds all ranks accounted for commits
-the folder or removes it.
+Writers do not communicate, so a save can finish after its workers have died. Each writer leaves
+either a shard or a failure marker in the save's directory. The writer that finds one of those for
+every rank acquires the directory by renaming it, and then commits or deletes it.
 """
 
 import contextlib
@@ -17,145 +17,161 @@ import msgspec
 from msgspec.structs import replace
 
 from elasticd.agent.runtime.ipc.snapshot_messages import ShardWritten, WriteShard
-from elasticd.trainer.checkpoint import errors
-from elasticd.trainer.checkpoint.errors import CorruptCheckpoint
+from elasticd.trainer.checkpoint.errors import CorruptCheckpoint, ReplicaMismatchError
 from elasticd.trainer.checkpoint.snapshot_format import SnapshotHeader, SnapshotReader
 from elasticd.trainer.checkpoint.state import leaf_codec, tree
-from elasticd.trainer.checkpoint.storage import commit, dcp_metadata, staging_dirs
-from elasticd.trainer.checkpoint.storage import disk_format as files
-from elasticd.trainer.checkpoint.storage.disk_format import (
-    CheckpointManifest,
-    NonTensorItem,
-    RankIndex,
+from elasticd.trainer.checkpoint.storage import (
+    commit,
+    dcp_metadata,
+    disk_format,
+    retention,
+    staging_dirs,
 )
 
 
-def write_snapshot(fd: int, order: WriteShard) -> ShardWritten:
-    """Never raises, since whoever waits for the outcome is elsewhere."""
-    folder = Path(order.directory)
+def write_snapshot(fd: int, request: WriteShard) -> ShardWritten:
+    """Writes the snapshot in `fd`. Returns errors instead of raising, for a remote caller."""
+    request_id = request.request_id
     try:
-        return ShardWritten(
-            order.request_id, committed=_write_and_commit(SnapshotReader(fd, order.size), order)
-        )
-    except CorruptCheckpoint as damage:
-        return ShardWritten(
-            order.request_id, error=f"a snapshot is damaged: {damage}", is_corrupt=True
-        )
-    except errors.ReplicaMismatchError as error:
-        return ShardWritten(order.request_id, error=str(error), is_fatal=True)
+        committed = _write_and_commit(SnapshotReader(fd, request.size), request)
+        return ShardWritten(request_id, committed=committed)
+    except CorruptCheckpoint as error:
+        return ShardWritten(request_id, error=f"the snapshot is corrupt: {error}", is_corrupt=True)
+    except ReplicaMismatchError as error:
+        return ShardWritten(request_id, error=str(error), is_fatal=True)
     except OSError as error:
-        if staging_dirs.is_fenced(folder.parent):
-            return ShardWritten(
-                order.request_id, error=staging_dirs.fenced_message(folder.parent), is_fenced=True
-            )
-        directory = folder.parent.parent
-        is_missing = error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(directory)
-        return ShardWritten(
-            order.request_id, error=_describe_os_error(error, directory), is_missing=is_missing
-        )
+        return _os_error_result(request, error)
     except Exception as error:
         reason = f"the checkpoint writer failed: {type(error).__name__}: {error}"
-        return ShardWritten(order.request_id, error=reason)
+        return ShardWritten(request_id, error=reason)
 
 
-def mark_failure(folder: Path, rank: int, world_size: int) -> None:
+def mark_failure(save_dir: Path, rank: int, world_size: int) -> None:
+    """Records that `rank` will write no shard, so that the last writer deletes the save."""
     try:
-        folder.mkdir(exist_ok=True)
-        (folder / files.data_file_name(rank)).unlink(missing_ok=True)
-        (folder / f"failed-{rank}").touch()
-        if claimed := _claim_commit(folder, world_size):
-            shutil.rmtree(claimed)
+        save_dir.mkdir(exist_ok=True)
+        (save_dir / disk_format.data_file_name(rank)).unlink(missing_ok=True)
+        (save_dir / f"failed-{rank}").touch()
+        if acquired := _acquire_if_last(save_dir, world_size):
+            shutil.rmtree(acquired)
     except OSError:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(save_dir, ignore_errors=True)
 
 
-def _write_and_commit(source: SnapshotReader, order: WriteShard) -> bool:
+def _write_and_commit(snapshot: SnapshotReader, request: WriteShard) -> bool:
     """Returns whether this call committed the checkpoint."""
-    label, folder = source.manifest.header, Path(order.directory)
+    header = snapshot.manifest.header
+    save_dir = Path(request.directory)
+    staging = save_dir.parent
     try:
-        staging_dirs.recreate_if_deleted(folder.parent)
-        _remove_abandoned(folder)  # first, since that makes room
-        folder.mkdir(exist_ok=True)  # without parents: a fenced staging folder must stay gone
-        _write_shard(source, folder)
+        staging_dirs.recreate_if_deleted(staging)
+        _remove_abandoned(save_dir)  # first, in case the disk is full
+        save_dir.mkdir(exist_ok=True)  # no parents: a fenced staging directory must not reappear
+        _write_shard(snapshot, save_dir)
     except Exception:
-        mark_failure(folder, label.rank, label.world_size)
+        mark_failure(save_dir, header.rank, header.world_size)
         raise
-    claimed = _claim_commit(folder, label.world_size)
-    if claimed is None:
+    acquired = _acquire_if_last(save_dir, header.world_size)
+    if acquired is None:
         return False
     try:
-        if any(claimed.glob("failed-*")):
+        if any(acquired.glob("failed-*")):
             return False
-        _write_metadata(claimed, label)
-        if order.is_after_step:
-            commit.commit_after_step(claimed, label.step)
+        _write_metadata(acquired, header)
+        if request.is_after_step:
+            commit.commit_after_step(acquired, header.step)
             return True
-        commit.commit_checkpoint(claimed, label.step, label.run)
+        commit.commit_checkpoint(acquired, header.step, header.run)
     finally:
-        shutil.rmtree(claimed, ignore_errors=True)
+        shutil.rmtree(acquired, ignore_errors=True)
     with contextlib.suppress(OSError):  # the next commit tries again
-        commit.apply_retention(folder.parent, label.step, order.keep)
+        retention.apply_retention(staging, header.step, request.keep)
     return True
 
 
-def _write_shard(source: SnapshotReader, folder: Path) -> None:
-    manifest = source.manifest
+def _write_shard(snapshot: SnapshotReader, save_dir: Path) -> None:
+    """Writes this rank's data file and then its index, whose presence marks the shard complete."""
+    manifest = snapshot.manifest
     rank = manifest.header.rank
-    small = source.read(manifest.small_state)
-    chunks, leaves, spares = [], [], set(manifest.redundant_chunks)
-    with files.create_file(folder / files.data_file_name(rank)) as data:
-        for chunk in (chunk for n, chunk in enumerate(manifest.chunks) if n not in spares):
-            source.verify([(chunk.span.start, chunk.span.length)])
-            tensor = source.tensor(chunk)
+    small_state = snapshot.read(manifest.small_state)
+    redundant = set(manifest.redundant_chunks)
+    chunks, values = [], []
+    with disk_format.create_file(save_dir / disk_format.data_file_name(rank)) as data:
+        for position, chunk in enumerate(manifest.chunks):
+            if position in redundant:
+                continue
+            snapshot.verify([(chunk.span.start, chunk.span.length)])
+            tensor = snapshot.tensor(chunk)
             span = data.append(leaf_codec.torch_dumps(tensor))
             chunks.append(replace(chunk, span=span, digest=leaf_codec.tensor_digest(tensor)))
-        for path, leaf in tree.flatten(leaf_codec.torch_loads(small)["skeleton"]).items():
+        for path, leaf in tree.flatten(leaf_codec.torch_loads(small_state)["skeleton"]).items():
             if not tree.is_marker(leaf):
                 span = data.append(leaf_codec.to_dcp_bytes(path, leaf))
-                leaves.append(NonTensorItem(path, span, leaf_codec.leaf_digest(leaf)))
-        small_span = data.append(small)
-    part = RankIndex(data.checksum, chunks, leaves, small_span)
-    unfinished = folder / f"unfinished-{rank}"
-    with files.create_file(unfinished) as file:
-        file.append(json.dumps(msgspec.to_builtins(part)).encode())
-    unfinished.rename(folder / files.index_file_name(rank))
+                values.append(disk_format.NonTensorItem(path, span, leaf_codec.leaf_digest(leaf)))
+        small_state_span = data.append(small_state)
+    index = disk_format.RankIndex(data.checksum, chunks, values, small_state_span)
+    unfinished = save_dir / f"unfinished-{rank}"
+    with disk_format.create_file(unfinished) as file:
+        file.append(json.dumps(msgspec.to_builtins(index)).encode())
+    unfinished.rename(save_dir / disk_format.index_file_name(rank))
 
 
-def _claim_commit(folder: Path, world_size: int) -> Path | None:
-    """If all ranks are accounted for, one writer gets the folder."""
+def _acquire_if_last(save_dir: Path, world_size: int) -> Path | None:
+    """Renames the save if every rank has finished or failed, and returns its new path.
+
+    The rename succeeds for only one writer. The others get None.
+    """
     try:
-        names = set(os.listdir(folder))
+        names = set(os.listdir(save_dir))
         if all(
-            files.index_file_name(r) in names or f"failed-{r}" in names for r in range(world_size)
+            disk_format.index_file_name(rank) in names or f"failed-{rank}" in names
+            for rank in range(world_size)
         ):
-            return folder.rename(folder.with_name(f"{folder.name}-claimed"))
-    except FileNotFoundError:  # if another writer was quicker, all is well
-        if not folder.parent.exists():
+            return save_dir.rename(save_dir.with_name(f"{save_dir.name}-committing"))
+    except FileNotFoundError:
+        # If the staging directory still exists, another writer has acquired the save.
+        if not save_dir.parent.exists():
             raise
     return None
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """A slow rank may still be at work on the last save, but not on one before it."""
-    for other in sorted(path for path in folder.parent.glob("save-*") if path < folder)[:-1]:
-        shutil.rmtree(other, ignore_errors=True)
+def _remove_abandoned(save_dir: Path) -> None:
+    """Deletes earlier saves, except the most recent one, which a slow rank may still be writing."""
+    earlier = sorted(path for path in save_dir.parent.glob("save-*") if path < save_dir)
+    for path in earlier[:-1]:
+        shutil.rmtree(path, ignore_errors=True)
 
 
-def _write_metadata(folder: Path, label: SnapshotHeader) -> None:
-    sums, parts = {}, []
-    for rank in range(label.world_size):
-        data = (folder / files.index_file_name(rank)).read_bytes()
-        parts.append(msgspec.convert(json.loads(data), files.RankIndex))
-        sums[files.index_file_name(rank)] = files.file_checksum(data)
-        sums[files.data_file_name(rank)] = parts[-1].data
-    with files.create_file(folder / files.DCP_METADATA_FILE) as file:
-        file.append(pickle.dumps(dcp_metadata.build_metadata(parts)))
-    sums[files.DCP_METADATA_FILE] = file.checksum
-    seal = CheckpointManifest(label.step, label.world_size, label.run, label.generation, sums)
-    files.write_manifest(folder, seal)
+def _write_metadata(save_dir: Path, header: SnapshotHeader) -> None:
+    """Writes DCP's `.metadata` and the manifest, from the indexes of all ranks."""
+    checksums, indexes = {}, []
+    for rank in range(header.world_size):
+        data = (save_dir / disk_format.index_file_name(rank)).read_bytes()
+        index = disk_format.decode_index(data)
+        indexes.append(index)
+        checksums[disk_format.index_file_name(rank)] = disk_format.file_checksum(data)
+        checksums[disk_format.data_file_name(rank)] = index.data
+    with disk_format.create_file(save_dir / disk_format.DCP_METADATA_FILE) as file:
+        file.append(pickle.dumps(dcp_metadata.build_metadata(indexes)))
+    checksums[disk_format.DCP_METADATA_FILE] = file.checksum
+    manifest = disk_format.CheckpointManifest(
+        step=header.step,
+        world_size=header.world_size,
+        run=header.run,
+        generation=header.generation,
+        files=checksums,
+    )
+    disk_format.write_manifest(save_dir, manifest)
 
 
-def _describe_os_error(error: OSError, directory: Path) -> str:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    mend = "free some space, or keep fewer checkpoints" if full else "check that file system"
-    return f"cannot write in {directory} ({error.strerror}): {mend}"
+def _os_error_result(request: WriteShard, error: OSError) -> ShardWritten:
+    staging = Path(request.directory).parent
+    if staging_dirs.is_fenced(staging):
+        message = staging_dirs.fenced_message(staging)
+        return ShardWritten(request.request_id, error=message, is_fenced=True)
+    directory = staging.parent
+    is_missing = error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(directory)
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    fix = "free some space, or keep fewer checkpoints" if is_full else "check that file system"
+    message = f"cannot write in {directory} ({error.strerror}): {fix}"
+    return ShardWritten(request.request_id, error=message, is_missing=is_missing)

@@ -1,4 +1,4 @@
-"""The process in which an agent runs the writer. Its argument is the worker's `sys.path`."""
+"""The process in which an agent runs the writer. The argument is the worker's `sys.path`."""
 
 import contextlib
 import json
@@ -7,10 +7,12 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-_MAX_THREADS = 64  # writes that are stuck on one file system must not hold up a rescue to another
+# Writes that are stuck on one file system must not block a rescue save to another.
+_MAX_THREADS = 64
 
 
 def command_args() -> list[str]:
+    """Returns the arguments to Python that start this process with the caller's import path."""
     return [os.path.abspath(__file__), json.dumps([os.path.abspath(entry) for entry in sys.path])]
 
 
@@ -20,23 +22,24 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     if sys.argv[1:]:
         sys.path[:] = json.loads(sys.argv[1])
+    # These imports must use the worker's path, so that the writer matches the worker's library.
     from elasticd.agent.runtime.ipc.connection import IpcConnection
     from elasticd.agent.runtime.ipc.snapshot_messages import WriterReady, WriteShard
     from elasticd.trainer.checkpoint.storage import writer
 
     agent = IpcConnection.connect_to_agent()
 
-    def save(order: WriteShard, fd: int) -> None:
-        written = writer.write_snapshot(fd, order)
+    def save(request: WriteShard, fd: int) -> None:
+        written = writer.write_snapshot(fd, request)
         os.close(fd)
         agent.send(written)
 
     with ThreadPoolExecutor(_MAX_THREADS) as pool, contextlib.suppress(ConnectionError):
         agent.send(WriterReady())
         while True:
-            order, fds = agent.receive(None)
-            if isinstance(order, WriteShard):
-                pool.submit(save, order, fds[0])
+            request, fds = agent.receive(None)
+            if isinstance(request, WriteShard):
+                pool.submit(save, request, fds[0])
 
 
 if __name__ == "__main__":

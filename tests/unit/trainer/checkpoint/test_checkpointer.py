@@ -1,9 +1,8 @@
-"""Under plain python: no agent, no process group."""
+"""The Checkpointer under plain python, without an agent or a process group."""
 
 import errno
 import json
 import os
-import random
 import shutil
 import threading
 
@@ -11,74 +10,16 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from elasticd.trainer import Checkpointer, CheckpointError
-from elasticd.trainer.checkpoint import snapshot_format
-from elasticd.trainer.checkpoint.load import saved_state
-from elasticd.trainer.checkpoint.save import intervals
+from elasticd.trainer.checkpoint.errors import CorruptCheckpoint
 from elasticd.trainer.checkpoint.storage import disk_format, staging_dirs, writer
+from tests.unit.trainer.checkpoint.helpers import Box, Training, flip_bit, names
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-
-
-class Box:
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
-
-
-class Training:
-    """Has lazy optimizer state, buffers, a schedule, and three random generators."""
-
-    def __init__(self, width=4):
-        for seed in (torch.manual_seed, random.seed, np.random.seed):
-            seed(0)
-        self.model = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(0.3))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.1)
-        self.schedule = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [3, 7])
-        self.state = {"model": self.model, "optimizer": self.optimizer, "schedule": self.schedule}
-
-    def step(self):
-        self.optimizer.zero_grad()
-        self.model(torch.randn(8, 4) * random.random() + np.random.rand()).square().sum().backward()
-        self.optimizer.step()
-        self.schedule.step()
-
-    def run(self, directory, until, **options):
-        with Checkpointer(directory, self.state, **{"checkpoint_every": 2} | options) as saver:
-            self.resumed_from = saver.restore()
-            for step in range(self.resumed_from, until):
-                self.step()
-                saver.step_done(step + 1)
-        return self
-
-    def assert_equals(self, other):
-        exactly = {"rtol": 0, "atol": 0}
-        torch.testing.assert_close(self.model.state_dict(), other.model.state_dict(), **exactly)
-        ours, theirs = self.optimizer.state_dict(), other.optimizer.state_dict()
-        torch.testing.assert_close(ours["state"], theirs["state"], **exactly)
-        assert ours["param_groups"] == theirs["param_groups"]
-        assert self.schedule.state_dict() == other.schedule.state_dict()
-
-
-def names(directory):
-    return sorted(os.listdir(directory))
-
-
-def flip(path, position):
-    data = bytearray(path.read_bytes())
-    data[position] ^= 2
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize("leftover_gradients", [False, True])
@@ -99,53 +40,53 @@ def test_a_save_holds_its_own_step_while_training_goes_on(tmp_path, monkeypatch)
     training = Training()
     with (
         pytest.raises(KeyboardInterrupt),
-        Checkpointer(tmp_path / "a", training.state, checkpoint_every=2) as saver,
+        Checkpointer(tmp_path / "a", training.state, checkpoint_every=2) as checkpointer,
     ):
-        for step in range(saver.restore(), 3):
+        for step in range(checkpointer.restore(), 3):
             training.step()
-            saver.step_done(step + 1)
+            checkpointer.step_done(step + 1)
         release.set()
         raise KeyboardInterrupt
     assert [name for name in names(tmp_path / "a") if "step" in name] == ["step-00000002"]
     Training().run(tmp_path / "a", 2).assert_equals(expected)
 
 
-DAMAGE = {
+CORRUPTIONS = {
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
     "removed": lambda path: path.unlink(),
-    "altered": lambda path: flip(path, path.stat().st_size // 2),
+    "altered": lambda path: flip_bit(path, path.stat().st_size // 2),
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("corruption", CORRUPTIONS)
 @pytest.mark.parametrize("file", ["__0_0.distcp", "__0_0.json", ".metadata", "elasticd.json"])
-def test_a_damaged_checkpoint_is_passed_over(tmp_path, file, damage, caplog):
+def test_a_corrupt_checkpoint_is_skipped(tmp_path, file, corruption, caplog):
     straight = Training().run(tmp_path, 6)
-    DAMAGE[damage](tmp_path / "step-00000006" / file)
+    CORRUPTIONS[corruption](tmp_path / "step-00000006" / file)
     resumed = Training().run(tmp_path, 6)
     assert resumed.resumed_from == 4
-    assert f"passed over the checkpoint of step 6: {file}" in caplog.text
+    assert f"skipped the corrupt checkpoint of step 6: {file}" in caplog.text
     resumed.assert_equals(straight)
     assert names(tmp_path) == ["damaged-step-00000006", *(f"step-0000000{s}" for s in (2, 4, 6))]
 
 
-def test_no_flipped_byte_in_the_seal_goes_unnoticed(tmp_path):
+def test_no_flipped_byte_in_the_manifest_goes_unnoticed(tmp_path):
     Training().run(tmp_path, 2)
-    seal = tmp_path / "step-00000002" / disk_format.MANIFEST_FILE
-    for position in range(seal.stat().st_size):
-        flip(seal, position)
-        with pytest.raises(disk_format.CorruptCheckpoint):
-            disk_format.read_manifest(seal.parent, 2)
-        flip(seal, position)
+    manifest = tmp_path / "step-00000002" / disk_format.MANIFEST_FILE
+    for position in range(manifest.stat().st_size):
+        flip_bit(manifest, position)
+        with pytest.raises(CorruptCheckpoint):
+            disk_format.read_manifest(manifest.parent, 2)
+        flip_bit(manifest, position)
 
 
-def test_with_no_good_checkpoint_it_stops_and_touches_nothing(tmp_path):
+def test_restore_fails_and_changes_nothing_if_no_checkpoint_is_intact(tmp_path):
     Training().run(tmp_path, 4)
     (tmp_path / "step-00000002" / disk_format.MANIFEST_FILE).unlink()
-    flip(tmp_path / "step-00000004" / "__0_0.distcp", 100)
+    flip_bit(tmp_path / "step-00000004" / "__0_0.distcp", 100)
     for _ in range(2):
         with pytest.raises(
-            CheckpointError, match=r"no checkpoint in .* is good \(step 4: .*step 2: "
+            CheckpointError, match=r"no checkpoint in .* is intact \(step 4: .*step 2: "
         ):
             Training().run(tmp_path, 6)
         assert names(tmp_path) == ["step-00000002", "step-00000004"]
@@ -157,7 +98,7 @@ def test_a_copy_under_another_steps_name_is_not_that_step(tmp_path):
     assert Training().run(tmp_path, 2).resumed_from == 2
 
 
-def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
+def test_a_later_format_is_not_mistaken_for_corruption(tmp_path, monkeypatch):
     Training().run(tmp_path, 2)
     with monkeypatch.context() as patch:
         patch.setattr(disk_format, "FORMAT_VERSION", 3)
@@ -167,10 +108,10 @@ def test_a_later_format_is_not_mistaken_for_damage(tmp_path, monkeypatch):
         Training().run(tmp_path, 6)
 
 
-def test_retention_takes_only_its_own(tmp_path):
-    for foreign in ("best", "step-00000001", "step-3"):
-        (tmp_path / foreign).mkdir()
-        (tmp_path / foreign / "notes.txt").touch()
+def test_retention_deletes_only_checkpoints_that_elasticd_wrote(tmp_path):
+    for unrelated in ("best", "step-00000001", "step-3"):
+        (tmp_path / unrelated).mkdir()
+        (tmp_path / unrelated / "notes.txt").touch()
     Training().run(tmp_path, 11, keep=2)
     assert names(tmp_path) == ["best", "step-00000001", "step-00000010", "step-00000011", "step-3"]
 
@@ -200,9 +141,8 @@ def test_a_disk_error_anywhere_in_a_save_keeps_the_previous(tmp_path, monkeypatc
 
 def supersede(directory):
     """Does what another job does once this one's lease has expired."""
-    staging_dirs.take_over(
-        staging := staging_dirs.new_staging_dir(directory, "other", 1), "other", 1, None
-    )
+    staging = staging_dirs.new_staging_dir(directory, "other", 1)
+    staging_dirs.take_over(staging, "other", 1, first_step=None)
     return staging.name
 
 
@@ -243,21 +183,24 @@ def test_forgetting_to_restore_overwrites_nothing(tmp_path):
         Checkpointer(tmp_path, Training().state).step_done(1)
 
 
-def test_stock_dcp_reads_a_checkpoint(tmp_path):
+def test_dcp_reads_a_checkpoint(tmp_path):
     trained = Training().run(tmp_path, 2)
     fresh = Training()
     model, optimizer = get_state_dict(fresh.model, fresh.optimizer)
     dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path / "step-00000002")
-    dcp_to_torch_save(tmp_path / "step-00000002", tmp_path / "whole.pt")
-    whole = torch.load(tmp_path / "whole.pt")
+    dcp_to_torch_save(tmp_path / "step-00000002", tmp_path / "converted.pt")
+    converted = torch.load(tmp_path / "converted.pt")
     wanted_model, wanted_optimizer = get_state_dict(trained.model, trained.optimizer)
-    for found_model, found_optimizer in ((model, optimizer), (whole["model"], whole["optimizer"])):
+    for found_model, found_optimizer in (
+        (model, optimizer),
+        (converted["model"], converted["optimizer"]),
+    ):
         torch.testing.assert_close(dict(found_model), dict(wanted_model))
         torch.testing.assert_close(found_optimizer["state"], wanted_optimizer["state"])
         assert found_optimizer["param_groups"] == wanted_optimizer["param_groups"]
 
 
-def test_a_state_that_does_not_fit_is_named(tmp_path):
+def test_the_error_names_what_does_not_fit(tmp_path):
     Training().run(tmp_path, 2)
     with pytest.raises(
         CheckpointError, match=r"0\.weight was saved with shape \[4, 4\], not \[5, 4\]"
@@ -269,7 +212,7 @@ def test_a_state_that_does_not_fit_is_named(tmp_path):
         longer.run(tmp_path, 4)
     more = Training()
     more.state["scaler"] = Box()
-    with pytest.raises(CheckpointError, match=r"cannot restore 'scaler'.*holds only model"):
+    with pytest.raises(CheckpointError, match=r"cannot restore 'scaler'.*saved objects are model"):
         more.run(tmp_path, 4)
 
 
@@ -283,11 +226,11 @@ def test_small_state_and_odd_tensors_come_back_as_they_were(tmp_path):
         torch.rand(3).to(torch.bfloat16),
         torch.rand(3, dtype=torch.complex64),
     ]
-    with Checkpointer(tmp_path, {"plain": Box(plain), "tensors": Box(tensors)}) as saver:
-        saver.step_done(1)
+    with Checkpointer(tmp_path, {"plain": Box(plain), "tensors": Box(tensors)}) as checkpointer:
+        checkpointer.step_done(1)
     state = {"plain": Box(), "tensors": Box()}
-    with Checkpointer(tmp_path, state) as saver:
-        assert saver.restore() == 1
+    with Checkpointer(tmp_path, state) as checkpointer:
+        assert checkpointer.restore() == 1
     assert state["plain"].value == plain
     torch.testing.assert_close(state["tensors"].value, tensors, rtol=0, atol=0)
 
@@ -298,54 +241,25 @@ def test_a_value_that_could_not_be_restored_is_refused_at_the_first_save(tmp_pat
         Checkpointer(tmp_path, {"box": Box(value)}, checkpoint_every=1).step_done(1)
 
 
-def test_such_a_value_is_also_refused_when_it_appears_later(tmp_path):
+def test_an_unrestorable_value_is_also_refused_when_it_appears_later(tmp_path):
     box = Box(1.0)
-    with Checkpointer(tmp_path, {"box": box}, checkpoint_every=1) as saver:
-        saver.step_done(1)
+    with Checkpointer(tmp_path, {"box": box}, checkpoint_every=1) as checkpointer:
+        checkpointer.step_done(1)
         box.value = json.JSONDecoder()
         with pytest.raises(CheckpointError, match=r"box\.value holds a json\.decoder\.JSONDecoder"):
-            saver.step_done(2)
+            checkpointer.step_done(2)
         box.value = 2.0
     assert names(tmp_path) == ["step-00000001", "step-00000002"]
 
 
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
 def test_a_step_may_be_any_kind_of_integer(tmp_path, arange):
-    with Checkpointer(tmp_path, {"box": Box()}, checkpoint_every=2) as saver:
+    with Checkpointer(tmp_path, {"box": Box()}, checkpoint_every=2) as checkpointer:
         for step in arange(3):
-            saver.step_done(step + 1)
+            checkpointer.step_done(step + 1)
     assert names(tmp_path) == ["step-00000002", "step-00000003"]
 
 
-def test_it_saves_by_the_clock(tmp_path):
+def test_checkpoint_seconds_triggers_saves(tmp_path):
     Training().run(tmp_path, 3, checkpoint_every=1000, checkpoint_seconds=1e-9)
     assert names(tmp_path) == ["step-00000001", "step-00000002", "step-00000003"]
-
-
-@pytest.mark.parametrize("step_s", [0.01, 1, 70, 1000])
-def test_the_plan_keeps_the_period_and_seldom_needs_the_ranks_to_agree(step_s):
-    step, saves, looks = 1, [0], 0
-    while len(saves) < 5:
-        plan = intervals.decide_save(step, step, step_s, (step - saves[-1]) * step_s, period_s=300)
-        saves += [step] * plan.save_now
-        step, looks = plan.next_check_step, looks + 1
-    assert all(abs(gap * step_s - 300) <= step_s for gap in np.diff(saves))
-    assert looks < 100
-
-
-@given(st.integers(0, 20), st.integers(1, 8), st.integers(1, 8))
-def test_shards_of_any_world_size_tile_those_of_any_other(rows, saved_ranks, new_ranks):
-    def shards(ranks):
-        size = -(-rows // ranks)
-        return [(min(r * size, rows), whole[r * size : (r + 1) * size]) for r in range(ranks)]
-
-    whole = torch.arange(rows * 2).view(rows, 2)
-    for start, wanted in shards(new_ranks):
-        result = torch.zeros_like(wanted)
-        for offset, shard in shards(saved_ranks):
-            chunk = snapshot_format.TensorChunk(
-                ("w",), "int64", [rows, 2], [offset, 0], [*shard.shape], False
-            )
-            if boxes := saved_state.intersect_chunk(chunk, [start, 0], [*wanted.shape]):
-                result[boxes[1]] += shard[boxes[0]]
-        assert torch.equal(result, wanted)

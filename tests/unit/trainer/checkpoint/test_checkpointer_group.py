@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from elasticd.trainer import Checkpointer, CheckpointError, load
-from tests.unit.trainer.checkpoint.test_checkpointer import Training
+from tests.unit.trainer.checkpoint.helpers import Training
 
 
 class Crash(Exception):
@@ -18,23 +18,23 @@ def counter():
     return torch.nn.ParameterList([torch.zeros(1)])
 
 
-def run(folder, until, order="a c A C", crash=False, restore_order="ac"):
+def run(directory, until, order="a c A C", crash=False, restore_order="ac"):
     """In `order`, a lower-case letter updates a model, and its capital reports the step."""
     models = {"a": counter(), "c": counter()}
     with (
         contextlib.suppress(Crash),
-        Checkpointer(folder / "actor", {"model": models["a"]}, checkpoint_every=3) as actor,
-        Checkpointer(folder / "critic", {"model": models["c"]}, checkpoint_every=5) as critic,
+        Checkpointer(directory / "actor", {"model": models["a"]}, checkpoint_every=3) as actor,
+        Checkpointer(directory / "critic", {"model": models["c"]}, checkpoint_every=5) as critic,
     ):
-        savers = {"a": actor, "c": critic}
-        starts = {name: savers[name].restore() for name in restore_order}
+        checkpointers = {"a": actor, "c": critic}
+        starts = {name: checkpointers[name].restore() for name in restore_order}
         found = [starts["a"], starts["c"], *(model[0].item() for model in models.values())]
         for step in range(starts["a"], until):
             for letter in order.split():
                 if letter.islower():
                     models[letter][0].data += 1
                 else:
-                    savers[letter.lower()].step_done(step + 1)
+                    checkpointers[letter.lower()].step_done(step + 1)
         if crash:
             raise Crash
     return found
@@ -42,7 +42,7 @@ def run(folder, until, order="a c A C", crash=False, restore_order="ac"):
 
 @pytest.mark.parametrize("restore_order", ["ac", "ca"])
 @pytest.mark.parametrize("order", ["a c A C", "a A c C", "c C a A", "a c C A"])
-def test_both_resume_where_the_first_one_saved(tmp_path, order, restore_order):
+def test_both_resume_where_the_primary_saved(tmp_path, order, restore_order):
     run(tmp_path, 7, order, crash=True)
     assert run(tmp_path, 11, order, True, restore_order) == [6] * 4
     assert run(tmp_path, 13, order, False, restore_order) == [9] * 4
@@ -52,13 +52,13 @@ def test_both_resume_where_the_first_one_saved(tmp_path, order, restore_order):
 
 def save_alone(directory, steps):
     model = counter()
-    with Checkpointer(directory, {"model": model}, checkpoint_every=1) as saver:
+    with Checkpointer(directory, {"model": model}, checkpoint_every=1) as checkpointer:
         for step in steps:
             model[0].data.fill_(step)
-            saver.step_done(step)
+            checkpointer.step_done(step)
 
 
-def test_directories_that_were_written_apart_resume_at_a_common_step_or_not_at_all(tmp_path):
+def test_directories_that_were_written_separately_resume_at_a_common_step_or_not_at_all(tmp_path):
     save_alone(tmp_path / "actor", [4, 8])
     save_alone(tmp_path / "critic", [4, 5])
     with pytest.raises(CheckpointError, match=r"resumed at step 8, and that of .*critic at step 5"):
@@ -67,22 +67,22 @@ def test_directories_that_were_written_apart_resume_at_a_common_step_or_not_at_a
     assert run(tmp_path, 20) == [4] * 4
 
 
-def test_a_second_one_may_only_read_another_run(tmp_path):
+def test_a_secondary_that_does_not_train_may_read_another_run(tmp_path):
     save_alone(tmp_path / "teacher", [500])
     for until in (2, 4):
         student, teacher = Training(), counter()
         with (
-            Checkpointer(tmp_path / "student", student.state) as saver,
+            Checkpointer(tmp_path / "student", student.state) as checkpointer,
             Checkpointer(tmp_path / "teacher", {"model": teacher}) as reader,
         ):
-            start = saver.restore()
+            start = checkpointer.restore()
             assert (start, reader.restore(), teacher[0].item()) == (until - 2, 500, 500)
             for step in range(start, until):
                 student.step()
-                saver.step_done(step + 1)
+                checkpointer.step_done(step + 1)
 
 
-def test_one_that_saves_the_best_model_does_not_set_training_back(tmp_path):
+def test_a_secondary_that_saves_the_best_model_does_not_set_training_back(tmp_path):
     def train(until):
         training = Training()
         with (
@@ -104,7 +104,7 @@ def test_one_that_saves_the_best_model_does_not_set_training_back(tmp_path):
     train(8).assert_equals(Training().run(tmp_path / "straight", 8))
 
 
-def test_an_optimizer_may_be_saved_apart_from_its_model(tmp_path):
+def test_an_optimizer_may_be_saved_separately_from_its_model(tmp_path):
     def train(until):
         training = Training()
         model = {"model": training.state.pop("model")}
@@ -124,7 +124,7 @@ def test_an_optimizer_may_be_saved_apart_from_its_model(tmp_path):
     train(6).assert_equals(Training().run(tmp_path / "straight", 6))
 
 
-def test_the_one_that_trains_must_not_come_after_one_that_stands_still(tmp_path):
+def test_a_secondary_must_not_train_while_the_primary_is_idle(tmp_path):
     with (
         Checkpointer(tmp_path / "first", {"model": counter()}) as first,
         Checkpointer(tmp_path / "second", {"model": counter()}) as second,

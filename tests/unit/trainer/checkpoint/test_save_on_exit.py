@@ -7,14 +7,13 @@ import pytest
 import torch
 
 from elasticd.trainer import Checkpointer, CheckpointError, load
-from tests.harness import run
-from tests.unit.trainer.checkpoint.test_checkpointer import Training, names
+from tests.unit.trainer.checkpoint.helpers import Training, names
 
 
-def train(training, saver, until):
-    for step in range(saver.restore(), until):
+def train(training, checkpointer, until):
+    for step in range(checkpointer.restore(), until):
         training.step()
-        saver.step_done(step + 1)
+        checkpointer.step_done(step + 1)
 
 
 def saved(directory):
@@ -24,8 +23,8 @@ def saved(directory):
 @pytest.mark.parametrize(("code", "is_saved"), [(0, True), (None, True), (1, False), ("no", False)])
 def test_only_a_successful_sys_exit_saves(tmp_path, code, is_saved):
     training = Training()
-    with pytest.raises(SystemExit), Checkpointer(tmp_path, training.state) as saver:
-        train(training, saver, 3)
+    with pytest.raises(SystemExit), Checkpointer(tmp_path, training.state) as checkpointer:
+        train(training, checkpointer, 3)
         sys.exit(code)
     assert saved(tmp_path) == ["step-00000003"] * is_saved
 
@@ -33,13 +32,13 @@ def test_only_a_successful_sys_exit_saves(tmp_path, code, is_saved):
 @pytest.mark.parametrize(("error", "is_saved"), [(ValueError, False), (KeyboardInterrupt, True)])
 def test_close_in_a_finally_block_saves_only_after_a_deliberate_end(tmp_path, error, is_saved):
     training = Training()
-    saver = Checkpointer(tmp_path, training.state)
+    checkpointer = Checkpointer(tmp_path, training.state)
     with contextlib.suppress(error):
         try:
-            train(training, saver, 3)
+            train(training, checkpointer, 3)
             raise error
         finally:
-            saver.close()
+            checkpointer.close()
     assert saved(tmp_path) == ["step-00000003"] * is_saved
 
 
@@ -48,15 +47,15 @@ def test_a_run_within_an_except_block_saves_at_close(tmp_path):
         raise MemoryError
     except MemoryError:
         training = Training()
-        train(training, saver := Checkpointer(tmp_path, training.state), 3)
-        saver.close()
+        train(training, checkpointer := Checkpointer(tmp_path, training.state), 3)
+        checkpointer.close()
     assert saved(tmp_path) == ["step-00000003"]
 
 
-def test_a_break_before_step_done_keeps_the_state_apart_from_the_checkpoints(tmp_path, caplog):
+def test_a_break_before_step_done_saves_an_after_step_directory(tmp_path, caplog):
     training = Training()
-    with Checkpointer(tmp_path, training.state, checkpoint_every=2) as saver:
-        train(training, saver, 3)
+    with Checkpointer(tmp_path, training.state, checkpoint_every=2) as checkpointer:
+        train(training, checkpointer, 3)
         training.step()
     assert names(tmp_path) == ["after-step-00000003", "step-00000002"]
     assert "call step_done before leaving the loop" in caplog.text
@@ -68,10 +67,10 @@ def test_a_break_before_step_done_keeps_the_state_apart_from_the_checkpoints(tmp
     assert load(tmp_path, loaded.state) == 4
 
 
-def test_a_run_that_left_only_such_a_state_does_not_start_from_nothing(tmp_path):
+def test_restore_refuses_a_directory_with_only_an_after_step_state(tmp_path):
     training = Training()
-    with Checkpointer(tmp_path, training.state) as saver:
-        train(training, saver, 3)
+    with Checkpointer(tmp_path, training.state) as checkpointer:
+        train(training, checkpointer, 3)
         training.step()
     with pytest.raises(CheckpointError, match="left its last state in after-step-00000003"):
         Training().run(tmp_path, 4)
@@ -79,8 +78,8 @@ def test_a_run_that_left_only_such_a_state_does_not_start_from_nothing(tmp_path)
 
 def test_the_optimizer_of_another_model_does_not_count(tmp_path):
     training = Training()
-    with Checkpointer(tmp_path, training.state) as saver:
-        train(training, saver, 3)
+    with Checkpointer(tmp_path, training.state) as checkpointer:
+        train(training, checkpointer, 3)
         Training().step()
     assert names(tmp_path) == ["step-00000003"]
 
@@ -89,49 +88,18 @@ def test_weights_that_are_not_finite_stop_the_script_and_keep_the_last_good_step
     training = Training()
     with (
         pytest.raises(CheckpointError, match="not finite at step 3"),
-        Checkpointer(tmp_path, training.state, checkpoint_every=1, keep=1) as saver,
+        Checkpointer(tmp_path, training.state, checkpoint_every=1, keep=1) as checkpointer,
     ):
-        train(training, saver, 2)
+        train(training, checkpointer, 2)
         torch.nn.init.constant_(training.model[0].weight, torch.nan)
         for step in range(3, 100):
-            saver.step_done(step)
+            checkpointer.step_done(step)
     assert step <= 5
     assert saved(tmp_path) == ["step-00000002"]
 
 
-NEVER_CLOSES = """
-import multiprocessing, shutil, sys
-from elasticd.trainer import Checkpointer
-
-def main():
-    saver = Checkpointer(sys.argv[1], {"counts": {"seen": 3}})
-    saver.step_done(2)
-    child = multiprocessing.get_context("fork").Process()
-    child.start(), child.join()
-    saver.step_done(3)
-    exec(sys.argv[2])
-
-main()
-"""
-
-
-@pytest.mark.parametrize(
-    ("end", "status", "folders"),
-    [
-        ("pass", 0, ["step-00000003"]),
-        ("1 / 0", 1, []),
-        ("sys.exit('the loss is NaN')", 1, ["after-step-00000003"]),
-        ("shutil.rmtree(sys.argv[1])", 1, []),
-    ],
-)
-def test_a_script_that_never_closes_saves_when_it_ends_cleanly(tmp_path, end, status, folders):
-    done = run(sys.executable, "-c", NEVER_CLOSES, tmp_path / "run", end)
-    found = [path.name for path in tmp_path.glob("run/*step*")]
-    assert (done.returncode, found) == (status, folders), done.stderr
-
-
 def test_a_frozen_mask_may_be_infinite(tmp_path):
     model = torch.nn.ParameterList([torch.full((2, 2), -torch.inf).triu(1)]).requires_grad_(False)
-    with Checkpointer(tmp_path, {"model": model}) as saver:
-        saver.step_done(1)
+    with Checkpointer(tmp_path, {"model": model}) as checkpointer:
+        checkpointer.step_done(1)
     assert names(tmp_path) == ["step-00000001"]

@@ -1,4 +1,4 @@
-"""Reading a snapshot's parts when a node does not answer, or has the wrong bytes."""
+"""Reading a snapshot's shards when a node is unreachable or its copy is corrupt."""
 
 import contextlib
 import errno
@@ -22,11 +22,11 @@ from elasticd.trainer.collectives import Collectives
 SAVED = torch.arange(200_000)
 
 
-def sealed(path, contents):
+def write_snapshot(path, payload):
     with path.open("w+b") as file:
-        file.truncate(contents.buffer_size)
-        Stager([]).stage(contents, MappedBuffer(file.fileno()), on_done=lambda: None)
-        checksums.append_checksums(file.fileno(), contents.size, [])
+        file.truncate(payload.buffer_size)
+        Stager([]).stage(payload, MappedBuffer(file.fileno()), on_done=lambda: None)
+        checksums.append_checksums(file.fileno(), payload.size, [])
     return path
 
 
@@ -34,17 +34,17 @@ class Peers:
     """Nodes that hold a snapshot of step 5 of generation 2, and fail as they are told to."""
 
     def __init__(self, path):
-        contents = SavePlanner(
+        payload = SavePlanner(
             StatefulObjects({"data": SAVED}), Collectives(), ("run", 2), True
         ).build_payload(5)
-        self.data, self.size = sealed(path, contents).read_bytes(), contents.size
+        self.data, self.size = write_snapshot(path, payload).read_bytes(), payload.size
         self.failures, self.corrupt, self.reported = {}, set(), []
 
     def restore(self, nodes, **key):
         key = {"generation": 2, "step": 5, "world_size": 1} | key
-        found = {"key": key, "sizes": {node: {0: self.size} for node in nodes}}
+        snapshot = {"key": key, "sizes": {node: {0: self.size} for node in nodes}}
         source = sources.SnapshotSource(
-            found, "here", self._fetch, lambda s: self.reported.append(s.node)
+            snapshot, "here", self._fetch, lambda s: self.reported.append(s.node)
         )
         with contextlib.closing(source):
             LoadPlanner(
@@ -52,12 +52,12 @@ class Peers:
             ).load()
         return data
 
-    def _fetch(self, order, into):
-        if error := next(self.failures.get(order.node, iter(())), None):
+    def _fetch(self, request, into_fd):
+        if error := next(self.failures.get(request.node, iter(())), None):
             raise error
-        data = self.data[::-1] if order.node in self.corrupt else self.data
-        for start, length in order.ranges:
-            os.pwrite(into, data[start : start + length], start)
+        data = self.data[::-1] if request.node in self.corrupt else self.data
+        for start, length in request.ranges:
+            os.pwrite(into_fd, data[start : start + length], start)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_failed_fetch_is_tried_again(peers, good_fetches):
     assert (list(peers.failures["a"]), peers.reported) == ([], [])
 
 
-def test_a_node_that_does_not_answer_is_no_damage(peers):
+def test_an_unreachable_node_is_not_reported_as_corrupt(peers):
     peers.failures["silent"] = iter(lambda: TimeoutError("timed out"), None)
     peers.corrupt.add("corrupt")
     assert peers.restore(["silent", "corrupt", "good"]).equal(SAVED)
@@ -84,35 +84,34 @@ def test_a_node_that_does_not_answer_is_no_damage(peers):
 
 
 @pytest.mark.parametrize("key", [{"step": 6}, {"generation": 3}])
-def test_a_part_of_another_snapshot_is_not_restored(peers, key):
-    with pytest.raises(CorruptCheckpoint, match="it holds step 5 of generation 2"):
+def test_a_shard_of_another_snapshot_is_not_restored(peers, key):
+    with pytest.raises(CorruptCheckpoint, match="holds step 5 of generation 2"):
         peers.restore(["a"], **key)
     assert peers.reported == ["a"]
 
 
-def test_a_snapshot_of_replicas_that_have_come_to_differ_is_not_restored(tmp_path):
+def test_a_snapshot_of_diverged_replicas_is_not_restored(tmp_path):
     sizes = {}
     for rank in (0, 1):
         model = torch.nn.LayerNorm(40)
-        ranks = SimpleNamespace(
+        collectives = SimpleNamespace(
             rank=rank, world_size=2, is_connected=True, all_gather=lambda own: [own, own]
         )
-        capturer = SavePlanner(
-            StatefulObjects({"model": Replicated(model)}), ranks, ("run", 1), True
+        planner = SavePlanner(
+            StatefulObjects({"model": Replicated(model)}), collectives, ("run", 1), True
         )
-        capturer.build_payload(1)
+        planner.build_payload(1)
         model.bias.data += rank
-        sealed(tmp_path / str(rank), contents := capturer.build_payload(2))
-        sizes[rank] = contents.size
+        write_snapshot(tmp_path / str(rank), payload := planner.build_payload(2))
+        sizes[rank] = payload.size
 
-    def fetch(order, into):
-        return os.open(tmp_path / str(order.rank), os.O_RDWR)
+    def fetch(request, into_fd):
+        return os.open(tmp_path / str(request.rank), os.O_RDWR)
 
-    found = {"key": {"generation": 1, "step": 2, "world_size": 2}, "sizes": {"here": sizes}}
-    with contextlib.closing(sources.SnapshotSource(found, "here", fetch, print)) as source:
+    snapshot = {"key": {"generation": 1, "step": 2, "world_size": 2}, "sizes": {"here": sizes}}
+    with contextlib.closing(sources.SnapshotSource(snapshot, "here", fetch, print)) as source:
         with pytest.raises(CheckpointError, match=r"replicas of 'model' .*PerRank"):
             LoadPlanner(source, StatefulObjects({"model": Replicated(model)}), 0, 2).load()
-        with pytest.raises(
-            CorruptCheckpoint
-        ):  # so that the corrected script goes on to an older step
+        # This error makes the corrected script fall back to an older step.
+        with pytest.raises(CorruptCheckpoint):
             LoadPlanner(source, StatefulObjects({"model": PerRank(model)}), 0, 2)

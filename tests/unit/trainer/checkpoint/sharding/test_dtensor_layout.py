@@ -1,4 +1,4 @@
-"""Where a shard lies in its tensor, against what torch puts into it. The group is a fake."""
+"""Compares a shard's regions with the data that torch puts into it, in a fake process group."""
 
 import contextlib
 import math
@@ -30,11 +30,11 @@ def mesh_of(shape, rank):
         reset_distributed_state()
 
 
-def assert_regions_describe(tensor, whole):
+def assert_regions_describe(tensor, full):
     local, count = tensor.to_local(), 0
     for region in dtensor_layout.local_regions(("w",), tensor):
         box = tuple(slice(a, a + n) for a, n in zip(region.offsets, region.sizes, strict=True))
-        assert local[region.local_box].equal(whole[box])
+        assert local[region.local_box].equal(full[box])
         count += math.prod(region.sizes)
     assert count == local.numel()
 
@@ -42,24 +42,24 @@ def assert_regions_describe(tensor, whole):
 @settings(max_examples=40)
 @given(SIZES, SIZES, st.integers(0, 15), st.integers(1, 20), st.integers(2, 3), st.booleans())
 def test_strided_shards(outer, inner, rank, rows, split_factor, both_strided):
-    whole = torch.arange(rows * 7.0).view(rows, 7)
+    full = torch.arange(rows * 7.0).view(rows, 7)
     first = _StridedShard(1, split_factor=2) if both_strided else Shard(0)
     placements = [first, _StridedShard(0, split_factor=split_factor)]
     with mesh_of((outer, inner), rank) as mesh:
-        tensor = distribute_tensor(whole, mesh, placements, src_data_rank=None)
-        assert_regions_describe(tensor, whole)
+        tensor = distribute_tensor(full, mesh, placements, src_data_rank=None)
+        assert_regions_describe(tensor, full)
 
 
 @settings(max_examples=40)
 @given(SIZES, SIZES, st.integers(0, 15), st.integers(1, 20), st.booleans())
 @example(4, 2, 7, 9, False)
 def test_fsdp_over_tensor_parallel_shards(outer, inner, rank, rows, is_fused):
-    whole = torch.arange(rows * 2.0).view(rows, 2)
+    full = torch.arange(rows * 2.0).view(rows, 2)
     placement = _StridedShard(0, split_factor=2) if is_fused else Shard(0)
     with mesh_of((outer, inner), rank) as mesh:
         model = nn.Module()
         model.weight = nn.Parameter(
-            distribute_tensor(whole, mesh["inner"], [placement], src_data_rank=None)
+            distribute_tensor(full, mesh["inner"], [placement], src_data_rank=None)
         )
         fully_shard(model, mesh=mesh["outer"])
-        assert_regions_describe(model.weight, whole)
+        assert_regions_describe(model.weight, full)

@@ -10,7 +10,7 @@ from elasticd.trainer import Checkpointer, CheckpointError, ElasticSampler, leav
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
 
 
-def parts():
+def training_objects():
     model = nn.Linear(2, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     phases = [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 5)]
@@ -43,7 +43,7 @@ def first_step(directory, objects, state):
     ],
 )
 def test_an_omission_is_an_error_at_the_first_step_unless_it_is_declared(tmp_path, name, message):
-    objects = parts()
+    objects = training_objects()
     state = {key: value for key, value in objects.items() if key != name}
     with pytest.raises(CheckpointError, match=f"the state lacks {message}, so .*leave_out"):
         first_step(tmp_path, objects, state)
@@ -52,7 +52,7 @@ def test_an_omission_is_an_error_at_the_first_step_unless_it_is_declared(tmp_pat
 
 
 def test_a_grad_scaler_must_be_saved_if_it_is_enabled(tmp_path):
-    objects = parts()
+    objects = training_objects()
     scaler = torch.amp.GradScaler("cpu", enabled=False)
     assert first_step(tmp_path / "a", objects, objects)
     scaler = torch.amp.GradScaler("cpu")
@@ -65,7 +65,7 @@ def test_a_grad_scaler_must_be_saved_if_it_is_enabled(tmp_path):
 
 
 def test_what_a_users_object_saves_is_not_missing(tmp_path):
-    objects = parts()
+    objects = training_objects()
 
     class AppState:
         def state_dict(self):
@@ -78,7 +78,7 @@ def test_what_a_users_object_saves_is_not_missing(tmp_path):
 
 
 def test_what_another_open_checkpointer_saves_is_not_missing(tmp_path):
-    objects = parts()
+    objects = training_objects()
     others = {name: objects[name] for name in ("scheduler", "sampler")}
     with Checkpointer(tmp_path / "others", others) as checkpointer:
         checkpointer.restore()
@@ -87,7 +87,7 @@ def test_what_another_open_checkpointer_saves_is_not_missing(tmp_path):
 
 
 def test_an_earlier_stage_and_a_schedule_without_state_are_not_missing(tmp_path):
-    earlier = parts()
+    earlier = training_objects()
     assert first_step(tmp_path / "a", earlier, earlier)
     model, sampler = earlier["model"], ElasticSampler(10, 5)
     optimizer = torch.optim.SGD(model.parameters())

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elasticd.trainer import Checkpointer, CheckpointError
 from tests.restores.states import exact_form
-from tests.unit.trainer.checkpoint.test_checkpointer import Box
+from tests.unit.trainer.checkpoint.helpers import Box
 
 
 def save(directory, state):
@@ -112,7 +112,7 @@ def test_a_modules_own_hooks_and_overrides_decide_what_fits(tmp_path):
     assert restore(tmp_path, {"model": Adapter(2, 2)})["model"].bias.equal(model.bias)
 
 
-def test_weights_that_were_saved_apart_are_not_restored_as_tied(tmp_path):
+def test_weights_that_were_saved_untied_are_not_restored_as_tied(tmp_path):
     save(tmp_path, {"model": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))})
     tied = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     tied[1].weight = tied[0].weight
@@ -185,7 +185,7 @@ def test_a_scripts_own_generators_continue(tmp_path):
 
 def test_an_entry_that_an_object_needs_and_the_checkpoint_lacks_is_named(tmp_path):
     save(tmp_path, {"box": {"other": 1}})
-    with pytest.raises(CheckpointError, match="it has no entry 'value'"):
+    with pytest.raises(CheckpointError, match="has no entry 'value'"):
         restore(tmp_path, {"box": Box()})
 
 

@@ -11,7 +11,7 @@ import torch
 from elasticd.agent import lease
 from elasticd.trainer import Checkpointer, CheckpointError, load
 from elasticd.trainer.checkpoint.storage import disk_format, staging_dirs
-from tests.unit.trainer.checkpoint.test_checkpointer import Training, flip, names
+from tests.unit.trainer.checkpoint.helpers import Training, flip_bit, names
 
 HOLDER = """
 import pathlib, sys
@@ -63,28 +63,25 @@ def test_a_holder_on_another_host_is_alive_while_it_renews(other_staging, monkey
 
 def test_a_run_refuses_a_checkpoint_that_another_job_saved_since_it_began(tmp_path):
     Training().run(tmp_path, 4)
+    staging = staging_dirs.new_staging_dir(tmp_path, "mine", 2)
     with pytest.raises(CheckpointError, match="another job has saved step 4"):
-        staging_dirs.take_over(
-            staging_dirs.new_staging_dir(tmp_path, "mine", 2), "mine", 2, first_step=2
-        )
+        staging_dirs.take_over(staging, "mine", 2, first_step=2)
     assert names(tmp_path) == ["step-00000002", "step-00000004"]
-    staging_dirs.take_over(
-        staging := staging_dirs.new_staging_dir(tmp_path, "mine", 2), "mine", 2, first_step=4
-    )
+    staging_dirs.take_over(staging, "mine", 2, first_step=4)
     assert staging.is_dir()
 
 
 def test_a_directory_that_is_deleted_and_made_again_takes_the_next_save(tmp_path):
     directory, training = tmp_path / "run", Training()
-    with Checkpointer(directory, training.state, checkpoint_every=100) as saver:
-        saver.restore()
+    with Checkpointer(directory, training.state, checkpoint_every=100) as checkpointer:
+        checkpointer.restore()
         shutil.rmtree(directory)
         directory.mkdir()
-        saver.step_done(1)
+        checkpointer.step_done(1)
     assert names(directory) == ["step-00000001"]
 
 
-def test_two_checkpointers_on_one_directory_are_told_so(tmp_path):
+def test_a_second_checkpointer_on_a_directory_closes_the_first(tmp_path):
     with (
         Checkpointer(tmp_path, Training().state) as first,
         Checkpointer(tmp_path, Training().state),
@@ -93,9 +90,9 @@ def test_two_checkpointers_on_one_directory_are_told_so(tmp_path):
         first.restore()
 
 
-def test_load_reads_a_part_of_any_good_step_and_changes_nothing(tmp_path):
+def test_load_reads_a_subset_of_any_intact_step_and_changes_nothing(tmp_path):
     expected = {step: Training().run(tmp_path, step).model.state_dict() for step in (2, 4, 6)}
-    flip(tmp_path / "step-00000006" / "__0_0.distcp", 100)
+    flip_bit(tmp_path / "step-00000006" / "__0_0.distcp", 100)
     model, before = Training().model, names(tmp_path)
     generator = torch.get_rng_state()
     for path, step, found in (
@@ -117,10 +114,10 @@ def test_load_tries_again_if_retention_deletes_its_checkpoint(tmp_path, monkeypa
     Training().run(tmp_path, 2)
     verify = disk_format.verify_files
 
-    def verify_and_be_overtaken(*arguments):
+    def verify_then_save_a_later_step(*arguments):
         verify(*arguments)
         monkeypatch.setattr(disk_format, "verify_files", verify)
         Training().run(tmp_path, 4, keep=1)
 
-    monkeypatch.setattr(disk_format, "verify_files", verify_and_be_overtaken)
+    monkeypatch.setattr(disk_format, "verify_files", verify_then_save_a_later_step)
     assert load(tmp_path, {"model": Training().model}) == 4

@@ -1,11 +1,13 @@
-"""A job of two ranks: (save | check) FOLDER. Release 0.1.0 ran `save` to make format1.tar.xz.
+"""Writes or checks a stored sample of a checkpoint format, on two ranks: (save | check) DIRECTORY.
 
-The archive has a checkpoint, the same step's snapshots, and each rank's live state.
+Each formatN.tar.xz holds a checkpoint, the snapshots of the same step, and each rank's live state.
+Release 0.1.0 wrote format1.tar.xz. Never regenerate an archive: add one for each new format.
 """
 
 import contextlib
 import os
 import sys
+import tarfile
 from pathlib import Path
 
 import torch
@@ -25,8 +27,15 @@ from elasticd.trainer.checkpoint.snapshot_format import MappedBuffer
 from elasticd.trainer.checkpoint.stager import Stager
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.collectives import Collectives
+from tests.restores.states import exact_form
 
 STEP = 2
+
+
+def extract(format_version, directory):
+    with tarfile.open(Path(__file__).with_name(f"format{format_version}.tar.xz")) as archive:
+        archive.extractall(directory, filter="data")
+    return directory
 
 
 class Batch:
@@ -58,49 +67,50 @@ def build(seed):
     return state | {"sampler": ElasticSampler(10, 2)}
 
 
-def whole(value):
+def with_full_tensors(value):
     if isinstance(value, dict):
-        return {str(key).removeprefix("module."): whole(item) for key, item in value.items()}
+        return {
+            str(key).removeprefix("module."): with_full_tensors(item) for key, item in value.items()
+        }
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
 def observe(state):
-    return {name: whole(value.state_dict()) for name, value in state.items()}
+    return {name: with_full_tensors(value.state_dict()) for name, value in state.items()}
 
 
-def save(folder, rank):
+def save(directory, rank):
     state = build(0)
-    with Checkpointer(folder / "run", state) as checkpointer:
+    with Checkpointer(directory / "run", state) as checkpointer:
         for step in range(checkpointer.restore(), STEP):
             for name in ("ddp", "fsdp"):
                 state[name](torch.rand(4, 3)).square().sum().backward()
                 state[f"{name}_optimizer"].step()
             state["scheduler"].step()
             checkpointer.step_done(step + 1)
-    contents = SavePlanner(
+    payload = SavePlanner(
         StatefulObjects(state), Collectives(), ("run", 1), check_finite=True
     ).build_payload(STEP)
-    with (folder / f"snapshot-{rank}-{contents.size}").open("w+b") as file:
-        file.truncate(checksums.size_with_checksums(contents.size))
-        Stager([]).stage(contents, MappedBuffer(file.fileno()), on_done=lambda: None)
-        checksums.append_checksums(file.fileno(), contents.size, [])
-    torch.save(observe(state), folder / f"live-{rank}.pt")
+    with (directory / f"snapshot-{rank}-{payload.size}").open("w+b") as file:
+        file.truncate(checksums.size_with_checksums(payload.size))
+        Stager([]).stage(payload, MappedBuffer(file.fileno()), on_done=lambda: None)
+        checksums.append_checksums(file.fileno(), payload.size, [])
+    torch.save(observe(state), directory / f"live-{rank}.pt")
 
 
-def check(folder, rank):
-    from tests.restores.states import exact_form
-
-    expected = exact_form(torch.load(folder / f"live-{rank}.pt"))
+def check(directory, rank):
+    """Restores every object from the checkpoint and from the snapshots, and compares them."""
+    expected = exact_form(torch.load(directory / f"live-{rank}.pt"))
     state = build(7)
-    with Checkpointer(folder / "run", state) as checkpointer:
+    with Checkpointer(directory / "run", state) as checkpointer:
         assert checkpointer.restore() == STEP
     assert exact_form(observe(state)) == expected
 
-    files = sorted(folder.glob("snapshot-*"))
+    files = sorted(directory.glob("snapshot-*"))
     sizes = {saved: int(path.name.split("-")[2]) for saved, path in enumerate(files)}
-    found = {"key": {"generation": 1, "step": STEP, "world_size": 2}, "sizes": {"a": sizes}}
+    snapshot = {"key": {"generation": 1, "step": STEP, "world_size": 2}, "sizes": {"a": sizes}}
     source = sources.SnapshotSource(
-        found, "a", lambda o, _: os.open(files[o.rank], os.O_RDWR), print
+        snapshot, "a", lambda o, _: os.open(files[o.rank], os.O_RDWR), print
     )
     with contextlib.closing(source):
         LoadPlanner(source, StatefulObjects(state := build(9)), rank, 2).load()

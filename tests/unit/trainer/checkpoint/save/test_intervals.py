@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elasticd.trainer.checkpoint.save import intervals
+
+
+@pytest.mark.parametrize("step_s", [0.01, 1, 70, 1000])
+def test_saves_keep_the_period_and_need_few_collectives(step_s):
+    step, saves, collectives = 1, [0], 0
+    while len(saves) < 5:
+        decision = intervals.decide_save(
+            step, step, step_s, (step - saves[-1]) * step_s, period_s=300
+        )
+        saves += [step] * decision.save_now
+        step, collectives = decision.next_check_step, collectives + 1
+    assert all(abs(gap * step_s - 300) <= step_s for gap in np.diff(saves))
+    assert collectives < 100
+
+
+@given(st.floats(1e-3, 10), st.floats(0.1, 100))
+def test_the_snapshot_interval_stays_just_within_the_overhead_limit(cost_s, step_s):
+    every = intervals.snapshot_interval([100, cost_s, cost_s], step_s)
+    assert cost_s / (every * step_s) <= 0.02 + 1e-9
+    assert every <= 1.2 * cost_s / (0.02 * step_s) + 1

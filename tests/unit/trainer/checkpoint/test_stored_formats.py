@@ -1,0 +1,57 @@
+"""Every stored field of format 2 is read, and is written again under the same name.
+
+The readers ignore unknown keys, so a renamed field with a default would lose its value silently.
+tests/e2e/test_rank_states.py restores the same sample, and one of format 1, on two ranks.
+"""
+
+import json
+import struct
+
+import msgspec
+import pytest
+
+from elasticd.trainer.checkpoint import snapshot_format
+from elasticd.trainer.checkpoint.load.sources import DiskSource
+from elasticd.trainer.checkpoint.state import tree
+from elasticd.trainer.checkpoint.storage import disk_format, paths
+from tests.restores import stored_samples
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    return stored_samples.extract(2, tmp_path_factory.mktemp("format2"))
+
+
+@pytest.fixture
+def checkpoint(sample):
+    return paths.step_dir(sample / "run", stored_samples.STEP)
+
+
+def test_the_manifest(checkpoint, tmp_path):
+    disk_format.write_manifest(tmp_path, disk_format.read_manifest(checkpoint, stored_samples.STEP))
+    assert (tmp_path / "elasticd.json").read_text() == (checkpoint / "elasticd.json").read_text()
+
+
+def test_a_ranks_index(checkpoint):
+    stored = (checkpoint / "__1_0.json").read_bytes()
+    assert json.dumps(msgspec.to_builtins(disk_format.decode_index(stored))).encode() == stored
+
+
+def test_the_tensor_markers(checkpoint):
+    source = DiskSource(checkpoint, disk_format.read_manifest(checkpoint, stored_samples.STEP))
+    leaves = list(filter(tree.is_marker, tree.flatten(source.small_state(1)["skeleton"]).values()))
+    markers = [tree.TensorMarker.from_leaf(leaf) for leaf in leaves]
+    assert [marker.to_leaf() for marker in markers] == leaves
+    assert {marker.is_per_rank for marker in markers} == {False, True}
+
+
+def test_a_snapshots_manifest(sample):
+    [path] = sample.glob("snapshot-1-*")
+    data = path.read_bytes()
+    start, length = struct.unpack_from("<QQ", data)
+    stored = json.loads(data[start : start + length])
+    assert stored["label"].pop("weight_digests") == {}  # no reader of format 2 uses this field
+    with path.open("r+b") as file:
+        size = int(path.name.rpartition("-")[2])
+        manifest = snapshot_format.SnapshotReader(file.fileno(), size).manifest
+    assert json.loads(json.dumps(msgspec.to_builtins(manifest))) == stored

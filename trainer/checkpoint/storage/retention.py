@@ -1,0 +1,52 @@
+"""Deletes old checkpoints, and sets corrupt ones aside.
+
+Every change begins with a rename into the caller's staging directory, so it fails for a generation
+that has been fenced off. Directories that elasticd did not write are never deleted.
+"""
+
+import re
+import secrets
+import shutil
+from pathlib import Path
+
+from elasticd.trainer.checkpoint.storage import disk_format, paths
+
+_MAX_CORRUPT_KEPT = 3
+_CORRUPT_PREFIX = "damaged-"
+_CORRUPT_PATTERN = re.compile(_CORRUPT_PREFIX + r"step-\d{8,}(-[0-9a-f]{4})?")
+
+
+def apply_retention(staging: Path, newest: int, keep: int) -> None:
+    """Deletes all but the newest `keep` checkpoints up to step `newest`."""
+    directory = staging.parent
+    steps = [step for step in paths.list_steps(directory) if step <= newest]
+    candidates = [paths.step_dir(directory, step) for step in steps]
+    checkpoints = [path for path in candidates if _is_elasticd_checkpoint(path)]
+    for path in checkpoints[keep:]:
+        delete_checkpoint(staging, path)
+
+
+def set_aside_corrupt(staging: Path, step: int) -> None:
+    """Renames a checkpoint so that no restore uses it, and deletes the oldest of those."""
+    directory = staging.parent
+    source = paths.step_dir(directory, step)
+    target = source.with_name(_CORRUPT_PREFIX + source.name)
+    if target.exists():
+        target = target.with_name(f"{target.name}-{secrets.token_hex(2)}")
+    source.rename(staging / target.name).rename(target)
+    corrupt = [
+        path
+        for path in directory.iterdir()
+        if _CORRUPT_PATTERN.fullmatch(path.name) and _is_elasticd_checkpoint(path)
+    ]
+    corrupt.sort(key=lambda path: path.stat().st_ctime_ns)
+    for path in corrupt[:-_MAX_CORRUPT_KEPT]:
+        delete_checkpoint(staging, path)
+
+
+def delete_checkpoint(staging: Path, path: Path) -> None:
+    shutil.rmtree(path.rename(staging / f"deleting-{path.name}"))
+
+
+def _is_elasticd_checkpoint(path: Path) -> bool:
+    return not path.is_symlink() and (path / disk_format.MANIFEST_FILE).exists()
