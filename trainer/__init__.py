@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, PerRank, Replicated
-from elasticd.trainer.client.connection import generation, give_up
+from elasticd.trainer.client.connection import elastic_node_range, generation, give_up
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.client.progress import Progress
 
-# These names are imported on first use. They need torch's DTensor and DCP, which take half as long
-# to import as torch itself, and a script that uses only the names above needs neither.
+# These names are imported on first use. They need torch with DTensor and DCP, which take seconds to
+# import. The names above need none of that.
 _LAZY_MODULES = {
     "Checkpointer": "checkpoint.checkpointer",
     "ElasticSampler": "sampler",
@@ -51,6 +51,7 @@ __all__ = [
     "Progress",
     "Replicated",
     "Unplanned",
+    "elastic_node_range",
     "generation",
     "give_up",
     "leave_out",

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from elasticd.agent.runtime.ipc import snapshot_messages, worker_messages
+from elasticd.agent.runtime.ipc.worker_messages import PhaseKind
 from elasticd.trainer.checkpoint import exit_hook
 from elasticd.trainer.checkpoint.checkpointer_group import (
     CheckpointerGroup,
@@ -32,7 +33,7 @@ from elasticd.trainer.checkpoint.state.omissions import OmissionCheck
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import disk_format, paths, writer_process
 from elasticd.trainer.client import interrupt
-from elasticd.trainer.client.phases import phase
+from elasticd.trainer.client.phases import library_phase
 from elasticd.trainer.collectives import Collectives
 
 log = logging.getLogger("elasticd")
@@ -159,7 +160,7 @@ class Checkpointer:
             )
         self._close(error, should_save)
 
-    @phase("restoring a checkpoint", STORAGE_TIMEOUT_S)
+    @library_phase("restoring a checkpoint", STORAGE_TIMEOUT_S, PhaseKind.RESTORE)
     def restore(self) -> int:
         """Loads the newest intact state, and returns the number of steps done: 0 on a fresh run.
 
@@ -290,7 +291,7 @@ class Checkpointer:
                 self._agent.send(worker_messages.GiveUpRequest(str(error), 1))
             self._release()
 
-    @phase("saving the last step", STORAGE_TIMEOUT_S)
+    @library_phase("saving the last step", STORAGE_TIMEOUT_S, PhaseKind.FINAL_SAVE)
     def _save_last_step(self) -> None:
         if self._member.is_closed or self._member.start_step is None:
             return

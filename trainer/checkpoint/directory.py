@@ -19,7 +19,7 @@ from elasticd.trainer.collectives import Collectives
 STORAGE_TIMEOUT_S = 3600.0  # long, so that slow storage is not mistaken for a hang
 _TIMEOUT_WITH_SNAPSHOT_S = 5.0  # how long a job that can restore from memory waits for storage
 
-SnapshotListing = list[dict[str, Any]]
+SnapshotListing = list[snapshot_messages.ListedSnapshot]
 
 
 class CheckpointDirectory:

@@ -8,11 +8,11 @@ import elasticd.trainer
 LIGHT_SCRIPT = """
 import sys
 from elasticd.trainer import Progress, generation, give_up, phase
-assert not {"torch.distributed.tensor", "torch.distributed.checkpoint"} & sys.modules.keys()
+assert "torch" not in sys.modules
 """
 
 
-def test_phase_and_progress_import_neither_dtensor_nor_dcp():
+def test_phase_and_progress_do_not_import_torch():
     subprocess.run([sys.executable, "-c", LIGHT_SCRIPT], check=True)
 
 

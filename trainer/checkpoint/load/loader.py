@@ -5,9 +5,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from elasticd.agent.runtime.ipc import snapshot_messages
+from elasticd.agent.runtime.ipc.snapshot_messages import ListedSnapshot
 from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
 from elasticd.trainer.checkpoint.load import sources
 from elasticd.trainer.checkpoint.load.planner import LoadPlanner
@@ -21,8 +21,7 @@ log = logging.getLogger("elasticd")
 _CORRUPT_SNAPSHOT_FINDING = "snapshot_damaged"
 _CORRUPT_CHECKPOINT_FINDING = "checkpoint_damaged"
 
-# An entry of `SnapshotList.snapshots`, or the path of a checkpoint.
-RestoreLocation = dict[str, Any] | Path
+RestoreLocation = ListedSnapshot | Path  # a snapshot, or the path of a checkpoint
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class CheckpointLoader:
         self.corrupt: dict[tuple[int, Path], str] = {}  # the skipped checkpoints, with the reasons
 
     def restore(
-        self, snapshots: Sequence[dict[str, Any]], checkpoints: Sequence[tuple[int, Path]]
+        self, snapshots: Sequence[ListedSnapshot], checkpoints: Sequence[tuple[int, Path]]
     ) -> RestoreResult | None:
         """Loads the newest candidate that is intact, or returns None if there is none.
 

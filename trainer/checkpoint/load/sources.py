@@ -98,17 +98,17 @@ class SnapshotSource:
 
     def __init__(
         self,
-        snapshot: dict[str, Any],
+        snapshot: snapshot_messages.ListedSnapshot,
         node: str,
         fetch: Callable[[snapshot_messages.FetchShard, int | None], int | None],
         on_corruption: Callable[[snapshot_messages.ReportCorruption], None],
     ) -> None:
-        """`snapshot` is an entry of `SnapshotList.snapshots`, and `node` is this node's name.
+        """`node` is the name of this node.
 
         `fetch` returns the file descriptor of a local shard, or copies ranges of a remote shard
         into the descriptor that it is given. It raises `OSError` on failure.
         """
-        self._key = snapshot["key"]
+        self._key: dict[str, Any] = dict(snapshot["key"])
         self.name = f"the snapshot of step {self._key['step']}"
         self.tier = "memory"
         self.world_size = self._key["world_size"]

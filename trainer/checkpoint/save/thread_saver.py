@@ -150,10 +150,7 @@ class ThreadSaver:
                 self._fatal_error = error
         else:
             rank = self._collectives.rank
-            error = self._fatal_error = (
-                f"rank {rank}'s weights are not finite at step {step}. The last good checkpoint is "
-                "kept. If such values are intended, pass check_finite=False"
-            )
+            error = self._fatal_error = checksums.describe_non_finite(rank, step)
             writer.mark_failure(Path(request.directory), rank, self._collectives.world_size)
         if error and error != self._last_error:
             log.warning("step %d was not saved: %s", step, error)

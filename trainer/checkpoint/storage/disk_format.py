@@ -68,6 +68,10 @@ def index_file_name(rank: int) -> str:
     return f"__{rank}_0.json"
 
 
+def encode_index(index: RankIndex) -> bytes:
+    return json.dumps(msgspec.to_builtins(index), separators=(",", ":")).encode()
+
+
 def decode_index(data: bytes) -> RankIndex:
     # msgspec's own JSON parser rejects lone surrogates, which a key of the state may contain.
     return msgspec.convert(json.loads(data), RankIndex)

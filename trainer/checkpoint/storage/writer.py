@@ -7,13 +7,11 @@ every rank acquires the directory by renaming it, and then commits or deletes it
 
 import contextlib
 import errno
-import json
 import os
 import pickle
 import shutil
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from elasticd.agent.runtime.ipc.snapshot_messages import ShardWritten, WriteShard
@@ -112,7 +110,7 @@ def _write_shard(snapshot: SnapshotReader, save_dir: Path) -> None:
     index = disk_format.RankIndex(data.checksum, chunks, values, small_state_span)
     unfinished = save_dir / f"unfinished-{rank}"
     with disk_format.create_file(unfinished) as file:
-        file.append(json.dumps(msgspec.to_builtins(index)).encode())
+        file.append(disk_format.encode_index(index))
     unfinished.rename(save_dir / disk_format.index_file_name(rank))
 
 

@@ -34,7 +34,7 @@ def test_the_manifest(checkpoint, tmp_path):
 
 def test_a_ranks_index(checkpoint):
     stored = (checkpoint / "__1_0.json").read_bytes()
-    assert json.dumps(msgspec.to_builtins(disk_format.decode_index(stored))).encode() == stored
+    assert disk_format.encode_index(disk_format.decode_index(stored)) == stored
 
 
 def test_the_tensor_markers(checkpoint):
