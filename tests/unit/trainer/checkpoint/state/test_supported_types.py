@@ -213,8 +213,8 @@ def test_a_class_needs_torchs_permission_to_be_saved_and_to_be_restored(tmp_path
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_torchs_own_tool_reads_numpy_values(tmp_path):
     save(tmp_path, {"meta": {"best": np.float64(0.5)}})
-    dcp_to_torch_save(tmp_path / "step-00000001", tmp_path / "whole.pt")
-    assert torch.load(tmp_path / "whole.pt", weights_only=False) == {"meta": {"best": 0.5}}
+    dcp_to_torch_save(tmp_path / "step-00000001", tmp_path / "converted.pt")
+    assert torch.load(tmp_path / "converted.pt", weights_only=False) == {"meta": {"best": 0.5}}
 
 
 def test_values_that_cannot_be_restored_in_place_name_the_fix(tmp_path):
