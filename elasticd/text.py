@@ -39,8 +39,3 @@ def escape_unencodable_stdout() -> None:
     """Makes stdout escape characters that its encoding lacks, as stderr does by default."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-def detect_encoding(start: bytes) -> str:
-    """Windows saves text with a byte order mark, and PowerShell as UTF-16."""
-    return "utf-16" if start.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"

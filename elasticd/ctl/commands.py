@@ -250,7 +250,7 @@ def doctor(args: Args) -> None:
     else:
         flags = parse_flags([word for word in args.flags if word != "--"], os.environ)
         config = job.build_config(flags, os.environ)
-    context = doctor.CheckContext(config.job, args.checkpoint_dir)
+    context = doctor.CheckContext(config.job, args.checkpoint_dir, names=config.names)
     results = doctor.run_checks(context)
     if args.json:
         print(json.dumps({"checks": [msgspec.to_builtins(result) for result in results]}))

@@ -12,8 +12,8 @@ from typing import Any, get_args
 from elasticd.agent.aio import unix_time
 from elasticd.agent.core.events import MessageReceived, QuorumForced
 from elasticd.agent.core.messages import CommandName, CommandRequest
-from elasticd.agent.core.model.cluster_state import ClusterMember, ClusterState
-from elasticd.agent.core.model.job import Job, JobState, OperatorCommand
+from elasticd.agent.core.model.cluster_state import ClusterState
+from elasticd.agent.core.model.job import Job, JobState
 from elasticd.agent.core.model.snapshots import CheckpointerInfo
 from elasticd.agent.elastic_agent import ElasticAgent
 from elasticd.text import format_time
@@ -166,11 +166,9 @@ def _force_quorum(agent: ElasticAgent) -> dict[str, Any]:
 async def _send_until_acknowledged(agent: ElasticAgent, request: CommandRequest) -> None:
     """Resends the request, because a lost connection or a change of leader can drop it."""
     began = resend_at = unix_time()
-    before = agent.view().cluster_state
-    assert before is not None
     while True:
         view = agent.view()
-        if view.cluster_state and _has_taken_effect(request, before, view.cluster_state):
+        if view.cluster_state and request.id in view.cluster_state.job.applied_command_ids:
             return
         now = unix_time()
         if now > began + _ACKNOWLEDGE_TIMEOUT_S:
@@ -183,26 +181,3 @@ async def _send_until_acknowledged(agent: ElasticAgent, request: CommandRequest)
             resend_at = now + _RESEND_INTERVAL_S
             agent.emit(MessageReceived(request))
         await asyncio.sleep(_POLL_INTERVAL_S)
-
-
-def _has_taken_effect(order: CommandRequest, before: ClusterState, record: ClusterState) -> bool:
-    job: Job = record.job
-    member: ClusterMember | None = record.members_by_name.get(order.node)
-    last = before.events[-1].number if before.events else 0
-    news = [entry for entry in record.events if entry.number > last]
-    has_command = job.command == OperatorCommand(order.command, order.reason, order.force)
-    match order.command:
-        case "quarantine":
-            return bool(member and member.quarantine and member.quarantine.reason == order.reason)
-        case "release":  # a fault that is still there brings a new quarantine at once
-            return any(e.type == "released" and e.details["node"] == order.node for e in news)
-        case "drain":
-            return member is None or member.drain_reason is not None
-        case "stop":
-            is_pending = has_command or (job.is_stop_requested and not order.force)
-            return is_pending or any(entry.type == "stop_refused" for entry in news)
-        case "restart":
-            return has_command or job.generation > order.generation
-        case "pause":
-            return has_command and job.paused
-    return not job.paused

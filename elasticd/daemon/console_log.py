@@ -56,10 +56,6 @@ class ConsoleLogger(logging.Handler):
         # aiohttp would log a traceback for each malformed request.
         logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
 
-    @property
-    def last_events(self) -> dict[str, IncidentEntry]:
-        return {"incident": self.last_incident} if self.last_incident else {}
-
     def emit(self, record: logging.LogRecord) -> None:
         text = escape_controls(self.format(record))
         if self._logs_to_journald:
