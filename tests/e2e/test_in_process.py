@@ -63,7 +63,7 @@ def test_survivors_keep_their_process_unless_it_cannot_be_reused(launcher):
     inject(1, "step swallow_all")
     os.kill(pids[2], signal.SIGKILL)
     assert kept() == [0]
-    assert "rank 1: it had not unwound after 3 s" in agent.ctl("why")
+    assert "rank 1: the function was not interrupted within 3 s" in agent.ctl("why")
     inject(0, "step leak")
     os.kill(pids[2], signal.SIGKILL)
     assert kept() == [1]
