@@ -1,4 +1,4 @@
-"""Runs of the built-in trainer."""
+"""Command lines for the DPO trainer, and readers of the files that its runs write."""
 
 from itertools import pairwise
 
@@ -7,6 +7,7 @@ import pytest
 from tests.harness import SAMPLE, read_lines
 
 STEPS = 100
+REQUIRED_FLAGS = ["--out_dir", "out", "--train_filename", "pairs.jsonl"]
 
 
 def flags(out_dir, *more):
@@ -22,7 +23,7 @@ def metrics(out_dir):
 
 
 def repeats(out_dir):
-    """For each restart that got to a step, how many were done again."""
+    """Returns how many steps were repeated after each restart that completed a step."""
     lines = metrics(out_dir)
     pairs = [(a, b) for a, b in pairwise(lines) if a["generation"] != b["generation"]]
     return [before["step"] + 1 - after["step"] for before, after in pairs]
@@ -33,6 +34,7 @@ def weights(out_dir):
 
 
 def assert_follows(out_dir, undisturbed, tolerance):
+    """Asserts that each step had the samples and the loss of the undisturbed run."""
     lines, expected = metrics(out_dir), metrics(undisturbed)
     assert {line["step"] for line in lines} == set(range(1, len(expected) + 1))
     for line in lines:

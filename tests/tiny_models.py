@@ -1,4 +1,4 @@
-"""Hugging Face models of a few thousand random weights, with a tokenizer made on the spot."""
+"""Hugging Face models of a few thousand random weights, with a tokenizer that needs no download."""
 
 import torch
 
@@ -12,7 +12,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "he
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 
 
-def make_tokenizer(folder, template=TEMPLATE, adds="<s> $A"):
+def make_tokenizer(directory, template=TEMPLATE, adds="<s> $A"):
     """Saves a tokenizer with a token for each byte, which adds special tokens as `adds` says."""
     import tokenizers
     import transformers
@@ -24,13 +24,13 @@ def make_tokenizer(folder, template=TEMPLATE, adds="<s> $A"):
     )
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=rules._tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
-    ).save_pretrained(folder)
-    return folder
+    ).save_pretrained(directory)
+    return directory
 
 
-def make(folder, kind="llama", seed=0, **settings):
+def make(directory, kind="llama", seed=0, **settings):
     import tokenizers
-    import transformers  # it would add seconds to every run of the tests
+    import transformers  # a top-level import would add seconds to every test run
 
     rules = tokenizers.ByteLevelBPETokenizer()
     rules.train([str(SAMPLE / "val.jsonl")], 301, special_tokens=["</s>"], show_progress=False)
@@ -44,7 +44,7 @@ def make(folder, kind="llama", seed=0, **settings):
     config = transformers.AutoConfig.for_model(kind, **SIZES | ids | settings)
     torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
-        folder, max_shard_size="60KB"
+        directory, max_shard_size="60KB"
     )
-    tokenizer.save_pretrained(folder)
-    return folder
+    tokenizer.save_pretrained(directory)
+    return directory

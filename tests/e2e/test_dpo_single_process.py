@@ -1,4 +1,4 @@
-"""The trainer in this process, as under plain python."""
+"""The DPO trainer in the test's own process, as it runs under plain python."""
 
 import json
 import math
@@ -30,10 +30,10 @@ def one_thread_and_no_group_left():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-    leave()
+    destroy_process_group()
 
 
-def leave():
+def destroy_process_group():
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -44,8 +44,8 @@ def config(out_dir, *more):
     )
 
 
-def go(out_dir, *more):
-    leave()
+def run_training(out_dir, *more):
+    destroy_process_group()
     train(config(out_dir, *more))
     return [line["loss"] for line in metrics(out_dir)]
 
@@ -56,20 +56,20 @@ def conversation(row):
 
 
 @pytest.mark.parametrize(("loss", "shape"), [("dpo", dict), ("ipo", conversation)])
-def test_losses_and_gradients_are_trls(tmp_path, loss, shape):
+def test_losses_and_gradients_match_trl(tmp_path, loss, shape):
     import datasets
     import transformers
     import trl
 
-    folder = tiny_models.make(tmp_path / "model", tie_word_embeddings=True)
+    directory = tiny_models.make(tmp_path / "model", tie_word_embeddings=True)
     table = [shape(row) for row in read_lines(SAMPLE / "train.jsonl")[:6]]
     (tmp_path / "pairs.json").write_text(json.dumps(table))
-    ours = config(tmp_path, "--model", folder, "--train_filename", tmp_path / "pairs.json")
+    ours = config(tmp_path, "--model", directory, "--train_filename", tmp_path / "pairs.json")
     ours = ours.model_copy(update={"loss_type": loss, "batch_size": 4, "dpo_beta": 0.5})
     run = TrainingRun(ours, DistributedContext(ours), MetricsLogger(ours, is_writer=True))
     with Checkpointer(tmp_path / "checkpoints", run.state) as checkpointer:
         run.resume(checkpointer)
-    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(folder) for _ in "pr")
+    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(directory) for _ in "pr")
     own = dict(run.trainer.policy.model.named_parameters())
     with torch.no_grad():
         for name, parameter in model.named_parameters():  # away from the reference
@@ -78,8 +78,8 @@ def test_losses_and_gradients_are_trls(tmp_path, loss, shape):
     run.trainer.optimizer.register_step_pre_hook(
         lambda *_: gradients.update({name: p.grad.full_tensor() for name, p in own.items()})
     )
-    found = run.trainer.train_step(run.train_reference, range(6), rate=0, grad_clip=0)
-    leave()
+    found = run.trainer.train_step(run.train_reference, range(6), learning_rate=0, grad_clip=0)
+    destroy_process_group()
 
     settings = {"use_cpu": True, "bf16": False, "beta": 0.5, "report_to": "none"}
     arguments = trl.DPOConfig(
@@ -111,42 +111,37 @@ def test_losses_and_gradients_are_trls(tmp_path, loss, shape):
         ("bloom", {}, False),
     ],
 )
-def test_other_classes_score_as_they_do_themselves(tmp_path, capsys, kind, settings, is_packed):
+def test_other_architectures_score_as_in_transformers(tmp_path, capsys, kind, settings, is_packed):
     import transformers
 
-    folder = tiny_models.make(tmp_path / "model", kind, **settings)
-    go(
-        tmp_path / "run",
-        "--model",
-        folder,
-        "--max_iters",
-        1,
-        "--global_batch_size",
-        1,
-        "--eval_iters",
-        1,
-    )
+    directory = tiny_models.make(tmp_path / "model", kind, **settings)
+    one_pair = ["--max_iters=1", "--global_batch_size=1", "--eval_iters=1"]
+    run_training(tmp_path / "run", "--model", directory, *one_pair)
     assert ("padding" not in capsys.readouterr().out) == is_packed
     (line,) = metrics(tmp_path / "run")
     row = read_lines(SAMPLE / "train.jsonl")[line["sample_ids"][0]]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run" / "final")
     tokens = tokenizer(f"{row['prompt']}{row['rejected']}</s>", return_tensors="pt").input_ids
-    logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
+    logits = transformers.AutoModelForCausalLM.from_pretrained(directory)(tokens).logits
     scores = logits[0, :-1].log_softmax(-1).gather(-1, tokens[0, 1:, None])
     start = len(tokenizer(row["prompt"]).input_ids) - 1
     assert line["logps/rejected"] == pytest.approx(scores[start:].sum().item(), abs=1e-3)
-    _, report = transformers.AutoModelForCausalLM.from_pretrained(
+    _, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "run" / "final", output_loading_info=True
     )
-    assert not (report["missing_keys"] or report["unexpected_keys"])
+    assert not (loading_info["missing_keys"] or loading_info["unexpected_keys"])
 
 
 def test_ways_to_compute_agree_and_the_sft_term_is_per_token(tmp_path):
-    plain = go(tmp_path / "plain")
+    plain = run_training(tmp_path / "plain")
     other = "--grad_checkpointing --attention_type math --fsdp False --batch_size 5"
-    assert go(tmp_path / "other", *other.split()) == pytest.approx(plain, abs=1e-5)
-    assert plain != go(tmp_path / "mixed", "--dtype", "bfloat16") == pytest.approx(plain, abs=0.01)
-    first = go(tmp_path / "sft", "--sft_loss_scale", 2)[0]
+    assert run_training(tmp_path / "other", *other.split()) == pytest.approx(plain, abs=1e-5)
+    assert (
+        plain
+        != run_training(tmp_path / "mixed", "--dtype", "bfloat16")
+        == pytest.approx(plain, abs=0.01)
+    )
+    first = run_training(tmp_path / "sft", "--sft_loss_scale", 2)[0]
     line, table = metrics(tmp_path / "sft")[0], read_lines(SAMPLE / "train.jsonl")
     tokens = sum(len(table[sample]["chosen"]) + 1 for sample in line["sample_ids"])
     assert first == pytest.approx(math.log(2) - 2 * line["logps/chosen"] * 12 / tokens, abs=1e-4)
@@ -154,28 +149,30 @@ def test_ways_to_compute_agree_and_the_sft_term_is_per_token(tmp_path):
     assert len({os.stat(tmp_path / "sft" / name).st_mode for name in names}) == 1
 
 
-def test_the_reference_is_the_first_weights_whatever_becomes_of_its_cache(tmp_path):
-    go(tmp_path / "base", "--learning_rate", 0.01)
+def test_the_reference_stays_the_initial_weights_if_its_cache_is_lost(tmp_path):
+    run_training(tmp_path / "base", "--learning_rate", 0.01)
     shutil.copy(tmp_path / "base/final/model.safetensors", first := tmp_path / "first.safetensors")
     preload = ["--preload_checkpoint", first, "--local_cache_dir", tmp_path / "local"]
-    straight = go(tmp_path / "a", *preload, "--max_iters", 8)
+    straight = run_training(tmp_path / "a", *preload, "--max_iters", 8)
     assert straight[0] == pytest.approx(math.log(2), abs=1e-6)
     assert (
         metrics(tmp_path / "a")[0]["logps/chosen"]
         > metrics(tmp_path / "base")[0]["logps/chosen"] + 0.1
     )
-    go(tmp_path / "b", *preload)
+    run_training(tmp_path / "b", *preload)
     shutil.rmtree(tmp_path / "b/cache")
-    assert go(tmp_path / "b", *preload, "--max_iters", 8) == pytest.approx(straight, abs=1e-5)
+    assert run_training(tmp_path / "b", *preload, "--max_iters", 8) == pytest.approx(
+        straight, abs=1e-5
+    )
     save_file({name: tensor + 1 for name, tensor in load_file(first).items()}, first)
-    with pytest.raises(InputError, match="began from other first weights"):
-        go(tmp_path / "b", *preload, "--max_iters", 8)
+    with pytest.raises(InputError, match="started from other initial weights"):
+        run_training(tmp_path / "b", *preload, "--max_iters", 8)
     first.unlink()
-    go(tmp_path / "b", *preload, "--max_iters", 8)  # a resume does not need them
-    with pytest.raises(InputError, match="more of the reference has to be computed"):
-        go(tmp_path / "b", *preload, "--max_iters", 9)
+    run_training(tmp_path / "b", *preload, "--max_iters", 8)  # a resume does not need them
+    with pytest.raises(InputError, match="reference scores are missing"):
+        run_training(tmp_path / "b", *preload, "--max_iters", 9)
     with pytest.raises(InputError, match=r"typo\.pt has no weights"):
-        go(tmp_path / "b", "--preload_checkpoint", tmp_path / "typo.pt", "--max_iters", 8)
+        run_training(tmp_path / "b", "--preload_checkpoint", tmp_path / "typo.pt", "--max_iters", 8)
 
 
 SHORT = ["--max_iters", 1, "--global_batch_size", 4, "--val_filename", "None"]
@@ -183,18 +180,20 @@ SHORT = ["--max_iters", 1, "--global_batch_size", 4, "--val_filename", "None"]
 
 def test_another_model_of_the_same_name_or_a_stray_file_is_not_taken_for_this_one(tmp_path):
     one, two = (tiny_models.make(tmp_path / f"sft{seed}/final", seed=seed) for seed in (1, 2))
-    go(tmp_path / "a", "--model", one, *SHORT)
-    with pytest.raises(InputError, match=r"other first weights \(--model .*sft1/final\)"):
-        go(tmp_path / "a", "--model", two, *SHORT)
+    run_training(tmp_path / "a", "--model", one, *SHORT)
+    with pytest.raises(InputError, match=r"other initial weights \(--model .*sft1/final\)"):
+        run_training(tmp_path / "a", "--model", two, *SHORT)
     shard = min(one.glob("*.safetensors"))
     shutil.copy(two / shard.name, one / "model_ema.safetensors")
-    go(tmp_path / "b", "--model", one, *SHORT)
+    run_training(tmp_path / "b", "--model", one, *SHORT)
     assert weights(tmp_path / "b") == weights(tmp_path / "a")
     (tmp_path / "twice").mkdir()
     for number in (1, 2):
         shutil.copy(shard, tmp_path / f"twice/model-{number}-of-2.safetensors")
     with pytest.raises(InputError, match="is both in"):
-        go(tmp_path / "c", "--model", one, "--preload_checkpoint", tmp_path / "twice", *SHORT)
+        run_training(
+            tmp_path / "c", "--model", one, "--preload_checkpoint", tmp_path / "twice", *SHORT
+        )
 
 
 def test_a_hub_model_stays_at_the_runs_revision(tmp_path, monkeypatch):
@@ -207,32 +206,32 @@ def test_a_hub_model_stays_at_the_runs_revision(tmp_path, monkeypatch):
     for steps, commit in ((1, "a" * 40), (2, "b" * 40)):
         tiny_models.make(repository / "snapshots" / commit, seed=steps)
         (repository / "refs/main").write_text(commit)
-        losses = go(tmp_path / "a", "--model", "org/name", *SHORT, "--max_iters", steps)
+        losses = run_training(tmp_path / "a", "--model", "org/name", *SHORT, "--max_iters", steps)
     assert losses == pytest.approx([math.log(2)] * 2, abs=1e-3)
 
 
 def test_a_new_run_says_what_it_trains_on_and_takes_one_epoch(tmp_path, capsys):
-    folder, asks = tiny_models.make(tmp_path / "model"), range(25)
+    directory, asks = tiny_models.make(tmp_path / "model"), range(25)
     row = {"id": 1, "system": "Be brief.", "chosen": "cat", "rejected": "red"}
     (tmp_path / "a.json").write_text(json.dumps([row | {"question": f"Ask {n}"} for n in asks]))
-    words = ["--model", folder, "--out_dir", tmp_path, "--train_filename", tmp_path / "a.json"]
+    words = ["--model", directory, "--out_dir", tmp_path, "--train_filename", tmp_path / "a.json"]
     train(parse_flags([*map(str, words), "--warmup_iters=0", "--gradient_accumulation_steps=4"]))
-    lines, said = metrics(tmp_path), capsys.readouterr().out
+    lines, output = metrics(tmp_path), capsys.readouterr().out
     assert [len(line["sample_ids"]) for line in lines] == [12, 12, 12]
     assert lines[0]["learning_rate"] == 1e-6
-    assert "prompt: '<system>Be brief.</s>\\n<user>Ask 0</s>\\n<assistant>'" in said
-    assert "ignored columns: 'id'" in said
+    assert "prompt: '<system>Be brief.</s>\\n<user>Ask 0</s>\\n<assistant>'" in output
+    assert "ignored columns: 'id'" in output
     assert (tmp_path / "cache").stat().st_mode & 0o777 == 0o700
 
 
-def test_nothing_is_written_if_the_restore_refuses_the_folder(tmp_path, monkeypatch):
+def test_nothing_is_written_if_the_restore_refuses_the_directory(tmp_path, monkeypatch):
     def refuse(self):
         raise CheckpointError("a live job uses it")
 
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "lo')
     monkeypatch.setattr(Checkpointer, "restore", refuse)
     with pytest.raises(CheckpointError, match="a live job"):
-        go(tmp_path, "--global_batch_size", 2)
+        run_training(tmp_path, "--global_batch_size", 2)
     assert {*os.listdir(tmp_path)} <= {"metrics.jsonl", "checkpoints"}
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1, "lo'
 
@@ -245,15 +244,15 @@ def test_nothing_is_written_if_the_restore_refuses_the_folder(tmp_path, monkeypa
         ("--preload_checkpoint None --block_size 20", "pairs would be cut or dropped"),
     ],
 )
-def test_a_new_run_that_is_unlikely_to_be_meant_is_refused(tmp_path, monkeypatch, words, message):
+def test_a_new_run_that_is_probably_a_mistake_is_refused(tmp_path, monkeypatch, words, message):
     monkeypatch.setenv("ELASTICD_NNODES", "2:4")
     words += f" --out_dir {tmp_path} --train_filename {SAMPLE}/val.jsonl --n_layer 1 --d_head 2"
     with pytest.raises(InputError, match=message):
         train(parse_flags(words.split()))
 
 
-def test_a_run_of_the_first_release_goes_on_as_it_began(tmp_path, monkeypatch):
-    """The sample is 2 steps by elasticd 0.1.0, and the numbers are its own of the steps after."""
+def test_a_run_of_the_first_release_resumes_with_its_own_settings(tmp_path, monkeypatch):
+    """The sample has 2 steps by elasticd 0.1.0. The expected numbers are from that release too."""
     with tarfile.open(ROOT / "tests/samples/dpo-0.1.0.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -268,8 +267,8 @@ def test_a_run_of_the_first_release_goes_on_as_it_began(tmp_path, monkeypatch):
 
 def test_attention_sinks_are_not_packed_away_in_bfloat16(tmp_path, capsys):
     experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "initializer_range": 0.02}
-    folder = tiny_models.make(tmp_path / "model", "gpt_oss", **experts)
-    go(tmp_path / "a", "--model", folder, "--dtype", "bfloat16", *SHORT)
+    directory = tiny_models.make(tmp_path / "model", "gpt_oss", **experts)
+    run_training(tmp_path / "a", "--model", directory, "--dtype", "bfloat16", *SHORT)
     assert "padding" in capsys.readouterr().out
 
 
@@ -278,97 +277,97 @@ def test_with_longrope_a_score_does_not_depend_on_the_batch(tmp_path, monkeypatc
 
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
     lengths = {"original_max_position_embeddings": 32, "max_position_embeddings": 256}
-    folder = tiny_models.make(tmp_path / "model", "phi3", rope_parameters=rope, **lengths)
+    directory = tiny_models.make(tmp_path / "model", "phi3", rope_parameters=rope, **lengths)
     table = [{"prompt": "x" * n, "chosen": " cat", "rejected": " red"} for n in (5, 6, 7, 60)]
     (tmp_path / "a.json").write_text(json.dumps(table))
-    own = ["--model", folder, "--train_filename", tmp_path / "a.json", "--eval_loss_batch_size", 1]
-    go(tmp_path / "a", *own, *SHORT)
+    own = [
+        "--model",
+        directory,
+        "--train_filename",
+        tmp_path / "a.json",
+        "--eval_loss_batch_size",
+        1,
+    ]
+    run_training(tmp_path / "a", *own, *SHORT)
     assert metrics(tmp_path / "a")[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
     monkeypatch.setattr(huggingface, "_rope_depends_on_batch", lambda *_: False)
     with pytest.raises(RunError, match="score the first batch differently from the reference"):
-        go(tmp_path / "b", *own, *SHORT)
+        run_training(tmp_path / "b", *own, *SHORT)
 
 
-def test_steps_do_not_read_the_reference_from_its_folder(tmp_path, monkeypatch):
-    expected, step_done = go(tmp_path / "a"), Checkpointer.step_done
+def test_steps_do_not_read_the_reference_from_the_cache_directory(tmp_path, monkeypatch):
+    expected, step_done = run_training(tmp_path / "a"), Checkpointer.step_done
 
     def remove_cache(self, step):
         shutil.rmtree(tmp_path / "b/cache", ignore_errors=True)
         step_done(self, step)
 
     monkeypatch.setattr(Checkpointer, "step_done", remove_cache)
-    assert go(tmp_path / "b") == expected
+    assert run_training(tmp_path / "b") == expected
 
 
-def test_the_reference_pass_goes_on_where_it_was_cut_off(tmp_path, monkeypatch):
+def test_the_reference_pass_resumes_where_it_was_interrupted(tmp_path, monkeypatch):
     scored, score, limit = [], DPOTrainer.score_pairs, 2
-    shared = [
-        "--cache_dir",
-        tmp_path / "cache",
-        "--eval_loss_batch_size",
-        3,
-        "--val_filename",
-        "None",
-    ]
+    shared = ["--cache_dir", tmp_path / "cache", "--eval_loss_batch_size=3", "--val_filename=None"]
 
-    def counting(self, pairs, samples):
+    def count_and_score(self, pairs, samples):
         assert len(scored) < limit, "cut off"
         scored.append(len(samples))
         return score(self, pairs, samples)
 
-    monkeypatch.setattr(DPOTrainer, "score_pairs", counting)
+    monkeypatch.setattr(DPOTrainer, "score_pairs", count_and_score)
     with pytest.raises(AssertionError, match="cut off"):
-        go(tmp_path / "a", *shared)
+        run_training(tmp_path / "a", *shared)
     limit = 99
-    go(tmp_path / "a", *shared)
-    go(tmp_path / "b", *shared, "--dpo_beta", 1)
+    run_training(tmp_path / "a", *shared)
+    run_training(tmp_path / "b", *shared, "--dpo_beta", 1)
     assert scored == [12] * 4
     edited = (SAMPLE / "train.jsonl").read_text().replace("cat", "cot", 1)
     (tmp_path / "edited.jsonl").write_text(edited)
-    go(tmp_path / "c", *shared, "--train_filename", tmp_path / "edited.jsonl")
+    run_training(tmp_path / "c", *shared, "--train_filename", tmp_path / "edited.jsonl")
     assert scored == [12] * 8
-    go(tmp_path / "d", *shared, "--attention_type", "math")
+    run_training(tmp_path / "d", *shared, "--attention_type", "math")
     assert scored == [12] * 12
     with pytest.raises(CheckpointError, match="training_data was 528 pairs with checksum"):
-        go(tmp_path / "a", *shared, "--train_filename", tmp_path / "edited.jsonl")
+        run_training(tmp_path / "a", *shared, "--train_filename", tmp_path / "edited.jsonl")
 
 
-def test_preloaded_weights_must_fit_unless_that_is_waived(tmp_path, capsys):
-    go(tmp_path / "base", "--max_iters", 1)
+def test_preloaded_weights_must_fit_unless_strict_is_off(tmp_path, capsys):
+    run_training(tmp_path / "base", "--max_iters", 1)
     saved = {
         f"_orig_mod.{k}": v for k, v in load_file(tmp_path / "base/final/model.safetensors").items()
     }
     torch.save({"model": saved, "iter_num": 9}, tmp_path / "ckpt.pt")
     deeper = ["--preload_checkpoint", tmp_path / "ckpt.pt", "--n_layer", 3]
     with pytest.raises(InputError, match=r"blocks\.2\.attention_norm\.weight is missing"):
-        go(tmp_path / "a", *deeper)
-    go(tmp_path / "a", *deeper, "--preload_strict=False")
+        run_training(tmp_path / "a", *deeper)
+    run_training(tmp_path / "a", *deeper, "--preload_strict=False")
     assert "not preloaded: blocks.2." in capsys.readouterr().out
     with pytest.raises(InputError, match="has no weights that can be read safely"):
-        go(tmp_path / "b", "--preload_checkpoint", SAMPLE / "val.jsonl")
+        run_training(tmp_path / "b", "--preload_checkpoint", SAMPLE / "val.jsonl")
 
 
 @pytest.mark.parametrize("times", [1, 2])
 def test_a_step_that_is_not_finite_is_tried_again_and_then_named(tmp_path, monkeypatch, times):
     from elasticd.trainer.dpo.data.packing import PackedBatch
 
-    go(tmp_path / "straight")
+    run_training(tmp_path / "straight")
     calls, sums = [], PackedBatch.sum_per_completion
 
-    def spoilt(self, scores):
+    def with_nan(self, scores):
         calls.extend([1] * scores.requires_grad)
-        is_spoilt = scores.requires_grad and 3 <= len(calls) < 3 + times
+        adds_nan = scores.requires_grad and 3 <= len(calls) < 3 + times
         return sums(
             self,
-            scores + torch.tensor([torch.nan] + [0] * (len(scores) - 1)) if is_spoilt else scores,
+            scores + torch.tensor([torch.nan] + [0] * (len(scores) - 1)) if adds_nan else scores,
         )
 
-    monkeypatch.setattr(PackedBatch, "sum_per_completion", spoilt)
+    monkeypatch.setattr(PackedBatch, "sum_per_completion", with_nan)
     if times == 2:
         with pytest.raises(
             RunError, match=r"loss of sample \d+ \(.*train\.jsonl, line \d+\) is not"
         ):
-            go(tmp_path / "a")
+            run_training(tmp_path / "a")
         assert os.listdir(tmp_path / "a/checkpoints") == ["step-00000002"]
-    go(tmp_path / "a")
+    run_training(tmp_path / "a")
     assert weights(tmp_path / "a") == weights(tmp_path / "straight")

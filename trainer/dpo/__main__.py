@@ -1,3 +1,5 @@
+"""Runs the trainer for `-m elasticd.trainer.dpo`."""
+
 from elasticd.trainer.dpo.main import main
 
 main()

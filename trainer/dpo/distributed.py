@@ -1,4 +1,4 @@
-"""The process group, and FSDP2 applied from outside the model. One path for CUDA and the CPU."""
+"""Selects the device and sets up the process group: NCCL on CUDA, and gloo on the CPU."""
 
 import os
 
@@ -14,19 +14,21 @@ _SLURM_VARIABLES = {
     "LOCAL_RANK": "SLURM_LOCALID",
     "WORLD_SIZE": "SLURM_NTASKS",
 }
-# srun and mpirun set these. SLURM_NTASKS would not do: a batch script's one process has it too.
+# srun and mpirun set these. SLURM_NTASKS is not listed, because a batch script has it too.
 _TASK_COUNT_VARIABLES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class DistributedContext(StartupCollectives):
+    """Joins the launcher's process group or srun's. Without either, the process is rank 0 of 1."""
+
     def __init__(self, config: DPOConfig) -> None:
-        """Joins the launcher's process group, or srun's, or makes one of this process alone."""
         env = os.environ
-        if "RANK" not in env and config.master_addr and env.keys() >= {*_SLURM_VARIABLES.values()}:
-            env.update({ours: env[theirs] for ours, theirs in _SLURM_VARIABLES.items()})
+        is_slurm_task = all(name in env for name in _SLURM_VARIABLES.values())
+        if "RANK" not in env and config.master_addr and is_slurm_task:
+            env.update({name: env[slurm_name] for name, slurm_name in _SLURM_VARIABLES.items()})
             env.update(MASTER_ADDR=config.master_addr, MASTER_PORT=str(config.master_port))
         self.local_rank = int(env.get("LOCAL_RANK", "0"))
-        self.device = _select_device()
+        self.device = _select_device(self.local_rank)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         if "RANK" in env:
             dist.init_process_group(backend)
@@ -45,15 +47,17 @@ def _check_single_task() -> None:
             )
 
 
-def _select_device() -> torch.device:
+def _select_device(local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    count, index = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", "0"))
-    is_bound = count == 1 and "LOCAL_WORLD_SIZE" not in os.environ  # srun gave each task its own
-    if index >= count and not is_bound:
+    count = torch.cuda.device_count()
+    # srun can bind each task to its own GPU, which the task then sees as device 0.
+    is_bound = count == 1 and "LOCAL_WORLD_SIZE" not in os.environ
+    if local_rank >= count and not is_bound:
         raise InputError(
             f"there are more workers than the {count} GPUs: lower --nproc-per-node, or set "
             "CUDA_VISIBLE_DEVICES= to train on the CPU"
         )
-    torch.cuda.set_device(device := torch.device("cuda", index % count))
+    device = torch.device("cuda", local_rank % count)
+    torch.cuda.set_device(device)
     return device

@@ -1,4 +1,4 @@
-"""What ends a run with one message rather than a traceback. No restart would mend either."""
+"""Errors that end a run with one message instead of a traceback. A restart would not fix them."""
 
 import contextlib
 import importlib
@@ -8,18 +8,19 @@ from typing import Any
 
 
 class InputError(Exception):
-    """A flag or a file is wrong. The message names the cause and the mend."""
+    """A flag or a file is wrong. The message names the cause and the fix."""
 
 
 class RunError(Exception):
-    """The run cannot go on, and has lost nothing."""
+    """The run cannot continue, but its saved state is intact."""
 
 
-def import_optional(module: str, name: str, purpose: str) -> Any:
+def import_optional(module: str, extra: str, purpose: str) -> Any:
+    """Imports `module`, or raises an InputError that names the package extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs {error.name}: pip install 'elasticd[{name}]'") from None
+        raise InputError(f"{purpose} needs {error.name}: pip install 'elasticd[{extra}]'") from None
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def explain_read_errors(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explain_library_errors(problem: str) -> Iterator[None]:
-    """Turns a library's error into an InputError that has the first line of its message."""
+    """Turns a library's error into an InputError that quotes the first line of its message."""
     try:
         yield
     except (OSError, ValueError, KeyError) as error:
@@ -46,6 +47,7 @@ def explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        cause = error.strerror or error
         raise RunError(
-            f"cannot write {path} ({error.strerror}): mend that, and run the same command to resume"
+            f"cannot write {path} ({cause}): fix that, and run the same command to resume"
         ) from None

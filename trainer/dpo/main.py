@@ -1,4 +1,4 @@
-"""The trainer's entry point, for `-m` and for a config's `function`."""
+"""The trainer's entry point, for `-m` and for the `function` key of a service's config."""
 
 import sys
 
@@ -13,10 +13,11 @@ from elasticd.trainer.dpo.training.loop import train
 def main() -> None:
     try:
         config = parse_flags(sys.argv[1:])
-        in_process = (
-            not torch.cuda.is_available() if config.in_process is None else config.in_process
-        )
-        (restartable(train) if in_process else train)(config)
+        in_process = config.in_process
+        if in_process is None:
+            in_process = not torch.cuda.is_available()
+        run = restartable(train) if in_process else train
+        run(config)
     except InputError as error:
         give_up(str(error), status=2)
     except (CheckpointError, RunError) as error:

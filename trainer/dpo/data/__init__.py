@@ -1,1 +1,1 @@
-"""Reads, tokenizes, caches, orders and packs preference pairs."""
+"""Reads, tokenizes, caches, shuffles and packs preference pairs."""

@@ -1,7 +1,7 @@
-"""Reads a conversation as `{role, content}` messages, from any of its common spellings.
+"""Reads a conversation as `{role, content}` messages, from any of its common forms.
 
-It may be a list in the OpenAI or the ShareGPT form, one message alone, or a string that holds
-either, as in a CSV cell. A conversation in another form raises ValueError.
+A conversation may be a list in the OpenAI or the ShareGPT form, a single message, or a string that
+holds either, as in a CSV cell. Any other form raises ValueError.
 """
 
 import ast
@@ -36,7 +36,7 @@ def make_turn(role: str, content: Any) -> ChatMessages:
 
 
 def parse_messages(column: str, value: Any) -> ChatMessages | None:
-    """Returns None for a string that is ordinary text."""
+    """Returns the messages in a column's value, or None if the value is ordinary text."""
     if isinstance(value, str):
         if not _OBJECT_START_PATTERN.match(value):
             return None
@@ -44,10 +44,10 @@ def parse_messages(column: str, value: Any) -> ChatMessages | None:
         if isinstance(decoded, str) and _SPEAKER_PATTERN.search(value):
             raise ValueError(f"{column} has a conversation that is not valid JSON: correct it")
         if not _looks_like_conversation(decoded):
-            return None  # an answer may be JSON too
+            return None  # an ordinary answer can be JSON too
         value = decoded
     items = [value] if isinstance(value, dict) else value
-    if not (isinstance(items, list) and items and all(isinstance(one, dict) for one in items)):
+    if not (isinstance(items, list) and items and all(isinstance(item, dict) for item in items)):
         raise ValueError(f"{column} must be a string, or a list of messages")
     return [_normalize_message(column, item) for item in items]
 
@@ -56,7 +56,7 @@ def decode_literal(text: str) -> Any:
     """Decodes JSON, or a value as pandas prints it. Returns any other text unchanged."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
-    # A numpy array of objects is printed with line breaks and no commas.
+    # pandas writes a numpy array of messages with line breaks instead of commas.
     with_commas = re.sub(r"\}\r?\n\s*\{", "}, {", text.strip())
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return ast.literal_eval(with_commas)
@@ -70,14 +70,15 @@ def extract_text(value: str | ChatMessages) -> str:
     texts = []
     for message in value:
         content = message.get("content", "")
-        for part in content if isinstance(content, list) else [content]:
-            texts.append(str(part.get("text") or "") if isinstance(part, dict) else str(part))
+        blocks = content if isinstance(content, list) else [content]
+        for block in blocks:
+            texts.append(str(block.get("text") or "") if isinstance(block, dict) else str(block))
     return "\n".join(texts)
 
 
-def contains_text(text: str, part: str) -> bool:
-    """Ignores white space, which templates and data sets change freely."""
-    return part in text or "".join(part.split()) in "".join(text.split())
+def contains_text(text: str, fragment: str) -> bool:
+    """Ignores whitespace, because chat templates and data sets often change it."""
+    return fragment in text or "".join(fragment.split()) in "".join(text.split())
 
 
 def require_valid_text(column: str, text: str) -> str:
@@ -91,12 +92,12 @@ def require_valid_text(column: str, text: str) -> str:
 def _looks_like_conversation(value: Any) -> bool:
     if isinstance(value, dict):
         return _has_known_role(value) and _has_key(value, _TEXT_KEYS | {"tool_calls"})
-    if not (isinstance(value, list) and value and isinstance(first := value[0], dict)):
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
+    first = value[0]
     has_turn_keys = _has_key(first, _SPEAKER_KEYS) and _has_key(first, _TEXT_KEYS)
-    is_keyed_by_role = _has_key(first, {"user", "human"}) and _has_key(
-        first, {"assistant", "gpt", "bot"}
-    )
+    has_user_key = _has_key(first, {"user", "human"})
+    is_keyed_by_role = has_user_key and _has_key(first, {"assistant", "gpt", "bot"})
     return has_turn_keys or is_keyed_by_role or _has_known_role(first)
 
 
@@ -111,7 +112,8 @@ def _has_known_role(item: dict[Any, Any]) -> bool:
 
 def _normalize_message(column: str, item: dict[Any, Any]) -> dict[str, Any]:
     message = {str(key).lower(): value for key, value in item.items() if value is not None}
-    message.pop("id", None)  # or a turn that two conversations share would seem to differ
+    # With its id, a turn that both conversations share would compare as different.
+    message.pop("id", None)
     if "role" not in message and {"from", "value"} <= message.keys():
         speaker = str(message.pop("from")).strip().lower()
         if speaker not in _ROLE_ALIASES:

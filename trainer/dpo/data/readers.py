@@ -1,46 +1,47 @@
-"""Reads the rows of a JSON Lines, JSON, CSV or Parquet file, one at a time."""
+"""Reads the rows of a JSON Lines, JSON, CSV or Parquet file, one at a time.
+
+Each row comes with its line number, or with its row number in a Parquet file, for error messages.
+"""
 
 import bz2
-import codecs
 import contextlib
 import csv
 import gzip
-import io
 import itertools
 import json
 import lzma
-import re
+import math
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import ijson
+
 from elasticd.trainer.dpo import files
 from elasticd.trainer.dpo.errors import InputError, explain_read_errors, import_optional
 
 MAX_ROW_CHARS = 4 << 20
+
 _ROW_TOO_LONG = (
-    f"over {MAX_ROW_CHARS:,} characters: shorten it, or put each row on a line of its own"
+    f"the row has over {MAX_ROW_CHARS:,} characters: shorten it, or put each row on its own line"
 )
-_QUOTING_HINT = "put a field that has quotes in quotes, and double the inner ones"
+_QUOTING_HINT = "enclose a field that contains quotes in quotes, and double the inner ones"
 _READ_CHUNK_CHARS = 1 << 16
+_DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _MAX_TITLE_LINES = 100
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
 _PARQUET_MAGIC = b"PAR1"
-_DECOMPRESSORS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
-_COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz)$")
+_DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# The first bytes of files that are not UTF-8 text. They only improve the error message.
 _UNSUPPORTED_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it with `zstd -d`",
-    b"PK\x03\x04": "a ZIP archive or an Excel workbook: unpack it, or save it as CSV",
-    b"\xff\xff\xff\xff": "an Arrow file: save the data set with to_parquet",
+    (b"\xff\xfe", b"\xfe\xff"): "UTF-16 text: save it as UTF-8, or run `iconv -f UTF-16 -t UTF-8`",
+    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ"): "compressed: end its name with .gz, .bz2 or .xz",
+    (b"\x28\xb5\x2f\xfd",): "compressed with zstd: unpack it with `zstd -d`",
+    (b"PK\x03\x04",): "a ZIP archive or an Excel workbook: unpack it, or save it as CSV",
+    (b"\xff\xff\xff\xff",): "an Arrow file: save the data set with to_parquet",
 }
 
-NumberedRows = Iterator[tuple[int, Any]]  # with the line that each begins on
+NumberedRows = Iterator[tuple[int, Any]]
 
 
 class BadRowError(InputError):
@@ -48,31 +49,102 @@ class BadRowError(InputError):
         super().__init__(f"{row_location(path, number)}: {problem}")
 
 
+class TextFile:
+    """A text file that counts its lines, and refuses a row that is too long to hold in memory."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path = path
+        self.line = 1  # the line of the last text that was read
+        self._file = file
+        self._line_breaks = 0
+        self._row_line = 1
+        self._row_chars_left = math.inf
+
+    def __iter__(self) -> Iterator[str]:
+        while text := self._read_line(MAX_ROW_CHARS + 1):
+            if len(text) > MAX_ROW_CHARS:
+                raise BadRowError(self.path, self.line, _ROW_TOO_LONG)
+            yield text
+
+    def read(self, size: int) -> bytes:
+        """Gives ijson at most one line at a time, so that `line` is that of its latest event."""
+        if self._row_chars_left < 0:
+            raise BadRowError(self.path, self._row_line, _ROW_TOO_LONG)
+        text = self._read_line(size)
+        self._row_chars_left -= len(text)
+        return text.encode()
+
+    def start_row(self) -> None:
+        """Limits `read` to the length of one row, from here until the next call."""
+        self._row_line = self.line
+        self._row_chars_left = MAX_ROW_CHARS
+
+    def _read_line(self, max_chars: int) -> str:
+        try:
+            text = self._file.readline(max_chars)
+        except UnicodeDecodeError as error:
+            # The decoder reads ahead, so the bad byte may be several lines further on.
+            line = self._line_breaks + len(error.object[: error.start + 1].splitlines())
+            raise BadRowError(self.path, line, "not UTF-8: save the file as UTF-8") from None
+        if text:
+            self.line = self._line_breaks + 1
+            self._line_breaks += text.endswith("\n")
+        return text
+
+
 def row_location(path: Path, number: int) -> str:
-    return f"{path}, {'row' if path.suffix.lower() == '.parquet' else 'line'} {number}"
+    return f"{path}, {row_label(path, number)}"
+
+
+def row_label(path: Path, number: int) -> str:
+    return f"row {number}" if path.suffix.lower() == ".parquet" else f"line {number}"
 
 
 @contextlib.contextmanager
 def explain_row_errors(path: Path, number: int) -> Iterator[None]:
-    """Names the row in a ValueError that the block raises."""
+    """Turns a ValueError into an error that names the file and the row."""
     try:
         yield
     except ValueError as error:
         raise BadRowError(path, number, error) from None
 
 
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextFile]:
+    """Opens a UTF-8 file, which may be compressed. Errors from reading it become InputErrors."""
+    opener = _DECOMPRESSORS.get(path.suffix.lower(), open)
+    try:
+        with explain_read_errors(path), opener(path, "rt", encoding="utf-8-sig") as file:
+            _reject_unsupported_format(path, file.buffer.peek(64))
+            yield TextFile(path, file)
+    except (EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path} is corrupt ({error}): copy it again") from None
+
+
+@contextlib.contextmanager
+def explain_json_errors(file: TextFile) -> Iterator[None]:
+    try:
+        yield
+    except (ijson.JSONError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        fix = "check that the file is complete, and has no NaN or trailing comma"
+        raise BadRowError(file.path, file.line, f"not JSON ({cause}): {fix}") from None
+
+
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each row with its names in lower case. Only `columns` have values; others are None."""
+    """Yields each row's number and the row, with its column names in lower case.
+
+    Columns that are not in `columns` have the value None.
+    """
     for number, row in _read_raw_rows(path, columns):
         if not isinstance(row, dict):
             raise BadRowError(path, number, "not an object: each row must name its columns")
-        names = {key: name for key in row if (name := _normalize_column(key)) in columns}
-        if len(set(names.values())) < len(names):
-            raise BadRowError(
-                path, number, f"a column is there twice ({', '.join(names)}): drop one"
-            )
-        values = {name: row[key] for key, name in names.items()}
-        yield number, dict.fromkeys(filter(None, map(_normalize_column, row))) | values
+        wanted = {key: name for key in row if (name := _normalize_column(key)) in columns}
+        if len(set(wanted.values())) < len(wanted):
+            problem = f"a column appears twice ({', '.join(wanted)}): remove one"
+            raise BadRowError(path, number, problem)
+        all_names = filter(None, map(_normalize_column, row))
+        yield number, dict.fromkeys(all_names) | {name: row[key] for key, name in wanted.items()}
 
 
 def _normalize_column(key: object) -> str:
@@ -81,179 +153,177 @@ def _normalize_column(key: object) -> str:
 
 def _read_raw_rows(path: Path, columns: Collection[str]) -> NumberedRows:
     with explain_read_errors(path), path.open("rb") as raw:
-        start = raw.peek()
-        files.reject_lfs_pointer(path, start)
-        if start.startswith(_PARQUET_MAGIC):
-            yield from _read_parquet(path, columns)
-            return
-        for magic, problem in _UNSUPPORTED_FORMATS.items():
-            if start.startswith(magic):
-                raise InputError(f"{path} is {problem}")
-        source: Any = raw
-        for magic, decompress in _DECOMPRESSORS.items():
-            if start.startswith(magic):
-                source = decompress(raw)
-        try:
-            is_wide = source.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            file = io.TextIOWrapper(source, "utf-16" if is_wide else "utf-8-sig", "surrogateescape")
-            kind = Path(_COMPRESSED_SUFFIX.sub("", path.name.lower())).suffix
-            if kind in (".csv", ".tsv"):
-                yield from _read_csv(path, file, columns)
-            else:
-                yield from (_read_json if kind == ".json" else _read_json_lines)(path, file)
-        except (EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
-            raise InputError(f"{path} is damaged ({error}): copy it again") from None
+        first_bytes = raw.peek()
+    files.reject_lfs_pointer(path, first_bytes)
+    if first_bytes.startswith(_PARQUET_MAGIC):
+        yield from _read_parquet(path, columns)
+        return
+    is_compressed = path.suffix.lower() in _DECOMPRESSORS
+    suffix = Path(path.stem if is_compressed else path.name).suffix.lower()
+    with open_text(path) as file:
+        if suffix in (".csv", ".tsv"):
+            yield from _read_csv(file, columns)
+        elif suffix == ".json":
+            yield from _read_json(file)
+        else:
+            yield from _read_json_lines(file)
 
 
-def _read_lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-        _check_text(path, number, line)
-        yield number, line
+def _reject_unsupported_format(path: Path, first_bytes: bytes) -> None:
+    files.reject_lfs_pointer(path, first_bytes)
+    for magic_numbers, problem in _UNSUPPORTED_FORMATS.items():
+        if first_bytes.startswith(magic_numbers):
+            raise InputError(f"{path} is {problem}")
 
 
-def _check_text(path: Path, number: int, text: str) -> None:
-    if len(text) > MAX_ROW_CHARS:
-        raise BadRowError(path, number, _ROW_TOO_LONG)
-    if not text.isascii() and (found := _UNDECODED.search(text)):
-        number += text.count("\n", 0, found.start())
-        raise BadRowError(path, number, "not UTF-8: save the file as UTF-8")
-
-
-def _read_json_lines(path: Path, file: TextIO) -> NumberedRows:
-    for number, line in _read_lines(path, file):
-        if line := line.strip().removeprefix("\ufeff"):  # files that were joined have several
+def _read_json_lines(file: TextFile) -> NumberedRows:
+    for line in file:
+        # Files that were concatenated have a byte-order mark at the start of each.
+        if text := line.strip().removeprefix("\ufeff"):
             try:
-                yield number, json.loads(line)
+                yield file.line, json.loads(text)
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "too deep or too long")
-                mend = "put each row on a line, or name the file .json, .csv or .parquet"
-                raise BadRowError(path, number, f"not JSON ({cause}): {mend}") from None
+                fix = "put each row on one line, or name the file .json, .csv or .parquet"
+                raise BadRowError(file.path, file.line, f"not JSON ({cause}): {fix}") from None
 
 
-def _read_json(path: Path, file: TextIO) -> NumberedRows:
-    """An array of objects, or one object after another."""
-    decoder, text, at, number = json.JSONDecoder(), "", 0, 1
-    closer: str | None = None  # what must still come: "]", or "" if there is no array
-
-    def read_on() -> bool:
-        nonlocal text, at
-        more = file.read(max(_READ_CHUNK_CHARS, len(text) - at))
-        text, at = text[at:] + more, 0
-        return bool(more)
-
-    while True:
-        gap = _BETWEEN_ROWS.match(text, at)
-        assert gap is not None
-        at, number = gap.end(), number + gap[0].count("\n")
-        if at == len(text):
-            if read_on():
+def _read_json(file: TextFile) -> NumberedRows:
+    """Reads an array of rows, or one row after another."""
+    events = _read_json_events(file)
+    is_in_array = False
+    file.start_row()
+    with explain_json_errors(file):
+        for event, value in events:
+            if event == "end_array" or (event == "start_array" and not is_in_array):
+                is_in_array = not is_in_array
                 continue
-            if closer:
-                raise BadRowError(path, number, "the array does not end: is the file cut short?")
-            return
-        if (closer is None and text[at] == "[") or text[at] == closer:
-            closer, at = "]" if closer is None else "", at + 1
-            continue
-        try:
-            row, end = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            inside = text.count("\n", at, getattr(error, "pos", at))
-            is_at_end = getattr(error, "pos", 0) > len(text) - 16 or "Unterminated" in str(error)
-            if is_at_end and len(text) - at > MAX_ROW_CHARS:
-                raise BadRowError(path, number, _ROW_TOO_LONG) from None
-            if is_at_end and read_on():
-                continue
-            cause = getattr(error, "msg", "too deep or too long")
-            raise BadRowError(path, number + inside, f"not JSON ({cause})") from None
-        _check_text(path, number, text[at:end])
-        yield number, row
-        closer, at, number = closer or "", end, number + text.count("\n", at, end)
+            line = file.line
+            file.start_row()
+            row = _build_json_value(itertools.chain([(event, value)], events))
+            yield line, row
 
 
-def _read_csv(path: Path, file: TextIO, columns: Collection[str]) -> NumberedRows:
+def _read_json_events(file: TextFile) -> Iterator[tuple[str, Any]]:
+    events = ijson.sendable_list()
+    # ijson's C backends silently replace half of a surrogate pair, and refuse large integers.
+    backend = ijson.get_backend("python")
+    parser = backend.basic_parse_coro(events, multiple_values=True, use_float=True)
+    try:
+        while chunk := file.read(_READ_CHUNK_CHARS):
+            parser.send(chunk)
+            yield from events
+            events.clear()
+        parser.close()
+        yield from events
+    finally:
+        # A parser that is abandoned inside a string would print a traceback when it is collected.
+        with contextlib.suppress(ijson.JSONError):
+            parser.close()
+
+
+def _build_json_value(events: Iterator[tuple[str, Any]]) -> Any:
+    """Consumes the ijson events of one value, and returns that value."""
+    builder = ijson.ObjectBuilder()
+    depth = 0
+    for event, value in events:
+        builder.event(event, value)
+        depth += _DEPTH_CHANGES.get(event, 0)
+        if not depth:
+            break
+    return builder.value
+
+
+def _read_csv(file: TextFile, columns: Collection[str]) -> NumberedRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    lines = _read_lines(path, file)
-    first, mark, header = _find_csv_header(path, lines, columns)
-    number = first + 1
-    if twice := [name for name in columns if [*map(_normalize_column, header)].count(name) > 1]:
-        raise BadRowError(path, first, f"the column {twice[0]} is there twice: drop one")
-    record_lines: list[str] = []
+    separator, header = _find_csv_header(file, columns)
+    names = [_normalize_column(cell) for cell in header]
+    for name in columns:
+        if names.count(name) > 1:
+            raise BadRowError(file.path, file.line, f"the column {name} appears twice: remove one")
+    row_lines: list[str] = []  # a quoted field can span several lines
 
-    def remembered_lines() -> Iterator[str]:
-        for _, line in lines:
-            record_lines.append(line)
+    def read_lines() -> Iterator[str]:
+        for line in file:
+            row_lines.append(line)
             yield line
 
+    number = file.line + 1
     try:
-        for cells in csv.reader(remembered_lines(), delimiter=mark, strict=True):
+        for cells in csv.reader(read_lines(), delimiter=separator, strict=True):
             if any(cell.strip() for cell in cells):
-                with explain_row_errors(path, number):
-                    _check_csv_row(cells, record_lines, mark, header)
+                with explain_row_errors(file.path, number):
+                    _check_csv_row(cells, row_lines, separator, header)
                 yield number, dict(zip(header, cells, strict=True))
-            number += len(record_lines)
-            record_lines.clear()
+            number = file.line + 1
+            row_lines.clear()
     except csv.Error as error:
-        raise BadRowError(path, number, f"not CSV ({error}): {_QUOTING_HINT}") from None
+        raise BadRowError(file.path, number, f"not CSV ({error}): {_QUOTING_HINT}") from None
 
 
-def _check_csv_row(cells: list[str], lines: list[str], mark: str, header: list[str]) -> None:
-    """Raises ValueError if a record does not fit the header, or can mean two things."""
-    width = len(header)
+def _find_csv_header(file: TextFile, columns: Collection[str]) -> tuple[str, list[str]]:
+    """Returns the separator and the cells of the first line that names two of `columns`.
+
+    Spreadsheets choose the separator by locale, and may have a title above the header.
+    """
+    for line in itertools.islice(file, _MAX_TITLE_LINES):
+        for separator in ",;\t|":
+            with contextlib.suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=separator), [])
+                if sum(_normalize_column(cell) in columns for cell in cells) > 1:
+                    return separator, cells
+    examples = ", ".join([*columns][:3])
+    raise BadRowError(file.path, 1, f"no header: name the columns, such as {examples}")
+
+
+def _check_csv_row(cells: list[str], lines: list[str], separator: str, header: list[str]) -> None:
+    """Raises ValueError if a row does not match the header, or is ambiguous."""
     if all(cell.startswith(" ") for cell in header[1:] + cells[1:]):
         raise ValueError(
-            f"a space stands after each {mark!r}, as in the header, and may or may not be text: "
-            "remove those spaces, or only the header's to keep the others as text"
+            f"a space follows each {separator!r}, as in the header, and may or may not be text: "
+            "remove those spaces, or remove only the header's to keep the others as text"
         )
     if any(cell.startswith(" ") and cell.lstrip().startswith('"') for cell in cells):
-        without_spaces = next(csv.reader(lines, delimiter=mark, skipinitialspace=True))
+        without_spaces = next(csv.reader(lines, delimiter=separator, skipinitialspace=True))
         if [*map(str.lstrip, without_spaces)] != [*map(str.lstrip, cells)]:
             raise ValueError(
-                f"a space stands between {mark!r} and a quote, so the quotes would be read as "
-                "text: remove the space, or move it inside the quotes"
+                f"there is a space between {separator!r} and a quote, so the quotes would be read "
+                "as text: remove the space, or move it inside the quotes"
             )
-    if len(cells) != width:
+    if len(cells) != len(header):
         raise ValueError(
-            f"{len(cells)} fields, and the header has {width}: put text with {mark!r} in quotes"
+            f"{len(cells)} fields, but the header has {len(header)}: enclose text that contains "
+            f"{separator!r} in quotes"
         )
-    # Tab-separated files are often written without quoting. Commas are too common to tell.
+    # Tab-separated files are often written without quoting, so a stray quote can join two rows.
+    # Commas and semicolons are too common in text for this check.
     filled = [line for line in lines if line.strip()]
-    if mark in "\t|" and len(filled) > 1 and all(x.count(mark) == width - 1 for x in filled):
+    if separator not in "\t|" or len(filled) < 2:
+        return
+    if all(line.count(separator) == len(header) - 1 for line in filled):
         raise ValueError(
-            f"a quote joins {len(filled)} lines that each look like a row of their own: {_QUOTING_HINT}"
+            f"a quote joins {len(filled)} lines that each look like a row: {_QUOTING_HINT}"
         )
-
-
-def _find_csv_header(
-    path: Path, lines: Iterator[tuple[int, str]], columns: Collection[str]
-) -> tuple[int, str, list[str]]:
-    """Returns its line, the separator and the names. A spreadsheet may put a title above it."""
-    for number, line in itertools.islice(lines, _MAX_TITLE_LINES):
-        for mark in ",;\t|":
-            with contextlib.suppress(csv.Error):
-                names = next(csv.reader([line], delimiter=mark), [])
-                if sum(_normalize_column(cell) in columns for cell in names) > 1:
-                    return number, mark, names
-    raise BadRowError(path, 1, f"no header: name the columns, such as {', '.join([*columns][:3])}")
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that any in its column has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _read_parquet(path: Path, columns: Collection[str]) -> NumberedRows:
     parquet = import_optional("pyarrow.parquet", "parquet", "a Parquet file")
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            wanted = [
-                name for name in file.schema_arrow.names if _normalize_column(name) in columns
-            ]
+            names = file.schema_arrow.names
+            wanted = [name for name in names if _normalize_column(name) in columns]
             batches = file.iter_batches(64, columns=wanted, use_threads=False)
-            for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
                 if sum(len(str(value)) for value in row.values()) > MAX_ROW_CHARS:
                     raise BadRowError(path, number, _ROW_TOO_LONG)
-                yield number, dict.fromkeys(file.schema_arrow.names) | _without_nulls(row)
-    except (ValueError, NotImplementedError) as error:
-        raise InputError(f"{path} is damaged ({error}): copy it again") from None
+                yield number, dict.fromkeys(names) | _without_nulls(row)
+    except (OSError, ValueError, NotImplementedError) as error:
+        raise InputError(f"{path} is corrupt ({error}): copy it again") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Removes the null keys with which Parquet gives all objects of a column the same schema."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value

@@ -20,7 +20,7 @@ from elasticd.trainer.dpo.data.chat_messages import (
 
 _QUESTION_COLUMNS = ("prompt", "question", "instruction")
 _CONVERSATION_COLUMNS = ("conversations", "messages")
-# Data sets keep parts of the prompt in these too, but there is no common way to join them.
+# Data sets keep prompt text in these too, but there is no standard way to combine them.
 _UNSUPPORTED_COLUMNS = ("context", "passage", "query", "problem", "system_prompt")
 _IMAGE_COLUMNS = ("image", "images")
 # A row that uses one of these is a conversation, even if all of its values are strings.
@@ -63,7 +63,7 @@ class ChatPair:
 
 
 def parse_row(row: DataRow, strings_are_chat: bool = False) -> TextPair | ChatPair:
-    """With `strings_are_chat`, a string prompt is a user's turn and no text to continue."""
+    """With `strings_are_chat`, a string prompt is a user turn instead of text to continue."""
     chosen, rejected = _read_completion(row, "chosen"), _read_completion(row, "rejected")
     pair: TextPair | ChatPair
     if isinstance(chosen, str) and isinstance(rejected, str):
@@ -89,9 +89,9 @@ def _from_strings(row: DataRow, chosen: str, rejected: str, is_chat: bool) -> Te
     prompt, question = _read_prompt_column(row, "prompt"), _find_question(row)
     has_conversation = any(_read_prompt_column(row, name) for name in _CONVERSATION_COLUMNS)
     if isinstance(prompt, str) and not is_chat:
-        # Some sets keep the parts from which they built the prompt beside it.
-        parts = [_read_prompt_column(row, name) for name in _CHAT_COLUMNS]
-        if all(contains_text(prompt, extract_text(part)) for part in parts if part):
+        # Some data sets also keep the columns from which they built the prompt.
+        values = [_read_prompt_column(row, name) for name in _CHAT_COLUMNS]
+        if all(contains_text(prompt, extract_text(value)) for value in values if value):
             return TextPair(prompt, chosen, rejected)
     if question or has_conversation:
         return _from_conversations(
@@ -101,10 +101,9 @@ def _from_strings(row: DataRow, chosen: str, rejected: str, is_chat: bool) -> Te
         raise _missing_prompt_error(row, "there is no prompt")
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - text, not paths
     shared = shared.removesuffix(" ")  # a space belongs to the word after it
-    if not shared and unknown_columns(row):  # one of them may be the prompt
-        error = _missing_prompt_error(
-            row, "there is no prompt, and chosen and rejected begin differently"
-        )
+    if not shared and unknown_columns(row):  # one of those columns may be the prompt
+        problem = "there is no prompt, and chosen and rejected begin differently"
+        error = _missing_prompt_error(row, problem)
         raise ValueError(f"{error}, or list the other columns in --ignore_columns")
     return TextPair(shared, chosen[len(shared) :], rejected[len(shared) :])
 
@@ -112,16 +111,15 @@ def _from_strings(row: DataRow, chosen: str, rejected: str, is_chat: bool) -> Te
 def _from_conversations(row: DataRow, chosen: ChatMessages, rejected: ChatMessages) -> ChatPair:
     shared = chosen[: common_prefix_length([chosen[:-1], rejected[:-1]])]
     if not shared or shared[0]["role"] == "assistant":
-        shared = []  # both hold only completions, which may well begin alike
+        shared = []  # both hold only completions, whose first turns may be equal
     prompt = _merge_prompt(_find_question(row), shared)
-    # Beside another prompt, such a column is usually a copy of the chosen conversation.
+    # Read `conversations` only as a last resort: it is often a copy of the chosen conversation.
     if not _has_user_turn(prompt):
         conversations = [_read_prompt_column(row, name) for name in _CONVERSATION_COLUMNS]
         prompt = _merge_prompt(prompt, _as_prompt(next(filter(None, conversations), [])))
     if not _has_user_turn(prompt):
-        raise _missing_prompt_error(
-            row, "there is no prompt, and chosen and rejected share no user's turn"
-        )
+        problem = "there is no prompt, and chosen and rejected share no user turn"
+        raise _missing_prompt_error(row, problem)
     prompt = _with_system(row, _with_history(row, prompt))
     chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
     for name, completion in (("chosen", chosen), ("rejected", rejected)):
@@ -135,21 +133,20 @@ def _from_conversations(row: DataRow, chosen: ChatMessages, rejected: ChatMessag
 
 def _find_question(row: DataRow) -> str | ChatMessages | None:
     """Returns the first prompt column that has a value. Alpaca's `input` is appended to it."""
-    question = next(
-        filter(None, (_read_prompt_column(row, name) for name in _QUESTION_COLUMNS)), None
-    )
+    candidates = (_read_prompt_column(row, name) for name in _QUESTION_COLUMNS)
+    question = next(filter(None, candidates), None)
     addition = _read_prompt_column(row, "input")
     if question is None:
         return addition
     if isinstance(question, str) and isinstance(addition, str):
-        # The rest of an instruction may be a single word that the instruction has too.
+        # Only `prompt` can include the input already. An instruction may contain it by chance.
         is_included = bool(_read_prompt_column(row, "prompt")) and contains_text(question, addition)
         return question if is_included else f"{question}\n{addition}"
     return question
 
 
 def _merge_prompt(prompt: str | ChatMessages | None, shared: ChatMessages) -> ChatMessages:
-    """Joins a prompt to the turns that both conversations begin with. A repeat counts once."""
+    """Joins a prompt to the turns that both conversations begin with. Overlap counts once."""
     if not prompt:
         return shared
     if isinstance(prompt, str):
@@ -169,7 +166,7 @@ def _merge_prompt(prompt: str | ChatMessages | None, shared: ChatMessages) -> Ch
             return prompt + shared[overlap:]
     if prompt[-1]["role"] == "user":
         raise ValueError(
-            "chosen and rejected begin with another user's turn than the prompt: make them "
+            "chosen and rejected begin with a user turn that differs from the prompt: make them "
             "agree, or put the prompt's column in --ignore_columns"
         )
     return prompt + shared
@@ -179,7 +176,7 @@ def _as_prompt(conversation: str | ChatMessages) -> ChatMessages:
     if isinstance(conversation, str):
         raise ValueError("conversations or messages must be a list of messages")
     if conversation and conversation[-1]["role"] == "assistant":
-        raise ValueError("the conversation ends with an answer: end it with the user's turn")
+        raise ValueError("the conversation ends with an answer: end it with a user turn")
     return conversation
 
 
@@ -189,8 +186,8 @@ def _with_history(row: DataRow, prompt: ChatMessages) -> ChatMessages:
         raise ValueError("history must be a list of [question, answer] pairs, or of messages")
     if not history or history[0] in prompt[:-1]:
         return prompt
-    systems = 1 if prompt[0]["role"] == "system" else 0
-    return prompt[:systems] + history + prompt[systems:]
+    system_turns = 1 if prompt[0]["role"] == "system" else 0
+    return prompt[:system_turns] + history + prompt[system_turns:]
 
 
 def _with_system(row: DataRow, prompt: ChatMessages) -> ChatMessages:
@@ -201,13 +198,11 @@ def _with_system(row: DataRow, prompt: ChatMessages) -> ChatMessages:
 
 
 def _check_unused_columns(row: DataRow, pair: TextPair | ChatPair) -> None:
-    """Refuses a row that has a part of its prompt in a column that was not used."""
+    """Raises ValueError if a column that was not used has prompt text or images."""
     for name in filter(row.get, (*_CHAT_COLUMNS, *_UNSUPPORTED_COLUMNS)):
-        value = (
-            extract_text(_read_prompt_column(row, name) or "")
-            if name in _CHAT_COLUMNS
-            else row[name]
-        )
+        value = row[name]
+        if name in _CHAT_COLUMNS:
+            value = extract_text(_read_prompt_column(row, name) or "")
         if not _is_empty(value) and not contains_text(extract_text(pair.prompt), str(value)):
             raise ValueError(
                 f"the column {name} has text that is not in the prompt: add the text to the "
@@ -241,7 +236,7 @@ def _read_completion(row: DataRow, name: str) -> str | ChatMessages:
 
 
 def _read_prompt_column(row: DataRow, name: str) -> str | ChatMessages | None:
-    """Returns a part of the prompt, or None if the row has nothing in that column."""
+    """Returns the column's text or messages, or None if the column is empty or absent."""
     value = row.get(name)
     if value is None or value in ("", []) or (name != "prompt" and _is_empty(value)):
         return None
@@ -251,7 +246,7 @@ def _read_prompt_column(row: DataRow, name: str) -> str | ChatMessages | None:
 
 
 def _is_empty(value: Any) -> bool:
-    """A CSV cell spells an empty list as `[]`."""
+    """Also true for `[]`, which is how a CSV cell holds an empty list."""
     return value.strip() in ("", "[]") if isinstance(value, str) else value in (None, [])
 
 
@@ -259,7 +254,7 @@ def _history_as_messages(history: Any) -> Any:
     """Converts Alpaca's [question, answer] pairs, and returns anything else unchanged."""
     if not isinstance(history, list):
         return history
-    if not all(isinstance(one, list | tuple) and len(one) == 2 for one in history):
+    if not all(isinstance(turns, list | tuple) and len(turns) == 2 for turns in history):
         return history
     messages = []
     for question, answer in history:
@@ -290,7 +285,7 @@ def _json_value(row: DataRow, name: str) -> Any:
 
 
 def common_prefix_length(sequences: list[list[Any]]) -> int:
-    """Returns how many items all sequences begin with."""
+    """Returns the number of leading items that are equal in all sequences."""
     for length, items in enumerate(zip(*sequences, strict=False)):
         if items.count(items[0]) < len(items):
             return length

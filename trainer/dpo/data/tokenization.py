@@ -1,4 +1,8 @@
-"""Turns a pair into tokens: formats it as three texts, and splits the tokens where they differ."""
+"""Turns a pair into tokens.
+
+A pair is formatted as three texts: the prompt alone, and the prompt with each completion. The
+completions' tokens begin where the three encodings start to differ.
+"""
 
 import os
 import re
@@ -24,13 +28,13 @@ _TEMPLATE_HINT = "give --chat_template a template that keeps it, or remove it fr
 @dataclass(frozen=True)
 class FormattedText:
     value: str
-    is_complete: bool  # it ends with a completion
-    is_chat: bool  # it came from the chat template, which has placed the special tokens
+    is_complete: bool  # the text ends with a completion
+    is_chat: bool  # the chat template wrote the text, including its special tokens
 
 
 class Tokenizer(Protocol):
-    digest: str  # of all that decides its tokens
-    first_token: int  # stands in for an empty prompt
+    digest: str  # a hash of everything that determines the tokens
+    first_token: int  # used as the prompt when a pair has none
     start_text: str  # the start token as text, if it differs from the end token
     has_chat_template: bool
 
@@ -39,12 +43,12 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int]) -> str: ...
 
     def render(self, messages: ChatMessages, is_complete: bool, options: dict[str, Any]) -> str:
-        """An incomplete conversation leads up to the assistant's answer."""
+        """Applies the chat template. An incomplete conversation gets the generation prompt."""
 
 
 @dataclass
 class ByteTokenizer:
-    """The tokens are the 256 bytes and two more."""
+    """The built-in tokenizer. Its tokens are the 256 bytes, a start token and an end token."""
 
     BOS, EOS, VOCAB_SIZE = 256, 257, 258
     digest: str = "bytes"
@@ -53,7 +57,10 @@ class ByteTokenizer:
     has_chat_template: bool = False
 
     def encode(self, texts: Sequence[FormattedText]) -> list[list[int]]:
-        return [[self.BOS, *text.value.encode(), *[self.EOS] * text.is_complete] for text in texts]
+        return [
+            [self.BOS, *text.value.encode(), *([self.EOS] if text.is_complete else [])]
+            for text in texts
+        ]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < self.BOS).decode(errors="replace")
@@ -70,7 +77,7 @@ class TemplateUsage(Enum):
 
     NORMAL = 0
     WITHOUT_TEMPLATE = 1  # plain text, although the model has a chat template
-    OTHER_GENERATION_PROMPT = 2  # the template opens a stored answer differently from a new one
+    OTHER_GENERATION_PROMPT = 2  # a stored answer does not start with the generation prompt
 
 
 @dataclass(frozen=True)
@@ -91,44 +98,60 @@ class TokenizedPair:
 def format_pair(pair: TextPair | ChatPair, tokenizer: Tokenizer) -> FormattedPair:
     """Raises ValueError if the chat template refuses the pair, or leaves out some of its text."""
     if isinstance(pair, TextPair):
-        chosen, rejected = pair.chosen, pair.rejected
-        if pair.prompt:  # a completion that was formatted on its own has a start token too
-            chosen = chosen.removeprefix(tokenizer.start_text)
-            rejected = rejected.removeprefix(tokenizer.start_text)
-        return FormattedPair(
-            FormattedText(pair.prompt, is_complete=False, is_chat=False),
-            FormattedText(pair.prompt + chosen, is_complete=True, is_chat=False),
-            FormattedText(pair.prompt + rejected, is_complete=True, is_chat=False),
-            TemplateUsage.WITHOUT_TEMPLATE if tokenizer.has_chat_template else TemplateUsage.NORMAL,
-        )
-    prompt = tokenizer.render(pair.prompt, False, pair.template_options)
-    wholes = []
-    for name, completion in (("chosen", pair.chosen), ("rejected", pair.rejected)):
-        whole = tokenizer.render(pair.prompt + completion, True, pair.template_options)
-        _check_prompt_is_kept(pair.prompt, whole)
-        _check_completion_is_kept(name, completion, whole)
-        wholes.append(FormattedText(whole, is_complete=True, is_chat=True))
-    is_usual = all(whole.value.startswith(prompt) for whole in wholes)
-    if not is_usual and _rewrites_earlier_turns(pair.prompt, prompt, wholes[0].value):
-        # Without this, the user's last turn would be scored as a part of the completion.
-        answered = pair.prompt + make_turn("assistant", _PLACEHOLDER)
-        prompt = tokenizer.render(answered, True, pair.template_options).partition(_PLACEHOLDER)[0]
+        return _format_text_pair(pair, tokenizer)
+    return _format_chat_pair(pair, tokenizer)
+
+
+def _format_text_pair(pair: TextPair, tokenizer: Tokenizer) -> FormattedPair:
+    chosen, rejected = pair.chosen, pair.rejected
+    if pair.prompt:
+        # A completion that was formatted separately may begin with its own start token.
+        chosen = chosen.removeprefix(tokenizer.start_text)
+        rejected = rejected.removeprefix(tokenizer.start_text)
+    usage = TemplateUsage.WITHOUT_TEMPLATE if tokenizer.has_chat_template else TemplateUsage.NORMAL
     return FormattedPair(
-        FormattedText(prompt, is_complete=False, is_chat=True),
-        wholes[0],
-        wholes[1],
-        TemplateUsage.NORMAL if is_usual else TemplateUsage.OTHER_GENERATION_PROMPT,
+        prompt=FormattedText(pair.prompt, is_complete=False, is_chat=False),
+        with_chosen=FormattedText(pair.prompt + chosen, is_complete=True, is_chat=False),
+        with_rejected=FormattedText(pair.prompt + rejected, is_complete=True, is_chat=False),
+        template_usage=usage,
+    )
+
+
+def _format_chat_pair(pair: ChatPair, tokenizer: Tokenizer) -> FormattedPair:
+    def render_with(column: str, completion: ChatMessages) -> str:
+        rendered = tokenizer.render(pair.prompt + completion, True, pair.template_options)
+        _check_prompt_is_kept(pair.prompt, rendered)
+        _check_completion_is_kept(column, completion, rendered)
+        return rendered
+
+    prompt = tokenizer.render(pair.prompt, False, pair.template_options)
+    with_chosen = render_with("chosen", pair.chosen)
+    with_rejected = render_with("rejected", pair.rejected)
+    usage = TemplateUsage.NORMAL
+    if not (with_chosen.startswith(prompt) and with_rejected.startswith(prompt)):
+        usage = TemplateUsage.OTHER_GENERATION_PROMPT
+        if _rewrites_earlier_turns(pair.prompt, prompt, with_chosen):
+            # Render the prompt with an answer after it. Otherwise the user's last turn would be
+            # scored as if it belonged to the completion.
+            answered = pair.prompt + make_turn("assistant", _PLACEHOLDER)
+            rendered = tokenizer.render(answered, True, pair.template_options)
+            prompt = rendered.partition(_PLACEHOLDER)[0]
+    return FormattedPair(
+        prompt=FormattedText(prompt, is_complete=False, is_chat=True),
+        with_chosen=FormattedText(with_chosen, is_complete=True, is_chat=True),
+        with_rejected=FormattedText(with_rejected, is_complete=True, is_chat=True),
+        template_usage=usage,
     )
 
 
 def tokenize_pairs(pairs: Sequence[FormattedPair], tokenizer: Tokenizer) -> list[TokenizedPair]:
     """Encodes all pairs with one call of the tokenizer."""
-    texts = [text for p in pairs for text in (p.prompt, p.with_chosen, p.with_rejected)]
+    texts = [text for pair in pairs for text in (pair.prompt, pair.with_chosen, pair.with_rejected)]
     encoded = tokenizer.encode(texts)
     results = []
-    for at in range(0, len(encoded), 3):
-        prompt, with_chosen, with_rejected = encoded[at : at + 3]
-        # Tokens may merge across the prompt's end, and those belong to the completion.
+    for start in range(0, len(encoded), 3):
+        prompt, with_chosen, with_rejected = encoded[start : start + 3]
+        # A token that spans the end of the prompt belongs to the completion.
         shared = common_prefix_length([prompt, with_chosen[:-1], with_rejected[:-1]])
         prompt = prompt[:shared] or [tokenizer.first_token]
         results.append(TokenizedPair(prompt, with_chosen[shared:], with_rejected[shared:]))
@@ -139,20 +162,22 @@ def count_header_tokens(pair: TextPair | ChatPair, prompt: list[int], tokenizer:
     """Returns how many tokens precede the user's text: the start token and the system turn."""
     if isinstance(pair, TextPair):
         return int(prompt[0] == tokenizer.first_token)
-    systems = pair.prompt[:1] if pair.prompt[0]["role"] == "system" else []
-    empty_request = tokenizer.render(systems + make_turn("user", ""), False, pair.template_options)
+    system_turns = pair.prompt[:1] if pair.prompt[0]["role"] == "system" else []
+    empty_request = tokenizer.render(
+        system_turns + make_turn("user", ""), False, pair.template_options
+    )
     (header,) = tokenizer.encode([FormattedText(empty_request, is_complete=False, is_chat=True)])
     return common_prefix_length([header, prompt])
 
 
-def _rewrites_earlier_turns(messages: ChatMessages, prompt: str, whole: str) -> bool:
-    """True if the template writes earlier turns differently once an answer follows them."""
-    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 - text, not paths
+def _rewrites_earlier_turns(messages: ChatMessages, prompt: str, with_answer: str) -> bool:
+    """True if the chat template writes earlier turns differently once an answer follows them."""
+    shared = os.path.commonprefix([prompt, with_answer])  # noqa: RUF071 - text, not paths
     return prompt.rfind(extract_text(messages[-1:]).strip()) >= len(shared)
 
 
 def _check_prompt_is_kept(prompt: ChatMessages, rendered: str) -> None:
-    """Templates may remove earlier reasoning, and switches such as /no_think, but not a turn."""
+    """A chat template may remove earlier reasoning and switches such as /no_think, but no turn."""
     for message in prompt:
         text = extract_text([message])
         if message["role"] in ("assistant", "tool") or text in rendered:
@@ -167,7 +192,7 @@ def _check_completion_is_kept(name: str, completion: ChatMessages, rendered: str
     for message in completion:
         if message["role"] != "assistant":
             continue
-        # A template may replace tags such as <think> with its own.
+        # A chat template may replace tags such as <think> with its own.
         pieces = _TAG.split(extract_text([message]))
         pieces += [str(message[key]) for key in _REASONING_KEYS if key in message]
         for piece in pieces:

@@ -1,7 +1,7 @@
 """The built-in GPT: pre-norm blocks and grouped-query attention, over one or more token streams."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 import xxhash
@@ -15,7 +15,7 @@ from elasticd.trainer.dpo.models.logprobs import log_probabilities
 
 @dataclass(frozen=True)
 class GPTConfig:
-    """Each is named after its flag, where it has one."""
+    """The field names follow the flags. They are stored in checkpoints, so they must not change."""
 
     vocabularies: tuple[int, ...]
     n_layer: int
@@ -28,18 +28,26 @@ class GPTConfig:
     embed_scale_factor: float
     global_every_n_layers: int
     window_size: int
-    learned_positions: int  # 0 for rotary ones
+    learned_positions: int  # 0 with rotary position embeddings
     stream_weights: tuple[float, ...]
 
     @classmethod
     def from_config(cls, config: DPOConfig, vocabularies: tuple[int, ...]) -> "GPTConfig":
-        learned = 0 if config.use_rotary_pos_emb else config.block_size
-        own = {
-            "vocabularies": vocabularies,
-            "n_kv_head": config.kv_heads,
-            "learned_positions": learned,
-        }
-        return cls(**{f.name: getattr(config, f.name, None) for f in fields(cls)} | own)  # type: ignore[arg-type]
+        return cls(
+            vocabularies=vocabularies,
+            n_layer=config.n_layer,
+            n_head=config.n_head,
+            n_kv_head=config.kv_heads,
+            d_head=config.d_head,
+            rope_theta=config.rope_theta,
+            use_qk_norm=config.use_qk_norm,
+            activation_f=config.activation_f,
+            embed_scale_factor=config.embed_scale_factor,
+            global_every_n_layers=config.global_every_n_layers,
+            window_size=config.window_size,
+            learned_positions=0 if config.use_rotary_pos_emb else config.block_size,
+            stream_weights=config.stream_weights,
+        )
 
     @property
     def width(self) -> int:
@@ -52,9 +60,9 @@ class Attention(nn.Module):
         self.window = window
         self.heads = [shape.n_head, shape.n_kv_head, shape.n_kv_head]
         self.qkv = nn.Linear(shape.width, sum(self.heads) * shape.d_head, bias=False)
-        self.query_norm, self.key_norm = (
-            nn.RMSNorm(shape.d_head, eps=1e-6) if shape.use_qk_norm else nn.Identity() for _ in "qk"
-        )
+        norm = nn.RMSNorm if shape.use_qk_norm else nn.Identity  # Identity ignores its arguments
+        self.query_norm = norm(shape.d_head, eps=1e-6)
+        self.key_norm = norm(shape.d_head, eps=1e-6)
         self.out = nn.Linear(shape.width, shape.width, bias=False)
 
     def forward(
@@ -62,21 +70,19 @@ class Attention(nn.Module):
     ) -> torch.Tensor:
         heads = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).transpose(1, 2)
         query, key, value = heads.split(self.heads, dim=1)
-        query, key = (
-            _apply_rotary(self.query_norm(query), angles),
-            _apply_rotary(self.key_norm(key), angles),
-        )
-        mixed = batch.attend(query, key, value, self.window)
-        result: torch.Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        query = _apply_rotary(self.query_norm(query), angles)
+        key = _apply_rotary(self.key_norm(key), angles)
+        attended = batch.attend(query, key, value, self.window)
+        result: torch.Tensor = self.out(attended.transpose(1, 2).flatten(2))
         return result
 
 
 class TransformerBlock(nn.Module):
     def __init__(self, shape: GPTConfig, number: int) -> None:
-        """Blocks count from 1."""
+        """`number` counts from 1."""
         super().__init__()
         self.attention_norm = nn.RMSNorm(shape.width, eps=1e-6)
-        is_local = number % shape.global_every_n_layers
+        is_local = number % shape.global_every_n_layers != 0
         self.attention = Attention(shape, shape.window_size if is_local else None)
         self.mlp_norm = nn.RMSNorm(shape.width, eps=1e-6)
         self.up = nn.Linear(shape.width, 4 * shape.width, bias=False)
@@ -92,9 +98,12 @@ class TransformerBlock(nn.Module):
 
 
 class GPT(nn.Module):
+    """The names of the submodules are checkpoint keys, and also seed the initial weights."""
+
     def __init__(self, shape: GPTConfig) -> None:
         super().__init__()
-        self.shape, sizes = shape, shape.vocabularies
+        self.shape = shape
+        sizes = shape.vocabularies
         self.embeddings = nn.ModuleList(nn.Embedding(size, shape.width) for size in sizes)
         if shape.learned_positions:
             self.positions = nn.Embedding(shape.learned_positions, shape.width)
@@ -104,29 +113,33 @@ class GPT(nn.Module):
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         """Returns each target's log-probability: a weighted mean over its streams."""
-        shape, angles = self.shape, None
+        shape = self.shape
         streams = zip(self.embeddings, batch.tokens.T, strict=True)
         x = torch.stack([table(tokens) for table, tokens in streams]).sum(0, keepdim=True)
         x = x * shape.embed_scale_factor
+        angles = None
         if shape.learned_positions:
             x = x + self.positions(batch.positions)
         else:
             half = shape.d_head // 2
-            rates = shape.rope_theta ** -(torch.arange(half, device=x.device) / half)
-            angles = torch.outer(batch.positions, rates)
+            frequencies = shape.rope_theta ** -(torch.arange(half, device=x.device) / half)
+            angles = torch.outer(batch.positions, frequencies)
         for block in self.blocks:
             x = block(x, angles, batch)
         hidden = self.norm(x[0, batch.source_indices])
         heads = zip(shape.stream_weights, self.heads, batch.targets.T, strict=True)
-        return torch.stack([w * log_probabilities(hidden, head, t) for w, head, t in heads]).sum(0)
+        weighted = [
+            weight * log_probabilities(hidden, head, targets) for weight, head, targets in heads
+        ]
+        return torch.stack(weighted).sum(0)
 
     def initial_value(self, name: str, size: torch.Size, seed: int) -> torch.Tensor:
-        """A parameter's start. It has a generator of its own, so sharding cannot change it."""
+        """Seeds a generator for each parameter, so that the value does not depend on sharding."""
         if name.endswith("norm.weight"):
             return torch.ones(size)
         generator = torch.Generator().manual_seed(xxhash.xxh3_64_intdigest(name.encode(), seed))
-        into_residual = name.endswith(("out.weight", "down.weight"))
-        deviation = 0.02 / math.sqrt(2 * self.shape.n_layer) if into_residual else 0.02
+        feeds_residual = name.endswith(("out.weight", "down.weight"))
+        deviation = 0.02 / math.sqrt(2 * self.shape.n_layer) if feeds_residual else 0.02
         return torch.randn(size, generator=generator) * deviation
 
 

@@ -31,9 +31,8 @@ from elasticd.trainer.dpo.models.policy import PolicyModel
 
 transformers = import_optional("transformers", "huggingface", "a Hugging Face model")
 
-_FIXED_DATE = datetime(
-    2025, 1, 1
-)  # for templates that tell the date: tokens must not change with it
+# Chat templates that print the date get this one, so that the tokens do not change over time.
+_FIXED_DATE = datetime(2025, 1, 1)
 _STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PACKED_ATTENTION_NAME = "elasticd_pairs"
 _PLAIN_TEMPLATE = (
@@ -41,7 +40,7 @@ _PLAIN_TEMPLATE = (
     "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-# Models pass these to their attention function, and packed attention is right without them.
+# Models pass these to their attention function, and packed attention can ignore them.
 _HARMLESS_ARGUMENTS = {
     "position_ids",
     "cache_position",
@@ -64,12 +63,12 @@ def open_model(
     name: str, config: DPOConfig, ranks: StartupCollectives
 ) -> tuple["HuggingFacePolicy", "HuggingFaceTokenizer"]:
     """Collective. Refuses nodes whose copies of the model's settings or tokenizer differ."""
-    folder, commit = hub.locate_model(name, config.out_dir, ranks)
+    directory, commit = hub.locate_model(name, config.out_dir, ranks)
     opened = []
 
     def load() -> str:
-        tokenizer = HuggingFaceTokenizer(folder, config.chat_template)
-        policy = HuggingFacePolicy(name, folder, tokenizer, commit, config.block_size)
+        tokenizer = HuggingFaceTokenizer(directory, config.chat_template)
+        policy = HuggingFacePolicy(name, directory, tokenizer, commit, config.block_size)
         opened.append((policy, tokenizer))
         return files.hash_values(policy.description, tokenizer.digest)
 
@@ -77,19 +76,19 @@ def open_model(
     for rank, digest in enumerate(digests):
         if digest != digests[0]:
             raise InputError(
-                f"rank {rank} has another config or tokenizer for --model {name} than rank 0: "
-                "give every node the same files and the same version of transformers"
+                f"the config or tokenizer of --model {name} differs between rank {rank} and rank 0"
+                ": give every node the same files and the same version of transformers"
             )
     return opened[0]
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, directory: Path, chat_template: str | None = None) -> None:
         """`chat_template` is `plain`, or the name of a Jinja file."""
-        with explain_library_errors(f"cannot load the tokenizer in {folder}"):
-            self.inner = inner = transformers.AutoTokenizer.from_pretrained(folder)
+        with explain_library_errors(f"cannot load the tokenizer in {directory}"):
+            self.inner = inner = transformers.AutoTokenizer.from_pretrained(directory)
         if inner.eos_token is None:
-            raise InputError(f"the tokenizer in {folder} has no end token: give it one")
+            raise InputError(f"the tokenizer in {directory} has no end token: set its eos_token")
         if chat_template:
             inner.chat_template = _read_template(chat_template)
         inner.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
@@ -102,8 +101,9 @@ class HuggingFaceTokenizer:
         self._start_tokens = _start_tokens(inner)
 
     def encode(self, texts: Sequence[FormattedText]) -> list[list[int]]:
-        """Plain text gets the start and end tokens that it does not have already."""
-        end, start = self.inner.eos_token, self._start_tokens
+        """Adds the start and end tokens to plain text, unless the text has them already."""
+        start = self._start_tokens
+        end = self.inner.eos_token
         strings = []
         for text in texts:
             needs_end = text.is_complete and not text.is_chat
@@ -133,13 +133,15 @@ class HuggingFaceTokenizer:
                 tokenize=False,
                 **options,
             )
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the chat template refuses it ({str(error)[:300]})") from None
+        except Exception as error:  # a chat template may raise anything
+            raise ValueError(
+                f"the chat template refuses the conversation ({str(error)[:300]})"
+            ) from None
         return str(text)
 
 
 def _with_fixed_date(template: str) -> str:
-    """Edits the template's text, because transformers does not pass functions on to it."""
+    """Edits the chat template's text, because transformers cannot pass a function to it."""
     return _STRFTIME_NOW.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
 
 
@@ -160,36 +162,40 @@ def _start_tokens(tokenizer: Any) -> list[int]:
 
 
 class HuggingFacePolicy(PolicyModel):
+    """A causal model of transformers, run on packed pairs if it supports them, else on padded."""
+
     model: Any
 
     def __init__(
         self,
         name: str,
-        folder: Path,
+        directory: Path,
         tokenizer: HuggingFaceTokenizer,
         commit: str | None,
         block_size: int,
     ) -> None:
         super().__init__()
         with (
-            explain_library_errors(f"{folder} has no causal model that transformers knows"),
+            explain_library_errors(f"{directory} has no causal model that transformers knows"),
             _init_empty_weights(),
         ):
-            config = transformers.AutoConfig.from_pretrained(folder)
+            config = transformers.AutoConfig.from_pretrained(directory)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         if getattr(config, "quantization_config", None):
-            raise InputError(f"--model {name} is quantised: use the model that it was made from")
+            raise InputError(f"--model {name} is quantized: use the unquantized model")
         self.model = model.eval()  # dropout is off
-        self.weights_dir, self._tokenizer = folder, tokenizer
-        self._name, self._commit = name, commit
-        kinds = model._no_split_modules or ()
-        self.blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+        self.weights_dir = directory
+        self._tokenizer = tokenizer
+        self._name = name
+        self._commit = commit
+        block_types = model._no_split_modules or ()
+        self.blocks = [module for module in model.modules() if type(module).__name__ in block_types]
         settings = {k: v for k, v in config.to_diff_dict().items() if k not in _IGNORED_CONFIG_KEYS}
         self.description = {"model": Path(name).resolve().name, **json.loads(json.dumps(settings))}
-        text = config.get_text_config()
-        self.max_context = getattr(text, "max_position_embeddings", None)
+        text_config = config.get_text_config()
+        self.max_context = getattr(text_config, "max_position_embeddings", None)
         self._context_length = min(block_size, self.max_context or block_size)
-        self.scores_depend_on_batch = _rope_depends_on_batch(text, self._context_length)
+        self.scores_depend_on_batch = _rope_depends_on_batch(text_config, self._context_length)
         self._default_attention = config._attn_implementation
         self._is_packed = False
         self._is_testing_packing = False
@@ -210,49 +216,59 @@ class HuggingFacePolicy(PolicyModel):
 
     @torch.no_grad()
     def supports_packing(self, device: torch.device, tolerance: float) -> bool:
-        model, config = self.model, self.model.config.get_text_config()
-        kinds = set(getattr(config, "layer_types", None) or ())
-        is_plain = kinds <= {"full_attention", "sliding_attention"} and not _rescales_logits(config)
-        if not (is_plain and getattr(model, "_supports_attention_backend", False)):
+        config = self.model.config.get_text_config()
+        layer_types = set(getattr(config, "layer_types", None) or ())
+        if not layer_types <= {"full_attention", "sliding_attention"} or _rescales_logits(config):
             return False
-        # Whatever else a model does with its positions or its logits shows in a trial.
-        text = "One two three four five six seven eight nine ten. " * 3
-        words = self._tokenizer.encode([FormattedText(text, is_complete=False, is_chat=False)])[0]
-        words = words[: max(8, min(24, self._context_length))]
-        pairs = [
-            PreferencePair(*map(to_token_array, (words[:n], words[n:], words[:n:-1])))
-            for n in (5, 2)
-        ]
-        results, trial = [], PackedBatch(pairs, 1, device)
+        if not getattr(self.model, "_supports_attention_backend", False):
+            return False
+        # Comparing both forward passes reveals any other use of positions or logits.
+        batch = self._make_test_batch(device)
         self._is_testing_packing = True
-        for packed in (False, True):
-            self.set_packing(packed)
-            results.append(self(trial))
+        self.set_packing(False)
+        padded = self(batch)
+        self.set_packing(True)
+        packed = self(batch)
         self._is_testing_packing = False
-        if trial.ignored_arguments:
+        if batch.ignored_arguments:
             return False
+        # The test batch is too short to show a window that the model did not pass on.
         window = getattr(config, "sliding_window", None)
-        has_window = window and window < self._context_length and kinds != {"full_attention"}
-        gap = (results[0] - results[1]).abs().mean()
-        return bool(gap < tolerance) and (not has_window or window in trial.used_windows)
+        has_window = window and window < self._context_length and layer_types != {"full_attention"}
+        if has_window and window not in batch.used_windows:
+            return False
+        return bool((padded - packed).abs().mean() < tolerance)
 
-    def set_packing(self, allowed: bool) -> None:
-        self._is_packed = allowed
-        if self.model.config._attn_implementation != (
-            name := _PACKED_ATTENTION_NAME if allowed else self._default_attention
-        ):
+    def _make_test_batch(self, device: torch.device) -> PackedBatch:
+        text = "One two three four five six seven eight nine ten. " * 3
+        (tokens,) = self._tokenizer.encode([FormattedText(text, is_complete=False, is_chat=False)])
+        tokens = tokens[: max(8, min(24, self._context_length))]
+        pairs = [
+            PreferencePair(
+                prompt=to_token_array(tokens[:prompt_length]),
+                chosen=to_token_array(tokens[prompt_length:]),
+                rejected=to_token_array(tokens[:prompt_length:-1]),
+            )
+            for prompt_length in (5, 2)
+        ]
+        return PackedBatch(pairs, 1, device)
+
+    def set_packing(self, is_packed: bool) -> None:
+        self._is_packed = is_packed
+        name = _PACKED_ATTENTION_NAME if is_packed else self._default_attention
+        if self.model.config._attn_implementation != name:
             self.model.set_attn_implementation(name)
 
     def pin_revision(self, out_dir: Path) -> None:
         if self._commit:
             hub.pin_revision(self._name, self._commit, out_dir)
 
-    def export_support_files(self, folder: Path) -> None:
+    def export_support_files(self, directory: Path) -> None:
         self.set_packing(False)
-        self.model.config.save_pretrained(folder)
-        self._tokenizer.inner.save_pretrained(folder)
+        self.model.config.save_pretrained(directory)
+        self._tokenizer.inner.save_pretrained(directory)
         if self.weights_dir and (path := self.weights_dir / "generation_config.json").exists():
-            (folder / path.name).write_bytes(path.read_bytes())
+            (directory / path.name).write_bytes(path.read_bytes())
 
 
 def _packed_attention(
@@ -268,38 +284,43 @@ def _packed_attention(
     is_causal: bool | None = None,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
-    if packed_pairs is None:  # the model has not passed them on, and will fail its trial
+    """An attention function for transformers. Notes the arguments that it cannot honor."""
+    if packed_pairs is None:  # the model dropped the argument, so it must fail the packing test
         return torch.full_like(query, torch.nan).transpose(1, 2).contiguous(), None
     others |= {"attention_mask": attention_mask, "dropout": dropout or None}
     ignored = {name for name, given in others.items() if given is not None}
     if is_causal is False:
         ignored.add("is_causal")
     packed_pairs.ignored_arguments |= ignored - _HARMLESS_ARGUMENTS
-    mixed = packed_pairs.attend(query, key, value, sliding_window, scaling)
-    return mixed.transpose(1, 2).contiguous(), None
+    attended = packed_pairs.attend(query, key, value, sliding_window, scaling)
+    return attended.transpose(1, 2).contiguous(), None
 
 
 transformers.AttentionInterface.register(_PACKED_ATTENTION_NAME, _packed_attention)
 
 
 def _forward_padded(model: Any, batch: PackedBatch) -> torch.Tensor:
-    """Any causal model can do this. Padding comes last, so it needs no mask."""
-    parts = batch.tokens[:, 0].split(batch.segment_lengths)
-    rows = [(parts[n - n % 3], parts[n]) for n in range(len(parts)) if n % 3]
+    """Works for any causal model. The padding is on the right, so it needs no attention mask."""
+    segments = batch.tokens[:, 0].split(batch.segment_lengths)
+    rows = []
+    for start in range(0, len(segments), 3):
+        prompt, chosen, rejected = segments[start : start + 3]
+        rows += [(prompt, chosen), (prompt, rejected)]
     inputs = nn.utils.rnn.pad_sequence([torch.cat(row) for row in rows], batch_first=True)
     mask = torch.ones_like(inputs)
     logits = model(input_ids=inputs, attention_mask=mask, use_cache=False).logits
-    scored = [
-        own[len(prompt) - 1 :][: len(side) + 1]
-        for own, (prompt, side) in zip(logits, rows, strict=True)
+    # The prompt's last position predicts the completion's first token.
+    target_logits = [
+        row_logits[len(prompt) - 1 : len(prompt) + len(completion)]
+        for row_logits, (prompt, completion) in zip(logits, rows, strict=True)
     ]
     return -nn.functional.cross_entropy(
-        torch.cat(scored).float(), batch.targets[:, 0], reduction="none"
+        torch.cat(target_logits).float(), batch.targets[:, 0], reduction="none"
     )
 
 
 def _rescales_logits(config: Any) -> bool:
-    """True if the model caps or scales logits, which a short trial in bfloat16 may not show."""
+    """True if the model caps or scales logits, which a short test in bfloat16 may miss."""
     settings = config.to_dict()
     has_cap = any(value for name, value in settings.items() if "softcap" in name)
     scales = [settings.get(name) for name in ("logit_scale", "logits_scaling")]
@@ -307,7 +328,7 @@ def _rescales_logits(config: Any) -> bool:
 
 
 def _rope_depends_on_batch(config: Any, context: int) -> bool:
-    """True if one long pair can switch a whole pass to LongRoPE's other frequencies."""
+    """True if one long pair can switch an entire pass to LongRoPE's other frequencies."""
     parameters = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
     return any(
@@ -319,11 +340,11 @@ def _rope_depends_on_batch(config: Any, context: int) -> bool:
 
 @contextlib.contextmanager
 def _init_empty_weights() -> Iterator[None]:
-    """Unlike the meta device, this keeps the buffers that a model computes as it is built."""
+    """Puts new parameters on the meta device, but keeps the buffers that a model computes."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
-            return None  # it is being tied
+            return None  # a tied weight must stay the same object
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):

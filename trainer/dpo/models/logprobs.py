@@ -1,4 +1,4 @@
-"""Log-probabilities of given tokens, without ever holding the logits of all positions."""
+"""Computes the targets' log-probabilities in chunks, so that all logits never exist at once."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def log_probabilities(hidden: torch.Tensor, head: nn.Module, targets: torch.Tens
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """The backward pass computes each chunk's logits again."""
+    """The backward pass recomputes each chunk's logits instead of storing them."""
 
     @staticmethod
     def forward(
@@ -34,28 +34,28 @@ class _ChunkedLogProbs(torch.autograd.Function):
         return torch.cat(results)
 
     @staticmethod
-    def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, bias, targets = context.saved_tensors
-        by_hidden, by_weight = (
-            torch.empty_like(hidden),
-            torch.zeros_like(weight, dtype=torch.float32),
-        )
-        by_bias = torch.zeros(len(weight), device=weight.device)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        grad_bias = torch.zeros(len(weight), device=weight.device)
         for rows in _chunk_slices(hidden, weight):
-            scale = upstream[rows, None]
-            slopes = functional.linear(hidden[rows], weight, bias).softmax(-1, torch.float32)
-            slopes = slopes.mul_(-scale).scatter_add_(-1, targets[rows], scale).to(weight.dtype)
-            by_hidden[rows] = slopes @ weight
-            if weight.dtype == by_weight.dtype:
-                by_weight.addmm_(slopes.T, hidden[rows])
+            scale = grad_output[rows, None]
+            # The gradient of a log-probability by the logits is one_hot(target) - softmax.
+            grad_logits = functional.linear(hidden[rows], weight, bias).softmax(-1, torch.float32)
+            grad_logits.mul_(-scale).scatter_add_(-1, targets[rows], scale)
+            grad_logits = grad_logits.to(weight.dtype)
+            grad_hidden[rows] = grad_logits @ weight
+            if weight.dtype == grad_weight.dtype:
+                grad_weight.addmm_(grad_logits.T, hidden[rows])
             else:
-                by_weight += slopes.T @ hidden[rows]
+                grad_weight += grad_logits.T @ hidden[rows]
             if bias is not None:
-                by_bias += slopes.sum(0)
-        return by_hidden, by_weight.to(weight.dtype), None if bias is None else by_bias, None
+                grad_bias += grad_logits.sum(0)
+        return grad_hidden, grad_weight.to(weight.dtype), None if bias is None else grad_bias, None
 
 
 def _chunk_slices(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
-    # A GPU needs more rows at once to be kept busy.
+    # A GPU needs larger chunks to stay busy.
     rows = max(64, _LOGITS_PER_CHUNK * (16 if hidden.is_cuda else 1) // len(weight))
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]

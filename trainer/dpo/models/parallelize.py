@@ -1,3 +1,5 @@
+"""Applies FSDP2, activation checkpointing and compilation to a model, and clips its gradients."""
+
 import functools
 import os
 from typing import Any
@@ -10,28 +12,33 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from elasticd.trainer.dpo.config import DPOConfig
-from elasticd.trainer.dpo.distributed import (
-    DistributedContext,
-)
+from elasticd.trainer.dpo.distributed import DistributedContext
 from elasticd.trainer.dpo.models.policy import PolicyModel
 
 
 def apply_fsdp(policy: PolicyModel, config: DPOConfig, world: DistributedContext) -> None:
-    """Leaves each rank with room for its shards. Their values are still to be loaded."""
+    """Shards the model, and allocates this rank's shards without initializing them."""
     strategy = config.sharding_strategy if config.fsdp else "no_shard"
-    shards = {"hybrid_shard": _ranks_per_node(world), "no_shard": 1}.get(strategy, world.size)
-    shape, names = (world.size // shards, shards), ("replicate", "shard")
-    mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=names)
-    options: dict[str, Any] = {"mesh": mesh["shard"] if shards == world.size else mesh}
+    shard_count = world.world_size
+    if strategy == "hybrid_shard":
+        shard_count = _ranks_per_node(world)
+    elif strategy == "no_shard":
+        shard_count = 1
+    shape = (world.world_size // shard_count, shard_count)
+    mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+    options: dict[str, Any] = {"mesh": mesh["shard"] if shard_count == world.world_size else mesh}
     dtype = getattr(torch, config.dtype)
-    # The inputs are cast already, but for positions and angles, which must keep their precision.
-    options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    # Activations have the right dtype already, and positions and angles must keep their precision.
+    options["mp_policy"] = MixedPrecisionPolicy(
+        param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+    )
     for block in policy.blocks:
         if config.compile:
             block.forward = torch.compile(block.forward, dynamic=True)
         if config.grad_checkpointing:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         fully_shard(block, reshard_after_forward=strategy != "shard_grad_op", **options)
+    # to_empty would discard the buffers that the model has computed.
     buffers = {name: buffer.to(world.device) for name, buffer in policy.named_buffers()}
     fully_shard(policy, **options)
     policy.to_empty(device=world.device)
@@ -41,18 +48,25 @@ def apply_fsdp(policy: PolicyModel, config: DPOConfig, world: DistributedContext
 
 @torch.no_grad()
 def clip_gradients(policy: PolicyModel, limit: float) -> torch.Tensor:
-    """Returns their norm. On the shards, since DTensor's planning is a fifth of a recovery."""
+    """Collective. Returns the gradient norm before clipping.
+
+    Works on the local shards, because DTensor's planning of these operations in a new process
+    would be a fifth of the time of a recovery.
+    """
     gradients = [p.grad for p in policy.parameters() if isinstance(p.grad, DTensor)]
-    shards, mesh = [gradient.to_local() for gradient in gradients], gradients[0].device_mesh
-    square = torch.nn.utils.get_total_norm(shards, foreach=True).square()
-    dist.all_reduce(square, group=mesh.get_group(mesh.ndim - 1))
-    scale = (limit / (square.sqrt() + 1e-6)).clamp(max=1)
+    shards = [gradient.to_local() for gradient in gradients]
+    mesh = gradients[0].device_mesh
+    squared_norm = torch.nn.utils.get_total_norm(shards, foreach=True).square()
+    dist.all_reduce(squared_norm, group=mesh.get_group(mesh.ndim - 1))
+    scale = (limit / (squared_norm.sqrt() + 1e-6)).clamp(max=1)
     for shard in shards:
         shard.mul_(scale)
-    return square.sqrt()
+    return squared_norm.sqrt()
 
 
 def _ranks_per_node(world: DistributedContext) -> int:
+    """Returns the world size instead if the ranks do not divide evenly into nodes."""
     size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    size = size or 1 + world.all_reduce_max(world.local_rank)
-    return world.size if world.size % size else size
+    if not size:  # srun does not set the variable
+        size = 1 + world.all_reduce_max(world.local_rank)
+    return world.world_size if world.world_size % size else size

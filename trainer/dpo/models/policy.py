@@ -1,4 +1,4 @@
-"""What the trainer needs of a model, and the built-in GPT in that form."""
+"""The interface between the trainer and a model, and its implementation for the built-in GPT."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,15 +13,15 @@ from elasticd.trainer.dpo.models.gpt import GPT, GPTConfig
 
 
 class PolicyModel(nn.Module):
-    """It is built with its parameters on the meta device."""
+    """The model being trained. Subclasses create their parameters on the meta device."""
 
-    model: nn.Module  # whose names the checkpoints and the export have
+    model: nn.Module  # checkpoints and the export use the tensor names of this module
     blocks: Sequence[nn.Module]
-    description: dict[str, Any]  # what a resume must not change
+    description: dict[str, Any]  # the settings that a resume must not change
     streams = 1
-    weights_dir: Path | None = None  # of its own first weights
+    weights_dir: Path | None = None  # holds the model's pretrained weights
     max_context: int | None = None  # in tokens
-    scores_depend_on_batch = False  # if so, it takes one pair at a time
+    scores_depend_on_batch = False  # if True, each forward pass takes one pair
 
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         """Returns each target's log-probability."""
@@ -29,21 +29,29 @@ class PolicyModel(nn.Module):
         return result
 
     def initial_value(self, name: str, size: torch.Size, seed: int) -> torch.Tensor | None:
-        """For a parameter that no file has."""
+        """Returns a value for a parameter that no file has, or None if the model needs the file."""
         return None
 
     def supports_packing(self, device: torch.device, tolerance: float) -> bool:
-        """Does it give the same results on packed pairs? Collective, and needs real weights."""
+        """Collective. Returns True if packed pairs get correct scores. Needs loaded weights."""
         return True
 
-    def set_packing(self, allowed: bool) -> None:
-        pass
+    def set_packing(self, is_packed: bool) -> None:
+        """Switches the forward pass between packed and padded pairs."""
 
     def pin_revision(self, out_dir: Path) -> None:
         """Makes later starts of the run use the same revision of the model."""
 
-    def export_support_files(self, folder: Path) -> None:
-        """Writes what it takes to use the weights."""
+    def export_support_files(self, directory: Path) -> None:
+        """Writes the files that are needed to load the exported weights, such as a config."""
+
+    def unique_tensors(self) -> list[tuple[list[str], torch.Tensor]]:
+        """Returns each tensor of the state dict with its names. Tied weights have several."""
+        by_identity: dict[int, tuple[list[str], torch.Tensor]] = {}
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            names, _ = by_identity.setdefault(id(tensor), ([], tensor))
+            names.append(name)
+        return list(by_identity.values())
 
 
 class GPTPolicy(PolicyModel):
@@ -51,7 +59,8 @@ class GPTPolicy(PolicyModel):
         super().__init__()
         with torch.device("meta"):
             self.model = gpt = GPT(shape)
-        self.blocks, self.description = list(gpt.blocks), asdict(shape)
+        self.blocks = list(gpt.blocks)
+        self.description = asdict(shape)
         self.streams = len(shape.vocabularies)
         self._initial_value = gpt.initial_value
 

@@ -1,10 +1,11 @@
-"""Loads the first weights and exports the last. No rank holds more than one whole tensor."""
+"""Loads a run's initial weights. Each rank reads only its own rows of each tensor."""
 
 import contextlib
-import json
+import functools
+import math
 import pickle
-import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,37 +16,34 @@ from torch.distributed.tensor import DTensor
 
 from elasticd.trainer.dpo import files
 from elasticd.trainer.dpo.config import DPOConfig
-from elasticd.trainer.dpo.distributed import DistributedContext
-from elasticd.trainer.dpo.errors import InputError, RunError, explain_read_errors
+from elasticd.trainer.dpo.errors import InputError, explain_read_errors
 from elasticd.trainer.dpo.models import weight_files
 from elasticd.trainer.dpo.models.policy import PolicyModel
 
 _RESAVE_HINT = (
     "load it with transformers, and save it with save_pretrained(save_original_format=False)"
 )
-_WRAPPER_PREFIXES = ("_orig_mod.", "module.")
-_SAFETENSORS_DTYPES = {
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.float64: "F64",
-}
-_SAFETENSORS_DTYPES |= {
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_WRAPPER_PREFIXES = ("_orig_mod.", "module.")  # added by torch.compile and by DDP
+
+# Returns the rows of a tensor that a slice selects, or all of it for `...`.
+_RowReader = Callable[[Any], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _WeightInFile:
+    path: Path
+    shape: list[int]
+    read: _RowReader
 
 
 def initial_weight_files(config: DPOConfig, policy: PolicyModel) -> list[Path]:
-    """Returns no files if the first weights come from the seed."""
+    """Returns an empty list if the initial weights are random."""
     if config.preload_checkpoint:
         if paths := weight_files.preload_files(config.preload_checkpoint):
             return paths
         raise InputError(
-            f"{config.preload_checkpoint} has no .safetensors files: if it is a checkpoint of "
-            "elasticd's, export it with `elasticctl checkpoints --export`"
+            f"{config.preload_checkpoint} has no .safetensors files: if it is an elasticd "
+            "checkpoint, export it with `elasticctl checkpoints --export`"
         )
     if policy.weights_dir is None:
         return []
@@ -65,131 +63,121 @@ def initial_weights_exist(config: DPOConfig, policy: PolicyModel) -> bool:
 
 
 def initial_weights_digest(config: DPOConfig, policy: PolicyModel) -> str:
-    """Of the first weights' content."""
+    """Returns a hash of the files' content, and of the seed if any weight may come from it."""
     contents = [
         files.content_digest(path, config.effective_cache_dir)
         for path in initial_weight_files(config, policy)
     ]
     is_seeded = not (contents and config.preload_strict)
-    return files.hash_values(contents, is_seeded and config.full_seed)
+    return files.hash_values(contents, config.full_seed if is_seeded else False)
 
 
 @torch.no_grad()
 def load_initial_weights(config: DPOConfig, policy: PolicyModel) -> list[str]:
-    """Returns what did not fit, where that is allowed."""
+    """Fills this rank's shards. Returns the mismatches that `--preload_strict=False` allowed."""
     paths = [
         files.copy_to_local_cache(path, config.local_cache_dir)
         for path in initial_weight_files(config, policy)
     ]
-    stored = _open_weight_files(paths)
-    prefix, misfits = f"{getattr(policy.model, 'base_model_prefix', '')}.", []
-    for names, tensor in _unique_tensors(policy.model):
-        keys = [key for name in names for key in (name, name.removeprefix(prefix)) if key in stored]
-        (shape, read), *_ = [stored.pop(key) for key in dict.fromkeys(keys)] or [(None, None)]
-        if read is None or shape != list(tensor.shape):
-            if not isinstance(tensor, nn.Parameter):
-                continue  # a buffer has the value that the model gave it
-            misfit = f"{names[0]} has the shape {shape}, not {list(tensor.shape)}"
-            misfits += [misfit if shape else f"{names[0]} is missing"] * bool(paths)
-            value = policy.initial_value(names[0], tensor.shape, config.full_seed)
-            if value is None or (paths and config.preload_strict):
-                mend = "check the model's flags, or set --preload_strict=False"
-                if value is None:
-                    mend = (
-                        "this model needs all its weights"
-                        if config.preload_checkpoint
-                        else _RESAVE_HINT
-                    )
-                raise InputError(f"in {paths[0]}, {misfits[-1]}: {mend}")
-            read = value.__getitem__
-        if isinstance(tensor, DTensor):
-            local, ranks = tensor.to_local(), tensor.device_mesh.size(-1)
-            start = -(-len(tensor) // ranks) * tensor.device_mesh.get_local_rank(
-                tensor.device_mesh.ndim - 1
-            )
-            if len(local):
-                local.copy_(read(slice(start, start + len(local))))
-        else:
-            tensor.copy_(read(...))
-    # Published models often have weights to spare, such as another head's.
-    if stored and config.preload_checkpoint:
-        misfits += [f"{name} is not in the model" for name in stored]
+    unused = _open_weight_files(paths)
+    base_model_prefix = f"{getattr(policy.model, 'base_model_prefix', '')}."
+    mismatches = []
+    for names, tensor in policy.unique_tensors():
+        stored = _pop_weight(unused, names, base_model_prefix)
+        if stored and stored.shape == list(tensor.shape):
+            _copy_local_rows(tensor, stored.read)
+            continue
+        if not isinstance(tensor, nn.Parameter):
+            continue  # a buffer keeps the value that the model gave it
+        value = policy.initial_value(names[0], tensor.shape, config.full_seed)
+        if paths:
+            mismatch = f"{names[0]} is missing"
+            if stored:
+                mismatch = f"{names[0]} has the shape {stored.shape}, not {list(tensor.shape)}"
+            if value is None or config.preload_strict:
+                fix = _mismatch_fix(config, can_initialize=value is not None)
+                raise InputError(f"in {paths[0]}, {mismatch}: {fix}")
+            mismatches.append(mismatch)
+        assert value is not None  # a model without files initializes all its parameters
+        _copy_local_rows(tensor, value.__getitem__)
+    # Only preloaded files are checked for extra weights. Published models often have some.
+    if unused and config.preload_checkpoint:
+        mismatches += [f"{name} is not in the model" for name in unused]
         if config.preload_strict:
-            raise InputError(f"in {paths[0]}, {misfits[0]}: set --preload_strict=False to skip it")
-    return misfits
+            raise InputError(
+                f"in {paths[0]}, {mismatches[0]}: set --preload_strict=False to skip it"
+            )
+    return mismatches
 
 
-def export_safetensors(policy: PolicyModel, target: Path, world: DistributedContext) -> None:
-    """Collective. safetensors' own writer wants all tensors at once, so this writes its format."""
-    tensors = {names[0]: tensor for names, tensor in _unique_tensors(policy.model)}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end, failure = 0, None
-    for name, tensor in tensors.items():
-        start, end = end, end + tensor.numel() * tensor.itemsize
-        about = {"dtype": _SAFETENSORS_DTYPES[tensor.dtype], "shape": list(tensor.shape)}
-        header[name] = about | {"data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    wholes = (t.detach().full_tensor() if isinstance(t, DTensor) else t for t in tensors.values())  # type: ignore[attr-defined]
-    if world.rank == 0:
-        try:
-            with files.atomic_write(target) as file:
-                policy.export_support_files(target.parent)
-                file.write(struct.pack("<Q", len(text)) + text)
-                for whole in wholes:
-                    file.write(whole.cpu().reshape(-1).view(torch.uint8).numpy().data)
-        except RunError as error:
-            failure = error
-    for _ in wholes:  # every rank takes part in gathering each
-        pass
-
-    def report() -> None:
-        if failure:
-            raise failure
-
-    world.run_on_rank0(report)
+def _pop_weight(
+    stored: dict[str, _WeightInFile], names: list[str], base_model_prefix: str
+) -> _WeightInFile | None:
+    """Removes all entries for a tensor that may be tied, and returns the first."""
+    keys = [key for name in names for key in (name, name.removeprefix(base_model_prefix))]
+    found = [stored.pop(key) for key in keys if key in stored]
+    return found[0] if found else None
 
 
-def _unique_tensors(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:
-    """Tied weights come once, with all their names."""
-    found: dict[int, tuple[list[str], torch.Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        found.setdefault(id(tensor), ([], tensor))[0].append(name)
-    return list(found.values())
+def _mismatch_fix(config: DPOConfig, can_initialize: bool) -> str:
+    if can_initialize:
+        return "check the model's flags, or set --preload_strict=False"
+    if config.preload_checkpoint:
+        return "give --preload_checkpoint a file with all the weights of this model"
+    return _RESAVE_HINT
 
 
-def _open_weight_files(paths: list[Path]) -> dict[str, tuple[Any, Any]]:
-    stored, homes = {}, dict[str, Path]()
+def _copy_local_rows(tensor: torch.Tensor, read: _RowReader) -> None:
+    if not isinstance(tensor, DTensor):
+        tensor.copy_(read(...))
+        return
+    mesh, local = tensor.device_mesh, tensor.to_local()
+    rows_per_rank = math.ceil(len(tensor) / mesh.size(-1))
+    start = rows_per_rank * mesh.get_local_rank(mesh.ndim - 1)
+    if len(local):
+        local.copy_(read(slice(start, start + len(local))))
+
+
+def _open_weight_files(paths: list[Path]) -> dict[str, _WeightInFile]:
+    stored: dict[str, _WeightInFile] = {}
     for path in paths:
-        for name, source in _open_weight_file(path):
+        open_file = _open_safetensors if path.suffix == ".safetensors" else _open_torch_file
+        with explain_read_errors(path), _explain_load_errors(path):
+            weights = open_file(path)
+        for name, weight in weights.items():
             key = _strip_wrapper_prefixes(name)
             if key in stored:
                 raise InputError(
-                    f"{key} is both in {homes[key]} and in {path}: save the model again, into an "
-                    "empty folder"
+                    f"{key} is both in {stored[key].path} and in {path}: save the model again, "
+                    "into an empty directory"
                 )
-            stored[key], homes[key] = source, path
+            stored[key] = weight
     return stored
 
 
-def _open_weight_file(path: Path) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    """Each tensor's name, its shape, and what reads some rows of it."""
-    with explain_read_errors(path), _explain_load_errors(path):
-        if path.suffix != ".safetensors":
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            for name, tensor in saved.get("model", saved.get("state_dict", saved)).items():
-                if isinstance(tensor, torch.Tensor):
-                    yield name, (list(tensor.shape), tensor.__getitem__)
-            return
+def _open_torch_file(path: Path) -> dict[str, _WeightInFile]:
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    state_dict = saved.get("model", saved.get("state_dict", saved))
+    return {
+        name: _WeightInFile(path, list(tensor.shape), tensor.__getitem__)
+        for name, tensor in state_dict.items()
+        if isinstance(tensor, torch.Tensor)
+    }
+
+
+def _open_safetensors(path: Path) -> dict[str, _WeightInFile]:
+    def read(name: str, rows: Any) -> Any:
+        # The file is mapped again for each tensor, so that resident pages do not accumulate.
         with safe_open(path, "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            return file.get_tensor(name) if rows is ... else file.get_slice(name)[rows]
 
-    def read(name: str, rows: Any) -> torch.Tensor:
-        with safe_open(path, "pt") as file:  # anew each time, so that its pages do not add up
-            return file.get_tensor(name) if rows is ... else file.get_slice(name)[rows]  # type: ignore[no-any-return]
-
-    for name, shape in shapes.items():
-        yield name, (shape, lambda rows, name=name: read(name, rows))
+    with safe_open(path, "pt") as file:
+        return {
+            name: _WeightInFile(
+                path, file.get_slice(name).get_shape(), functools.partial(read, name)
+            )
+            for name in file.keys()  # noqa: SIM118
+        }
 
 
 def _strip_wrapper_prefixes(name: str) -> str:

@@ -1,6 +1,6 @@
-"""A small generated data set. Asked for a kind of thing, the chosen answer is of that kind.
+"""A small generated data set. Each prompt asks for a category, and the chosen answer is in it.
 
-Every word is chosen and rejected equally often, so a model must read the prompt to beat chance.
+Every word is chosen and rejected equally often, so a model must read the prompt to exceed chance.
 No prompt of `val.jsonl` comes with the same two answers in `train.jsonl`.
 `python -m elasticd.trainer.dpo.sample DIR` writes both files.
 """
@@ -27,8 +27,11 @@ _VAL_ROWS = 120
 _WORDS = [word for words in _CATEGORIES.values() for word in words]
 
 
-def write_sample_data(folder: Path, as_tokens: bool = False) -> None:
-    """As tokens, an answer is 3 streams of numbers below 32, and the files are named *-tokens."""
+def write_sample_data(directory: Path, as_tokens: bool = False) -> None:
+    """Raises FileExistsError instead of overwriting a file that has other content.
+
+    With `as_tokens`, an answer is 3 streams of tokens below 32, and the names end in -tokens.jsonl.
+    """
     rows: list[dict[str, Any]] = [
         {"prompt": question.format(kind), "chosen": f" {right}", "rejected": f" {wrong}"}
         for kind, other in itertools.permutations(_CATEGORIES, 2)
@@ -45,19 +48,20 @@ def write_sample_data(folder: Path, as_tokens: bool = False) -> None:
     suffix = "-tokens.jsonl" if as_tokens else ".jsonl"
     lines = [json.dumps(row).encode() + b"\n" for row in rows]
     files = {
-        folder / f"val{suffix}": b"".join(lines[:_VAL_ROWS]),
-        folder / f"train{suffix}": b"".join(lines[_VAL_ROWS:]),
+        directory / f"val{suffix}": b"".join(lines[:_VAL_ROWS]),
+        directory / f"train{suffix}": b"".join(lines[_VAL_ROWS:]),
     }
     for path, content in files.items():
-        # Users' own data has these names too. One byte more tells a longer file from ours.
+        # Users' own data often has these names. Reading one extra byte detects a longer file.
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             if file.read(len(content) + 1) != content:
-                raise FileExistsError(errno.EEXIST, f"it has another {path.name}")
-    folder.mkdir(parents=True, exist_ok=True)
+                raise FileExistsError(errno.EEXIST, f"it has a different {path.name}")
+    directory.mkdir(parents=True, exist_ok=True)
     for path, content in files.items():
         path.write_bytes(content)
 
 
 def _encode_answer(answer: str) -> list[list[int]]:
     word = answer.strip()
-    return [[_WORDS.index(word), ord(letter) - ord("a"), at] for at, letter in enumerate(word)]
+    word_id = _WORDS.index(word)
+    return [[word_id, ord(letter) - ord("a"), position] for position, letter in enumerate(word)]

@@ -1,4 +1,4 @@
-"""What a run says and leaves in its folder, beside the checkpoints. Rank 0 alone does."""
+"""A run's console output, `metrics.jsonl` and `eval.jsonl`, and the calls to its trackers."""
 
 import contextlib
 import errno
@@ -24,6 +24,8 @@ _RETRY_DELAYS_S = (0.1, 0.4, 1.5, 4.0, 10.0)
 
 
 class MetricsLogger(contextlib.ExitStack):
+    """Every rank has one, but only the writer, rank 0, prints and writes."""
+
     def __init__(self, config: DPOConfig, is_writer: bool) -> None:
         super().__init__()
         self._out_dir = out_dir = config.out_dir
@@ -45,11 +47,11 @@ class MetricsLogger(contextlib.ExitStack):
 
     def log(self, text: str) -> None:
         if self._is_writer:
-            encoding = sys.stdout.encoding or "utf-8"  # the data may have any character
+            encoding = sys.stdout.encoding or "utf-8"  # may lack characters that the data has
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def log_example(self, pairs: PairDataset, tokenizer: Tokenizer) -> None:
-        """Shows the first pair as the model will get it."""
+        """Prints the first pair, decoded from the tokens that the model will receive."""
         self.log(f"{pairs.describe_samples([0])}:")
         for name, tokens in zip(("prompt", "chosen", "rejected"), pairs[0].segments, strict=True):
             text = tokenizer.decode(tokens[:, 0].tolist())
@@ -59,20 +61,21 @@ class MetricsLogger(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def track_progress(self, name: str, total: int) -> Iterator[Callable[[int], None]]:
+        """Shows a progress bar, and yields the function that updates it."""
         if not self._is_writer:
             yield lambda done: None
             return
         with ProgressBar(name, 0, total) as progress:
 
-            def tell(done: int) -> None:
+            def on_progress(done: int) -> None:
                 progress.advance(done)
                 progress.show()
 
-            yield tell
+            yield on_progress
 
-    def start(self, done: int, total: int, origin: dict[str, int]) -> None:
-        """Call it once the Checkpointer has made sure that no other job uses the folder."""
-        self._common_fields = origin
+    def start(self, done: int, total: int, common_fields: dict[str, int]) -> None:
+        """Call this only after the Checkpointer has checked that no other job uses `out_dir`."""
+        self._common_fields = common_fields
         if done:
             self.log(f"resuming from step {done}")
         for tracker in self._trackers:
@@ -82,9 +85,8 @@ class MetricsLogger(contextlib.ExitStack):
             for name in ("metrics.jsonl", "eval.jsonl"):
                 with explain_write_errors(self._out_dir / name):
                     _truncate_partial_line(self._out_dir / name)
-            self._progress_bar = self.enter_context(
-                ProgressBar("step", done, total, _LOG_EVERY_STEPS)
-            )
+            bar = ProgressBar("step", done, total, _LOG_EVERY_STEPS)
+            self._progress_bar = self.enter_context(bar)
 
     def log_step(
         self, step: int, metrics: dict[str, float], samples: list[int], tokens: int
@@ -100,14 +102,13 @@ class MetricsLogger(contextlib.ExitStack):
             self.log(f"held-out pairs at step {step}: {_format_metrics(metrics)}")
 
     def _write_metrics(
-        self, name: str, step: int, metrics: dict[str, float], prefix: str, **more: Any
+        self, name: str, step: int, metrics: dict[str, float], prefix: str, **extra_fields: Any
     ) -> None:
-        line = json.dumps({"step": step, **metrics, **more, **self._common_fields})
+        line = json.dumps({"step": step, **metrics, **extra_fields, **self._common_fields})
         _append_with_retry(self._out_dir / name, line + "\n")
+        prefixed = {prefix + key: value for key, value in metrics.items()}
         for tracker in self._trackers:
-            tracker.log(
-                step, {prefix + key: value for key, value in metrics.items()} | self._common_fields
-            )
+            tracker.log(step, prefixed | self._common_fields)
 
 
 def _format_metrics(metrics: dict[str, float]) -> str:
@@ -116,7 +117,7 @@ def _format_metrics(metrics: dict[str, float]) -> str:
 
 
 def _append_with_retry(path: Path, line: str) -> None:
-    """Tries again after an error, because shared storage can fail for a moment."""
+    """Retries after an error, because shared storage can fail briefly."""
     with explain_write_errors(path):
         for failures, delay_s in enumerate((*_RETRY_DELAYS_S, None)):
             try:
@@ -132,7 +133,7 @@ def _append_with_retry(path: Path, line: str) -> None:
 
 
 def _truncate_partial_line(path: Path) -> None:
-    """A kill or a full disk can cut the last line short."""
+    """Removes an incomplete last line, which a kill or a full disk can leave."""
     with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
         end = file.seek(0, os.SEEK_END)
         while end:

@@ -1,7 +1,7 @@
 """Settings that are fixed at the start of a run, and saved in each checkpoint.
 
-A resume refuses a flag that contradicts them. Where a flag is not given, the run keeps its own
-value, so a change of the defaults does not change a run that has begun.
+A resume refuses a flag that contradicts them. If a flag is not given, the run keeps its saved
+value, so new defaults do not change a run that has already started.
 """
 
 import math
@@ -34,7 +34,7 @@ class TrainingSchedule:
     max_iters: int
 
     def learning_rate_at(self, step: int) -> float:
-        """A linear warm-up, then half a cosine. Steps count from 1."""
+        """Warms up linearly, and then decays along a cosine. Steps count from 1."""
         if step <= self.warmup_iters:
             return self.learning_rate * step / self.warmup_iters
         decayed = (step - 1 - self.warmup_iters) / (self.max_iters - self.warmup_iters)
@@ -43,7 +43,7 @@ class TrainingSchedule:
 
 
 class RunSignature:
-    """A new run fills in the attributes, and a resumed one loads them."""
+    """A new run sets the attributes, and a resumed run loads them from the checkpoint."""
 
     def __init__(self, config: DPOConfig, model_description: Mapping[str, Any]) -> None:
         self._config = config
@@ -57,27 +57,29 @@ class RunSignature:
         self._max_iters = config.default_max_iters if config.max_iters is None else config.max_iters
         if config.learning_rate is None:
             self._optimizer["learning_rate"] = config.default_learning_rate
-        self._pairs_a_rank = config.pairs_per_rank
+        self._pairs_per_rank = config.pairs_per_rank
         self.global_batch_size = config.global_batch_size
-        self.training_data = ""  # its size and checksum
-        self.data_format: int | None = None  # set if the run began on an earlier format
-        self.first_weights = ""  # their digest
-        self.first_weights_source: str | None = None  # the flag's value; None if not recorded
-        self.reference_environment: dict[str, Any] | None = None  # None if not recorded
+        self.training_data = ""  # the number of pairs and their checksum
+        self.data_format: int | None = None  # set if the run started on an earlier cache format
+        self.initial_weights_digest = ""
         self.is_packed = True
+        # These two stay None for a run that started with format 1, which did not save them.
+        self.initial_weights_source: str | None = None
+        self.reference_environment: dict[str, Any] | None = None
 
     def build_schedule(self, pairs: int) -> TrainingSchedule:
-        """Without --max_iters, the run takes one epoch of that many pairs."""
+        """Without --max_iters, the run takes one epoch over `pairs` pairs."""
         self._max_iters = self._max_iters or math.ceil(pairs / self.global_batch_size)
         schedule = TrainingSchedule(**self._optimizer, max_iters=self._max_iters)
         if schedule.min_lr > schedule.learning_rate:
             raise InputError(
-                f"--min_lr must not be above --learning_rate, which is {schedule.learning_rate}"
+                f"--min_lr {schedule.min_lr} must not be above --learning_rate "
+                f"{schedule.learning_rate}"
             )
         return schedule
 
     def set_training_data(self, description: str) -> None:
-        """Records the data of a new run. Raises CheckpointError if a resumed run had other data."""
+        """Raises CheckpointError if a resumed run was trained on different data."""
         if self.training_data not in ("", description):
             cause = "The file, the tokenizer, a limit or the release of elasticd has changed"
             raise CheckpointError(
@@ -87,17 +89,20 @@ class RunSignature:
         self.training_data = description
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys are a stored format. To change one, raise FORMAT and extend `_migrate`."""
+        """The keys are a stored format.
+
+        To change one, increase SIGNATURE_FORMAT and extend `_migrate`.
+        """
         return {
             "format": SIGNATURE_FORMAT,
             "settings": {**self._settings, "training_data": self.training_data},
             "optimizer": dict(self._optimizer),
             "max_iters": self._max_iters,
-            "pairs_a_rank": self._pairs_a_rank,
+            "pairs_a_rank": self._pairs_per_rank,
             "global_batch_size": self.global_batch_size,
             "data_format": self.data_format,
-            "first_weights": self.first_weights,
-            "first_weights_source": self.first_weights_source,
+            "first_weights": self.initial_weights_digest,
+            "first_weights_source": self.initial_weights_source,
             "reference_environment": self.reference_environment,
             "is_packed": self.is_packed,
         }
@@ -107,29 +112,29 @@ class RunSignature:
         saved = _migrate(saved, config)
         given = {name: getattr(config, name) for name in _OPTIMIZER_FLAGS if config.is_given(name)}
         changes = _describe_changes(saved["settings"], self._settings) + self._batch_changes(saved)
-        if not config.allow_optimizer_change and (
-            own := _describe_changes(saved["optimizer"], given)
-        ):
-            changes.append(f"{', '.join(own)} (--allow_optimizer_change accepts that)")
+        optimizer_changes = ", ".join(_describe_changes(saved["optimizer"], given))
+        if optimizer_changes and not config.allow_optimizer_change:
+            changes.append(f"{optimizer_changes} (--allow_optimizer_change accepts that)")
         if changes:
             raise ValueError(", ".join(changes))
         self._optimizer = saved["optimizer"] | given
         self._max_iters = config.max_iters or saved["max_iters"]
-        self._pairs_a_rank = saved["pairs_a_rank"]
+        self._pairs_per_rank = saved["pairs_a_rank"]
         self.global_batch_size = saved["global_batch_size"]
         self.training_data = saved["settings"]["training_data"]
         self.data_format = saved["data_format"]
-        self.first_weights = saved["first_weights"]
-        self.first_weights_source = saved["first_weights_source"]
+        self.initial_weights_digest = saved["first_weights"]
+        self.initial_weights_source = saved["first_weights_source"]
         self.reference_environment = saved["reference_environment"]
         self.is_packed = saved["is_packed"]
 
     def _batch_changes(self, saved: dict[str, Any]) -> list[str]:
-        """If --batch_size did not fix the global batch, it only limits the memory."""
+        """--batch_size may change freely, unless it determined the global batch."""
         config = self._config
         if config.is_given("global_batch_size"):
             return _describe_changes(saved, {"global_batch_size": config.global_batch_size})
-        if config.pairs_per_rank and saved["pairs_a_rank"]:  # the first world size still counts
+        if config.pairs_per_rank and saved["pairs_a_rank"]:
+            # The global batch keeps the first world size, so only the other factor is compared.
             name = "batch_size x gradient_accumulation_steps"
             return _describe_changes({name: saved["pairs_a_rank"]}, {name: config.pairs_per_rank})
         return []
@@ -144,13 +149,13 @@ def _describe_changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> l
 
 
 def _migrate(saved: dict[str, Any], config: DPOConfig) -> dict[str, Any]:
-    """Returns a stored recipe in the current format."""
-    format = saved.get("format", 1)
-    if format > SIGNATURE_FORMAT:
-        raise ValueError(f"a newer elasticd saved it (format {format}): upgrade elasticd")
-    if format == SIGNATURE_FORMAT:
+    """Returns a stored signature in the current format."""
+    version = saved.get("format", 1)
+    if version > SIGNATURE_FORMAT:
+        raise ValueError(f"a newer elasticd saved it (format {version}): upgrade elasticd")
+    if version == SIGNATURE_FORMAT:
         return saved
-    # Format 1 has no optimizer settings. They were the flags, or else these defaults.
+    # Format 1 has no optimizer settings. That release used the flags, or else these defaults.
     rate = 1e-3 if config.model == "tiny" else 1e-4
     defaults = {"learning_rate": rate, "min_lr": 0.0, "warmup_iters": 10, "grad_clip": 1.0}
     given = {name: getattr(config, name) for name in defaults if config.is_given(name)}

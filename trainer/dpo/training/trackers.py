@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Each shows one run, however often the job restarts."""
+"""Logs to TensorBoard and Weights & Biases, as one run across all restarts of the job."""
 
 import secrets
 from typing import Protocol
@@ -9,7 +9,7 @@ from elasticd.trainer.dpo.errors import InputError, import_optional
 
 
 class MetricsTracker(Protocol):
-    def start(self, done: int) -> None: ...
+    def start(self, steps_done: int) -> None: ...
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
 
@@ -23,14 +23,14 @@ class TensorBoardTracker:
         )
         self._log_dir = config.out_dir / "tensorboard"
 
-    def start(self, done: int) -> None:
-        """The steps that are done again replace their first try."""
-        self._writer = self._module.SummaryWriter(self._log_dir, purge_step=done + 1)
+    def start(self, steps_done: int) -> None:
+        # With purge_step, a step that is repeated after a restart replaces its first attempt.
+        self._writer = self._module.SummaryWriter(self._log_dir, purge_step=steps_done + 1)
 
     def log(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
-        self._writer.flush()  # or a kill would leave a gap
+        self._writer.flush()  # otherwise a kill would leave a gap in the charts
 
     def close(self) -> None:
         self._writer.close()
@@ -41,14 +41,15 @@ class WandBTracker:
         self._module = import_optional("wandb", "wandb", "--wandb_log")
         self._config = config
 
-    def start(self, done: int) -> None:
-        config, path = self._config, self._config.out_dir / "wandb-id"
-        if not path.exists():
-            with files.atomic_write(path) as file:
+    def start(self, steps_done: int) -> None:
+        config = self._config
+        id_path = config.out_dir / "wandb-id"
+        if not id_path.exists():
+            with files.atomic_write(id_path) as file:
                 file.write(secrets.token_hex(8).encode())
         try:
             self._run = self._module.init(
-                id=path.read_text(),
+                id=id_path.read_text(),
                 resume="allow",
                 project=config.wandb_project,
                 name=config.wandb_run_name or config.out_dir.resolve().name,
@@ -60,7 +61,7 @@ class WandBTracker:
             raise InputError(
                 f"--wandb_log: {error} (WANDB_MODE=offline needs no account)"
             ) from None
-        # W&B drops a step of its own that goes back, so ours is a value like any other.
+        # W&B drops entries whose own step counter goes back, so the step is logged as a metric.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -71,5 +72,9 @@ class WandBTracker:
 
 
 def build_trackers(config: DPOConfig) -> list[MetricsTracker]:
-    kinds = ((TensorBoardTracker, config.tensorboard_log), (WandBTracker, config.wandb_log))
-    return [kind(config) for kind, is_wanted in kinds if is_wanted]
+    trackers: list[MetricsTracker] = []
+    if config.tensorboard_log:
+        trackers.append(TensorBoardTracker(config))
+    if config.wandb_log:
+        trackers.append(WandBTracker(config))
+    return trackers

@@ -1,5 +1,7 @@
-"""One step, one evaluation, one share of the reference pass. Each is collective, and gives the
-same result at any world size."""
+"""Computes a training step, an evaluation, or the scores of some pairs.
+
+Each of these is collective, and gives the same result at any world size.
+"""
 
 import contextlib
 import math
@@ -27,14 +29,16 @@ _EVAL_CHUNK_PAIRS = 4096
 
 
 class NonFiniteStepError(RunError):
-    """The weights are still those of the step before."""
+    """A loss or a gradient is NaN or infinite. The weights are still those of the previous step."""
 
 
 class DPOTrainer:
     def __init__(
         self, config: DPOConfig, policy: PolicyModel, world: distributed.DistributedContext
     ) -> None:
-        self._config, self.policy, self._world = config, policy, world
+        self._config = config
+        self._world = world
+        self.policy = policy
         with Unplanned():
             parallelize.apply_fsdp(policy, config, world)
         self.optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
@@ -45,125 +49,144 @@ class DPOTrainer:
 
     def train_step(
         self,
-        data: ReferenceCache,
+        cache: ReferenceCache,
         samples: Sequence[int],
-        rate: float,
+        learning_rate: float,
         grad_clip: float,
-        is_first: bool = False,
+        is_first_step: bool = False,
     ) -> dict[str, float]:
-        """A step that is not finite is tried once more, since hardware can err too."""
+        """Returns the metrics. Retries a non-finite step once, in case of a hardware error."""
         passes = self._config.gradient_accumulation_steps
-        at_once = min(self._batch_size, math.ceil(len(samples) / (self._world.size * passes)))
+        pairs_per_pass = math.ceil(len(samples) / (self._world.world_size * passes))
+        microbatch_size = min(self._batch_size, pairs_per_pass)
         for _ in range(2):
             self.optimizer.zero_grad()
-            values = self._run_batch(data, samples, at_once, is_first)
+            values = self._run_batch(cache, samples, microbatch_size, is_first_step)
             norm = parallelize.clip_gradients(self.policy, grad_clip or math.inf)
             metrics = {name: row.mean().item() for name, row in values.items()}
             if math.isfinite(metrics["loss"] + norm.item()):
                 for group in self.optimizer.param_groups:
-                    group["lr"] = rate
+                    group["lr"] = learning_rate
                 with Unplanned():
                     self.optimizer.step()
                 self.optimizer.zero_grad()
-                return {**metrics, "grad_norm": norm.item(), "learning_rate": rate}
-        odd = [n for n, loss in zip(samples, values["loss"], strict=True) if not loss.isfinite()]
-        what = (
-            f"the loss of {data.dataset.describe_samples(odd)}"
-            if odd
-            else f"the gradient of {data.dataset.describe_samples(samples)}"
-        )
+                return {**metrics, "grad_norm": norm.item(), "learning_rate": learning_rate}
+        losses = zip(samples, values["loss"], strict=True)
+        if non_finite := [sample for sample, loss in losses if not loss.isfinite()]:
+            what = f"the loss of {cache.dataset.describe_samples(non_finite)}"
+        else:
+            what = f"the gradient of {cache.dataset.describe_samples(samples)}"
         raise NonFiniteStepError(
             f"{what} is not finite, twice in a row: check the data and --learning_rate"
         )
 
     @torch.no_grad()
-    def evaluate(self, data: ReferenceCache) -> dict[str, float]:
-        count, at_once = data.sample_range.count, _EVAL_CHUNK_PAIRS
+    def evaluate(self, cache: ReferenceCache) -> dict[str, float]:
+        """Returns the mean of each metric over the held-out pairs."""
+        count = cache.sample_range.count
         totals: dict[str, float] = {}
-        for start in range(0, count, at_once):
-            samples = range(start, min(start + at_once, count))
-            for name, row in self._run_batch(data, samples, self.eval_batch_size).items():
+        for start in range(0, count, _EVAL_CHUNK_PAIRS):
+            samples = range(start, min(start + _EVAL_CHUNK_PAIRS, count))
+            for name, row in self._run_batch(cache, samples, self.eval_batch_size).items():
                 totals[name] = totals.get(name, 0) + row.sum().item() / count
         return totals
 
     @torch.no_grad()
     def score_pairs(self, pairs: PairDataset, samples: Sequence[int]) -> torch.Tensor:
+        """Returns the summed log-probabilities of all samples, on every rank."""
         sums = torch.zeros(2, len(samples), device=self._world.device)
-        for places, batch in self._microbatches(pairs, samples, self.eval_batch_size):
-            sums[:, places] = batch.sum_per_completion(self.policy(batch))[:, : len(places)]
+        for indices, batch in self._microbatches(pairs, samples, self.eval_batch_size):
+            sums[:, indices] = batch.sum_per_completion(self.policy(batch))[:, : len(indices)]
         dist.all_reduce(sums)
         return sums.cpu()
 
     def reshard(self) -> None:
-        """A pass without gradients leaves the outer weights gathered."""
+        """Frees the gathered weights that FSDP keeps after a forward pass without gradients."""
         assert isinstance(self.policy, FSDPModule)
         for module in self.policy.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def _run_batch(
-        self, data: ReferenceCache, samples: Sequence[int], at_once: int, is_first: bool = False
+        self,
+        cache: ReferenceCache,
+        samples: Sequence[int],
+        microbatch_size: int,
+        is_first_step: bool = False,
     ) -> dict[str, torch.Tensor]:
-        """Returns the loss and the metrics of each sample. Their means are the step's."""
+        """Returns each sample's loss and metrics. Accumulates gradients if they are enabled."""
         config, device = self._config, self._world.device
-        reference = data.get_log_probs(samples).to(device)
-        records = map(data.dataset.index_entry, samples)
-        lengths = torch.tensor(
-            [(r.chosen_length, r.rejected_length) for r in records], device=device
-        ).T
-        sums, mean_length = torch.zeros_like(reference), lengths[0].float().mean()
+        reference = cache.get_log_probs(samples).to(device)
+        entries = map(cache.dataset.index_entry, samples)
+        length_pairs = [(entry.chosen_length, entry.rejected_length) for entry in entries]
+        lengths = torch.tensor(length_pairs, device=device).T
+        mean_chosen_length = lengths[0].float().mean()
+        sums = torch.zeros_like(reference)
 
-        def losses_of(scores: PairScores) -> torch.Tensor:
+        def compute_losses(scores: PairScores) -> torch.Tensor:
             losses = pair_losses(
                 scores, config.effective_loss_type, config.dpo_beta, config.label_smoothing
             )
-            return losses - config.sft_loss_scale * scores.policy[0] / mean_length
+            return losses - config.sft_loss_scale * scores.policy[0] / mean_chosen_length
 
-        for places, batch in self._microbatches(data.dataset, samples, at_once):
-            own = batch.sum_per_completion(self.policy(batch))[:, : len(places)]
-            if own.requires_grad:
-                losses = losses_of(PairScores(own, reference[:, places], lengths[:, places]))
-                # FSDP averages gradients over the ranks, and we want the mean over the pairs.
-                (losses.sum() * self._world.size / len(samples)).backward()
-            sums[:, places] = own.detach()
+        for indices, batch in self._microbatches(cache.dataset, samples, microbatch_size):
+            local_sums = batch.sum_per_completion(self.policy(batch))[:, : len(indices)]
+            if local_sums.requires_grad:
+                losses = compute_losses(
+                    PairScores(local_sums, reference[:, indices], lengths[:, indices])
+                )
+                # FSDP averages gradients over the ranks, but the loss is a mean over the pairs.
+                (losses.sum() * self._world.world_size / len(samples)).backward()
+            sums[:, indices] = local_sums.detach()
         dist.all_reduce(sums)
         scores = PairScores(sums, reference, lengths)
-        if is_first:
-            self._check_reference(data, scores)
-        return {"loss": losses_of(scores), **pair_metrics(scores, config.dpo_beta)}
+        if is_first_step:
+            self._check_reference(cache, scores)
+        return {"loss": compute_losses(scores), **pair_metrics(scores, config.dpo_beta)}
 
-    def _check_reference(self, data: ReferenceCache, scores: PairScores) -> None:
+    def _check_reference(self, cache: ReferenceCache, scores: PairScores) -> None:
         """Before the first update, the policy is the reference and must give the same scores."""
         gap = (scores.log_ratios.abs().sum() / scores.lengths.sum()).item()
         if gap > self._config.score_tolerance:
             raise RunError(
-                f"the first weights score the first batch differently from the reference, by "
-                f"{gap:.3g} a token: delete {data.directory}. If that does not help, the model's "
-                "scores depend on the batch: give --batch_size 1 and --eval_loss_batch_size 1"
+                f"the initial weights score the first batch differently from the reference, by "
+                f"{gap:.3g} per token: delete {cache.directory}. If that does not help, the "
+                "model's scores depend on the batch: give --batch_size 1 and "
+                "--eval_loss_batch_size 1"
             )
 
     def _microbatches(
-        self, pairs: PairDataset, samples: Sequence[int], at_once: int
+        self, pairs: PairDataset, samples: Sequence[int], microbatch_size: int
     ) -> Iterator[tuple[list[int], PackedBatch]]:
-        """This rank's share, by place in `samples`. Every rank must make every FSDP call, so one
-        that has run out takes a filler, which counts for nothing."""
-        world, kernels = self._world, _SDPA_BACKENDS.get(self._config.attention_type)
-        share = _balance_across_ranks([pairs.count_tokens([n]) for n in samples], world.size)[
-            world.rank
-        ]
+        """Yields this rank's microbatches, each with the indices of its pairs in `samples`.
+
+        Every rank must make every FSDP call. A rank that has no pair left gets a dummy pair with
+        no indices, which contributes nothing.
+        """
+        world = self._world
+        lengths = [pairs.count_tokens([sample]) for sample in samples]
+        share = _balance_across_ranks(lengths, world.world_size)[world.rank]
+        largest_share = math.ceil(len(samples) / world.world_size)
+        kernels = _SDPA_BACKENDS.get(self._config.attention_type)
         with sdpa_kernel(kernels, set_priority=True) if kernels else contextlib.nullcontext():
-            for start in range(0, math.ceil(len(samples) / world.size), at_once):
-                places = share[start : start + at_once]
-                own = [pairs[samples[place]] for place in places] or [DUMMY_PAIR]
-                yield places, PackedBatch(own, self.policy.streams, world.device)
+            for start in range(0, largest_share, microbatch_size):
+                indices = share[start : start + microbatch_size]
+                batch = [pairs[samples[index]] for index in indices] or [DUMMY_PAIR]
+                yield indices, PackedBatch(batch, self.policy.streams, world.device)
         if not torch.is_grad_enabled():
             self.reshard()
 
 
-def _balance_across_ranks(lengths: Sequence[int], ranks: int) -> list[list[int]]:
-    """Deals the longest first, back and forth, so that no rank waits long for another."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    for turn, place in enumerate(sorted(range(len(lengths)), key=lambda place: -lengths[place])):
-        lap, seat = divmod(turn, ranks)
-        shares[ranks - 1 - seat if lap % 2 else seat].append(place)
+def _balance_across_ranks(lengths: Sequence[int], world_size: int) -> list[list[int]]:
+    """Returns each rank's indices into `lengths`, chosen so that the ranks get similar work.
+
+    The pairs are assigned from the longest to the shortest, in alternating rank order.
+    """
+    shares: list[list[int]] = [[] for _ in range(world_size)]
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    for position, index in enumerate(longest_first):
+        round_number, rank = divmod(position, world_size)
+        if round_number % 2:
+            rank = world_size - 1 - rank
+        shares[rank].append(index)
     return shares

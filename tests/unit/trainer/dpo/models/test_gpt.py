@@ -1,3 +1,5 @@
+"""The built-in GPT, with packed attention and chunked log-probabilities."""
+
 import numpy as np
 import pytest
 import torch
@@ -16,9 +18,10 @@ SMALL = "--out_dir out --train_filename a.bin --n_layer 2 --n_head 4 --n_kv_head
 
 
 def pairs(*lengths, streams=1):
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     return [
-        PreferencePair(*(dice.integers(9, size=(n, streams)) for n in three)) for three in lengths
+        PreferencePair(*(rng.integers(9, size=(n, streams)) for n in pair_lengths))
+        for pair_lengths in lengths
     ]
 
 
@@ -35,12 +38,10 @@ def gpt(flags="", streams=1):
 def test_packed_attention_is_that_of_each_sequence_alone(lengths, window):
     batch = PackedBatch(pairs(*lengths), 1, CPU)
     query, key, value = (torch.randn(1, heads, len(batch.positions), 4) for heads in (4, 2, 2))
-    found, places = (
-        batch.attend(query, key, value, window),
-        torch.arange(query.shape[2]).split(batch.segment_lengths),
-    )
-    for side in (number for number in range(len(places)) if number % 3):
-        own = torch.cat([places[side - side % 3], places[side]])
+    found = batch.attend(query, key, value, window)
+    indices = torch.arange(query.shape[2]).split(batch.segment_lengths)
+    for side in (number for number in range(len(indices)) if number % 3):
+        own = torch.cat([indices[side - side % 3], indices[side]])
         mask = torch.ones(len(own), len(own), dtype=torch.bool).tril().triu(1 - (window or 10**6))
         alone = [x[:, :, own] for x in (query, key, value)]
         expected = functional.scaled_dot_product_attention(*alone, mask, enable_gqa=True)
@@ -69,11 +70,8 @@ def test_each_target_has_a_distribution_that_does_not_see_it():
     ],
 )
 def test_each_option_of_the_gpt_changes_its_result(flags):
-    batch, usual, other = (
-        PackedBatch(pairs((3, 4, 3), streams=3), 3, CPU),
-        gpt("", 3),
-        gpt(flags, 3),
-    )
+    batch = PackedBatch(pairs((3, 4, 3), streams=3), 3, CPU)
+    usual, other = gpt("", 3), gpt(flags, 3)
     other.load_state_dict(usual.state_dict(), strict=False)
     assert not torch.allclose(usual(batch), other(batch), atol=1e-4)
 
@@ -81,16 +79,13 @@ def test_each_option_of_the_gpt_changes_its_result(flags):
 def test_chunked_log_probabilities_have_the_plain_ones_gradients(monkeypatch):
     monkeypatch.setattr(logprobs, "_LOGITS_PER_CHUNK", 1)
     head, hidden = nn.Linear(5, 11), torch.randn(150, 5, requires_grad=True)
-    targets, upstream, inputs = (
-        torch.randint(11, [150]),
-        torch.randn(150),
-        [hidden, *head.parameters()],
-    )
+    targets, grad_output = torch.randint(11, [150]), torch.randn(150)
+    inputs = [hidden, *head.parameters()]
     plain = -functional.cross_entropy(head(hidden), targets, reduction="none")
     chunked = logprobs.log_probabilities(hidden, head, targets)
-    results = [(r, torch.autograd.grad(r, inputs, upstream)) for r in (plain, chunked)]
+    results = [(r, torch.autograd.grad(r, inputs, grad_output)) for r in (plain, chunked)]
     torch.testing.assert_close(*results)
 
 
-def test_a_filler_can_be_scored():
+def test_the_dummy_pair_can_be_scored():
     assert gpt(streams=2)(PackedBatch([packing.DUMMY_PAIR], 2, CPU)).isfinite().all()
