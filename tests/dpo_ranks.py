@@ -1,0 +1,68 @@
+"""Runs ranks of the DPO trainer without a launcher, in processes that share one import of torch."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import CompletedProcess
+
+from tests.harness import PATIENCE_S, free_port
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["elasticd.trainer.dpo.main", "torch._dynamo"])
+
+
+def launcher_variables(world_size):
+    """Returns each rank's environment, as torchrun would set it."""
+    common = {"WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [common | {"RANK": rank} for rank in range(world_size)]
+
+
+def run_ranks(flags, environments, directories=None, setup=None):
+    """Runs one rank for each environment, and returns the results. Each first calls `setup`."""
+    directories = directories or [Path.cwd()] * len(environments)
+    with tempfile.TemporaryDirectory() as log_dir:
+        logs = [Path(log_dir, str(rank)) for rank in range(len(environments))]
+        processes = [
+            _CONTEXT.Process(target=_run_rank, args=([*map(str, flags)], env, cwd, log, setup))
+            for env, cwd, log in zip(environments, directories, logs, strict=True)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            for process in processes:
+                process.join(PATIENCE_S)
+        finally:
+            for process in processes:
+                process.kill()
+        return [
+            CompletedProcess(flags, process.exitcode, stdout=log.read_text())
+            for process, log in zip(processes, logs, strict=True)
+        ]
+
+
+def report_small_shards():
+    """A `setup` that makes a rank tokenize in shards of 100 rows, and print a line for each."""
+    from elasticd.trainer.dpo.data import text_pairs
+
+    write_shard = text_pairs._write_shard
+    text_pairs._write_shard = lambda *args: print("shard") or write_shard(*args)
+    text_pairs._SHARD_ROWS = 100
+
+
+def _run_rank(flags, env, cwd, log, setup):
+    import torch
+
+    from elasticd.trainer.dpo.main import main
+
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update({name: str(value) for name, value in env.items()}, CUDA_VISIBLE_DEVICES="")
+    os.chdir(cwd)
+    torch.set_num_threads(1)
+    sys.argv[1:] = flags
+    if setup:
+        setup()
+    main()
