@@ -1,7 +1,8 @@
-"""Pairs a second and peak memory: the DPO trainer beside TRL's, each in one process on all cores.
+"""Compares the DPO trainer with TRL's in pairs per second and peak memory.
 
-Both get the same model, pairs, order and batch, in float32, with fused AdamW, without activation
-checkpointing, and with the reference cached. The pairs are generated, with lengths that vary.
+Each runs in one process on all cores. Both get the same model, pairs, order and batch, in float32,
+with fused AdamW, without activation checkpointing, and with the reference scores cached. The pairs
+are generated, and vary in length.
 """
 
 import argparse
@@ -16,42 +17,20 @@ import time
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, WARM_UP = 4, 1
+BATCH = 4
+WARM_UP = 1  # steps that are not timed
 # The mean number of words in a prompt and in a completion.
 MIXES = {"even": (80, 80), "long prompts": (160, 40), "short prompts": (30, 100)}
-WORDS = [
-    "the",
-    "a",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "it",
-    "that",
-    "for",
-    "on",
-    "with",
-    "as",
-    "was",
-    "at",
-    "by",
-    "we",
-    "they",
-    "can",
-    "will",
-    "time",
-    "way",
-    "day",
-]
+TEXT = "the a of and to in is it that for on with as was at by we they can will time way day"
+WORDS = TEXT.split()
 
 
 def write_pairs(path: Path, count: int, mix: tuple[int, int]) -> None:
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def turn(role: str, words: int) -> list[dict[str, str]]:
-        length = round(words * dice.uniform(0.5, 1.5))
-        return [{"role": role, "content": " ".join(dice.choices(WORDS, k=length))}]
+        length = round(words * rng.uniform(0.5, 1.5))
+        return [{"role": role, "content": " ".join(rng.choices(WORDS, k=length))}]
 
     with path.open("w") as file:
         for _ in range(count):
@@ -59,19 +38,19 @@ def write_pairs(path: Path, count: int, mix: tuple[int, int]) -> None:
             file.write(json.dumps({"prompt": turn("user", mix[0]), **answers}) + "\n")
 
 
-def run_trl(folder: Path, steps: int) -> None:
+def run_trl(out_dir: Path, steps: int) -> None:
     import datasets
     import torch
     import transformers
     import trl
 
-    class Clock(transformers.TrainerCallback):
+    class StepLogger(transformers.TrainerCallback):
         def on_step_end(self, *args: object, **keywords: object) -> None:
-            with (folder / "metrics.jsonl").open("a") as file:
+            with (out_dir / "metrics.jsonl").open("a") as file:
                 file.write("{}\n")
 
     settings = trl.DPOConfig(
-        folder,
+        out_dir,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
@@ -84,13 +63,13 @@ def run_trl(folder: Path, steps: int) -> None:
         report_to="none",
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    pairs = datasets.Dataset.from_json(str(folder.parent / "pairs.jsonl"), cache_dir=str(folder))
-    trl.DPOTrainer(model, args=settings, train_dataset=pairs, callbacks=[Clock()]).train()
+    pairs = datasets.Dataset.from_json(str(out_dir.parent / "pairs.jsonl"), cache_dir=str(out_dir))
+    trl.DPOTrainer(model, args=settings, train_dataset=pairs, callbacks=[StepLogger()]).train()
 
 
-def watch(argv: list[str], folder: Path) -> tuple[list[float], int]:
-    """Returns when each step ended, and the peak of the resident memory in bytes."""
-    log, ends = folder / "metrics.jsonl", []
+def watch(argv: list[str], out_dir: Path) -> tuple[list[float], int]:
+    """Returns when each step ended, and the peak resident memory in bytes."""
+    log, ends = out_dir / "metrics.jsonl", []
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(argv, stdout=output, stderr=output)
         while not (result := os.wait4(process.pid, os.WNOHANG))[0]:
@@ -102,12 +81,13 @@ def watch(argv: list[str], folder: Path) -> tuple[list[float], int]:
     return ends, result[2].ru_maxrss << 10
 
 
-def trainer_argv(folder: Path, flags: str) -> list[str]:
-    own = ["--out_dir", str(folder), "--train_filename", str(folder.parent / "pairs.jsonl")]
+def trainer_argv(out_dir: Path, flags: str) -> list[str]:
+    own = ["--out_dir", str(out_dir), "--train_filename", str(out_dir.parent / "pairs.jsonl")]
     return [sys.executable, "-m", "elasticd.trainer.dpo", *own, *flags.split()]
 
 
 def measure(mix: str, steps: int) -> dict[str, tuple[float, int]]:
+    """Returns each trainer's pairs per second and peak memory in bytes."""
     with tempfile.TemporaryDirectory() as name:
         ours, theirs = Path(name, "ours"), Path(name, "theirs")
         write_pairs(Path(name, "pairs.jsonl"), steps * BATCH, MIXES[mix])
@@ -125,6 +105,11 @@ def measure(mix: str, steps: int) -> dict[str, tuple[float, int]]:
     }
 
 
+def medians(runs: list[dict[str, tuple[float, int]]], trainer: str) -> tuple[float, float]:
+    speeds, peaks = zip(*(run[trainer] for run in runs), strict=True)
+    return statistics.median(speeds), statistics.median(peaks)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES)
@@ -137,13 +122,11 @@ def main() -> None:
         return
     for mix in args.mixes:
         runs = [measure(mix, args.steps) for _ in range(args.runs)]
-        ours, theirs = (
-            [*map(statistics.median, zip(*(run[name] for run in runs), strict=True))]
-            for name in runs[0]
-        )
+        our_speed, our_peak = medians(runs, "elasticd")
+        trl_speed, trl_peak = medians(runs, "TRL")
         print(
-            f"{mix:<15}{ours[0]:.3f} / {theirs[0]:.3f} pairs/s = {ours[0] / theirs[0]:.2f}   "
-            f"{ours[1] / 2**30:.2f} / {theirs[1] / 2**30:.2f} GiB = {ours[1] / theirs[1]:.2f}",
+            f"{mix:<15}{our_speed:.3f} / {trl_speed:.3f} pairs/s = {our_speed / trl_speed:.2f}   "
+            f"{our_peak / 2**30:.2f} / {trl_peak / 2**30:.2f} GiB = {our_peak / trl_peak:.2f}",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""How the time to prepare data and the memory to train grow with the file."""
+"""Measures how the DPO trainer's data preparation time and peak memory grow with the file."""
 
 import argparse
 import tempfile
@@ -24,7 +24,7 @@ def main() -> None:
                 pairs, Path(name, "cache"), Path(name, "work"), StartupCollectives()
             )
             seconds = time.monotonic() - began
-            # This run prepares the data again, so that the peak covers that too.
+            # This run prepares the data again, so that the peak includes the preparation.
             _, peak = watch(
                 trainer_argv(run, "--model tiny --block_size 1024 --max_iters 20 --shuffle_data 0"),
                 run,

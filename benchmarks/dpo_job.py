@@ -1,4 +1,4 @@
-"""The DPO trainer. Each step also sleeps, as if for a GPU, and elasticd's work comes on top."""
+"""The DPO trainer, with a sleep in each step that simulates waiting for a GPU."""
 
 import os
 import time
@@ -11,13 +11,13 @@ GPU_S = 0.2
 step_done = Checkpointer.step_done
 
 
-def after_the_gpu(self, step):
+def slow_step_done(self, step):
     time.sleep(GPU_S)
     step_done(self, step)
-    while os.path.exists("hold"):  # it is another job's turn
+    while os.path.exists("hold"):  # the benchmark is measuring another job
         time.sleep(0.1)
 
 
-Checkpointer.step_done = after_the_gpu
+Checkpointer.step_done = slow_step_done
 Path(f"pid{os.environ['RANK']}").write_text(str(os.getpid()))
 main()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# dpo_audio.sh at a size for a laptop: generated pairs of 3 streams, and first weights from the seed.
+# dpo_audio.sh at a size for a laptop: generated pairs of 3 streams, and random initial weights.
 set -euo pipefail
 
 data=runs/audio-laptop/data
