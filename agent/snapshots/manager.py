@@ -234,7 +234,6 @@ class SnapshotManager:
         earlier = self._report.non_finite_shard
         if earlier is None or earlier.key.generation != shard.key.generation:
             self._report = replace(self._report, non_finite_shard=shard)
-            self._report = replace(self._report, first_non_finite=(shard.key, shard.rank))
             self._warn("weights_not_finite", shard.reason)
 
     async def _allocate(self, session: RankSession, buffer: Buffer) -> None:

@@ -94,7 +94,6 @@ class SnapshotReport(Struct, frozen=True):
     last_commit: tuple[str, int] | None = None  # the staging directory and the step
     rejected_shard: RejectedShard | None = None  # the latest
     non_finite_shard: RejectedShard | None = None  # the first of its generation
-    first_non_finite: tuple[SnapshotKey, int] | None = None
 
 
 class BarrierRequest(Struct, frozen=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from .framing import IpcMessage
 
@@ -198,7 +198,7 @@ class FetchShard(IpcMessage, tag="Fetch"):
     For a shard on another node, the message carries the descriptor of a file to receive the ranges.
     """
 
-    key: dict[str, Any]
+    key: SnapshotKeyDict
     rank: int
     node: str
     ranges: list[list[int]]  # start and length
@@ -215,7 +215,7 @@ class ShardFetched(IpcMessage, tag="Fetched"):
 class ReportCorruption(IpcMessage, tag="Spoilt"):
     """The copy of a shard that the rank read from `node` failed verification."""
 
-    key: dict[str, Any]
+    key: SnapshotKeyDict
     rank: int
     node: str
 
