@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
 
-from elasticd.agent.core.diagnosis.hangs import format_ranks
+from elasticd.agent.core.diagnosis.rank_text import format_ranks
 from elasticd.agent.core.journal_events import IncidentEntry, JournalEntry
 from elasticd.text import describe_tier, format_count, format_time
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from elasticd.agent.core.diagnosis.hangs import format_ranks
+from elasticd.agent.core.diagnosis.rank_text import format_ranks
 
 # Stacks saved by release 0.1.0 have the second path.
 _RUNTIME_PATHS = ("/agent/runtime/", "/agent/guest/")
