@@ -1,8 +1,8 @@
-"""Re-forming a group of real membership clients, without workers: elasticd beside torch.
+"""Measures the time to re-form a group of rendezvous clients without workers, against torch.
 
-All the clients of a group share one process. A round of elasticd's runs from one client's report
-of a failed worker until all have their new ranks. One of torch's runs from every client's call of
-`next_rendezvous` until all have returned, so it leaves out the time to notice.
+All the clients of a group share one process. For elasticd, a round lasts from one client's report
+of a failed worker until all clients have their new ranks. For torch, it lasts from the clients'
+calls of `next_rendezvous` until all have returned, so it excludes the time to detect the failure.
 """
 
 import argparse
@@ -25,14 +25,15 @@ from elasticd.agent.core import actions, events
 from elasticd.agent.core.model import cluster_state
 from elasticd.agent.core.model.settings import JobSettings
 from elasticd.agent.rendezvous.client import RendezvousClient, create_identity
+from elasticd.agent.runtime.ipc.worker_messages import CollectiveProgress
 from elasticd.agent.spec import RendezvousSpec
 from elasticd.agent.workers.tcp_store_server import start_tcp_store
 from tests.cluster import Etcd
 from tests.simulation.checker import Checker
 from tests.simulation.world import World
 
-PATIENCE_S = 300
-Round = tuple[float, int, int]  # seconds, store operations, messages
+TIMEOUT_S = 300
+Round = tuple[float, int, int]  # seconds, backend operations, messages
 
 
 class Member:
@@ -53,16 +54,16 @@ class Member:
         match action:
             case actions.OpenStorePort(generation):
                 self.client.emit(events.StorePortOpened(generation, 1))
-            case actions.StartWorkers(seat=rank):
+            case actions.StartWorkers(node_rank=rank):
                 self._rank = rank
                 self.client.emit(events.WorkerStarted(rank, 1))
-                self.client.emit(events.WorkerCommunicated(rank))
+                self.client.emit(events.WorkerMessage(rank, CollectiveProgress(True)))
                 self._started.put_nowait(rank)
             case actions.SignalWorkers():
                 self.end_worker()
 
 
-async def ours(backend: str, address: str, size: int, rounds: int) -> list[Round]:
+async def measure_elasticd(backend: str, address: str, size: int, rounds: int) -> list[Round]:
     settings = JobSettings((size, size), max_restarts=rounds, node_timeout=30, rdzv_backend=backend)
     endpoints, started = (net.split_address(address),), asyncio.Queue[int]()
     specs = [RendezvousSpec(f"job{size}", f"n{n}", settings, endpoints) for n in range(size)]
@@ -71,7 +72,7 @@ async def ours(backend: str, address: str, size: int, rounds: int) -> list[Round
     tasks = [asyncio.create_task(member.client.run()) for member in members]
 
     async def formed() -> None:
-        ranks = [await asyncio.wait_for(started.get(), PATIENCE_S) for _ in members]
+        ranks = [await asyncio.wait_for(started.get(), TIMEOUT_S) for _ in members]
         assert sorted(ranks) == list(range(size))
 
     def totals() -> Round:
@@ -96,7 +97,7 @@ async def ours(backend: str, address: str, size: int, rounds: int) -> list[Round
     return results
 
 
-def torchs(port: int, size: int, rounds: int) -> list[Round]:
+def measure_torch(port: int, size: int, rounds: int) -> list[Round]:
     calls: Counter[str] = Counter()
 
     class Counted(C10dRendezvousBackend):
@@ -116,7 +117,7 @@ def torchs(port: int, size: int, rounds: int) -> list[Round]:
     with ThreadPoolExecutor(size) as pool:
         for _ in range(1 + rounds):
             began, before = time.monotonic(), calls.total()
-            list(pool.map(DynamicRendezvousHandler.next_rendezvous, handlers, timeout=PATIENCE_S))
+            list(pool.map(DynamicRendezvousHandler.next_rendezvous, handlers, timeout=TIMEOUT_S))
             results.append((time.monotonic() - began, calls.total() - before, 0))
     for handler in handlers:
         handler.shutdown()
@@ -153,19 +154,19 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     listener = net.listen("127.0.0.1", 0)
     server = start_tcp_store(TCPStore, listener.getsockname()[1], listener.detach())
-    print(f"{'':<18}{'nodes':>6}{'seconds':>10}{'store operations':>18}{'messages':>10}")
-    with tempfile.TemporaryDirectory() as folder, Etcd(Path(folder)) as etcd:
+    print(f"{'':<18}{'nodes':>6}{'seconds':>10}{'backend calls':>18}{'messages':>10}")
+    with tempfile.TemporaryDirectory() as directory, Etcd(Path(directory)) as etcd:
         for backend, address in (("c10d", f"127.0.0.1:{server.port}"), ("etcd", etcd.endpoints)):
             for size in args.sizes:
-                rounds = asyncio.run(ours(backend, address, size, args.rounds))
+                rounds = asyncio.run(measure_elasticd(backend, address, size, args.rounds))
                 report(f"elasticd, {backend}", size, rounds)
     for size in args.torch_sizes:
-        report("torch, c10d", size, torchs(server.port, size, args.rounds))
+        report("torch, c10d", size, measure_torch(server.port, size, args.rounds))
     for size in args.simulated:
         for backend in ("c10d", "etcd"):
             cost = simulated(backend, size)
             print(
-                f"{'simulated, ' + backend:<18}{size:>6}{cost['store']:>28}{cost['messages']:>10}"
+                f"{'simulated, ' + backend:<18}{size:>6}{cost['backend']:>28}{cost['messages']:>10}"
             )
 
 

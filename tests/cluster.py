@@ -1,4 +1,4 @@
-"""Real etcd, and jobs of several agents."""
+"""Helpers that run a real etcd, and jobs of several agents."""
 
 import base64
 import contextlib
@@ -36,9 +36,9 @@ def b64(data):
 
 
 class Etcd(contextlib.AbstractContextManager):
-    def __init__(self, folder, members=1, flags=(), tls=None, host="127.0.0.1", wrapper=()):
+    def __init__(self, directory, members=1, flags=(), tls=None, host="127.0.0.1", wrapper=()):
         """`tls` is the client's SSL context, if the flags turn TLS on."""
-        self._tls, self._folder = tls, folder
+        self._tls, self._directory = tls, directory
         self.ports = [free_port() for _ in range(members)]
         self.endpoints = ",".join(f"{host}:{port}" for port in self.ports)
         self._urls = [f"http{'s' if tls else ''}://{host}:{port}" for port in self.ports]
@@ -46,7 +46,12 @@ class Etcd(contextlib.AbstractContextManager):
         cluster = ",".join(f"m{n}={url}" for n, url in enumerate(peers))
         self._commands = [
             [
-                *(*wrapper, need_program("etcd"), f"--name=m{n}", f"--data-dir={folder}/etcd{n}"),
+                *(
+                    *wrapper,
+                    need_program("etcd"),
+                    f"--name=m{n}",
+                    f"--data-dir={directory}/etcd{n}",
+                ),
                 *(f"--listen-client-urls={url}", f"--advertise-client-urls={url}"),
                 *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
                 *(f"--initial-cluster={cluster}", *flags),
@@ -60,7 +65,7 @@ class Etcd(contextlib.AbstractContextManager):
 
     def start(self, *members):
         for member in members:
-            with (self._folder / f"etcd{member}.log").open("a") as log:
+            with (self._directory / f"etcd{member}.log").open("a") as log:
                 self.processes[member] = subprocess.Popen(self._commands[member], stderr=log)
 
     def kill(self, *members):
@@ -88,7 +93,7 @@ class Etcd(contextlib.AbstractContextManager):
 
 
 class Job:
-    """Its nodes are agents on this machine, each with a state directory that outlives it."""
+    """A job whose nodes are agents on this machine. Their state directories survive restarts."""
 
     def __init__(self, launcher, flags, command):
         self._launcher, self._flags, self._command = launcher, flags, command
@@ -107,20 +112,20 @@ class Job:
         return agent
 
     def start_in_order(self, names, *flags):
-        """The first is then the leader, and the c10d host."""
+        """Start nodes so that the first becomes the leader and the c10d host."""
         self.start(names[0], *flags).status(lambda status: status["job"]["leader"])
         for name in names[1:]:
             self.start(name, *flags)
 
     def reaches(self, via, after=0, **states):
-        """Waits until the job runs, in a generation after that one, with the nodes so."""
+        """Wait until `via` shows a running generation above `after`, with these node states."""
 
-        def is_so(status):
+        def is_reached(status):
             found = {node["name"]: node["state"] for node in status["nodes"]}
             running = status["job"]["state"] == "running" and status["job"]["generation"] > after
             return running and states.items() <= found.items()
 
-        return self[via].status(is_so)
+        return self[via].status(is_reached)
 
     def tree(self, name):
         return [psutil.Process(pid) for pid in (self[name].process.pid, *self[name].descendants())]

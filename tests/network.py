@@ -1,4 +1,4 @@
-"""Nodes with addresses of their own, in network namespaces, and real dropped packets."""
+"""Gives each node its own address in a network namespace, and drops packets between nodes."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ FABRIC = "eth0:fabric"
 
 
 def on_fabric(address):
-    """Each host has a second address, as if on a network for the workers alone."""
+    """Return a host's second address, which simulates a separate network for the workers."""
     return address.replace("10.0.0.", "10.0.1.")
 
 

@@ -16,6 +16,8 @@ from elasticd.agent.core.model.policy import AgentPolicy
 from elasticd.agent.core.shutdown import ShutdownPolicy
 from elasticd.agent.core.supervisor.supervisor import WorkerSupervisor
 
+_ConsensusEvent = events.Tick | events.ClusterEvent
+
 
 class Node:
     def __init__(
@@ -55,7 +57,7 @@ class Node:
         state, supervisor = self.consensus_state, self.supervisor
         committed_before = state.committed_state
         supervisor.advance_clock(now)
-        if isinstance(event, events.Tick | events.ClusterEvent):
+        if isinstance(event, _ConsensusEvent):
             self.consensus.handle(event, now)
         elif isinstance(event, events.HealthPolicyChanged):
             self.consensus.set_health_policy(event.policy)

@@ -13,12 +13,12 @@ from tests.cluster import WAITS, Job, b64, c10d, kill_worker
 from tests.harness import ROOT
 
 SAMPLES = ROOT / "tests" / "samples" / "0.1.0" / "rendezvous"
-RECORD_KEY = {"key": b64(b"/elasticd/job/record")}
+STATE_KEY = {"key": b64(b"/elasticd/job/record")}
 QUICK = ["--max-restarts", 5, "--node-timeout", 1]
 
 
-def start(launcher, name, *words, **options):
-    return Job(launcher, [], words).start(name, **options)
+def start(launcher, name, *args, **options):
+    return Job(launcher, [], args).start(name, **options)
 
 
 def on(etcd):
@@ -29,14 +29,14 @@ def test_another_job_is_refused_with_the_difference_and_runs_afterwards(launcher
     flags = [*rendezvous, "--node-timeout", 3]
     script, other = launcher.script(WAITS), launcher.script("note(other=True)", "other.py")
     (launcher.folder / "copy").mkdir()
-    namesake = launcher.script("note(other=True)", "copy/job.py")
+    same_name = launcher.script("note(other=True)", "copy/job.py")
     owner = start(launcher, "owner", *flags, script, "--lr", 1, "--token", "hunter2")
     pids = owner.running()
     strangers = {
         "the script is other.py here, job.py in the job": [other],
         "the script's --lr is 2 here, 1 in the job": [script, "--lr", 2, "--token", "hunter2"],
         "job.py has other contents here than on node owner": [
-            namesake,
+            same_name,
             "--lr=1",
             "--token=hunter2",
         ],
@@ -47,10 +47,10 @@ def test_another_job_is_refused_with_the_difference_and_runs_afterwards(launcher
         assert difference in agent.wait(2).stderr
         assert "worker started" not in agent.stderr
     assert (owner.running(), owner.events("nodes_joined")) == (pids, [])
-    assert "hunter2" not in owner.home.job.read_text()  # which has all that the store has
+    assert "hunter2" not in owner.home.job.read_text()  # job.json has all that the backend has
     launcher.touch("finish")
     owner.wait()
-    start(launcher, "s2", *flags, namesake, "--lr=1", "--token=hunter2").wait()
+    start(launcher, "s2", *flags, same_name, "--lr=1", "--token=hunter2").wait()
     assert len(launcher.notes(other=True)) == 1
 
 
@@ -113,8 +113,8 @@ def test_a_stopped_or_killed_job_starts_again_with_new_arguments(launcher, rende
     assert [note["lr"] + note["at"] for note in launcher.notes()] == ["11", "22", "33"]
 
 
-def test_a_node_with_another_home_is_told_how_to_get_the_secret(launcher, rendezvous, tmp_path):
-    command = [*rendezvous, "--nnodes", 2, launcher.script("note()")]
+def test_a_node_with_another_home_is_told_how_to_get_the_secret(launcher, tmp_path):
+    command = [*c10d(), "--nnodes", 2, launcher.script("note()")]
     other_home = {"XDG_CONFIG_HOME": str(tmp_path / "other")}
     first = start(launcher, "a", *command)
     first.status(lambda status: status["job"]["leader"])
@@ -140,7 +140,7 @@ def test_an_insecure_job_takes_only_insecure_nodes_and_frees_its_id_at_the_end(l
 
 
 def stored_job(launcher, sample, endpoint=None):
-    """Puts a job.json of release 0.1.0 into node a's state directory."""
+    """Put a job.json of release 0.1.0 into node a's state directory."""
     stored = json.loads((SAMPLES / sample).read_text())
     if endpoint:
         port = endpoint.rpartition(":")[2]
@@ -176,7 +176,7 @@ def test_the_first_releases_c10d_job_resumes(launcher, tmp_path, source):
 @pytest.mark.parametrize("case", ["own job.json", "insecure", "unknown run"])
 def test_the_first_releases_etcd_value_has_no_secret(launcher, etcd, case):
     """Anybody could have written it, so a node with a secret resumes only a run that it knows."""
-    etcd.call("kv/put", RECORD_KEY | {"value": b64((SAMPLES / "etcd-value").read_bytes())})
+    etcd.call("kv/put", STATE_KEY | {"value": b64((SAMPLES / "etcd-value").read_bytes())})
     if case == "own job.json":
         stored_job(launcher, "etcd-job.json", etcd.endpoints)
     flags = [*on(etcd), *QUICK, *["--insecure"] * (case == "insecure")]
@@ -186,5 +186,5 @@ def test_the_first_releases_etcd_value_has_no_secret(launcher, etcd, case):
         assert agent.status()["job"]["restarts"] == 0
     else:
         assert_resumes_the_stored_run(agent)
-    value = base64.b64decode(etcd.call("kv/range", RECORD_KEY)["kvs"][0]["value"])
+    value = base64.b64decode(etcd.call("kv/range", STATE_KEY)["kvs"][0]["value"])
     assert value != (SAMPLES / "etcd-value").read_bytes()

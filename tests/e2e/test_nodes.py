@@ -1,4 +1,8 @@
-"""Jobs of several nodes. Most of the workers here only wait, which keeps the tests quick."""
+"""Jobs of several nodes. Most of the workers here only wait, which keeps the tests quick.
+
+A test runs on both backends if the leader changes or the backend's value matters, and otherwise on
+c10d alone.
+"""
 
 import json
 import signal
@@ -51,13 +55,11 @@ def test_a_warm_spare_takes_over_the_lost_leaders_rank(launcher, rendezvous):
     ]
 
 
-def test_the_root_cause_is_found_across_nodes(launcher, rendezvous):
+def test_the_root_cause_is_found_across_nodes(launcher):
     script = ALL_REDUCES.replace(
         "    done = ", "    assert RANK != 3, 'the real cause'\n    done = "
     )
-    job = make_job(
-        launcher, rendezvous, 2, "--max-restarts", 1, "--nproc-per-node", 2, script=script
-    )
+    job = make_job(launcher, c10d(), 2, "--max-restarts", 1, "--nproc-per-node", 2, script=script)
     job.start_in_order("ab")
     for agent in job.nodes.values():
         assert agent.wait(1).stderr.count("AssertionError: the real cause; ") == 2
@@ -65,7 +67,7 @@ def test_the_root_cause_is_found_across_nodes(launcher, rendezvous):
         assert [(i["node"], i["ranks"]) for i in agent.events("incident")] == [("b", [3])] * 2
 
 
-def test_one_budget_and_verdict_for_all_through_an_agents_restart(launcher, rendezvous):
+def test_one_budget_and_result_for_all_through_an_agents_restart(launcher, rendezvous):
     job = make_job(launcher, rendezvous, 2, "--max-restarts", 2)
     job.start_in_order("ab")
     job.reaches("a", after=kill_worker(job["a"]))
@@ -102,32 +104,33 @@ def test_a_drained_node_exits_75_and_may_come_back(launcher, rendezvous):
     finish(launcher, job["a"], job["b"])
 
 
-@pytest.mark.parametrize("sleeper", ["a", "c"], ids=["leader", "follower"])
-def test_a_frozen_node_is_dropped_and_rejoins_when_it_wakes(launcher, rendezvous, sleeper):
+@pytest.mark.parametrize(
+    ("rendezvous", "frozen"),
+    [("c10d", "a"), ("etcd", "a"), ("c10d", "c")],
+    ids=["c10d-leader", "etcd-leader", "c10d-follower"],
+    indirect=["rendezvous"],
+)
+def test_a_frozen_node_is_dropped_and_rejoins_when_it_wakes(launcher, rendezvous, frozen):
     job = make_job(
         launcher, rendezvous, "2:3", "--node-timeout", 3, "--rdzv-conf", "last_call_timeout=60"
     )
     job.start_in_order("abc")
     job.reaches("b", a="active", b="active", c="active")
-    (stale,) = job[sleeper].running()
-    with job.frozen(sleeper):
-        assert len(ranks(job.reaches("b", after=1, **{sleeper: "lost"}))) == 2
-    job.reaches(sleeper, after=2, a="active", b="active", c="active")
+    (stale,) = job[frozen].running()
+    with job.frozen(frozen):
+        assert len(ranks(job.reaches("b", after=1, **{frozen: "lost"}))) == 2
+    job.reaches(frozen, after=2, a="active", b="active", c="active")
     assert not is_alive(stale)
     finish(launcher, *job.nodes.values())
-    assert [causes(agent) for agent in job.nodes.values()] == [[("node_lost", sleeper)]] * 3
+    assert [causes(agent) for agent in job.nodes.values()] == [[("node_lost", frozen)]] * 3
 
 
-@pytest.mark.parametrize("store", ["etcd", "c10d"])
-def test_a_node_that_missed_the_finish_adopts_the_verdict(launcher, tmp_path, request, store):
+@pytest.mark.parametrize("backend", ["etcd", "c10d"])
+def test_a_node_that_missed_the_finish_adopts_the_result(launcher, tmp_path, request, backend):
     flags = [*c10d(), "--rdzv-conf", f"discovery_file={tmp_path}/job"]
-    if store == "etcd":
-        flags = [
-            "--rdzv-backend",
-            "etcd",
-            "--rdzv-endpoint",
-            request.getfixturevalue("etcd").endpoints,
-        ]
+    if backend == "etcd":
+        endpoints = request.getfixturevalue("etcd").endpoints
+        flags = ["--rdzv-backend", "etcd", "--rdzv-endpoint", endpoints]
     job = make_job(launcher, flags, "1:2")
     job.start_in_order("ab")
     generation = job.reaches("a", a="active", b="active")["job"]["generation"]
@@ -161,10 +164,10 @@ def test_training_outlasts_etcd_and_its_leader(launcher, tmp_path):
         finish(launcher, job["a"], job["b"])
 
 
-@pytest.mark.parametrize("finder", ["endpoints", "discovery_file"])
-def test_a_late_node_finds_the_job_after_its_host_has_died(launcher, tmp_path, finder):
+@pytest.mark.parametrize("discovery", ["endpoints", "discovery_file"])
+def test_a_late_node_finds_the_job_after_its_host_has_died(launcher, tmp_path, discovery):
     endpoints = [f"localhost:{free_port()}", f"[::1]:{free_port()}"]
-    found_by = f",discovery_file={tmp_path}/job" if finder == "discovery_file" else ""
+    found_by = f",discovery_file={tmp_path}/job" if discovery == "discovery_file" else ""
     conf = f"last_call_timeout=60{found_by}"
     job = make_job(launcher, c10d(*endpoints[: 1 if found_by else 2]), "2:3")
     job.start_in_order("ab", "--rdzv-conf", conf + (",is_host=true" if found_by else ""))
@@ -191,7 +194,7 @@ def test_without_a_majority_the_job_waits_until_it_is_forced(launcher):
     assert "elasticctl force" in status["job"]["reason"]
     assert ctl("--state-dir", job["b"].home.path, "force").returncode == 0
     assert ranks(job.reaches("b", after=generation)) == {"b": 0}
-    job.start("a")  # it remembers being the leader, and has to find out otherwise
+    job.start("a")  # its stored state still names it as the leader
     job.reaches("a", after=generation + 1, a="active", b="active")
     finish(launcher, job["a"], job["b"])
 
@@ -224,7 +227,7 @@ def test_too_few_nodes_wait_with_a_deadline_and_say_what_for(launcher, etcd):
 
 
 @pytest.mark.parametrize("backend", ["c10d", "etcd"])
-def test_an_unreachable_store_is_named(launcher, backend):
+def test_an_unreachable_backend_is_named(launcher, backend):
     endpoint = f"127.0.0.1:{free_port()}"
     flags = ["--rdzv-backend", backend, "--rdzv-endpoint", endpoint]
     job = make_job(launcher, flags, 2, "--rdzv-conf", "join_timeout=1,is_host=false")
@@ -257,15 +260,15 @@ def test_strangers_are_refused_and_disturb_nothing(launcher, rendezvous, tmp_pat
             sock.sendall(junk)
             while sock.recv(4096):
                 pass
-    for agent, words in zip(agents, strangers, strict=True):
-        assert words in agent.wait(2).stderr
+    for agent, message in zip(agents, strangers, strict=True):
+        assert message in agent.wait(2).stderr
     # The script only waits, so on a slow host the hang detector has a suspect by now.
     assert members["a"].status()["job"] | {"suspect": None} == before["job"] | {"suspect": None}
     finish(launcher, *members.values())
     assert len(launcher.notes()) == 2
 
 
-def test_a_damaged_value_in_etcd_is_mended(launcher, etcd):
+def test_a_corrupt_value_in_etcd_is_replaced(launcher, etcd):
     job = make_job(launcher, ["--rdzv-backend", "etcd", "--rdzv-endpoint", etcd.endpoints], "1:2")
     job.start("a").running()
     key = {"key": b64(b"/elasticd/none/record")}

@@ -8,16 +8,16 @@ from tests.cluster import ALL_REDUCES, Etcd, Job, c10d, ranks
 from tests.network import FABRIC, Network, on_fabric
 
 
-@pytest.mark.parametrize(("store", "survivors"), [("c10d", "ab"), ("etcd", "cd")])
-def test_of_two_halves_that_could_both_train_one_does(launcher, tmp_path, store, survivors):
-    """On c10d, the leader's half wins the tie. On etcd, the half that reaches the store does."""
+@pytest.mark.parametrize(("backend", "survivors"), [("c10d", "ab"), ("etcd", "cd")])
+def test_of_two_halves_that_could_both_train_one_does(launcher, tmp_path, backend, survivors):
+    """On c10d, the leader's half wins the tie. On etcd, the half that reaches etcd wins."""
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(Network("abcde"))
         endpoint = network.addresses["a"]
-        if store == "etcd":
+        if backend == "etcd":
             etcd = Etcd(tmp_path, host=network.addresses["e"], wrapper=network.enter("e"))
             endpoint = stack.enter_context(etcd).endpoints
-        flags = ["--nnodes", "2:4", "--rdzv-backend", store, "--rdzv-endpoint", endpoint]
+        flags = ["--nnodes", "2:4", "--rdzv-backend", backend, "--rdzv-endpoint", endpoint]
         flags += ["--rdzv-conf", "last_call_timeout=60", "--node-timeout", 4, "--max-restarts", 9]
         job = Job(launcher, flags, [launcher.script(ALL_REDUCES)])
         for name in "abcd":

@@ -1,4 +1,4 @@
-"""One contract for every store, and then what etcd adds to it."""
+"""The contract that every rendezvous backend must meet, and the specifics of c10d and etcd."""
 
 import asyncio
 import contextlib
@@ -23,11 +23,11 @@ from tests.harness import PATIENCE_S, free_port, need_program, run, wait_until
 
 
 class Clients(contextlib.AbstractContextManager):
-    """Lets a plain test call stores."""
+    """Lets a synchronous test call backends."""
 
     def __init__(self):
         self._loop = asyncio.new_event_loop()
-        self._stores = []
+        self._backends = []
 
     def __call__(self, awaitable):
         return self._loop.run_until_complete(asyncio.wait_for(awaitable, PATIENCE_S))
@@ -36,25 +36,25 @@ class Clients(contextlib.AbstractContextManager):
         async def opened():
             return make()
 
-        self._stores.append(self(opened()))
-        return self._stores[-1]
+        self._backends.append(self(opened()))
+        return self._backends[-1]
 
     def etcd(self, etcd, job="job", **spec):
         endpoints = [net.split_address(address) for address in etcd.endpoints.split(",")]
         return self.open(lambda: EtcdBackend(endpoints, job, EtcdSpec(**spec), node_timeout_s=2))
 
-    def put(self, store, value):
-        """As the agent does: a write that fails is tried again, on what the store holds then."""
+    def put(self, backend, value):
+        """Write a value as the agent does: after a failure, read the version and try again."""
 
         def written():
             with contextlib.suppress(BackendError):
-                return self(store.compare_and_set(self(store.get_state()).version, value))
+                return self(backend.set_state(value, self(backend.get_state()).version))
 
         return wait_until(written, "a write")
 
     def __exit__(self, *_):
-        for store in self._stores:
-            self(store.close())
+        for backend in self._backends:
+            self(backend.close())
         self._loop.close()
 
 
@@ -72,7 +72,7 @@ def shared_etcd(tmp_path_factory):
 
 @pytest.fixture(params=["memory", "c10d", "etcd", "file"])
 def connect(request, call, tmp_path):
-    """Makes a new client of one job's value."""
+    """Return a function that opens a new client for a job."""
     if request.param == "etcd":
         etcd = request.getfixturevalue("shared_etcd")
         return lambda job="job": call.etcd(etcd, f"{tmp_path}{job}")
@@ -80,20 +80,20 @@ def connect(request, call, tmp_path):
         server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         return lambda job="job": call.open(lambda: C10dBackend(("127.0.0.1", server.port), job))
     if request.param == "file":
-        return lambda job="job": FileBackend(tmp_path / "new folder" / job)
-    stores = {}
-    return lambda job="job": stores.setdefault(job, MemoryBackend())
+        return lambda job="job": FileBackend(tmp_path / "new directory" / job)
+    backends = {}
+    return lambda job="job": backends.setdefault(job, MemoryBackend())
 
 
-def test_a_swap_needs_the_version_that_was_read(call, connect):
+def test_a_write_needs_the_version_that_was_read(call, connect):
     one, other = connect(), connect()
     assert (call(one.get_state()).value, call(other.get_state()).version) == (None, "")
-    first = call(one.compare_and_set("", b"\0first\xff"))
-    assert call(other.compare_and_set("", b"late")) is None
-    reading = call(other.get_state())
-    assert (reading.value, reading.version) == (b"\0first\xff", first)
-    assert call(other.compare_and_set(first, b"second")) not in (None, first)
-    assert call(one.compare_and_set(first, b"stale")) is None
+    first = call(one.set_state(b"\0first\xff", ""))
+    assert call(other.set_state(b"late", "")) is None
+    stored = call(other.get_state())
+    assert (stored.value, stored.version) == (b"\0first\xff", first)
+    assert call(other.set_state(b"second", first)) not in (None, first)
+    assert call(one.set_state(b"stale", first)) is None
     assert call(one.get_state()).value == b"second"
 
 
@@ -112,17 +112,15 @@ def test_a_wait_ends_after_a_change(call, connect):
 
 @pytest.mark.parametrize("connect", ["memory", "c10d", "etcd"], indirect=True)
 def test_racing_writers_lose_no_update(call, connect):
-    async def count(name, store):
+    async def count(name, backend):
         for _ in range(10):
             version = None
             while version is None:
-                reading = await store.get_state()
-                version = await store.compare_and_set(
-                    reading.version, (reading.value or b"") + name
-                )
+                stored = await backend.get_state()
+                version = await backend.set_state((stored.value or b"") + name, stored.version)
 
-    async def race(stores):
-        await asyncio.gather(*(count(name, store) for name, store in stores.items()))
+    async def race(backends):
+        await asyncio.gather(*(count(name, backend) for name, backend in backends.items()))
 
     call(race({name: connect() for name in (b"a", b"b", b"c")}))
     assert bytes(sorted(call(connect().get_state()).value)) == b"a" * 10 + b"b" * 10 + b"c" * 10
@@ -132,34 +130,38 @@ def test_an_oversized_c10d_value_is_not_read_and_can_be_replaced(call):
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     server.set("elasticd/job", bytes(MAX_MESSAGE_BYTES + 1))
     server.wait(["elasticd/job"])
-    store = call.open(lambda: C10dBackend(("127.0.0.1", server.port), "job"))
-    value = call(store.get_state()).value
+    backend = call.open(lambda: C10dBackend(("127.0.0.1", server.port), "job"))
+    value = call(backend.get_state()).value
     assert len(value) < 100
     with pytest.raises(MalformedError):
         MessageSigner("job", b"").decode_signed(value)
-    call.put(store, b"mended")
-    assert server.get("elasticd/job") == b"mended"
+    call.put(backend, b"replaced")
+    assert server.get("elasticd/job") == b"replaced"
 
 
-def test_a_slow_c10d_store_is_not_dialled_again(call):
+def test_a_slow_c10d_store_is_not_reconnected(call):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        store = call.open(lambda: C10dBackend(silent.getsockname(), "job"))
+        backend = call.open(lambda: C10dBackend(silent.getsockname(), "job"))
         for _ in range(2):
-            with pytest.raises(BackendError, match="no answer"):
-                call(store.get_state())
+            with pytest.raises(BackendError, match="no answer") as info:
+                call(backend.get_state())
+            assert not info.value.is_refused
         silent.setblocking(False)
         with silent.accept()[0], pytest.raises(BlockingIOError):
             silent.accept()
 
 
-def test_an_unreachable_store_is_named(call):
+def test_an_unreachable_backend_is_named(call):
     endpoint = ("::1", free_port())
     for make in (
         lambda: C10dBackend(endpoint, "job"),
         lambda: EtcdBackend([endpoint], "job", EtcdSpec(), 5),
     ):
-        with pytest.raises(BackendError, match=rf"\[::1\]:{endpoint[1]} \(Connection refused\)"):
+        with pytest.raises(
+            BackendError, match=rf"\[::1\]:{endpoint[1]} \(Connection refused\)"
+        ) as info:
             call(call.open(make).get_state())
+        assert info.value.is_refused
 
 
 def test_a_watch_from_a_compacted_revision_misses_nothing(call, shared_etcd):
@@ -181,14 +183,14 @@ def test_an_expired_lease_is_replaced(call, shared_etcd):
 
 def test_a_frozen_member_and_a_killed_leader_are_passed_over(call, tmp_path):
     with Etcd(tmp_path, members=3) as etcd:
-        store = call.etcd(etcd)
+        backend = call.etcd(etcd)
         etcd.processes[0].send_signal(signal.SIGSTOP)
-        call.put(store, b"one")
+        call.put(backend, b"one")
         etcd.processes[0].send_signal(signal.SIGCONT)
         wait_until(etcd.is_up)
         etcd.kill(etcd.leader())
-        call.put(store, b"two")
-        assert call(store.get_state()).value == b"two"
+        call.put(backend, b"two")
+        assert call(backend.get_state()).value == b"two"
 
 
 def test_a_password_outlives_its_token(call, tmp_path):
@@ -203,7 +205,7 @@ def test_a_password_outlives_its_token(call, tmp_path):
             with pytest.raises(BackendError, match="see user and password_file") as refusal:
                 call(call.etcd(etcd, **login).get_state())
             assert refusal.value.is_permanent
-        etcd.kill(0)  # its tokens are in its memory alone
+        etcd.kill(0)  # etcd keeps its tokens only in memory
         etcd.start(0)
         call.put(early, b"after")
 
@@ -228,6 +230,6 @@ def test_tls_with_client_certificates(call, tmp_path):
         assert b64(b"value") in json.dumps(
             etcd.call("kv/range", {"key": b64(b"/elasticd/job/record")})
         )
-        for fault, words in (({"ca_cert": None}, "ca_cert"), ({"ssl_cert": None}, "ssl_cert")):
-            with pytest.raises(BackendError, match=words):
+        for fault, message in (({"ca_cert": None}, "ca_cert"), ({"ssl_cert": None}, "ssl_cert")):
+            with pytest.raises(BackendError, match=message):
                 call(call.etcd(etcd, **vars(replace(good, **fault))).get_state())

@@ -1,7 +1,7 @@
-"""One seed's story: faults at random, then none, and the job has to resume and finish.
+"""Injects random faults into a simulated job, which must then resume and finish.
 
-python -m tests.simulation.chaos 10000        so many seeds, on all cores
-python -m tests.simulation.chaos --replay 42  one seed, with a trace
+python -m tests.simulation.chaos 10000        run that many seeds, on all cores
+python -m tests.simulation.chaos --replay 42  trace one seed
 """
 
 import argparse
@@ -14,7 +14,7 @@ from elasticd.agent.core import actions, events
 from elasticd.agent.core.model.job import JobResult, JobState
 from elasticd.agent.core.model.settings import JobSettings
 from tests.simulation.checker import Checker
-from tests.simulation.world import STORE, World
+from tests.simulation.world import BACKEND, World
 
 DONE = JobResult(JobState.SUCCEEDED, 0, "every worker exited with status 0")
 FAULTS = [
@@ -30,88 +30,88 @@ FAULTS = [
     "join",
     "gpu",
 ]
-# Long enough for a flapping node's hold and a few rounds of timeouts.
+# Long enough for the delay before a flapping node is readmitted, and a few rounds of timeouts.
 RESUME_S = 200
 
 
 def build(seed):
-    dice = random.Random(seed)
-    external = dice.random() < 0.4
-    low = dice.randint(1, 3)
-    high = max(2, low + dice.choice([0, 0, 1, 2]))
-    count = high + dice.randint(0, 1 if low == high else 2)
-    static = low == high and not external and dice.random() < 0.3
-    sizes = (low, high) if high > low + 1 and dice.random() < 0.3 else ()
+    rng = random.Random(seed)
+    external = rng.random() < 0.4
+    low = rng.randint(1, 3)
+    high = max(2, low + rng.choice([0, 0, 1, 2]))
+    count = high + rng.randint(0, 1 if low == high else 2)
+    static = low == high and not external and rng.random() < 0.3
+    sizes = (low, high) if high > low + 1 and rng.random() < 0.3 else ()
     backend = "etcd" if external else "static" if static else "c10d"
-    settings = JobSettings((low, high), sizes, dice.randint(1, 2), 10**6, 5.0, backend)
+    settings = JobSettings((low, high), sizes, rng.randint(1, 2), 10**6, 5.0, backend)
     world = World(seed, settings, Checker(), external, join_timeout_s=1e6)
     for number in range(high if static else count):
         world.add(f"n{number}", high - 1 - number if static else None)
     if not external:
-        world.endpoints = list(world.machines.values())[: dice.randint(1, 2)]
+        world.endpoints = list(world.machines.values())[: rng.randint(1, 2)]
     return world
 
 
 def inject(world, fault, log):
-    dice, machines = world.dice, list(world.machines.values())
+    rng, machines = world.rng, list(world.machines.values())
     leaders = [m for m in machines if m.node and type(m.node.consensus.role).__name__ == "Leader"]
-    victim = dice.choice(leaders if leaders and dice.random() < 0.4 else machines)
-    lasting_s = dice.choice([0.05, 1, 4, 6, 12, 25]) * dice.uniform(0.8, 1.2)
+    victim = rng.choice(leaders if leaders and rng.random() < 0.4 else machines)
+    lasting_s = rng.choice([0.05, 1, 4, 6, 12, 25]) * rng.uniform(0.8, 1.2)
     log(f"{fault} {victim.name} for {lasting_s:.2f} s")
 
-    def afterwards(mend):
-        world.at(lasting_s, mend)
+    def afterwards(undo):
+        world.at(lasting_s, undo)
 
     if fault == "crash":
-        victim.end_workers(dice.choice([1, -9]))
+        victim.end_workers(rng.choice([1, -9]))
     elif fault in ("kill", "power"):
         victim.die(powered=fault == "kill")
     elif fault == "gpu":
-        victim.finds(dice.choice(["gpu_lost", "mmu_fault", "nvlink_down"]))
+        victim.finds(rng.choice(["gpu_lost", "mmu_fault", "nvlink_down"]))
     elif fault == "leave":
         victim.tell(events.StopRequested(signal.SIGTERM))
     elif fault == "freeze" and victim.node:
         victim.frozen = True
         afterwards(victim.thaw)
     elif fault == "split":
-        world.sides = {place: dice.random() < 0.5 for place in (*machines, STORE)}
+        world.sides = {host: rng.random() < 0.5 for host in (*machines, BACKEND)}
         afterwards(world.sides.clear)
     elif fault == "cut":
-        link = (victim, dice.choice([*machines, STORE]))
+        link = (victim, rng.choice([*machines, BACKEND]))
         world.cut.add(link)
         afterwards(lambda: world.cut.discard(link))
     elif fault == "outage":
-        world.store_up = False
-        afterwards(lambda: setattr(world, "store_up", True))
+        world.is_backend_up = False
+        afterwards(lambda: setattr(world, "is_backend_up", True))
     elif fault == "slow":
-        world.loss, world.max_delay_s = dice.choice([0, 0.1, 0.3]), dice.choice([0.002, 0.05, 1.5])
+        world.loss, world.max_delay_s = rng.choice([0, 0.1, 0.3]), rng.choice([0.002, 0.05, 1.5])
     if fault in ("kill", "power", "leave", "join"):
-        afterwards(lambda: victim.node or victim.verdict == DONE or victim.start())
+        afterwards(lambda: victim.node or victim.result == DONE or victim.start())
 
 
 def play(seed, trace=False):
     world = build(seed)
-    dice, machines = world.dice, list(world.machines.values())
+    rng, machines = world.rng, list(world.machines.values())
 
     def log(text):
         if trace:
             print(f"{world.now:8.3f}  {text}")
 
     if trace:
-        world.trace = lambda machine, event, todo: show(machine, todo, log)
+        world.trace = lambda machine, event, actions_taken: show(machine, actions_taken, log)
     log(f"{world.policy['settings']}, {len(machines)} machines, {len(world.endpoints)} endpoints")
     for machine in machines:
-        if dice.random() < 0.85:
-            world.at(dice.uniform(0, 2), lambda machine=machine: machine.node or machine.start())
-    world.run(dice.uniform(0, 8))
-    weights = [dice.random() for _ in FAULTS]
-    for fault in dice.choices(FAULTS, weights, k=dice.randint(1, 8)):
+        if rng.random() < 0.85:
+            world.at(rng.uniform(0, 2), lambda machine=machine: machine.node or machine.start())
+    world.run(rng.uniform(0, 8))
+    weights = [rng.random() for _ in FAULTS]
+    for fault in rng.choices(FAULTS, weights, k=rng.randint(1, 8)):
         inject(world, fault, log)
-        world.run(dice.choice([0.003, 0.05, 1, 6, 12]) * dice.random())
-    world.run(dice.choice([0, 0, 25]))
+        world.run(rng.choice([0.003, 0.05, 1, 6, 12]) * rng.random())
+    world.run(rng.choice([0, 0, 25]))
 
     log("no more faults")
-    world.sides, world.cut, world.store_up = {}, set(), True
+    world.sides, world.cut, world.is_backend_up = {}, set(), True
     world.loss, world.max_delay_s = 0, 0.002
     full = world.policy["settings"].size_for(len(machines))
 
@@ -121,47 +121,44 @@ def play(seed, trace=False):
             if machine.node is None:
                 machine.start()
             if machine.node.consensus_state.quarantine:
-                machine.orders("release")
-        records = [m.node.cluster_state for m in machines if not m.node.supervisor.leave_result]
-        settled = len(records) == len(machines) and all(
+                machine.send_command("release")
+        states = [m.node.cluster_state for m in machines if not m.node.supervisor.leave_result]
+        settled = len(states) == len(machines) and all(
             r
             and r.job.state is JobState.RUNNING
             and r.find_member(m.node.policy.me)
-            and r.version == records[0].version
-            for m, r in zip(machines, records, strict=True)
+            and r.version == states[0].version
+            for m, r in zip(machines, states, strict=True)
         )
         return settled and [len(group) for group in world.training()] == [full]
 
     while True:
         assert world.run(RESUME_S, resumed), "the job did not resume"
         if not world.run(world.timeout_s + 2, lambda: not resumed()):
-            break  # no news of an earlier fault is still on its way
+            break  # the job is stable: no earlier fault has had a late effect
         assert world.now < 3 * RESUME_S, "the job keeps restarting"
     for machine in world.training()[0]:
-        machine.end_workers(0, dice.uniform(0, 1))
-    assert world.run(10, lambda: all(m.verdict for m in machines)), "not every node has ended"
-    assert {machine.verdict.exit_status for machine in machines} == {0}
+        machine.end_workers(0, rng.uniform(0, 1))
+    assert world.run(10, lambda: all(m.result for m in machines)), "not every node has ended"
+    assert {machine.result.exit_status for machine in machines} == {0}
     return world
 
 
-def show(machine, todo, log):
+def show(machine, actions_taken, log):
     role = type(machine.node.consensus.role).__name__
     if role != getattr(machine, "shown_role", None):
         machine.shown_role = role
         log(f"{machine.node.policy.me.instance} is a {role}")
-    for action in todo:
+    for action in actions_taken:
         if (
             isinstance(action, actions.PersistState)
             and action.persistent_state.cluster_state
             and role == "Leader"
         ):
-            record, verb = (
-                action.persistent_state.cluster_state,
-                "commits" if action.persistent_state.committed else "proposes",
-            )
-            log(
-                f"{machine.name} {verb} {record.version} {record.voters.names}: {record.job.reason}"
-            )
+            cluster = action.persistent_state.cluster_state
+            step = "commits" if action.persistent_state.committed else "proposes"
+            voters = cluster.voters.names
+            log(f"{machine.name} {step} {cluster.version} {voters}: {cluster.job.reason}")
         elif isinstance(action, actions.StartWorkers | actions.SignalWorkers):
             log(f"{machine.name} {action}")
     if machine.node.is_finished:

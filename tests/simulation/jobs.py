@@ -1,21 +1,21 @@
-"""Simulated jobs to tell stories about."""
+"""Helpers that set up and inspect simulated jobs."""
 
 from elasticd.agent.core.model.settings import JobSettings
 from tests.simulation.checker import Checker
 from tests.simulation.world import World
 
 
-def form(store, nodes, nnodes, seed=0, policy=None, **settings):
-    """A job that trains. Its first machine leads, and its last are the spares."""
-    settings = JobSettings(nnodes, rdzv_backend=store, **{"max_restarts": 1000} | settings)
-    world = World(seed, settings, Checker(), external=store == "etcd", **policy or {})
+def form(backend, nodes, nnodes, seed=0, policy=None, **settings):
+    """Start a job and let it train. Its first machine leads, and its last ones are the spares."""
+    settings = JobSettings(nnodes, rdzv_backend=backend, **{"max_restarts": 1000} | settings)
+    world = World(seed, settings, Checker(), external=backend == "etcd", **policy or {})
     machines = [world.add(f"n{number}") for number in range(nodes)]
-    world.endpoints = machines[:2] if store == "c10d" else []
+    world.endpoints = machines[:2] if backend == "c10d" else []
     machines[0].start()
     world.run(1.5)
     for machine in machines[1 : nnodes[1]]:
         machine.start()
-        world.run(0.6)
+        world.run(min(0.6, 5 / nodes))  # simulating a slow start of a large job takes long
     assert world.run(30, world.training)
     for machine in machines[nnodes[1] :]:
         machine.start()
@@ -24,7 +24,7 @@ def form(store, nodes, nnodes, seed=0, policy=None, **settings):
     return world, machines
 
 
-def seats(world):
+def node_ranks(world):
     (group,) = world.training()
     return {machine.name: machine.workers.order.node_rank for machine in group}
 
@@ -33,5 +33,8 @@ def generation(world):
     return max((group[0].workers.order.generation for group in world.training()), default=0)
 
 
-def notes(machine, kind):
-    return [note.details for note in machine.journal if note.type == kind]
+def logged(machine, kind):
+    return [event.details for event in machine.journal if event.type == kind]
+
+
+notes, seats = logged, node_ranks

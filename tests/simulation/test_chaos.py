@@ -10,7 +10,7 @@ def test_random_faults_break_no_rule_and_the_job_resumes(first):
     assert list(filter(None, map(chaos.failure, range(first, first + 100)))) == []
 
 
-def test_an_agent_that_founds_a_second_run_gives_it_another_name():
+def test_an_agent_that_creates_a_second_run_gives_it_another_id():
     me = Peer("a", "a:1", "instance")
     first = create_run(me, JobSettings(), None)
     assert create_run(me, JobSettings(), abandon_run(first)).job.run_id != first.job.run_id

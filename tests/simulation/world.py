@@ -1,4 +1,4 @@
-"""The production core on a simulated clock, network, disk and store. A seed decides everything."""
+"""Runs the real core with a simulated clock, network, disk and backend. A seed fixes the run."""
 
 import heapq
 import itertools
@@ -12,15 +12,19 @@ from elasticd.agent.core.model.cluster_state import Peer
 from elasticd.agent.core.model.faults import FaultDomain, Finding, HealthPolicy
 from elasticd.agent.core.model.policy import AgentPolicy
 from elasticd.agent.core.node import Node
+from elasticd.agent.runtime.ipc.worker_messages import CollectiveProgress
 
 LOST_PEER = "RuntimeError: Connection closed by peer"
-STORE = "store"  # the external store's place in the network
+BACKEND = "backend"  # stands for the external backend in `World.sides` and `World.cut`
 POLL_S = 0.5
 
 
-class Store:
+class Backend:
     def __init__(self):
-        self.notice, self.version, self.lease = None, "", ("", 0.0)
+        self.announcement = None
+        self.version = ""
+        self.lease_holder = ""
+        self.lease_expires_at = 0.0
 
 
 class Workers:
@@ -32,13 +36,13 @@ class Workers:
 
 
 class Machine:
-    """It outlives its agents, and so does its disk."""
+    """A host. Its agent can be killed and started again, and its disk is kept."""
 
-    def __init__(self, world, name, wanted_seat=None):
-        self.world, self.name, self.wanted_seat = world, name, wanted_seat
+    def __init__(self, world, name, requested_node_rank=None):
+        self.world, self.name, self.requested_node_rank = world, name, requested_node_rank
         self.address = f"{name}:1"
         self.disk = cluster_state.PersistentState()
-        self.node = self.workers = self.board = self.verdict = None
+        self.node = self.workers = self.hosted_backend = self.result = None
         self.powered = True  # a machine without power does not even refuse connections
         self.frozen = False
         self.backlog, self.journal = [], []
@@ -49,25 +53,27 @@ class Machine:
 
     def start(self, **policy):
         world = self.world
-        me = Peer(self.name, self.address, f"{self.name}.{next(world.serials)}", self.wanted_seat)
-        self.skew = world.dice.uniform(0, 1e4)  # no two clocks agree
+        me = Peer(
+            self.name, self.address, f"{self.name}.{next(world.counter)}", self.requested_node_rank
+        )
+        self.skew = world.rng.uniform(0, 1e4)  # no two clocks agree
         policy = AgentPolicy(me, **{**world.policy, **policy})
         self.node = Node(policy, self.disk, world.now + self.skew)
-        self.powered, self.verdict, self.tick_at, self.watching = True, None, None, False
+        self.powered, self.result, self.tick_at, self.watching = True, None, None, False
         self.tell(events.Tick())
         if self in world.endpoints:
-            self.board = Store()
+            self.hosted_backend = Backend()
             if self is world.endpoints[0]:
                 self.tell(events.EndpointHosted())
 
     def die(self, powered=True):
-        node, self.node, self.board = self.node, None, None
+        node, self.node, self.hosted_backend = self.node, None, None
         self.powered, self.frozen, self.backlog = powered, False, []
         if self.workers:
             self.workers.alive = False
             if powered:
                 self.world.break_collectives(self)
-        if node and powered:  # its connections close, and dialling it again is refused
+        if node and powered:  # its connections close, and new ones are refused
             for other in self.world.talked_to.pop(self, {}):
                 self.world.carry(self, other, events.ConnectionRefused(self.address))
 
@@ -79,9 +85,11 @@ class Machine:
     def finds(self, kind, blame=FaultDomain.GPU, **details):
         self.tell(events.FaultDetected(Finding(kind, blame, kind, f"GPU-{self.name}", **details)))
 
-    def orders(self, verb):
+    def send_command(self, command):
         if self.node:
-            self.tell(events.MessageReceived(CommandRequest(self.node.policy.me, verb, self.name)))
+            self.tell(
+                events.MessageReceived(CommandRequest(self.node.policy.me, command, self.name))
+            )
 
     def later(self, delay_s, event):
         node = self.node
@@ -94,13 +102,13 @@ class Machine:
         if self.frozen:
             self.backlog.append(event)
             return
-        todo = node.step(event, world.now + self.skew)
+        actions_taken = node.step(event, world.now + self.skew)
         if world.trace:
-            world.trace(self, event, todo)
-        for action in todo:
+            world.trace(self, event, actions_taken)
+        for action in actions_taken:
             self.do(action)
         if node.is_finished:
-            self.verdict = node.result
+            self.result = node.result
             self.disk = self.unsynced
             self.die()
             return
@@ -120,30 +128,28 @@ class Machine:
         match action:
             case actions.SendMessage(address, message):
                 world.send(self, world.machines[address.partition(":")[0]], message)
-            case actions.PersistState(memory, binding):
-                self.unsynced = memory
-                if binding or world.dice.random() < 0.7:  # a crash may lose the others
-                    self.disk = memory
-                world.checker.on_memory(self, memory)
+            case actions.PersistState(persistent_state, must_sync):
+                self.unsynced = persistent_state
+                if must_sync or world.rng.random() < 0.7:  # a crash may lose the others
+                    self.disk = persistent_state
+                world.checker.on_persist(self, persistent_state)
             case actions.WatchBackend(on):
                 self.watching = on and object()
                 if on:
                     self.poll(self.watching)
             case actions.CompareAndSet():
-                self.swap(action)
+                self.compare_and_set(action)
             case actions.RenewLeaderLease():
-                if world.store and world.reaches_store(self, 0):
+                if world.backend and world.reach_backend(self, 0):
                     world.counts["leases"] += 1
-                    world.store.lease = (
-                        self.node.policy.me.instance,
-                        world.now + world.timeout_s - 1,
-                    )
+                    world.backend.lease_holder = self.node.policy.me.instance
+                    world.backend.lease_expires_at = world.now + world.timeout_s - 1
             case actions.OpenStorePort(generation):
-                self.later(0.001, events.StorePortOpened(generation, next(world.serials)))
+                self.later(0.001, events.StorePortOpened(generation, next(world.counter)))
             case actions.StartWorkers():
                 self.launch(action)
             case actions.SignalWorkers(number):
-                self.end_workers(-number, delay_s=world.dice.uniform(0.01, 0.1))
+                self.end_workers(-number, delay_s=world.rng.uniform(0.01, 0.1))
             case actions.RunSelfTest(number):
                 self.later(0.001, events.SelfTestFinished(number))
             case actions.CheckHealth():
@@ -161,7 +167,7 @@ class Machine:
         for rank in self.workers.ranks:
             self.later(0.002, events.WorkerStarted(rank, rank))
 
-    def end_workers(self, code, delay_s=0.01, last_words=""):
+    def end_workers(self, code, delay_s=0.01, error_output="", last_words=""):
         workers, node = self.workers, self.node
 
         def end():
@@ -169,7 +175,9 @@ class Machine:
                 workers.alive = False
                 for rank in workers.ranks:
                     self.tell(
-                        events.WorkerExited(rank, self.world.now + self.skew, code, last_words)
+                        events.WorkerExited(
+                            rank, self.world.now + self.skew, code, error_output or last_words
+                        )
                     )
                     self.tell(events.WorkerReaped(rank))
                 if code:
@@ -181,35 +189,37 @@ class Machine:
     def poll(self, watch):
         if self.node and self.watching is watch:
             if not self.frozen:
-                for index in range(self.world.store_count):
+                for index in range(self.world.backend_count):
                     self.read(index)
             self.world.at(POLL_S, lambda: self.poll(watch))
 
     def read(self, index):
         world = self.world
-        store = world.reaches_store(self, index)
+        backend = world.reach_backend(self, index)
         world.counts["reads"] += 1
-        if store is None:
-            self.answer(events.BackendFailed(index, "cannot reach the store"))
+        if backend is None:
+            self.answer(events.BackendFailed(index, "cannot reach the backend"))
         else:
-            attendant = store.lease[0] if world.now < store.lease[1] else ""
-            self.answer(events.BackendRead(index, store.version, store.notice, "", attendant))
+            lease_holder = backend.lease_holder if world.now < backend.lease_expires_at else ""
+            self.answer(
+                events.BackendRead(index, backend.version, backend.announcement, "", lease_holder)
+            )
 
-    def swap(self, action):
+    def compare_and_set(self, action):
         world = self.world
-        store = world.reaches_store(self, action.backend_index)
+        backend = world.reach_backend(self, action.backend_index)
         world.counts["writes"] += 1
         version = None
-        if store and store.version == action.expected_version:
-            store.notice, store.version = action.announcement, str(next(world.serials))
+        if backend and backend.version == action.expected_version:
+            backend.announcement, backend.version = action.announcement, str(next(world.counter))
             # The write may get through though its answer is lost.
-            version = None if world.dice.random() < world.loss else store.version
+            version = None if world.rng.random() < world.loss else backend.version
         self.answer(events.CompareAndSetDone(action.backend_index, version))
         if version is None:
             self.read(action.backend_index)
 
     def answer(self, event):
-        """A store's answers arrive in order."""
+        """Deliver a backend's answer. Answers arrive in order."""
         at = max(self.answered_at, self.world.now + self.world.delay_s()) + 1e-6
         self.answered_at = at
         self.later(at - self.world.now, event)
@@ -217,7 +227,7 @@ class Machine:
 
 class World:
     def __init__(self, seed, settings, checker, external, **policy):
-        self.dice = random.Random(seed)
+        self.rng = random.Random(seed)
         self.now = 0.0
         self.policy = {
             "settings": settings,
@@ -227,30 +237,30 @@ class World:
         self.timeout_s = settings.node_timeout
         self.checker = checker
         self.machines, self.endpoints, self.talked_to = {}, [], {}
-        self.store = Store() if external else None
-        self.store_up = True
-        self.sides = {}  # by machine, or STORE. Only those on the same side reach each other
+        self.backend = Backend() if external else None
+        self.is_backend_up = True
+        self.sides = {}  # by machine, or BACKEND. Only the same side is reachable
         self.cut = set()  # single links that are down, one way
         self.loss, self.max_delay_s = 0.0, 0.002
         self.counts = Counter()
-        self.serials = itertools.count(1)
+        self.counter = itertools.count(1)
         self.trace = None
         self._queue = []
         self.at(0.5, self._train)
 
     @property
-    def store_count(self):
-        return 1 if self.store else len(self.endpoints)
+    def backend_count(self):
+        return 1 if self.backend else len(self.endpoints)
 
-    def add(self, name, wanted_seat=None):
-        self.machines[name] = Machine(self, name, wanted_seat)
+    def add(self, name, requested_node_rank=None):
+        self.machines[name] = Machine(self, name, requested_node_rank)
         return self.machines[name]
 
     def at(self, delay_s, function):
-        heapq.heappush(self._queue, (self.now + delay_s, next(self.serials), function))
+        heapq.heappush(self._queue, (self.now + delay_s, next(self.counter), function))
 
     def run(self, seconds, until=None):
-        """Returns whether `until` came true in that time."""
+        """Advance the clock. Return whether `until` became true in that time."""
         end, check_at = self.now + seconds, self.now
         while self._queue[0][0] <= end:
             self.now, _, function = heapq.heappop(self._queue)
@@ -263,31 +273,31 @@ class World:
         return False
 
     def cost_of_losing(self, machine):
-        """The messages and store operations from its death until the others train again."""
+        """Kill a machine, and count messages and backend operations until the job trains again."""
         before = self.counts.copy()
         machine.die()
         assert self.run(60, self.training)
         spent = self.counts - before
         return {
             "messages": spent["messages"],
-            "store": spent["reads"] + spent["writes"] + spent["leases"],
+            "backend": spent["reads"] + spent["writes"] + spent["leases"],
         }
 
     def delay_s(self):
-        return self.dice.uniform(0.0005, self.max_delay_s)
+        return self.rng.uniform(0.0005, self.max_delay_s)
 
     def reaches(self, source, target):
         return self.sides.get(source) == self.sides.get(target) and (source, target) not in self.cut
 
-    def reaches_store(self, machine, index):
-        if self.store:
-            return self.store if self.store_up and self.reaches(machine, STORE) else None
+    def reach_backend(self, machine, index):
+        if self.backend:
+            return self.backend if self.is_backend_up and self.reaches(machine, BACKEND) else None
         host = self.endpoints[index]
-        return host.board if not host.frozen and self.reaches(machine, host) else None
+        return host.hosted_backend if not host.frozen and self.reaches(machine, host) else None
 
     def send(self, source, target, message):
         self.counts["messages"] += 1
-        if self.loss and self.dice.random() < self.loss:
+        if self.loss and self.rng.random() < self.loss:
             return
         if target.node:
             self.talked_to.setdefault(target, {})[source] = None
@@ -301,7 +311,7 @@ class World:
             target.later(self.delay_s(), event)
 
     def groups(self):
-        """The machines with live workers, by run and generation."""
+        """Return the machines with live workers, by run and generation."""
         groups = {}
         for machine in self.machines.values():
             if machine.workers and machine.workers.alive:
@@ -312,7 +322,7 @@ class World:
         return groups
 
     def training(self):
-        """The groups that can take a step."""
+        """Return the groups that can take a step."""
         return [
             group
             for group in self.groups().values()
@@ -321,14 +331,14 @@ class World:
         ]
 
     def break_collectives(self, source, workers=None):
-        """Once for each generation, so that a large job's failures are not squared."""
+        """Make the other workers fail. This happens once a generation, to keep the cost linear."""
         order = (workers or source.workers).order
         key = (order.run_id, order.generation, order.store_address)
         if self.counts[key] == 0:
             self.counts[key] = 1
             for other in self.groups().get(key, []):
                 if self.reaches(source, other) and not other.frozen:
-                    other.end_workers(1, self.dice.uniform(0.001, 0.3), LOST_PEER)
+                    other.end_workers(1, self.rng.uniform(0.001, 0.3), LOST_PEER)
 
     def _train(self):
         training = self.training()
@@ -336,5 +346,5 @@ class World:
         for group in training:
             for machine in group:
                 for rank in machine.workers.ranks:
-                    machine.tell(events.WorkerCommunicated(rank))
+                    machine.tell(events.WorkerMessage(rank, CollectiveProgress(True)))
         self.at(0.5, self._train)

@@ -6,22 +6,22 @@ from elasticd.agent.rendezvous.c10d_backend import C10dBackend
 
 
 def test_a_refusal_that_comes_just_as_the_agent_ends_prints_no_traceback(monkeypatch, caplog):
-    async def dial(*_):
-        dialling.set()
+    async def connect(*_):
+        connecting.set()
         try:
             await asyncio.Event().wait()
         finally:
             raise ConnectionRefusedError
 
     async def main():
-        store = C10dBackend(("localhost", 1), "job")
-        reading = asyncio.create_task(store.get_state())
-        await dialling.wait()
+        backend = C10dBackend(("localhost", 1), "job")
+        reading = asyncio.create_task(backend.get_state())
+        await connecting.wait()
         reading.cancel()
-        await store.close()
+        await backend.close()
 
-    dialling = asyncio.Event()
-    monkeypatch.setattr(net, "connect", dial)
+    connecting = asyncio.Event()
+    monkeypatch.setattr(net, "connect", connect)
     asyncio.run(main())
     gc.collect()
     assert caplog.text == ""

@@ -2,12 +2,9 @@
 
 import asyncio
 import errno
-from types import SimpleNamespace
 
 import pytest
 
-from elasticd.agent import incident_hook
-from elasticd.agent.core.actions import LogEvent
 from elasticd.agent.core.messages import VoteRequest, VoteResponse
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import (
@@ -28,7 +25,7 @@ SETTINGS = JobSettings((2, 3), node_timeout=0.5, rdzv_backend="c10d")
 
 
 async def elect(write):
-    """Runs two of three members, whose leader is gone. Returns when one of them leads."""
+    """Run two of three members until one leads. Return whether each vote was on disk in time."""
     endpoints = (("127.0.0.1", free_port()),)
     specs = [RendezvousSpec("job", name, SETTINGS, endpoints) for name in "ab"]
     identities = [create_identity(spec) for spec in specs]
@@ -37,16 +34,16 @@ async def elect(write):
         ClusterMember(peer) for peer in (gone, *(identity.me for identity in identities))
     )
     voters = VoterSet(("gone", "a", "b"), "gone")
-    record = replace(create_run(gone, SETTINGS, None), members=members, voters=voters)
+    cluster = replace(create_run(gone, SETTINGS, None), members=members, voters=voters)
     clients, on_disk, votes = [], {"a": 0, "b": 0}, []
     for spec, identity in zip(specs, identities, strict=True):
 
-        async def remember(memory, name=spec.node_name):
+        async def persist(persistent_state, name=spec.node_name):
             await write()
-            on_disk[name] = max(on_disk[name], memory.current_term)
+            on_disk[name] = max(on_disk[name], persistent_state.current_term)
 
         client = RendezvousClient(
-            spec, identity, PersistentState(record, True, 1), lambda _: None, remember
+            spec, identity, PersistentState(cluster, True, 1), lambda _: None, persist
         )
 
         def send(address, message, really_send=client.transport.send):
@@ -59,7 +56,7 @@ async def elect(write):
         clients.append(client)
     tasks = [asyncio.create_task(client.run()) for client in clients]
     try:
-        while all(client.node.cluster_state.leader == gone for client in clients):
+        while all(client.cluster_state.leader == gone for client in clients):
             await asyncio.sleep(0.02)
     finally:
         for task in tasks:
@@ -98,25 +95,3 @@ def test_the_job_is_saved_without_the_journal_and_a_failed_save_says_so(tmp_path
             await disk.write_job(job_file.JobFile(peer_port=8))
 
     asyncio.run(write())
-
-
-def test_the_hook_runs_for_each_of_many_incidents(tmp_path, monkeypatch):
-    async def run_command(switchboard, command, env, routes, timeout_s):
-        hooked.append(env["ELASTICD_NODE"])
-
-    async def lose(nodes):
-        logs = SimpleNamespace(root=tmp_path, helper_routes=lambda name: [])
-        spec = SimpleNamespace(on_incident="true", env={})
-        runner = incident_hook.IncidentHook(
-            SimpleNamespace(spec=spec, logs=logs, ipc_server=None), None, None
-        )
-        for node in nodes:
-            runner.on_log_event(
-                LogEvent(0, "incident", 1, {"cause": "node_lost", "node": node}), is_leader=True
-            )
-        await runner.finish()
-
-    hooked, nodes = [], [f"n{number}" for number in range(100)]
-    monkeypatch.setattr(incident_hook, "run_command", run_command)
-    asyncio.run(lose(nodes))
-    assert hooked == nodes

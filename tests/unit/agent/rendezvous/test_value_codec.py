@@ -1,4 +1,4 @@
-"""The job's value in a rendezvous store."""
+"""The job's value in a rendezvous backend."""
 
 import asyncio
 
@@ -18,56 +18,56 @@ from elasticd.agent.transport.peers import PeerTransport
 
 ME = Peer("a", "gpu1:80", "abc")
 INCIDENT = JobEvent(1, 0.0, "incident", 1, {"evidence": "bad token hunter2"})
-RECORD = replace(create_run(ME, JobSettings(command_digests=ANY_COMMAND), None), events=(INCIDENT,))
+STATE = replace(create_run(ME, JobSettings(command_digests=ANY_COMMAND), None), events=(INCIDENT,))
 
 
-def values(secret, job="job", remembered=None):
-    return BackendValueCodec(RendezvousSpec(job, "a", JobSettings(), secret=secret), remembered)
+def make_codec(secret, job="job", persisted=None):
+    return BackendValueCodec(RendezvousSpec(job, "a", JobSettings(), secret=secret), persisted)
 
 
-def notice(record):
-    return StateAnnouncement(record.leader, record, committed=True, has_leader=True)
+def announce(state):
+    return StateAnnouncement(state.leader, state, committed=True, has_leader=True)
 
 
 def test_only_a_holder_of_the_secret_can_read_the_value():
-    value = values(b"right").encode(notice(RECORD))
+    value = make_codec(b"right").encode(announce(STATE))
     assert b"hunter2" not in value
-    assert asyncio.run(values(b"right").decode(value)) == notice(RECORD)
-    for other, fix in ((values(b"wrong"), "scp gpu1:"), (values(b""), "drop --insecure")):
+    assert asyncio.run(make_codec(b"right").decode(value)) == announce(STATE)
+    for other, fix in ((make_codec(b"wrong"), "scp gpu1:"), (make_codec(b""), "drop --insecure")):
         with pytest.raises(MalformedError, match=fix):
             asyncio.run(other.decode(value))
 
 
 @pytest.mark.parametrize("secret", [b"other", b""])
 def test_a_job_that_has_ended_frees_its_id_for_another_secret(secret):
-    value = values(secret).encode(notice(abandon_run(RECORD)))
-    assert asyncio.run(values(b"right").decode(value)) is None
+    value = make_codec(secret).encode(announce(abandon_run(STATE)))
+    assert asyncio.run(make_codec(b"right").decode(value)) is None
 
 
 @given(st.data())
-def test_a_damaged_or_cut_value_is_rejected(data):
-    value = bytearray(values(b"right").encode(notice(RECORD)))
+def test_a_corrupt_or_truncated_value_is_rejected(data):
+    value = bytearray(make_codec(b"right").encode(announce(STATE)))
     at = data.draw(st.integers(0, len(value) - 1))
     value[at] ^= data.draw(st.integers(1, 255))
-    for damaged in (value, value[:at]):
+    for corrupt in (value, value[:at]):
         with pytest.raises(MalformedError):
-            asyncio.run(values(b"right").decode(bytes(damaged)))
+            asyncio.run(make_codec(b"right").decode(bytes(corrupt)))
 
 
 def test_a_job_of_the_first_release_is_not_taken_over_while_its_agent_runs():
     async def upgrade():
-        listener, seal = net.listen("127.0.0.1", 0), MessageSigner("job", b"")
+        listener, signer = net.listen("127.0.0.1", 0), MessageSigner("job", b"")
         leader = Peer("a", net.join_address(*listener.getsockname()), "abc")
-        record = create_run(leader, JobSettings(), None)
-        old_agent = PeerTransport(leader.address, seal, 60, lambda _: None, lambda _: None)
+        state = create_run(leader, JobSettings(), None)
+        old_agent = PeerTransport(leader.address, signer, 60, lambda _: None, lambda _: None)
         await old_agent.serve(listener)
-        upgraded, value = values(b"new", remembered=record), seal.encode_signed(notice(record))
+        upgraded, value = make_codec(b"new", persisted=state), signer.encode_signed(announce(state))
         with pytest.raises(MalformedError, match="runs without a secret"):
             await upgraded.decode(value)
         await old_agent.close()
-        assert await upgraded.decode(value) == notice(record)
-        assert await values(b"new").decode(value) is None
-        await upgraded.decode(upgraded.encode(notice(record)))
+        assert await upgraded.decode(value) == announce(state)
+        assert await make_codec(b"new").decode(value) is None
+        await upgraded.decode(upgraded.encode(announce(state)))
         assert await upgraded.decode(value) is None
 
     asyncio.run(upgrade())

@@ -14,8 +14,8 @@ from elasticd.agent.transport import codec
 from elasticd.agent.transport.peers import PeerTransport
 
 ME = Peer("nöde \udcff", "[::1]:80", "abc")
-RECORD = replace(create_run(ME, JobSettings(), None), members=(ClusterMember(ME, 0, True),))
-NOTICE = StateAnnouncement(ME, RECORD, committed=True, has_leader=True)
+STATE = replace(create_run(ME, JobSettings(), None), members=(ClusterMember(ME, 0, True),))
+ANNOUNCEMENT = StateAnnouncement(ME, STATE, committed=True, has_leader=True)
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
@@ -24,16 +24,16 @@ JSON = st.recursive(
 
 
 def test_a_value_opens_only_for_its_job_and_secret():
-    value = codec.MessageSigner("job", b"secret").encode_signed(NOTICE)
-    assert codec.MessageSigner("job", b"secret").decode_signed(value) == NOTICE
-    for seal in (codec.MessageSigner("other", b"secret"), codec.MessageSigner("job", b"")):
+    value = codec.MessageSigner("job", b"secret").encode_signed(ANNOUNCEMENT)
+    assert codec.MessageSigner("job", b"secret").decode_signed(value) == ANNOUNCEMENT
+    for signer in (codec.MessageSigner("other", b"secret"), codec.MessageSigner("job", b"")):
         with pytest.raises(codec.MalformedError):
-            seal.decode_signed(value)
+            signer.decode_signed(value)
 
 
 @given(st.data())
-def test_a_damaged_value_is_rejected(data):
-    value = bytearray(codec.MessageSigner("job", b"").encode_signed(NOTICE))
+def test_a_corrupt_value_is_rejected(data):
+    value = bytearray(codec.MessageSigner("job", b"").encode_signed(ANNOUNCEMENT))
     value[data.draw(st.integers(0, len(value) - 1))] ^= data.draw(st.integers(1, 255))
     with pytest.raises(codec.MalformedError):
         codec.MessageSigner("job", b"").decode_signed(bytes(value))
@@ -41,7 +41,7 @@ def test_a_damaged_value_is_rejected(data):
 
 @given(st.data(), JSON)
 def test_any_field_may_hold_anything(data, junk):
-    holder = message = json.loads(codec.encode(NOTICE))
+    holder = message = json.loads(codec.encode(ANNOUNCEMENT))
     while True:
         key = data.draw(
             st.sampled_from(list(holder if type(holder) is dict else range(len(holder))))
@@ -59,31 +59,35 @@ def test_any_field_may_hold_anything(data, junk):
     assert codec.decode(codec.encode(decoded)) == decoded
 
 
-def test_two_nodes_in_one_seat_are_rejected():
-    job = replace(RECORD.job, live=True, node_count=2, store_address="a:1")
-    twice = replace(RECORD, job=job, members=RECORD.members * 2)
+def test_two_nodes_with_one_node_rank_are_rejected():
+    job = replace(STATE.job, live=True, node_count=2, store_address="a:1")
+    twice = replace(STATE, job=job, members=STATE.members * 2)
     with pytest.raises(codec.MalformedError):
-        codec.decode(codec.encode(replace(NOTICE, cluster_state=twice)))
+        codec.decode(codec.encode(replace(ANNOUNCEMENT, cluster_state=twice)))
 
 
 @pytest.mark.parametrize("host", ["localhost", "127.0.0.1", "::1"])
-def test_only_a_holder_of_the_secret_is_heard_and_only_up_to_the_limit(host):
+def test_only_a_holder_of_the_secret_is_received_and_only_up_to_the_limit(host):
     async def talk():
-        heard, listener = asyncio.Queue(), net.listen(host, 0)
+        received, listener = asyncio.Queue(), net.listen(host, 0)
         address = net.join_address(host, listener.getsockname()[1])
-        server, stranger, wordy, friend = (
+        server, stranger, oversized, friend = (
             PeerTransport(
-                f"x:{n}", codec.MessageSigner("job", secret), 60, heard.put_nowait, lambda _: None
+                f"x:{n}",
+                codec.MessageSigner("job", secret),
+                60,
+                received.put_nowait,
+                lambda _: None,
             )
             for n, secret in enumerate([b"right", b"wrong", b"right", b"right"])
         )
         await server.serve(listener)
         stranger.send(address, JoinRejected(ME, "", "stranger"))
-        wordy.send(address, JoinRejected(ME, "", "x" * codec.MAX_MESSAGE_BYTES))
+        oversized.send(address, JoinRejected(ME, "", "x" * codec.MAX_MESSAGE_BYTES))
         for number in range(20):
             friend.send(address, JoinRejected(ME, "", str(number)))
-            assert (await asyncio.wait_for(heard.get(), 60)).reason == str(number)
-        await asyncio.gather(*(peers.close() for peers in (server, stranger, wordy, friend)))
-        assert heard.empty()
+            assert (await asyncio.wait_for(received.get(), 60)).reason == str(number)
+        await asyncio.gather(*(peers.close() for peers in (server, stranger, oversized, friend)))
+        assert received.empty()
 
     asyncio.run(talk())

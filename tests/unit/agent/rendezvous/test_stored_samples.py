@@ -1,0 +1,50 @@
+"""What release 0.1.0 stored must decode without losing a key or a value.
+
+The decoder ignores unknown keys, so a renamed field without an alias would silently lose its value.
+"""
+
+import asyncio
+import json
+
+import msgspec
+import pytest
+
+from elasticd.agent.core.model.cluster_state import PersistentState
+from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.rendezvous.value_codec import BackendValueCodec
+from elasticd.agent.spec import RendezvousSpec
+from elasticd.agent.transport import codec
+from tests.harness import ROOT
+
+SAMPLES = ROOT / "tests" / "samples" / "0.1.0" / "rendezvous"
+
+
+def assert_survives(stored, written, path=""):
+    """`written` may have more keys than `stored`, for fields that were added since."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert key in written, f"{path}/{key} is lost"
+            assert_survives(value, written[key], f"{path}/{key}")
+    elif isinstance(stored, list):
+        for index, (old, new) in enumerate(zip(stored, written, strict=True)):
+            assert_survives(old, new, f"{path}/{index}")
+    else:
+        assert written == stored, path
+
+
+@pytest.mark.parametrize("name", ["alone-job.json", "c10d-job.json", "etcd-job.json"])
+def test_a_persistent_state_survives(name):
+    stored = json.loads((SAMPLES / name).read_text())["memory"]
+    state = msgspec.convert(stored, PersistentState)
+    assert_survives(stored, msgspec.to_builtins(state))
+
+
+@pytest.mark.parametrize(
+    ("name", "secret"), [("c10d-value", b"sample secret of the release"), ("etcd-value", b"")]
+)
+def test_a_backend_value_is_verified_and_survives(name, secret):
+    value = (SAMPLES / name).read_bytes()
+    spec = RendezvousSpec(job_id="job", node_name="a", settings=JobSettings(), secret=secret)
+    announcement = asyncio.run(BackendValueCodec(spec).decode(value))
+    _prefix, _signature, stored = value.split(b" ", 2)
+    assert_survives(json.loads(stored), json.loads(codec.encode(announcement)))

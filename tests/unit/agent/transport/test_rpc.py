@@ -1,0 +1,39 @@
+import asyncio
+
+from elasticd.agent.core.model.cluster_state import Peer
+from elasticd.agent.transport.rpc import PeerRpc
+
+PEERS = [Peer(name, f"{name}:1", name) for name in "ab"]
+
+
+def connect():
+    """Return the RPC endpoints of nodes a and b, which deliver directly to each other."""
+    endpoints = {}
+
+    def send(address, message):
+        endpoints[address].on_message(message)
+
+    for peer in PEERS:
+
+        async def greet(arguments, name=peer.name):
+            return {"text": f"{name} greets {arguments['name']}"}
+
+        async def fail(arguments):
+            raise OSError("the disk is gone")
+
+        endpoints[peer.address] = PeerRpc(peer, send, lambda: PEERS)
+        endpoints[peer.address].serve({"greet": greet, "fail": fail})
+    return endpoints.values()
+
+
+def test_a_query_of_all_nodes_includes_the_asking_node():
+    a, _ = connect()
+    replies = asyncio.run(a.query_all_nodes("greet", {"name": "x"}))
+    assert replies == {"a": {"text": "a greets x"}, "b": {"text": "b greets x"}}
+
+
+def test_an_unknown_topic_or_a_failing_handler_gives_no_reply():
+    a, _ = connect()
+    for peer in PEERS:
+        for topic in ("unknown", "fail"):
+            assert asyncio.run(a.query(peer.address, topic, {}, timeout_s=0.01)) is None
