@@ -108,7 +108,7 @@ class SnapshotSource:
         `fetch` returns the file descriptor of a local shard, or copies ranges of a remote shard
         into the descriptor that it is given. It raises `OSError` on failure.
         """
-        self._key: dict[str, Any] = dict(snapshot["key"])
+        self._key = snapshot["key"]
         self.name = f"the snapshot of step {self._key['step']}"
         self.tier = "memory"
         self.world_size = self._key["world_size"]
