@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntFlag
 from pathlib import Path
 
-from elasticd.agent.core.model import policy
-from elasticd.agent.core.model.faults import HealthPolicy
-from elasticd.agent.core.model.launch_command import LaunchCommand
+from elasticd.agent.core.model.policy import RunPolicy
 from elasticd.agent.core.model.settings import JobSettings
 
 
@@ -108,8 +106,7 @@ class EtcdSpec:
     key_prefix: str = "/elasticd"
 
 
-@dataclass(frozen=True)
-class RendezvousSpec:
+class RendezvousSpec(RunPolicy, frozen=True):
     """How this node finds and joins the other nodes of its job."""
 
     job_id: str
@@ -125,19 +122,15 @@ class RendezvousSpec:
     secret_file: Path | None = None  # None for the user's default secret
     insecure: bool = False
     allows_different_commands: bool = False
-    # These three are filled in just before the node joins.
-    secret: bytes = field(default=b"", repr=False)
-    launch_command: LaunchCommand | None = None
+    etcd: EtcdSpec = EtcdSpec()
+    # These two, and `launch_command`, are filled in just before the node joins.
+    secret: bytes = b""
     script_path: Path | None = None
-    etcd: EtcdSpec = field(default_factory=EtcdSpec)
-    last_call_s: float = policy.DEFAULT_LAST_CALL_S
-    join_timeout_s: float = policy.DEFAULT_JOIN_TIMEOUT_S
-    stop_grace_s: float = policy.DEFAULT_STOP_GRACE_S
-    restart_grace_s: float = policy.DEFAULT_RESTART_GRACE_S
-    health: HealthPolicy | None = None
-    is_idle: bool = False
-    scans_checkpoints: bool = False
-    last_step: int | None = None
+
+    def __repr__(self) -> str:
+        """Leaves out the secret."""
+        shown = (name for name in self.__struct_fields__ if name != "secret")
+        return f"RendezvousSpec({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @property
     def is_standalone(self) -> bool:

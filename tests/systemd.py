@@ -118,8 +118,8 @@ class Service(Agent):
     def home(self):
         return next((home for home in self._homes if home.path.exists()), self._homes[0])
 
-    def do(self, verb, succeeds=True):
-        done = self._systemd.ctl(verb, self.unit)
+    def do(self, command, succeeds=True):
+        done = self._systemd.ctl(command, self.unit)
         assert (done.returncode == 0) == succeeds, done.stderr + self.stderr
 
     def show(self, name):

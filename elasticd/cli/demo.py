@@ -192,8 +192,8 @@ def _check_results(faulty: _DemoJob, baseline: _DemoJob) -> bool:
         f"held-out accuracy is {accuracy:.2f}, where chance is 0.50": accuracy >= _MIN_ACCURACY,
     }
     _print_heading("Checking the result")
-    for claim, holds in checks.items():
-        print(f"{'ok' if holds else 'FAILED':<7}{claim}")
+    for description, passed in checks.items():
+        print(f"{'ok' if passed else 'FAILED':<7}{description}")
     return all(checks.values())
 
 

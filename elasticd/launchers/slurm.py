@@ -62,7 +62,7 @@ def first_host(nodes: str) -> str:
 
 
 def check_task_layout(step: SlurmStep, settings: UserSettings, env: Mapping[str, str]) -> None:
-    """Raises UsageError if one agent per node cannot stand in for the step's tasks."""
+    """Raises UsageError if one agent per node cannot replace the step's tasks."""
     if len(set(step.tasks_per_node)) > 1:
         raise UsageError("srun has put more tasks on some nodes: give it --ntasks-per-node")
     tasks = step.local_tasks

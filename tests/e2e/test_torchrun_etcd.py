@@ -1,4 +1,4 @@
-"""Stock torchrun, with this package's rendezvous."""
+"""Unmodified torchrun with elasticd's etcd-v3 rendezvous handler."""
 
 import pytest
 

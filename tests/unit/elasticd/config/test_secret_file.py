@@ -36,6 +36,11 @@ def test_nodes_that_start_at_once_in_a_shared_home_get_one_private_secret():
     assert [stat.S_IMODE(one.stat().st_mode) for one in (path, path.parent)] == [0o600, 0o700]
 
 
+def test_the_secret_does_not_appear_in_a_repr():
+    spec = secret_file.with_secret(rendezvous("--nnodes", 2))
+    assert "secret_file=" in repr(spec) and spec.secret.decode() not in repr(spec)
+
+
 def test_no_secret_is_made_where_none_is_used():
     assert secret("--insecure") == secret_file.with_secret(rendezvous()).secret == b""
     assert dispatch.main(["run", "--nnodes", "2", "--dry-run", __file__]) == 0
