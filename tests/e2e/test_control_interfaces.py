@@ -156,7 +156,7 @@ def test_a_full_state_directory_costs_logs_but_not_the_job(launcher, tmp_path):
         assert ctl("events", "--json").stdout.count('"incident"') == 2
         launcher.touch("finish")
         agent.wait()
-        assert agent.stderr.count("logs have gaps") == 1
+        assert agent.stderr.count("logs will have gaps") == 1
         assert agent.stderr.count("job.json (No space left on device)") == 1
         fill(disk)
         refused = launcher.start(script, state_dir=disk / "state").wait(2)
