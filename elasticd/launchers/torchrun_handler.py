@@ -23,6 +23,7 @@ from elasticd.agent.core.model import cluster_state
 from elasticd.agent.core.model.job import JobResult, JobState
 from elasticd.agent.core.model.settings import ANY_COMMAND, JobSettings
 from elasticd.agent.rendezvous.client import RendezvousClient, create_identity
+from elasticd.agent.runtime.ipc.worker_messages import CollectiveProgress
 from elasticd.agent.spec import RendezvousSpec
 from elasticd.agent.workers.tcp_store_server import start_tcp_store
 from elasticd.config.flags import RDZV_CONF_KEYS
@@ -163,7 +164,7 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
         if start is self._start_action:
             self._has_workers = True
             self._client.emit(events.WorkerStarted(start.node_rank, os.getpid()))
-            self._client.emit(events.WorkerCommunicated(start.node_rank))
+            self._client.emit(events.WorkerMessage(start.node_rank, CollectiveProgress(True)))
         return start is self._start_action
 
     def _on_action(self, action: actions.LocalAction) -> None:
