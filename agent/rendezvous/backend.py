@@ -47,9 +47,6 @@ class RendezvousBackend(ABC):
     async def set_state(self, value: bytes, expected_version: str) -> str | None:
         """Store `value` if the version is unchanged. Return the new version, or else None."""
 
-    async def read(self) -> VersionedValue:
-        return await self.get_state()
-
     async def wait_for_change(self) -> None:
         """Return when the value may have changed since the last `get_state`."""
         await asyncio.sleep(POLL_INTERVAL_S)

@@ -23,7 +23,7 @@ from elasticd.agent.core.model.job import JobResult
 from elasticd.agent.core.model.policy import AgentPolicy, RunPolicy
 from elasticd.agent.core.model.snapshots import SnapshotPlan
 from elasticd.agent.core.node import Node
-from elasticd.agent.rendezvous.factory import create_backends as create_backends
+from elasticd.agent.rendezvous.factory import create_backends
 from elasticd.agent.rendezvous.outbox import Outbox, PersistCallback
 from elasticd.agent.rendezvous.script_digest import ScriptDigestRefresher
 from elasticd.agent.rendezvous.value_codec import BackendValueCodec
@@ -182,7 +182,7 @@ class RendezvousClient:
                 return
             self._timer.cancel()
         # An overdue tick also goes through the event loop. The sockets are then read first, and
-        # one tick handles a whole burst of messages.
+        # one tick handles an entire burst of messages.
         self._timer_due_at = due_at
         self._timer = self._loop.call_later(max(0, due_at - unix_time()), self._tick)
 
