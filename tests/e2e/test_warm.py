@@ -1,5 +1,6 @@
 """What the fork server preloads, and when a restart is cold instead."""
 
+import json
 import os
 import signal
 
@@ -175,10 +176,17 @@ def test_stacks_omit_the_probe_and_tracebacks_omit_the_runtime(launcher, start):
     agent.warm()
     stopped = restart(launcher)[0]["pid"]
     os.kill(stopped, signal.SIGSTOP)  # its probe cannot answer, so py-spy reads it
-    stacks = agent.ctl("stacks", "--json")
+
+    def read_stacks():  # on a busy host, py-spy can miss its deadline
+        groups = json.loads(agent.ctl("stacks", "--json"))["groups"]
+        return all(group["threads"] for group in groups) and groups
+
+    groups = agent.until(read_stacks)
     os.kill(stopped, signal.SIGCONT)
-    assert all(text in stacks for text in ('"py-spy"', '"probe"', "until_file"))
-    assert "probe/thread.py" not in stacks
+    assert {group["problem"] for group in groups} >= {"its probe does not answer"}
+    for group in groups:
+        [thread] = group["threads"]
+        assert not any("/runtime/" in file for file, _, _ in thread["frames"])
     launcher.touch("raise")
     evidence = agent.nth("incident", 2)["evidence"]
     assert agent.nth("generation", 2)["start"] == "warm"

@@ -43,14 +43,11 @@ def _group_state(group: LiveProcessGroup, collectives: Sequence[RecorderEntry]) 
     if pending and is_timed and pending.get("state") == "scheduled":
         last_seq_id = pending["collective_seq_id"] - 1
         pending = None
-    pending_seq_id = pending["collective_seq_id"] if pending else None
     return {
         "name": group.name,
         "members": as_ranges(group.ranks),
         "last_seq_id": last_seq_id,
-        "pending_seq_id": pending_seq_id,
-        "entered": last_seq_id,
-        "pending": pending_seq_id,
+        "pending_seq_id": pending["collective_seq_id"] if pending else None,
         "operation": _describe_operation(pending) if pending else "",
         "timeout_s": group.timeout_s,
     }
