@@ -4,7 +4,7 @@ from elasticd.agent.core.model.job import JobState
 from tests.simulation.jobs import form, generation, notes
 
 
-def test_a_lost_node_ends_the_job_although_a_spare_could_take_its_place():
+def test_a_lost_node_ends_the_job_although_a_spare_could_replace_it():
     world, (leader, lost, _) = form("etcd", 3, (2, 2), max_restarts=None)
     lost.die()
     assert world.run(30, lambda: notes(leader, "job_ended"))
