@@ -5,17 +5,19 @@ import signal
 from elasticd.agent.core import events
 from elasticd.agent.core.model.faults import FaultDomain, Finding, HealthPolicy
 from elasticd.agent.runtime.ipc.worker_messages import BusyShareSample
-from tests.simulation.jobs import form, generation, notes, seats
+from tests.simulation.jobs import form, generation, logged, node_ranks
 
 REPLACE = {"health": HealthPolicy(stragglers="replace")}
 
 
 def actions(machine):
-    return [(incident["node"], incident["action"]) for incident in notes(machine, "incident")]
+    return [(incident["node"], incident["action"]) for incident in logged(machine, "incident")]
 
 
 def holder(world, rank):
-    return next(world.machines[name] for name, seat in seats(world).items() if seat == rank)
+    return next(
+        world.machines[name] for name, node_rank in node_ranks(world).items() if node_rank == rank
+    )
 
 
 def lag(world, is_slow, seconds=20, ratio=1.5):
@@ -31,17 +33,17 @@ def test_a_burst_of_xids_and_the_crashes_that_follow_are_one_incident():
     world, machines = form("c10d", 4, (3, 3))
     for kind in ("ecc_uncorrectable", "ecc_uncontained", "mmu_fault", "ecc_uncorrectable"):
         machines[1].finds(kind, local_rank=0)
-    machines[1].end_workers(1, last_words="CUDA error: uncorrectable ECC error encountered")
+    machines[1].end_workers(1, error_output="CUDA error: uncorrectable ECC error encountered")
     world.run(30)
-    (incident,) = notes(machines[2], "incident")
+    (incident,) = logged(machines[2], "incident")
     assert [incident[key] for key in ("cause", "gpu", "ranks")] == ["gpu_fault", "GPU-n1", [1]]
-    assert seats(world) == {"n0": 0, "n3": 1, "n2": 2}
+    assert node_ranks(world) == {"n0": 0, "n3": 1, "n2": 2}
 
 
 def test_a_users_error_or_xid_repeats_without_a_quarantine():
     world, machines = form("c10d", 3, (2, 2))
     for _ in range(5):
-        machines[1].end_workers(1, last_words="ValueError: bad batch")
+        machines[1].end_workers(1, error_output="ValueError: bad batch")
         world.run(10)
         machines[1].finds("mmu_fault", FaultDomain.USER)
         world.run(10)
@@ -60,7 +62,7 @@ def test_a_node_that_is_blamed_three_times_is_quarantined_also_after_its_restart
     assert (
         "blamed 3 times" in machines[0].node.cluster_state.members_by_name["n1"].quarantine.reason
     )
-    assert set(seats(world)) == {"n0", "n2"}
+    assert set(node_ranks(world)) == {"n0", "n2"}
 
 
 def test_a_job_without_a_spare_keeps_the_node_that_it_blames():
@@ -77,7 +79,7 @@ def test_a_segfault_that_follows_its_rank_frees_the_first_node():
         holder(world, 1).end_workers(-signal.SIGSEGV)
         world.run(10)
     assert [node for node, action in actions(machines[0]) if action == "quarantine"] == ["n1"]
-    assert "followed rank 1" in notes(machines[0], "released")[0]["reason"]
+    assert "followed rank 1" in logged(machines[0], "released")[0]["reason"]
 
 
 def test_a_straggler_is_replaced_only_on_evidence_or_request():
@@ -89,7 +91,7 @@ def test_a_straggler_is_replaced_only_on_evidence_or_request():
     )
     lag(world, lambda machine: machine.name == "n1")
     assert actions(machines[0])[1:] == [("n1", "quarantine")]
-    assert set(seats(world)) == {"n0", "n2"}
+    assert set(node_ranks(world)) == {"n0", "n2"}
 
 
 def test_without_a_spare_a_job_shrinks_only_if_that_pays():
@@ -97,13 +99,13 @@ def test_without_a_spare_a_job_shrinks_only_if_that_pays():
         world, _ = form("c10d", nodes, (1, nodes), policy=REPLACE)
         world.run(10)
         lag(world, lambda machine: machine.name == "n1", ratio=1.5)
-        assert len(seats(world)) == left
+        assert len(node_ranks(world)) == left
 
 
 def test_slowness_that_follows_a_rank_is_blamed_on_the_data():
     world, machines = form("c10d", 4, (2, 2), policy=REPLACE)
     lag(world, lambda machine: machine.workers.order.node_rank == 1, seconds=60)
-    incidents = notes(machines[0], "incident")
+    incidents = logged(machines[0], "incident")
     assert [(i["action"], i["blame"]) for i in incidents] == [
         ("quarantine", None),
         ("report", "user"),
