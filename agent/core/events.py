@@ -73,10 +73,6 @@ class WorkerMessage(WorkerEvent, frozen=True):
     message: worker_messages.StatusMessage
 
 
-class WorkerCommunicated(WorkerMessage, frozen=True):
-    message: worker_messages.StatusMessage = worker_messages.CollectiveProgress(True)
-
-
 class WorkerStarted(WorkerEvent, frozen=True):
     pid: int
 

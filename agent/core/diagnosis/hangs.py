@@ -23,7 +23,6 @@ from elasticd.agent.core.diagnosis.rank_text import (
     ranks_are,
     ranks_wait,
 )
-from elasticd.agent.core.diagnosis.rank_text import format_ranks as format_ranks
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.faults import HealthPolicy
 from elasticd.agent.core.model.job import JobHistory
