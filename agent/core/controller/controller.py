@@ -195,11 +195,11 @@ class JobController:
         self._quarantined_at = {
             node.name: self._quarantined_at.get(node.name, proposal.now) for node in quarantined
         }
-        for member, _, report in quarantined:
-            name = member.peer.name
+        for node in quarantined:
+            member, name = node.member, node.name
             if member.active and proposal.job.live:
                 self._graceful_stop.begin(proposal, f"node {name} is quarantined")
-            elif member.active and not report.has_processes:
+            elif member.active and not node.report.has_processes:
                 proposal.set_member(replace(member, active=False))
             elif member.quarantine and member.quarantine.probation:
                 probation_s = proposal.health_policy.probation_s

@@ -41,10 +41,11 @@ class FinalSave:
     def _awaits_save(self, proposal: Proposal, result: JobResult) -> bool:
         """Return True while the save to the checkpoint directory can still succeed."""
         # A worker that is being stopped may still add its shard of a later step.
+        reports = [node.report for node in proposal.reporting_nodes()]
         expects_snapshot = any(
             report.snapshot_report.is_checksumming
             or (report.snapshot_report.is_open and not report.cannot_run_workers)
-            for _, _, report in proposal.reporting_nodes()
+            for report in reports
         )
         step = unsaved_work.unsaved_snapshot_step(proposal, self._snapshot_planner)
         is_saving = step is not None and not self._snapshot_planner.last_save_has_failed

@@ -179,18 +179,8 @@ class GenerationPlanner:
         return has_room and proposal.is_waiting(max(arrivals), last_call_s)
 
     def _ready_nodes(self, proposal: Proposal) -> list[ReportingNode]:
-        """Return the nodes that could start a generation now, and have sent a recent heartbeat."""
-        recently = proposal.now - self._settings.node_timeout / 2
-        return [
-            ReportingNode(member, tracked, report)
-            for member, tracked, report in proposal.reporting_nodes()
-            if report.store_port is not None
-            and report.generation == proposal.job.generation
-            and not (report.leave_reason or member.drain_reason or member.quarantine)
-            and not report.snapshot_report.is_checksumming
-            and not (member.active and proposal.job.live)
-            and tracked.last_heartbeat_at > recently
-        ]
+        """Return the nodes that could start a generation now."""
+        return [node for node in proposal.reporting_nodes() if _is_ready(proposal, node)]
 
 
 def assign_node_ranks(candidates: Sequence[ClusterMember], size: int) -> dict[str, int]:
@@ -210,6 +200,19 @@ def assign_node_ranks(candidates: Sequence[ClusterMember], size: int) -> dict[st
             del free[preferred]
     unassigned = [member.peer.name for member in chosen if member.peer.name not in node_ranks]
     return node_ranks | dict(zip(unassigned, free, strict=True))
+
+
+def _is_ready(proposal: Proposal, node: ReportingNode) -> bool:
+    member, report = node.member, node.report
+    return (
+        report.store_port is not None
+        and report.generation == proposal.job.generation
+        and not (report.leave_reason or member.drain_reason or member.quarantine)
+        and not report.snapshot_report.is_checksumming
+        and not (member.active and proposal.job.live)
+        # A spare that has missed heartbeats may be about to be lost.
+        and node.tracked.last_heartbeat_at > proposal.now - proposal.settings.node_timeout / 2
+    )
 
 
 def _without_rejoin_backoff(proposal: Proposal, nodes: list[ReportingNode]) -> list[ReportingNode]:

@@ -164,7 +164,7 @@ class GracefulStop:
 
     def _must_stay(self, proposal: Proposal, node: ReportingNode) -> bool:
         """Return True while a leaving node still has workers, or shards that the job needs."""
-        member, tracked, report = node
+        member, tracked, report = node.member, node.tracked, node.report
         if _has_stoppable_workers(report) or (member.active and proposal.job.live):
             return True
         is_leader = member.peer == self._policy.me

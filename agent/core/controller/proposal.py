@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
+from collections.abc import Callable
+from typing import Any, Concatenate, Literal, ParamSpec
 
 from msgspec import Struct
 
@@ -40,7 +40,7 @@ class Incident(Struct, frozen=True):
     gpu: str | None = None
 
 
-class ReportingNode(NamedTuple):
+class ReportingNode(Struct, frozen=True):
     """A member of the job, with what the leader has last received from it."""
 
     member: ClusterMember
@@ -84,14 +84,21 @@ class Proposal:
 
     def reporting_nodes(self) -> list[ReportingNode]:
         """Return the present members from which this leader has a report."""
-        return self._with_reports(self.present_members)
+        return [
+            ReportingNode(member, tracked, tracked.report)
+            for member in self.members.values()
+            if not member.lost_reason
+            and (tracked := self._node_tracker.get(member.peer))
+            and tracked.report
+        ]
 
     def active_nodes(self) -> list[ReportingNode]:
         """Return the nodes that have begun the current generation."""
         return [
             node
-            for node in self._with_reports(m for m in self.present_members if m.active)
-            if node.report.generation == self.job.generation
+            for node in self.reporting_nodes()
+            if node.member.active
+            and node.report.generation == self.job.generation
             and node.report.worker_state is not WorkerGroupState.IDLE
         ]
 
@@ -219,13 +226,6 @@ class Proposal:
             voters=voters,
             former_voters=None if voters == base.voters else base.voters,
         )
-
-    def _with_reports(self, members: Iterable[ClusterMember]) -> list[ReportingNode]:
-        return [
-            ReportingNode(member, tracked, tracked.report)
-            for member in members
-            if (tracked := self._node_tracker.get(member.peer)) and tracked.report
-        ]
 
     def _add_restart_modes(self, entry: GenerationEntry) -> None:
         """For a restartable function, add which ranks kept their process and why others did not."""

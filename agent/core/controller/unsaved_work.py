@@ -8,12 +8,9 @@ from elasticd.agent.core.model.directory_history import RescuedCheckpoint
 
 def last_completed_step(proposal: Proposal) -> int | None:
     """Return None if the script reports no steps, or has not completed one in this generation."""
-    steps = [
-        tracked.telemetry.step
-        for _, tracked, report in proposal.active_nodes()
-        if report.has_progressed and tracked.telemetry.step is not None
-    ]
-    return max(steps, default=None)
+    nodes = proposal.active_nodes()
+    steps = [node.tracked.telemetry.step for node in nodes if node.report.has_progressed]
+    return max((step for step in steps if step is not None), default=None)
 
 
 def last_saved_step(proposal: Proposal) -> int:

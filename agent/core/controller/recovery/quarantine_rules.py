@@ -12,7 +12,9 @@ _MAX_FAULTY_RANKS = 16
 
 def usable_members(proposal: Proposal) -> list[ClusterMember]:
     nodes = proposal.reporting_nodes()
-    return [member for member, _, report in nodes if not (member.quarantine or report.leave_reason)]
+    return [
+        node.member for node in nodes if not (node.member.quarantine or node.report.leave_reason)
+    ]
 
 
 def size_without_one_node(proposal: Proposal) -> int:
