@@ -35,6 +35,3 @@ def generation(world):
 
 def logged(machine, kind):
     return [event.details for event in machine.journal if event.type == kind]
-
-
-notes, seats = logged, node_ranks

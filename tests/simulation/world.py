@@ -167,7 +167,7 @@ class Machine:
         for rank in self.workers.ranks:
             self.later(0.002, events.WorkerStarted(rank, rank))
 
-    def end_workers(self, code, delay_s=0.01, error_output="", last_words=""):
+    def end_workers(self, code, delay_s=0.01, error_output=""):
         workers, node = self.workers, self.node
 
         def end():
@@ -175,9 +175,7 @@ class Machine:
                 workers.alive = False
                 for rank in workers.ranks:
                     self.tell(
-                        events.WorkerExited(
-                            rank, self.world.now + self.skew, code, error_output or last_words
-                        )
+                        events.WorkerExited(rank, self.world.now + self.skew, code, error_output)
                     )
                     self.tell(events.WorkerReaped(rank))
                 if code:
