@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any
 
 from elasticd.agent.core import events
@@ -10,6 +10,7 @@ from elasticd.agent.core.model import directory_history, replace
 from elasticd.agent.core.model.faults import FaultDomain, Finding
 from elasticd.agent.core.model.snapshots import (
     CheckpointerInfo,
+    HeldSnapshot,
     RejectedShard,
     ReplicateRequest,
     RequestResult,
@@ -24,7 +25,6 @@ from elasticd.agent.runtime.ipc import framing, snapshot_messages, worker_messag
 from elasticd.agent.snapshots import checksums, memory_budget
 from elasticd.agent.snapshots.buffer_pool import Buffer, BufferPool
 from elasticd.agent.snapshots.executor import PlanExecutor
-from elasticd.agent.snapshots.report import build_report
 from elasticd.agent.snapshots.restore_service import RestoreService
 from elasticd.agent.snapshots.session import RankSession
 from elasticd.agent.snapshots.transfer import SnapshotTransfer
@@ -60,7 +60,7 @@ class SnapshotManager:
         self._sessions: dict[int, RankSession] = {}  # by local rank
         self._session_counts: Counter[tuple[int, int]] = Counter()  # by generation and local rank
         self._plan = SnapshotPlan()
-        # The report's fields that persist. `build_report` adds the sessions' and buffers' state.
+        # The report's fields that persist. `_build_report` adds the sessions' and buffers' state.
         self._report = SnapshotReport(can_replicate=bool(spec.replica_rate))
         self._last_sent_report = SnapshotReport()
         self._pending_checksums = 0
@@ -319,7 +319,7 @@ class SnapshotManager:
         self._last_replication = (request, self._spawn(self._replicate(request)))
 
     def _send_report(self) -> None:
-        report = build_report(
+        report = _build_report(
             self._report,
             self._sessions.values(),
             self.buffer_pool.held_snapshots(),
@@ -336,3 +336,35 @@ class SnapshotManager:
 
 def _answers(result: RequestResult | None, request: SaveRequest | ReplicateRequest) -> bool:
     return result is not None and result.request_id == request.request_id
+
+
+def _build_report(
+    base: SnapshotReport,
+    sessions: Collection[RankSession],
+    held: Iterable[HeldSnapshot],
+    local_world_size: int,
+    has_pending_checksums: bool,
+) -> SnapshotReport:
+    """Return `base` with the fields that follow from the sessions and the held snapshots."""
+    is_open = len(sessions) == local_world_size
+    keys = [session.last_reported_key for session in sessions if session.last_reported_key]
+    reported_by_all = min(keys) if len(keys) == local_world_size else None
+    if reported_by_all:
+        # While the ranks run, report a step only once all of them have taken or skipped it.
+        held = (one for one in held if one.key <= reported_by_all or not one.own_ranks)
+    replies = [session.barrier_reached for session in sessions if session.barrier_reached]
+    barrier_ids = {barrier_id for barrier_id, _ in replies}
+    have_all_replied = len(replies) == local_world_size and len(barrier_ids) == 1
+    are_all_ready = is_open and all(session.is_ready_to_stop for session in sessions)
+    buffer_counts = [session.budget.buffer_count for session in sessions if session.budget]
+    return replace(
+        base,
+        held=tuple(held),
+        is_open=is_open,
+        is_checksumming=has_pending_checksums and not is_open,
+        last_reported_key=reported_by_all,
+        buffers_per_rank=min(buffer_counts, default=None),
+        snapshot_every=max((session.snapshot_every for session in sessions), default=1),
+        barrier_reached=max(replies) if have_all_replied else None,
+        is_ready_to_stop=are_all_ready and not has_pending_checksums,
+    )

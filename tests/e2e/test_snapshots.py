@@ -157,7 +157,7 @@ def test_storage_that_is_full_stuck_or_gone_stalls_nothing(launcher, tmp_path):
 
     def saves_again():
         step = job.last_step()
-        agent.status(lambda s: s["checkpoint"]["durable_step"] > step)
+        agent.status(lambda s: (s["checkpoint"]["durable_step"] or 0) > step)
         agent.status(lambda s: s["checkpoint"]["problem"] is None)
 
     with small_disk(tmp_path / "disk", "16m") as disk:
