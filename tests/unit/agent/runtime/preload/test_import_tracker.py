@@ -1,0 +1,40 @@
+"""The imports that a cold worker reports."""
+
+import json
+import subprocess
+import sys
+
+LAZY_PACKAGE = """
+import importlib
+
+def __getattr__(name):
+    if name != "Heavy":
+        raise AttributeError(name)
+    return importlib.import_module("lazy.heavy").Heavy
+"""
+RUN_AND_REPORT = """
+import json, sys
+from elasticd.agent.runtime.preload.import_tracker import ImportTracker
+from elasticd.agent.runtime.script import ScriptRunner
+sys.path.append(sys.argv[1])
+script = ScriptRunner(sys.argv[2:])
+tracker = ImportTracker(script)
+tracker.install()
+script.run()
+print(json.dumps(tracker.take_report().modules))
+"""
+
+
+def test_a_module_that_a_package_loads_lazily_is_reported_as_a_leading_import(tmp_path):
+    """`elasticd.trainer` loads its slow modules in this way, and they must be preloaded."""
+    site = tmp_path / "site-packages"
+    (site / "lazy").mkdir(parents=True)
+    (site / "lazy" / "__init__.py").write_text(LAZY_PACKAGE)
+    (site / "lazy" / "heavy.py").write_text("class Heavy: pass")
+    script = tmp_path / "train.py"
+    script.write_text("from lazy import Heavy")
+    argv = [sys.executable, "-c", RUN_AND_REPORT, site, script]
+    reported = json.loads(subprocess.check_output(argv, timeout=60))
+    assert [module["name"] for module in reported] == ["lazy", "lazy.heavy"]
+    for module in reported:
+        assert module["is_loaded"] and module["is_leading"] and not module["script_changes"]
