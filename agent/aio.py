@@ -15,7 +15,7 @@ _UNIX_OFFSET_S = time.time() - time.monotonic()
 
 
 def unix_time(monotonic: float | None = None) -> float:
-    """Convert a `time.monotonic` reading (by default, the current one) to Unix seconds.
+    """Converts a `time.monotonic` reading (by default, the current one) to Unix seconds.
 
     Unlike `time.time`, the result does not jump when the wall clock is set.
     """
@@ -23,7 +23,7 @@ def unix_time(monotonic: float | None = None) -> float:
 
 
 async def run_in_thread(function: Callable[[], T], timeout_s: float, what: str) -> T:
-    """Run a blocking function in a new thread, and raise TimeoutError if it takes too long.
+    """Runs a blocking function in a new thread, and raises TimeoutError if it takes too long.
 
     `what` describes the work, for the thread's name and the error. The thread is a daemon, unlike
     those of an executor, so a call that never returns does not keep the process from exiting.
@@ -45,7 +45,7 @@ async def run_in_thread(function: Callable[[], T], timeout_s: float, what: str) 
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
-    """Wait until the event is set or the time is up, and return whether it is set."""
+    """Waits until the event is set or the time is up, and returns whether it is set."""
     if not event.is_set():
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(event.wait(), timeout_s)
@@ -60,9 +60,9 @@ class PendingRequests(Generic[T]):
         self._replies: dict[int, asyncio.Future[T | None]] = {}
 
     async def request(self, send: Callable[[int], object], timeout_s: float) -> T | None:
-        """Call `send` with a new id, and return the reply.
+        """Calls `send` with a new id, and returns the reply.
 
-        Return None if the time runs out or `abandon_all` is called first.
+        Returns None if the time runs out or `abandon_all` is called first.
         """
         request_id = next(self._ids)
         reply = self._replies[request_id] = asyncio.get_running_loop().create_future()
@@ -74,12 +74,12 @@ class PendingRequests(Generic[T]):
         return reply.result() if reply.done() else None
 
     def resolve(self, request_id: int, reply: T) -> None:
-        """Deliver a reply. A late, repeated or unknown one is ignored."""
+        """Delivers a reply. A late, repeated or unknown one is ignored."""
         if waiting := self._replies.pop(request_id, None):
             waiting.set_result(reply)
 
     def abandon_all(self) -> None:
-        """End every wait without a reply, as when the other process has exited."""
+        """Ends every wait without a reply, as when the other process has exited."""
         while self._replies:
             _, waiting = self._replies.popitem()
             waiting.set_result(None)
@@ -95,7 +95,7 @@ class TaskSet(set[asyncio.Task[Any]]):
         return task
 
     async def cancel(self) -> None:
-        """Cancel every task, and wait until all have ended."""
+        """Cancels every task, and waits until all have ended."""
         for task in self:
             task.cancel()
         await asyncio.gather(*self, return_exceptions=True)

@@ -24,7 +24,7 @@ class Environment:
         (self.site / f"{name}.py").write_text(textwrap.dedent(source))
 
     def add_test_packages(self):
-        """Make torch, elasticd and the other packages of the tests' own environment importable."""
+        """Makes torch, elasticd and the other packages of the tests' own environment importable."""
         (self.site / "test-packages.pth").write_text(f"{sysconfig.get_path('purelib')}\n")
         (self.site / "elasticd").symlink_to(ROOT / "elasticd")
 
@@ -34,7 +34,7 @@ class Environment:
         return self._launcher.start(*flags, script, workers=workers, env=env)
 
     def wait_until_warm(self, agent, left_out=None):
-        """Wait until restarts are warm, and return the node's restart status.
+        """Waits until restarts are warm, and returns the node's restart status.
 
         A script that pauses between imports is preloaded in stages. Pass the last package that will
         be left out, to wait for the last stage.
@@ -45,6 +45,6 @@ class Environment:
 
 
 def restart(launcher, attempt=1, workers=2):
-    """Kill a worker, and return the notes of the workers that start next."""
+    """Kills a worker, and returns the notes of the workers that start next."""
     os.kill(launcher.notes(workers, attempt=attempt - 1)[0]["pid"], signal.SIGKILL)
     return launcher.notes(workers, attempt=attempt)

@@ -23,7 +23,7 @@ class Console:
         threading.Thread(target=self._write_loop, name="console", daemon=True).start()
 
     def write_worker_output(self, data: bytes) -> None:
-        """Queue output. If the buffer stays full, drop output until it is half empty."""
+        """Queues output. If the buffer stays full, drops output until it is half empty."""
         with self._condition:
             if self._buffered_bytes > _LIMIT_BYTES and not self._dropped_bytes:
                 self._condition.wait_for(self._has_room, _DRAIN_TIMEOUT_S)
@@ -35,7 +35,7 @@ class Console:
                 self._append(data)
 
     def write_agent_message(self, text: str) -> None:
-        """Queue a message without waiting, or drop it if the reserve is full too."""
+        """Queues a message without waiting, or drops it if the reserve is full too."""
         with self._condition:
             if self._buffered_bytes < _LIMIT_BYTES + _RESERVE_BYTES:
                 self._append(text.encode(errors="replace"))

@@ -50,11 +50,11 @@ class OutputPump:
         return self._tail.decode(errors="replace")
 
     def set_route(self, route: OutputRoute) -> None:
-        """Use this route from the next output on."""
+        """Uses this route from the next output on."""
         self._next_route = route
 
     def write_to_files(self, text: str) -> None:
-        """Append text to the log files, but not to the console. May block."""
+        """Appends text to the log files, but not to the console. May block."""
         for file in self._next_route.files:
             file.write(text.encode(errors="replace"))
             file.close()

@@ -11,7 +11,7 @@ import msgspec
 
 from elasticd.agent.logs.router import STACKS_FILE
 
-# Of log text in one response; JSON escapes may make it six times that.
+# The limit on log text in one response. JSON escapes can make the response six times as long.
 _MAX_RESPONSE_BYTES = 400_000
 
 
@@ -24,7 +24,7 @@ class LogQuery:
 
 
 def query_logs(root: Path, topic: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Answer a `LogQuery` with saved stacks or with the tails of the logs, by topic."""
+    """Answers a `LogQuery` with saved stacks or with the tails of the logs, by topic."""
     query = msgspec.convert(arguments, LogQuery)
     wants_stacks = topic == "saved_stacks"
     generation, files = _find_files(root, STACKS_FILE if wants_stacks else "std???.log", query)
@@ -44,7 +44,7 @@ def query_logs(root: Path, topic: str, arguments: dict[str, Any]) -> dict[str, A
 def _find_files(
     root: Path, pattern: str, query: LogQuery
 ) -> tuple[int | None, list[tuple[int, Path]]]:
-    """Return the generation that the query selects, and its matching files with their ranks."""
+    """Returns the generation that the query selects, and its matching files with their ranks."""
     by_generation: dict[int, list[tuple[int, Path]]] = {}
     for path in root.glob(f"generation-[0-9]*/rank-[0-9]*/{pattern}"):
         number = int(path.parent.parent.name.removeprefix("generation-"))
@@ -60,7 +60,7 @@ def _find_files(
 
 
 def _read_tail(path: Path, lines: int, after: int | None, max_bytes: int) -> tuple[str, int]:
-    """Return the last lines, or the text from offset `after`, and the offset of its end."""
+    """Returns the last lines, or the text from offset `after`, and the offset of its end."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         start = after if after is not None and after <= size else 0  # a shorter file was rotated

@@ -48,13 +48,13 @@ class LogRouter:
             self._torchrun_root = log_dir / f"{run_id}_{secrets.token_hex(4)}"
 
     def error_file(self, info: RankInfo) -> Path | None:
-        """Return the path for `TORCHELASTIC_ERROR_FILE`, or None with `--log-dir /dev/null`."""
+        """Returns the path for `TORCHELASTIC_ERROR_FILE`, or None with `--log-dir /dev/null`."""
         if self._is_discarded:
             return None
         return (self._torchrun_dir(info) or self.rank_dir(info)) / "error.json"
 
     def create_dirs(self, rank_infos: list[RankInfo]) -> None:
-        """Create a generation's directories, and remove those of old generations. Blocks."""
+        """Creates a generation's directories, and removes those of old generations. Blocks."""
         for info in rank_infos:
             if error_file := self.error_file(info):
                 with contextlib.suppress(OSError):  # `RotatingFile` logs the cause
@@ -65,7 +65,7 @@ class LogRouter:
                 shutil.rmtree(directory, ignore_errors=True)
 
     def create_pipe_dir(self, info: RankInfo) -> Path | None:
-        """Return the generation's directory if it can hold a named pipe, or None. Blocks.
+        """Returns the generation's directory if it can hold a named pipe, or None. Blocks.
 
         torch fails if it is given a path at which it cannot create NCCL's dump pipe.
         """
@@ -79,7 +79,7 @@ class LogRouter:
         return directory
 
     def worker_routes(self, rank_infos: list[RankInfo]) -> list[list[OutputRoute]]:
-        """Return the routes of each worker's stdout and stderr."""
+        """Returns the routes of each worker's stdout and stderr."""
         directory = (self._torchrun_dir(rank_infos[0]) or self.rank_dir(rank_infos[0])).parent
         filtered_files = {
             stream: self._rotating_file(directory / f"filtered_{_LOG_FILE_NAMES[stream]}")
@@ -91,7 +91,7 @@ class LogRouter:
         ]
 
     def helper_routes(self, name: str, inherit_terminal: bool = False) -> list[OutputRoute]:
-        """Return routes that send a helper's stdout and stderr to NAME.log.
+        """Returns routes that send a helper's stdout and stderr to NAME.log.
 
         With `inherit_terminal`, a stream is a terminal if that of local rank 0 is. The fork server
         needs this, because some modules check for a terminal when they are imported.

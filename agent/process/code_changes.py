@@ -17,7 +17,7 @@ _RESULT_TTL_S = 0.5
 
 
 class CodeChangeDetector:
-    """Watches files and site directories. The latter change when a package is installed."""
+    """Watches files, and site directories, whose listing changes when a package is installed."""
 
     def __init__(self) -> None:
         self._fingerprints: dict[str, int] = {}
@@ -38,7 +38,7 @@ class CodeChangeDetector:
         return sorted(self._changed_files, key=lambda path: (path not in self._job_files, path))
 
     def watch(self, fingerprints: Mapping[str, int], is_job_code: bool = False) -> None:
-        """Watch these paths. A known path keeps its fingerprint: a process may run that version."""
+        """Watches these paths. A known one keeps its fingerprint, as a worker may run that code."""
         room = max(0, _MAX_FILES - len(self._fingerprints))
         for path, fingerprint in itertools.islice(fingerprints.items(), room):
             self._fingerprints.setdefault(path, fingerprint)
@@ -46,22 +46,22 @@ class CodeChangeDetector:
                 self._job_files.add(path)
 
     def start_check(self) -> asyncio.Task[bool]:
-        """Start a check, unless one is running or has just ended. Return its task."""
+        """Starts a check, unless one is running or has just ended. Returns its task."""
         check = self._check_task
         if check is None or (check.done() and time.monotonic() > self._checked_at + _RESULT_TTL_S):
             self._check_task = check = asyncio.create_task(self._compare_fingerprints())
         return check
 
     async def check(self) -> bool:
-        """Update `changed_paths`. Return False if the file system did not answer in time."""
+        """Updates `changed_paths`. Returns False if the file system did not answer in time."""
         return await asyncio.shield(self.start_check())
 
     def invalidate(self) -> None:
-        """Make the next check read the files again, however recent the last one is."""
+        """Makes the next check read the files again, however recent the last one is."""
         self._check_task = None
 
     def clear_changes(self) -> None:
-        """Forget the changes, because new workers are about to import the current files."""
+        """Forgets the changes, because new workers are about to import the current files."""
         self._changed_files.clear()
         self._changed_site_dirs.clear()
 
@@ -92,7 +92,7 @@ class CodeChangeDetector:
 
 
 def _find_changes(known: Mapping[str, int]) -> tuple[dict[str, int], set[str]]:
-    """Return the new fingerprints of the changed paths, and the directories among them. Blocks."""
+    """Returns the new fingerprints of the changed paths, and the directories among them. Blocks."""
     current = {path: file_fingerprint(path) for path in known}
     changed = {path: value for path, value in current.items() if value != known[path]}
     return changed, set(filter(os.path.isdir, changed))

@@ -56,13 +56,13 @@ def worker_argv(entrypoint: Entrypoint, args: Sequence[str]) -> list[str]:
 
 
 def helper_argv(module: str) -> list[str]:
-    """Return the command that runs `main` of one of the agent's modules, in the same Python."""
+    """Returns the command that runs `main` of one of the agent's modules, in the same Python."""
     package_parent = __file__.rsplit("/", __name__.count(".") + 1)[0]
     return [sys.executable, "-c", _HELPER_BOOTSTRAP.format(module), package_parent]
 
 
 def nccl_variables(env: Mapping[str, str], dump_dir: Path | None) -> dict[str, str]:
-    """Return the variables that turn on NCCL's flight recorder dumps, for workers with GPUs.
+    """Returns the variables that turn on NCCL's flight recorder dumps, for workers with GPUs.
 
     The dumps and the pipes that trigger them go to `dump_dir`. Values set in `env` take precedence.
     """
@@ -81,7 +81,7 @@ def nccl_variables(env: Mapping[str, str], dump_dir: Path | None) -> dict[str, s
 
 
 def job_variables(spec: JobSpec) -> dict[str, str]:
-    """Return the variables that are the same for all ranks and generations."""
+    """Returns the variables that are the same for all ranks and generations."""
     error_handling = spec.env.get("NCCL_ASYNC_ERROR_HANDLING", "1")  # the older name
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": error_handling}
     if spec.local_world_size > 1:
@@ -107,7 +107,7 @@ def job_variables(spec: JobSpec) -> dict[str, str]:
 def rank_variables(
     spec: JobSpec, info: RankInfo, store_address: tuple[str, int], error_file: Path | None
 ) -> dict[str, str]:
-    """Return the variables that depend on the worker's rank or generation."""
+    """Returns the variables that depend on the worker's rank or generation."""
     variables = {
         "RANK": info.rank,
         "LOCAL_RANK": info.local_rank,

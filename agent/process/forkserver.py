@@ -54,7 +54,7 @@ class _ForkServerProcess(ManagedProcess):
     async def request(
         self, message: PreloadRequest | ForkServerPing, timeout_s: float
     ) -> ForkServerResult | None:
-        """Return the fork server's reply, or None if it has exited or does not answer in time."""
+        """Returns the fork server's reply, or None if it has exited or does not answer in time."""
 
         def send(request_id: int) -> None:
             numbered = replace(message, request_id=request_id)
@@ -84,7 +84,7 @@ class _ForkServerProcess(ManagedProcess):
         self._on_crash()
 
     def retire(self) -> None:
-        """Kill only the fork server. Its reaper exits once the workers that it forked have."""
+        """Kills only the fork server. Its reaper exits once the workers that it forked have."""
         self._on_crash = lambda: None
         self.kill_root()
 
@@ -104,7 +104,7 @@ class ForkServer:
         self._plan = PreloadPlan(has_gpu_per_rank=spec.virtual_local_rank)
         self._process: _ForkServerProcess | None = None
         self._retired_processes: list[_ForkServerProcess] = []
-        self._loaded_request: PreloadRequest | None = None  # the last that the process completed
+        self._loaded_request: PreloadRequest | None = None  # the last one that succeeded
         self._preload_task: asyncio.Task[None] | None = None
         self._request_lock = asyncio.Lock()  # the process handles one request at a time
         self._idle = asyncio.Event()
@@ -137,11 +137,11 @@ class ForkServer:
         return not self._idle.is_set()
 
     def share_plan(self) -> dict[str, Any]:
-        """Return the preload plan for a spare node, or nothing until preloading has succeeded."""
+        """Returns the preload plan for a spare node, or nothing until preloading has succeeded."""
         return msgspec.to_builtins(self._plan.to_shared()) if self._loaded_request else {}
 
     def adopt_plan(self, shared_plan: dict[str, Any]) -> None:
-        """Preload what another node's `share_plan` returned. An invalid plan is ignored."""
+        """Preloads what another node's `share_plan` returned. An invalid plan is ignored."""
         with contextlib.suppress(msgspec.ValidationError):
             self._plan.add_shared(msgspec.convert(shared_plan, SharedPreloadPlan))
             self._schedule_preload()
@@ -156,7 +156,7 @@ class ForkServer:
         self._schedule_preload()
 
     async def get_launcher(self, for_workers: bool = False) -> ReaperLauncher | None:
-        """Return a function that forks a reaper, or None if the process has to start cold."""
+        """Returns a function that forks a reaper, or None if the process has to start cold."""
         if not for_workers:
             wait_s = _HELPER_WAIT_S
         elif self._loaded_request:
@@ -177,7 +177,7 @@ class ForkServer:
         return process.fork if process is self._process else None
 
     def reset(self, reason: str) -> None:
-        """Discard the plan, since edited code may import other modules or patch them first."""
+        """Discards the plan, since edited code may import other modules or patch them first."""
         self._retire_process(reason)
         self._rejected_imports = 0
         self._plan = PreloadPlan(

@@ -22,7 +22,7 @@ _HELLO_TIMEOUT_S = 60.0
 
 
 def is_same_user(sock: socket.socket) -> bool:
-    """Return whether the peer runs as this user. An abstract socket has no file permissions."""
+    """Returns whether the peer runs as this user. An abstract socket has no file permissions."""
     _, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(uid == os.geteuid())
 
@@ -40,7 +40,7 @@ class IpcChannel:
         self._loop.add_reader(sock, self.read_messages)
 
     def send(self, message: framing.IpcMessage, fds: Sequence[int] = ()) -> None:
-        """Queue a message, with copies of the descriptors. Disconnect a peer that does not read."""
+        """Queues a message and copies of its descriptors. Disconnects a peer that never reads."""
         if len(self._unsent) >= _MAX_UNSENT:
             self.close()
         if not self.is_closed:
@@ -48,7 +48,7 @@ class IpcChannel:
             self._write()
 
     def read_messages(self) -> None:
-        """Pass the messages that have arrived to `on_message`."""
+        """Passes the messages that have arrived to `on_message`."""
         for _ in range(_MAX_MESSAGES_PER_READ):
             try:
                 packet = None if self.is_closed else self._connection.poll()
@@ -106,7 +106,7 @@ class IpcServer:
         self._loop.add_reader(self._socket, self._accept)
 
     def register(self, on_connect: Callable[[IpcChannel], None]) -> dict[str, str]:
-        """Return the environment variables with which one process and its children can connect."""
+        """Returns the environment variables with which one process and its children can connect."""
         token = secrets.token_hex(8)
         self._on_connect_by_token[token] = on_connect
         return {

@@ -64,7 +64,7 @@ class PreloadPlan:
         return not (self.imports or self.job_files)
 
     def add_report(self, report: worker_messages.ImportReport) -> bool:
-        """Merge a report. Return True if imports that are already preloaded may now be invalid."""
+        """Merges a report, and returns whether already preloaded imports may now be invalid."""
         self.job_modules.update(report.job_modules)
         self.job_files.update(report.job_files)
         had_gpu_per_rank = self.has_gpu_per_rank
@@ -120,7 +120,7 @@ class PreloadPlan:
         )
 
     def _merge(self, imports: dict[str, _MergedImport], reported: ModuleImport) -> _MergedImport:
-        """Find or add the module in `imports`. Leave it out if its context differs by worker."""
+        """Finds or adds the module in `imports`. Leaves it out if its context differs by worker."""
         name = reported["name"]
         context = {k: v for k, v in reported["context"].items() if k not in RANK_VARIABLES}
         merged = imports.setdefault(name, _MergedImport(reported["file"], context))
@@ -154,7 +154,7 @@ class PreloadPlan:
         ]
 
     def _plan_reported_imports(self) -> list[PlannedImport]:
-        """Return the outermost imports, with each that is left out replaced by its nested ones."""
+        """Returns the outermost imports, with each that is left out replaced by its nested ones."""
         planned = []
         inherited: set[str] = set()  # the changes made by the imports left out so far
         is_leading = True
@@ -188,5 +188,5 @@ class PreloadPlan:
         return planned
 
     def _is_included(self, name: str) -> bool:
-        """Return whether neither the module nor a package that contains it is left out."""
+        """Returns whether neither the module nor a package that contains it is left out."""
         return not any(f"{name}.".startswith(f"{other}.") for other in self.left_out)

@@ -64,7 +64,7 @@ class ManagedProcess:
         routes: Sequence[OutputRoute],
         fork: ReaperLauncher | None = None,
     ) -> None:
-        """Start the process, with `routes` for its stdout and stderr. Without `fork`, use exec."""
+        """Starts the process by `fork` or by exec, with `routes` for its stdout and stderr."""
         with self._reaper_socket:
             try:
                 for route in routes:
@@ -77,7 +77,7 @@ class ManagedProcess:
             await launch(self._reaper_socket.fileno())
 
     def signal_tree(self, number: int) -> None:
-        """Send a signal to the process and all its descendants."""
+        """Sends a signal to the process and all its descendants."""
         self._reaper.send(helper_messages.SignalTree(number))
 
     def kill_root(self) -> None:
@@ -155,7 +155,7 @@ async def run_command(
     routes: Sequence[OutputRoute],
     timeout_s: float,
 ) -> str | None:
-    """Run an operator's command in a shell. Return how it failed, or None if it succeeded."""
+    """Runs an operator's command in a shell. Returns how it failed, or None if it succeeded."""
     process = ManagedProcess(ipc_server)
     try:
         await process.start(["/bin/sh", "-c", command], env, routes)

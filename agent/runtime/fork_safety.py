@@ -20,7 +20,7 @@ _NATIVE_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM
 
 @contextlib.contextmanager
 def track_env_reads() -> Iterator[set[str]]:
-    """Yield a set that collects the names of the environment variables that Python code reads."""
+    """Yields a set that collects the names of the environment variables that Python code reads."""
     names: set[str] = set()
     original_class: Any = type(os.environ)
 
@@ -39,7 +39,7 @@ def track_env_reads() -> Iterator[set[str]]:
 
 @contextlib.contextmanager
 def track_argv_reads() -> Iterator[set[str]]:
-    """Yield a set that afterwards holds "sys.argv" if code read the list or kept a reference."""
+    """Yields a set that afterwards holds "sys.argv" if code read the list or kept a reference."""
     names: set[str] = set()
 
     def tracking_method(method: str) -> Any:
@@ -63,13 +63,13 @@ def track_argv_reads() -> Iterator[set[str]]:
 
 
 def native_libraries() -> set[str]:
-    """Return the paths of the shared libraries that this process has loaded."""
+    """Returns the paths of the shared libraries that this process has loaded."""
     with open("/proc/self/maps") as maps:
         return {line.split(None, 5)[5].rstrip("\n") for line in maps if ".so" in line}
 
 
 def find_native_rank_variable(libraries: Iterable[str]) -> str | None:
-    """Return a rank variable that one of the libraries may have read while it was loaded.
+    """Returns a rank variable that one of the libraries may have read while it was loaded.
 
     Reads by native code cannot be observed, so this searches each file for `getenv` and the
     variable's name. torch's and NVIDIA's libraries are skipped: they read these variables only when
@@ -89,7 +89,7 @@ def find_native_rank_variable(libraries: Iterable[str]) -> str | None:
 
 
 def unshareable_fds() -> set[str]:
-    """Return the targets of open descriptors that forks cannot share: sockets, pipes and CUDA's."""
+    """Returns the open sockets, pipes and CUDA devices, which forks cannot share."""
     targets = set()
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -98,7 +98,7 @@ def unshareable_fds() -> set[str]:
 
 
 def find_problem(descriptors_before: set[str]) -> str:
-    """Return why the last import made forking unsafe, or an empty string.
+    """Returns why the last import made forking unsafe, or an empty string.
 
     `descriptors_before` is the result of `unshareable_fds` before that import.
     """
@@ -120,7 +120,7 @@ def find_problem(descriptors_before: set[str]) -> str:
 
 
 def run_test_fork() -> str:
-    """Run a parallel torch operation and start CUDA in a fork. Return what failed, if anything."""
+    """Runs a parallel torch operation and starts CUDA in a fork. Returns what failed, or ""."""
     torch = sys.modules.get("torch")
     if torch is None:
         return ""

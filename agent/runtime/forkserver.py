@@ -36,7 +36,7 @@ class ForkServerRuntime:
     def serve(
         self, agent: IpcConnection, first_request: helper_messages.PreloadRequest
     ) -> helper_messages.SpawnProcess:
-        """Handle the agent's requests. Return only in a newly forked worker or helper."""
+        """Handles the agent's requests. Returns only in a newly forked worker or helper."""
         # A scheduler sends these signals to every process of a job. The fork server has to survive
         # them, because the last save may need to fork a checkpoint writer.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
@@ -64,7 +64,7 @@ class ForkServerRuntime:
         return spawn
 
     def prepare_worker(self, script: ScriptRunner) -> ImportTracker:
-        """Hide the preloaded imports from a new worker, and return a tracker for its imports.
+        """Hides the preloaded imports from a new worker, and returns a tracker for its imports.
 
         The imports that a script begins with stay visible, since nothing runs before them. For a
         helper, such as the checkpoint writer, all of them do.
@@ -121,7 +121,7 @@ class ForkServerRuntime:
         )
 
     def _update_worker_baseline(self, request: helper_messages.PreloadRequest) -> None:
-        """Compute, once for all forks, the state with which a worker compares its own."""
+        """Computes, once for all forks, the state with which a worker compares its own."""
         attributes = self._preloader.attributes
         planned_names = [planned["name"] for planned in request.modules]
         known_imports = frozenset([*request.left_out, *planned_names])

@@ -38,7 +38,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def main() -> NoReturn:
-    """Become a reaper, and start the root process by exec."""
+    """Becomes a reaper, and starts the root process by exec."""
     spawn = fork_under_reaper(int(sys.argv[2]))
     # Python ignores these signals, and the new program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -51,7 +51,7 @@ def main() -> NoReturn:
 
 
 def fork_under_reaper(agent_fd: int) -> helper_messages.SpawnProcess:
-    """Turn this process into a reaper, and fork its root process. Return only in the child."""
+    """Turns this process into a reaper, and forks its root process. Returns only in the child."""
     agent = IpcConnection(socket.socket(fileno=agent_fd))
     try:
         spawn, outputs = agent.receive()
@@ -114,7 +114,7 @@ class _Reaper:
                 os.read(wakeup_read_fd, 4096)
 
     def _reap(self) -> bool:
-        """Collect the children that have exited, and return whether any are left."""
+        """Collects the children that have exited, and returns whether any are left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)

@@ -35,7 +35,7 @@ class LiveProcessGroup:
 
 
 def dump_flight_recorder(with_entries: bool) -> dict[str, Any]:
-    """Return each backend's dump. The counters take microseconds, and the entries about 0.1 s."""
+    """Returns each backend's dump. The counters take microseconds, and the entries about 0.1 s."""
     c10d = sys.modules.get("torch._C._distributed_c10d")
     dumps = {}
     for backend, name in _DUMP_FUNCTIONS.items():
@@ -47,7 +47,7 @@ def dump_flight_recorder(with_entries: bool) -> dict[str, Any]:
 
 
 def ignore_existing_groups() -> None:
-    """Leave the process groups created so far out of later dumps, after an in-process restart.
+    """Leaves the process groups created so far out of later dumps, after an in-process restart.
 
     The flight recorder keeps destroyed groups, with collectives that will never complete, and new
     groups reuse their names.
@@ -60,7 +60,7 @@ def ignore_existing_groups() -> None:
 
 
 def collective_counters() -> dict[tuple[str, str], tuple[int, int]]:
-    """Return the last enqueued and last completed collective, by backend and local group id."""
+    """Returns the last enqueued and last completed collective, by backend and local group id."""
     with contextlib.suppress(*_API_MISMATCH_ERRORS):
         return {
             (backend, group): (
@@ -74,7 +74,7 @@ def collective_counters() -> dict[tuple[str, str], tuple[int, int]]:
 
 
 def total_operation_count() -> int:
-    """Return a number that changes with each collective, even if the flight recorder is off.
+    """Returns a number that changes with each collective, even if the flight recorder is off.
 
     On gloo, sends and receives change it too.
     """
@@ -82,7 +82,7 @@ def total_operation_count() -> int:
 
 
 def live_groups() -> list[LiveProcessGroup]:
-    """Return the existing process groups. The flight recorder also lists destroyed ones."""
+    """Returns the existing process groups. The flight recorder also lists destroyed ones."""
     groups = []
     for group, name in _group_names().items():
         with contextlib.suppress(*_API_MISMATCH_ERRORS):
@@ -94,7 +94,7 @@ def live_groups() -> list[LiveProcessGroup]:
 
 
 def load_tcp_store_class() -> Any:
-    """Return the TCPStore class, for a process that uses nothing else of torch, and no numpy.
+    """Returns the TCPStore class, for a process that uses nothing else of torch, and no numpy.
 
     Where possible, only torch's native extension is loaded. That takes a fraction of the time and
     memory of `import torch`.

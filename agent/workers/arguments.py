@@ -25,7 +25,7 @@ _MASTER_FLAG_VALUES = {
 
 
 def generation_args(spec: JobSpec, resume: ExternalCheckpoint | None) -> list[str]:
-    """Return a generation's arguments, with placeholders for the values that differ by worker."""
+    """Returns a generation's arguments, with placeholders for the values that differ by worker."""
     args = list(spec.entrypoint.args)
     if spec.is_under_slurm:
         args = _rewrite_master_flags(args)
@@ -33,14 +33,14 @@ def generation_args(spec: JobSpec, resume: ExternalCheckpoint | None) -> list[st
 
 
 def worker_args(args: Sequence[str], local_rank: int, variables: Mapping[str, str]) -> list[str]:
-    """Expand the placeholders in the result of `generation_args`."""
+    """Expands the placeholders in the result of `generation_args`."""
     values = {name: variables[name.upper()] for name in _ENV_PLACEHOLDERS}
     values |= {"local_rank": str(local_rank), "node_rank": variables["GROUP_RANK"]}
     return [expand_placeholders(arg, values) for arg in args]
 
 
 def args_vary_by_generation(spec: JobSpec) -> bool:
-    """Return whether the arguments can change at a restart, which rules out reusing a process."""
+    """Returns whether the arguments can change at a restart, which rules out reusing a process."""
     placeholders = [f"${{{name}}}" for name in (*_ENV_PLACEHOLDERS, "node_rank")]
     has_rules = bool(spec.resume and (spec.resume.add_flags or spec.resume.drop_flags))
     return has_rules or any(p in arg for arg in generation_args(spec, None) for p in placeholders)

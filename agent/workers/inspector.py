@@ -51,7 +51,7 @@ class WorkerInspector:
         await self._sample_processes(workers)
 
     async def dump_stacks(self, number: int) -> None:
-        """Save each worker's stacks and flight recorder to its log directory before a kill."""
+        """Saves each worker's stacks and flight recorder to its log directory before a kill."""
         workers = self._worker_group.live_workers
         await asyncio.gather(*map(self._save_stack, workers))
         await self._sample_processes(workers)
@@ -98,7 +98,7 @@ class WorkerInspector:
             await run_in_thread(write, _SAVE_TIMEOUT_S, "saving a stack")
 
     async def _collect_stack(self, worker: Worker, dump_path: Path | None) -> dict[str, Any]:
-        """Read a worker's stacks through its probe, or with py-spy if the probe does not answer."""
+        """Reads a worker's stacks through its probe, or with py-spy if the probe is silent."""
         rank = worker.rank_info.rank
         pid = worker.pid
         response = await worker.request_stacks(dump_path)
@@ -137,7 +137,7 @@ async def _run_py_spy(
 
 
 def _request_nccl_dump(env: dict[str, str], rank: int) -> None:
-    """Ask torch's NCCL monitor thread, which does not need the GIL, to dump the flight recorder."""
+    """Asks torch's NCCL monitor thread, which needs no GIL, to dump the flight recorder."""
     if prefix := env.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE"):
         with contextlib.suppress(OSError):
             pipe = os.open(f"{prefix}{rank}.pipe", os.O_WRONLY | os.O_NONBLOCK)

@@ -46,7 +46,7 @@ class WorkerLauncher:
         self._is_cancelled = False
 
     def prepare(self, generation: int) -> None:
-        """Open the port of the next store. Workers that are still alive are checked first."""
+        """Opens the next store's port, after checking the code of any workers that still run."""
         self._stop_code_watch()
         if self._worker_group.live_workers:
             self._code_watch_task = asyncio.create_task(self._watch_reused_workers(generation))
@@ -80,7 +80,7 @@ class WorkerLauncher:
         self._launch_task = self._preparing_task = launch
 
     def cancel(self) -> None:
-        """Cancel a launch that has not started its workers yet. Every stop calls this."""
+        """Cancels a launch that has not started its workers yet. Every stop calls this."""
         if self._has_started:
             self._has_started = False
             # Check the code while the workers are stopping, so that the restart need not wait.
@@ -98,7 +98,7 @@ class WorkerLauncher:
             self._context.emit(events.LaunchFailed(str(error)))
 
     async def _watch_reused_workers(self, generation: int) -> None:
-        """Report reused workers as outdated if their code changes before the next generation."""
+        """Reports reused workers as outdated if their code changes before the next generation."""
         await self._report_outdated_workers()
         self._open_store_port(generation)
         while self._worker_group.live_workers:
@@ -117,7 +117,7 @@ class WorkerLauncher:
             self._code_watch_task.cancel()
 
     async def _handle_code_changes(self, generation: int) -> str | None:
-        """Check the job's code for changes, and return why the workers have to start cold."""
+        """Checks the job's code for changes, and returns the reason for a cold start, or None."""
         if not await self._code_changes.check():
             return "the job's files could not be checked for changes"
         paths = self._code_changes.changed_paths
@@ -160,7 +160,7 @@ class WorkerLauncher:
         )
 
     async def _create_log_dirs(self, rank_infos: list[RankInfo], has_gpus: bool) -> Path | None:
-        """Create the generation's log directories, and return one for NCCL's dump pipes."""
+        """Creates the generation's log directories, and returns one for NCCL's dump pipes."""
         logs = self._context.logs
 
         def create() -> Path | None:
@@ -175,7 +175,7 @@ class WorkerLauncher:
     async def _choose_start_method(
         self, action: actions.StartWorkers, needs_processes: bool
     ) -> ReaperLauncher | None:
-        """Return the function that forks workers, or None for a cold start. Report the choice."""
+        """Returns the function that forks workers, or None for a cold start. Reports the choice."""
         fork_server = self._context.fork_server
         cold_reason = await self._handle_code_changes(action.generation) or action.cold_reason
         fork = None

@@ -32,7 +32,7 @@ _BOOT_FILE = "/runtime/boot.py"
 
 
 def sample_process_trees(pids: Mapping[int, int]) -> list[WorkerSampled]:
-    """Return the CPU time, I/O and state of each rank's process tree. `pids` is by rank."""
+    """Returns the CPU time, I/O and state of each rank's process tree. `pids` is by rank."""
     children = defaultdict(list)
     for pid in psutil.pids():
         with contextlib.suppress(OSError, IndexError):
@@ -72,7 +72,7 @@ def _sample_tree(rank: int, tree: list[int], traffic: Mapping[str, int]) -> Work
 
 
 def read_stacks(pid: int) -> list[dict[str, Any]]:
-    """Return a process's stacks from py-spy, the main thread first and without the probe's.
+    """Returns a process's stacks from py-spy, the main thread first and without the probe's.
 
     Raises OSError.
     """
@@ -94,7 +94,7 @@ def read_stacks(pid: int) -> list[dict[str, Any]]:
 
 
 def read_child_stacks(pid: int) -> list[dict[str, Any]]:
-    """Return the main thread's stack of each child process, such as a data loader's workers."""
+    """Returns the main thread's stack of each child process, such as a data loader's workers."""
 
     def main_thread(child: psutil.Process) -> list[dict[str, Any]]:
         with contextlib.suppress(OSError):
@@ -109,7 +109,7 @@ def read_child_stacks(pid: int) -> list[dict[str, Any]]:
 
 
 def source_location(frames: Sequence[Sequence[Any]]) -> str:
-    """Return the innermost line of the job's own code, and the function that is running.
+    """Returns the innermost line of the job's own code, and the function that is running.
 
     Each frame is a file, a line and a function, and the innermost comes first.
     """
@@ -131,6 +131,6 @@ def _runs(trace: dict[str, Any], file_suffix: str) -> bool:
 
 
 def _convert_trace(trace: dict[str, Any]) -> dict[str, Any]:
-    """Convert a thread from py-spy's format to the probe's."""
+    """Converts a thread from py-spy's format to the probe's."""
     frames = [[f["filename"], f["line"], f["name"]] for f in trace["frames"][:MAX_FRAMES]]
     return {"name": trace["thread_name"] or "MainThread", "frames": frames}

@@ -23,7 +23,7 @@ _TIMEOUT_S = 1.0
 
 
 def bytes_by_socket() -> dict[str, int]:
-    """Return the bytes that each connection has carried, by its link target in `/proc/PID/fd`."""
+    """Returns the bytes that each connection has carried, by its link target in `/proc/PID/fd`."""
     traffic = {}
     for family in (socket.AF_INET, socket.AF_INET6):
         with contextlib.suppress(OSError, struct.error):  # a sandbox may lack the interface
@@ -36,7 +36,7 @@ def bytes_by_socket() -> dict[str, int]:
 
 
 def bytes_for_process(pid: int, traffic: Mapping[str, int]) -> int:
-    """Return the bytes that a process's open connections have carried. Raises OSError."""
+    """Returns the bytes that a process's open connections have carried. Raises OSError."""
     total = 0
     for descriptor in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
@@ -58,7 +58,7 @@ def _list_connections(family: int) -> Iterator[bytes]:
 
 
 def _parse_netlink(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Yield the type and body of netlink messages or attributes, which are padded to 4 bytes."""
+    """Yields the type and body of netlink messages or attributes, which are padded to 4 bytes."""
     offset = 0
     while offset + header.size <= len(data):
         length, kind = header.unpack_from(data, offset)[:2]

@@ -35,7 +35,7 @@ class _TCPStoreProcess(ManagedProcess):
         self._on_failure = on_failure
 
     def serve(self, purpose: str, listener: socket.socket, request_id: int = 0) -> None:
-        """Ask for an empty store on the socket, now or as soon as the process has connected."""
+        """Asks for an empty store on the socket, now or as soon as the process has connected."""
         previous = self.listeners.get(purpose)
         if previous and previous is not listener:
             previous.close()
@@ -77,7 +77,7 @@ class TCPStoreHost:
         return self._process is not None and _RENDEZVOUS in self._process.listeners
 
     def open_port(self, host: str, port: int) -> int:
-        """Listen for the next generation's store, and return the port. Port 0 takes a free one.
+        """Listens for the next generation's store, and returns the port. Port 0 takes a free one.
 
         A fixed port keeps the same socket through all generations.
         """
@@ -89,7 +89,7 @@ class TCPStoreHost:
         return int(listener.getsockname()[1])
 
     async def serve_workers(self) -> None:
-        """Replace the workers' store with an empty one, on the port from `open_port`."""
+        """Replaces the workers' store with an empty one, on the port from `open_port`."""
         listener = self._worker_listener
         if listener is None or listener.fileno() < 0:
             raise OSError("the TCPStore host has died")
@@ -110,10 +110,10 @@ class TCPStoreHost:
         process.serve(_RENDEZVOUS, listener)
 
     async def start_ahead(self, rendezvous: RendezvousSpec) -> None:
-        """Start the process now if this node may get node rank 0, at launch or after a fault.
+        """Starts the process now if this node may get node rank 0, at launch or after a fault.
 
-        Loading torch takes longer than a warm restart, so it cannot wait until then. Only the
-        static backend guarantees that a node keeps its node rank.
+        Loading torch takes longer than a warm restart, so a later start would delay the restart.
+        Only the static backend guarantees that a node keeps its node rank.
         """
         never_serves = rendezvous.settings.rdzv_backend == "static" and rendezvous.node_rank != 0
         if not never_serves:

@@ -25,7 +25,7 @@ def main() -> None:
 
 
 def start_tcp_store(store_class: Any, port: int, listener: int) -> Any:
-    """Start a TCPStore server on a listening socket, whose descriptor the store then owns."""
+    """Starts a TCPStore server on a listening socket, whose descriptor the store then owns."""
     with socket.fromfd(listener, socket.AF_INET6, socket.SOCK_STREAM) as sock:
         host = sock.getsockname()[0]
     # The constructor also connects to the server as a client, and needs an address for that.

@@ -25,7 +25,7 @@ class WorkerGroup:
         return [worker for worker in self.workers if worker.pid and not worker.exit_info]
 
     def reuse_workers(self, rank_infos: list[RankInfo], local_ranks: Collection[int]) -> None:
-        """Move these local ranks' processes into the new generation, and drop all other workers."""
+        """Moves these local ranks' processes into the new generation, and drops the others."""
         self.workers = [
             worker for worker in self.workers if worker.rank_info.local_rank in local_ranks
         ]
@@ -43,7 +43,7 @@ class WorkerGroup:
         nccl_variables: dict[str, str],
         detects_stragglers: bool,
     ) -> None:
-        """Give each rank a process, reused or new.
+        """Gives each rank a process, reused or new.
 
         Every new worker is eventually reported as reaped, even if this raises.
         """
@@ -74,7 +74,7 @@ class WorkerGroup:
         await asyncio.gather(*starts)
 
     def signal_workers(self, number: int, kept_ranks: Collection[int] = ()) -> None:
-        """Signal all workers except `kept_ranks`, whose restartable functions are interrupted."""
+        """Signals all workers except `kept_ranks`, whose restartable functions are interrupted."""
         for worker in self.workers:
             if worker.rank_info.rank in kept_ranks:
                 worker.interrupt()
@@ -82,7 +82,7 @@ class WorkerGroup:
                 worker.signal_tree(number)
 
     async def close(self) -> None:
-        """Kill the workers, and wait for the output of those that have already exited."""
+        """Kills the workers, and waits for the output of those that have already exited."""
         self.signal_workers(signal.SIGKILL)
         for worker in self.workers:
             if worker.gone.is_set():

@@ -40,7 +40,7 @@ class IpcConnection:
 
     @classmethod
     def connect_to_agent(cls) -> IpcConnection:
-        """Connect to the agent, with the address and the process token in the environment."""
+        """Connects to the agent, with the address and the process token in the environment."""
         sock = socket.socket(socket.AF_UNIX)
         sock.settimeout(TIMEOUT_S)
         try:
@@ -63,17 +63,17 @@ class IpcConnection:
                 fds = ()  # they travel with the first byte
 
     def try_send(self, message: IpcMessage) -> None:
-        """Send a short message, or drop it if the socket's buffer is full."""
+        """Sends a short message, or drops it if the socket's buffer is full."""
         if self._wait_until_ready(select.POLLOUT, 0):
             self.send(message)
 
     def write(self, data: bytes, fds: Sequence[int]) -> int:
-        """Write as much as the socket takes without blocking, and return the number of bytes."""
+        """Writes as much as the socket takes without blocking, and returns the number of bytes."""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
         return self.socket.sendmsg([data], rights if fds else [], socket.MSG_NOSIGNAL)
 
     def receive(self, timeout_s: float | None = TIMEOUT_S) -> tuple[IpcMessage, list[int]]:
-        """Wait for the next message.
+        """Waits for the next message.
 
         Only a server that exits when its client does may pass None, and so wait without limit.
         """
@@ -87,7 +87,7 @@ class IpcConnection:
         return packet
 
     def poll(self) -> tuple[IpcMessage, list[int]] | None:
-        """Return the next message, if one has arrived. Raise ConnectionError after the last."""
+        """Returns the next message, if one has arrived. Raises ConnectionError after the last."""
         while (packet := self._pop_message()) is None:
             try:
                 data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, MAX_FDS)

@@ -75,7 +75,7 @@ def encode(message: IpcMessage, fd_count: int = 0) -> bytes:
 
 
 def decode(body: bytes) -> IpcMessage | None:
-    """Parse a frame's body. Return None if its type is unknown, as one of a later release is."""
+    """Parses a frame's body. Returns None if its type is unknown, as one of a later release is."""
     try:
         values = json.loads(body)
         message_type = _find_type(values["type"])
@@ -95,7 +95,7 @@ def decode(body: bytes) -> IpcMessage | None:
 
 
 def _json_types(annotation: str) -> tuple[Any, ...]:
-    """Return the types that a field accepts. Any name but a JSON type's is that of a TypedDict."""
+    """Returns the types that a field accepts. An unknown type name is taken to be a TypedDict."""
     names = [name.partition("[")[0] for name in annotation.split(" | ")]
     return tuple(_JSON_TYPES.get(name, dict) for name in names)
 

@@ -84,7 +84,7 @@ class ForkServerResult(IpcMessage):
 
 @dataclass(frozen=True)
 class ServeTCPStore(IpcMessage):
-    """Asks for an empty store in place of that purpose's last. Carries the listening socket."""
+    """Asks to replace the store for `purpose` with an empty one. Carries the listening socket."""
 
     purpose: str
     port: int

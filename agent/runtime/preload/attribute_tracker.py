@@ -114,7 +114,7 @@ class AttributeTracker:
         self._digests: dict[tuple[str, str], tuple[Mapping[str, Any], int]] = {}
 
     def watch_modules(self, names: Iterable[str]) -> None:
-        """Start watching those of these entries of `sys.modules` that are new or replaced."""
+        """Starts watching those of these entries of `sys.modules` that are new or replaced."""
         for name in sorted(names):
             module = sys.modules.get(name, MISSING)
             if module is not MISSING and self.module_ids.get(name) != id(module):
@@ -123,7 +123,7 @@ class AttributeTracker:
                     self._watch_module(name, module)
 
     def take_changes(self) -> list[AttributeChange]:
-        """Return the changes since the last call."""
+        """Returns the changes since the last call."""
         changes = []
         for watched in list(self._namespaces.values()):
             if tuple(map(id, watched.view)) != watched.ids:
@@ -135,7 +135,7 @@ class AttributeTracker:
         return changes
 
     def owner_of(self, target: object) -> str | None:
-        """Return the name under which a module or a class is watched."""
+        """Returns the name under which a module or a class is watched."""
         watched = self._namespaces.get(id(target))
         return watched.owner if watched else None
 
@@ -171,13 +171,13 @@ class AttributeTracker:
 
 
 def modules_loaded_since(before: Mapping[str, object]) -> set[str]:
-    """Return the entries of `sys.modules` that are new, or that have been replaced."""
+    """Returns the entries of `sys.modules` that are new, or that have been replaced."""
     current = list(sys.modules.items())
     return {name for name, module in current if before.get(name, MISSING) is not module}
 
 
 def _is_container(value: object) -> bool:
-    """Return whether the value is a collection, or a library's object that only holds data."""
+    """Returns whether the value is a collection, or a library's object that only holds data."""
     kind = type(value)
     if kind in _CONTAINERS or issubclass(kind, dict):
         return value is not sys.modules
@@ -187,7 +187,7 @@ def _is_container(value: object) -> bool:
 
 
 def _digest(value: Any, depth: int) -> int:
-    """Return a number that changes with the contents of a container."""
+    """Returns a number that changes with the contents of a container."""
     kind = type(value)
     if kind is not list and kind is not set:
         value = dict.values(value if issubclass(kind, dict) else origins.namespace_of(value))

@@ -129,7 +129,7 @@ class PreloadedImportFinder:
             return module
 
     def exec_module(self, module: object) -> None:
-        """Restore the module's original spec, which the import system has just replaced."""
+        """Restores the module's original spec, which the import system has just replaced."""
         origins.namespace_of(module)["__spec__"] = self._specs.pop(id(module))
 
     def reveal_all(self) -> None:
@@ -141,7 +141,7 @@ class PreloadedImportFinder:
         return next((hidden for hidden in self._hidden_imports if name in hidden.modules), None)
 
     def _find_mismatch(self, wanted: PreloadedImport) -> str | None:
-        """Return what this run of the script has set up differently from the cold runs."""
+        """Returns what this run of the script has set up differently from the cold runs."""
         context = self._import_tracker.context_changes()
         for name, value in wanted.required_context.items():
             if context.get(name) != value:
@@ -155,7 +155,7 @@ class PreloadedImportFinder:
 
 
 def _set_attribute(change: AttributeChange, value: Any) -> None:
-    """Set an attribute, or delete it for MISSING, without calling a custom `__setattr__`."""
+    """Sets an attribute, or deletes it for MISSING, without calling a custom `__setattr__`."""
     target, name = change.target, change.name
     with contextlib.suppress(AttributeError, KeyError, TypeError):
         if not isinstance(target, type):

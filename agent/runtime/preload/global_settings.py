@@ -67,7 +67,7 @@ _UNSET_LOGGER = (0, True, False, (), ())  # level, propagate, disabled, handlers
 
 
 def read() -> dict[str, object]:
-    """Return a comparable value for each setting, by name."""
+    """Returns a comparable value for each setting, by name."""
     values: dict[str, object] = {
         _LOCALE: locale.setlocale(locale.LC_ALL),
         _RECURSION_LIMIT: sys.getrecursionlimit(),
@@ -95,7 +95,7 @@ def _read_torch() -> dict[str, object]:
 
 
 def changed_names(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    """Return the names of the settings that differ.
+    """Returns the names of the settings that differ.
 
     torch's settings appear when torch is imported, which does not count as a change.
     """
@@ -108,7 +108,7 @@ def change_key(name: str) -> str:
 
 
 def is_shareable(name: str) -> bool:
-    """Return whether an import that changes this setting may still be preloaded."""
+    """Returns whether an import that changes this setting may still be preloaded."""
     is_library_logger = name.startswith(LOGGER_PREFIX) and name != _ROOT_LOGGER
     return is_library_logger or affects_every_import(name) or name == _RECURSION_LIMIT
 
@@ -122,7 +122,7 @@ def is_torch_setting(name: str) -> bool:
 
 
 def _read_loggers() -> dict[str, object]:
-    """Return the configuration of each logger that does not have the default one."""
+    """Returns the configuration of each logger that does not have the default one."""
     logging: Any = sys.modules.get("logging")
     if not hasattr(logging, "root"):
         return {}

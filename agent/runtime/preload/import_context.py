@@ -23,7 +23,7 @@ _DEFAULT_DTYPE = "float32"
 
 
 def read(added_paths: Collection[object] = ()) -> dict[str, str]:
-    """Return the current context, without the `added_paths` that imports put on `sys.path`."""
+    """Returns the current context, without the `added_paths` that imports put on `sys.path`."""
     values = dict(os.environ)
     values[SYS_PATH_KEY] = json.dumps(
         [str(entry) for entry in sys.path if entry not in added_paths]
@@ -38,13 +38,13 @@ def read(added_paths: Collection[object] = ()) -> dict[str, str]:
 
 
 def difference(before: Mapping[str, str | None], after: Mapping[str, str | None]) -> dict[str, Any]:
-    """Return the new values of the keys that differ, with None for those that were removed."""
+    """Returns the new values of the keys that differ, with None for those that were removed."""
     names = before.keys() | after.keys()
     return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
 
 
 def apply(changes: Mapping[str, Any]) -> None:
-    """Apply a result of `difference` to this process."""
+    """Applies a result of `difference` to this process."""
     for name, value in changes.items():
         if name == CWD_KEY:
             os.chdir(value)
@@ -60,5 +60,5 @@ def apply(changes: Mapping[str, Any]) -> None:
 
 
 def describe(name: str) -> str:
-    """Return a key's name for use in a message."""
+    """Returns a key's name for use in a message."""
     return name.removeprefix("=")

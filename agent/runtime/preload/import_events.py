@@ -20,13 +20,13 @@ _lock_refs: set[weakref.ref[object]] = set()
 
 
 def is_import(finder_frame: FrameType) -> bool:
-    """Return False if the finder was called only to look a module up, as by `util.find_spec`."""
+    """Returns False if the finder was called only to look a module up, as by `util.find_spec`."""
     caller = finder_frame.f_back and finder_frame.f_back.f_back
     return caller is not None and caller.f_code.co_name == "_find_and_load_unlocked"
 
 
 def call_after_import(name: str, callback: Callable[[], None]) -> None:
-    """Call `callback` when the running import of a module ends, whether or not it raises.
+    """Calls `callback` when the running import of a module ends, whether or not it raises.
 
     Python has no hook for this, but it frees the module's lock at that moment. Wrapping the loader
     instead would be visible in tracebacks, in warnings and in the module's `__spec__`.
@@ -41,14 +41,14 @@ def call_after_import(name: str, callback: Callable[[], None]) -> None:
 
 
 def importing_package(frame: FrameType | None) -> str:
-    """Return the top-level package of the innermost module whose body is running."""
+    """Returns the top-level package of the innermost module whose body is running."""
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
 
 
 def current_import_statement(frame: FrameType | None) -> tuple[CodeType, int] | None:
-    """Return the code and the offset of the `import` statement that is running, if one is."""
+    """Returns the code and the offset of the `import` statement that is running, if one is."""
     while frame is not None:
         if frame.f_code.co_code[frame.f_lasti] in _IMPORT_OPCODES:
             return frame.f_code, frame.f_lasti
@@ -57,7 +57,7 @@ def current_import_statement(frame: FrameType | None) -> tuple[CodeType, int] | 
 
 
 def are_adjacent(first: tuple[CodeType, int] | None, second: tuple[CodeType, int] | None) -> bool:
-    """Return whether there are only import statements from the first statement to the second."""
+    """Returns whether there are only import statements from the first statement to the second."""
     if first is None or second is None:
         return False
     code, start = first
@@ -69,7 +69,7 @@ def are_adjacent(first: tuple[CodeType, int] | None, second: tuple[CodeType, int
 
 
 def is_leading_import(script_path: str | None, statement: tuple[CodeType, int] | None) -> bool:
-    """Return whether a statement is one of the imports that the script begins with."""
+    """Returns whether a statement is one of the imports that the script begins with."""
     if statement is None:
         return False
     code, _ = statement

@@ -24,8 +24,8 @@ from .attribute_tracker import MAIN_MODULE_NAMES, AttributeTracker, modules_load
 SYS_MODULES_OWNER = "sys.modules"  # the owner in the key of a changed entry
 _PAUSE_S = 0.2  # without a new import for this long, the imports have paused
 _MAX_FILES = 20_000
-# Comparing all modules takes tens of milliseconds, so their number is limited. Imports beyond these
-# limits are not reported, and so not preloaded.
+# An import may need a comparison of all modules, which takes tens of milliseconds. Imports beyond
+# these limits are not reported, and so not preloaded.
 _MAX_IMPORTS = 400
 _MAX_CHANGES = 300
 # Imports create many objects and little garbage, so collections are made rare while they run. With
@@ -88,7 +88,7 @@ class ImportTracker:
             ]
 
     def install(self, preloaded_finder: Any = None) -> None:
-        """Put the tracker first on `sys.meta_path`, or second after a warm worker's finder."""
+        """Puts the tracker first on `sys.meta_path`, or second after a warm worker's finder."""
         sys.meta_path.insert(0, self)
         if preloaded_finder:
             sys.meta_path.insert(0, preloaded_finder)
@@ -118,12 +118,12 @@ class ImportTracker:
         return spec
 
     def has_pending_report(self) -> bool:
-        """Return whether `take_report` has something to report, or gc thresholds to restore."""
+        """Returns whether `take_report` has something to report, or gc thresholds to restore."""
         has_entries = bool(self._finished_imports or self._job_files or self._installed_files)
         return has_entries or gc.get_threshold() == _IMPORT_GC_THRESHOLDS
 
     def is_idle(self) -> bool:
-        """Return whether imports have paused. They have not while a slow one is still running."""
+        """Returns whether no import is running, and none has started recently."""
         if time.monotonic() - self._last_import_at < _PAUSE_S:
             return False
         frame = sys._current_frames().get(self._main_thread)
@@ -144,13 +144,13 @@ class ImportTracker:
         )
 
     def context_changes(self) -> dict[str, Any]:
-        """Return how the import context differs from the one that the process started with."""
+        """Returns how the import context differs from the one that the process started with."""
         return import_context.difference(
             self._launch_context, import_context.read(self._added_paths)
         )
 
     def has_script_hooks(self) -> bool:
-        """Return whether the script itself, not an import, has installed an import hook."""
+        """Returns whether the script itself, not an import, has installed an import hook."""
         # Ignore hooks added during the running import: those are the library's.
         hooks = (
             self._hooks_before_import if self._outermost else global_settings.read_import_hooks()
@@ -158,15 +158,15 @@ class ImportTracker:
         return not hooks.items() <= self._settings.items()
 
     def ignore_paths(self, entries: Iterable[str]) -> None:
-        """Attribute these entries of `sys.path` to a preloaded import, not to the script."""
+        """Attributes these entries of `sys.path` to a preloaded import, not to the script."""
         self._added_paths += entries
 
     def _settings_changed_by_script(self) -> list[str]:
-        """Return the settings that differ from how the imports left them."""
+        """Returns the settings that differ from how the imports left them."""
         return global_settings.changed_names(self._settings, global_settings.read())
 
     def _absorb_import_settings(self, before: dict[str, object]) -> list[str]:
-        """Return the settings that an import changed, and keep them from counting as the script's.
+        """Returns the settings that an import changed, and stops attributing them to the script.
 
         `before` holds the settings at the start of the import.
         """
@@ -255,7 +255,7 @@ class ImportTracker:
     def _finish_import(
         self, reported: ReportedImport, changed_settings: list[str], new_modules: set[str]
     ) -> None:
-        """Complete the description of an outermost import, and queue it for the next report."""
+        """Completes the description of an outermost import, and queues it for the next report."""
         # These changes matter if the import is left out: they then precede the later imports.
         reported["import_changes"] = list(map(global_settings.change_key, changed_settings))
         if not origins.is_stdlib(reported["file"]):
@@ -287,7 +287,7 @@ class ImportTracker:
 
     @contextlib.contextmanager
     def _stop_on_error(self) -> Iterator[None]:
-        """Stop reporting imports if inspecting a module raises, and let the import itself succeed.
+        """Stops reporting imports if inspecting a module raises. The import itself continues.
 
         A module can hold any object, so any exception is possible.
         """
@@ -303,6 +303,6 @@ class ImportTracker:
 
 
 def _drain(queue: deque[Any]) -> Iterable[Any]:
-    """Empty a queue to which another thread may be appending."""
+    """Empties a queue to which another thread may be appending."""
     while queue:
         yield queue.popleft()

@@ -34,7 +34,7 @@ class PatchTarget:
 def find_patch_targets(
     files: Iterable[str], attributes: AttributeTracker, import_changes: list[AttributeChange]
 ) -> list[PatchTarget]:
-    """Return the watched attributes that the source files assign to.
+    """Returns the watched attributes that the source files assign to.
 
     `import_changes` are the changes that the preloaded imports have made to one another.
     """
@@ -57,7 +57,7 @@ def find_patch_targets(
 
 @functools.cache
 def _assigned_paths(file: str) -> set[str]:
-    """Return the dotted paths of the attributes of imported objects that a file assigns to."""
+    """Returns the dotted paths of the attributes of imported objects that a file assigns to."""
     try:
         with open(file, "rb") as source, warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -77,7 +77,7 @@ def _assigned_paths(file: str) -> set[str]:
 
 
 def _imported_names(nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
-    """Yield each name that an import statement binds, with the dotted path that it refers to."""
+    """Yields each name that an import statement binds, with the dotted path that it refers to."""
     for node in nodes:
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -89,7 +89,7 @@ def _imported_names(nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
 
 
 def _assignments(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, str]]:
-    """Yield the object and the attribute's name of each assignment, `del` and `setattr`."""
+    """Yields the object and the attribute's name of each assignment, `del` and `setattr`."""
     for node in nodes:
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
             yield node.value, node.attr

@@ -20,7 +20,7 @@ _STDLIB_DIRS = tuple(os.path.join(sysconfig.get_path(n), "") for n in ("stdlib",
 
 
 def is_runtime_module(name: str | None) -> bool:
-    """Return whether a module or package name is in the runtime package.
+    """Returns whether a module or package name is in the runtime package.
 
     A worker loads that package under a private name: see `boot.py`.
     """
@@ -29,7 +29,7 @@ def is_runtime_module(name: str | None) -> bool:
 
 
 def namespace_of(value: object) -> dict[str, object]:
-    """Return an object's `__dict__`, without `getattr`, which would make a lazy module load."""
+    """Returns an object's `__dict__`, without `getattr`, which would make a lazy module load."""
     with contextlib.suppress(Exception):
         namespace = object.__getattribute__(value, "__dict__")
         if isinstance(namespace, dict):
@@ -43,7 +43,7 @@ def module_file(module: object) -> str | None:
 
 
 def loaded_torch() -> Any:
-    """Return the torch module if its import has completed, and otherwise None."""
+    """Returns the torch module if its import has completed, and otherwise None."""
     torch = sys.modules.get("torch")
     namespace = namespace_of(torch)
     is_loading = getattr(namespace.get("__spec__"), "_initializing", False)
@@ -51,7 +51,7 @@ def loaded_torch() -> Any:
 
 
 def file_fingerprint(path: str) -> int:
-    """Return a number that changes when the file does, or 0 if the file does not exist.
+    """Returns a number that changes when the file does, or 0 if the file does not exist.
 
     The fingerprint of a directory changes with its listing, as when a package is installed.
     """
@@ -67,20 +67,20 @@ def file_fingerprint(path: str) -> int:
 
 @functools.cache
 def site_dirs() -> tuple[str, ...]:
-    """Return the directories of installed packages, each with a trailing slash."""
+    """Returns the directories of installed packages, each with a trailing slash."""
     directories = [*site.getsitepackages(), *(p for p in sys.path if p.endswith(_SITE_DIR_NAMES))]
     return tuple(os.path.join(directory, "") for directory in directories)
 
 
 def is_stdlib(file: str | None) -> bool:
-    """Return whether a module's file is in the standard library. A built-in module has None."""
+    """Returns whether a file is in the standard library. None stands for a built-in module."""
     if file is None or file.startswith("<frozen"):
         return True
     return file.startswith(_STDLIB_DIRS) and not file.startswith(site_dirs())
 
 
 def is_job_code(name: str, file: str, script: ScriptRunner) -> bool:
-    """Return whether a module is the job's own code, which is never preloaded."""
+    """Returns whether a module is the job's own code, which is never preloaded."""
     package = name.partition(".")[0]
     # elasticd is a library even in an editable install, because torch imports its plug-in.
     if package == "elasticd":
@@ -98,7 +98,7 @@ def is_job_code(name: str, file: str, script: ScriptRunner) -> bool:
 
 @functools.cache
 def _installed_entries(directory: str) -> frozenset[str]:
-    """Return the directory's entries that an installer, such as `pip install --target`, created.
+    """Returns the directory's entries that an installer, such as `pip install --target`, created.
 
     Each installed package lists its files in `RECORD`. An editable install lists none of its code.
     """

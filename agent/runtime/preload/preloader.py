@@ -48,7 +48,7 @@ class Preloader:
         self._by_module: dict[str, tuple[PreloadedImport, UsageTracer]] = {}
 
     def preload(self, request: helper_messages.PreloadRequest) -> None:
-        """Make the planned imports that are still missing.
+        """Makes the planned imports that are still missing.
 
         Raises NotPreloadable. An import cannot be undone, so the process is of no use after that.
         """
@@ -62,7 +62,7 @@ class Preloader:
         self._set_context({})
 
     def _set_context(self, changes: dict[str, Any]) -> None:
-        """Restore the fork server's initial import context, with the given changes applied."""
+        """Restores the fork server's initial import context, with the given changes applied."""
         wanted = {**self._launch_context, **changes}
         wanted = {name: value for name, value in wanted.items() if value is not None}
         import_context.apply(import_context.difference(import_context.read(), wanted))
@@ -119,7 +119,7 @@ class Preloader:
         required_context: dict[str, Any],
         env_changes: dict[str, Any],
     ) -> None:
-        """Save what an accepted import did, so that a worker can undo and redo it."""
+        """Saves what an accepted import did, so that a worker can undo and redo it."""
         changes = [change for change in self.attributes.take_changes() if change.target is not None]
         loaded_names = modules_loaded_since(before.modules)
         self.attributes.watch_modules(loaded_names)
@@ -153,7 +153,7 @@ class Preloader:
         self._by_module.update(dict.fromkeys(usage.modules, (preloaded, usage)))
 
     def _check_changes(self, planned: PlannedImport) -> None:
-        """Reject an import that uses something that the job changes before making it.
+        """Rejects an import that uses something that the job changes before making it.
 
         This runs for every request, because a later report can add changes to an earlier import.
         """

@@ -52,7 +52,7 @@ class RngTracker:
         self._save_global_state("random")
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """Observe the imports that create or use a global generator. Never finds a module."""
+        """Observes the imports that create or use a global generator. Never finds a module."""
         if not import_events.is_import(sys._getframe()):
             return
         if name in _GLOBAL_STATE_GETTERS:
@@ -61,7 +61,7 @@ class RngTracker:
             import_events.call_after_import(name, self._count_words)
 
     def _count_words(self) -> None:
-        """Count the words drawn from Python's global generator, by replaying its saved state."""
+        """Counts the words drawn from Python's global generator, by replaying its saved state."""
         replay = random.Random(0)
         replay.setstate(self._global_states["random"])
         for count in range(1, _MAX_WORDS):
@@ -71,7 +71,7 @@ class RngTracker:
                 self._save_global_state("random")
 
     def _save_global_state(self, module_name: str) -> None:
-        """Save the state of a module's global generator, just after the module's import."""
+        """Saves the state of a module's global generator, just after the module's import."""
         # The import may have failed, or loaded an unrelated module of the same name.
         with contextlib.suppress(KeyError, AttributeError):
             state = _GLOBAL_STATE_GETTERS[module_name](sys.modules[module_name])
@@ -79,7 +79,7 @@ class RngTracker:
 
     @contextlib.contextmanager
     def track(self) -> Iterator[None]:
-        """Track the generators that are seeded from the operating system within the block."""
+        """Tracks the generators that are seeded from the operating system within the block."""
         original_seed = random.Random.seed
         original_urandom = os.urandom
         is_watching = True  # an import may keep a reference to the wrappers
@@ -111,7 +111,7 @@ class RngTracker:
             _patch_entropy_sources(original_seed, original_urandom)
 
     def find_problem(self, new_modules: Collection[str]) -> str:
-        """Return why forks could not share the import just tracked, or an empty string."""
+        """Returns why forks could not share the import just tracked, or an empty string."""
         for name, state in self._global_states.items():
             if _GLOBAL_STATE_GETTERS[name](sys.modules[name]) != state:
                 return f"seeds or draws from the global generator of {name}"
@@ -125,7 +125,7 @@ class RngTracker:
         return ""
 
     def reseed(self) -> None:
-        """Reseed the generators in a new fork. Python's global generator reseeds itself."""
+        """Reseeds the generators in a new fork. Python's global generator reseeds itself."""
         for generator, _ in self._unseeded.values():
             if isinstance(generator, random.Random):
                 generator.seed()
@@ -137,7 +137,7 @@ class RngTracker:
             sys.modules["torch"].default_generator.seed()
 
     def _track_entropy(self, data: bytes) -> None:
-        """Classify bytes from `os.urandom` as a possible numpy seed, as harmless, or as a draw."""
+        """Classifies bytes from `os.urandom` as a possible numpy seed, harmless, or a draw."""
         frame: Any = sys._getframe(2)
         is_for_numpy = frame.f_code.co_name == "getrandbits" and len(data) == 16
         while _frame_package(frame) in _ENTROPY_WRAPPERS:
@@ -148,7 +148,7 @@ class RngTracker:
             self._has_drawn = True
 
     def _find_numpy_generators(self) -> None:
-        """Find the numpy generators that were seeded with the tracked entropy."""
+        """Finds the numpy generators that were seeded with the tracked entropy."""
         if not self._entropy:
             return
         generator_class = sys.modules["numpy.random"].BitGenerator
@@ -176,7 +176,7 @@ def _frame_package(frame: FrameType) -> str:
 
 
 def _differs_between_processes(seed: object) -> bool:
-    """Return whether a seed is the process id, or the time in seconds or a smaller unit."""
+    """Returns whether a seed is the process id, or the time in seconds or a smaller unit."""
     if not isinstance(seed, (int, float)):
         return False
     now = time.time()
@@ -196,7 +196,7 @@ def _generator_state(generator: Any) -> object:
 
 
 def _has_randomly_seeded_torch_generator(modules: Collection[str]) -> bool:
-    """Return whether one of the modules holds a torch generator that may have a random seed.
+    """Returns whether one of the modules holds a torch generator that may have a random seed.
 
     torch reads entropy in native code, which cannot be tracked. A seed of more than 32 bits is
     assumed to have come from there.

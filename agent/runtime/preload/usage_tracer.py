@@ -35,7 +35,7 @@ class UsageTracer:
 
     @contextlib.contextmanager
     def trace(self) -> Iterator[None]:
-        """Collect the code that runs within the block. Tracing slows an import by about 50%."""
+        """Collects the code that runs within the block. Tracing slows an import by about 50%."""
         stack = [self._other_code]  # one entry for each module whose body is running
 
         def on_call(frame: FrameType, event: str, argument: object) -> Any:
@@ -61,7 +61,7 @@ class UsageTracer:
             sys.settrace(None)
 
     def find_used_change(self, changes: Collection[str]) -> str | None:
-        """Describe the first of these changes, given by key, that the import uses."""
+        """Describes the first of these changes, given by key, that the import uses."""
         if not changes:
             return None
         outside_torch = _with_names(self._other_code)
@@ -145,7 +145,7 @@ class _CodeWithNames(NamedTuple):
 
 
 def _find_attribute(target: object, name: str) -> object:
-    """Return an attribute of a module, or of a class or its bases, without running any code."""
+    """Returns an attribute of a module, or of a class or its bases, without running any code."""
     holders = target.__mro__ if isinstance(target, type) else [target]
     for holder in holders:
         if name in getattr(holder, "__dict__", ()):
@@ -154,7 +154,7 @@ def _find_attribute(target: object, name: str) -> object:
 
 
 def _unwrapped_code(function: object) -> CodeType | None:
-    """Return the code inside a function's decorators. Their own is shared with other functions."""
+    """Returns a function's undecorated code, since a decorator's code is shared by many."""
     while isinstance(function, FunctionType) and "__wrapped__" in vars(function):
         function = vars(function)["__wrapped__"]
     return function.__code__ if isinstance(function, FunctionType) else None
@@ -169,7 +169,7 @@ def _with_names(runs: dict[int, _TracedCode]) -> list[_CodeWithNames]:
 
 
 def _referenced_names(code: CodeType) -> set[str]:
-    """Return the names in a code object's instructions, imports and string constants."""
+    """Returns the names in a code object's instructions, imports and string constants."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if type(constant) is str:

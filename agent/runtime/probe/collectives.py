@@ -16,7 +16,8 @@ from . import flight_recorder, stacks
 from .wait_sampler import WaitSampler
 
 _PROGRESS_INTERVAL_S = 0.25
-# The operation count includes sends, which gloo does not record, so a few prove nothing.
+# After this many operations, an empty flight recorder counts as missing. A few may be sends, which
+# the operation count includes and gloo does not record.
 _MAX_UNRECORDED_OPERATIONS = 100
 
 
@@ -38,7 +39,7 @@ class CollectiveMonitor:
         self.is_sampling = False
 
     def sample(self, now: float) -> worker_messages.BusyShareSample | None:
-        """Read the counters, and return a busy share if a sampling window has just ended.
+        """Reads the counters, and returns a busy share if a sampling window has just ended.
 
         This runs 40 times a second, so it avoids system calls.
         """
@@ -50,7 +51,7 @@ class CollectiveMonitor:
         return self._wait_sampler.sample(now, is_waiting, has_progressed=self._counters != previous)
 
     def report_progress(self, now: float, force: bool) -> None:
-        """Tell the agent of new collectives: at once until one completes, then at intervals."""
+        """Tells the agent of new collectives: at once until one completes, then at intervals."""
         is_too_soon = now < self._reported_at + _PROGRESS_INTERVAL_S * 0.9
         if self._has_completed_any and is_too_soon and not force:
             return

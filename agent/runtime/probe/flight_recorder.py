@@ -14,7 +14,7 @@ _SAME_SIZE_COLLECTIVES = ("all_reduce", "broadcast")
 
 
 def extract_entries(dumps: dict[str, Any]) -> list[RecorderEntry]:
-    """Return the entries of all backends' dumps that belong to a process group."""
+    """Returns the entries of all backends' dumps that belong to a process group."""
     entries = (entry for dump in dumps.values() for entry in dump.get("entries", []))
     return [entry for entry in entries if entry.get("process_group")]
 
@@ -22,7 +22,7 @@ def extract_entries(dumps: dict[str, Any]) -> list[RecorderEntry]:
 def group_states(
     groups: Sequence[LiveProcessGroup], entries: Sequence[RecorderEntry]
 ) -> list[dict[str, Any]]:
-    """Return this rank's state in each group, with the fields of the agent's `ProcessGroupState`.
+    """Returns this rank's state in each group, with the fields of the agent's `ProcessGroupState`.
 
     Groups are matched by name, because their ids differ between ranks. Collectives are counted by
     `collective_seq_id`, which sends and receives do not advance.
@@ -58,7 +58,7 @@ def has_pending_p2p(entries: Sequence[RecorderEntry]) -> bool:
 
 
 def p2p_group_names(entries: Sequence[RecorderEntry]) -> set[str]:
-    """Return the names of the groups that carry sends and receives.
+    """Returns the names of the groups that carry sends and receives.
 
     gloo does not record those, but they advance `op_id` beyond `collective_seq_id`.
     """
@@ -74,10 +74,10 @@ def p2p_group_names(entries: Sequence[RecorderEntry]) -> set[str]:
 
 
 def device_busy_share(entries: Sequence[RecorderEntry], since_ns: int) -> float | None:
-    """Return the share of time outside collectives, from NCCL's timing on the device.
+    """Returns the share of time outside collectives, from NCCL's timing on the device.
 
-    The collectives of different groups overlap, so only the group with the most time counts. Return
-    None if there are too few timed entries.
+    The collectives of different groups overlap, so only the group with the most time counts.
+    Returns None if there are too few timed entries.
     """
     timed = [e for e in entries if "duration_ms" in e and e["time_created_ns"] >= since_ns]
     if len(timed) < 10:
@@ -91,7 +91,7 @@ def device_busy_share(entries: Sequence[RecorderEntry], since_ns: int) -> float 
 
 
 def as_ranges(ranks: Sequence[int]) -> list[list[int]]:
-    """Compress sorted ranks to [start, stop, step] ranges. A device mesh's group needs one."""
+    """Compresses sorted ranks to [start, stop, step] ranges. A device mesh's group needs one."""
     ranges: list[list[int]] = []
     for rank in ranks:
         if ranges:

@@ -21,7 +21,7 @@ _MAY_WAIT_PATHS = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/paralle
 
 
 def walk_frames(frame: FrameType | None) -> list[list[Any]]:
-    """Return [file, line, function] for each frame, the innermost first."""
+    """Returns [file, line, function] for each frame, the innermost first."""
     frames: list[list[Any]] = []
     while frame is not None and len(frames) < MAX_FRAMES:
         frames.append([frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name])
@@ -30,7 +30,7 @@ def walk_frames(frame: FrameType | None) -> list[list[Any]]:
 
 
 def thread_stacks(main_thread_id: int) -> list[dict[str, Any]]:
-    """Return the stacks of all threads except the caller's, the main thread first."""
+    """Returns the stacks of all threads except the caller's, the main thread first."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     current = sys._current_frames()
     del current[threading.get_ident()]
@@ -39,7 +39,7 @@ def thread_stacks(main_thread_id: int) -> list[dict[str, Any]]:
 
 
 def is_debugged(all_threads: list[dict[str, Any]]) -> bool:
-    """Return whether a debugger has paused a thread, or is waiting for its client to connect."""
+    """Returns whether a debugger has paused a thread, or is waiting for its client to connect."""
     frames = (frame for thread in all_threads for frame in thread["frames"])
     return any(
         name in _DEBUGGER_PAUSE_FUNCTIONS and any(debugger in file for debugger in _DEBUGGERS)
@@ -52,7 +52,7 @@ def is_in_c10d(frames: list[list[Any]]) -> bool:
 
 
 def may_be_waiting(main_thread_id: int) -> bool:
-    """Return whether the main thread is in code that can wait for a collective.
+    """Returns whether the main thread is in code that can wait for a collective.
 
     The flight recorder's counters alone are not enough: when collectives complete out of order,
     they can show one as pending.

@@ -1,6 +1,6 @@
 """The probe: a thread that reports a worker's imports, progress and errors to the agent.
 
-The script needs no changes for any of these.
+The probe works without any change to the script.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class Probe:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def report_script_end(self, error: BaseException) -> None:
-        """Tell the agent how the script ended. A normal end is passed as `SystemExit()`."""
+        """Tells the agent how the script ended. A normal end is passed as `SystemExit()`."""
         at = time.monotonic()
         if not self._is_connected():
             return
@@ -88,7 +88,7 @@ class Probe:
             sys.stderr.write(report.excepthook_output)
 
     def exit_for_cold_start(self, reason: str) -> None:
-        """End a warm worker that would not behave like a cold one. The script cannot catch this."""
+        """Ends a warm worker that would differ from a cold one. The script cannot catch this."""
         summary = f"{reason}, so the workers have to start cold"
         failure = worker_messages.ScriptFailed(
             at=time.monotonic(),
@@ -127,7 +127,7 @@ class Probe:
                 has_request = bool(poller.poll(max(0, wait_s) * 1000))
 
     def _is_connected(self) -> bool:
-        """Return False in a fork of the script, and once the script has closed the socket."""
+        """Returns False in a fork of the script, and once the script has closed the socket."""
         with contextlib.suppress(OSError):
             if os.fstat(self._agent.socket.fileno()).st_ino == self._socket_inode:
                 return os.getpid() == self._pid
@@ -135,7 +135,7 @@ class Probe:
         return False
 
     def _poll(self, final: bool) -> None:
-        """Send the reports that are due and, unless the script has ended, answer requests."""
+        """Sends the reports that are due and, unless the script has ended, answers requests."""
         with self._poll_lock:
             # Report imports only when they pause, so that the fork server does not compete with
             # them for the CPU.
@@ -165,7 +165,7 @@ class Probe:
 
 
 def _describe_exception(error: BaseException, at: float) -> worker_messages.ScriptFailed:
-    """Build the failure report, with the captured output of `sys.excepthook`.
+    """Builds the failure report, with the captured output of `sys.excepthook`.
 
     The hook runs here, and is then disabled, so that the agent can choose which rank's traceback
     the console shows.

@@ -24,8 +24,8 @@ _DEVICE_READ_INTERVAL_S = 15.0  # each read takes about 0.1 s
 class BusyShareWindow:
     """Estimates the busy share from frequent samples of whether a collective is pending.
 
-    gloo's flight recorder has no completion times, from which it could be computed. A gap is the
-    time between two samples that showed progress.
+    Sampling is needed because gloo's flight recorder has no completion times. A gap is the time
+    between two samples that showed progress.
     """
 
     def __init__(self, now: float) -> None:
@@ -36,7 +36,7 @@ class BusyShareWindow:
         self._samples = self._busy_samples = 0
 
     def add(self, now: float, is_waiting: bool, has_progressed: bool) -> float | None:
-        """Add a sample, and return the busy share if it ends a window that had no pause."""
+        """Adds a sample, and returns the busy share if it ends a window that had no pause."""
         self._samples += 1
         self._busy_samples += not is_waiting
         if not has_progressed:
@@ -96,7 +96,7 @@ class WaitSampler:
         return worker_messages.BusyShareSample(busy_share, 0.0, self._comparable_groups())
 
     def _comparable_groups(self) -> list[str]:
-        """Return the groups used since the last call whose members all do the same work.
+        """Returns the groups used since the last call whose members all do the same work.
 
         Pipeline stages do different work. If any group carries sends and receives, that group and
         those that span all ranks are therefore left out.
@@ -119,7 +119,7 @@ def _read_entries() -> list[flight_recorder.RecorderEntry]:
 
 
 def _read_cpu_wait_s() -> float:
-    """Return the total time for which the main thread has been runnable but had no CPU."""
+    """Returns the total time for which the main thread has been runnable but had no CPU."""
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{os.getpid()}/schedstat") as file:
         return int(file.read().split()[1]) / 1e9
     return 0.0

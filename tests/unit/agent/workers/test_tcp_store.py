@@ -16,7 +16,7 @@ from elasticd.agent.workers.tcp_store import TCPStoreHost
 
 @contextlib.asynccontextmanager
 async def store_host():
-    """Yield a store host, and the names of the logs of the processes that it has started."""
+    """Yields a store host, and the names of the logs of the processes that it has started."""
     started = []
 
     def helper_routes(name):
