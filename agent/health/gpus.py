@@ -94,8 +94,8 @@ class GpuDetector:
     def make_finding(self, uuid: str, match: log_patterns.LogMatch, text: str) -> Finding:
         index = [reading.uuid for reading in self.readings].index(uuid)
         local_rank = index if index < self._worker_count else None
-        # An application error on a GPU without a worker is another program's. If one of the
-        # job's workers had caused it, that worker would fail anyway.
+        # An application error on a GPU without a worker is blamed on another program. If one of
+        # the job's workers did cause it, that worker fails and is reported by itself.
         is_other_device = local_rank is None and match.fault_domain is FaultDomain.USER
         return Finding(
             kind=match.cause,

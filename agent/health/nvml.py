@@ -52,7 +52,7 @@ class Gpu:
         self._open_error = self._find_lost_reason(responds=False) if self.handle is None else None
 
     def read(self) -> GpuReading:
-        """A value that the GPU does not report is None, never a 0 that would look healthy."""
+        """Queries the GPU. An unreported value is None, never a 0 that would look healthy."""
         if self.handle is None:
             return GpuReading(self.uuid, self._bus, lost_reason=self._open_error)
         self._errors = []

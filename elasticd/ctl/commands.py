@@ -315,7 +315,7 @@ def diagnose(args: Args) -> None:
 
 
 def _run_control_command(args: Args, command: str, success_message: str) -> None:
-    """`success_message` is a format string for the keys of the command's result."""
+    """Sends a command, waits for it, and prints `success_message` filled in from its result."""
     options = {"node": getattr(args, "node", None), "force": getattr(args, "force", False)}
     if directory := getattr(args, "to", None):
         options["to"] = os.path.abspath(directory)

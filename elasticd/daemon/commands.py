@@ -1,6 +1,7 @@
 """Checks an operator's command, and sends it to the leader until the leader acknowledges it.
 
-Waiting for the outcome, such as a finished save, is up to the client: see `ctl/wait.py`.
+`checkpoint` changes no cluster state, so it is sent once and is not acknowledged. Waiting for a
+command's outcome, such as a finished save, is up to the client: see `ctl/wait.py`.
 """
 
 import asyncio
@@ -164,11 +165,14 @@ def _force_quorum(agent: ElasticAgent) -> dict[str, Any]:
 
 
 async def _send_until_acknowledged(agent: ElasticAgent, request: CommandRequest) -> None:
-    """Resends the request, because a lost connection or a change of leader can drop it."""
+    """Returns once the committed cluster state has the request's id. Raises CommandRejected.
+
+    The request is resent, because a lost connection or a change of leader can drop it.
+    """
     began = resend_at = unix_time()
     while True:
         view = agent.view()
-        if view.cluster_state and request.id in view.cluster_state.job.applied_command_ids:
+        if view.cluster_state and _is_acknowledged(request, view.cluster_state):
             return
         now = unix_time()
         if now > began + _ACKNOWLEDGE_TIMEOUT_S:
@@ -181,3 +185,21 @@ async def _send_until_acknowledged(agent: ElasticAgent, request: CommandRequest)
             resend_at = now + _RESEND_INTERVAL_S
             agent.emit(MessageReceived(request))
         await asyncio.sleep(_POLL_INTERVAL_S)
+
+
+def _is_acknowledged(request: CommandRequest, cluster: ClusterState) -> bool:
+    """Returns whether the wait is over. Raises CommandRejected if the request came too late."""
+    job = cluster.job
+    if request.id in job.applied_command_ids:
+        # The leader also acknowledges a request for a node that has just left.
+        if request.command == "quarantine" and request.node not in cluster.members_by_name:
+            raise CommandRejected(f"node {request.node} has left the job, and is not quarantined")
+        return True
+    if job.result is None:
+        return False
+    # A job that has ended applies no commands. A stop from another node has the same effect.
+    if job.result.state is JobState.STOPPED and request.command in ("stop", "drain"):
+        return True
+    raise CommandRejected(
+        f"the job {job.result.state.value} before the command was applied: {job.result.reason}"
+    )

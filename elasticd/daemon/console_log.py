@@ -87,7 +87,7 @@ class ConsoleLogger(logging.Handler):
                 self._final_entry = entry
 
     def log_final_event(self) -> None:
-        """Shows how the job ended. Call it after the workers' last output, to be the last line."""
+        """Shows how the job ended. Runs after the workers' last output, to be the last line."""
         if entry := self._final_entry:
             level = logging.ERROR if entry["state"] == "failed" else logging.INFO
             log.log(level, "%s", format_event(entry))
@@ -97,7 +97,7 @@ class ConsoleLogger(logging.Handler):
         self.consoles.stderr.flush(timeout_s)
 
     def _should_log(self, entry: JournalEntry, end_reason: str | None) -> bool:
-        """The console shows each problem once. The journal has every event."""
+        """Returns whether to show an event. The console shows each problem only once."""
         match entry["type"]:
             case "checkpoint":
                 return self._save_problem is not None
@@ -113,6 +113,6 @@ class ConsoleLogger(logging.Handler):
 
 
 def _is_journald_stream(fd: int) -> bool:
-    """Compares the stream with JOURNAL_STREAM, which a redirected process inherits too."""
+    """Returns whether `fd` leads to journald. A redirected process inherits JOURNAL_STREAM too."""
     status = os.fstat(fd)
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"

@@ -88,9 +88,10 @@ class Daemon:
     async def serve_interfaces(
         self, execute_command: api.CommandHandler | None = None
     ) -> AsyncIterator[None]:
-        """Serves the control socket and the metrics. Call `create_agent` before the first await.
+        """Serves the control socket and the metrics.
 
-        `execute_command` replaces this class's handler for operator commands.
+        The caller must call `create_agent` before its first await. `execute_command` replaces
+        this class's handler for operator commands.
         """
         metrics_port = self._metrics_server.listen(self.config)
         control_socket = self.state_dir.listen()
@@ -274,7 +275,7 @@ def _select_job_file(config: DaemonConfig, stored: JobFile) -> JobFile:
         return JobFile(persistent_state=fresh)
     if not rendezvous.is_standalone:
         key = json.dumps([rendezvous.job_id, rendezvous.endpoints])
-        # Release 0.1.0 appended the job's settings to this list. The core now compares those.
+        # Only the start must match: in a job.json of release 0.1.0, the job's settings follow.
         is_same_job = stored.rendezvous_key.startswith(key.removesuffix("]"))
         return stored if is_same_job else JobFile(rendezvous_key=key, persistent_state=fresh)
     # As with torchrun, running the same command again starts with a fresh restart budget. A run

@@ -178,7 +178,8 @@ def _worker_gauges(agent: ElasticAgent, status: StatusDocument) -> Iterator[Metr
     yield by_local_rank("worker_rank", "The worker's global rank.", {r: r for r in running})
     stalled = {stall.rank: stall.since_progress_s for stall in telemetry.stalled_ranks}
     stalled_s = {rank: stalled.get(rank, 0) for rank in running}
-    yield by_local_rank("worker_quiet_seconds", "Time since the worker's last progress.", stalled_s)
+    help = "Time since a stalled worker's last progress, and otherwise 0."
+    yield by_local_rank("worker_quiet_seconds", help, stalled_s)
     # A rank has one busy share for each window length. Its first one is exported.
     shares = {s.rank: s.share for s in reversed(telemetry.busy_shares) if s.rank in running}
     help = "Share of the worker's time outside collectives. A straggler has the highest."

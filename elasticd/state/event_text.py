@@ -19,7 +19,7 @@ _ACTION_TEXT = {
 
 
 def format_event(entry: JournalEntry) -> str:
-    """Falls back to the entry's type if that is unknown, or if the entry lacks a needed key."""
+    """Returns the entry as text, or only its type if that is unknown or a needed key is missing."""
     text = None
     with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
         text = _describe_training(entry) or _describe_saving(entry) or _describe_lifecycle(entry)

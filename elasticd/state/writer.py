@@ -20,7 +20,8 @@ from elasticd.state.job_file import JobFile, save_job
 log = logging.getLogger(__name__)
 
 MAX_CACHED_ENTRIES = 10_000
-_MAX_UNWRITTEN = 2 * MAX_NODES  # all nodes can be lost at once
+# Beyond this, the oldest unwritten entries are dropped. Losing all nodes at once must still fit.
+_MAX_UNWRITTEN = 2 * MAX_NODES
 
 
 class StateWriter:
@@ -34,6 +35,7 @@ class StateWriter:
         self._state_dir = state_dir
         self.entries = deque(journal.read(state_dir.journal), maxlen=MAX_CACHED_ENTRIES)
         self._unwritten: deque[JournalEntry] = deque(maxlen=_MAX_UNWRITTEN)
+        self._next_entry: JournalEntry | None = None  # used only by the writer thread
         self._job: JobFile | None = None
         self._failing_paths: set[Path] = set()
         self._batches: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()  # at most one
@@ -92,10 +94,8 @@ class StateWriter:
         return None
 
     def _write_entries(self) -> None:
-        while self._unwritten:
-            entry = self._unwritten.popleft()
-            try:
-                journal.append(self._state_dir.journal, entry)
-            except OSError:
-                self._unwritten.appendleft(entry)  # the next batch tries again
-                raise
+        """Appends the unwritten entries. The next batch retries an entry whose write fails."""
+        while self._next_entry or self._unwritten:
+            self._next_entry = self._next_entry or self._unwritten.popleft()
+            journal.append(self._state_dir.journal, self._next_entry)
+            self._next_entry = None

@@ -140,9 +140,8 @@ def test_a_fault_of_another_device_never_restarts_the_job(launcher, tmp_path):
     assert [(note["size"], note["debug"]) for note in launcher.notes(1)] == [("2000", "INFO")]
     hardware.set(0, error=GPU_IS_LOST)
     hardware.xid(0, 79)
-    hardware.log(
-        XID.format(bus="3c", code=79), priority=12
-    )  # written by a program, not by the kernel
+    # This priority marks a line that a program wrote, not the kernel.
+    hardware.log(XID.format(bus="3c", code=79), priority=12)
     hardware.log(XID.format(bus="3b", code=79))
     hardware.xid(1, 63)
     agent.nth("finding", 2)

@@ -45,7 +45,7 @@ def print_checks(checks: Sequence[tuple[str, str, str, str | None]]) -> None:
 
 
 def render_status(status: StatusDocument, everything: bool = False) -> Group:
-    """In a large job, healthy nodes are only counted unless `everything` is set."""
+    """Lists all nodes if there are few or `everything` is set, and otherwise the unhealthy."""
     nodes = status["nodes"]
     summary = Table.grid(padding=(0, 2))
     summary.add_column(style="bold", no_wrap=True)

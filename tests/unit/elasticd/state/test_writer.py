@@ -46,3 +46,26 @@ def test_a_stuck_disk_blocks_no_caller_and_then_gets_only_the_newest_job(tmp_pat
     monkeypatch.setattr(writer, "save_job", save_job)
     asyncio.run(write())
     assert saved_ports == [1, 99]
+
+
+def test_a_backlog_loses_its_oldest_entries_and_never_the_newest(tmp_path, monkeypatch):
+    is_stuck, is_unstuck, append = threading.Event(), threading.Event(), journal.append
+
+    def append_after_one_failure(path, entry):
+        if not is_stuck.is_set():
+            is_stuck.set()
+            is_unstuck.wait(PATIENCE_S)
+            raise OSError("the disk has timed out")
+        append(path, entry)
+
+    monkeypatch.setattr(journal, "append", append_after_one_failure)
+    monkeypatch.setattr(writer, "_MAX_UNWRITTEN", 3)
+    state_dir = StateDir(tmp_path)
+    state_writer = writer.StateWriter(state_dir)
+    state_writer.append_entry(entry(0))
+    is_stuck.wait(PATIENCE_S)
+    for number in range(1, 10):
+        state_writer.append_entry(entry(number))
+    is_unstuck.set()
+    state_writer.flush(PATIENCE_S)
+    assert journal.read(state_dir.journal) == [entry(number) for number in (0, 7, 8, 9)]
