@@ -5,7 +5,8 @@ import signal
 from elasticd.agent.core import events
 from elasticd.agent.core.messages import CommandRequest
 from elasticd.agent.core.model.faults import FaultAction, HealthPolicy
-from elasticd.agent.runtime.ipc.worker_messages import BusyShareSample
+from elasticd.agent.core.model.snapshots import CheckpointerInfo, SnapshotReport
+from elasticd.agent.runtime.ipc.worker_messages import BusyShareSample, StepCompleted
 from elasticd.agent.view import make_view
 from tests.simulation.jobs import form, generation, logged
 
@@ -46,3 +47,28 @@ def test_only_a_signal_counts_as_the_signal_that_made_a_node_leave():
     assert view(second).leave_signal is None
     first.tell(events.StopRequested(signal.SIGUSR1))
     assert view(first).leave_signal == signal.SIGUSR1
+
+
+def report_checkpointers(machines, **fields):
+    checkpointer = CheckpointerInfo(1, 1, 0, "", None, 1, None, 0, None)
+    for machine in machines:
+        report = SnapshotReport(checkpointer=checkpointer, is_open=True, **fields)
+        machine.tell(events.SnapshotsChanged(report))
+
+
+def test_the_leader_decides_on_a_signal_that_comes_before_a_nodes_first_step():
+    world, machines = form("etcd", 2, (1, 2), policy={"stop_grace_s": 60})
+    leader, follower = machines
+    report_checkpointers(machines)
+    leader.tell(events.WorkerMessage(leader.workers.ranks[0], StepCompleted(1)))
+    world.run(1)
+    assert not follower.node.supervisor.group.has_stepped
+
+    follower.tell(events.StopRequested(signal.SIGUSR1))
+    world.run(5)
+    assert view(follower).has_running_workers
+    assert view(follower).cluster_state.job.graceful_stop_reason
+
+    report_checkpointers(machines, is_ready_to_stop=True)
+    assert world.run(5, lambda: not view(follower).has_running_workers)
+    assert follower.node.supervisor.group.stop_signal == signal.SIGUSR1
