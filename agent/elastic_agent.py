@@ -118,7 +118,7 @@ class ElasticAgent:
 
     @property
     def is_alive(self) -> bool:
-        """False if the core has stalled. A finished core counts as alive: the rest is bounded."""
+        """False if the core has stalled. True once it has finished, as shutdown has timeouts."""
         ticked_at = self._client.ticked_at
         has_ticked = ticked_at is not None and unix_time() < ticked_at + _MAX_TICK_AGE_S
         return has_ticked or self._node.is_finished
@@ -127,7 +127,7 @@ class ElasticAgent:
         return make_view(self._node, unix_time())
 
     async def run(self) -> JobResult:
-        """Supervise the job until this node's share of it ends, and return the result."""
+        """Supervises the job until it ends or this node leaves, and returns the result."""
         self._spawn(_retry_on_os_error(self.health_monitor.watch_gpus))
         self._spawn(_retry_on_os_error(self.health_monitor.watch_host))
         self._spawn(self._lease_renewer.run())
@@ -158,7 +158,7 @@ class ElasticAgent:
         self._client.emit(event)
 
     def reload(self, spec: JobSpec) -> None:
-        """Apply the settings that need no restart: the health policy and the incident hook."""
+        """Applies the settings that need no restart: the health policy and the incident hook."""
         if policy := spec.rendezvous.health:
             self.health_monitor.set_policy(policy)
             self.emit(events.HealthPolicyChanged(policy))
@@ -217,7 +217,7 @@ class ElasticAgent:
         self.emit(events.CheckpointsScanned(result))
 
     async def _host_c10d_endpoint(self) -> None:
-        """Serve the first rendezvous endpoint that is local to this node.
+        """Serves the first rendezvous endpoint that is local to this node.
 
         This keeps trying, because a name may resolve later, or a port may become free.
         """
@@ -238,7 +238,7 @@ class ElasticAgent:
                 self.emit(events.EndpointHosted())
 
     async def _preload_while_spare(self) -> None:
-        """Fetch an active node's preload plan, since a spare has no workers to learn one from."""
+        """Fetches an active node's preload plan, since a spare has no workers to learn one from."""
         next_query_at = 0.0
         while True:
             await asyncio.sleep(_SPARE_POLL_S)
@@ -255,7 +255,7 @@ class ElasticAgent:
                 self.emit(events.PreloadChanged(self._fork_server.is_preloading))
 
     async def _finish_save(self) -> None:
-        """Finish writing this node's shards: the checkpoint needs them even if this node leaves."""
+        """Waits for this node's shards, which the checkpoint needs even if this node leaves."""
         active_save = self._snapshots.active_save
         if active_save is None or self._node.consensus_state.report.skip_final_save:
             return
@@ -284,7 +284,7 @@ class ElasticAgent:
         return task
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
-        """Log an OSError, which should not cost the job a node. Any other error ends the agent."""
+        """Logs an OSError, which should not cost the job a node. Any other error ends the agent."""
         error = None if task.cancelled() else task.exception()
         if isinstance(error, OSError):
             log.warning("a background task of the agent has failed: %s", error)
@@ -300,7 +300,7 @@ class ElasticAgent:
 
 
 async def _retry_on_os_error(task: Callable[[], Awaitable[None]]) -> None:
-    """Run a long-lived task again after an OSError, such as a shortage of file descriptors."""
+    """Runs a long-lived task again after an OSError, such as a shortage of file descriptors."""
     while True:
         try:
             return await task()

@@ -12,7 +12,7 @@ PRIVATE_DIR_MODE = 0o700
 
 @contextlib.contextmanager
 def atomic_replace(path: Path, sync: bool = True, concurrent: bool = False) -> Iterator[Path]:
-    """Yield a temporary path to write to, and rename it to `path` if the block succeeds.
+    """Yields a temporary path to write to, and renames it to `path` if the block succeeds.
 
     A reader sees either the old file or the new one. Without `sync`, a crash of the host may lose
     both. With `concurrent`, several processes may write at once: each gets its own temporary
@@ -46,14 +46,14 @@ def open_private(path: str | Path, flags: int) -> int:
 
 
 def make_private_dir(path: Path) -> None:
-    """Create a directory and its missing parents, all closed to other users."""
+    """Creates a directory and its missing parents, all closed to other users."""
     for directory in reversed((path, *path.parents)):
         if not directory.is_dir():
             directory.mkdir(PRIVATE_DIR_MODE, exist_ok=True)
 
 
 def fsync_dir(path: Path) -> None:
-    """Make a rename within a directory survive a crash of the host."""
+    """Makes a rename within a directory survive a crash of the host."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)

@@ -40,7 +40,7 @@ class IncidentHook:
         self._command = command
 
     def on_log_event(self, event: LogEvent, is_leader: bool) -> None:
-        """Queue the command on the faulty node, or on the leader if that is lost or unknown."""
+        """Queues the command on the faulty node, or on the leader if that is lost or unknown."""
         entry = event.to_entry()
         if entry["type"] != "incident" or event.is_history or self._command is None:
             return
@@ -54,7 +54,7 @@ class IncidentHook:
                 self._task = asyncio.create_task(self._run_pending(self._command))
 
     async def finish(self) -> None:
-        """Wait for the queued incidents, for as long as the queue keeps getting shorter."""
+        """Waits for the queued incidents, for as long as the queue keeps getting shorter."""
         deadline = time.monotonic() + _RUN_TIMEOUT_S
         while self._task and not self._task.done():
             count_before = len(self._pending)

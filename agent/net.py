@@ -41,7 +41,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def choose_interface(host: str, for_other_hosts: bool) -> None:
-    """Choose the IP address that `listen` will bind for `host`. Blocks on DNS.
+    """Chooses the IP address that `listen` will bind for `host`. Blocks on DNS.
 
     No address is chosen if it is unclear where connections will arrive: the host is not local, as
     behind NAT, or its name has several addresses, or it resolves to loopback only on this host.
@@ -58,7 +58,7 @@ def choose_interface(host: str, for_other_hosts: bool) -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Listen on loopback, or on the address chosen for `host`, or else on every interface."""
+    """Listens on loopback, or on the address chosen for `host`, or else on every interface."""
     ip = _loopback_ip(host) or _chosen_ips.get(host)
     try:
         if ip:
@@ -77,7 +77,7 @@ def listen(host: str, port: int) -> socket.socket:
 async def connect(
     host: str, port: int, timeout_s: float
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """Try each of the host's addresses in turn.
+    """Tries each of the host's addresses in turn.
 
     If all fail, a timeout is raised in preference to a refusal, because callers take a refusal as
     evidence that the peer has exited.
@@ -97,12 +97,12 @@ async def connect(
 
 
 def is_loopback_address(host: str) -> bool:
-    """Return whether `host` is `localhost` or a loopback IP address. Does not use DNS."""
+    """Returns whether `host` is `localhost` or a loopback IP address. Does not use DNS."""
     return _loopback_ip(host) is not None
 
 
 def is_local(host: str) -> bool:
-    """Return whether `host` resolves to an address of this machine. Blocks on DNS."""
+    """Returns whether `host` resolves to an address of this machine. Blocks on DNS."""
     with contextlib.suppress(OSError):
         for ip in _resolve(host):
             with contextlib.suppress(OSError), _datagram_socket(ip) as sock:
@@ -112,7 +112,7 @@ def is_local(host: str) -> bool:
 
 
 def find_own_host(endpoints: Sequence[Endpoint]) -> str:
-    """Return the host at which nodes that reach an endpoint can reach this node. Blocks on DNS."""
+    """Returns the host at which nodes that reach an endpoint can reach this node. Blocks on DNS."""
     for host, _ in endpoints:
         if is_local(host):
             return host  # not its IP address: a host often resolves its own name to loopback

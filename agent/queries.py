@@ -56,7 +56,7 @@ class QueryHandler:
         }
 
     def describe_known_nodes(self) -> dict[str, NodeDescription]:
-        """Return the descriptions that need no query, by node name. The leader has them all."""
+        """Returns the descriptions that need no query, by node name. The leader has them all."""
         role = self._node.consensus.role
         nodes = role.node_tracker.nodes if isinstance(role, Leader) else {}
         descriptions = {

@@ -112,13 +112,13 @@ class Job:
         return agent
 
     def start_in_order(self, names, *flags):
-        """Start nodes so that the first becomes the leader and the c10d host."""
+        """Starts nodes so that the first becomes the leader and the c10d host."""
         self.start(names[0], *flags).status(lambda status: status["job"]["leader"])
         for name in names[1:]:
             self.start(name, *flags)
 
     def reaches(self, via, after=0, **states):
-        """Wait until `via` shows a running generation above `after`, with these node states."""
+        """Waits until `via` shows a running generation above `after`, with these node states."""
 
         def is_reached(status):
             found = {node["name"]: node["state"] for node in status["nodes"]}

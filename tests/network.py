@@ -9,7 +9,7 @@ FABRIC = "eth0:fabric"
 
 
 def on_fabric(address):
-    """Return a host's second address, which simulates a separate network for the workers."""
+    """Returns a host's second address, which simulates a separate network for the workers."""
     return address.replace("10.0.0.", "10.0.1.")
 
 

@@ -33,9 +33,8 @@ class StartWorkers(Struct, frozen=True):
 
 class SignalWorkers(Struct, frozen=True):
     signal: int
-    kept_ranks: frozenset[int] = (
-        frozenset()
-    )  # these ranks are interrupted instead, to restart in process
+    # These ranks are interrupted instead of signaled, to restart in process.
+    kept_ranks: frozenset[int] = frozenset()
 
 
 class SampleWorkers(Struct, frozen=True):

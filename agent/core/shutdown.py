@@ -20,13 +20,13 @@ class ShutdownPolicy:
         self._last_logged_problem = ""
 
     def restart_timeout(self, now: float) -> None:
-        """Call this while workers are running: only an idle node gives up on its leader."""
+        """Restarts the wait for a commit, which times out only while no workers run."""
         self._idle_since = now
 
     def decide_result(
         self, leave_result: JobResult | None, generation: int, now: float
     ) -> JobResult | None:
-        """Return the agent's result, or None if the agent should keep running."""
+        """Returns the agent's result, or None if the agent should keep running."""
         state, consensus = self._state, self._consensus
         cluster = state.cluster_state
         if consensus.rejection_reason:
@@ -43,7 +43,7 @@ class ShutdownPolicy:
         return self._give_up_if_stuck(leave_result, generation, now)
 
     def try_exit(self, result: JobResult, generation: int, now: float) -> bool:
-        """Log the agent's end and return True, unless other nodes still need it as their leader."""
+        """Logs the agent's end and returns True, unless other nodes still need it to lead."""
         role = self._consensus.role
         if isinstance(role, Leader) and not role.commit_problem(now) and role.is_needed(now):
             return False
@@ -64,7 +64,7 @@ class ShutdownPolicy:
     def _give_up_if_stuck(
         self, leave_result: JobResult | None, generation: int, now: float
     ) -> JobResult | None:
-        """Return a result if nothing could be committed for too long."""
+        """Returns a result if nothing could be committed for too long."""
         problem = self._consensus.commit_problem(now)
         if problem is None:
             self._last_logged_problem = ""

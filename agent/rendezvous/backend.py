@@ -41,18 +41,18 @@ class RendezvousBackend(ABC):
 
     @abstractmethod
     async def get_state(self) -> VersionedValue:
-        """Return the stored value and its version."""
+        """Returns the stored value and its version."""
 
     @abstractmethod
     async def set_state(self, value: bytes, expected_version: str) -> str | None:
-        """Store `value` if the version is unchanged. Return the new version, or else None."""
+        """Stores `value` if the version is unchanged. Returns the new version, or else None."""
 
     async def wait_for_change(self) -> None:
-        """Return when the value may have changed since the last `get_state`."""
+        """Returns when the value may have changed since the last `get_state`."""
         await asyncio.sleep(POLL_INTERVAL_S)
 
     async def renew_lease(self, instance: str) -> None:  # noqa: B027
-        """Make `instance` the lease holder for a few seconds.
+        """Makes `instance` the lease holder for a few seconds.
 
         While the leader holds the lease, a node that cannot reach it does not take over.
         """

@@ -105,7 +105,7 @@ class C10dBackend(RendezvousBackend):
         return reader
 
     async def _call(self, exchange: Callable[[], Awaitable[T]]) -> T:
-        """Run one exchange after the previous one. A timeout leaves the exchange running."""
+        """Runs one exchange after the previous one. A timeout leaves the exchange running."""
         if self._exchange:
             await self._wait_for(self._exchange)
         self._exchange = task = asyncio.create_task(self._run_exchange(exchange))
@@ -125,7 +125,7 @@ class C10dBackend(RendezvousBackend):
             raise BackendError(f"cannot reach {self.name} (no answer)")
 
     async def _run_exchange(self, exchange: Callable[[], Awaitable[T]]) -> T | Exception:
-        """Return errors instead of raising them, because the caller may have stopped waiting."""
+        """Returns errors instead of raising them, because the caller may have stopped waiting."""
 
         async def catch(work: Callable[[], Awaitable[T | Exception]]) -> T | Exception:
             try:

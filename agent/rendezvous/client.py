@@ -55,7 +55,7 @@ class PeerServices:
 
 
 def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
-    """Choose this agent's address and open its port. Blocks on DNS.
+    """Chooses this agent's address and opens its port. Blocks on DNS.
 
     `last_port` is reused if it is free, so that peers find a restarted agent at its old address.
     """
@@ -129,7 +129,7 @@ class RendezvousClient:
         return self.node.consensus_state.snapshot_plan
 
     async def run(self, services: PeerServices | None = None) -> JobResult:
-        """Run this node in the job until the core finishes, and return the node's result."""
+        """Runs this node in the job until the core finishes, and returns the node's result."""
         self._services = services or PeerServices()
         self.rpc.serve(self._services.query_handlers)
         try:
@@ -150,7 +150,7 @@ class RendezvousClient:
             )
 
     def emit(self, event: events.Event) -> None:
-        """Pass an event to the core, and execute the actions that it returns."""
+        """Passes an event to the core, and executes the actions that it returns."""
         if self._is_aborted:
             return
         self._events.append(event)
@@ -167,7 +167,7 @@ class RendezvousClient:
             self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        """Make `run` raise. A bug must end the agent, or the workers would run unsupervised."""
+        """Makes `run` raise. A bug must end the agent, or the workers would run unsupervised."""
         if not self._result.done():
             self._result.set_exception(error)
 

@@ -51,7 +51,7 @@ class EtcdClient:
         self._session = aiohttp.ClientSession(connector=connector, headers=_NEEDS_LEADER)
 
     async def call(self, path: str, request: Json) -> Json:
-        """Try each member once, starting with the one that answered last."""
+        """Tries each member once, starting with the one that answered last."""
         errors: dict[str, BaseException] = {}  # by address
         first = self._current_member
         for offset in range(len(self._addresses)):
@@ -71,7 +71,7 @@ class EtcdClient:
         )
 
     async def watch(self, request: Json, timeout_s: float) -> bool:
-        """Wait for the first event or the timeout. Return False if the watch failed instead."""
+        """Waits for the first event or the timeout. Returns False if the watch failed instead."""
         try:
             body = {"create_request": request}
             async with self._post(self._current_member, "watch", body, timeout_s) as response:

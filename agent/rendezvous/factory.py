@@ -8,7 +8,7 @@ from elasticd.agent.spec import RendezvousSpec
 
 
 def create_backends(spec: RendezvousSpec) -> list[RendezvousBackend]:
-    """Return the job's backends. The first is the primary one: only it can start a new run."""
+    """Returns the job's backends. The first is the primary one: only it can start a new run."""
     if spec.is_standalone:
         return [MemoryBackend()]
     if spec.settings.rdzv_backend == "etcd":

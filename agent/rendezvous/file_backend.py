@@ -54,7 +54,7 @@ class FileBackend(RendezvousBackend):
         return xxhash.xxh3_128_hexdigest(value)
 
     async def _call(self, function: Callable[[], T]) -> T:
-        """Run `function` in a thread. Fail at once while an earlier thread is still stuck."""
+        """Runs `function` in a thread. Fails at once while an earlier thread is still stuck."""
 
         def run() -> T:
             try:

@@ -56,11 +56,11 @@ class Outbox:
                 self._release_messages()
 
     async def flush(self) -> None:
-        """Wait until no ordinary message is held back."""
+        """Waits until no ordinary message is held back."""
         await asyncio.gather(*self._delays)
 
     def _release_votes(self) -> None:
-        """Send the held votes once their term is on disk. Drop them if the write failed."""
+        """Sends the held votes once their term is on disk. Drops them if the write failed."""
         write = self._last_sync_write
         if write and not write.done():
             return

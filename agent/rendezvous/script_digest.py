@@ -24,7 +24,7 @@ class ScriptDigestRefresher:
         self._read_task: asyncio.Task[None] | None = None
 
     def refresh(self) -> None:
-        """Read the script in the background, at most once in each interval."""
+        """Reads the script in the background, at most once in each interval."""
         if self._read_task is None or self._read_task.done():
             self._read_task = asyncio.create_task(self._refresh())
 
@@ -44,7 +44,7 @@ async def read_digest(script: Path, timeout_s: float) -> str:
 
 
 def compute_digest(script: Path) -> str:
-    """Return the digest of a script, or of the `__main__.py` in a directory. Blocks."""
+    """Returns the digest of a script, or of the `__main__.py` in a directory. Blocks."""
     path = script / "__main__.py" if script.is_dir() else script
     if not path.is_file():  # reading a pipe would take the script away from the workers
         raise FileNotFoundError(path)

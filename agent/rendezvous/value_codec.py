@@ -8,11 +8,13 @@ AES-GCM ciphertext. Without a secret, and in release 0.1.0, the value is only si
 
 | A value that this node cannot verify                       | Outcome                          |
 |------------------------------------------------------------|----------------------------------|
-| From 0.1.0 without a secret, and an agent of its job lives | This node is refused             |
-| The same with no live agent, of the run in this job.json   | Accepted as this job's value     |
-| The same with no live agent, of any other run              | Treated as no value              |
-| Of a job that has ended                                    | Treated as no value              |
-| Of any other job                                           | This node is refused, with a fix |
+| From 0.1.0 without a secret, while its agents are running  | This node is refused             |
+| From 0.1.0 without a secret, for the run in our job.json   | Accepted as this job's value     |
+| From 0.1.0 without a secret, for any other run             | Treated as no value              |
+| From a job that has ended                                  | Treated as no value              |
+| From any other job                                         | This node is refused, with a fix |
+
+The first matching row applies.
 """
 
 import asyncio
@@ -74,7 +76,7 @@ class BackendValueCodec:
         return b"%s%s %s" % (_ENCRYPTED_PREFIX, header, nonce + data)
 
     async def decode(self, value: bytes) -> StateAnnouncement | None:
-        """Return None if the value may be overwritten, and raise MalformedError if it may not."""
+        """Returns None if the value may be overwritten, and raises MalformedError if it may not."""
         if value.startswith(_ENCRYPTED_PREFIX):
             return self._decrypt(value.removeprefix(_ENCRYPTED_PREFIX))
         try:
@@ -114,7 +116,7 @@ class BackendValueCodec:
         )
 
     async def _is_insecure_agent_alive(self, agent: Peer) -> bool:
-        """Return whether an agent of this job, without a secret, answers at that address."""
+        """Returns whether an agent of this job, without a secret, answers at that address."""
         with contextlib.suppress(*CONNECTION_ERRORS):
             reader, writer = await net.connect(*net.split_address(agent.address), _PROBE_TIMEOUT_S)
             with contextlib.closing(writer):
@@ -146,5 +148,5 @@ def _header_of(announcement: StateAnnouncement) -> _ValueHeader:
 
 
 def _predates_default_secrets(state: ClusterState) -> bool:
-    """Return whether release 0.1.0 wrote this state. Later releases store command digests."""
+    """Returns whether release 0.1.0 wrote this state. Later releases store command digests."""
     return not state.settings.command_digests

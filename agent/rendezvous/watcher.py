@@ -68,7 +68,7 @@ class BackendWatcher:
                 await asyncio.sleep(POLL_INTERVAL_S)
 
     async def _read(self) -> bool:
-        """Report the stored value to the core. Return False if the backend failed."""
+        """Reports the stored value to the core. Returns False if the backend failed."""
         async with self._lock:
             self.operation_count += 1
             try:

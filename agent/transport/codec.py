@@ -59,7 +59,7 @@ def encode(message: PeerMessage) -> bytes:
 
 
 def decode(data: bytes) -> PeerMessage:
-    """Return a validated message, or raise MalformedError."""
+    """Returns a validated message, or raises MalformedError."""
     try:
         tag, fields = json.loads(data, parse_constant=_reject_constant)
         message = msgspec.convert(fields, _TYPES_BY_TAG[tag], str_keys=True)
@@ -70,7 +70,7 @@ def decode(data: bytes) -> PeerMessage:
 
 
 def decode_announcement(data: bytes) -> StateAnnouncement:
-    """Decode the content of a stored value, which must include a cluster state."""
+    """Decodes the content of a stored value, which must include a cluster state."""
     with contextlib.suppress(MalformedError):
         message = decode(data)
         if isinstance(message, StateAnnouncement) and message.cluster_state:
@@ -94,7 +94,7 @@ class MessageSigner:
         return signature.digest()[:SIGNATURE_BYTES]
 
     def encode_signed(self, announcement: StateAnnouncement) -> bytes:
-        """Return the unencrypted form of a stored value: `elasticd-1 SIGNATURE JSON`."""
+        """Returns the unencrypted form of a stored value: `elasticd-1 SIGNATURE JSON`."""
         data = encode(announcement)
         return b" ".join([_SIGNED_PREFIX, self._sign_value(data), data])
 
@@ -116,14 +116,14 @@ class MessageSigner:
 
 
 def _split_signed_value(value: bytes) -> tuple[bytes, bytes, bytes]:
-    """Return the format prefix, the signature and the data of a stored value."""
+    """Returns the format prefix, the signature and the data of a stored value."""
     prefix, _, rest = value.partition(b" ")
     signature, _, data = rest.partition(b" ")
     return prefix, signature, data
 
 
 def _validate(message: PeerMessage) -> None:
-    """Raise ValueError for fields that have the right type but would break the receiver."""
+    """Raises ValueError for fields that have the right type but would break the receiver."""
     net.split_address(message.sender.address)
     if isinstance(message, messages.Heartbeat):
         port = message.report.store_port
@@ -151,5 +151,5 @@ def _validate_cluster_state(state: ClusterState) -> None:
 
 
 def _reject_constant(constant: str) -> None:
-    """Reject NaN and Infinity, which `json` would otherwise accept."""
+    """Rejects NaN and Infinity, which `json` would otherwise accept."""
     raise ValueError(constant)

@@ -35,7 +35,7 @@ class PeerConnection:
         self._frames_received = 0
 
     async def handshake(self, address: str) -> str:
-        """Exchange nonces and addresses. Return the address of the other side."""
+        """Exchanges nonces and addresses. Returns the address of the other side."""
         self.writer.write(_PROTOCOL_HEADER + self._local_nonce)
         opening = await self._reader.readexactly(len(_PROTOCOL_HEADER) + _NONCE_BYTES)
         self._remote_nonce = opening.removeprefix(_PROTOCOL_HEADER)
@@ -45,7 +45,7 @@ class PeerConnection:
         return (await self.receive(_MAX_ADDRESS_BYTES)).decode()
 
     def send(self, data: bytes) -> None:
-        """Send one frame. Drop it if it is too large, or the connection is closed or backed up."""
+        """Sends one frame, unless it is too large or the connection is closed or backed up."""
         transport = self.writer.transport
         if transport.is_closing():
             return
@@ -68,7 +68,7 @@ class PeerConnection:
         return data
 
     def detach(self, timeout_s: float) -> socket.socket:
-        """Stop reading, and return a blocking duplicate of the socket for use in a thread.
+        """Stops reading, and returns a blocking duplicate of the socket for use in a thread.
 
         The peer must not have sent anything since the last frame, because data that asyncio has
         already buffered is lost.

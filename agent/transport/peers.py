@@ -58,7 +58,7 @@ class PeerTransport:
         self.sent_count = 0
 
     async def serve(self, listener: socket.socket, on_bulk: BulkHandler | None = None) -> None:
-        """Start to accept connections. `on_bulk` gets those made by `open_bulk_connection`."""
+        """Starts to accept connections. `on_bulk` gets those made by `open_bulk_connection`."""
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             self._spawn(self._accept(reader, writer, on_bulk))
@@ -78,7 +78,7 @@ class PeerTransport:
             self._start_connecting(address).append(self._last_encoding)
 
     async def open_bulk_connection(self, address: str) -> PeerConnection:
-        """Open a separate connection, so that heartbeats do not queue behind a snapshot."""
+        """Opens a separate connection, so that heartbeats do not queue behind a snapshot."""
         reader, writer = await net.connect(*net.split_address(address), self._timeout_s)
         connection, _ = await self._handshake(reader, writer, _BULK)
         return connection
@@ -90,7 +90,7 @@ class PeerTransport:
         await self._tasks.cancel()
 
     def _start_connecting(self, address: str) -> deque[bytes]:
-        """Return the queue of messages to send once the connection is open."""
+        """Returns the queue of messages to send once the connection is open."""
         if address not in self._connecting:
             self._connecting[address] = deque(maxlen=_MAX_QUEUED_MESSAGES)
             self._spawn(self._connect(address))
@@ -142,7 +142,7 @@ class PeerTransport:
     async def _handshake(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, own_address: str
     ) -> tuple[PeerConnection, str]:
-        """Return the authenticated connection, and the address that the other side gave."""
+        """Returns the authenticated connection, and the address that the other side gave."""
         try:
             # Without TCP_USER_TIMEOUT, TCP retries on a partitioned connection at growing
             # intervals, and is slow to notice that the network is back.

@@ -44,13 +44,13 @@ class PeerRpc:
         self._incoming = TaskSet()
 
     def serve(self, handlers: Mapping[str, QueryCallback]) -> None:
-        """Start to answer queries, each with the handler for its topic."""
+        """Starts to answer queries, each with the handler for its topic."""
         self._handlers = handlers
 
     async def query(
         self, address: str, topic: str, arguments: dict[str, Any], timeout_s: float = 1.0
     ) -> dict[str, Any] | None:
-        """Return the reply of the agent at `address`, or None if none comes in time."""
+        """Returns the reply of the agent at `address`, or None if none comes in time."""
         if address == self._me.address:
             return await self._run_handler(topic, arguments)
 
@@ -60,7 +60,7 @@ class PeerRpc:
         return await self._requests.request(send, timeout_s)
 
     async def query_all_nodes(self, topic: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Return every node's reply by node name, with None for a node that does not reply."""
+        """Returns every node's reply by node name, with None for a node that does not reply."""
         peers = self._list_nodes()
         limit = asyncio.Semaphore(_QUERY_ALL_CONCURRENCY)
 

@@ -140,7 +140,7 @@ def test_an_insecure_job_takes_only_insecure_nodes_and_frees_its_id_at_the_end(l
 
 
 def stored_job(launcher, sample, endpoint=None):
-    """Put a job.json of release 0.1.0 into node a's state directory."""
+    """Puts a job.json of release 0.1.0 into node a's state directory."""
     stored = json.loads((SAMPLES / sample).read_text())
     if endpoint:
         port = endpoint.rpartition(":")[2]

@@ -44,7 +44,7 @@ class Clients(contextlib.AbstractContextManager):
         return self.open(lambda: EtcdBackend(endpoints, job, EtcdSpec(**spec), node_timeout_s=2))
 
     def put(self, backend, value):
-        """Write a value as the agent does: after a failure, read the version and try again."""
+        """Writes a value as the agent does: after a failure, reads the version and tries again."""
 
         def written():
             with contextlib.suppress(BackendError):
@@ -72,7 +72,7 @@ def shared_etcd(tmp_path_factory):
 
 @pytest.fixture(params=["memory", "c10d", "etcd", "file"])
 def connect(request, call, tmp_path):
-    """Return a function that opens a new client for a job."""
+    """Returns a function that opens a new client for a job."""
     if request.param == "etcd":
         etcd = request.getfixturevalue("shared_etcd")
         return lambda job="job": call.etcd(etcd, f"{tmp_path}{job}")

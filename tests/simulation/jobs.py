@@ -6,7 +6,7 @@ from tests.simulation.world import World
 
 
 def form(backend, nodes, nnodes, seed=0, policy=None, **settings):
-    """Start a job and let it train. Its first machine leads, and its last ones are the spares."""
+    """Starts a job and lets it train. Its first machine leads, and its last ones are the spares."""
     settings = JobSettings(nnodes, rdzv_backend=backend, **{"max_restarts": 1000} | settings)
     world = World(seed, settings, Checker(), external=backend == "etcd", **policy or {})
     machines = [world.add(f"n{number}") for number in range(nodes)]

@@ -150,7 +150,7 @@ def test_a_leader_that_comes_back_to_a_fixed_size_leaves_one_history(
 
 @pytest.mark.parametrize("is_cut_off", [False, True])
 def test_every_incident_of_a_mass_loss_reaches_every_survivor(backend, is_cut_off):
-    """A node that misses the cluster with the incidents finds them in a later one."""
+    """A node that misses the state with the incidents finds them in a later one."""
     world, machines = form(backend, 4, (2, 4))
     spares = [world.add(f"spare{number}") for number in range(40)]
     for machine in spares:

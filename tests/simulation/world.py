@@ -217,7 +217,7 @@ class Machine:
             self.read(action.backend_index)
 
     def answer(self, event):
-        """Deliver a backend's answer. Answers arrive in order."""
+        """Delivers a backend's answer. Answers arrive in order."""
         at = max(self.answered_at, self.world.now + self.world.delay_s()) + 1e-6
         self.answered_at = at
         self.later(at - self.world.now, event)
@@ -258,7 +258,7 @@ class World:
         heapq.heappush(self._queue, (self.now + delay_s, next(self.counter), function))
 
     def run(self, seconds, until=None):
-        """Advance the clock. Return whether `until` became true in that time."""
+        """Advances the clock. Returns whether `until` became true in that time."""
         end, check_at = self.now + seconds, self.now
         while self._queue[0][0] <= end:
             self.now, _, function = heapq.heappop(self._queue)
@@ -271,7 +271,7 @@ class World:
         return False
 
     def cost_of_losing(self, machine):
-        """Kill a machine, and count messages and backend operations until the job trains again."""
+        """Kills a machine, and counts messages and backend operations until training resumes."""
         before = self.counts.copy()
         machine.die()
         assert self.run(60, self.training)
@@ -309,7 +309,7 @@ class World:
             target.later(self.delay_s(), event)
 
     def groups(self):
-        """Return the machines with live workers, by run and generation."""
+        """Returns the machines with live workers, by run and generation."""
         groups = {}
         for machine in self.machines.values():
             if machine.workers and machine.workers.alive:
@@ -320,7 +320,7 @@ class World:
         return groups
 
     def training(self):
-        """Return the groups that can take a step."""
+        """Returns the groups that can take a step."""
         return [
             group
             for group in self.groups().values()
@@ -329,7 +329,7 @@ class World:
         ]
 
     def break_collectives(self, source, workers=None):
-        """Make the other workers fail. This happens once a generation, to keep the cost linear."""
+        """Makes the other workers fail. This happens once a generation, to keep the cost linear."""
         order = (workers or source.workers).order
         key = (order.run_id, order.generation, order.store_address)
         if self.counts[key] == 0:

@@ -19,7 +19,7 @@ class AdmissionCheck:
         self._script_differs_since: dict[str, float] = {}  # by agent instance
 
     def rejection_reason(self, heartbeat: Heartbeat, run_id: str, now: float) -> str | None:
-        """Return why the node is rejected, "" if it has to wait, or None if it may join.
+        """Returns why the node is rejected, "" if it has to wait, or None if it may join.
 
         The joining node prints the reason, so "here" in the text means that node.
         """

@@ -82,7 +82,7 @@ class Candidate:
             self.other_candidates[peer.name] = _OtherCandidate(peer, now)
 
     def on_new_leader(self, now: float) -> None:
-        """Give the leader that a newly accepted state names a full timeout to answer."""
+        """Restarts the timeouts, because a newly accepted state names another leader."""
         self.leader_seen_at = self._heartbeat_at = self.next_tick_at = now
         self.is_leader_down = False
         self._election = None
@@ -130,7 +130,7 @@ class Candidate:
             self._highest_term_seen = max(self._highest_term_seen, vote.current_term)
 
     def force_quorum(self, voters: tuple[str, ...]) -> None:
-        """Lead without the old majority, under a new cluster id and with the given voters."""
+        """Leads without the old majority, under a new cluster id and with the given voters."""
         state = self._state
         if accepted := state.accepted_state:
             self.first_proposal = replace(
@@ -166,7 +166,7 @@ class Candidate:
             self._try_campaign(cluster, now)
 
     def _unfinished_run(self) -> ClusterState | None:
-        """Return the accepted state, unless the end of its run is committed."""
+        """Returns the accepted state, unless the end of its run is committed."""
         accepted = self._state.accepted_state
         has_ended = accepted and accepted.job.result and self._state.is_accepted_committed
         return None if has_ended else accepted
@@ -189,7 +189,7 @@ class Candidate:
         )
 
     def _send_heartbeats(self, now: float) -> None:
-        """Send a heartbeat to every node that may be the leader, or may know the leader."""
+        """Sends a heartbeat to every node that may be the leader, or may know the leader."""
         state = self._state
         reads = state.backend_reads.values()
         addresses = [read.announcement.sender.address for read in reads if read.announcement]
@@ -204,14 +204,14 @@ class Candidate:
             state.send(address, heartbeat)
 
     def _next_member_addresses(self, cluster: ClusterState) -> list[str]:
-        """Return a few members in rotation, which bounds the traffic of a large job."""
+        """Returns a few members in rotation, which bounds the traffic of a large job."""
         addresses = [member.peer.address for member in cluster.members]
         cursor = (self._heartbeat_cursor + _HEARTBEAT_FANOUT) % max(1, len(addresses))
         self._heartbeat_cursor = cursor
         return (addresses[cursor:] + addresses)[:_HEARTBEAT_FANOUT]
 
     def _publish_state(self, cluster: ClusterState) -> None:
-        """Tell a new c10d host about the job, and the other nodes where that host's agent is."""
+        """Writes the state to empty backends, and this agent's address to a store that it hosts."""
         state = self._state
         for index, read in state.backend_reads.items():
             if read.announcement is None:
@@ -298,9 +298,9 @@ class Candidate:
             self._try_force_fixed_size(cluster, present, now)
 
     def _try_force_fixed_size(self, cluster: ClusterState, present: list[str], now: float) -> None:
-        """Force a quorum if a job of fixed size without spares has a full set of nodes present.
+        """Forces a quorum if a job of fixed size without spares has a full set of nodes present.
 
-        Too few of the old members can then be left to train elsewhere.
+        The absent members are then too few to train as a second group.
         """
         settings = self._state.settings
         is_fixed = settings.min_nodes == settings.max_nodes
@@ -342,7 +342,7 @@ class Candidate:
             self._request_votes(cluster, election.term, is_binding=True)
 
     def _take_leadership(self, cluster: ClusterState, term: int) -> None:
-        """Propose the same state in a new term. Like Raft's no-op entry, this commits the rest."""
+        """Proposes the same state in a new term. Like Raft's no-op entry, this commits the rest."""
         state = self._state
         self.first_proposal = replace(
             cluster,
@@ -357,7 +357,7 @@ class Candidate:
         return bool(read.announcement and read.lease_holder == read.announcement.sender.instance)
 
     def _postpone_campaign(self, now: float) -> None:
-        """Leave time for one election. That time doubles with each vote, to outlast slow disks."""
+        """Delays the next campaign. The delay doubles with each vote, to allow for slow disks."""
         backoff_s = self._state.settings.heartbeat_s * 2.0 ** min(self._votes_cast, 16)
         self._campaign_at = now + min(backoff_s, 2 * self._timeout_s) + self._stagger_s()
 
@@ -371,7 +371,7 @@ class Candidate:
         return STAGGER_S * min(position, _MAX_STAGGER_STEPS)
 
     def _is_due(self, due_at: float, now: float) -> bool:
-        """Return whether the time has come. If not, schedule a tick for it."""
+        """Returns whether the time has come. If not, schedules a tick for it."""
         if now < due_at:
             self.next_tick_at = min(self.next_tick_at, due_at)
         return now >= due_at

@@ -28,7 +28,7 @@ class Follower:
         self._state.send(self.leader.address, self._state.make_heartbeat(now))
 
     def on_leader_update(self, update: LeaderUpdate, must_reply: bool, now: float) -> None:
-        """Apply an update's soft state. `must_reply` makes the next heartbeat due at once."""
+        """Applies an update's soft state. `must_reply` makes the next heartbeat due at once."""
         self.leader_seen_at = now
         self._state.apply_snapshot_plan(update.snapshot_plan)
         self._state.adopt_goodput(update.goodput, now)

@@ -75,7 +75,7 @@ class Leader:
         return node is not None and not self.node_tracker.has_timed_out(node, now)
 
     def is_needed(self, now: float) -> bool:
-        """Return False once the other nodes have this leader's last state, or have timed out."""
+        """Returns False once the other nodes have this leader's last state, or have timed out."""
         if self._ended_at is None or self._committed is None:
             return True
         if now > self._ended_at + self._timeout_s:
@@ -125,7 +125,7 @@ class Leader:
         self.next_tick_at = now
 
     def on_backend_read(self, read: events.BackendRead, now: float) -> None:
-        """Step down for a newer state from another leader. An older state is overwritten later."""
+        """Steps down for a newer state from another leader. An older state is overwritten later."""
         state = self._state
         self.next_tick_at = now
         if read.problem and self._is_unconfirmed:
@@ -167,11 +167,12 @@ class Leader:
         if now >= self._heartbeat_at:
             self._heartbeat_at = now + state.settings.heartbeat_s
             self._broadcast(now, with_state=False)
-            # A leader with too few nodes lets its lease expire, because another may have enough.
+            # A leader with too few nodes lets its lease expire, so that a node that can reach
+            # enough nodes can take over.
             if self._committed and self._committed.job.state is not JobState.WAITING:
                 state.actions.append(RenewLeaderLease())
         if self._committed is not committed_before:
-            self.next_tick_at = now  # the new state may call for another
+            self.next_tick_at = now  # the new state may require another decision
         else:
             controller_at = math.inf if self.pending_state else self._controller.wake_at
             planner_at = self._snapshot_planner.wake_at
@@ -189,7 +190,7 @@ class Leader:
         return self._commits_via_backend and self._committed is None
 
     def _admit(self, heartbeat: Heartbeat, now: float) -> bool:
-        """Return whether an unknown node may join now. Notify a node that never may."""
+        """Returns whether an unknown node may join now. Sends a rejected node the reason."""
         peer = heartbeat.sender
         if self._ended_at is not None and peer.name not in self._latest.members_by_name:
             return False  # the node is looking for the next run
@@ -240,7 +241,7 @@ class Leader:
             self._broadcast(now, with_state=False)
 
     def _collect_reports(self, cluster: ClusterState) -> dict[str, NodeReport] | None:
-        """Return the report of each member that is not lost, or None if any is missing."""
+        """Returns the report of each member that is not lost, or None if any is missing."""
         reports = {}
         for member in cluster.members:
             if member.lost_reason:
@@ -300,7 +301,7 @@ class Leader:
         self._controller.wake_at = math.inf
 
     def _write_to_backends(self) -> None:
-        """Write the proposal in order to commit it, or else publish the committed state."""
+        """Writes the proposal in order to commit it, or else publishes the committed state."""
         state = self._state
         if self._commits_via_backend:
             cluster = self.pending_state

@@ -52,11 +52,11 @@ class Consensus:
         state.actions.append(WatchBackend(True))
 
     def commit_problem(self, now: float) -> CommitProblem | None:
-        """Return why nothing can be committed, as far as this node can tell."""
+        """Returns why nothing can be committed, as far as this node can tell."""
         return self.role.commit_problem(now)
 
     def may_have_rival_group(self, now: float) -> bool:
-        """Return True if this node is cut off, and idle nodes may have formed another group."""
+        """Returns True if this node is cut off, and idle nodes may have formed another group."""
         role = self.role
         cluster = self._state.committed_state
         if isinstance(role, Follower) or cluster is None:
@@ -74,7 +74,7 @@ class Consensus:
         return unreachable_spares >= cluster.settings.min_nodes
 
     def update_report(self, report: NodeReport, now: float) -> None:
-        """Set this node's report. A changed report goes to the leader at once."""
+        """Sets this node's report. A changed report goes to the leader at once."""
         if report != self._state.report:
             self._state.report = report
             if not isinstance(self.role, Candidate):
@@ -119,7 +119,7 @@ class Consensus:
         return not isinstance(self.role, Candidate)
 
     def _announce_if_spare(self, cluster: ClusterState, now: float) -> None:
-        """Tell the operator why this node runs no workers, each time that it becomes a spare."""
+        """Tells the operator why this node runs no workers, each time that it becomes a spare."""
         job = cluster.job
         member = cluster.find_member(self._state.me)
         if member is None or member.active or member.quarantine:
@@ -136,7 +136,7 @@ class Consensus:
             self._state.actions.append(event)
 
     def _detect_suspension(self, now: float) -> None:
-        """Restart the timeouts if this agent was suspended, since it missed messages meanwhile."""
+        """Restarts the timeouts if this agent was suspended, since it missed messages meanwhile."""
         if now - self._last_event_at > self._timeout_s / 2:
             if isinstance(self.role, Leader):
                 self.role.node_tracker.reset_heartbeat_timers(now)
@@ -197,7 +197,7 @@ class Consensus:
     def _accept_announcement(
         self, announcement: StateAnnouncement, sender_has_leader: bool, now: float
     ) -> bool:
-        """Return whether the announced state was accepted."""
+        """Returns whether the announced state was accepted."""
         old, new = self._state.accepted_state, announcement.cluster_state
         if new is None or not self._state.accept_if_newer(
             new, announcement.committed, sender_has_leader, self._has_leader
@@ -237,7 +237,7 @@ class Consensus:
             self._follow(update, now).on_leader_update(update, must_reply, now)
 
     def _reply_to_other_leader(self, update: LeaderUpdate, now: float) -> None:
-        """Answer a leader that this node cannot follow, so that whichever is behind catches up."""
+        """Answers a leader that this node cannot follow, so that whichever is behind catches up."""
         state = self._state
         accepted = state.accepted_state
         # The heartbeat makes the sender send its state, or step down if its term is too old.

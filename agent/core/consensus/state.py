@@ -99,7 +99,7 @@ class ConsensusState:
     def accept_if_newer(
         self, new: ClusterState, committed: bool, sender_has_leader: bool, have_leader: bool
     ) -> bool:
-        """Accept a state from any source if it replaces the accepted one. Return whether it did."""
+        """Accepts a state from any source if it is newer, and returns whether it was accepted."""
         old = self.accepted_state
         if not (new.settings.matches(self.settings) or (committed and new.job.result)):
             return False
@@ -143,11 +143,11 @@ class ConsensusState:
         self._persist(must_sync=False)
 
     def leave_run(self) -> None:
-        """Stop belonging to the run that has ended, so that this node can start the next one."""
+        """Stops belonging to the run that has ended, so that this node can start the next one."""
         self._is_participant = False
 
     def forget_unjoined_run(self) -> None:
-        """Remove a run that rejected this node from its disk, so that it never resumes that run."""
+        """Erases the stored state of a run that rejected this node, so that it is not resumed."""
         initial = self._initial_persistent_state
         initial_run_id = initial.cluster_state.job.run_id if initial.cluster_state else None
         if self.accepted_state and self.accepted_state.job.run_id != initial_run_id:
@@ -163,7 +163,7 @@ class ConsensusState:
             self.actions.append(ApplySnapshotPlan(plan))
 
     def adopt_goodput(self, goodput: GoodputStats | None, now: float) -> None:
-        """Take over another node's statistics, and rebase them on this node's clock."""
+        """Takes over another node's statistics, and rebases them on this node's clock."""
         if goodput:
             self.goodput = replace(goodput, updated_at=now)
 
@@ -197,7 +197,7 @@ class ConsensusState:
         )
 
     def write_to_backend(self, index: int, announcement: StateAnnouncement) -> None:
-        """Start a compare-and-set, unless one is pending or the stored version is unknown."""
+        """Starts a compare-and-set, unless one is pending or the stored version is unknown."""
         if index in self.backend_reads and index not in self.pending_writes:
             self.pending_writes[index] = announcement
             version = self.backend_reads[index].version
@@ -228,7 +228,7 @@ class ConsensusState:
                 )
 
     def _shares_result(self, ended: ClusterState) -> bool:
-        """Return False if the run that ended may have run a different script from this node's."""
+        """Returns False if the run that ended may have run a different script from this node's."""
         if not ended.settings.matches(self.settings):
             return False
         result = ended.job.result
@@ -248,5 +248,5 @@ class ConsensusState:
 
 
 def stored_state(read: events.BackendRead) -> ClusterState | None:
-    """Return the cluster state that a backend holds."""
+    """Returns the cluster state that a backend holds."""
     return read.announcement.cluster_state if read.announcement else None

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 else:
 
     def replace(value, /, **changes):
-        """Return a copy of a struct or a dataclass, like `copy.replace` of Python 3.13."""
+        """Returns a copy of a struct or a dataclass, like `copy.replace` of Python 3.13."""
         if isinstance(value, msgspec.Struct):
             return msgspec.structs.replace(value, **changes)
         return dataclasses.replace(value, **changes)  # noqa: TID251

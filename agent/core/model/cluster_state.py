@@ -44,7 +44,7 @@ class VoterSet(Struct, frozen=True):
     tie_breaker: str = field(name="chair")
 
     def is_quorum(self, present: Collection[str]) -> bool:
-        """Return True for more than half of the voters, or exactly half with the tie-breaker."""
+        """Returns True for more than half of the voters, or exactly half with the tie-breaker."""
         count = sum(name in present for name in self.names)
         if 2 * count == len(self.names):
             return self.tie_breaker in present and self.tie_breaker in self.names
@@ -91,12 +91,12 @@ class ClusterState(Struct, frozen=True, dict=True):
         return self.voters.tie_breaker == name and name not in self.voters.names
 
     def find_member(self, peer: Peer) -> ClusterMember | None:
-        """Return the member for this exact agent instance, unless it is lost."""
+        """Returns the member for this exact agent instance, unless it is lost."""
         member = self.members_by_name.get(peer.name)
         return member if member and member.peer == peer and not member.lost_reason else None
 
     def required_voter_sets(self, committed: bool) -> list[VoterSet]:
-        """Return the sets that each need a quorum: old and new, until a change is committed."""
+        """Returns the sets that each need a quorum: old and new, until a change is committed."""
         if committed or self.former_voters is None:
             return [self.voters]
         return [self.voters, self.former_voters]
@@ -115,13 +115,13 @@ class PersistentState(Struct, frozen=True):
 
 
 def next_cluster_id(after: ClusterState | None, me: Peer) -> str:
-    """Return a unique id, `SEQUENCE-INSTANCE`, that sorts after the id of `after`."""
+    """Returns a unique id, `SEQUENCE-INSTANCE`, that sorts after the id of `after`."""
     number = int(after.version.cluster_id.partition("-")[0]) if after else 0
     return f"{number + 1:06d}-{me.instance}"
 
 
 def create_run(me: Peer, settings: JobSettings, after: ClusterState | None) -> ClusterState:
-    """Return the first state of a new run, whose generation numbers continue from `after`."""
+    """Returns the first state of a new run, whose generation numbers continue from `after`."""
     cluster_id = next_cluster_id(after, me)
     # Include the sequence number in the run id. One agent can start a second run after the other
     # nodes have stopped its first.
@@ -139,7 +139,7 @@ def create_run(me: Peer, settings: JobSettings, after: ClusterState | None) -> C
 
 
 def abandon_run(state: ClusterState) -> ClusterState:
-    """Mark a stored run as ended, so that it is not resumed."""
+    """Marks a stored run as ended, so that it is not resumed."""
     result = state.job.result or JobResult(JobState.STOPPED, EXIT_STOPPED, "abandoned")
     return replace(state, job=replace(state.job, result=result, live=False))
 
@@ -147,7 +147,7 @@ def abandon_run(state: ClusterState) -> ClusterState:
 def supersedes(
     new: ClusterState, old: ClusterState, new_has_leader: bool, old_has_leader: bool
 ) -> bool:
-    """Return whether a node should replace `old` with `new`, which has another cluster id."""
+    """Returns whether a node should replace `old` with `new`, which has another cluster id."""
     is_ahead = (new.job.generation, new.version) > (old.job.generation, old.version)
     if new.job.run_id == old.job.run_id:
         return is_ahead

@@ -80,8 +80,8 @@ class Job(Struct, frozen=True):
     restarts: int = -1  # the number of generations in this run, minus 1
     live: bool = False  # the generation's workers should be running
     stop_reason: StopReason = field(name="halt", default=StopReason.FAULT)  # if not live
-    # The next two name a generation, because a node may first see them after the next has formed.
-    # A generation, and the ranks that had its fault.
+    # A generation, and the ranks that caused its fault. This field and the next name their
+    # generation, because a node may first see them after a later generation has formed.
     culprits: tuple[int, tuple[int, ...]] = (0, ())
     # A generation none of whose workers may restart in process.
     new_processes_after: int = field(name="afresh_after", default=0)
@@ -120,7 +120,7 @@ class Job(Struct, frozen=True):
         return self.command is not None and self.command.name == "stop"
 
     def may_restart(self, settings: JobSettings) -> bool:
-        """Return whether the script can resume, or the user has asked for restarts anyway.
+        """Returns whether the script can resume, or the user has asked for restarts anyway.
 
         A script that cannot resume would start from step 0 and overwrite its own checkpoints.
         """

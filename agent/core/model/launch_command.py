@@ -23,7 +23,7 @@ class LaunchCommand(Struct, frozen=True):
 
 
 def describe_differences(here: LaunchCommand, job: LaunchCommand) -> list[str]:
-    """Describe how the target and the options of `here` differ from those of `job`.
+    """Describes how the target and the options of `here` differ from those of `job`.
 
     Options that differ only in the node's name or address are listed only if nothing else differs.
     """
@@ -48,7 +48,7 @@ def describe_differences(here: LaunchCommand, job: LaunchCommand) -> list[str]:
 
 
 def has_different_script(here: LaunchCommand, job: LaunchCommand, run_id: str) -> bool:
-    """Return whether a node that is new to the run has another script under the same name."""
+    """Returns whether a node that is new to the run has another script under the same name."""
     if here.former_run_id == run_id or not (here.script_digest and job.script_digest):
         return False
     return here.script_digest != job.script_digest

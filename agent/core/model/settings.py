@@ -36,13 +36,13 @@ class JobSettings(Struct, frozen=True):
         return range(node_rank * self.nproc_per_node, (node_rank + 1) * self.nproc_per_node)
 
     def size_for(self, nodes: int) -> int:
-        """Return the largest allowed number of nodes that is at most `nodes`, or 0."""
+        """Returns the largest allowed number of nodes that is at most `nodes`, or 0."""
         if self.node_sizes:
             return max((size for size in self.node_sizes if size <= nodes), default=0)
         return min(nodes, self.max_nodes) if nodes >= self.min_nodes else 0
 
     def flag_values(self) -> dict[str, Any]:
-        """Return the values of the fields that come from flags, by field name."""
+        """Returns the values of the fields that come from flags, by field name."""
         names = (name for name in self.__struct_fields__ if name != "command_digests")
         return {name: getattr(self, name) for name in names}
 
@@ -51,13 +51,13 @@ class JobSettings(Struct, frozen=True):
         return not (ours and theirs) or not set(ours).isdisjoint(theirs)
 
     def matches(self, other: "JobSettings") -> bool:
-        """Return whether nodes with these two settings belong to one job."""
+        """Returns whether nodes with these two settings belong to one job."""
         return self == other or (
             self.flag_values() == other.flag_values() and self.has_same_command(other)
         )
 
     def describe_differences(self, job: "JobSettings") -> list[str]:
-        """Describe each flag that has another value in the job."""
+        """Describes each flag that has another value in the job."""
         job_values = job.flag_values()
         return [
             f"--{name.replace('_', '-')} is {_format_flag(name, value)} here, "

@@ -7,7 +7,7 @@ PEERS = [Peer(name, f"{name}:1", name) for name in "ab"]
 
 
 def connect():
-    """Return the RPC endpoints of nodes a and b, which deliver directly to each other."""
+    """Returns the RPC endpoints of nodes a and b, which deliver directly to each other."""
     endpoints = {}
 
     def send(address, message):
