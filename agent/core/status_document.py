@@ -1,8 +1,7 @@
 """The types of the status document, which `elasticctl status --json` prints.
 
-The document is made of plain dicts at run time, so keys from another release pass through
-unchanged. A value that is unknown is None. The keys are a public format, listed in
-docs/reference/status-and-events.md.
+The document is made of plain dicts at run time. A value that is unknown is None. The keys are a
+public format, listed in docs/reference/status-and-events.md.
 """
 
 from typing import Literal, TypedDict
