@@ -107,7 +107,7 @@ def _check(name: str, timeout_s: float = _CHECK_TIMEOUT_S) -> Callable[[_CheckFu
     return register
 
 
-# `check` lists a result under another name than that of the check which yields it.
+# By default a result is listed under the name of the check that yields it. `check` overrides that.
 def _ok(text: str, check: str = "") -> CheckResult:
     return CheckResult(check, "ok", text)
 
@@ -251,7 +251,7 @@ def _check_addresses(context: CheckContext) -> list[CheckResult]:
     if problems := list(_find_network_problems(context, host)):
         return problems
     if spec.is_standalone:
-        text = f"to check for several, give {names['nnodes']} and {names['rdzv_endpoint']}"
+        text = f"to check a larger job, give {names['nnodes']} and {names['rdzv_endpoint']}"
         return [_ok(f"a job of one node needs none; {text}")]
     if net.is_loopback_address(host):
         return [_ok(f"only nodes on this host would reach this one, at {host}")]

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, cast
 from elasticd.agent.core.diagnosis import log_patterns
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_UTF16_START = re.compile(rb"\xff\xfe|\xfe\xff|\0?([^\0]\0){4}")  # a byte order mark, or ASCII text
 _MAX_PIECE_CHARS = 1 << 16  # a longer line is read in pieces, to bound the memory
 _NO_FAULT = log_patterns.LogMatch("no_fault_found", log_patterns.NONE)
 
@@ -39,11 +40,10 @@ def _numbered_lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
     text = io.TextIOWrapper(cast(BinaryIO, source), "utf-8-sig", errors="replace", newline="\n")
     number = 1
     with contextlib.suppress(EOFError):  # use what a truncated archive has
+        # No pattern matches a log in UTF-16, so it would be reported as free of faults.
+        if _UTF16_START.match(source.peek(16)):
+            raise OSError("it is in UTF-16: convert it with iconv -f UTF-16 -t UTF-8")
         while piece := text.readline(_MAX_PIECE_CHARS):
-            # No pattern matches UTF-16, in which every other byte is NUL. Reporting such a log as
-            # free of faults would mislead.
-            if number == 1 and re.match(r"\W{0,2}([^\0]\0){4}", piece):
-                raise OSError("it is in UTF-16: convert it with iconv -f UTF-16 -t UTF-8")
             for segment in piece.rstrip("\r\n").split("\r"):  # progress bars redraw after a CR
                 yield number, segment
             number += piece.endswith("\n")

@@ -60,7 +60,7 @@ class _Heredoc(NamedTuple):
 
 
 def parse_file(name: str) -> ShellScript:
-    """The name `-` stands for the standard input. Raises OSError if the file is not a script."""
+    """Parses a file, or the standard input for `-`. Raises OSError if that is not a script."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
             data = file.read(MAX_BYTES + 1)

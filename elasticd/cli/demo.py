@@ -92,12 +92,13 @@ class _DemoJob(contextlib.AbstractContextManager["_DemoJob"]):
 
     def __exit__(self, *_: object) -> None:
         for agent in self.agents.values():
-            agent.kill()  # this ends its workers too
+            agent.kill()  # the workers end with their agent
             agent.wait()
 
 
 def main(argv: list[str]) -> int:
-    argparse.ArgumentParser("elasticd demo", description=__doc__).parse_args(argv)
+    description = "Train a small model through faults on three local nodes, and check the result."
+    argparse.ArgumentParser("elasticd demo", description=description).parse_args(argv)
     try:
         with tempfile.TemporaryDirectory(prefix="elasticd-demo-") as directory:
             return 0 if _run_demo(Path(directory)) else 1

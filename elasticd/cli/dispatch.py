@@ -108,7 +108,7 @@ def _run_agent(settings: UserSettings) -> int:
 def _serve(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="elasticd serve",
-        description="Runs the configured job. Without a job, monitors the node's health. SIGHUP "
+        description="Run the configured job. Without a job, monitor the node's health. SIGHUP "
         "reloads the config, and SIGTERM drains the node.",
     )
     parser.add_argument(

@@ -65,7 +65,7 @@ def format_help() -> str:
     parser = argparse.ArgumentParser(
         prog="elasticd run",
         usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
-        description="Runs a training job in the foreground, in place of torchrun. Options can "
+        description="Run a training job in the foreground, in place of torchrun. Options can "
         "also be spelled with underscores, and torchrun's options can come from PET_* variables.",
         add_help=False,
     )

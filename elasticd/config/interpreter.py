@@ -48,11 +48,9 @@ def find_python(setting: str, name: str | None, env: Mapping[str, str]) -> str:
         raise UsageError(f"{setting}: there is no program {name}: give the interpreter's path")
     # Symbolic links are not resolved, because the link's location selects the virtual environment.
     python = os.path.abspath(found)
-    if (
-        _run_python(setting, python, ["import sys; print(sys.version_info >= (3, 9))"], env)
-        != "True"
-    ):
-        raise UsageError(f"{setting}: the job needs Python 3.9 or later, and {name} is not that")
+    code = "import sys; print(sys.version_info >= (3, 9))"
+    if _run_python(setting, python, [code], env) != "True":
+        raise UsageError(f"{setting}: {name} is not Python 3.9 or later: give another interpreter")
     return python
 
 

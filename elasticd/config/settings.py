@@ -1,7 +1,7 @@
 """Declares every setting once: its type, flag, TOML key, help text and default.
 
 `flags.py` and `toml_file.py` both fill a `UserSettings`, and `job.build_config` validates it. To
-add a setting, add a field here and use it there. The help and the reference are made from this.
+add a setting, add a field here and use it there. The help and the reference follow from it.
 """
 
 from collections.abc import Mapping
@@ -34,9 +34,11 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     # fmt: off
     nnodes: Annotated[int | str, _torchrun("--nnodes N", "rendezvous.nnodes",
         "The number of nodes, or MIN:MAX for an elastic job. Further nodes are spares.",
+        unset="1; under srun, the number of nodes in the step",
     )] = "1:1"
     nproc_per_node: Annotated[int | str, _torchrun("--nproc-per-node N", "job.nproc_per_node",
         "The number of workers on each node, or gpu, xpu, cpu or auto for one per device.",
+        unset="1; under srun, the number of tasks on the node",
     )] = "1"
     rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backend",
         "The rendezvous backend: static, c10d or etcd (the v3 API, also spelled etcd-v3).",
@@ -49,6 +51,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     )] = ()
     rdzv_id: Annotated[str, _torchrun("--rdzv-id ID", "job.name",
         "The job's name, which must be the same on every node.",
+        unset="none, and the job is shown under its script's name",
     )] = "none"
     rdzv_conf: Annotated[dict[str, str], _torchrun("--rdzv-conf KEY=VALUE,...", None,
         "Further settings of the rendezvous, such as join_timeout=900.",
@@ -57,17 +60,18 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "Run on this node alone, with a free port.",
     )] = False
     max_restarts: Annotated[int | None, _torchrun("--max-restarts N", "job.max_restarts",
-        "The number of restarts for the whole job. Membership changes and preemption are free.",
+        "The number of restarts that the job may use. Restarts for a membership change or for "
+        "preemption do not count.",
         unset="restart a script that can resume, for as long as it makes progress",
     )] = None
     monitor_interval: Annotated[float, _torchrun("--monitor-interval SECONDS", None,
         "Has no effect, because elasticd sees a worker's exit immediately.",
     )] = 0.1
     start_method: Annotated[str, _torchrun("--start-method METHOD", None,
-        "spawn, fork or forkserver. Has no effect: --cold decides how workers start.",
+        "Takes spawn, fork or forkserver, and has no effect: --cold decides how workers start.",
     )] = "spawn"
     event_log_handler: Annotated[str, _torchrun("--event-log-handler NAME", None,
-        "null, or console to print each event as JSON.",
+        "Give console to print each event as JSON, or null not to.",
     )] = "null"
     role: Annotated[str, _torchrun("--role NAME", "job.role",
         "The workers' ROLE_NAME, which also appears in the prefix of their output.",
@@ -82,7 +86,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "Run an executable program directly, without Python.",
     )] = None
     script: Annotated[str | None, _torchrun("--run-path", "job.script",
-        "Run a Python file. The command line does so by default.",
+        "Run a Python file. On the command line, this is the default.",
     )] = None
     function: Annotated[str | None, _elasticd("--function", "job.function",
         "Call a Python function, given as MODULE:NAME. It finds its arguments in sys.argv.",
@@ -146,7 +150,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "Not supported.", reads_pet_variable=False,
     )] = None
     signals_to_handle: Annotated[tuple[str, ...], _torchrun("--signals-to-handle SIGNALS", None,
-        "The signals that stop this node and are passed on to its workers. SIGUSR1 always does.",
+        "The signals that stop this node and are passed on to its workers, besides SIGUSR1.",
     )] = DEFAULT_STOP_SIGNALS
     shutdown_timeout: Annotated[float | None, _torchrun(
         "--shutdown-timeout SECONDS", "job.shutdown_timeout",
@@ -188,18 +192,19 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "Accept nodes that have another script or other arguments. Set this on every node.",
     )] = False
     hang_timeout: Annotated[float, _elasticd("--hang-timeout SECONDS", "health.hang_timeout",
-        "The least number of seconds that other ranks wait for an idle rank before it counts as "
-        "hung. A busy rank gets the process group's whole timeout.",
+        "The minimum number of seconds that other ranks wait for an idle rank before it counts as "
+        "hung. A busy rank counts as hung only after the process group's own timeout.",
     )] = _DEFAULT_HEALTH.hang_timeout_s
     start_timeout: Annotated[float, _elasticd("--start-timeout SECONDS", "health.start_timeout",
         "The seconds that a rank has to reach its first collective or step.",
     )] = _DEFAULT_HEALTH.start_timeout_s
     probation: Annotated[float, _elasticd("--probation SECONDS", "health.probation",
-        "The seconds for which a straggler's node stays out of the job.",
+        "The seconds that a soft quarantine lasts if its cause is a straggler or a network port.",
     )] = _DEFAULT_HEALTH.probation_s
     stragglers: Annotated[str, _elasticd("--stragglers MODE", "health.stragglers",
-        "off ignores stragglers. report reports them, and replaces a node only on hardware "
-        "evidence. replace also replaces a node without such evidence.", ignores_case=True,
+        "What to do about a straggler: off (ignore it), report (report it, and replace its node "
+        "only on evidence of a hardware fault) or replace (replace its node even without that).",
+        ignores_case=True,
     )] = _DEFAULT_HEALTH.stragglers
     on_fault: Annotated[dict[str, str], _elasticd("--on-fault KIND=ACTION,...", "health.on_fault",
         "The action for a kind of fault, as in xid_13=ignore,hot=quarantine. The actions are "
@@ -269,7 +274,8 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         unset="--train-iters with the megatron profile; otherwise no check",
     )] = None
     fresh: Annotated[bool, _resume("--fresh", "job.fresh",
-        "Allow a start from step 0 although checkpoints have vanished or an earlier run left some.",
+        "Allow a start from step 0 even if this run's checkpoints have vanished, or the directory "
+        "has those of an earlier run. The trainer may then overwrite them.",
     )] = False
 
     join_timeout: Annotated[float | None, _rdzv_conf(
@@ -310,7 +316,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "For etcd: the client certificate's private key, as PEM.", is_path=True,
     )] = None
     user: Annotated[str | None, _rdzv_conf("user=NAME", "rendezvous.user",
-        "For etcd: the user name. It needs password_file too.",
+        "For etcd: the user name. Give password_file too.",
     )] = None
     password_file: Annotated[str | None, _rdzv_conf(
         "password_file=FILE", "rendezvous.password_file",

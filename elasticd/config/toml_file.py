@@ -48,7 +48,7 @@ def load(path: Path, env: Mapping[str, str]) -> DaemonConfig:
 
 
 def load_and_check_secret(path: Path, env: Mapping[str, str]) -> DaemonConfig:
-    """Like `load`, and also refuses a secret file that the job would refuse."""
+    """Returns the validated config, after checking that the job could use its secret file."""
     config = load(path, env)
     with errors_name_file(path):
         secret_file.check(config.job.rendezvous, config.names)

@@ -34,10 +34,8 @@ def systemd(tmp_path):
 
 
 def serve(launcher, config, name="agent", **env):
-    argv, state_dir = (
-        [BIN / "elasticd", "serve", "--config", config],
-        launcher.folder / f"{name}.state",
-    )
+    argv = [BIN / "elasticd", "serve", "--config", config]
+    state_dir = launcher.folder / f"{name}.state"
     env["STATE_DIRECTORY"] = str(state_dir)
     launcher.agents.append(Agent(argv, launcher.folder, name, state_dir, env))
     return launcher.agents[-1]
@@ -87,9 +85,8 @@ def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(s
     work = {"script": JOBS / "counter.py", "args": [options], "directory": launcher.folder}
     write_config(service.config, job=work, node={"metrics_addr": "off"})
     service.do("start")
-    assert (
-        ctl("--state-dir", service.home.path, "status").returncode == 0
-    )  # `start` has waited for readiness
+    # `start` has waited until the daemon is ready.
+    assert ctl("--state-dir", service.home.path, "status").returncode == 0
     generation = job.steady("a", 1)["job"]["generation"]
     service.until(lambda: service.show("StatusText").startswith("running: generation 1"))
     worker = psutil.Process(service.running()[0])

@@ -91,9 +91,10 @@ def test_the_cause_comes_before_its_symptoms(diagnose, save):
     assert (found["blame"], found["xid"], found["line"]) == ("gpu", 79, 4)
 
 
+@pytest.mark.parametrize("log", [CRASH, f"\r\n{CRASH}"], ids=["plain", "blank first line"])
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
-def test_a_log_in_utf16_is_refused_and_not_called_free_of_faults(tmp_path, capsys, encoding):
-    (tmp_path / "log").write_text(CRASH, encoding)
+def test_a_log_in_utf16_is_refused_and_not_called_free_of_faults(tmp_path, capsys, encoding, log):
+    (tmp_path / "log").write_text(log, encoding)
     assert parser.main(["diagnose", str(tmp_path / "log")]) == 1
     assert "UTF-16" in capsys.readouterr().err
 
