@@ -65,24 +65,26 @@ class RunMarkerFiles:
         return max(matching, key=lambda marker: marker.revision, default=None)
 
     def renew(self) -> None:
-        """Renew the lease, to show other jobs that the marker's run is still alive."""
+        """Renews the lease, to show other jobs that the marker's run is still alive."""
         for path in self._all_paths:
             with contextlib.suppress(OSError):
                 os.utime(path)
 
     def is_renewed(self, run_id: str) -> bool | None:
-        """Return whether that run renews its lease, or None if a later call must decide."""
+        """Returns whether that run renews its lease, or None if a later call must decide."""
         if run_id != self._watched_run_id:
+            self._watch = RenewalWatch(self._all_paths)  # may raise, so the id is set afterward
             self._watched_run_id = run_id
-            self._watch = RenewalWatch(self._all_paths)
+        # Expiry counts only if the files are read after it, however slow that read is.
+        has_expired = self._watch.has_expired
         if self._watch.find_renewed(self._all_paths):
             return True
-        return False if self._watch.has_expired else None
+        return False if has_expired else None
 
     def write(self, marker: RunMarker) -> None:
-        """Write the copies, and raise only if none could be written.
+        """Writes the copies, and raises only if none could be written.
 
-        An empty directory gets no copy, because some trainers refuse to start in any other.
+        An empty directory gets no copy, because some trainers require it to be empty.
         """
         has_contents = marker.initial_mtimes_ns or marker.last_checkpoint
         paths = (

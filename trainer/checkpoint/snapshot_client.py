@@ -17,7 +17,7 @@ _REPLY_TIMEOUT_S = 3600.0
 def open_session(
     request: snapshot_messages.OpenSession, stager: Stager
 ) -> tuple[AgentConnection | None, "SnapshotClient | None"]:
-    """Return the connection and the client. `request_session` says when either is None."""
+    """Returns the connection and the client. `request_session` says when either is None."""
     agent, reply = request_session(request)
     if agent is None or reply is None:
         return agent, None
@@ -34,10 +34,12 @@ class SnapshotClient:
         self.buffer_size = 0
         self._connection = agent.connection
         self._stager = stager
-        self._buffers_lock = threading.Lock()
+        # Reentrant, because a script's signal handler may save while the main thread holds it.
+        self._buffers_lock = threading.RLock()
         self._buffers: dict[int, MappedBuffer] = {}  # by id
         self._free_ids: list[int] = []
         self._replies: deque[tuple[IpcMessage, list[int]]] = deque(maxlen=8)
+        # The barrier's thread calls `_handle_message` at once, so it must be started last.
         self.barrier = StepBarrier(agent, self._handle_message)
 
     @property
@@ -45,7 +47,7 @@ class SnapshotClient:
         return self.barrier.plan
 
     def reopen(self, request: snapshot_messages.OpenSession) -> None:
-        """Start a new session, after the agent has received all snapshots of this one."""
+        """Starts a new session, after the agent has received all snapshots of this one."""
         self._stager.wait()
         self._release_buffers(next_size=0)
         opened, _ = self._request(request, [])
@@ -53,7 +55,7 @@ class SnapshotClient:
         self.history = opened
 
     def list_snapshots(self) -> list[snapshot_messages.ListedSnapshot]:
-        """Return the complete snapshots of this directory on all nodes, newest first."""
+        """Returns the complete snapshots of this directory on all nodes, newest first."""
         reply, _ = self._request(snapshot_messages.ListSnapshots(), [])
         assert isinstance(reply, snapshot_messages.SnapshotList)
         if reply.error:
@@ -61,7 +63,7 @@ class SnapshotClient:
         return reply.snapshots
 
     def fetch_shard(self, request: snapshot_messages.FetchShard, into: int | None) -> int | None:
-        """Return the descriptor of a local shard, or copy ranges of a remote one to `into`."""
+        """Returns the descriptor of a local shard, or copies ranges of a remote one to `into`."""
         reply, fds = self._request(request, [] if into is None else [into])
         assert isinstance(reply, snapshot_messages.ShardFetched)
         if reply.error:
@@ -69,7 +71,7 @@ class SnapshotClient:
         return fds[0] if fds else None
 
     def request_buffers(self, size: int) -> None:
-        """Give up the current buffers, and ask the agent for new ones of `size` bytes."""
+        """Gives up the current buffers, and asks the agent for new ones of `size` bytes."""
         self._release_buffers(next_size=size)
         self.send(snapshot_messages.RequestBuffers(size))
 
@@ -78,7 +80,7 @@ class SnapshotClient:
         return bool(self._free_ids)
 
     def take_buffer(self) -> tuple[int, MappedBuffer]:
-        """Return a free buffer and its id."""
+        """Returns a free buffer and its id."""
         with self._buffers_lock:
             buffer_id = self._free_ids.pop()
             return buffer_id, self._buffers[buffer_id]
@@ -105,6 +107,7 @@ class SnapshotClient:
         return self._replies.popleft()
 
     def _handle_message(self, message: IpcMessage, fds: list[int]) -> None:
+        """Runs in the barrier's thread, which then wakes the callers of `barrier.wait_for`."""
         if isinstance(message, snapshot_messages.GrantBuffer):
             self._accept_buffer(message, fds[0])
         else:

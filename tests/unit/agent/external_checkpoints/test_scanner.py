@@ -92,7 +92,7 @@ def make_scanner(directory, flags, args="", state="state"):
 
 
 def started(directory, flags, args="", run=None):
-    """Return the scanner of a run that has had its first launch."""
+    """Returns the scanner of a run that has had its first launch."""
     scanner = make_scanner(directory, flags, args)
     assert scanner.scan("launch", run).refusal_reason is None
     return scanner
@@ -344,6 +344,44 @@ def test_a_job_whose_agent_was_killed_is_taken_over_once_its_lease_has_expired(
     assert second.scan("launch", "second").error
     monkeypatch.setattr(lease, "EXPIRY_S", 0)
     assert second.scan("launch", "second").newest.step == 7
+
+
+def test_a_read_error_does_not_make_a_killed_job_seem_alive(directory, monkeypatch):
+    started(directory, "--profile huggingface", run="first")
+    save_hugging_face(directory, 7)
+    second = make_scanner(directory, "--profile huggingface")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Bad file"):
+        patch.setattr(lease.os, "fstat", lambda _: os.close(-1))
+        second.scan("launch", "second")
+    monkeypatch.setattr(lease, "EXPIRY_S", 0)
+    result = second.scan("launch", "second")
+    assert result.refusal_reason is None
+    assert result.newest.step == 7
+
+
+def test_a_run_marker_is_stored_under_its_original_names(directory):
+    scanner = started(directory, "--profile huggingface", run="first")
+    save_hugging_face(directory, 7)
+    newest = scanner.scan("watch", "first").newest
+    copies = [
+        directory.parent / ".a.elasticd.json",
+        directory / ".elasticd.json",
+        directory.parents[1] / "state/claim.json",
+    ]
+    expected = {
+        "directory": str(directory),
+        "found": {},
+        "pointed_at": None,
+        "arguments": "4f53cda18c2baa0c",  # the SHA-256 of "[]" begins with this
+        "made": {"path": newest.path, "step": 7, "at": newest.at, "world_size": None},
+        "is_finished": False,
+        "serial": 2,
+        "holds": 2,
+        "has_failed": False,
+        "run": "first",
+        "format": 1,
+    }
+    assert [json.loads(path.read_text()) for path in copies] == [expected] * 3
 
 
 @pytest.mark.parametrize(("removed", "state"), [("runs/a", "another node's"), ("runs", "state")])
