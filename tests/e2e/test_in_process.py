@@ -14,7 +14,7 @@ RECOVERIES = int(os.environ.get("SOAK_RECOVERIES", "30"))  # `make soak` sets 10
 
 
 def under_way(agent, after):
-    """Wait for a later generation to have steps of its own. Return it, and its pids by rank."""
+    """Waits for a later generation to have steps of its own. Returns it, and its pids by rank."""
 
     def has_steps(status):
         saved, is_later = status["checkpoint"], status["job"]["generation"] > after
@@ -50,7 +50,9 @@ def test_survivors_keep_their_process_unless_it_cannot_be_reused(launcher):
 
     os.kill(pids[0], signal.SIGKILL)
     assert kept() == [1, 2]
-    assert "kept      ranks 1, 2, in the same process\nreplaced  rank 0: it had" in agent.ctl("why")
+    why = agent.ctl("why")
+    assert "kept      ranks 1, 2, in the same process\n" in why
+    assert "replaced  rank 0: the rank had the fault" in why
     assert agent.ctl("logs", "--rank", 1, "--generation", 2) == "[1] in generation 2\n"
     inject(1, "step raise")
     assert kept() == [0, 2]
@@ -112,7 +114,7 @@ def test_a_survivor_stays_the_same_size_over_many_recoveries(launcher):
     sizes = [note["size"] for note in launcher.notes(rank=0)]
 
     def growth(column):
-        """Compare medians, because a single sample may include a short-lived thread."""
+        """Compares medians, because a single sample may include a short-lived thread."""
         samples = [size[column] for size in sizes]
         return median_low(samples[-10:]) - median_low(samples[5:15])
 
