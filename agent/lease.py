@@ -42,7 +42,7 @@ class RenewalWatch:
         return time.monotonic() >= self._began + EXPIRY_S
 
     def find_renewed(self, paths: Iterable[Path]) -> list[Path]:
-        """Return those of the files that have been touched or created since the watch began."""
+        """Returns those of the files that have been touched or created since the watch began."""
         times = _read_modification_times(paths)
         return [path for path in times if times[path] != self._first_times.get(path)]
 
@@ -56,13 +56,13 @@ def release(staging_dir: Path) -> None:
 
 
 def release_all(staging_dir: Path) -> None:
-    """Remove all leases at the end of a job, whose killed workers could not release theirs."""
+    """Removes all leases at the end of a job, whose killed workers could not release theirs."""
     for path in staging_dir.glob(_FILE_GLOB):
         path.unlink(missing_ok=True)
 
 
 def find_live_holder(staging_dirs: Sequence[Path]) -> str | None:
-    """Describe a live process, other than this one, that holds a lease in these directories.
+    """Describes a live process, other than this one, that holds a lease in these directories.
 
     The call takes `EXPIRY_S` if a holder on another host has died.
     """
@@ -106,14 +106,14 @@ def _own_file_name() -> str:
 
 
 def _pid_scope() -> str:
-    """Return an id that is equal for two processes that can look each other up by process id."""
+    """Returns an id that is equal for two processes that can look each other up by process id."""
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
     scope = (boot_id, os.readlink("/proc/self/ns/pid"), os.geteuid())
     return hashlib.sha256(repr(scope).encode()).hexdigest()[:16]
 
 
 def _start_time(pid: int) -> str | None:
-    """Return the process's start time, which differs if the id is reused, or None if it exited."""
+    """Returns the process's start time, which differs if the id is reused, or None if it exited."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

@@ -24,7 +24,7 @@ class Counter(Job):
         replace_text(self.folder / name, text)
 
     def steady(self, via, size, after=0, tier="memory_step"):
-        """Wait until a generation later than `after` has two steps of its own in `tier`."""
+        """Waits until a generation later than `after` has two steps of its own in `tier`."""
 
         def is_steady(status):
             job, saved = status["job"], status["checkpoint"]
@@ -35,7 +35,7 @@ class Counter(Job):
         return self[via].status(is_steady)
 
     def repeats(self):
-        """Return the steps lost at each restart, and assert that all restores were right."""
+        """Returns the steps lost at each restart, and asserts that all restores were right."""
         notes, lost = self._launcher.notes(), []
         assert all(note["is_right"] for note in notes if "resumed" in note)
         for note in notes:

@@ -67,7 +67,7 @@ class ElasticCallback(TrainerCallback):
         self._is_save_requested = False
 
     def _begin_next_phase(self, state: TrainerState, control: TrainerControl) -> None:
-        """Begin the phase that `control` announces. The Trainer evaluates before it saves."""
+        """Begins the phase that `control` announces. The Trainer evaluates before it saves."""
         self._current_phase.close()
         control.should_save = control.should_save or self._is_save_requested
         if control.should_evaluate:

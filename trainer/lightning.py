@@ -60,7 +60,7 @@ class ElasticCallback(Callback):
                 self._save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
-        """Begin the saving phase. Lightning has no hook for its end, so the next hook ends it."""
+        """Begins the saving phase. Lightning has no hook for its end, so the next hook ends it."""
         if self._progress and not self._is_saving:
             self._is_saving = True
             self._saving.enter_context(self._progress.saving(trainer.global_step))

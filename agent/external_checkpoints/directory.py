@@ -32,7 +32,7 @@ class ExternalDirectory:
         self._validation_cache: dict[DirectoryEntry, ValidationResult] = {}
 
     def list_entries(self) -> list[DirectoryEntry]:
-        """Return the possible checkpoints and the pointer file, newest first."""
+        """Returns the possible checkpoints and the pointer file, newest first."""
         # Raise if the directory is unreadable. `glob` would treat it as empty.
         with contextlib.suppress(FileNotFoundError):
             os.listdir(self.path)
@@ -53,7 +53,7 @@ class ExternalDirectory:
         return entries
 
     def validate(self, entry: DirectoryEntry) -> ValidationResult:
-        """Validate a checkpoint. A complete one's result is cached until the entry changes."""
+        """Validates a checkpoint. A complete one's result is cached until the entry changes."""
         if cached := self._validation_cache.get(entry):
             return cached
         result = validation.validate(self.path / entry.name, self.layout)
@@ -68,7 +68,7 @@ class ExternalDirectory:
         return layouts.read_pointer(self.path, self.layout)
 
     def write_pointer(self, name: str | None) -> None:
-        """Make the pointer file name this checkpoint. For None, set the pointer file aside."""
+        """Points the pointer file at this checkpoint. For None, sets the pointer file aside."""
         pointer = self.layout.pointer
         if pointer is None or name == self.read_pointer():
             return
@@ -80,7 +80,7 @@ class ExternalDirectory:
             files.write_atomically(self.path / pointer, layouts.format_pointer(name, self.layout))
 
     def mark_incomplete(self, name: str) -> None:
-        """Rename an entry, so that neither the trainer nor a later scan finds it."""
+        """Renames an entry, so that neither the trainer nor a later scan finds it."""
         path = self.path / name
         with contextlib.suppress(FileNotFoundError):
             path.rename(f"{path}.{secrets.token_hex(3)}{_INCOMPLETE_SUFFIX}")

@@ -24,7 +24,7 @@ _ARCHIVE_ERRORS = (RuntimeError, zlib.error, zipfile.BadZipFile, StopIteration, 
 
 
 def is_complete(path: Path) -> bool:
-    """Return whether the file was written to its end.
+    """Returns whether the file was written to its end.
 
     A format without an end marker counts as complete unless the file is empty. A read error is
     raised, because it does not show that the file is incomplete.
@@ -51,14 +51,14 @@ def is_complete(path: Path) -> bool:
 
 
 def is_zip_archive(path: Path) -> bool:
-    """Return whether the file begins as a zip archive, which is what torch.save writes."""
+    """Returns whether the file begins as a zip archive, which is what torch.save writes."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         return file.read(len(_ZIP_START)) == _ZIP_START
     return False
 
 
 def read_pickled_values(path: Path, keys: Collection[str]) -> dict[str, object]:
-    """Return the given keys that a torch.save file has at any depth, in the file's order.
+    """Returns the given keys that a torch.save file has at any depth, in the file's order.
 
     Each key maps to its first value if that is an integer, a boolean or None, and else to `...`.
     """
@@ -70,14 +70,14 @@ def read_pickled_values(path: Path, keys: Collection[str]) -> dict[str, object]:
 
 
 def read_shard_names(index: Path) -> set[str]:
-    """Return the names of the files that a Hugging Face `*.index.json` refers to."""
+    """Returns the names of the files that a Hugging Face `*.index.json` refers to."""
     with contextlib.suppress(*_PARSE_ERRORS), index.open("rb") as file:
         return set(map(str, json.loads(file.read(_MAX_JSON_BYTES))["weight_map"].values()))
     return set()
 
 
 def contains_bytes(path: Path, needle: bytes) -> bool:
-    """Return whether the bytes occur within the first 64 MiB of the file."""
+    """Returns whether the bytes occur within the first 64 MiB of the file."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         return needle in file.read(_MAX_JSON_BYTES)
     return False

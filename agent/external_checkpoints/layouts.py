@@ -24,13 +24,13 @@ MEGATRON_TRAIN_STATE = "latest_train_state.pt"
 
 
 def parse_step(name: str) -> int | None:
-    """Return the first number after "step" in a checkpoint's name, or else the last number."""
+    """Returns the first number after "step" in a checkpoint's name, or else the last number."""
     numbers = re.findall(r"\d{1,15}", name.partition("step")[2] or name)
     return int(numbers[0 if "step" in name else -1]) if numbers else None
 
 
 def read_pointer(directory: Path, layout: CheckpointLayout) -> str | None:
-    """Return the name of the checkpoint that the pointer file names, if any."""
+    """Returns the name of the checkpoint that the pointer file names, if any."""
     if layout.pointer is None:
         return None
     with contextlib.suppress(FileNotFoundError), (directory / layout.pointer).open("rb") as file:
@@ -43,6 +43,6 @@ def read_pointer(directory: Path, layout: CheckpointLayout) -> str | None:
 
 
 def format_pointer(name: str, layout: CheckpointLayout) -> str:
-    """Return what the pointer must contain to name this checkpoint."""
+    """Returns what the pointer must contain to name this checkpoint."""
     step = parse_step(name)
     return str(step) if layout.framework is Framework.MEGATRON and step is not None else name

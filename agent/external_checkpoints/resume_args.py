@@ -16,7 +16,7 @@ _LATEST_VALUES = ("true", "yes", "1", "last", "latest", "auto", "hpc")
 
 
 def flag_value(args: Sequence[str], *flags: str) -> str | None:
-    """Return the value of the last of these flags in `args`, as argparse would."""
+    """Returns the value of the last of these flags in `args`, as argparse would."""
     values = [
         arg.partition("=")[2] if "=" in arg else following
         for arg, following in zip(args, [*args[1:], ""], strict=False)
@@ -26,12 +26,12 @@ def flag_value(args: Sequence[str], *flags: str) -> str | None:
 
 
 def resume_flags(spec: ResumeSpec, checkpoint: ExternalCheckpoint) -> list[str]:
-    """Return the arguments that the rules add to resume from the checkpoint."""
+    """Returns the arguments that the rules add to resume from the checkpoint."""
     return [word for rule in spec.add_flags for word in _expand_rule(rule, spec, checkpoint)]
 
 
 def refers_to_path(args: Sequence[str], path: Path) -> bool:
-    """Return whether an argument names that absolute path, or something within it."""
+    """Returns whether an argument names that absolute path, or something within it."""
     for arg in args:
         named = Path(os.path.normpath(arg.rpartition("=")[2]))
         for candidate in (named, *named.parents):
@@ -43,7 +43,7 @@ def refers_to_path(args: Sequence[str], path: Path) -> bool:
 
 
 def already_resumes(args: Sequence[str], spec: ResumeSpec, checkpoint: ExternalCheckpoint) -> bool:
-    """Return whether the arguments, as given, already load a checkpoint from the directory.
+    """Returns whether the arguments, as given, already load a checkpoint from the directory.
 
     If the rules add no flags, the script is known to search that directory itself.
     """
@@ -62,7 +62,7 @@ def already_resumes(args: Sequence[str], spec: ResumeSpec, checkpoint: ExternalC
 def apply_resume_rules(
     args: list[str], spec: ResumeSpec, checkpoint: ExternalCheckpoint
 ) -> list[str]:
-    """Return the arguments that resume from the checkpoint. An added flag replaces a given one."""
+    """Returns the arguments that resume from the checkpoint. An added flag replaces a given one."""
     for rule in (*spec.drop_flags, *spec.add_flags):
         args = _remove_flag(args, rule)
     return args + resume_flags(spec, checkpoint)
@@ -80,7 +80,7 @@ def _expand_rule(
 
 
 def _remove_flag(args: Sequence[str], rule: Sequence[str]) -> list[str]:
-    """Remove every occurrence of the rule's flag, with its values."""
+    """Removes every occurrence of the rule's flag, with its values."""
     value_count = len(rule) if "=" in rule[0] else len(rule) - 1
     kept = []
     values_to_skip = 0

@@ -48,7 +48,7 @@ class CheckpointScanner:
         self._lock = threading.Lock()
 
     def scan(self, purpose: ScanPurpose, run_id: str | None = None) -> ScanResult:
-        """Scan the directory. The call blocks, and may raise OSError.
+        """Scans the directory. The call blocks, and may raise OSError.
 
         Only a scan for a launch changes the trainer's files.
         """
@@ -67,7 +67,7 @@ class CheckpointScanner:
             self._lock.release()
 
     def _find_other_job(self, marker: RunMarker | None, run_id: str | None) -> ScanResult | None:
-        """Return a result if another job may use the directory.
+        """Returns a refusal if another job uses the directory, or an error while that is unknown.
 
         Two jobs in one directory would resume from each other's checkpoints.
         """
@@ -123,7 +123,7 @@ class CheckpointScanner:
         return ScanResult(selection.newest, tuple(notices[:_MAX_NOTICES]))
 
     def _is_new_run(self, marker: RunMarker) -> bool:
-        """Return whether this launch begins a new run, instead of continuing the marker's.
+        """Returns whether this launch begins a new run, instead of continuing the marker's.
 
         After a failure, changed arguments may be a fix or the next experiment of a sweep, so the
         run continues only if they ask to resume. A stopped run continues with any arguments,
@@ -171,7 +171,7 @@ class CheckpointScanner:
     def _check_existing_checkpoints(
         self, existing: CheckpointSelection, has_finished: bool
     ) -> str | None:
-        """Return why a new run must not start over the checkpoints already in its directory.
+        """Returns why a new run must not start, given the checkpoints already in its directory.
 
         They may be this job's, from before it moved to elasticd, or another experiment's. Only the
         user knows, and says so with the script's arguments or with `--fresh`.
@@ -200,7 +200,7 @@ class CheckpointScanner:
         return f"{problem}. To resume from it, give the script {flags}. Otherwise {fixes}"
 
     def _verify_resume(self, entries: Sequence[DirectoryEntry]) -> str | None:
-        """Return why the job must end, if its first save shows that it did not resume."""
+        """Returns why the job must end, if its first save shows that it did not resume."""
         pending = self._pending_resume
         if pending is None or pending.checkpoint.step is None:
             return None
@@ -228,9 +228,9 @@ class CheckpointScanner:
     def _prepare_directory(
         self, entries: Sequence[DirectoryEntry], marker: RunMarker, selection: CheckpointSelection
     ) -> list[str]:
-        """Make a script that searches the directory itself find the selected checkpoint.
+        """Makes a script that searches the directory itself find the selected checkpoint.
 
-        Return a notice for each newer checkpoint that was skipped.
+        Returns a notice for each newer checkpoint that was skipped.
         """
         directory = self._directory
         notices = []
@@ -257,7 +257,7 @@ class CheckpointScanner:
 
 
 def _describe_loss(marker: RunMarker, selection: CheckpointSelection) -> str | None:
-    """Return what a start from step 0 would lose, for a run that has nothing to resume from."""
+    """Returns what a start from step 0 would lose, for a run that has nothing to resume from."""
     weights_only = selection.problems(CheckpointDefect.WEIGHTS_ONLY)
     last = marker.last_checkpoint
     if last and not any(last.path.endswith(f"/{name}") for name in weights_only):

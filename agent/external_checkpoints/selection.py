@@ -27,7 +27,7 @@ class CheckpointSelection:
     skipped: dict[str, ValidationResult] = field(default_factory=dict)  # the newer ones, by name
 
     def problems(self, defect: CheckpointDefect) -> dict[str, str]:
-        """Return the problem of each skipped checkpoint that has this defect, by name."""
+        """Returns the problem of each skipped checkpoint that has this defect, by name."""
         return {
             name: result.problem for name, result in self.skipped.items() if result.defect is defect
         }
@@ -38,7 +38,10 @@ def select_newest(
     entries: Sequence[DirectoryEntry],
     min_content: CheckpointContent = CheckpointContent.UNKNOWN,
 ) -> CheckpointSelection:
-    """Select the newest of the checkpoints that hold the most state, and at least `min_content`."""
+    """Selects the newest of the checkpoints that hold the most state.
+
+    A checkpoint that holds less than `min_content` is skipped.
+    """
     best = CheckpointSelection()
     skipped: dict[str, ValidationResult] = {}
     for entry in entries:
@@ -60,7 +63,7 @@ def select_newest(
 def select_for_run(
     directory: ExternalDirectory, entries: Sequence[DirectoryEntry], marker: RunMarker
 ) -> CheckpointSelection:
-    """Select among this run's checkpoints, excluding any that is newer than the pointer's."""
+    """Selects among this run's checkpoints, excluding any that is newer than the pointer's."""
     own_entries = [entry for entry in entries if is_from_run(entry, marker)]
     if directory.layout.pointer is None:
         return select_newest(directory, own_entries, marker.content)
@@ -84,5 +87,5 @@ def select_for_run(
 
 
 def is_from_run(entry: DirectoryEntry, marker: RunMarker) -> bool:
-    """Return whether the entry was written since the run's first start."""
+    """Returns whether the entry was written since the run's first start."""
     return marker.initial_mtimes_ns.get(entry.name) not in (entry.saved_at_ns, entry.changed_at_ns)

@@ -51,7 +51,7 @@ class ValidationResult:
 
 
 def validate(path: Path, layout: CheckpointLayout) -> ValidationResult:
-    """Validate a checkpoint. A read error is raised, because it does not show a defect."""
+    """Validates a checkpoint. A read error is raised, because it does not show a defect."""
     files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
     framework = layout.framework or _detect_framework(path, files)
     if framework is Framework.DEEPSPEED and not _has_deepspeed_state_file(path, files):
@@ -69,7 +69,7 @@ def validate(path: Path, layout: CheckpointLayout) -> ValidationResult:
 
 
 def _detect_framework(path: Path, files: Sequence[Path]) -> Framework | None:
-    """Detect the framework of a checkpoint that `--checkpoint-glob` has matched."""
+    """Detects the framework of a checkpoint that `--checkpoint-glob` has matched."""
     names = {file.name for file in files if file.parent == path}
     if "training_args.bin" in names:
         return Framework.HUGGING_FACE
@@ -82,7 +82,7 @@ def _detect_framework(path: Path, files: Sequence[Path]) -> Framework | None:
 
 
 def _find_corruption(path: Path, files: Sequence[Path], marker: str | None) -> str | None:
-    """Describe a missing or truncated file. `marker` is the value of `--checkpoint-marker`."""
+    """Describes a missing or truncated file. `marker` is the value of `--checkpoint-marker`."""
     if not path.is_dir():
         return None if file_formats.is_complete(path) else "it is truncated"
     names = {file.name for file in files}
@@ -106,7 +106,7 @@ def _find_corruption(path: Path, files: Sequence[Path], marker: str | None) -> s
 
 
 def _validate_hugging_face(path: Path, files: Sequence[Path]) -> ValidationResult:
-    """Require an optimizer and a scheduler, or the Trainer would silently use new ones."""
+    """Requires an optimizer and a scheduler, without which the Trainer silently uses new ones."""
     if not path.is_dir():
         return _not_a_checkpoint("it is not a directory")
     names = {file.relative_to(path).parts[0] for file in files}
@@ -123,7 +123,7 @@ def _validate_hugging_face(path: Path, files: Sequence[Path]) -> ValidationResul
 
 
 def _validate_lightning(path: Path, files: Sequence[Path]) -> ValidationResult:
-    """Validate a single file, or a sharded directory with the Trainer's state in one file."""
+    """Validates a single file, or a sharded directory with the Trainer's state in one file."""
     result = ValidationResult()
     state_file = path
     if models := [file for file in files if _DEEPSPEED_MODEL.fullmatch(file.name)]:
@@ -147,14 +147,14 @@ def _validate_lightning(path: Path, files: Sequence[Path]) -> ValidationResult:
 
 
 def _validate_wrapped_deepspeed(path: Path, files: Sequence[Path]) -> ValidationResult:
-    """Validate a DeepSpeed save inside a checkpoint of Lightning or the Hugging Face Trainer."""
+    """Validates a DeepSpeed save inside a checkpoint of Lightning or the Hugging Face Trainer."""
     if path / "latest" not in files:
         return _incomplete("it has no file named latest")
     return _validate_deepspeed(path, files)
 
 
 def _validate_deepspeed(path: Path, files: Sequence[Path]) -> ValidationResult:
-    """Check the ZeRO shards against the number of ranks that the model states give."""
+    """Checks the ZeRO shards against the number of ranks that the model states give."""
     models = [file for file in files if _DEEPSPEED_MODEL.fullmatch(file.name)]
     if not models:
         return _incomplete("it has no model states")
@@ -174,7 +174,7 @@ def _validate_deepspeed(path: Path, files: Sequence[Path]) -> ValidationResult:
 
 
 def _validate_megatron(path: Path, files: Sequence[Path]) -> ValidationResult:
-    """Validate a checkpoint with a directory for each model-parallel rank, or a distributed one."""
+    """Validates a distributed checkpoint, or one with a directory per model-parallel rank."""
     if empty := set(path.glob("mp_rank_*")) - {file.parent for file in files}:
         return _incomplete(f"{min(empty).name} is empty")
     states = sorted(path.glob("mp_rank_*/model_*.pt"))
@@ -189,7 +189,7 @@ def _validate_megatron(path: Path, files: Sequence[Path]) -> ValidationResult:
 
 
 def _validate_generic(path: Path, files: Sequence[Path]) -> ValidationResult:
-    """Report what the checkpoint holds. Only the script knows whether that is enough."""
+    """Reports what the checkpoint holds. Only the script knows whether that is enough."""
     archives = [file for file in files if file.suffix in TENSOR_SUFFIXES or file == path]
     archives = [file for file in archives[:_MAX_FILES_READ] if file_formats.is_zip_archive(file)]
     # Every torch optimizer's state has `param_groups`.

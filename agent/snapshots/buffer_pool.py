@@ -63,11 +63,11 @@ class Buffer:
         return self.owner is None
 
     def fits(self, size: int) -> bool:
-        """Return whether the buffer can hold `size` bytes without wasting much memory."""
+        """Returns whether the buffer can hold `size` bytes without wasting much memory."""
         return size <= self.capacity <= 1.25 * size + checksums.BLOCK_BYTES
 
     def set_shard(self, shard: SnapshotShard | None) -> None:
-        """Set the shard, and write the trailer from which a restarted agent recovers it."""
+        """Sets the shard, and writes the trailer from which a restarted agent recovers it."""
         self.shard = shard
         if self.fd_store_name:
             trailer = {"format": _TRAILER_FORMAT, _TRAILER_SHARD_KEY: msgspec.to_builtins(shard)}
@@ -87,7 +87,7 @@ class BufferPool:
         return sum(buffer.capacity for buffer in self.buffers if not buffer.is_file)
 
     def load_from_fd_store(self, fd_store: FdStore, generation: int) -> None:
-        """Take over the buffers of an earlier agent, whose last known generation is given.
+        """Takes over the buffers of an earlier agent, whose last known generation is given.
 
         Shards of later generations are dropped. Those numbers will be used again, and the old
         shards would be mistaken for the new ones.
@@ -103,7 +103,7 @@ class BufferPool:
         self._on_change()
 
     def usable_bytes(self) -> int:
-        """Return how much memory the pool may use, including what it has allocated."""
+        """Returns how much memory the pool may use, including what it has allocated."""
         allocated = sum(
             buffer.capacity for buffer in self.buffers if buffer.fd >= 0 and not buffer.is_file
         )
@@ -134,9 +134,9 @@ class BufferPool:
         return held
 
     async def allocate(self, buffer: Buffer, directory: str = "") -> None:
-        """Reserve all pages of the buffer, so that filling it cannot fail. Raise OSError if not.
+        """Reserves all pages of the buffer, so that filling it cannot fail.
 
-        A file buffer is created in `directory`.
+        A file buffer is created in `directory`. Raises OSError if there is no room.
         """
         fd_store = None if buffer.is_file else self._fd_store
         size = buffer.capacity + (_TRAILER_BYTES if fd_store else 0)
@@ -169,7 +169,7 @@ class BufferPool:
                 fd_store.add(buffer.fd_store_name, buffer.fd)
 
     async def get_replica_buffer(self, shard_size: int) -> Buffer:
-        """Return a free buffer for a replica, allocating one if needed. Raise OSError if not."""
+        """Returns a free buffer for a replica, allocating one if needed. May raise OSError."""
         size = checksums.size_with_checksums(shard_size)
         for buffer in [buffer for buffer in self.buffers if buffer.is_replica and buffer.is_free]:
             if buffer.fits(size):
@@ -188,7 +188,7 @@ class BufferPool:
 
     @contextlib.contextmanager
     def reference(self, buffer: Buffer) -> Iterator[None]:
-        """Keep the buffer from being reused or removed within the block."""
+        """Keeps the buffer from being reused or removed within the block."""
         buffer.ref_count += 1
         try:
             yield
@@ -197,7 +197,7 @@ class BufferPool:
             self._on_change()
 
     async def verify(self, buffer: Buffer) -> bool:
-        """Return whether the buffer's shard is intact. Drop it if it is corrupt or unreadable."""
+        """Returns whether the buffer's shard is intact. Drops it if it is corrupt or unreadable."""
         shard = buffer.shard
         if shard is None:
             return False
@@ -227,7 +227,7 @@ class BufferPool:
         threading.Thread(target=os.close, args=[buffer.fd], name="release", daemon=True).start()
 
     def close(self) -> None:
-        """Close the pool's descriptors. The copies in the descriptor store stay open."""
+        """Closes the pool's descriptors. The copies in the descriptor store stay open."""
         for buffer in self.buffers:
             if buffer.fd >= 0:
                 os.close(buffer.fd)
@@ -235,7 +235,7 @@ class BufferPool:
 
 
 def _read_stored_buffer(name: str, fd: int) -> Buffer | None:
-    """Describe a buffer from its name and trailer. Return None if either cannot be parsed."""
+    """Describes a buffer from its name and trailer. Returns None if either cannot be parsed."""
     try:
         _, owner, capacity = name.split("-")
         trailer = json.loads(os.pread(fd, _TRAILER_BYTES, int(capacity)).partition(b"\n")[0])

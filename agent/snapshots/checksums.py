@@ -1,14 +1,14 @@
 """Block checksums of a snapshot's bytes, and the test that its weights are finite.
 
-The agent treats a shard as opaque bytes, followed by one checksum for each block. The functions
-that read a shard block, but release the GIL.
+The agent treats a shard as opaque bytes, followed by one checksum for each block. Functions that
+read a shard are blocking, but release the GIL.
 
 elasticd has three kinds of checksum. They answer different questions, and all three are stored:
 
 - Block checksums (here; XXH3-64 of each 256 KiB) let a rank verify just the ranges that it reads
   from a snapshot, which may be on another node.
 - File checksums (`trainer/checkpoint/storage/disk_format.py`; XXH3-128) verify a checkpoint on
-  disk. Its files are in DCP's format, so they have other bytes than the snapshot had.
+  disk. Its files are in DCP's format, so their bytes differ from the snapshot's.
 - Tensor digests (`trainer/checkpoint/sharding/replication.py`) do not detect corruption. They
   compare values between ranks, to check that a tensor saved only once is the same on all.
 """
@@ -32,7 +32,7 @@ def size_with_checksums(size: int) -> int:
 
 
 def block_indices(ranges: Iterable[Sequence[int]]) -> set[int]:
-    """Return the indices of the blocks that the ranges touch. A range is a start and a length."""
+    """Returns the indices of the blocks that the ranges touch. A range is a start and a length."""
     return {
         index
         for start, length in ranges
@@ -46,12 +46,12 @@ def block_checksum(block: memoryview) -> bytes:
 
 
 def preload_numpy() -> None:
-    """Import numpy ahead of its use. On a busy host or network storage, that takes seconds."""
+    """Imports numpy ahead of its use. On a busy host or network storage, that takes seconds."""
     importlib.import_module("numpy")
 
 
 def append_checksums(fd: int, size: int, float_ranges: Sequence[Sequence[int]]) -> bool:
-    """Write the checksums after the first `size` bytes, and return whether all floats are finite.
+    """Writes the checksums after the first `size` bytes, and returns whether all floats are finite.
 
     A float range is a start, a length, the size of one float, and the bit mask of its exponent.
     """
@@ -67,7 +67,7 @@ def append_checksums(fd: int, size: int, float_ranges: Sequence[Sequence[int]]) 
 
 
 def describe_non_finite(rank: int, step: int) -> str:
-    """Return the message for a shard for which `append_checksums` returned False."""
+    """Returns the message for a shard for which `append_checksums` returned False."""
     return (
         f"rank {rank}'s weights are not finite at step {step}. The last good step is kept. If such "
         "values are intended, pass check_finite=False"
@@ -84,7 +84,7 @@ def _count_blocks(size: int) -> int:
 
 
 def _read_blocks(fd: int, size: int) -> Iterator[tuple[int, memoryview]]:
-    """Yield each block with its offset.
+    """Yields each block with its offset.
 
     With `mmap`, the OOM killer would count the snapshot as memory of this process.
     """
@@ -94,7 +94,7 @@ def _read_blocks(fd: int, size: int) -> Iterator[tuple[int, memoryview]]:
 
 
 def _are_finite(data: memoryview, width: int, mask: int) -> bool:
-    """A float is infinite or NaN exactly if all bits of its exponent are set."""
+    """Returns whether no float has all exponent bits set, which would mean infinity or NaN."""
     import numpy as np  # imported here, because an agent without snapshots does not need it
 
     return not data or bool((np.frombuffer(data, f"u{width}") & mask).max() != mask)

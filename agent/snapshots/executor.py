@@ -37,7 +37,7 @@ class PlanExecutor:
         self._slow_save_s = _SLOW_SAVE_S
 
     async def replicate(self, request: ReplicateRequest) -> RequestResult:
-        """Send this node's shards to its peer. A leaving node also sends the replicas it holds."""
+        """Sends this node's shards to its peer. A leaving node also sends the replicas it holds."""
         name = self._client.me.name
         cluster = self._client.cluster_state
         shards = [
@@ -63,7 +63,7 @@ class PlanExecutor:
         return RequestResult(request.request_id, next(filter(None, errors), ""))
 
     async def save(self, request: SaveRequest) -> list[ShardWritten]:
-        """Write this node's shards, and the replicas for which it is the substitute writer."""
+        """Writes this node's shards, and the replicas for which it is the substitute writer."""
         substituted_ranks = dict(request.substitute_writers).get(self._client.me.name, ())
         shards = [
             (buffer, shard)
@@ -106,7 +106,7 @@ class PlanExecutor:
         return RequestResult(request.request_id, error)
 
     async def verify_buffer(self, buffer: Buffer) -> None:
-        """Drop the buffer's shard and report a finding, if the shard is corrupt."""
+        """Drops the buffer's shard and reports a finding, if the shard is corrupt."""
         shard = buffer.shard
         if shard and not await self._buffer_pool.verify(buffer):
             kind = "replica" if buffer.is_replica else "snapshot"

@@ -17,13 +17,13 @@ class FdStore:
         self._prefix = ""
 
     def select_job(self, job: str) -> None:
-        """Close the descriptors that any other job has left."""
+        """Closes the descriptors that any other job has left."""
         self._prefix = f"{job}-"
         for name in [name for name in self._fds if not name.startswith(self._prefix)]:
             self._close_entry(name)
 
     def descriptors(self) -> dict[str, int]:
-        """Return the descriptors by name. The store still owns them."""
+        """Returns the descriptors by name. The store still owns them."""
         return {name.removeprefix(self._prefix): fd for name, fd in self._fds.items()}
 
     def add(self, name: str, fd: int) -> None:

@@ -36,7 +36,7 @@ class LeaseRenewer:
                     )
 
     async def release(self) -> None:
-        """Release the lease, so that a next job on another host need not wait for its expiry."""
+        """Releases the lease, so that the next job on another host need not wait for expiry."""
         cluster = self._client.cluster_state
         has_job_ended = bool(cluster and cluster.job.result and self._is_leader)
         release = lease.release_all if has_job_ended else lease.release

@@ -40,7 +40,10 @@ _MAX_TEXT_CHARS = 1000
 
 
 class SnapshotManager:
-    """Every change schedules `_reconcile`, which compares the node with the plan and acts."""
+    """Owns this node's buffers and its ranks' sessions.
+
+    Every change schedules `_reconcile`, which starts the work that the leader's plan asks for.
+    """
 
     def __init__(
         self, spec: JobSpec, client: RendezvousClient, writer: WriterClient, spawn: SpawnTask
@@ -73,7 +76,7 @@ class SnapshotManager:
     def handle_message(
         self, rank_info: RankInfo, channel: IpcChannel, message: framing.IpcMessage, fds: list[int]
     ) -> None:
-        """Handle a worker's message. A descriptor that is taken over is removed from `fds`."""
+        """Handles a worker's message. A descriptor that is taken over is removed from `fds`."""
         session = self._sessions.get(rank_info.local_rank)
         if session is None or session.channel is not channel:
             if not isinstance(message, snapshot_messages.OpenSession):
@@ -97,7 +100,7 @@ class SnapshotManager:
         self._schedule_reconcile()
 
     def disconnect_rank(self, local_rank: int) -> None:
-        """Close the session of an interrupted worker, which may not have closed it itself."""
+        """Closes the session of an interrupted worker, which may not have closed it itself."""
         if session := self._sessions.get(local_rank):
             session.channel.read_messages()
             session.channel.close()
@@ -145,7 +148,7 @@ class SnapshotManager:
         return replace(reply, saved_step=history.saved_step)
 
     async def _reopen_session(self, rank_info: RankInfo, session: RankSession) -> None:
-        """Replace the session of a rank that restores again, so that its steps get new keys."""
+        """Replaces the session of a rank that restores again, so that its steps get new keys."""
         async with session.checksum_lock:
             if not session.channel.is_closed:
                 self._close_session(session)
@@ -345,7 +348,7 @@ def _build_report(
     local_world_size: int,
     has_pending_checksums: bool,
 ) -> SnapshotReport:
-    """Return `base` with the fields that follow from the sessions and the held snapshots."""
+    """Returns `base` with the fields that follow from the sessions and the held snapshots."""
     is_open = len(sessions) == local_world_size
     keys = [session.last_reported_key for session in sessions if session.last_reported_key]
     reported_by_all = min(keys) if len(keys) == local_world_size else None

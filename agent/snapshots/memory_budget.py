@@ -61,7 +61,7 @@ class MemoryBudget:
 def compute_budget(
     usable: int, size: int, workers: int, has_peers: bool, keep: int
 ) -> MemoryBudget:
-    """Divide `usable` bytes among `workers` ranks whose shards take `size` bytes each.
+    """Divides `usable` bytes among `workers` ranks whose shards take `size` bytes each.
 
     With fewer buffers than a rank could use, it skips snapshots during a save or a replication.
     """
@@ -79,7 +79,7 @@ def compute_budget(
 
 
 def free_bytes(sysfs: Path, cgroups: Path = Path("/proc/self/cgroup")) -> int:
-    """Return the least free memory among the host and this process's cgroups, less a reserve."""
+    """Returns the least free memory among the host and this process's cgroups, less a reserve."""
     host = psutil.virtual_memory()
     free_amounts = [host.available - _RESERVED_FRACTION * host.total]
     for directory, names in _memory_cgroups(sysfs, cgroups):
@@ -98,7 +98,7 @@ def format_bytes(size: float) -> str:
 
 
 def _memory_cgroups(sysfs: Path, cgroups: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
-    """Yield the directory of this process's memory cgroup and of each ancestor, in v2 and v1."""
+    """Yields the directory of this process's memory cgroup and of each ancestor, in v2 and v1."""
     for line in cgroups.read_text().splitlines() if cgroups.exists() else []:
         _, controllers, path = line.split(":", 2)
         for names in _CGROUP_VERSIONS:

@@ -35,7 +35,7 @@ class Rescuer:
         self._has_tried_state_dir = False
 
     async def rescue_to(self, directory: Path, min_step: int) -> RescueRequest:
-        """Begin a rescue and return its request. Raise OSError if the directory is unusable."""
+        """Begins a rescue and returns its request. Raises OSError if the directory is unusable."""
         request = _make_request(directory, min_step, is_automatic=False)
         await run_in_thread(
             lambda: _make_staging_dir(request), _STORAGE_TIMEOUT_S, f"opening {directory}"
@@ -44,7 +44,7 @@ class Rescuer:
         return request
 
     def rescue_to_state_dir(self) -> None:
-        """Begin a rescue to the state directory, if this node leads and has not tried before."""
+        """Begins a rescue to the state directory, if this node leads and has not tried before."""
         cluster = self._client.cluster_state
         if cluster and cluster.leader == self._client.me and not self._has_tried_state_dir:
             self._has_tried_state_dir = True
@@ -53,7 +53,7 @@ class Rescuer:
             self._tasks.spawn(self._submit_automatic(request))
 
     async def finish(self) -> None:
-        """Stop resending requests, and wait until their staging directories are removed."""
+        """Stops resending requests, and waits until their staging directories are removed."""
         self._is_finishing = True
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_STORAGE_TIMEOUT_S)
@@ -70,7 +70,7 @@ class Rescuer:
         await self._submit(request)
 
     async def _submit(self, request: RescueRequest) -> None:
-        """Resend the request, which may get lost, until the cluster state has its result."""
+        """Resends the request, which may get lost, until the cluster state has its result."""
         me = self._client.me
         resend_at = unix_time()
         deadline = resend_at + _RESCUE_TIMEOUT_S

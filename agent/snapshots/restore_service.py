@@ -55,10 +55,10 @@ class RestoreService:
         }
 
     async def list_snapshots(self, session: RankSession) -> None:
-        """Send the rank the newest complete snapshots of its directory.
+        """Sends the rank the newest complete snapshots of its directory.
 
-        This asks the nodes directly, because the leader's inventory may lag and has no sizes. It
-        asks again while a node is silent, because a restore of an older step cannot be undone.
+        Asks the nodes directly, because the leader's inventory may lag and has no sizes.
+        Asks again while a node is silent, because a restore of an older step cannot be undone.
         """
         directory = session.base_key.directory
         deadline = unix_time() + _LIST_TIMEOUT_S
@@ -81,8 +81,9 @@ class RestoreService:
     async def fetch_shard(
         self, session: RankSession, request: snapshot_messages.FetchShard, target_fd: int | None
     ) -> None:
-        """Copy a peer's ranges to `target_fd`, or without one, send the rank a local buffer."""
+        """Copies a peer's ranges to `target_fd`. If that is None, sends the rank a local buffer."""
         key = msgspec.convert(request.key, SnapshotKey)
+        buffer = self._buffer_pool.find(key, request.rank)
         reply_fds = []
         error = ""
         if target_fd is not None:
@@ -95,9 +96,7 @@ class RestoreService:
                 error = str(failure)
             finally:
                 os.close(target_fd)
-        elif (
-            buffer := self._buffer_pool.find(key, request.rank)
-        ) and not session.channel.is_closed:
+        elif buffer and not session.channel.is_closed:
             session.restore_refs.enter_context(self._buffer_pool.reference(buffer))
             reply_fds = [buffer.fd]
         else:
@@ -105,7 +104,7 @@ class RestoreService:
         session.channel.send(snapshot_messages.ShardFetched(error), reply_fds)
 
     async def report_corruption(self, report: snapshot_messages.ReportCorruption) -> None:
-        """Ask the shard's holder to verify it, because the corruption may have been in transit."""
+        """Asks the shard's holder to verify it, because the corruption may have been in transit."""
         cluster = self._client.cluster_state
         if cluster and (member := cluster.members_by_name.get(report.node)):
             query = _VerifyQuery(msgspec.convert(report.key, SnapshotKey), report.rank)
@@ -114,7 +113,7 @@ class RestoreService:
             )
 
     async def _query_shards(self) -> tuple[dict[str, _NodeShards], list[str]]:
-        """Return the nodes' replies, and the members that gave no valid one."""
+        """Returns the nodes' replies, and the members that gave no valid one."""
         replies = {}
         silent = []
         for node, reply in (await self._client.rpc.query_all_nodes(_LIST_TOPIC, {})).items():

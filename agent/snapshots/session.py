@@ -72,7 +72,7 @@ class RankSession:
         self._revoke_grants()
 
     def next_buffer_to_allocate(self) -> Buffer | None:
-        """Remove the free buffers that the rank cannot use, and return one that it lacks."""
+        """Removes the free buffers that the rank cannot use, and returns one that it lacks."""
         if self.budget is None or self.fatal_error:
             return None
         wanted_count = self.budget.buffer_count
@@ -96,7 +96,7 @@ class RankSession:
                 self.channel.send(grant, [buffer.fd])
 
     def take_filled_buffer(self, filled: snapshot_messages.BufferFilled) -> Buffer | None:
-        """Return the buffer, or None if the message is invalid. Pass it to `finalize_shard`."""
+        """Returns the buffer to pass to `finalize_shard`, or None if the message is invalid."""
         buffer = self._granted.get(filled.buffer_id)
         if buffer is None or not 0 < checksums.size_with_checksums(filled.size) <= buffer.capacity:
             return None
@@ -106,9 +106,9 @@ class RankSession:
     async def finalize_shard(
         self, buffer: Buffer, filled: snapshot_messages.BufferFilled
     ) -> tuple[SnapshotKey, bool]:
-        """Append the checksums, and release the grant's reference to the buffer.
+        """Appends the checksums, and releases the grant's reference to the buffer.
 
-        Return the snapshot's key and whether its weights are finite. If they are not, the shard is
+        Returns the snapshot's key and whether its weights are finite. If they are not, the shard is
         dropped. A file buffer may raise OSError.
         """
         key = replace(self.base_key, step=filled.step, final=filled.final)
@@ -131,7 +131,7 @@ class RankSession:
             self.last_reported_key = replace(self.base_key, step=step)
 
     def send_plan(self, plan: SnapshotPlan, being_saved: SnapshotKey | None) -> None:
-        """Send the rank what concerns it in the leader's plan, if that has changed."""
+        """Sends the rank its `RankPlan`, derived from the leader's plan, if it has changed."""
         if plan.checkpointer is None or not plan.checkpointer.owns(self.base_key):
             plan = SnapshotPlan()
         barrier = plan.barrier
@@ -160,7 +160,7 @@ class RankSession:
         return [buffer for buffer in self._buffer_pool.buffers if buffer.owner == self.local_rank]
 
     def _is_out_of_buffers(self, kept_keys: tuple[SnapshotKey | None, ...]) -> bool:
-        """Return whether no buffer will be added, and each holds a snapshot that must stay."""
+        """Returns whether no buffer will be added, and each holds a snapshot that must stay."""
         buffers = self._buffers
         has_all_buffers = self.budget is not None and len(buffers) >= self.budget.buffer_count
         if not (has_all_buffers or self.has_allocation_failed):

@@ -55,7 +55,7 @@ class SnapshotTransfer:
     async def send_replica(
         self, peer: Peer, buffer: Buffer, shard: SnapshotShard, rate: float
     ) -> None:
-        """Copy a shard to the peer at `rate` bytes a second. Raise OSError on failure."""
+        """Copies a shard to the peer at `rate` bytes a second. Raises OSError on failure."""
 
         def send(sock: socket.socket) -> None:
             _send_ranges(sock, buffer.fd, [(0, checksums.size_with_checksums(shard.size))], rate)
@@ -78,7 +78,7 @@ class SnapshotTransfer:
     async def fetch_ranges(
         self, peer: Peer, key: SnapshotKey, rank: int, ranges: Ranges, fd: int
     ) -> None:
-        """Copy ranges of a peer's shard to the same offsets in `fd`. Raise OSError on failure."""
+        """Copies ranges of a peer's shard to the same offsets in `fd`. May raise OSError."""
 
         def receive(sock: socket.socket) -> None:
             if sock.recv(1) != _YES:
@@ -93,7 +93,7 @@ class SnapshotTransfer:
             await _run_in_thread(sock, receive)
 
     async def handle_connection(self, connection: PeerConnection) -> None:
-        """Serve one transfer that a peer has opened."""
+        """Serves one transfer that a peer has opened."""
         data = await asyncio.wait_for(connection.receive(codec.MAX_MESSAGE_BYTES), _IDLE_TIMEOUT_S)
         request = msgspec.convert(json.loads(data), _TransferRequest)
         cluster = self._client.cluster_state
@@ -160,7 +160,7 @@ class SnapshotTransfer:
 
 
 async def _run_in_thread(sock: socket.socket, work: Callable[[socket.socket], None]) -> None:
-    """Run `work` in a thread, and close the socket afterward.
+    """Runs `work` in a thread, and closes the socket afterward.
 
     If the task is canceled, the socket is shut down, so that the thread ends before its buffer is
     reused.

@@ -60,7 +60,7 @@ class WriterClient:
         self._start_lock = asyncio.Lock()
 
     async def write(self, fd: int, size: int, directory: str, keep: int) -> ShardWritten:
-        """Write one shard. Failures, including those of the process, are in the result."""
+        """Writes one shard. Failures, including those of the process, are in the result."""
         try:
             process = await self._ensure_started()
         except OSError as error:

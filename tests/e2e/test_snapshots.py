@@ -53,7 +53,7 @@ def flip_memory(agent, rng):
 
 
 def inject(job, name, fault):
-    """Arm a node's tripwire, and wait until it has fired."""
+    """Arms a node's tripwire, and waits until it has fired."""
     job.tell(f"{name}.trip", fault)
     wait_until(lambda: not (job.folder / f"{name}.trip").exists(), fault)
 

@@ -19,7 +19,7 @@ def refused(agent, *args):
 
 
 def unmount(directory):
-    """Replace the directory with a file, so that not even root can create it again."""
+    """Replaces the directory with a file, so that not even root can create it again."""
     directory.rename(directory.with_name("unmounted"))
     directory.touch()
 

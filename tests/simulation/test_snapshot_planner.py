@@ -231,12 +231,8 @@ def test_the_last_steps_second_snapshot_is_not_queued_twice():
     node = SingleNodeJob(buffers=6)
     for step in range(1, 7):
         node.take_snapshot(step, due=True)
-    assert [key.step for key in node.take_snapshot(6, due=True, final=True).retained] == [
-        1,
-        4,
-        5,
-        6,
-    ]
+    plan = node.take_snapshot(6, due=True, final=True)
+    assert [key.step for key in plan.retained] == [1, 4, 5, 6]
 
 
 def test_a_stop_during_the_replay_of_an_earlier_stage_saves_the_later_stages_snapshot():
@@ -247,8 +243,5 @@ def test_a_stop_during_the_replay_of_an_earlier_stage_saves_the_later_stages_sna
     wanted = node.take_snapshot(50).newest_complete
     node.update(checkpointer=replace(CHECKPOINTER, generation=2, start_step=9, disk_step=9))
     save = node.update(replace(PAUSED, generation=2), is_open=False).save
-    assert (save.key, save.staging_dir, node.planner.unsaved_snapshot) == (
-        wanted,
-        "its own",
-        wanted,
-    )
+    assert (save.key, save.staging_dir) == (wanted, "its own")
+    assert node.planner.unsaved_snapshot == wanted

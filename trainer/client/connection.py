@@ -22,13 +22,13 @@ class AgentConnection:
             self.connection.send(message)
 
     def try_send(self, message: framing.IpcMessage) -> None:
-        """Send without waiting, or drop the message. Use this if the next one supersedes it."""
+        """Sends without waiting, or drops the message. Suits one that the next supersedes."""
         with contextlib.suppress(OSError):
             self.connection.try_send(message)
 
 
 def connect() -> AgentConnection | None:
-    """Open a new connection to the agent. Return None if this process has no agent."""
+    """Opens a new connection to the agent. Returns None if this process has no agent."""
     if framing.AGENT_ADDRESS_VARIABLE not in os.environ:
         return None
     try:
@@ -41,7 +41,7 @@ def connect() -> AgentConnection | None:
 
 
 def generation() -> int:
-    """Return the number of the job's current generation, counted from 1.
+    """Returns the number of the job's current generation, counted from 1.
 
     Each restart or change of membership begins a generation. Under torchrun, the result is the
     restart count plus 1.
@@ -52,16 +52,16 @@ def generation() -> int:
 
 
 def elastic_node_range() -> tuple[int, int] | None:
-    """Return the minimum and maximum of `--nnodes`, if elasticd may change the number of nodes.
+    """Returns the minimum and maximum of `--nnodes`, if elasticd may change the number of nodes.
 
-    Return None for a job of fixed size, and without an agent.
+    Returns None for a job of fixed size, and without an agent.
     """
     minimum, _, maximum = os.environ.get("ELASTICD_NNODES", "").partition(":")
     return None if minimum == maximum else (int(minimum), int(maximum))
 
 
 def give_up(reason: str, status: int = 1) -> NoReturn:
-    """End the job without a restart, for an error that a restart cannot fix, such as a bad flag.
+    """Ends the job without a restart, for an error that a restart cannot fix, such as a bad flag.
 
     Without an agent, the process prints the reason and exits.
 

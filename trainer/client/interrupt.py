@@ -14,7 +14,7 @@ close_callbacks: set[Callable[[], None]] = set()
 
 
 def raise_if_requested() -> None:
-    """Raise `RestartInterrupt` if a restart has begun.
+    """Raises `RestartInterrupt` if a restart has begun.
 
     A script that caught the error of a failed collective has an incomplete step, which must not
     be saved.

@@ -17,7 +17,7 @@ _phase_numbers = itertools.count()
 
 @contextlib.contextmanager
 def phase(name: str, timeout: float | timedelta | None) -> Iterator[None]:
-    """Declare a section of the script, such as an evaluation, that has its own deadline.
+    """Declares a section of the script, such as an evaluation, that has its own deadline.
 
     Within the block, a pause in training does not count as a hang, but exceeding `timeout` does.
     `phase` also works as a decorator. Without an agent, it does nothing.
@@ -42,7 +42,7 @@ def phase(name: str, timeout: float | timedelta | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def library_phase(name: str, timeout_s: float | None, kind: PhaseKind) -> Iterator[None]:
-    """Declare a phase of this library. The agent acts on `kind`, and only shows `name`."""
+    """Declares a phase of this library. The agent acts on `kind`, and only shows `name`."""
     agent = _connection_for_pid(os.getpid())
     if agent is None:
         yield
@@ -59,5 +59,5 @@ def library_phase(name: str, timeout_s: float | None, kind: PhaseKind) -> Iterat
 
 @functools.cache
 def _connection_for_pid(pid: int) -> connection.AgentConnection | None:
-    """Connect once for each process, so that a forked child does not share its parent's socket."""
+    """Connects once for each process, so that a forked child does not share its parent's socket."""
     return connection.connect()

@@ -55,7 +55,7 @@ class Progress:
         self._agent.send(worker_messages.TrainingResumed(step, "disk" if step else None))
 
     def step_done(self, step: int) -> bool:
-        """Report that `step` steps are done, and return whether the trainer must save now.
+        """Reports that `step` steps are done, and returns whether the trainer must save now.
 
         The result is True for a planned stop or `elasticctl checkpoint`, on all ranks at the same
         step.
@@ -73,7 +73,7 @@ class Progress:
 
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
-        """Mark the block in which the trainer saves `step`.
+        """Marks the block in which the trainer saves `step`.
 
         A save may take an hour before it counts as a hang, or 10 minutes at a planned stop. At a
         planned stop the script does not continue after the block: the worker receives the stop
@@ -97,7 +97,7 @@ class Progress:
                 self._barrier.wait_for_stop()
 
     def close(self) -> None:
-        """Disconnect from the agent. Later calls do nothing."""
+        """Disconnects from the agent. Later calls do nothing."""
         interrupt.close_callbacks.discard(self.close)
         if self._barrier:
             self._barrier.close()

@@ -27,7 +27,7 @@ class SlurmSignalGuard:
             _ignore_signal(number)
 
     def terminate(self) -> None:
-        """End the process with SIGTERM, because the agent's own may have been ignored.
+        """Ends the process with SIGTERM, because it may have ignored the agent's SIGTERM.
 
         Any thread may call this. It resets the handler through libc, since `signal.signal` works
         only in the main thread.
@@ -61,7 +61,7 @@ def _restore_defaults() -> None:
 
 
 def _after_fork_in_child() -> None:
-    """Make a worker's forked children ignore SIGUSR1, which warns of Slurm's time limit.
+    """Makes a worker's forked children ignore SIGUSR1, which warns of Slurm's time limit.
 
     If a data loader's process died of that signal, the worker's last step would fail.
     """

@@ -47,7 +47,7 @@ class BarrierOutcome(NamedTuple):
 
 
 def request_session(request: OpenSession) -> tuple[AgentConnection | None, SessionOpened | None]:
-    """Connect to the agent and ask for the worker's session. Return the connection and the reply.
+    """Asks the agent for the worker's session. Returns the connection and the reply.
 
     The connection is None without an agent, and in a child program of a worker that has a session,
     such as an evaluation. The reply is None if the agent refuses the session: this process has
@@ -88,7 +88,10 @@ class StepBarrier:
         _open_barriers.add(self)
 
     def advance_to_step(self, step: int) -> RankPlan:
-        """Pass the step, and return the plan for it. First wait for any barrier to get its step."""
+        """Marks the step as passed, and returns the plan for it.
+
+        First waits if the leader is still choosing a barrier's step.
+        """
         if self._is_step_being_chosen() and time.monotonic() < self._barrier_deadline:
             with phase("agreeing on a step to save", 2 * _BARRIER_TIMEOUT_S):
                 self._wait_for_barrier_step()
@@ -98,14 +101,14 @@ class StepBarrier:
             return self.plan
 
     def pop_barrier(self, step: int) -> BarrierOutcome:
-        """Return what the barriers up to this step require, and forget them."""
+        """Returns what the barriers up to this step require, and forgets them."""
         with self._changed:
             reached = [chosen for chosen in self._is_stop_by_step if chosen <= step]
             stops = [self._is_stop_by_step.pop(chosen) for chosen in reached]
         return BarrierOutcome(should_save=bool(reached), should_stop=any(stops))
 
     def wait_for_stop(self) -> NoReturn:
-        """Report that this rank is ready to stop, and exit when the agent says so.
+        """Reports that this rank is ready to stop, and exits when the agent says so.
 
         An earlier exit would close connections that other ranks need to finish the step.
         """
@@ -114,7 +117,7 @@ class StepBarrier:
         raise SystemExit(_EXIT_STOPPED)
 
     def wait_for(self, condition: Callable[[], object], timeout_s: float) -> None:
-        """Wait until a message makes the condition true, the agent exits, or time runs out."""
+        """Waits until a message makes the condition true, the agent exits, or time runs out."""
         with self._changed:
             self._changed.wait_for(lambda: condition() or self._is_disconnected, timeout_s)
 
@@ -129,7 +132,7 @@ class StepBarrier:
         return bool(self.plan.barrier_id) and self.plan.barrier_step is None
 
     def _wait_for_barrier_step(self) -> None:
-        """Wait until the leader has chosen the barrier's step, or has canceled the barrier."""
+        """Waits until the leader has chosen the barrier's step, or has canceled the barrier."""
         with self._changed:
             while self._is_step_being_chosen() and not self._is_disconnected:
                 if not self._changed.wait(max(0, self._barrier_deadline - time.monotonic())):
@@ -170,7 +173,7 @@ class StepBarrier:
             self._signal_guard.terminate()
 
     def _add_barrier_steps(self, plan: RankPlan) -> None:
-        """Remember the plan's barrier steps.
+        """Remembers the plan's barrier steps.
 
         The step of a replaced barrier still counts, because other ranks may have saved it. A step
         that this rank has passed is ignored, because saving a later one would not match the others.

@@ -14,7 +14,6 @@ _LIBRARY_PATHS = ("/site-packages/", "/dist-packages/", sysconfig.get_path("stdl
 _seen_modules: set[str] = set()
 _source_mtimes_ns: dict[str, int] = {}  # of the job's own source files, by path
 
-
 _RESOURCE_NAMES = {
     "memory": "host memory",
     "threads": "thread count",
@@ -86,7 +85,7 @@ class ReuseCheck:
 
 
 def track_source_files() -> None:
-    """Note the modification time of each newly imported module that is not installed."""
+    """Notes the modification time of each newly imported module that is not installed."""
     for name in sys.modules.keys() - _seen_modules:
         _seen_modules.add(name)
         with contextlib.suppress(AttributeError, KeyError, OSError):

@@ -60,7 +60,7 @@ def restartable(
     max_new_threads: int = 64,
     max_new_descriptors: int = 256,
 ) -> Callable[P, T] | Callable[[Callable[P, T]], Callable[P, T]]:
-    """Restart the decorated function after a fault, without replacing the surviving processes.
+    """Restarts the decorated function after a fault, without replacing the surviving processes.
 
     A surviving rank keeps its CUDA context and everything that it has built outside the function.
     The function must create the process group, and everything that depends on the rank or the
@@ -80,8 +80,8 @@ def restartable(
 
     - `timeout`: the seconds that the function may take to exit after it is interrupted.
     - `max_new_memory`: the bytes by which host memory or GPU memory may grow.
-    - `max_new_threads`: by how many the threads may grow.
-    - `max_new_descriptors`: by how many the open file descriptors may grow.
+    - `max_new_threads`: the number of threads that the process may gain.
+    - `max_new_descriptors`: the number of open file descriptors that the process may gain.
     """
     if not 0 < timeout < 3600:
         raise ValueError(f"timeout must be above 0 and below 3600 seconds, not {timeout!r}")
@@ -125,7 +125,7 @@ def _why_not_restartable() -> str | None:
 
 
 def _find_rank_variable_in_callers() -> str | None:
-    """Return a variable that a caller of the function names, and that a resize would change."""
+    """Returns a variable that a caller of the function names, and that a resize would change."""
     if connection.elastic_node_range() is None:
         return None
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -193,7 +193,7 @@ class _RestartLoop:
         signal.signal(_INTERRUPT_SIGNAL, signal.SIG_DFL)
 
     def _run_once(self, call: Callable[[], T]) -> list[T]:
-        """Return a list with the call's result, or an empty list if the call was interrupted."""
+        """Returns a list with the call's result, or an empty list if the call was interrupted."""
         try:
             try:
                 self._outside_function.clear()
@@ -209,7 +209,7 @@ class _RestartLoop:
         return [] if interrupt.requested.is_set() else [result]
 
     def _is_peer_failure(self, error: BaseException) -> bool:
-        """Report the exception, and return whether the agent answers with an interrupt.
+        """Reports the exception, and returns whether the agent answers with an interrupt.
 
         The agent does so if a lost peer caused the exception. A rank's own error ends its process.
         """

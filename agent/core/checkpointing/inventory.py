@@ -25,12 +25,12 @@ class SnapshotInventory:
                     self.due_for_save.add(held.key)
 
     def complete_snapshots(self) -> dict[SnapshotKey, int]:
-        """Return the snapshots that have every rank's shard, oldest first, with `count_copies`."""
+        """Returns the number of copies of each complete snapshot, oldest snapshot first."""
         counts = {key: self.count_copies(key) for key in sorted(self.holders)}
         return {key: count for key, count in counts.items() if count}
 
     def count_copies(self, key: SnapshotKey, excluding: Collection[str] = ()) -> int:
-        """Count the copies of the shard that has the fewest, ignoring the nodes in `excluding`."""
+        """Counts the copies of the shard that has the fewest, ignoring the nodes in `excluding`."""
         copies_by_rank: Counter[int] = Counter()
         for node, ranks in self.holders.get(key, {}).items():
             if node not in excluding:
@@ -38,7 +38,7 @@ class SnapshotInventory:
         return min(copies_by_rank.values()) if len(copies_by_rank) == key.world_size else 0
 
     def choose_writers(self, key: SnapshotKey) -> tuple[set[str], SubstituteWriters]:
-        """Return all nodes that are to write a snapshot, and those that must write replicas."""
+        """Returns all nodes that are to write a snapshot, and those that must write replicas."""
         owners = self.owners.get(key, {})
         assigned = {rank for ranks in owners.values() for rank in ranks}
         substitutes = {}

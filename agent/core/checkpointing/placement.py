@@ -10,9 +10,9 @@ _MAX_STRIDE = 16
 def choose_replica_peer(
     cluster: ClusterState, name: str, leaving_nodes: Collection[str]
 ) -> Peer | None:
-    """Return a later node in the ring of active nodes, on another host if possible.
+    """Returns a later node in the ring of active nodes, on another host if possible.
 
-    If no active node is eligible, return a spare.
+    If no active node is eligible, returns a spare.
     """
     present = [member for member in cluster.members if not member.lost_reason]
     ring = [member for member in present if member.active or member.peer.name == name]
@@ -29,7 +29,7 @@ def choose_replica_peer(
 
 
 def _best_stride(hosts: list[str]) -> int:
-    """Return the distance around the ring that puts the most replicas on another host.
+    """Returns the distance around the ring that puts the most replicas on another host.
 
     All nodes use the same distance, so each holds the replicas of exactly one other node.
     """

@@ -67,7 +67,7 @@ class SnapshotPlanner:
         return self._saves.consecutive_failures - self._failures_at_stop >= _FINAL_SAVE_ATTEMPTS
 
     def needs_node(self, leaving_node: str, job_goes_on: bool) -> bool:
-        """Return whether a leaving node should stay until its shards are copied or saved."""
+        """Returns whether a leaving node should stay until its shards are copied or saved."""
         newest = self.snapshot_plan.newest_complete
         if newest is None or leaving_node not in self._inventory.holders[newest]:
             return False
@@ -123,7 +123,7 @@ class SnapshotPlanner:
     def _choose_checkpointer(
         self, inputs: PlannerInput, newest: CheckpointerInfo, complete: Sequence[SnapshotKey]
     ) -> CheckpointerInfo:
-        """Return the newest Checkpointer, or that of a later stage with an unsaved snapshot.
+        """Returns the newest Checkpointer, or that of a later stage with an unsaved snapshot.
 
         A script with several stages has a Checkpointer for each, and after a restart it passes
         through the finished stages again. If the job stops meanwhile, the snapshot to save is
@@ -152,7 +152,7 @@ class SnapshotPlanner:
     def _plan_final_save(
         self, inputs: PlannerInput, newest: SnapshotKey | None, now: float
     ) -> None:
-        """Save the newest snapshot, without backing off, if the ranks cannot take another."""
+        """Saves the newest snapshot, without backing off, if the ranks cannot take another."""
         saves = self._saves
         if not inputs.has_stopped_training:
             self._failures_at_stop = None
@@ -192,7 +192,7 @@ class SnapshotPlanner:
     def _schedule_saves(
         self, retention: RetentionPolicy, complete: Sequence[SnapshotKey], now: float
     ) -> tuple[SnapshotKey, ...]:
-        """Start the next save if one is due, and return the snapshots to keep."""
+        """Starts the next save if one is due, and returns the snapshots to keep."""
         room = retention.room_for_queued_saves(self._saves.request)
         queued = self._saves.schedule(self._inventory, complete, room, now)
         return tuple(sorted({*retention.required_snapshots(self._saves.request), *queued}))
@@ -234,7 +234,7 @@ class SnapshotPlanner:
 def _snapshot_of_later_stage(
     checkpointer: CheckpointerInfo, complete: Sequence[SnapshotKey]
 ) -> tuple[SnapshotKey, ...]:
-    """Return the snapshot of an interrupted later stage, while the script has yet to reach it.
+    """Returns the snapshot of an interrupted later stage, while the script has yet to reach it.
 
     After a restart, a script may open and close one Checkpointer on its way to the next.
     """
@@ -249,7 +249,7 @@ def _snapshot_of_later_stage(
 
 
 def _snapshot_interval(inputs: PlannerInput, buffers_per_rank: int | None) -> int | None:
-    """Return the plan's `snapshot_every`: the longest interval that any node asks for."""
+    """Returns the plan's `snapshot_every`: the longest interval that any node asks for."""
     if buffers_per_rank is None:
         return None
     if buffers_per_rank == 1:

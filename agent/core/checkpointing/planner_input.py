@@ -41,9 +41,9 @@ class PlannerInput(Struct, frozen=True):
         )
 
     def reported_by_all(self, checkpointer: CheckpointerInfo) -> SnapshotKey | None:
-        """Return the newest snapshot of this Checkpointer that every rank has taken or skipped.
+        """Returns the newest snapshot of this Checkpointer that every rank has taken or skipped.
 
-        Return None between generations. Nothing is dropped then, because a node that holds the
+        Returns None between generations. Nothing is dropped then, because a node that holds the
         missing shards of a snapshot may come back.
         """
         if not self.has_all_checkpointers or checkpointer.start_step is None:
@@ -62,7 +62,7 @@ class PlanningClock:
         self.wake_at = math.inf
 
     def wait_until(self, deadline: float) -> bool:
-        """Return whether the deadline is still ahead. If so, the leader plans again by then."""
+        """Returns whether the deadline is still ahead. If so, schedules a round for then."""
         is_ahead = deadline > self.now
         if is_ahead:
             self.wake_at = min(self.wake_at, deadline)

@@ -66,7 +66,7 @@ class ReplicationScheduler:
         inventory: SnapshotInventory,
         clock: PlanningClock,
     ) -> bool:
-        """Return whether the request has succeeded, has failed, or no longer applies."""
+        """Returns whether the request has succeeded, has failed, or no longer applies."""
         is_sender_lost = not self._senders <= inputs.snapshot_reports.keys()
         if is_sender_lost or request.leaving_nodes != inputs.leaving_nodes:
             return True

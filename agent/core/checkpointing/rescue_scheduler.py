@@ -30,7 +30,7 @@ class RescueScheduler:
         self.result: RescueResult | None = None
 
     def submit(self, request: RescueRequest) -> bool:
-        """Accept the request and return True, unless it is a repeat or another is in progress."""
+        """Accepts the request and returns True, unless it is a repeat or another is in progress."""
         if request in self._seen_requests or (self._request and not self.result):
             return False
         self._seen_requests.append(request)

@@ -25,7 +25,7 @@ class RetentionPolicy(Struct, frozen=True, kw_only=True):
     rescue: SaveRequest | None
 
     def required_snapshots(self, save: SaveRequest | None) -> set[SnapshotKey]:
-        """Return the snapshots that must stay, given the save that is in progress."""
+        """Returns the snapshots that must stay, given the save that is in progress."""
         being_saved = {save.key} if save else set()
         required = set(being_saved)
         if self.replication:
@@ -43,7 +43,7 @@ class RetentionPolicy(Struct, frozen=True, kw_only=True):
         return required
 
     def room_for_queued_saves(self, save: SaveRequest | None) -> int:
-        """Return how many more snapshots may stay, leaving one buffer for the next snapshot."""
+        """Returns how many more snapshots may stay, leaving one buffer for the next snapshot."""
         if not self.buffers_per_rank:
             return _MAX_QUEUED_SAVES
         room = self.buffers_per_rank - 1 - len(self.required_snapshots(save))

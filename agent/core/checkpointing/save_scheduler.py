@@ -22,7 +22,7 @@ _MAX_RETRY_S = 60.0
 
 
 def auto_save_interval_s(cost_s: float | None, observed_s: float, faults: int) -> float:
-    """Return Young's interval, which balances the cost of saving against that of lost work."""
+    """Returns Young's interval, which balances the cost of saving against that of lost work."""
     if cost_s is None:
         return _FIRST_INTERVAL_S
     mtbf_s = observed_s / faults if faults else max(observed_s, _DEFAULT_MTBF_S)
@@ -47,17 +47,17 @@ class SaveScheduler:
         self._required_step: int | None = None  # this step or a later one must reach the disk
 
     def needs_no_save(self, key: SnapshotKey) -> bool:
-        """Return whether the snapshot is another directory's, or no newer than the disk."""
+        """Returns whether the snapshot is another directory's, or no newer than the disk."""
         if self._checkpointer is None or key.directory != self._checkpointer.directory:
             return True
         return self.durable_step is not None and key.step <= self.durable_step
 
     def require_step(self, step: int) -> None:
-        """Require a save of this step or a later one."""
+        """Requires a save of this step or a later one."""
         self._required_step = max(step, self._required_step or 0)
 
     def reset_required_step(self, step: int) -> None:
-        """Require this step instead of any later one, which the ranks will no longer reach."""
+        """Requires this step instead of any later one, which the ranks will no longer reach."""
         self._required_step = step
 
     def apply_reports(
@@ -88,7 +88,7 @@ class SaveScheduler:
     def schedule(
         self, inventory: SnapshotInventory, complete: Sequence[SnapshotKey], room: int, now: float
     ) -> list[SnapshotKey]:
-        """Start the next save if one is due. Return up to `room` snapshots that wait for theirs."""
+        """Starts the next save if one is due. Returns up to `room` snapshots that are queued."""
         checkpointer = self._checkpointer
         unsaved = [key for key in complete if not self.needs_no_save(key)]
         if checkpointer is None or not unsaved:

@@ -38,7 +38,7 @@ class BarrierScheduler:
         self._retry_at = -math.inf
 
     def reset(self) -> None:
-        """Forget all barriers, because a new Checkpointer counts its own steps."""
+        """Forgets all barriers, because a new Checkpointer counts its own steps."""
         self.request = None
         self.last_step = None
 

@@ -42,7 +42,7 @@ class CheckpointerInfo(Struct, frozen=True):
         return (key.generation, key.checkpointer_index) == (self.generation, self.index)
 
     def has_abandoned(self, key: SnapshotKey) -> bool:
-        """Return whether an earlier Checkpointer took the snapshot after this one's start step."""
+        """Returns whether the snapshot is an earlier Checkpointer's, beyond `start_step`."""
         is_earlier = key.directory == self.directory and not self.owns(key)
         return is_earlier and self.start_step is not None and key.step > self.start_step
 
@@ -174,7 +174,7 @@ class SnapshotPlan(Struct, frozen=True):
         return self.drop_up_to is not None and key <= self.drop_up_to and key not in self.retained
 
     def should_drop_replica(self, key: SnapshotKey) -> bool:
-        """Like `should_drop`, but also true once a later snapshot has been replicated.
+        """Returns True if `should_drop` does, or once a later snapshot has been replicated.
 
         The older snapshot is then retained only to be saved, which needs no replica unless a
         node has gone.

@@ -44,7 +44,7 @@ class OpenSession(IpcMessage, tag="Open"):
 
     @classmethod
     def for_barrier_only(cls, rank: int, world_size: int) -> OpenSession:
-        """Ask for a session that has no directory and takes no snapshots."""
+        """Asks for a session that has no directory and takes no snapshots."""
         return cls(directory="", rank=rank, world_size=world_size, keep=1, writer_args=[])
 
 
@@ -81,7 +81,7 @@ class DescribeCheckpointer(
 
     @classmethod
     def for_barrier_only(cls, start_step: int) -> DescribeCheckpointer:
-        """Describe a session for which the agent never starts a save."""
+        """Describes a session for which the agent never starts a save."""
         return cls(staging_dir=None, save_interval_s=None, start_step=start_step, disk_step=None)
 
 

@@ -50,13 +50,13 @@ class AgentSaver:
         self._has_built_payload = False
 
     def start_at(self, step: int, staging_dir: Path, is_on_disk: bool) -> None:
-        """Count from `step`. The agent learns the other two arguments from rank 0."""
+        """Counts from `step`. Ignores the other arguments, which rank 0 sends to the agent."""
         self._step = step
         self._snapshot_times.clear()
         self._barrier.advance_to_step(step)
 
     def step_done(self, step: int, is_due: bool) -> None:
-        """Take a snapshot if one is needed. `is_due` says that the step is to be saved to disk."""
+        """Takes a snapshot if one is needed. `is_due` says that the step is to be saved to disk."""
         plan = self._barrier.advance_to_step(step)
         previous_step = self._step
         self._step = step
@@ -78,7 +78,7 @@ class AgentSaver:
             self._skip_snapshot(step)
 
     def finish(self, step: int) -> str:
-        """Save the last step and wait for the disk. Return the error, or an empty string."""
+        """Saves the last step and waits for the disk. Returns the error, or an empty string."""
 
         def is_saved() -> bool:
             return (self._barrier.plan.durable_step or 0) >= step
@@ -113,7 +113,7 @@ class AgentSaver:
         self._barrier.wait_for_stop()
 
     def _take_snapshot(self, step: int, wait_s: float, final: bool = False) -> None:
-        """Copy the state to a free buffer, or skip the snapshot if none is free within `wait_s`.
+        """Copies the state to a free buffer, or skips the snapshot if none is free within `wait_s`.
 
         A buffer in use is never overwritten, because it may hold the only complete snapshot.
         """
@@ -164,7 +164,7 @@ class AgentSaver:
         self._client.send(snapshot_messages.SnapshotSkipped(step))
 
     def _wait_for_buffer(self, wait_s: float) -> None:
-        """Wait for a free buffer. A short wait ends early if the agent expects none to come."""
+        """Waits for a free buffer. A short wait ends early if the agent expects none to come."""
         client = self._client
         may_skip = wait_s <= _BUFFER_WAIT_S
 
