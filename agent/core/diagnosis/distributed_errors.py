@@ -1,7 +1,7 @@
 """The error texts of NCCL, gloo and c10d, as regular expressions.
 
-`log_patterns` uses them to name the cause of a line. The functions here use them to tell a victim
-from a culprit, and to notice that NCCL is about to end a process.
+`log_patterns` uses the public ones to name the cause of a line. The functions here tell a victim
+from a culprit, and notice that NCCL is about to end a process.
 """
 
 import re
@@ -16,28 +16,30 @@ GLOO_PEER_CLOSED = r"gloo/transport|Connection closed by (remote )?peer"
 C10D_NETWORK_ERROR = r"DistNetworkError"
 C10D_STORE_ERROR = r"DistStoreError|Failed to recv, got 0 bytes"
 
-_NCCL_WATCHDOG_ERROR = (
-    r"found async exception|(Exception \(either an error or timeout\)|failure) detected by watchdog"
-)
-# Any socket or pipe can break, such as a data loader's. Only those between ranks count.
-_BROKEN_RANK_CONNECTION = (
-    r"(NCCL WARN|\[c10d\]|Dist\w*Error: |Last error:\n).*(Connection reset by peer|Broken pipe)"
-)
 
-_NCCL_ABORTS = (NCCL_TIMEOUT, NCCL_WATCHDOG_STUCK, NCCL_DUMP_SIGNAL)
-_BROKEN_CONNECTIONS = (
-    NCCL_IB_COMPLETION_ERROR,
-    NCCL_REMOTE_ERROR,
+# Wider than the patterns above, because the wording varies between releases of torch and between
+# NCCL's network plugins, and a victim that is not recognized would be blamed.
+_LOST_PEER_PATTERNS = (
     GLOO_PEER_CLOSED,
     C10D_NETWORK_ERROR,
-    _BROKEN_RANK_CONNECTION,
+    NCCL_WATCHDOG_STUCK,
+    r"ncclRemoteError|remote process exited|NCCL communicator was aborted",
+    r"collective operation timeout|dump signal",
+    r"Got completion .*with (error|status)",
+    # Any socket or pipe can break, such as a data loader's. Only those between ranks count.
+    r"(NCCL WARN|\[c10d\]|Dist\w*Error: |Last error:\n).*(Connection reset by peer|Broken pipe)",
 )
-_LOST_PEER = re.compile("|".join([*_BROKEN_CONNECTIONS, *_NCCL_ABORTS]))
-_FATAL_NCCL_ERROR = re.compile(
-    "|".join(
-        [*_NCCL_ABORTS, _NCCL_WATCHDOG_ERROR, f"NCCL WARN {NCCL_IB_COMPLETION_ERROR}"]
-    ).encode()
+# A match restarts the job, so these must not match a line that a healthy job can print.
+_FATAL_NCCL_PATTERNS = (
+    f"Watchdog {NCCL_TIMEOUT}",
+    NCCL_WATCHDOG_STUCK,
+    NCCL_DUMP_SIGNAL,
+    r"found async exception",
+    r"(Exception \(either an error or timeout\)|failure) detected by watchdog",
+    r"NCCL WARN NET/IB ?:.*Got completion",
 )
+_LOST_PEER = re.compile("|".join(_LOST_PEER_PATTERNS))
+_FATAL_NCCL_ERROR = re.compile("|".join(_FATAL_NCCL_PATTERNS).encode())
 _MAX_LINE_BYTES = 1000
 
 
@@ -48,7 +50,7 @@ def is_lost_peer_error(text: str) -> bool:
 
 def find_fatal_nccl_line(output: bytes) -> str | None:
     """Return the first line after which NCCL's watchdog would sleep a minute and then abort."""
-    if b"NCCL" not in output:  # much cheaper than the search, which would see all output
+    if b"NCCL" not in output:  # much cheaper than the search, and this runs on all output
         return None
     match = _FATAL_NCCL_ERROR.search(output)
     if match is None:

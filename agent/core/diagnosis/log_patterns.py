@@ -68,8 +68,7 @@ _RECOVERY_ACTION = re.compile(r"\bto 0x([0-9a-f]+)", re.IGNORECASE)
 _PCI_ADDRESS = re.compile(r"\b([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})\b", re.IGNORECASE)
 _WARNING = re.compile(r"\bWARNING\b|Warning\b|\bRetrying\b|^\W*(\[rank\d+\]: ?)?\[?W\d{3,4} ")
 _INFO_OR_DEBUG = re.compile(r"\b(INFO|DEBUG)\b")
-_DATA_LOADER_KILLED = r"DataLoader worker \(pid.*(is killed|exited unexpectedly)"
-_KILLED_PROCESS = re.compile(rf"\bSIGKILL\b|{_DATA_LOADER_KILLED}")
+_DATA_LOADER_KILLED = "dataloader_killed"
 # ECMA-48: control sequences, commands such as setting the window title, other escapes, and shifts.
 _ESCAPE = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x0e\x0f]"
@@ -110,7 +109,7 @@ _JOB_PATTERNS = (
     ("device_side_assert", USER, r"device-side assert triggered"),
     ("invalid_device", USER, r"invalid device ordinal"),
     ("cuda_after_fork", USER, r"Cannot re-initialize CUDA in forked"),
-    ("dataloader_killed", USER, _DATA_LOADER_KILLED),
+    (_DATA_LOADER_KILLED, USER, r"DataLoader worker \(pid.*(is killed|exited unexpectedly)"),
     ("nccl_remote_error", PEER, errors.NCCL_REMOTE_ERROR),
     ("gloo_peer_closed", PEER, errors.GLOO_PEER_CLOSED),
     ("store_closed", PEER, f"{errors.C10D_NETWORK_ERROR}|{errors.C10D_STORE_ERROR}"),
@@ -162,9 +161,12 @@ def find_pci_address(text: str) -> tuple[int, ...] | None:
     return tuple(int(digits, 16) for digits in found.groups()) if found else None
 
 
-def mentions_killed_process(lines: Iterable[str]) -> bool:
-    """Return True if a worker's output says that a child, such as a data loader, was killed."""
-    return any(_KILLED_PROCESS.search(line[:MAX_LINE_CHARS]) for line in lines)
+def is_about_killed_process(summary: str, cause: LogMatch | None) -> bool:
+    """Returns True if a worker failed because a child process, such as a data loader, was killed.
+
+    Only the error's summary line is searched, since a traceback may merely quote the signal's name.
+    """
+    return "SIGKILL" in summary or (cause is not None and cause.cause == _DATA_LOADER_KILLED)
 
 
 def find_cause_in_log(lines: Iterable[tuple[int, str]]) -> tuple[LogMatch, int, str] | None:

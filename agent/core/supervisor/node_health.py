@@ -78,11 +78,14 @@ class NodeHealth:
 
     def annotate_failure(self, failure: WorkerFailure, now: float) -> WorkerFailure:
         """Return the failure with its fault domain, and with recent findings in its detail."""
-        # For a signal, the summary has no output of the worker's.
+        # After a signal, the summary is elasticd's own text and not the worker's output.
         output = failure.detail if failure.signal else f"{failure.summary}\n{failure.detail}"
         lines = output.splitlines()[-_MAX_FAILURE_LINES:]
-        fault_domain = _classify_failure(failure, lines)
-        was_killed = failure.signal == signal.SIGKILL or log_patterns.mentions_killed_process(lines)
+        found = log_patterns.find_cause_in_log(enumerate(lines))
+        cause = found[0] if found else None
+        fault_domain = _classify_failure(failure, cause)
+        has_killed_child = log_patterns.is_about_killed_process(failure.summary, cause)
+        was_killed = failure.signal == signal.SIGKILL or has_killed_child
         findings = [
             finding
             for at, finding in self._recent_findings
@@ -90,7 +93,7 @@ class NodeHealth:
         ]
         out_of_memory = [finding for finding in findings if finding.kind in OUT_OF_MEMORY_KINDS]
         if not was_killed:
-            # The kernel's OOM killer must have chosen a process of some other job.
+            # The kernel's OOM killer killed some other process, so that explains nothing.
             findings = [finding for finding in findings if finding not in out_of_memory]
         elif out_of_memory:
             fault_domain = out_of_memory[0].fault_domain
@@ -125,10 +128,11 @@ class NodeHealth:
         return action if now < acted_at + _BURST_S else FaultAction.IGNORE
 
 
-def _classify_failure(failure: WorkerFailure, lines: list[str]) -> FaultDomain | None:
-    """Return the fault domain that the worker's signal and last lines of output point to."""
-    cause = log_patterns.find_cause_in_log(enumerate(lines))
-    logged_domain = cause[0].fault_domain if cause else FaultDomain.NONE
+def _classify_failure(
+    failure: WorkerFailure, cause: log_patterns.LogMatch | None
+) -> FaultDomain | None:
+    """Return the fault domain that the worker's signal and the cause in its output point to."""
+    logged_domain = cause.fault_domain if cause else FaultDomain.NONE
     is_broken_hardware = logged_domain in (FaultDomain.GPU, FaultDomain.NODE)
     if failure.signal == signal.SIGSEGV and not is_broken_hardware:
         return FaultDomain.USER
