@@ -63,7 +63,7 @@ class NodeHealth:
         self._is_testing = False
 
     def start_self_test(self) -> list[Action]:
-        """Request a self-test, unless one is running or its result is still valid."""
+        """Requests a self-test, unless one is running or its result is still valid."""
         if self.has_passed_self_test or self._is_testing:
             return []
         self._is_testing = True
@@ -72,12 +72,12 @@ class NodeHealth:
         return [RunSelfTest(self._self_test_number)]
 
     def start_health_check(self) -> list[Action]:
-        """Poll the detectors now, since a worker can fail before they have seen the cause."""
+        """Polls the detectors now, since a worker can fail before they have seen the cause."""
         self.is_checking = True
         return [CheckHealth()]
 
     def annotate_failure(self, failure: WorkerFailure, now: float) -> WorkerFailure:
-        """Return the failure with its fault domain, and with recent findings in its detail."""
+        """Returns the failure with its fault domain, and with recent findings in its detail."""
         # After a signal, the summary is elasticd's own text and not the worker's output.
         output = failure.detail if failure.signal else f"{failure.summary}\n{failure.detail}"
         lines = output.splitlines()[-_MAX_FAILURE_LINES:]
@@ -85,7 +85,8 @@ class NodeHealth:
         cause = found[0] if found else None
         fault_domain = _classify_failure(failure, cause)
         has_killed_child = log_patterns.is_about_killed_process(failure.summary, cause)
-        was_killed = failure.signal == signal.SIGKILL or has_killed_child
+        is_segfault = failure.signal == signal.SIGSEGV
+        was_killed = failure.signal == signal.SIGKILL or (has_killed_child and not is_segfault)
         findings = [
             finding
             for at, finding in self._recent_findings
@@ -131,7 +132,7 @@ class NodeHealth:
 def _classify_failure(
     failure: WorkerFailure, cause: log_patterns.LogMatch | None
 ) -> FaultDomain | None:
-    """Return the fault domain that the worker's signal and the cause in its output point to."""
+    """Returns the fault domain that the worker's signal and the cause in its output point to."""
     logged_domain = cause.fault_domain if cause else FaultDomain.NONE
     is_broken_hardware = logged_domain in (FaultDomain.GPU, FaultDomain.NODE)
     if failure.signal == signal.SIGSEGV and not is_broken_hardware:

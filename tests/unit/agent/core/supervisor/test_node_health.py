@@ -17,6 +17,7 @@ from tests.story import Story
         (1, "", None, False),
         (1, "    os.kill(pid, signal.SIGKILL)\nProcessLookupError: No such process", "user", False),
         (-signal.SIGSEGV, "", "user", False),
+        (-signal.SIGSEGV, "DataLoader worker (pid 7) is killed by signal: Killed", "user", False),
         (-signal.SIGSEGV, "CUDA error: uncorrectable ECC error encountered", "gpu", False),
     ],
 )
