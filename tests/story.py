@@ -41,7 +41,7 @@ class Story:
         self.tell(events.BackendRead(0, ""))
 
     def tell(self, *new_events):
-        """Pass the events to the core, followed by the answers to its actions and any due ticks."""
+        """Passes the events to the core, then the answers to its actions and any due ticks."""
         queue = list(new_events)
         while queue or (not self.node.is_finished and self.node.deadline <= self.now):
             assert len(self.actions) < 1_000_000, "the core never stops returning actions"
@@ -76,14 +76,14 @@ class Story:
         self.tell(*(events.WorkerMessage(rank, message) for rank in self.ranks))
 
     def wait(self, seconds, until=lambda: False):
-        """Advance the clock. Like the agent, tick only when the core has asked for it."""
+        """Advances the clock. Like the agent, ticks only when the core has asked for it."""
         end = self.now + seconds
         while not (self.node.is_finished or until()) and self.now < end:
             self.now = max(self.now, min(end, self.node.deadline))
             self.tell()
 
     def wait_for_start(self):
-        """Wait until the core starts the next generation, and return how long that took."""
+        """Waits until the core starts the next generation, and returns how long that took."""
         began = self.now
         self.wait(3600, until=lambda: len(self.starts) > self.launched)
         return round(self.now - began, 1)
@@ -125,7 +125,7 @@ class Story:
             self.exits(rank, -15)
 
     def logged(self, entry_type):
-        """Return the details of the journal entries of one type."""
+        """Returns the details of the journal entries of one type."""
         return [a.details for a in self.actions if isinstance(a, LogEvent) and a.type == entry_type]
 
     @property

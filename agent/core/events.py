@@ -260,14 +260,14 @@ Event = Tick | ClusterEvent | LocalEvent
 
 
 def is_progress(event: Event) -> bool:
-    """Return True if a worker has completed a step, or has begun or completed a collective."""
+    """Returns True if a worker has completed a step, or has begun or completed a collective."""
     return isinstance(event, WorkerMessage) and isinstance(
         event.message, (worker_messages.StepCompleted, worker_messages.CollectiveProgress)
     )
 
 
 def shows_script_can_resume(event: Event) -> bool:
-    """Return True if a worker has reported its start step or entered a restartable function."""
+    """Returns True if a worker has reported its start step or entered a restartable function."""
     return isinstance(event, WorkerMessage) and isinstance(
         event.message, (worker_messages.TrainingResumed, worker_messages.FunctionEntered)
     )

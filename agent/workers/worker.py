@@ -86,7 +86,7 @@ class Worker(ManagedProcess):
         self._interrupted_channel: IpcChannel | None = None
 
     def interrupt(self) -> None:
-        """Ask the worker to leave its restartable function, if it is in one."""
+        """Asks the worker to leave its restartable function, if it is in one."""
         if channel := self._restartable_channel:
             self._restartable_channel = None
             self._interrupted_channel = channel
@@ -95,7 +95,7 @@ class Worker(ManagedProcess):
     def reassign(
         self, assignment: worker_messages.RankAssignment, routes: list[OutputRoute]
     ) -> None:
-        """Move an interrupted worker, and its output, to the next generation."""
+        """Moves an interrupted worker, and its output, to the next generation."""
         self.assignment = assignment
         self._has_reported_error = False
         for output, route in zip(self.outputs, routes, strict=True):
@@ -104,13 +104,13 @@ class Worker(ManagedProcess):
             self._interrupted_channel.send(assignment)
 
     def poll_probe(self, read_flight_recorder: bool) -> None:
-        """Ask the probe for the worker's state. The answer becomes a `WorkerProbed` event."""
+        """Asks the probe for the worker's state. The answer becomes a `WorkerProbed` event."""
         if self._probe_requested_at is None and self._has_probe():
             self._probe_requested_at = time.monotonic()
             self.send(worker_messages.ProbeRequest(0, read_flight_recorder, dump_path=""))
 
     async def request_stacks(self, dump_file: Path | None) -> worker_messages.ProbeResponse | None:
-        """Return the stacks of all threads, or None if the probe does not answer.
+        """Returns the stacks of all threads, or None if the probe does not answer.
 
         The probe also saves the flight recorder's entries to `dump_file`, if one is given.
         """
@@ -128,7 +128,7 @@ class Worker(ManagedProcess):
         return await self._stack_requests.request(send, _PROBE_TIMEOUT_S)
 
     def scan_output(self, output: bytes) -> None:
-        """Report a fatal NCCL error in the output. The threads that carry the output call this."""
+        """Reports a fatal NCCL error in the output. The threads that carry the output call this."""
         line = distributed_errors.find_fatal_nccl_line(output)
         if line and time.monotonic() > self._nccl_error_at + _NCCL_ERROR_INTERVAL_S:
             self._nccl_error_at = time.monotonic()
@@ -193,7 +193,7 @@ class Worker(ManagedProcess):
             self._emit(reaped)
 
     def wait_for_logs(self) -> None:
-        """Block until the worker's output has been written, or until a timeout."""
+        """Blocks until the worker's output has been written, or until a timeout."""
         for output in self.outputs:
             output.eof.wait(LOG_FLUSH_TIMEOUT_S)
         if self._log_thread:
@@ -272,7 +272,7 @@ class Worker(ManagedProcess):
             _warn_once_of_missing_flight_recorder()
 
     def _write_to_log(self, text: str) -> None:
-        """Append to the worker's stderr log, in a thread because the file system may block."""
+        """Appends to the worker's stderr log, in a thread because the file system may block."""
         if text and self._log_thread is None:
             write = self.outputs[1].write_to_files
             self._log_thread = threading.Thread(target=write, args=[text], daemon=True)
@@ -302,7 +302,7 @@ def _warn_once_of_missing_flight_recorder() -> None:
 
 
 def _read_error_file(error_file: Path | None) -> str:
-    """Return the call stack that torchelastic's `@record` wrote, or "" if there is none."""
+    """Returns the call stack that torchelastic's `@record` wrote, or "" if there is none."""
     if error_file is None:
         return ""
     try:

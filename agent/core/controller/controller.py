@@ -68,7 +68,7 @@ class JobController:
         self._health_policy = policy
 
     def propose_next_state(self, state: ClusterState, now: float) -> ClusterState | None:
-        """Return the next cluster state, or None if nothing needs to change."""
+        """Returns the next cluster state, or None if nothing needs to change."""
         proposal = Proposal(state, self._node_tracker, now, self._health_policy)
         bookkeeping_rules = (
             self._remove_lost_nodes,
@@ -124,7 +124,7 @@ class JobController:
                 self.recovery_timer.halt_after_fault(proposal, f"node {name} is lost", loss.at)
 
     def _mark_lost(self, proposal: Proposal, member: ClusterMember, reason: str) -> None:
-        """Add the member again at the end, so that the most recently lost are forgotten last."""
+        """Logs the loss, and appends the member, so that the latest losses are forgotten last."""
         loss_count = member.loss_count + 1
         proposal.set_member(
             replace(member, active=False, lost_reason=reason, loss_count=loss_count)
@@ -173,7 +173,7 @@ class JobController:
             self._graceful_stop.apply_command(proposal, self.pending_commands.popleft())
 
     def _pause_if_scripts_differ(self, proposal: Proposal) -> None:
-        """Allow a script to be edited between generations only if every node has the same edit."""
+        """Pauses the job if the nodes started this generation with different scripts."""
         name_by_digest = {
             node.report.script_digest: node.name
             for node in proposal.active_nodes()
@@ -190,7 +190,7 @@ class JobController:
             proposal.halt_generation(reason, StopReason.PLANNED)
 
     def _enforce_quarantine(self, proposal: Proposal) -> None:
-        """Take quarantined nodes out of the job, and release those whose quarantine is over."""
+        """Takes quarantined nodes out of the job, and releases those whose quarantine is over."""
         quarantined = [node for node in proposal.reporting_nodes() if node.member.quarantine]
         self._quarantined_at = {
             node.name: self._quarantined_at.get(node.name, proposal.now) for node in quarantined
@@ -221,7 +221,7 @@ class JobController:
             self.recovery_timer.halt_after_fault(proposal, reason, proposal.now)
 
     def _decide_result(self, proposal: Proposal) -> None:
-        """End a job whose workers have all exited with status 0, unless they did so too early."""
+        """Ends a job whose workers have all exited with status 0, unless they did so too early."""
         if not self.external_resume.ensure_recent_scan(proposal, "finish"):
             return
         steps = [node.tracked.telemetry.step for node in proposal.active_nodes()]

@@ -45,7 +45,7 @@ class ExternalResume:
             self._failing_since = (self._failing_since or now) if result.error else None
 
     def poll_checkpoints(self, proposal: Proposal) -> None:
-        """Follow the saves of a running generation. A slow file system is scanned less often."""
+        """Follows the saves of a running generation. A slow file system is scanned less often."""
         if self._scanned_generation == proposal.job.generation:
             self._log_resume_checkpoint(proposal)
         if not (self._is_enabled and proposal.job.live):
@@ -63,9 +63,9 @@ class ExternalResume:
             self._request_scan(proposal, "watch")
 
     def ensure_recent_scan(self, proposal: Proposal, purpose: ScanPurpose) -> bool:
-        """Return True once the proposal holds the result of a recent scan for this purpose.
+        """Returns True once the proposal holds the result of a recent scan for this purpose.
 
-        Start a scan if there is none, and end the job if the result forbids going on.
+        Starts a scan if there is none, and ends the job if the result forbids going on.
         """
         if not self._is_enabled:
             return True
@@ -107,7 +107,7 @@ class ExternalResume:
         proposal.log_event({"type": "checkpoint_given", "path": path, "step": step})
 
     def _find_ignored_checkpoint(self, proposal: Proposal) -> str | None:
-        """Return why the job must end, if its workers were given a checkpoint but began at 0."""
+        """Returns why the job must end, if its workers were given a checkpoint but began at 0."""
         given = self._resume_checkpoint
         if not (given and given.step and proposal.job.resumed_from == 0):
             return None
@@ -151,7 +151,7 @@ def _scan_key(proposal: Proposal, purpose: ScanPurpose) -> _ScanKey:
 
 
 def _progress_mark(checkpoint: ExternalCheckpoint | None) -> int:
-    """Return a number that rises with each checkpoint: its step, or its time if it has no step."""
+    """Returns a number that rises with each checkpoint: its step, or its time if it has no step."""
     if checkpoint is None:
         return 0
     return int(checkpoint.at) if checkpoint.step is None else checkpoint.step

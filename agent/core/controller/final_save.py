@@ -26,7 +26,7 @@ class FinalSave:
         self._has_announced_wait = False
 
     def finalize_result(self, proposal: Proposal) -> None:
-        """Turn `job.pending_result` into `job.result` once there is nothing more to wait for."""
+        """Turns `job.pending_result` into `job.result` once there is nothing more to wait for."""
         result = proposal.job.pending_result
         if result is None or proposal.job.result:
             return
@@ -39,7 +39,7 @@ class FinalSave:
         proposal.update_job(result=result, state=result.state, reason=result.reason)
 
     def _awaits_save(self, proposal: Proposal, result: JobResult) -> bool:
-        """Return True while the save to the checkpoint directory can still succeed."""
+        """Returns True while the save to the checkpoint directory can still succeed."""
         # A worker that is being stopped may still add its shard of a later step.
         reports = [node.report for node in proposal.reporting_nodes()]
         expects_snapshot = any(
@@ -58,7 +58,7 @@ class FinalSave:
         return True
 
     def _awaits_rescue(self, proposal: Proposal) -> bool:
-        """Return True while the automatic copy is being written, or an operator may still act."""
+        """Returns True while the automatic copy is being written, or an operator may still act."""
         planner = self._snapshot_planner
         step = unsaved_work.unsaved_snapshot_step(proposal, planner)
         if step is None:
@@ -96,7 +96,7 @@ class FinalSave:
         return min(max(unsaved_s, MIN_OPERATOR_WAIT_S), MAX_OPERATOR_WAIT_S)
 
     def _add_unsaved_work(self, proposal: Proposal, result: JobResult) -> JobResult:
-        """Say in the result which steps are lost. An unsaved snapshot makes it a failure."""
+        """Says in the result which steps are lost. An unsaved snapshot makes it a failure."""
         planner = self._snapshot_planner
         unsaved = planner.unsaved_snapshot
         copy = unsaved_work.rescued_checkpoint(proposal, planner) if unsaved else None

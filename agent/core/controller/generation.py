@@ -38,7 +38,7 @@ class GenerationPlanner:
         self._too_few_nodes_since: float | None = None
 
     def scale_up_if_possible(self, proposal: Proposal) -> None:
-        """Stop a running generation gracefully if a larger one can follow it."""
+        """Stops a running generation gracefully if a larger one can follow it."""
         job = proposal.job
         if (
             job.state is not JobState.RUNNING
@@ -57,7 +57,7 @@ class GenerationPlanner:
             self._graceful_stop.begin(proposal, f"growing from {job.node_count} to {size} nodes")
 
     def start_next_if_ready(self, proposal: Proposal) -> None:
-        """Start a generation, or set the job's state to what it is waiting for."""
+        """Starts a generation, or sets the job's state to what it is waiting for."""
         job = proposal.job
         if job.live or self._policy.is_idle or job.is_stop_requested:
             return
@@ -93,7 +93,7 @@ class GenerationPlanner:
             self._start_generation(proposal, ready, size)
 
     def _awaits_members(self, proposal: Proposal, ready: list[ReportingNode]) -> bool:
-        """Return True while an active node is not ready, or a spare may still find this leader."""
+        """Returns True while an active node is not ready, or a spare may still find this leader."""
         ready_names = {node.name for node in ready}
         leading_since = self._node_tracker.leading_since
         for member in proposal.present_members:
@@ -168,7 +168,7 @@ class GenerationPlanner:
     def _is_batching_joins(
         self, proposal: Proposal, joiners: list[ReportingNode], size: int
     ) -> bool:
-        """Return True while the joiners preload, or while more nodes may be about to arrive."""
+        """Returns True while the joiners preload, or while more nodes may be about to arrive."""
         arrivals = [node.tracked.added_at for node in joiners]
         last_call_s = self._policy.last_call_s
         if not proposal.is_waiting(min(arrivals), max(MAX_JOIN_BATCH_S, last_call_s)):
@@ -179,12 +179,12 @@ class GenerationPlanner:
         return has_room and proposal.is_waiting(max(arrivals), last_call_s)
 
     def _ready_nodes(self, proposal: Proposal) -> list[ReportingNode]:
-        """Return the nodes that could start a generation now."""
+        """Returns the nodes that could start a generation now."""
         return [node for node in proposal.reporting_nodes() if _is_ready(proposal, node)]
 
 
 def assign_node_ranks(candidates: Sequence[ClusterMember], size: int) -> dict[str, int]:
-    """Choose `size` nodes, active ones first, and return their node ranks by name.
+    """Chooses `size` nodes, active ones first, and returns their node ranks by name.
 
     Where possible, a node gets the node rank that it requested, or else the one that it had.
     """
@@ -216,7 +216,7 @@ def _is_ready(proposal: Proposal, node: ReportingNode) -> bool:
 
 
 def _without_rejoin_backoff(proposal: Proposal, nodes: list[ReportingNode]) -> list[ReportingNode]:
-    """Leave out each node that keeps getting lost, until it has stayed for a while."""
+    """Leaves out each node that keeps getting lost, until it has stayed for a while."""
     return [node for node in nodes if not _is_in_rejoin_backoff(proposal, node)]
 
 

@@ -41,7 +41,7 @@ class GracefulStop:
         self._stage_began: dict[_StopStage, tuple[int, float]] = {}  # generation and time
 
     def begin(self, proposal: Proposal, reason: str) -> None:
-        """Have the ranks agree on a last step, or halt at once if they have nothing to save."""
+        """Has the ranks agree on a last step, or halts at once if they have nothing to save."""
         has_steps_to_save = self._snapshot_planner.can_stop_at_barrier and any(
             node.report.has_progressed for node in proposal.active_nodes()
         )
@@ -52,7 +52,7 @@ class GracefulStop:
             proposal.update_job(graceful_stop_reason=reason, reason=status)
 
     def halt_when_ready(self, proposal: Proposal) -> None:
-        """Halt the generation once all ranks are ready to stop, or their time is up."""
+        """Halts the generation once all ranks are ready to stop, or their time is up."""
         reason = proposal.job.graceful_stop_reason
         if reason is None:
             return
@@ -109,7 +109,7 @@ class GracefulStop:
                 proposal.log_event({"type": "resumed"})
 
     def stop_when_saved(self, proposal: Proposal) -> None:
-        """Let the nodes exit once the last step is on disk, or pause the job if the save fails."""
+        """Lets the nodes exit once the last step is saved, or pauses the job if the save fails."""
         job = proposal.job
         if job.command is None or not job.is_stop_requested or job.live:
             return
@@ -133,7 +133,7 @@ class GracefulStop:
             proposal.update_job(state=JobState.WAITING, reason=reason)
 
     def handle_leaving_nodes(self, proposal: Proposal) -> None:
-        """Remove the nodes that ask to leave, once they can. If all are leaving, end the job."""
+        """Removes the nodes that ask to leave, once they can. If all are leaving, ends the job."""
         leaving = [node for node in proposal.reporting_nodes() if node.report.leave_reason]
         leaving_names = {node.name for node in leaving}
         all_will_leave = all(
@@ -154,7 +154,7 @@ class GracefulStop:
             _end_job_once_workers_are_gone(proposal, leaving)
 
     def _would_lose_steps(self, proposal: Proposal) -> bool:
-        """Return True if halting now would lose steps that the operator has not agreed to lose."""
+        """Returns True if halting now would lose steps that the operator has not agreed to lose."""
         command = proposal.job.command
         if command is None or command.force:
             return False
@@ -163,7 +163,7 @@ class GracefulStop:
         return (unsaved_work.last_completed_step(proposal) or 0) > kept_step
 
     def _must_stay(self, proposal: Proposal, node: ReportingNode) -> bool:
-        """Return True while a leaving node still has workers, or shards that the job needs."""
+        """Returns True while a leaving node still has workers, or shards that the job needs."""
         member, tracked, report = node.member, node.tracked, node.report
         if _has_stoppable_workers(report) or (member.active and proposal.job.live):
             return True
@@ -180,7 +180,7 @@ class GracefulStop:
         return proposal.is_waiting(tracked.leaving_at, timeout_s)
 
     def _has_time(self, proposal: Proposal, stage: _StopStage, timeout_s: float) -> bool:
-        """Return True until `timeout_s` after the first call for this stage and generation."""
+        """Returns True until `timeout_s` after the first call for this stage and generation."""
         generation, began_at = self._stage_began.get(stage, (None, 0.0))
         if generation != proposal.job.generation:
             began_at = proposal.now

@@ -46,7 +46,7 @@ class NodeTracker:
         self._conflict_since: dict[str, float] = {}
 
     def add(self, peer: Peer, now: float) -> TrackedNode:
-        """Track a new agent instance, which replaces any other with its name or address."""
+        """Tracks a new agent instance, which replaces any other with its name or address."""
         if earlier := self._by_address.get(peer.address):
             earlier.exit_reason = earlier.exit_reason or "its agent was restarted"
         self.remove(peer.name)
@@ -63,12 +63,12 @@ class NodeTracker:
                 del self._by_address[node.peer.address]
 
     def get(self, peer: Peer) -> TrackedNode | None:
-        """Return the node only if it is this very agent instance."""
+        """Returns the node only if it is this very agent instance."""
         node = self.nodes.get(peer.name)
         return node if node and node.peer.instance == peer.instance else None
 
     def rejection_reason(self, peer: Peer, now: float) -> str | None:
-        """Return why a new node is rejected, "" if it must wait, or None if it may join.
+        """Returns why a new node is rejected, "" if it must wait, or None if it may join.
 
         A node that asks for a taken name or node rank may be the holder's replacement. It is
         rejected only once the holder has shown that it is still alive.
@@ -93,7 +93,7 @@ class NodeTracker:
         return None
 
     def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
-        """Store the heartbeat, and return True if the controller has something new to decide on."""
+        """Stores the heartbeat, and returns True if it has news for the controller."""
         node = self.get(heartbeat.sender) or self.add(heartbeat.sender, now)
         report = heartbeat.report
         has_changed = (
@@ -123,7 +123,7 @@ class NodeTracker:
             node.exit_reason = "its agent has exited"
 
     def reset_heartbeat_timers(self, now: float) -> None:
-        """Forget the nodes' silence, after the leader itself was suspended."""
+        """Forgets the nodes' silence, after the leader itself was suspended."""
         for node in self.nodes.values():
             node.last_heartbeat_at = now
 
@@ -131,7 +131,7 @@ class NodeTracker:
         return now - node.last_heartbeat_at >= self._settings.node_timeout
 
     def find_loss(self, peer: Peer, is_training: bool, now: float) -> NodeLoss | None:
-        """Return why this agent instance counts as lost, or None if it does not.
+        """Returns why this agent instance counts as lost, or None if it does not.
 
         A silent node that trains is not lost while the job makes progress, since its workers must
         then be alive.

@@ -12,7 +12,10 @@ from elasticd.agent.core.model.snapshots import RescueResult, SnapshotPlan
 def update_progress(
     proposal: Proposal, plan: SnapshotPlan, recovery_timer: RecoveryTimer, scans_checkpoints: bool
 ) -> None:
-    """With `scans_checkpoints`, an external trainer's save counts only once a scan has found it."""
+    """Updates the job's state, steps and history from the nodes' reports and the snapshot plan.
+
+    With `scans_checkpoints`, an external trainer's save counts only once a scan has found it.
+    """
     reports = [node.report for node in proposal.active_nodes()]
     started_count = sum(report.worker_state is not WorkerGroupState.STARTING for report in reports)
     job = proposal.job

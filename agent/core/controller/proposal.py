@@ -58,7 +58,7 @@ _Fields = ParamSpec("_Fields")
 def _takes_fields_of(
     struct: Callable[Concatenate[Any, _Fields], object],
 ) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, _Fields], None]]:
-    """Have mypy check a method's keywords against all fields of a struct but the first."""
+    """Has mypy check a method's keywords against all fields of a struct but the first."""
     return lambda method: method
 
 
@@ -83,7 +83,7 @@ class Proposal:
         return [member for member in self.members.values() if not member.lost_reason]
 
     def reporting_nodes(self) -> list[ReportingNode]:
-        """Return the present members from which this leader has a report."""
+        """Returns the present members from which this leader has a report."""
         return [
             ReportingNode(member, tracked, tracked.report)
             for member in self.members.values()
@@ -93,7 +93,7 @@ class Proposal:
         ]
 
     def active_nodes(self) -> list[ReportingNode]:
-        """Return the nodes that have begun the current generation."""
+        """Returns the nodes that have begun the current generation."""
         return [
             node
             for node in self.reporting_nodes()
@@ -103,7 +103,7 @@ class Proposal:
         ]
 
     def size_for(self, available_nodes: int) -> int:
-        """Return how many of the nodes a generation can use, or 0 if they are too few.
+        """Returns how many of the nodes a generation can use, or 0 if they are too few.
 
         An external checkpoint may fit only one world size.
         """
@@ -123,7 +123,7 @@ class Proposal:
         return list(self.settings.ranks_of_node(member.node_rank or 0)) if member.active else []
 
     def is_waiting(self, since: float | None, seconds: float) -> bool:
-        """Return True until `seconds` after `since`, and schedule a wake-up for that time."""
+        """Returns True until `seconds` after `since`, and schedules a wake-up for that time."""
         if since is None or self.now >= since + seconds:
             return False
         self.wake_at = min(self.wake_at, since + seconds)
@@ -137,7 +137,7 @@ class Proposal:
         self.members[member.peer.name] = member
 
     def log_event(self, entry: JournalEntry) -> None:
-        """Add an entry for every node's journal."""
+        """Adds an entry for every node's journal."""
         earlier = self._new_events or self._base.events
         event = JobEvent(
             number=earlier[-1].number + 1 if earlier else 1,
@@ -171,7 +171,7 @@ class Proposal:
         )
 
     def mark_running(self) -> None:
-        """Log the start of the generation, and set the job's state."""
+        """Logs the start of the generation, and sets the job's state."""
         cold_reasons = (node.report.cold_reason for node in self.active_nodes())
         cold_reason = next(filter(None, cold_reasons), None)
         entry: GenerationEntry = {
@@ -186,7 +186,7 @@ class Proposal:
         self.update_job(state=JobState.RUNNING, reason="the workers are running")
 
     def halt_generation(self, reason: str, stop_reason: StopReason) -> None:
-        """Have all nodes stop their workers, unless an earlier rule has done so."""
+        """Has all nodes stop their workers, unless an earlier rule has done so."""
         if self.job.live:
             self.update_job(
                 live=False,
@@ -198,7 +198,7 @@ class Proposal:
             )
 
     def end_job(self, result: JobResult) -> None:
-        """Stop the workers. The first result given becomes final once nothing is left to save."""
+        """Stops the workers. The first result given becomes final once nothing is left to save."""
         pending_result = self.job.pending_result or result
         self.update_job(live=False, graceful_stop_reason=None, pending_result=pending_result)
 
@@ -206,7 +206,7 @@ class Proposal:
         self.end_job(JobResult(JobState.FAILED, EXIT_FAILED, reason))
 
     def build(self) -> ClusterState | None:
-        """Return the next cluster state, or None if nothing has changed."""
+        """Returns the next cluster state, or None if nothing has changed."""
         base = self._base
         lost = [name for name, member in self.members.items() if member.lost_reason]
         for name in lost[:-_KEPT_LOST_MEMBERS]:
@@ -228,7 +228,7 @@ class Proposal:
         )
 
     def _add_restart_modes(self, entry: GenerationEntry) -> None:
-        """For a restartable function, add which ranks kept their process and why others did not."""
+        """Adds which ranks restarted in process, and why the others did not."""
         nodes = self.active_nodes()
         if not any(n.report.restart_modes.kept or n.report.restart_modes.replaced for n in nodes):
             return
@@ -250,7 +250,7 @@ class Proposal:
         }
 
     def _retained_events(self) -> tuple[JobEvent, ...]:
-        """Return the earlier events to carry over, for nodes that skip a version of the state."""
+        """Returns the earlier events to carry over, for nodes that skip a version of the state."""
         events = self._base.events
         count = max(0, _KEPT_EVENTS - len(self._new_events))
         if len(events) > count and not self._is_base_replicated():

@@ -7,20 +7,20 @@ from elasticd.agent.core.model.directory_history import RescuedCheckpoint
 
 
 def last_completed_step(proposal: Proposal) -> int | None:
-    """Return None if the script reports no steps, or has not completed one in this generation."""
+    """Returns None if the script reports no steps, or has not completed one in this generation."""
     nodes = proposal.active_nodes()
     steps = [node.tracked.telemetry.step for node in nodes if node.report.has_progressed]
     return max((step for step in steps if step is not None), default=None)
 
 
 def last_saved_step(proposal: Proposal) -> int:
-    """Return the newest step in the checkpoint directory, whichever trainer wrote it."""
+    """Returns the newest step in the checkpoint directory, whichever trainer wrote it."""
     reported = [node.report.saved_step or 0 for node in proposal.active_nodes()]
     return max(proposal.job.durable_step or 0, *reported, 0)
 
 
 def rescued_checkpoint(proposal: Proposal, planner: SnapshotPlanner) -> RescuedCheckpoint | None:
-    """Return the copy of the newest snapshot outside the checkpoint directory, if there is one."""
+    """Returns the copy of the newest snapshot outside the checkpoint directory, if there is one."""
     newest = planner.snapshot_plan.newest_complete
     if newest is None:
         return None
@@ -29,7 +29,7 @@ def rescued_checkpoint(proposal: Proposal, planner: SnapshotPlanner) -> RescuedC
 
 
 def unsaved_snapshot_step(proposal: Proposal, planner: SnapshotPlanner) -> int | None:
-    """Return the step of the newest snapshot, unless it is in a directory that the user chose."""
+    """Returns the step of the newest snapshot, unless it is in a directory that the user chose."""
     rescued = rescued_checkpoint(proposal, planner)
     if planner.unsaved_snapshot is None or (rescued and not rescued.is_automatic):
         return None

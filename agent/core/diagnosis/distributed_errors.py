@@ -44,12 +44,12 @@ _MAX_LINE_BYTES = 1000
 
 
 def is_lost_peer_error(text: str) -> bool:
-    """Return True if the text has an error that another rank's failure can cause."""
+    """Returns True if the text has an error that another rank's failure can cause."""
     return bool(_LOST_PEER.search(text))
 
 
 def find_fatal_nccl_line(output: bytes) -> str | None:
-    """Return the first line after which NCCL's watchdog would sleep a minute and then abort."""
+    """Returns the first line after which NCCL's watchdog would sleep a minute and then abort."""
     if b"NCCL" not in output:  # much cheaper than the search, and this runs on all output
         return None
     match = _FATAL_NCCL_ERROR.search(output)

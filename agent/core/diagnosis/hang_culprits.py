@@ -43,12 +43,12 @@ class HangEvidence(Struct, frozen=True):
 
 
 def find_culprits(stalled: StalledRanks, world_size: int) -> HangEvidence | None:
-    """Return None if the job can still make progress, or if the evidence is incomplete."""
+    """Returns None if the job can still make progress, or if the evidence is incomplete."""
     return _evidence_from_waits(stalled, world_size) or _evidence_without_waits(stalled, world_size)
 
 
 def is_blocked(stuck_s: float, stalled_s: float) -> bool:
-    """Return True if a rank has done no work for a few seconds, or since its stall began."""
+    """Returns True if a rank has done no work for a few seconds, or since its stall began."""
     return stuck_s >= min(stalled_s, _BLOCKED_AFTER_S)
 
 
@@ -89,7 +89,7 @@ def _has_entered(state: StalledRank | None, awaited: ProcessGroupState) -> bool:
 
 
 def _blocked_wait_points(stalled: StalledRanks, world_size: int) -> list[WaitPoint]:
-    """Return the wait points that depend on no running rank, directly or through other waits."""
+    """Returns the wait points that depend on no running rank, directly or through other waits."""
     blocked = _find_wait_points(stalled, world_size)
     can_proceed = set(range(world_size)) - stalled.keys()
     while released := [point for point in blocked if point.behind & can_proceed]:
@@ -134,7 +134,7 @@ def _mismatched_collective(stalled: StalledRanks, points: list[WaitPoint]) -> Ha
 
 
 def _skipped_collective(stalled: StalledRanks, points: list[WaitPoint]) -> HangEvidence:
-    """Blame the smaller side, when two sets of ranks wait for each other."""
+    """Blames the smaller side, when two sets of ranks wait for each other."""
     point = min((point for point in points if point.behind), key=lambda point: len(point.behind))
     smallest_sides = [other.behind for other in points if len(other.behind) == len(point.behind)]
     culprits = [stalled[rank] for rank in sorted(set().union(*smallest_sides))]
@@ -146,7 +146,7 @@ def _skipped_collective(stalled: StalledRanks, points: list[WaitPoint]) -> HangE
 
 
 def _all_ranks_entered(points: list[WaitPoint]) -> HangEvidence:
-    """Blame an idle GPU or else the network, when no rank is behind."""
+    """Blames an idle GPU or else the network, when no rank is behind."""
     waiters = [waiter for point in points for waiter in point.waiters]
     # On CUDA, a host enqueues collectives that a stuck GPU never starts. A GPU that really waits in
     # a collective is busy, because NCCL's kernels spin.
@@ -178,7 +178,7 @@ def _evidence_without_waits(stalled: StalledRanks, world_size: int) -> HangEvide
 
 
 def _minority_ranks(values: Mapping[int, str]) -> list[int]:
-    """Return the ranks whose value differs from the majority's, or none without a majority."""
+    """Returns the ranks whose value differs from the majority's, or none without a majority."""
     commonest, count = Counter(values.values()).most_common(1)[0]
     if 2 * count <= len(values):
         return []

@@ -51,7 +51,7 @@ class HangDiagnosis(Struct, frozen=True, kw_only=True):
 def diagnose_hang(
     stalled: StalledRanks, world_size: int, policy: HealthPolicy, history: JobHistory
 ) -> HangDiagnosis | None:
-    """Return None unless the stalled ranks hold up the job. `remaining_s` <= 0 means a hang."""
+    """Returns None unless the stalled ranks hold up the job. `remaining_s` <= 0 means a hang."""
     live = [state for state in stalled.values() if not state.has_ended]
     if not live:
         return None
@@ -94,7 +94,7 @@ def _diagnose_stopped_ranks(
 
 
 def _waiters_remaining_s(evidence: HangEvidence) -> float:
-    """Return the time until a waiter reaches its process group's timeout.
+    """Returns the time until a waiter reaches its process group's timeout.
 
     The hang is declared by then, so that the culprit is blamed rather than the waiter that fails.
     """
@@ -167,7 +167,7 @@ class _Stall:
         return replace(diagnosis, text=text, remaining_s=remaining_s, is_expected_pause=False)
 
     def _phase_that_suspends_timeout(self) -> str | None:
-        """Return the name of a declared phase whose deadline replaces the hang timeout.
+        """Returns the name of a declared phase whose deadline replaces the hang timeout.
 
         The final save needs every rank. It cannot end while a rank that has not begun it waits in a
         collective, so in that case the hang timeout still applies.
@@ -187,7 +187,7 @@ class _Stall:
         return all(state.is_exiting for state in self._suspects)
 
     def _remaining_s_if_busy(self) -> float:
-        """Return the time left for suspects that are at work: the process group's timeout."""
+        """Returns the time left for suspects that are at work: the process group's timeout."""
         points = self._evidence.wait_points
         group_timeouts = [group.timeout_s for point in points for group in point.groups.values()]
         if not group_timeouts and len(self._live) > 1:
@@ -202,7 +202,7 @@ class _Stall:
         return timeout_s - self._stalled_s
 
     def _remaining_s_if_idle(self) -> float:
-        """Return the time left for suspects that do no work, or infinity if one of them does."""
+        """Returns the time left for suspects that do no work, or infinity if one of them does."""
         stuck_s = self._stalled_s
         for state in self._suspects:
             if not self._evidence.is_conclusive:

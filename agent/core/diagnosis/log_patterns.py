@@ -156,7 +156,7 @@ def classify_kernel_line(line: str) -> LogMatch | None:
 
 
 def find_pci_address(text: str) -> tuple[int, ...] | None:
-    """Return a PCI address as numbers, since NVML and the kernel pad it to different widths."""
+    """Returns a PCI address as numbers, since NVML and the kernel pad it to different widths."""
     found = _PCI_ADDRESS.search(text)
     return tuple(int(digits, 16) for digits in found.groups()) if found else None
 
@@ -170,7 +170,7 @@ def is_about_killed_process(summary: str, cause: LogMatch | None) -> bool:
 
 
 def find_cause_in_log(lines: Iterable[tuple[int, str]]) -> tuple[LogMatch, int, str] | None:
-    """Return the match, number and text of the numbered line that best explains a failure.
+    """Returns the match, number and text of the numbered line that best explains a failure.
 
     Broken hardware is preferred, then any other cause, then symptoms. An exception with a traceback
     is preferred to one that is only mentioned. Among equal lines, the earliest counts.

@@ -8,7 +8,7 @@ _MAX_RANKS_SHOWN = 8
 
 
 def format_ranks(ranks: Sequence[int]) -> str:
-    """Return, for example, "rank 3" or "ranks 0, 1"."""
+    """Returns, for example, "rank 3" or "ranks 0, 1"."""
     noun = "ranks" if len(ranks) > 1 else "rank"
     shown = ", ".join(map(str, ranks[:_MAX_RANKS_SHOWN]))
     hidden_count = len(ranks) - _MAX_RANKS_SHOWN
@@ -24,15 +24,15 @@ def name_ranks(ranks: Iterable[StalledRank]) -> str:
 
 
 def ranks_are(ranks: Sequence[StalledRank]) -> str:
-    """Return, for example, "rank 3 is" or "ranks 0, 1 are"."""
+    """Returns, for example, "rank 3 is" or "ranks 0, 1 are"."""
     return f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'}"
 
 
 def ranks_wait(ranks: Sequence[StalledRank]) -> str:
-    """Return, for example, "rank 3 waits" or "ranks 0, 1 wait"."""
+    """Returns, for example, "rank 3 waits" or "ranks 0, 1 wait"."""
     return f"{name_ranks(ranks)} {'waits' if len(ranks) == 1 else 'wait'}"
 
 
 def at_location(ranks: Sequence[StalledRank]) -> str:
-    """Return " at " and the first rank's source location, or "" if that is unknown."""
+    """Returns " at " and the first rank's source location, or "" if that is unknown."""
     return f" at {ranks[0].location}" if ranks[0].location else ""

@@ -36,7 +36,7 @@ class WorkerStatus(Struct, frozen=True):
 
 
 def worker_failure(worker: WorkerStatus) -> WorkerFailure | None:
-    """Describe how the worker has failed, or return None if it has not."""
+    """Describes how the worker has failed, or returns None if it has not."""
     rank, raised, logged, exited = worker.rank, worker.raised, worker.logged, worker.exited
     if exited and exited.code == 0:
         return None
@@ -58,7 +58,7 @@ def worker_failure(worker: WorkerStatus) -> WorkerFailure | None:
 
 
 def find_root_cause(workers: Sequence[WorkerStatus], out_of_time: bool) -> WorkerFailure | None:
-    """Return the culprit's failure, or None if nothing failed or better evidence may still come."""
+    """Returns the culprit's failure, or None if nothing failed or better evidence may follow."""
     failures = [(failure, worker) for worker in workers if (failure := worker_failure(worker))]
     if not failures:
         return None

@@ -35,7 +35,7 @@ class Straggler(Struct, frozen=True):
 
 
 def find_stragglers(busy_shares: Iterable[BusyShare]) -> list[Straggler]:
-    """Return the stragglers, slowest first. Ranks are compared within each process group."""
+    """Returns the stragglers, slowest first. Ranks are compared within each process group."""
     by_window_and_group = defaultdict(list)
     for busy in busy_shares:
         for group in busy.groups:

@@ -27,7 +27,7 @@ class TracebackLineKind(Enum):
 
 
 def find_exception_name(line: str) -> int | None:
-    """Return the index of a name such as `ValueError: ` in a line outside any traceback."""
+    """Returns the index of a name such as `ValueError: ` in a line outside any traceback."""
     found = _USUAL_NAME.search(line)
     return found.start() if found else None
 
@@ -47,7 +47,7 @@ class TracebackReader:
         self._previous_was_marker = False  # the previous line had `_IGNORED_MARKER`
 
     def classify_line(self, line: str) -> tuple[TracebackLineKind, int]:
-        """Return the line's kind, and for an exception the index at which its name begins."""
+        """Returns the line's kind, and for an exception the index at which its name begins."""
         follows_marker = self._previous_was_marker
         is_marker = self._previous_was_marker = _IGNORED_MARKER in line
         if is_marker:

@@ -32,7 +32,7 @@ DirectoryHistories = tuple[DirectoryHistory, ...]
 
 
 def find(histories: DirectoryHistories, path: str) -> DirectoryHistory:
-    """Return the history of the directory, which is empty if the job has not used it."""
+    """Returns the history of the directory, which is empty if the job has not used it."""
     return next((history for history in histories if history.path == path), DirectoryHistory(path))
 
 
@@ -60,7 +60,7 @@ def after_save(history: DirectoryHistory, step: int) -> DirectoryHistory:
 
 
 def after_rescue(history: DirectoryHistory, rescued: RescuedCheckpoint) -> DirectoryHistory:
-    """Note the copy, unless it is automatic and there already is a copy of that step."""
+    """Notes the copy, unless it is automatic and there already is a copy of that step."""
     if rescued.is_automatic and history.rescued and history.rescued.step >= rescued.step:
         return history
     return replace(history, rescued=rescued)

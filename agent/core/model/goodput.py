@@ -92,7 +92,7 @@ class GoodputStats(Struct, frozen=True):
 
 
 def after_agent_restart(stats: GoodputStats) -> GoodputStats:
-    """Adjust statistics read from disk: the job has been without this node in the meantime."""
+    """Adjusts statistics read from disk: the job has been without this node in the meantime."""
     is_paused = stats.current.category == "paused"
     return _close_interval(stats, "paused" if is_paused else "waiting_for_nodes")
 
@@ -104,7 +104,7 @@ def update_stats(
     failed_at: float | None,
     now: float,
 ) -> GoodputStats:
-    """Bring the statistics up to `now`. `breakdowns` are the active nodes', the freshest first."""
+    """Brings the statistics up to `now`. `breakdowns` are the active nodes', the freshest first."""
     if stats is None or (stats.is_over and not job.result):
         # Statistics that begin in mid-run get the lowest key, so any node's copy replaces them.
         stats = GoodputStats(
@@ -127,7 +127,7 @@ def update_stats(
 
 
 def launch_category(job: Job) -> TimeCategory:
-    """Return the category of the time from a generation's start until it trains."""
+    """Returns the category of the time from a generation's start until it trains."""
     return "restart" if job.restarts > 0 else "start_up"
 
 
@@ -146,7 +146,7 @@ def _current_category(job: Job) -> TimeCategory:
 def _merge_breakdowns(
     total_s: float, breakdowns: Sequence[TimeBreakdown], job: Job
 ) -> TimeBreakdown:
-    """Return the freshest node's breakdown, fitted to the `total_s` that the leader has measured.
+    """Returns the freshest node's breakdown, fitted to the `total_s` that the leader has measured.
 
     One node can represent all, since they advance together.
     """
@@ -179,7 +179,7 @@ def _merge_breakdowns(
 def _close_interval(
     stats: GoodputStats, next_category: TimeCategory, since_fault_s: float | None = None
 ) -> GoodputStats:
-    """Add the current interval to the past, and begin a new one."""
+    """Adds the current interval to the past, and begins a new one."""
     current = stats.current
     pending = {current.category: current.pending_s}
     if since_fault_s is not None:

@@ -31,7 +31,7 @@ class RestartBudget(Struct, frozen=True):
 
 
 def enter_stage(budget: RestartBudget, directory: str, resumed_from: int) -> RestartBudget:
-    """Make `safe_step` count the steps of this checkpoint directory.
+    """Makes `safe_step` count the steps of this checkpoint directory.
 
     A further directory is a stage only once the job has resumed from it. Otherwise a script that
     picks a new directory at each start would seem to make progress, and be restarted for ever.
@@ -49,7 +49,7 @@ def enter_stage(budget: RestartBudget, directory: str, resumed_from: int) -> Res
 
 
 def advance_safe_step(budget: RestartBudget, step: int, directory: str = "") -> RestartBudget:
-    """Note that the job has restored this step, or could restore it."""
+    """Notes that the job has restored this step, or could restore it."""
     if directory and budget.directory and directory != budget.directory:
         return budget
     if budget.safe_step is None:
@@ -61,7 +61,7 @@ def advance_safe_step(budget: RestartBudget, step: int, directory: str = "") -> 
 
 
 def charge_failure(budget: RestartBudget, under_way: bool, now: float) -> RestartBudget:
-    """Count a failure. Without steps, getting past start-up (`under_way`) counts as progress."""
+    """Counts a failure. Without steps, getting past start-up (`under_way`) counts as progress."""
     progressed = under_way if budget.safe_step is None else budget.progressed
     return replace(
         budget,
@@ -75,7 +75,7 @@ def charge_failure(budget: RestartBudget, under_way: bool, now: float) -> Restar
 def exhaustion_reason(
     budget: RestartBudget, max_restarts: int | None, is_script_error: bool
 ) -> str | None:
-    """Return why the failure that was just charged ends the job, or None if it does not."""
+    """Returns why the failure that was just charged ends the job, or None if it does not."""
     if max_restarts is not None:
         if budget.failures > max_restarts:
             return f"all restarts are used up (--max-restarts {max_restarts})"
@@ -95,7 +95,7 @@ def exhaustion_reason(
 
 
 def backoff_s(budget: RestartBudget) -> float:
-    """Return the delay before the next restart."""
+    """Returns the delay before the next restart."""
     if budget.failures_without_progress < 2:
         return 0.0
     doublings = min(budget.failures_without_progress - 2, 16)

@@ -182,7 +182,7 @@ class _RankProgress:
         self._samples.append((now, sample))
 
     def _unresponsive_s(self, now: float) -> float:
-        """Return how long the probe has not answered, or 0 if no request has timed out."""
+        """Returns how long the probe has not answered, or 0 if no request has timed out."""
         sent_at = self._probe_sent_at
         if self.has_ended or sent_at is None or now < sent_at + _PROBE_TIMEOUT_S:
             return 0.0
@@ -190,7 +190,7 @@ class _RankProgress:
         return now - (sent_at if self._last_probe else self._responded_at)
 
     def _stuck_s(self, unresponsive_s: float, now: float) -> float:
-        """Return how long the rank has done no I/O, and has been idle or has held the GIL."""
+        """Returns how long the rank has done no I/O, and has been idle or has held the GIL."""
         if len(self._samples) < 2 and not self.has_ended:
             return 0.0
         no_io_s = now - max(self.progress_at, self._io_at)
@@ -216,7 +216,7 @@ class ProgressMonitor:
         return max(self._next_probe_at, min(progress_times, default=math.inf) + STALL_THRESHOLD_S)
 
     def reset_if_suspended(self, now: float) -> None:
-        """Reset the timers if the agent was suspended, so that the gap is not taken for a hang."""
+        """Resets the timers if the agent was suspended, so that the gap is not taken for a hang."""
         gap_s = now - self._awake_at
         if gap_s > _SUSPENSION_GAP_S:
             for rank in self._ranks.values():

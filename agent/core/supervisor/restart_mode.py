@@ -19,7 +19,7 @@ _PROCESS_EXITED = "the process had exited"
 def replacement_reasons(
     group: WorkerGroupStatus, job: Job | None, is_under_way: bool
 ) -> dict[int, str | None]:
-    """Return why each rank's process must be replaced, or None for one that may be kept.
+    """Returns why each rank's process must be replaced, or None for one that may be kept.
 
     `job` is None if this node is leaving the job.
     """
@@ -40,7 +40,7 @@ def replacement_reasons(
 
 
 def restart_modes(group: WorkerGroupStatus | None) -> RestartModes:
-    """Return which processes of a stopped group were kept, and why the others were not."""
+    """Returns which processes of a stopped group were kept, and why the others were not."""
     if group is None:
         return RestartModes()
     if not any(w.interrupt_timeout_s or w.not_reusable_reason for w in group.workers):
@@ -83,7 +83,7 @@ class WarmStartHistory(Struct, frozen=True):
 def record_start_failure(
     history: WarmStartHistory, failure: WorkerFailure, warm: bool, under_way: bool
 ) -> WarmStartHistory:
-    """Return the updated history. If it has `should_retry_cold`, the failure is not charged."""
+    """Returns the updated history. If it has `should_retry_cold`, the failure is not charged."""
     if not warm:
         signatures = (*history.cold_failure_signatures[-_MAX_COLD_SIGNATURES:], failure.signature)
         return replace(history, cold_failure_signatures=signatures, should_retry_cold=False)

@@ -87,7 +87,7 @@ class StepTimer:
         self._switch_category("repeated_steps" if is_repeating else "training", now)
 
     def _discount_warm_up(self, step_s: float) -> None:
-        """Count the first step's excess over the second, such as compilation, as launch time."""
+        """Counts the first step's excess over the second, such as compilation, as launch time."""
         if len(self._recent_steps) == 1:
             self._first_step_category = self._category
             self._first_step_s = step_s
@@ -97,7 +97,7 @@ class StepTimer:
             self._seconds[self._launch_category] += excess_s
 
     def _reclassify_as_launch(self) -> None:
-        """Count the collectives so far as launch time, now that the script shows it has steps."""
+        """Counts the collectives so far as launch time, now that the script shows it has steps."""
         if self._step is None and self._category == "training":
             self._seconds[self._launch_category] += self._seconds.pop("training", 0)
             self._category = self._launch_category

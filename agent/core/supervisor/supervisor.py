@@ -127,7 +127,7 @@ class WorkerSupervisor:
             self._step_group(self.group, event)
 
     def reconcile(self, may_have_rival_group: bool) -> None:
-        """Stop or start workers as the cluster state requires."""
+        """Stops or starts workers as the cluster state requires."""
         cluster = self._get_cluster_state()
         if cluster is None:
             return
@@ -149,7 +149,7 @@ class WorkerSupervisor:
         self._prepare_next_generation(member)
 
     def stop_unwanted_workers(self, is_exiting: bool) -> None:
-        """Stop all workers if the agent is exiting, and kept ones that are no longer wanted."""
+        """Stops all workers if the agent is exiting, or kept processes that cannot be reused."""
         self._is_exiting = is_exiting
         if (is_exiting and self.is_busy) or self._has_kept_ranks:
             self._terminate_workers()
@@ -177,14 +177,13 @@ class WorkerSupervisor:
             state = WorkerGroupState.RUNNING if failure.lost_peer else WorkerGroupState.FAILING
             failure = None
         script = self._script
+        digest = script.digest if script and script.generation == self.generation else None
         has_progressed = group.has_stepped or (group.has_communicated and not self._reports_steps)
         return replace(
             report,
             worker_state=state,
             failure=failure and replace(failure, detail=failure.detail[-_MAX_DETAIL_CHARS:]),
-            script_digest=script.digest
-            if script and script.generation == self.generation
-            else None,
+            script_digest=digest,
             suspects_warm_start=self._suspects_warm_start,
             cold_reason=group.cold_reason,
             restart_modes=self._restart_modes,
@@ -262,7 +261,7 @@ class WorkerSupervisor:
                 self._can_resume = self._can_resume or report.is_open
 
     def _mark_not_reusable(self, finding: Finding) -> None:
-        """Rule out an in-process restart on a faulty GPU, without waiting for the leader.
+        """Rules out an in-process restart on a faulty GPU, without waiting for the leader.
 
         The leader may learn of the fault only after it has stopped the job for another reason.
         """
@@ -299,7 +298,7 @@ class WorkerSupervisor:
             self.leave_signal = None
 
     def _check_warm_start(self, group: WorkerGroupStatus, failure: WorkerFailure) -> None:
-        """Decide whether a fork or an in-process restart may have caused the failure."""
+        """Decides whether a fork or an in-process restart may have caused the failure."""
         is_under_way = group.is_under_way(self._now, self._reports_steps)
         if self._restart_modes.kept and not is_under_way:
             self._suspects_warm_start = bool(failure.signature)
@@ -341,7 +340,7 @@ class WorkerSupervisor:
         self._withdraw_store_port()
 
     def _prepare_next_generation(self, member: ClusterMember | None) -> None:
-        """Run the self-test, then open a store port. Reporting the port means "ready"."""
+        """Runs the self-test, then opens a store port. Reporting the port means "ready"."""
         if self.health and member and not member.quarantine:
             self._actions += self.health.start_self_test()
         is_healthy = self.health is None or self.health.has_passed_self_test
@@ -376,7 +375,7 @@ class WorkerSupervisor:
         self.warm_start_history = replace(self.warm_start_history, should_retry_cold=False)
 
     def _drain(self, signal_number: int, reason: str) -> None:
-        """Leave the job. Workers that can save are signaled only after the step barrier."""
+        """Leaves the job. Workers that can save are signaled only after the step barrier."""
         self.leave_result = JobResult(JobState.STOPPED, EXIT_STOPPED, reason)
         # The leader decides when they stop, because another node may have completed a step that
         # this node has not yet seen.
@@ -394,7 +393,7 @@ class WorkerSupervisor:
             self._stop_workers(signal.SIGKILL, KILL_TIMEOUT_S, may_keep)
 
     def _stop_workers(self, signal_number: int, grace_s: float, may_keep: bool = True) -> None:
-        """Signal the workers. With `may_keep`, those that can restart in process are spared."""
+        """Signals the workers. With `may_keep`, those that can restart in process are spared."""
         if self.group is None:
             return
         cluster = self._get_cluster_state()

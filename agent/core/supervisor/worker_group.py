@@ -88,7 +88,7 @@ class WorkerGroupStatus(Struct, frozen=True):
         return min(deadlines)
 
     def is_under_way(self, now: float, reports_steps: bool) -> bool:
-        """Return True if the workers are past their start-up."""
+        """Returns True if the workers are past their start-up."""
         if reports_steps:
             return self.has_stepped
         return self.has_stepped or self.has_communicated or now - self.began_at >= START_UP_S
@@ -101,7 +101,7 @@ def initial_status(generation: int, ranks: range, now: float) -> WorkerGroupStat
 def handle_event(
     group: WorkerGroupStatus, event: events.Event, now: float
 ) -> tuple[WorkerGroupStatus, list[Action]]:
-    """Apply the event, look for a root cause, and kill workers that have missed a deadline."""
+    """Applies the event, looks for a root cause, and kills workers that have missed a deadline."""
     group = _apply_event(group, event, now)
     if group.stop_signal is None:
         return _update_failure(group, now), []
@@ -125,7 +125,7 @@ def stop_workers(
     now: float,
     replacement_reasons: Mapping[int, str | None],
 ) -> tuple[WorkerGroupStatus, list[Action]]:
-    """Signal the workers. From now on, a worker's exit is not a failure.
+    """Signals the workers. From now on, a worker's exit is not a failure.
 
     A rank whose replacement reason is None is interrupted instead, and keeps its process. A later
     call can only keep fewer ranks, or escalate to SIGKILL.
@@ -154,7 +154,7 @@ def stop_workers(
 
 
 def _interrupt_deadlines(group: WorkerGroupStatus) -> list[tuple[float, WorkerStatus]]:
-    """Return each kept worker that is still in its function, with its deadline to leave it."""
+    """Returns each kept worker that is still in its function, with its deadline to leave it."""
     return [
         (group.stopped_at + (worker.interrupt_timeout_s or 0), worker)
         for worker in group.workers

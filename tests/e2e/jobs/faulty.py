@@ -15,7 +15,7 @@ RANK, ATTEMPT = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"
 
 
 def requested_fault():
-    """Return the kind of fault for this attempt, and the rank that is to have it."""
+    """Returns the kind of fault for this attempt, and the rank that is to have it."""
     kind, rank, attempt = Path("fault").read_text().split()
     return (kind, int(rank)) if attempt == ATTEMPT else (None, None)
 

@@ -43,7 +43,7 @@ class FailureHandler:
         self._snapshot_planner = snapshot_planner
 
     def handle_crash(self, proposal: Proposal) -> None:
-        """Blame the first failure that is not a lost connection.
+        """Blames the first failure that is not a lost connection.
 
         Hosts' clocks differ, so failures are ordered by when the leader learned of them.
         """
@@ -65,7 +65,7 @@ class FailureHandler:
             self._record_crash(proposal, first, failure, at)
 
     def handle_non_finite_weights(self, proposal: Proposal) -> None:
-        """End the job, since a restart from the last good snapshot would repeat the same steps."""
+        """Ends the job, since a restart from the last good snapshot would repeat the same steps."""
         for node in proposal.active_nodes():
             shard = node.report.snapshot_report.non_finite_shard
             if shard and proposal.job.live and shard.key.generation == proposal.job.generation:
@@ -90,7 +90,7 @@ class FailureHandler:
         is_free: bool = False,
         exit_status: int | None = None,
     ) -> None:
-        """Log the incident and halt the generation. End the job if it may not restart.
+        """Logs the incident and halts the generation. Ends the job if it may not restart.
 
         A fault that is or may be the hardware's counts against its node. A hardware fault is not
         charged to the restart budget, and nor is one with `is_free`. With `exit_status`, the job
@@ -130,7 +130,7 @@ class FailureHandler:
     def _handle_lost_connection(
         self, proposal: Proposal, victim: ReportingNode, failure: WorkerFailure, at: float
     ) -> None:
-        """Wait for a better cause. Without one, blame a node that finished early, or the victim."""
+        """Waits for a better cause, then blames a node that finished early, or else the victim."""
         nodes = proposal.active_nodes()
         done = [node for node in nodes if node.report.worker_state is WorkerGroupState.DONE]
         failed = [node for node in nodes if node.report.worker_state is WorkerGroupState.FAILED]
@@ -168,7 +168,7 @@ class FailureHandler:
         )
 
     def _charge_budget(self, proposal: Proposal, incident: Incident) -> JobResult | None:
-        """Charge one failure, and return the job's result if that exhausts the restart budget."""
+        """Charges one failure, and returns the job's result if that exhausts the restart budget."""
         under_way = self._recovery_timer.is_past_start_up(proposal.now) or any(
             node.report.has_progressed for node in proposal.active_nodes()
         )

@@ -21,7 +21,7 @@ class FindingHandler:
         self._recovery_timer = recovery_timer
 
     def handle_findings(self, proposal: Proposal) -> None:
-        """Handle each new finding once, most severe first. Log those that lead to no incident."""
+        """Handles each new finding once, most severe first. Logs those that lead to no incident."""
         for node in proposal.reporting_nodes():
             handled = node.member.last_finding_number
             new = [found for found in node.report.reported_findings if found.number > handled]
@@ -34,7 +34,7 @@ class FindingHandler:
                     _log_finding(proposal, node.name, reported.finding)
 
     def quarantine_network_faults(self, proposal: Proposal) -> None:
-        """After a failure, quarantine the nodes with a network fault, which may have caused it."""
+        """After a failure, quarantines the nodes with a network fault, which may have caused it."""
         if proposal.job.live or proposal.job.stop_reason is StopReason.PLANNED:
             return
         for node in proposal.reporting_nodes():
@@ -52,7 +52,7 @@ class FindingHandler:
     def _act_on_finding(
         self, proposal: Proposal, node: ReportingNode, reported: ReportedFinding
     ) -> bool:
-        """Return True if the finding has become an incident."""
+        """Returns True if the finding has become an incident."""
         finding, action, job = reported.finding, reported.action, proposal.job
         member = proposal.members[node.name]  # an earlier finding may have changed it
         is_training = member.active and job.live
@@ -85,7 +85,7 @@ class FindingHandler:
 
 
 def _is_deferrable(proposal: Proposal, finding: Finding) -> bool:
-    """Return True for a fault such as a port that is down, which a running job may not need."""
+    """Returns True for a fault such as a port that is down, which a running job may not need."""
     is_soft = proposal.health_policy.action_for(finding) is FaultAction.SOFT_QUARANTINE
     return is_soft and finding.fault_domain is FaultDomain.NETWORK
 

@@ -81,7 +81,7 @@ class HangHandler:
         return diagnosis
 
     def _have_stacks_been_saved(self, proposal: Proposal, nodes: list[ReportingNode]) -> bool:
-        """Ask all nodes to save their stacks, and return True once they have or time is up."""
+        """Asks all nodes to save their stacks, and returns True once they have or time is up."""
         if self._stacks_requested_at is None:
             self._stacks_requested_at = proposal.now
             proposal.update_job(stack_dump_number=proposal.job.stack_dump_number + 1)
@@ -90,7 +90,7 @@ class HangHandler:
         return not proposal.is_waiting(self._stacks_requested_at, STACK_DUMP_TIMEOUT_S)
 
     def _warn(self, proposal: Proposal, diagnosis: HangDiagnosis) -> None:
-        """Name the suspect in the job's status, and log one warning if the stall is unusual."""
+        """Names the suspect in the job's status, and logs one warning if the stall is unusual."""
         hang_timeout_s = proposal.health_policy.hang_timeout_s
         halfway_s = (diagnosis.stalled_s + diagnosis.remaining_s) / 2
         if diagnosis.stalled_s >= min(_SUSPECT_AFTER_S, hang_timeout_s, halfway_s):
@@ -149,7 +149,7 @@ def _count_hang_at(proposal: Proposal, location: str) -> None:
 
 
 def _learn_from_stall(proposal: Proposal, stall: HangDiagnosis) -> None:
-    """Remember the length of a stall that the job has recovered from, to raise its hang timeout."""
+    """Remembers the length of a stall that the job has survived, to raise its hang timeout."""
     history = proposal.job.history
     already_allowed_s = proposal.health_policy.hang_timeout_s / LONGEST_PAUSE_FACTOR
     is_longest = stall.stalled_s > max(history.longest_stall_s, already_allowed_s)

@@ -18,12 +18,12 @@ def usable_members(proposal: Proposal) -> list[ClusterMember]:
 
 
 def size_without_one_node(proposal: Proposal) -> int:
-    """Return how many nodes the job would have with one fewer, or 0 if it could not run."""
+    """Returns how many nodes the job would have with one fewer, or 0 if it could not run."""
     return proposal.size_for(len(usable_members(proposal)) - 1)
 
 
 def try_quarantine(proposal: Proposal, name: str, quarantine: Quarantine) -> bool:
-    """Return True if the node was quarantined. Only a soft quarantine can be declined."""
+    """Returns True if the node was quarantined. Only a soft quarantine can be declined."""
     if quarantine.soft and proposal.members[name].quarantine:
         return False
     if quarantine.rank is not None:
@@ -44,7 +44,7 @@ def release(proposal: Proposal, name: str, reason: str) -> None:
 
 
 def count_node_failure(proposal: Proposal, name: str) -> bool:
-    """Count a failure against the node, and return True if it has now had too many."""
+    """Counts a failure against the node, and returns True if it has now had too many."""
     member = proposal.members[name]
     recent = [at for at in member.failure_times if proposal.now - at < _FAILURE_WINDOW_S]
     failure_times = (*recent, round(proposal.now))[-MAX_NODE_FAILURES:]
@@ -53,7 +53,7 @@ def count_node_failure(proposal: Proposal, name: str) -> bool:
 
 
 def release_if_needed(proposal: Proposal) -> None:
-    """Lift as many soft quarantines as the job needs to start, if that is enough."""
+    """Lifts as many soft quarantines as the job needs to start, if that is enough."""
     members = proposal.present_members
     soft = [member for member in members if member.quarantine and member.quarantine.soft]
     missing_count = proposal.settings.min_nodes - sum(not member.quarantine for member in members)
@@ -63,7 +63,7 @@ def release_if_needed(proposal: Proposal) -> None:
 
 
 def _release_if_fault_has_moved(proposal: Proposal, rank: int) -> None:
-    """Release a node that was quarantined for this rank's fault, and remember the rank.
+    """Releases a node that was quarantined for this rank's fault, and remembers the rank.
 
     A fault that follows a rank to another node lies in the code or the data.
     """

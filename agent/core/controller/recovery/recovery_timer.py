@@ -16,7 +16,7 @@ class RecoveryTimer(Struct):
     def halt_after_fault(
         self, proposal: Proposal, reason: str, at: float, stop_reason: StopReason = StopReason.FAULT
     ) -> None:
-        """Halt the generation. A fault during its start-up extends the recovery in progress."""
+        """Halts the generation. A fault during its start-up extends the recovery in progress."""
         if self.failed_at is None or self.is_past_start_up(proposal.now):
             self.failed_at = at
         self.last_fault = (proposal.job.generation, at)
@@ -26,7 +26,7 @@ class RecoveryTimer(Struct):
         return now > self.generation_started_at + START_UP_S
 
     def finish_recovery(self, proposal: Proposal) -> None:
-        """Log how long the recovery took, if one was in progress."""
+        """Logs how long the recovery took, if one was in progress."""
         if self.failed_at is None:
             return
         proposal.log_event(

@@ -66,7 +66,7 @@ class StragglerHandler:
 
 
 def _is_worth_replacing(proposal: Proposal, straggler: Straggler) -> bool:
-    """Return True if the job can restart, and would have more throughput without the node."""
+    """Returns True if the job can restart, and would have more throughput without the node."""
     throughput = quarantine_rules.size_without_one_node(proposal) * straggler.potential_speedup
     return throughput > proposal.job.node_count and proposal.job.may_restart(proposal.settings)
 

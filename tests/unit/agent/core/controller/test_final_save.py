@@ -70,7 +70,7 @@ class CheckpointedJob(Story):
         self.worker_exits(-15)
 
     def serve(self, seconds):
-        """Advance the clock, and answer the leader's save and rescue requests."""
+        """Advances the clock, and answers the leader's save and rescue requests."""
         for _ in range(int(seconds * 2)):
             self.wait(0.5)
             plan = self.node.consensus_state.snapshot_plan

@@ -29,7 +29,7 @@ def training():
 def stall(
     story, seconds=1300, others_wait=True, location="job.py:7", cores=0, silent=False, **seen
 ):
-    """Stall rank 1, and return the seconds until the incident, or infinity if there is none."""
+    """Stalls rank 1, and returns the seconds until the incident, or infinity if there is none."""
 
     def inspect(rank):
         waits = others_wait and rank != 1
