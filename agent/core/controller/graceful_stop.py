@@ -26,7 +26,9 @@ from elasticd.agent.core.model.policy import AgentPolicy
 # A leaving leader waits this long, in case the other nodes are being stopped too.
 LEADER_HANDOVER_S = 0.3
 _MAX_REASON_CHARS = 1000
-_MAX_APPLIED_COMMAND_IDS = 16
+# One proposal can apply a full queue of commands, as when every node is told to drain. An id that
+# is dropped before its sender has seen it makes the sender repeat the command.
+_MAX_APPLIED_COMMAND_IDS = 256
 
 
 class _StopStage(Enum):

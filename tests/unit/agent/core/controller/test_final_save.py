@@ -210,3 +210,11 @@ def test_weights_that_are_not_finite_end_the_job_with_the_last_good_step_saved()
     assert (job.result.exit_status, len(job.starts)) == (1, 1)
     assert "not finite at step 31" in job.result.reason
     assert job.logged("checkpoint")[-1]["step"] == 30
+
+
+def test_a_command_from_every_node_of_a_large_job_stays_acknowledged():
+    job = CheckpointedJob()
+    ids = tuple(f"from-node-{number}" for number in range(64))
+    for command_id in ids:
+        job.command("release", id=command_id)
+    assert job.job.applied_command_ids == ids
