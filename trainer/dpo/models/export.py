@@ -3,8 +3,12 @@
 safetensors writes a file from all its tensors at once. Rank 0 therefore first writes each gathered
 tensor to a staging directory, and then passes memory maps of those files to safetensors. No rank
 holds more than one full tensor, but the disk briefly holds the weights twice.
+
+Every file is written inside the staging directory, because safetensors uses a temporary file with
+a random name beside its output. The next export can then remove all that a killed one has left.
 """
 
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +18,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
-from elasticd.agent.files import atomic_replace
 from elasticd.trainer import phase
 from elasticd.trainer.dpo.collectives import StartupCollectives
-from elasticd.trainer.dpo.errors import explain_write_errors
+from elasticd.trainer.dpo.errors import RunError, explain_write_errors
 from elasticd.trainer.dpo.models.policy import PolicyModel
 
 _NamedTensors = Iterator[tuple[str, torch.Tensor]]
@@ -27,18 +30,23 @@ def export_model(policy: PolicyModel, target: Path, ranks: StartupCollectives) -
     """Collective. Writes the weights to `target`, and the model's other files beside it."""
     tensors = _gather_tensors(policy)
 
+    def join_remaining_gathers() -> None:
+        for _ in tensors:
+            pass
+
     @phase("exporting", None)
     def export() -> None:
+        if ranks.rank != 0:
+            join_remaining_gathers()
+            return
         try:
-            if ranks.rank == 0:
-                with explain_write_errors(target):
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    policy.export_support_files(target.parent)
-                    _write_weights(tensors, target)
-        finally:
-            # Every rank must join every gather, including rank 0 after a failed write.
-            for _ in tensors:
-                pass
+            with explain_write_errors(target):
+                _write_files(policy, tensors, target)
+        except RunError:
+            # The other ranks are waiting in a gather. This is not a `finally`, because no
+            # collective may start after an interrupt for a restart.
+            join_remaining_gathers()
+            raise
 
     ranks.run_on_all(export)
 
@@ -49,22 +57,41 @@ def _gather_tensors(policy: PolicyModel) -> _NamedTensors:
         yield names[0], tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _write_weights(tensors: _NamedTensors, target: Path) -> None:
+def _write_files(policy: PolicyModel, tensors: _NamedTensors, target: Path) -> None:
+    """Moves the files into place only when all are complete, and the weights last."""
     staging_dir = target.parent / ".staging"
     shutil.rmtree(staging_dir, ignore_errors=True)  # left over if an earlier export was killed
-    staging_dir.mkdir()
     try:
-        mapped: dict[str, torch.Tensor] = {}
-        for name, tensor in tensors:
-            staged = staging_dir / f"{len(mapped)}.safetensors"
-            _save({name: tensor.contiguous()}, staged)
-            mapped |= load_file(staged)
-        with atomic_replace(target) as temporary:
-            _save(mapped, temporary)
-            # safetensors creates a private file. The new directory shows what the umask allows.
-            temporary.chmod(staging_dir.stat().st_mode & 0o666)
+        support_dir = staging_dir / "support"
+        support_dir.mkdir(parents=True)
+        policy.export_support_files(support_dir)
+        weights = _stage_weights(tensors, staging_dir)
+        for path in [path for path in support_dir.rglob("*") if path.is_file()]:
+            _move_into_place(path, target.parent / path.relative_to(support_dir))
+        _move_into_place(weights, target)
     finally:
         shutil.rmtree(staging_dir, ignore_errors=True)
+
+
+def _stage_weights(tensors: _NamedTensors, staging_dir: Path) -> Path:
+    """Returns the path of one file with all the tensors."""
+    mapped: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        path = staging_dir / f"{len(mapped)}.safetensors"
+        _save({name: tensor.contiguous()}, path)
+        mapped |= load_file(path)
+    merged = staging_dir / "merged.safetensors"
+    _save(mapped, merged)
+    # safetensors creates a private file. The new directory shows what the umask allows.
+    merged.chmod(staging_dir.stat().st_mode & 0o666)
+    return merged
+
+
+def _move_into_place(staged: Path, target: Path) -> None:
+    with staged.open("r+b") as file:
+        os.fsync(file.fileno())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staged.replace(target)
 
 
 def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:

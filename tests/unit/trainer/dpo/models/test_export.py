@@ -42,3 +42,51 @@ def test_a_failed_export_is_one_message_and_keeps_the_earlier_file(policy, tmp_p
     with pytest.raises(RunError, match=r"cannot write .*model\.safetensors .*No such file"):
         export.export_model(policy, target, StartupCollectives())
     assert (os.listdir(tmp_path), target.read_text()) == ([target.name], "earlier")
+
+
+def test_all_that_a_kill_could_leave_is_in_the_staging_directory(policy, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text("earlier")
+    save_file = export.save_file
+
+    def write_support_files(directory):
+        (directory / "config.json").write_text("new")
+        (directory / "templates").mkdir()
+        (directory / "templates/tools.jinja").write_text("new")
+
+    def check_and_save(tensors, path, metadata):
+        # safetensors writes to a randomly named file beside `path`, and then renames it.
+        assert path.is_relative_to(tmp_path / ".staging")
+        assert (tmp_path / "config.json").read_text() == "earlier"
+        save_file(tensors, path, metadata)
+
+    policy.export_support_files = write_support_files
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "save_file", check_and_save)
+        export.export_model(policy, tmp_path / "model.safetensors", StartupCollectives())
+    export.export_model(policy, tmp_path / "model.safetensors", StartupCollectives())
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors", "templates"]
+    assert (tmp_path / "config.json").read_text() == "new"
+    assert (tmp_path / "templates/tools.jinja").read_text() == "new"
+    modes = {(tmp_path / name).stat().st_mode for name in ("config.json", "model.safetensors")}
+    assert len(modes) == 1
+
+
+@pytest.mark.parametrize(("error", "gathers"), [(OSError, 3), (KeyboardInterrupt, 1)])
+def test_only_a_failed_write_joins_the_remaining_gathers(
+    policy, tmp_path, monkeypatch, error, gathers
+):
+    gathered = []
+
+    def gather(policy):
+        for name in "abc":
+            gathered.append(name)
+            yield name, torch.zeros(1)
+
+    def fail(tensors, path, metadata):
+        raise error
+
+    monkeypatch.setattr(export, "_gather_tensors", gather)
+    monkeypatch.setattr(export, "save_file", fail)
+    with pytest.raises((RunError, KeyboardInterrupt)):
+        export.export_model(policy, tmp_path / "model.safetensors", StartupCollectives())
+    assert (len(gathered), os.listdir(tmp_path)) == (gathers, [])
