@@ -26,7 +26,7 @@ FLAG_ALIASES = {"t_text": "max_prompt_length", "t_audio": "max_completion_length
 CONFIG_HELP = "TOML or YAML file whose keys are the names of these flags. Flags override the file."
 
 _DESCRIPTION = (
-    "Preference-tunes a model with DPO or IPO, on FSDP2. A flag is written --name=value or --name "
+    "Preference-tune a model with DPO or IPO, on FSDP2. A flag is written --name=value or --name "
     "value, with underscores or hyphens. A boolean flag without a value means True. None unsets an "
     "optional flag."
 )
@@ -88,7 +88,15 @@ def parse_flags(argv: Sequence[str]) -> DPOConfig:
         if value == "" and name not in _MAY_BE_EMPTY:
             raise InputError(f"--{name} needs a value")
     from_file = _read_config_file(arguments.config) if arguments.config else {}
-    return _validate(from_file | given)
+    values = {
+        name: _normalize_value(name, value)
+        for name, value in (from_file | given).items()
+        if not (name in _MAY_BE_EMPTY and value in (None, ""))
+    }
+    try:
+        return DPOConfig.model_validate(values)
+    except ValidationError as invalid:
+        raise InputError("; ".join(map(_format_validation_error, invalid.errors()))) from None
 
 
 def _normalize_flag(word: str) -> str:
@@ -140,18 +148,6 @@ def _load_toml_or_yaml(path: Path) -> dict[Any, Any]:
     if document and not isinstance(document, dict):
         raise InputError(f"{path} must map names to values, as in max_iters: 100")
     return document or {}
-
-
-def _validate(values: dict[str, Any]) -> DPOConfig:
-    normalized = {
-        name: _normalize_value(name, value)
-        for name, value in values.items()
-        if not (name in _MAY_BE_EMPTY and value in (None, ""))
-    }
-    try:
-        return DPOConfig.model_validate(normalized)
-    except ValidationError as invalid:
-        raise InputError("; ".join(map(_format_validation_error, invalid.errors()))) from None
 
 
 def _normalize_value(name: str, value: Any) -> Any:

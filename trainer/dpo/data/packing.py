@@ -74,7 +74,7 @@ class PackedBatch:
         """Computes causal attention within each pair. Shapes are (1, heads, tokens, width)."""
         self.used_windows.add(window)
         if query.is_cuda and (window or query.dtype == torch.float32):
-            # On CUDA, only flash attention supports grouped heads, but no mask and no float32.
+            # On CUDA, grouped heads need flash attention, which takes neither a mask nor float32.
             repeats = query.shape[1] // key.shape[1]
             key = key.repeat_interleave(repeats, 1)
             value = value.repeat_interleave(repeats, 1)

@@ -162,7 +162,7 @@ def _start_tokens(tokenizer: Any) -> list[int]:
 
 
 class HuggingFacePolicy(PolicyModel):
-    """A causal model of transformers, run on packed pairs if it supports them, else on padded."""
+    """A causal model from transformers. Pairs are padded if the model cannot take them packed."""
 
     model: Any
 
@@ -284,7 +284,7 @@ def _packed_attention(
     is_causal: bool | None = None,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
-    """An attention function for transformers. Notes the arguments that it cannot honor."""
+    """Computes attention for transformers, and notes the arguments that it cannot honor."""
     if packed_pairs is None:  # the model dropped the argument, so it must fail the packing test
         return torch.full_like(query, torch.nan).transpose(1, 2).contiguous(), None
     others |= {"attention_mask": attention_mask, "dropout": dropout or None}

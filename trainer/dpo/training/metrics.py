@@ -74,7 +74,7 @@ class MetricsLogger(contextlib.ExitStack):
             yield on_progress
 
     def start(self, done: int, total: int, common_fields: dict[str, int]) -> None:
-        """Call this only after the Checkpointer has checked that no other job uses `out_dir`."""
+        """Starts writing. The Checkpointer must have checked that no other job uses `out_dir`."""
         self._common_fields = common_fields
         if done:
             self.log(f"resuming from step {done}")

@@ -82,7 +82,7 @@ class ReferenceCache:
 
     def load(self) -> None:
         """Reads all entries into memory, so that no step depends on the cache's file system."""
-        # `get_log_probs` reports a missing file as corrupt.
+        # A missing file needs no error here, because `get_log_probs` reports it as corrupt.
         with contextlib.suppress(FileNotFoundError):
             self._entries = self._path.read_bytes()
 
@@ -91,7 +91,7 @@ class ReferenceCache:
         entries = [self._entries[n * _ENTRY_BYTES : (n + 1) * _ENTRY_BYTES] for n in samples]
         if not all(map(_is_valid, entries, samples)):
             self._marker_path.unlink(missing_ok=True)
-            # This is no RunError, because a restart does fix it.
+            # A RunError would end the job, but a restart fixes this problem.
             raise FileNotFoundError(
                 f"{self._path} is corrupt, and will be computed again at the next start"
             )

@@ -91,7 +91,7 @@ class RunSignature:
     def state_dict(self) -> dict[str, Any]:
         """The keys are a stored format.
 
-        To change one, increase SIGNATURE_FORMAT and extend `_migrate`.
+        A change to one needs a higher SIGNATURE_FORMAT, and a step in `_migrate`.
         """
         return {
             "format": SIGNATURE_FORMAT,

@@ -90,3 +90,10 @@ def test_a_cache_of_the_first_release_is_used_for_a_file_that_is_no_longer_read(
     pair = dataset.PreferencePair(*map(dataset.to_token_array, ([0], [1], [2])))
     summary = dataset.write_cache(directory, path, [dataset.PendingPair(1, pair)], limits)
     assert text_pairs.find_v1_cache(source, cache) == summary
+
+
+def test_a_summary_that_names_its_directory_as_the_first_release_did_is_read(tmp_path):
+    summary = prepare(tmp_path, "a.jsonl", ROW)
+    (path,) = tmp_path.glob("cache/pairs-*/summary")
+    path.write_text(path.read_text().replace('"directory":', '"folder":'))
+    assert dataset.find_cached(path.parent, tmp_path / "a.jsonl") == summary
