@@ -10,6 +10,7 @@ dpo/          the built-in DPO trainer
 import importlib
 from typing import TYPE_CHECKING
 
+from elasticd.trainer.checkpoint import exit_hook  # noqa: F401  (the import installs the hook)
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, PerRank, Replicated
 from elasticd.trainer.client.connection import elastic_node_range, generation, give_up
@@ -40,6 +41,9 @@ else:
         if name not in _LAZY_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY_MODULES]
 
 
 __all__ = [

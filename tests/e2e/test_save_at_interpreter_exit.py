@@ -41,3 +41,22 @@ def test_only_a_clean_end_saves_the_last_step(tmp_path):
         for index, status in enumerate(done.stdout.split())
     ]
     assert outcomes == list(OUTCOMES.values()), done.stderr
+
+
+# The script registers its own handler between the import and the first use of `Checkpointer`.
+FAILED_SAVE_SCRIPT = """
+import atexit, math, sys
+import elasticd.trainer
+atexit.register(print, "the script's handler ran")
+import torch
+model = torch.nn.Linear(2, 2)
+checkpointer = elasticd.trainer.Checkpointer(sys.argv[1], {"model": model})
+torch.nn.init.constant_(model.bias, math.nan)
+checkpointer.step_done(1)
+"""
+
+
+def test_a_failed_save_at_exit_skips_no_handler_registered_after_the_import(tmp_path):
+    result = run(sys.executable, "-c", FAILED_SAVE_SCRIPT, tmp_path)
+    assert "step 1 was not saved" in result.stderr
+    assert (result.returncode, result.stdout) == (1, "the script's handler ran\n")

@@ -130,7 +130,7 @@ class Checkpointer:
         self._last_thread = threading.current_thread()  # the last thread to call `step_done`
         self._earlier_exception = sys.exc_info()[1]  # the entire run may be in an `except` block
         self._may_be_in_mid_step = False
-        _exit_hook.record_main_frame()
+        exit_hook.HOOK.enable(_close_at_exit)
         _open_checkpointers.append(self)
         if self._agent:
             interrupt.close_callbacks.add(self._release)
@@ -238,7 +238,7 @@ class Checkpointer:
         self._stalled_s += time.monotonic() - started_at
 
     def _raise_ahead_of_primary(self, primary: "Checkpointer") -> NoReturn:
-        # Snapshots and planned stops follow the primary's steps, so ours would be lost.
+        # Snapshots and planned stops follow the primary's steps, so this one's would be lost.
         primary.close()
         raise CheckpointError(
             f"the Checkpointer of {primary.directory} was opened first, but that of "
@@ -382,7 +382,7 @@ def _close_at_exit() -> bool:
         # not wait for the others in a collective.
         if checkpointer._agent is None:
             checkpointer._collectives.close()
-            checkpointer._may_be_in_mid_step = not _exit_hook.has_script_returned
+            checkpointer._may_be_in_mid_step = not exit_hook.HOOK.has_script_returned
         try:
             checkpointer.close()
         except CheckpointError as error:
@@ -397,6 +397,5 @@ def _check_counts(**counts: int | None) -> None:
             raise ValueError(f"{name} must be an integer of 1 or more, not {count!r}")
 
 
-_exit_hook = exit_hook.ExitHook(_close_at_exit)
 # A forked child, such as a data loader's worker, must not save when it exits.
 os.register_at_fork(after_in_child=_open_checkpointers.clear)

@@ -27,24 +27,26 @@ def should_save_on_close(error: BaseException | None) -> bool:
 
 
 class ExitHook:
-    """Calls `save` when the interpreter exits, unless the script is known to have failed.
-
-    `save` returns False if it has failed, and the process then exits with status 1.
+    """Saves when the interpreter exits, unless the script is known to have failed.
 
     An `atexit` handler would run too late, when thread pools no longer accept work. The exit hooks
     of `threading` run in reverse order of registration. This module imports `concurrent.futures`
-    first, so that `save` runs before the pools shut down.
+    first, so that the save runs before the pools shut down.
     """
 
-    def __init__(self, save: Callable[[], bool]) -> None:
-        self._save = save
+    def __init__(self) -> None:
+        self._save: Callable[[], bool] | None = None
         self._has_failed = False
         self._outermost_frame: FrameType | None = None
         threading._register_atexit(self._run)  # type: ignore[attr-defined]
         atexit.register(self._set_exit_status)
 
-    def record_main_frame(self) -> None:
-        """Keeps the main thread's outermost frame for `has_script_returned`."""
+    def enable(self, save: Callable[[], bool]) -> None:
+        """Sets the function to call at exit. If that returns False, the exit status becomes 1.
+
+        Also keeps the main thread's outermost frame, for `has_script_returned`.
+        """
+        self._save = save
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         while frame and frame.f_back:
             frame = frame.f_back
@@ -61,7 +63,10 @@ class ExitHook:
 
     def _run(self) -> None:
         has_uncaught_exception = hasattr(sys, "last_value")
-        if not (has_uncaught_exception or worker_messages.SCRIPT_FAILED_VARIABLE in os.environ):
+        has_script_failed = (
+            has_uncaught_exception or worker_messages.SCRIPT_FAILED_VARIABLE in os.environ
+        )
+        if self._save and not has_script_failed:
             self._has_failed = not self._save()
 
     def _set_exit_status(self) -> None:
@@ -69,3 +74,9 @@ class ExitHook:
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(1)
+
+
+# Importing `elasticd.trainer` installs the hook. The first use of `Checkpointer` would be too late:
+# `os._exit` skips every `atexit` handler that was registered earlier, and `threading` accepts no
+# hooks once the main thread has ended.
+HOOK = ExitHook()
