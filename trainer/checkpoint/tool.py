@@ -94,7 +94,7 @@ def export_safetensors(
                 save_file(tensors, file, {"format": "pt", "step": str(step)})
                 file.chmod(mode)
                 file.rename(target)
-        except (OSError, SafetensorError, KeyError) as error:
+        except (OSError, SafetensorError, KeyError, UnicodeEncodeError) as error:
             raise CheckpointError(f"cannot write {target} ({error})") from None
         return entry | {"exported": str(target), "tensors": len(tensors)}
     raise CheckpointError(f"no checkpoint in {directory} is intact ({'; '.join(problems[:5])})")

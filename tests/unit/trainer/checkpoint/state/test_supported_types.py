@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+import os
 import random
 from collections import defaultdict, deque
 
@@ -13,6 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from elasticd.trainer import Checkpointer, CheckpointError
+from elasticd.trainer.checkpoint import tool
 from tests.restores.states import exact_form
 from tests.unit.trainer.checkpoint.helpers import Box
 
@@ -264,3 +266,12 @@ def test_changed_hyperparameters_are_named_and_scheduled_ones_are_not(tmp_path, 
     optimizer = restore(tmp_path, build(weight_decay=0.0, betas=(0.9, 0.5)))["optimizer"]
     assert "betas is (0.9, 0.999), not (0.9, 0.5); weight_decay is 0.1, not 0.0" in caplog.text
     assert optimizer.param_groups[0]["weight_decay"] == 0.1
+
+
+def test_keys_and_strings_may_have_lone_surrogates(tmp_path):
+    name = os.fsdecode(b"caf\xff.txt")
+    saved = {"tensors": {name: torch.arange(3)}, "offsets": {name: 7}, "current": name}
+    save(tmp_path, {"files": saved})
+    assert exact_form(restore(tmp_path, {"files": {}})["files"]) == exact_form(saved)
+    with pytest.raises(CheckpointError, match=r"cannot write .*surrogates not allowed"):
+        tool.export_safetensors(tmp_path, [1], "files", tmp_path / "files.safetensors")
