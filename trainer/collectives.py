@@ -23,8 +23,11 @@ class Collectives:
         shared_errors: Sequence[type[Exception]] = (),
         timeout: timedelta = timedelta(hours=1),
     ) -> None:
-        """`shared_errors` are the exception types that `run_on_all` and `run_on_rank0` raise on
-        every rank. `timeout` must allow for the work of the slowest rank."""
+        """Creates the gloo group, if there are several ranks.
+
+        `shared_errors` are the exception types that `run_on_all` and `run_on_rank0` raise on
+        every rank. `timeout` must allow for the work of the slowest rank.
+        """
         is_distributed = dist.is_initialized()
         self.rank = dist.get_rank() if is_distributed else 0
         self.world_size = dist.get_world_size() if is_distributed else 1

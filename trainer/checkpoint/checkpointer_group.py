@@ -75,7 +75,10 @@ class CheckpointerGroup:
         return StatefulObjects.combine(states)
 
     def report_step(self, member: CheckpointerGroupMember, step: int) -> None:
-        """Tracks a call of `step_done`. Raises if members that resumed at different steps train."""
+        """Tracks a call of `step_done`.
+
+        Raises `CheckpointError` if two members resumed at different steps and both are training.
+        """
         if member is self.primary:
             self._secondaries = {m: p for m, p in self._secondaries.items() if not m.is_closed}
             self._pending_secondaries = [

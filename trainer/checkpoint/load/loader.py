@@ -69,7 +69,7 @@ class CheckpointLoader:
         return None
 
     def restore_from(self, restored: RestoreResult) -> bool:
-        """Loads from where another state was just restored. Returns False if ours is not there."""
+        """Loads from the source of another restore. Returns False if that lacks the objects."""
         step, location = restored.step, restored.location
 
         def has_state() -> bool:

@@ -72,9 +72,8 @@ class SavedObject:
         """Returns a skeleton with the entries of `live`, and the rank that each one comes from."""
         if self._module:
             source_ranks = self._first_ranks_with([*live, *self._module.buffer_owners()])
-            return {
-                key: self._skeleton(rank)[key] for key, rank in source_ranks.items()
-            }, source_ranks
+            merged = {key: self._skeleton(rank)[key] for key, rank in source_ranks.items()}
+            return merged, source_ranks
         source_ranks = self._first_ranks_with(
             name for group in live["param_groups"] for name in group["params"]
         )

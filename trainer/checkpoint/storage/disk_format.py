@@ -34,7 +34,7 @@ class FileChecksum(Struct, frozen=True):
 
 
 class NonTensorItem(Struct, frozen=True):
-    """A leaf that is not a tensor. This copy is for DCP's reader; ours uses the small state."""
+    """A leaf that is not a tensor. DCP reads this copy, and elasticd reads the small state."""
 
     path: tree.KeyPath
     span: ByteSpan
@@ -42,7 +42,7 @@ class NonTensorItem(Struct, frozen=True):
 
 
 class RankIndex(Struct, frozen=True):
-    """The contents of one rank's data file."""
+    """Describes the contents of one rank's data file."""
 
     data: FileChecksum
     chunks: list[TensorChunk]

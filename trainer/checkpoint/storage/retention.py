@@ -27,7 +27,7 @@ def apply_retention(staging: Path, newest: int, keep: int) -> None:
 
 
 def set_aside_corrupt(staging: Path, step: int) -> None:
-    """Renames a checkpoint so that no restore uses it, and deletes the oldest of those."""
+    """Renames a checkpoint to `damaged-*`, which no restore uses. Keeps only the newest few."""
     directory = staging.parent
     source = paths.step_dir(directory, step)
     target = source.with_name(_CORRUPT_PREFIX + source.name)
