@@ -240,6 +240,7 @@ def doctor(args: Args) -> None:
     """
     import msgspec
 
+    from elasticd.agent.core.model import replace
     from elasticd.checks import doctor
     from elasticd.config import job, toml_file
     from elasticd.config.flags import parse_flags
@@ -249,6 +250,8 @@ def doctor(args: Args) -> None:
         config = toml_file.load(args.config, os.environ)
     else:
         flags = parse_flags([word for word in args.flags if word != "--"], os.environ)
+        # A pasted command line may name a script that is not on this node yet.
+        flags = replace(flags, script=None, module=None, function=None, program=None)
         config = job.build_config(flags, os.environ)
     context = doctor.CheckContext(config.job, args.checkpoint_dir, names=config.names)
     results = doctor.run_checks(context)

@@ -6,6 +6,7 @@ from elasticd.agent.core.model import replace
 from elasticd.checks import doctor
 from elasticd.config import job
 from elasticd.config.flags import parse_flags
+from elasticd.ctl import parser
 from tests.hardware import GPU_IS_LOST, Hardware
 from tests.harness import BIN, free_port, run
 
@@ -44,3 +45,9 @@ def test_the_doctor_passes_a_healthy_node_and_warns_of_a_low_limit(tmp_path):
     texts = [check["text"] for check in json.loads(done.stdout)["checks"]]
     assert (done.returncode, "1 GPU without a fault" in texts) == (0, True)
     assert any(text.startswith("locked memory is limited to 64.0 KiB") for text in texts)
+
+
+def test_the_doctor_ignores_a_script_after_the_flags(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_CHECKS", {"secret": doctor._CHECKS["secret"]})
+    assert parser.main(["doctor", "--", "--nproc-per-node", "2", "missing.py", "--lr", "1"]) == 0
+    assert "secret" in capsys.readouterr().out
