@@ -9,12 +9,16 @@ To add a health check:
 
 1. Give its finding a kind, and list the kind under its default action in
    `agent/core/model/faults.py`. Users can then override the action with `--on-fault`.
+   If the fault slows a rank down, also list the kind in `SLOWDOWN_KINDS` there.
 2. Report a `Finding` of that kind for as long as the problem lasts:
    - for the host, in a new method that `HostDetector.read` calls;
-   - for a GPU, in `gpus.py`, from a `GpuReading` field that `nvml.Gpu.read` fills;
-   - for a kernel log line, with a pattern in `agent/core/diagnosis/log_patterns.py`.
+   - for a GPU, in `gpus.py`, from a `GpuReading` field that `nvml.Gpu.read` fills. The tables
+     at the top of that file say which kinds are debounced, and which are not the GPU's fault;
+   - for a kernel log line, with an entry in `_KERNEL_PATTERNS` in
+     `agent/core/diagnosis/log_patterns.py`.
 3. Add the kind to docs/reference/faults.md, and a test to tests/unit/agent/health. The fake GPUs,
-   kernel log and InfiniBand port in tests/hardware.py need no hardware.
+   kernel log and InfiniBand port in tests/hardware.py need no hardware. A new NVML call also needs
+   a function in tests/stand_in/nvml.c.
 
 The status, journal, metrics and quarantine rules pick up the new finding without further changes.
 """

@@ -1,4 +1,7 @@
-"""Runs the node's detectors off the event loop, and emits their findings to the core."""
+"""Runs the node's detectors off the event loop, and emits their findings to the core.
+
+The docstring of this package lists the steps for adding a health check.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,7 @@
-"""The interface of a rendezvous backend, and the in-memory backend for jobs of one node."""
+"""The interface of a rendezvous backend, and the in-memory backend for jobs of one node.
+
+The docstring of this package lists the steps for adding a backend.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod

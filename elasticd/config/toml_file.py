@@ -71,7 +71,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"cannot read the file ({error.strerror})") from None
     except UnicodeError:
-        raise UsageError("the file is not in UTF-8: save it with that encoding") from None
+        fix = "save it with that encoding, or convert it with `iconv -f UTF-16 -t UTF-8`"
+        raise UsageError(f"the file is not in UTF-8: {fix}") from None
     if len(text) > _MAX_CHARS:
         raise UsageError("the file is larger than 1 MiB: check that this is the right path")
     try:

@@ -70,7 +70,11 @@ def shared_etcd(tmp_path_factory):
         yield etcd
 
 
-@pytest.fixture(params=["memory", "c10d", "etcd", "file"])
+# The discovery file is only a hint for new nodes, so its compare-and-set need not be atomic.
+ATOMIC_BACKENDS = ["memory", "c10d", "etcd"]
+
+
+@pytest.fixture(params=[*ATOMIC_BACKENDS, "file"])
 def connect(request, call, tmp_path):
     """Returns a function that opens a new client for a job."""
     if request.param == "etcd":
@@ -110,7 +114,7 @@ def test_a_wait_ends_after_a_change(call, connect):
     assert call(watcher.get_state()).value == bytes(600_000)
 
 
-@pytest.mark.parametrize("connect", ["memory", "c10d", "etcd"], indirect=True)
+@pytest.mark.parametrize("connect", ATOMIC_BACKENDS, indirect=True)
 def test_racing_writers_lose_no_update(call, connect):
     async def count(name, backend):
         for _ in range(10):

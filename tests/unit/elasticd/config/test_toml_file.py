@@ -13,7 +13,7 @@ from elasticd.agent.core.model.settings import JobSettings
 from elasticd.agent.spec import EntrypointType
 from elasticd.config import toml_file
 from elasticd.errors import UsageError
-from tests.harness import BIN, ROOT
+from tests.harness import BIN, ROOT, need_program, run
 from tests.strategies import JSON_VALUES
 
 SAMPLE = (ROOT / "systemd/elasticd.toml").read_text()
@@ -87,6 +87,17 @@ def test_a_byte_order_mark_and_crlf_change_nothing_and_utf16_is_named(load):
     assert load(text.replace("\n", "\r\n"), "utf-8-sig") == load(text)
     with pytest.raises(UsageError, match="not in UTF-8: save it"):
         load(text, "utf-16")
+
+
+def test_a_utf16_config_of_release_0_1_0_opens_after_the_conversion_that_the_error_names(
+    load, tmp_path
+):
+    text = f"[job]\nprogram = 'true'\nargs = ['größe']\n{PAIR}"
+    with pytest.raises(UsageError) as refusal:
+        load(text, "utf-16")
+    program, *options = re.search("`(.*)`", str(refusal.value))[1].split()
+    converted = run(need_program(program), *options, tmp_path / "a.toml").stdout
+    assert load(converted) == load(text)
 
 
 def test_paths_are_relative_to_the_file_and_values_may_contain_commas(load, tmp_path):
