@@ -33,6 +33,7 @@ lint: $(READY)
 
 soak: $(READY)
 	$(BIN)/python -m tests.soak.soak
+	SOAK_RECOVERIES=100 $(BIN)/pytest tests/e2e/test_in_process.py -k many_recoveries
 
 gpu-check: $(READY)
 	$(BIN)/pytest tests/gpu -v

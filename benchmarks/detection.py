@@ -44,7 +44,7 @@ def gpu_fault(launcher: Launcher, kind: str, runs: int) -> Iterator[float]:
         began = time.time()
         hardware.xid(1, 79) if kind == "xid" else hardware.set(1, error=GPU_IS_LOST)
         yield agent.nth("waiting", run)["time"] - began
-        hardware.mend()
+        hardware.repair()
         agent.ctl("release")
 
 

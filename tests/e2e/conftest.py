@@ -21,7 +21,7 @@ def etcd(tmp_path):
         yield etcd
 
 
-@pytest.fixture(params=["c10d", "etcd"])
+@pytest.fixture(params=["c10d", pytest.param("etcd", marks=pytest.mark.full)])
 def rendezvous(request):
     """The flags for each rendezvous backend."""
     is_etcd = request.param == "etcd"

@@ -33,6 +33,7 @@ def test_a_snapshot_outlives_its_workers_and_torchrun_agrees(launcher, tmp_path)
         assert_same(tmp_path / "a", tmp_path / "straight", rank)
 
 
+@pytest.mark.full
 def test_all_ranks_skip_corrupt_checkpoints_and_stop_if_none_is_intact(launcher, tmp_path):
     directory = tmp_path / "a"
     launcher.start(SCRIPT, directory, 6, "hsdp", workers=2).wait()
@@ -53,6 +54,7 @@ def test_all_ranks_skip_corrupt_checkpoints_and_stop_if_none_is_intact(launcher,
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.full
 def test_uneven_empty_and_replicated_shards_load_anywhere(launcher, tmp_path):
     directory = tmp_path / "a"
     launcher.start(SCRIPT, directory, 3, "hsdp", workers=4).wait()
@@ -68,6 +70,7 @@ def test_uneven_empty_and_replicated_shards_load_anywhere(launcher, tmp_path):
     )
 
 
+@pytest.mark.full
 def test_replicas_that_diverge_after_the_first_snapshot_are_restored_per_rank(launcher, tmp_path):
     directory = tmp_path / "a"
     launcher.start(SCRIPT, directory, 3, "local_sgd", workers=2).wait()
@@ -105,6 +108,7 @@ with Checkpointer(sys.argv[1], state) as checkpointer:
 """
 
 
+@pytest.mark.full
 def test_a_first_save_after_the_process_group_has_gone_loads_at_another_size(launcher, tmp_path):
     (tmp_path / "job.py").write_text(ENDS_EARLY)
     launcher.start(tmp_path / "job.py", tmp_path / "a", workers=2).wait()
@@ -119,6 +123,7 @@ def test_a_first_save_after_the_process_group_has_gone_loads_at_another_size(lau
         checkpointer.restore()
 
 
+@pytest.mark.full
 def test_the_example_prints_the_same_losses_after_a_resume_at_another_size(launcher, tmp_path):
     def losses(workers):
         example = JOBS.parents[2] / "examples" / "checkpointed_ddp.py"

@@ -34,6 +34,7 @@ def test_changed_code_and_an_upgraded_package_are_one_event(launcher, tmp_path, 
     assert ", ".join(files) in agent.ctl("events")
 
 
+@pytest.mark.full
 def test_no_worker_keeps_its_process_once_an_installed_package_has_changed(launcher):
     env = Environment(launcher, {"library": "VALUE = 1"})
     env.add_test_packages()

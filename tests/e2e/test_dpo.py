@@ -52,6 +52,7 @@ def test_a_run_killed_at_random_moments_ends_with_identical_weights(
     assert read_lines(out_dir / "eval.jsonl")[-1]["rewards/accuracies"] >= 0.75
 
 
+@pytest.mark.full
 def test_a_run_goes_from_2_ranks_to_3_and_to_1(launcher, tmp_path, undisturbed):
     out_dir = tmp_path / "run"
     # With five pairs in a pass, the ranks' shares split into passes of unequal size.
@@ -68,6 +69,7 @@ def test_a_run_goes_from_2_ranks_to_3_and_to_1(launcher, tmp_path, undisturbed):
     assert (len(sizes), [size for size, _ in groupby(sizes)]) == (STEPS, [2, 3, 1])
 
 
+@pytest.mark.full
 def test_each_sharding_under_sruns_variables_with_ranks_that_have_no_pair(tmp_path):
     def train(name, environments, *more):
         loss = ["--do_ipo", "--dpo_beta=1", "--sft_loss_scale=0.1"]
@@ -102,6 +104,7 @@ def test_ranks_share_the_tokenizing_and_refuse_weights_that_differ_between_nodes
         assert "--preload_checkpoint base.pt differ between rank 1 and rank 0" in result.stdout
 
 
+@pytest.mark.full
 def test_the_audio_example_learns_at_a_laptops_size_and_shows_a_bar(tmp_path):
     primary, secondary = os.openpty()
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "TERM": "xterm", "COLUMNS": "160"}
@@ -121,6 +124,7 @@ def test_the_audio_example_learns_at_a_laptops_size_and_shows_a_bar(tmp_path):
     assert evaluations[-1]["rewards/accuracies"] >= 0.7
 
 
+@pytest.mark.full
 def test_a_hugging_face_model_trains_through_a_kill_as_one_tracked_run(launcher, tmp_path):
     import transformers
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -163,6 +167,7 @@ def test_a_mistake_is_one_message_and_loses_nothing(launcher, undisturbed, more,
     assert [path.name for path in undisturbed.glob("checkpoints/*step*")] == ["step-00000100"]
 
 
+@pytest.mark.full
 def test_a_full_disk_is_one_message_and_loses_no_saved_step(launcher, tmp_path, undisturbed):
     with small_disk(tmp_path / "disk", "16m") as disk:
         out_dir = disk / "run"
@@ -184,6 +189,7 @@ def test_a_full_disk_is_one_message_and_loses_no_saved_step(launcher, tmp_path, 
         assert weights(out_dir) == weights(undisturbed)
 
 
+@pytest.mark.full
 def test_a_run_goes_from_3_nodes_to_2_and_back(launcher, tmp_path, undisturbed):
     """The demo, which test_install.py runs, does the same on c10d."""
     with Etcd(tmp_path, members=3) as etcd:

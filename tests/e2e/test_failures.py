@@ -52,6 +52,7 @@ def test_each_failure_is_reported_once_as_its_root_cause(launcher):
 
 
 @pytest.mark.parametrize("fixed_port", [False, True])
+@pytest.mark.full
 def test_each_generation_has_a_fresh_store(launcher, fixed_port):
     script = launcher.script(f"""{ALL_REDUCE}
     note(visits=store.add(f"visits of {{RANK}}", 1), total=all_reduce())

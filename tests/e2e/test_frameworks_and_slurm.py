@@ -24,6 +24,8 @@ from tests.harness import (
 )
 from tests.slurm import Slurm
 
+pytestmark = pytest.mark.full
+
 MEGATRON = [
     *(JOBS / "megatron_like.py", "--global-batch-size", 16, "--save-interval", 20),
     *("--train-iters", 100, "--save", "checkpoints/sft", "--load", "checkpoints/sft", "--finetune"),

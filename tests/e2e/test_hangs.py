@@ -76,6 +76,7 @@ def test_every_kind_of_hang_has_its_culprit(launcher, tmp_path, names, faults):
     assert f"culprit   rank {faults[-1][1]} on node" in agent.ctl("why")
 
 
+@pytest.mark.full
 def test_a_start_that_always_hangs_shows_its_stack_and_fails_the_job(launcher):
     script = """
         def wait_for_lock_file():
@@ -97,6 +98,7 @@ def test_a_start_that_always_hangs_shows_its_stack_and_fails_the_job(launcher):
     assert "in wait_for_lock_file" in job[incident["node"]].wait(1).ctl("stacks", "--saved")
 
 
+@pytest.mark.full
 def test_a_pause_is_not_a_hang_but_a_missed_deadline_is(launcher):
     script = """
     if RANK == 0:
@@ -149,6 +151,7 @@ def test_nothing_is_killed_under_a_debugger_or_for_a_suspension(launcher):
     assert agent.wait().events("incident") == []
 
 
+@pytest.mark.full
 def test_a_heartbeat_thread_and_log_lines_are_not_progress(launcher):
     script = """
     import threading

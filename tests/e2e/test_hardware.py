@@ -75,6 +75,7 @@ def test_every_kind_of_fault_has_its_gpu(launcher, tmp_path, names, matrix):
     assert all(len(agent.wait().events("incident")) == len(matrix) for agent in job.nodes.values())
 
 
+@pytest.mark.full
 def test_a_lost_gpu_moves_the_job_to_a_spare(launcher, tmp_path):
     hook = ["--on-incident", 'echo "$ELASTICD_INCIDENT" >> incidents']
     job = Counter(launcher, [*c10d(), "--nnodes", 2, *hook], checkpoint_every=5)
@@ -96,6 +97,7 @@ def test_a_lost_gpu_moves_the_job_to_a_spare(launcher, tmp_path):
     assert why["resumed_from"] >= 15 and why["steps_lost"] <= 10 and why["seconds_lost"] > 0
 
 
+@pytest.mark.full
 def test_a_soft_quarantine_is_lifted_when_the_job_needs_the_node(launcher, tmp_path):
     job = Job(launcher, [*c10d(), "--nnodes", 2, *RESTARTS], [launcher.script(WAITS)])
     hardware = start(job, tmp_path, "abc")

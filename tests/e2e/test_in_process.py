@@ -6,6 +6,8 @@ import signal
 import sys
 from statistics import median_low
 
+import pytest
+
 from tests.cluster import Job, c10d, kill_worker
 from tests.harness import JOBS, replace_text, run
 
@@ -85,6 +87,7 @@ def test_survivors_keep_their_process_unless_it_cannot_be_reused(launcher):
     assert agent.stdout.count("ended at") == 3
 
 
+@pytest.mark.full
 def test_survivors_of_a_frozen_node_shrink_and_grow_in_their_process(launcher):
     job = Job(launcher, [*c10d(), "--nnodes", "2:3", "--node-timeout", 3], [RESIDENT, "{}"])
     job.start_in_order("abc")
@@ -103,6 +106,7 @@ def test_survivors_of_a_frozen_node_shrink_and_grow_in_their_process(launcher):
     assert [incident["cause"] for incident in job["b"].events("incident")] == ["node_lost"]
 
 
+@pytest.mark.full
 def test_a_survivor_stays_the_same_size_over_many_recoveries(launcher):
     agent = launcher.start(RESIDENT, "{}", workers=2)
     generation, first = under_way(agent, 0)
@@ -125,6 +129,7 @@ def test_a_survivor_stays_the_same_size_over_many_recoveries(launcher):
     finish(launcher, agent)
 
 
+@pytest.mark.full
 def test_it_is_a_plain_call_without_an_agent_and_says_why_it_cannot_help(launcher):
     script = launcher.script("""
         import torch.distributed as dist

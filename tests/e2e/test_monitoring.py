@@ -71,6 +71,7 @@ def test_each_alert_has_a_passing_case_and_a_runbook_entry():
     assert fired == entries == [rule["alert"] for rule in RULES]
 
 
+@pytest.mark.full
 def test_prometheus_and_goodput_through_faults(launcher, tmp_path):
     """Compares the statistics with the times of the injected faults and the script's own notes."""
     job = Counter(launcher, [*c10d(), "--nnodes", 2], snapshot_every=25, checkpoint_every=10**6)

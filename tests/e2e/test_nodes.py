@@ -55,6 +55,7 @@ def test_a_warm_spare_takes_over_the_lost_leaders_rank(launcher, rendezvous):
     ]
 
 
+@pytest.mark.full
 def test_the_root_cause_is_found_across_nodes(launcher):
     script = ALL_REDUCES.replace(
         "    done = ", "    assert RANK != 3, 'the real cause'\n    done = "
@@ -199,6 +200,7 @@ def test_without_a_majority_the_job_waits_until_it_is_forced(launcher):
     finish(launcher, job["a"], job["b"])
 
 
+@pytest.mark.full
 def test_a_static_launch_keeps_its_ranks_and_survives_a_new_first_node(launcher):
     static = ["--master-addr", "localhost", "--master-port", free_port(), "--node-timeout", 2]
     job = make_job(launcher, static, 2, script=ALL_REDUCES)

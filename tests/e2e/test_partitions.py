@@ -7,6 +7,8 @@ import pytest
 from tests.cluster import ALL_REDUCES, Etcd, Job, c10d, ranks
 from tests.network import FABRIC, Network, on_fabric
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize(("backend", "survivors"), [("c10d", "ab"), ("etcd", "cd")])
 def test_of_two_halves_that_could_both_train_one_does(launcher, tmp_path, backend, survivors):

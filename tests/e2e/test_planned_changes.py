@@ -4,6 +4,7 @@ import json
 import signal
 from itertools import pairwise
 
+import pytest
 from safetensors.torch import load_file
 
 from tests.cluster import c10d
@@ -60,6 +61,7 @@ def test_joins_drains_pauses_restarts_and_a_stop(launcher, tmp_path):
     assert "exists" in ctl("checkpoints", tmp_path / "run", "--export", target).stderr
 
 
+@pytest.mark.full
 def test_a_signal_to_one_node_of_a_fixed_job_saves_one_step_on_all(launcher):
     job = Counter(launcher, [*c10d(), "--nnodes", 2, "--max-restarts", 0], **NEVER)
     job.start_in_order("ab")
@@ -77,6 +79,7 @@ def test_a_signal_to_one_node_of_a_fixed_job_saves_one_step_on_all(launcher):
     assert (job.on_disk()[-1], job.repeats()) == (job.last_step(), [0])
 
 
+@pytest.mark.full
 def test_saves_follow_the_time_interval_and_snapshots_the_automatic_cadence(launcher):
     interval_s = 2
     job = Counter(launcher, ["--nproc-per-node", 2], checkpoint_seconds=interval_s)

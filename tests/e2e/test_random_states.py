@@ -49,6 +49,7 @@ def run_ranks(root):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.full
 def test_a_restore_is_exact_or_refused(tmp_path, subtests):
     by_rank = run_ranks(tmp_path)
 

@@ -78,6 +78,7 @@ def test_only_the_service_user_can_read_the_installed_config_and_secret(tmp_path
     assert access == [(0, 902, 0o640), (901, 0, 0o600)]
 
 
+@pytest.mark.full
 def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(systemd, launcher):
     service, job = systemd.service("a", "WatchdogSec=4\nRestartSec=0"), Counter(launcher)
     job.nodes["a"] = service
@@ -115,6 +116,7 @@ def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(s
     assert job.on_disk()[-1] == job.last_step()
 
 
+@pytest.mark.full
 def test_under_systemd_reloads_and_a_finished_job(systemd, launcher):
     service, port = systemd.service("a"), free_port()
     script = launcher.script("note(args=sys.argv[1:], pid=os.getpid()); until_file('finish')")
@@ -164,6 +166,7 @@ def test_under_systemd_reloads_and_a_finished_job(systemd, launcher):
     launcher.agents.clear()
 
 
+@pytest.mark.full
 def test_an_idle_daemon_watches_its_gpus_and_remembers_a_quarantine(launcher, tmp_path):
     hardware, port = Hardware(tmp_path, "a"), free_port()
     node = {"metrics_addr": f"127.0.0.1:{port}", "kernel_log": hardware.flags[1]}

@@ -71,6 +71,7 @@ def kill_a_worker_at_each_stage(job, rng):
     job["a"].until(lambda: job.on_disk() and job.on_disk()[-1] > status["job"]["step"] + 8)
 
 
+@pytest.mark.full
 def test_a_kill_at_any_stage_leaves_a_complete_and_correct_step(launcher, etcd):
     job = Counter(launcher, on_etcd(etcd, "1:2"), snapshot_every=1, checkpoint_every=4)
     job.start_in_order("ab")
@@ -106,6 +107,7 @@ def test_a_kill_at_any_stage_leaves_a_complete_and_correct_step(launcher, etcd):
     assert not list(job.folder.glob("run/damaged*"))
 
 
+@pytest.mark.full
 def test_two_nodes_lost_at_once_resume_from_disk_only_if_one_held_the_others_replica(
     launcher, etcd
 ):
@@ -150,6 +152,7 @@ def test_a_flipped_bit_in_any_tier_is_reported_and_skipped(launcher):
     assert findings(job["b"]).keys() == {"snapshot_damaged", "checkpoint_damaged"}
 
 
+@pytest.mark.full
 def test_storage_that_is_full_stuck_or_gone_stalls_nothing(launcher, tmp_path):
     def trains_on():
         step = job.last_step()
@@ -186,6 +189,7 @@ def test_storage_that_is_full_stuck_or_gone_stalls_nothing(launcher, tmp_path):
 
 
 @pytest.mark.parametrize("poison", ["raise", "nan"])
+@pytest.mark.full
 def test_a_job_that_gives_up_saves_its_last_good_step(launcher, poison):
     job = Counter(launcher, ["--nproc-per-node", 2], snapshot_every=1, checkpoint_every=10**6)
     job.tell("poison", f"{poison} 8")
@@ -202,6 +206,7 @@ def test_a_job_that_gives_up_saves_its_last_good_step(launcher, poison):
 
 
 @pytest.mark.parametrize("memory", ["0", "2M"])
+@pytest.mark.full
 def test_with_too_little_memory_it_says_so_and_uses_the_disk(launcher, memory):
     job = Counter(launcher, ["--snapshot-memory", memory], snapshot_every=1, checkpoint_every=5)
     agent = job.start("a")

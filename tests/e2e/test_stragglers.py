@@ -1,5 +1,7 @@
 """Real stragglers: one that is reported, one that is replaced, and a job that has none."""
 
+import pytest
+
 from tests.cluster import Job, c10d, ranks
 from tests.hardware import Hardware
 from tests.harness import JOBS, busy_host, set_pace
@@ -15,6 +17,7 @@ def test_a_slow_rank_is_named_once_and_only_reported(launcher, tmp_path):
     assert len(agent.events("generation")) == 1
 
 
+@pytest.mark.full
 def test_a_throttled_node_is_replaced_and_readmitted_after_its_probation(launcher, tmp_path):
     set_pace(tmp_path, b=2)
     job = Job(
@@ -34,6 +37,7 @@ def test_a_throttled_node_is_replaced_and_readmitted_after_its_probation(launche
     assert job["a"].events("released")[0]["reason"] == "its probation is over"
 
 
+@pytest.mark.full
 def test_an_irregular_job_on_a_busy_host_has_no_incident(launcher, tmp_path):
     """`python -m benchmarks.healthy` is the long version of this test."""
     set_pace(tmp_path, restless=3, steps=360)

@@ -5,6 +5,8 @@ import pytest
 from tests.cluster import ALL_REDUCES, Job
 from tests.harness import BIN, Agent
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture
 def torchruns(launcher, etcd):

@@ -24,6 +24,7 @@ def unmount(directory):
     directory.touch()
 
 
+@pytest.mark.full
 def test_a_job_on_two_nodes_is_rescued_from_a_lost_directory_and_resumes(launcher, tmp_path):
     job = Counter(launcher, [*c10d(), "--nnodes", 2], **ONLY_SNAPSHOTS)
     job.start_in_order("ab")
@@ -53,6 +54,7 @@ def test_a_job_on_two_nodes_is_rescued_from_a_lost_directory_and_resumes(launche
     assert job.repeats() == [0]
 
 
+@pytest.mark.full
 def test_a_job_that_ends_unsaved_waits_and_leaves_a_private_copy(launcher, tmp_path):
     job = Counter(launcher, **ONLY_SNAPSHOTS)
     agent = job.start("a")
@@ -69,6 +71,7 @@ def test_a_job_that_ends_unsaved_waits_and_leaves_a_private_copy(launcher, tmp_p
     assert f"last step: {job.last_step()}" in refused(agent, "status")
 
 
+@pytest.mark.full
 def test_a_job_that_has_saved_starts_from_nothing_only_with_fresh(launcher, tmp_path):
     job = Counter(launcher, **ONLY_SNAPSHOTS)
     job.start("a")
@@ -84,6 +87,7 @@ def test_a_job_that_has_saved_starts_from_nothing_only_with_fresh(launcher, tmp_
     assert job.on_disk() == [3]
 
 
+@pytest.mark.full
 def test_a_second_job_is_refused_even_while_the_first_has_no_workers(launcher, tmp_path):
     job = Counter(launcher, **ONLY_SNAPSHOTS)
     agent = job.start("a")

@@ -205,6 +205,7 @@ def test_generators_without_a_seed_differ_and_seeded_ones_stay(launcher, env):
     assert len({tuple(note["seeded"]) for note in notes}) == 1
 
 
+@pytest.mark.full
 def test_torchs_settings_reach_an_import_and_torch_stays_preloaded(launcher, env):
     env.add_test_packages()
     env.install("typed", "import os, torch; X = str(torch.ones(1).dtype); IMPORT_PID = os.getpid()")
