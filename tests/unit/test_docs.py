@@ -59,5 +59,5 @@ def test_every_path_that_the_pages_and_the_source_name_exists():
         for path in [*PAGES, *sources]
         for name in re.findall(pattern, path.read_text(encoding="utf-8"))
     }
-    assert "agent/core/node.py" in named
+    assert "agent/core/events.py" in named
     assert [name for name in named if not (ROOT / name).exists()] == []
