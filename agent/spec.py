@@ -112,6 +112,7 @@ class RendezvousSpec(RunPolicy, frozen=True):
     job_id: str
     node_name: str
     settings: JobSettings
+    failure_domain: str | None = None  # the machine; None if the node is a machine of its own
     endpoints: tuple[Endpoint, ...] = ()
     node_rank: int | None = None
     local_addr: str | None = None

@@ -23,7 +23,7 @@ from elasticd.agent.core.model.job import JobResult
 from elasticd.agent.core.model.policy import AgentPolicy, RunPolicy
 from elasticd.agent.core.model.snapshots import SnapshotPlan
 from elasticd.agent.core.node import Node
-from elasticd.agent.rendezvous.factory import create_backends
+from elasticd.agent.rendezvous.backends.factory import create_backends
 from elasticd.agent.rendezvous.outbox import Outbox, PersistCallback
 from elasticd.agent.rendezvous.script_digest import ScriptDigestRefresher
 from elasticd.agent.rendezvous.value_codec import BackendValueCodec

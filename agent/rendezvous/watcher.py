@@ -7,7 +7,7 @@ from collections.abc import Callable
 from elasticd.agent.aio import TaskSet
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import CompareAndSet
-from elasticd.agent.rendezvous.backend import (
+from elasticd.agent.rendezvous.backends.base import (
     POLL_INTERVAL_S,
     BackendError,
     RendezvousBackend,

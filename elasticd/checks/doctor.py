@@ -31,8 +31,8 @@ from elasticd.agent.core.model.faults import FaultAction, HealthPolicy
 from elasticd.agent.health import cuda_client
 from elasticd.agent.health.cuda_kernel import CudaReport
 from elasticd.agent.health.gpus import GpuDetector, GpuReading
-from elasticd.agent.rendezvous.backend import BackendError, RendezvousBackend
-from elasticd.agent.rendezvous.factory import create_backends
+from elasticd.agent.rendezvous.backends.base import BackendError, RendezvousBackend
+from elasticd.agent.rendezvous.backends.factory import create_backends
 from elasticd.agent.rendezvous.value_codec import BackendValueCodec
 from elasticd.agent.snapshots.memory_budget import format_bytes, free_bytes
 from elasticd.agent.spec import JobSpec

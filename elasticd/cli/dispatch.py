@@ -13,7 +13,8 @@ from elasticd.config import flags, secret_file
 from elasticd.config.job import build_config
 from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
-from elasticd.launchers import slurm, slurm_tasks
+from elasticd.launchers.base import Launcher
+from elasticd.launchers.detect import detect_launcher
 from elasticd.text import escape_controls, escape_unencodable_stdout
 
 _HELP = """\
@@ -83,17 +84,12 @@ def _run(settings: UserSettings) -> int:
         return 0
     if not (settings.script or settings.module or settings.function or settings.program):
         raise UsageError("name the script to run: elasticd run [OPTIONS] SCRIPT [ARGS...]")
-    step = None if settings.standalone else slurm.detect_step(os.environ)
-    if step is None:
-        return _run_agent(settings)
-    slurm.check_task_layout(step, settings, os.environ)
-    return slurm_tasks.run_in_first_task(
-        step, lambda: _run_agent(slurm.with_step_defaults(settings, step))
-    )
+    launcher = detect_launcher(os.environ)
+    return launcher.run_agent(settings, lambda: _run_agent(settings, launcher))
 
 
-def _run_agent(settings: UserSettings) -> int:
-    config = build_config(settings, os.environ)
+def _run_agent(settings: UserSettings, launcher: Launcher) -> int:
+    config = build_config(launcher.with_defaults(settings), os.environ)
     if settings.dry_run:
         from elasticd.cli import dry_run
 
@@ -102,7 +98,7 @@ def _run_agent(settings: UserSettings) -> int:
         return 0
     from elasticd.cli import run
 
-    return run.run_job(config)
+    return run.run_job(config, launcher)
 
 
 def _serve(words: list[str]) -> int:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import signal
 from pathlib import Path
 
@@ -12,17 +11,13 @@ from elasticd.agent.core.events import StopRequested
 from elasticd.agent.core.model.job import JobResult, JobState
 from elasticd.config.model import DaemonConfig
 from elasticd.daemon.daemon import Daemon
-from elasticd.launchers import slurm
-
-log = logging.getLogger(__name__)
+from elasticd.launchers.base import Launcher
 
 
-def run_job(config: DaemonConfig) -> int:
+def run_job(config: DaemonConfig, launcher: Launcher) -> int:
     """Runs the job, and returns the exit status."""
-    with contextlib.closing(Daemon(config)) as daemon:
+    with contextlib.closing(Daemon(config, launcher)) as daemon:
         result = asyncio.run(_supervise(daemon))
-        if config.job.is_under_slurm:
-            _finish_slurm_job(daemon)
     error_file = config.job.env.get("TORCHELASTIC_ERROR_FILE")
     if error_file and result.state is JobState.FAILED:
         incident = daemon.console.last_incident
@@ -41,21 +36,9 @@ async def _supervise(daemon: Daemon) -> JobResult:
         )
     async with daemon.serve_interfaces():
         daemon.create_agent(daemon.config)
-        return await daemon.run_agent()
-
-
-def _finish_slurm_job(daemon: Daemon) -> None:
-    """On the job's last leader, lists the quarantined nodes and requeues the job if asked to."""
-    view, config = daemon.agent.view(), daemon.config
-    cluster = view.cluster_state
-    if not (cluster and cluster.job.result and cluster.leader == view.me):
-        return
-    if names := [member.peer.name for member in cluster.members if member.quarantine]:
-        log.warning("keep the quarantined nodes out with: --exclude=%s", ",".join(names))
-    is_stopped = cluster.job.result.state is JobState.STOPPED
-    # SIGTERM never requeues, because scancel sends it.
-    if config.requeue and is_stopped and view.leave_signal == signal.SIGUSR1:
-        slurm.requeue(config.job.env)
+        result = await daemon.run_agent()
+        await daemon.launcher.on_exit(daemon.config, daemon.agent.view())
+        return result
 
 
 def _write_error_file(path: Path, evidence: str) -> None:

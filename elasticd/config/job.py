@@ -53,6 +53,7 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
         print_events=settings.event_log_handler == "console",
         working_dir=directory,
         requeue=settings.requeue,
+        grace_period_s=settings.grace_period,
         names=names,
     )
 

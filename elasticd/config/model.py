@@ -16,6 +16,7 @@ class DaemonConfig:
     metrics_required: bool = False  # the user chose the address, so a failure to bind is an error
     print_events: bool = False
     requeue: bool = False
+    grace_period_s: float | None = None  # from a stop signal until the platform kills the agent
     working_dir: Path | None = None  # of the job; None for the daemon's own
     job_digest: str = ""  # changes when a service is given another job
     # For error messages: the flag or TOML key of each field of UserSettings, as the user wrote it.

@@ -30,6 +30,7 @@ def build_rendezvous_spec(
         job_id=settings.job_id or settings.rdzv_id,
         node_name=_node_name(settings, env),
         settings=job_settings,
+        failure_domain=settings.failure_domain,
         join_timeout_s=_join_timeout_s(settings),
     )
     if settings.standalone:
@@ -187,7 +188,9 @@ def _parse_endpoints(setting: str, items: Sequence[str], default_port: int) -> t
 
 
 def _build_etcd_spec(settings: UserSettings) -> EtcdSpec:
-    from elasticd.agent.rendezvous.etcd_client import tls_context  # aiohttp is slow to import
+    from elasticd.agent.rendezvous.backends.etcd_client import (
+        tls_context,  # aiohttp is slow to import
+    )
 
     names = settings.names
     if settings.protocol not in (None, "http", "https"):

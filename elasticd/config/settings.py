@@ -40,7 +40,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "The number of workers on each node, or gpu, xpu, cpu or auto for one per device.",
         unset="1; under srun, the number of tasks on the node",
     )] = "1"
-    rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backend",
+    rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backends.base",
         "The rendezvous backend: static, c10d or etcd (the v3 API, also spelled etcd-v3).",
         unset="static; c10d in a config file that has endpoints", ignores_case=True,
     )] = "static"
@@ -168,6 +168,14 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     node_name: Annotated[str | None, _elasticd("--node-name NAME", "node.name",
         "This node's name. Nodes that share a host need different names.",
         unset="Slurm's node name, or the host name",
+    )] = None
+    failure_domain: Annotated[str | None, _elasticd("--failure-domain NAME", "node.failure_domain",
+        "The machine that this node runs on. A quarantine applies to the machine, and replicas go "
+        "to another machine if there is one.", unset="the pod's Kubernetes node, or --node-name",
+    )] = None
+    grace_period: Annotated[float | None, _elasticd("--grace-period SECONDS", "node.grace_period",
+        "The seconds between a stop signal and the platform's SIGKILL. A stop saves in that time.",
+        unset="what Slurm or Kubernetes says; otherwise no limit",
     )] = None
     metrics_addr: Annotated[str | None, _elasticd("--metrics-addr HOST:PORT", "node.metrics_addr",
         "The address for /metrics, /healthz and /readyz, or off. A port that is in use is an error "

@@ -39,6 +39,7 @@ from elasticd.daemon.http_server import HttpServer, MetricsServer
 from elasticd.daemon.metrics import MetricsCollector
 from elasticd.daemon.status import build_status, not_ready_reason
 from elasticd.errors import UsageError
+from elasticd.launchers.base import Launcher
 from elasticd.state import goodput_history, job_file, journal, registry, writer
 from elasticd.state.directory import StateDir
 from elasticd.state.job_file import JobFile
@@ -57,13 +58,14 @@ class Daemon:
 
     agent: ElasticAgent
 
-    def __init__(self, config: DaemonConfig, is_service: bool = False) -> None:
+    def __init__(self, config: DaemonConfig, launcher: Launcher, is_service: bool = False) -> None:
         spec = config.job
         command = registry.command_key(os.getcwd(), spec.rendezvous.node_name, spec.entrypoint)
         self.state_dir = registry.acquire_state_dir(
             config.state_dir, spec.name, command, config.names["state_dir"]
         )
         self.config = config
+        self.launcher = launcher
         self.job_file = job_file.load_job(self.state_dir)
         check_directories(config, self.state_dir)
         threading.Thread(
@@ -217,7 +219,9 @@ class Daemon:
 
     def _on_agent_event(self, event: LogEvent) -> None:
         if not self.idle_job:
-            self._publish_event(event, self.agent.view().cluster_state)
+            view = self.agent.view()
+            self._publish_event(event, view.cluster_state)
+            self.launcher.on_event(event, view)
         elif event.type in _NODE_EVENT_TYPES:
             self._publish_event(replace(event, generation=self._stored_generation()))
 

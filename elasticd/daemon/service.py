@@ -22,6 +22,7 @@ from elasticd.daemon.daemon import Daemon
 from elasticd.daemon.sd_notify import SystemdNotifier
 from elasticd.daemon.status import format_status_line
 from elasticd.errors import UsageError
+from elasticd.launchers.base import Launcher
 from elasticd.text import escape_controls
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def serve(path: Path) -> int:
     config = toml_file.load_and_check_secret(path, os.environ)
     with (
         toml_file.errors_name_file(path),
-        contextlib.closing(Daemon(config, is_service=True)) as daemon,
+        contextlib.closing(Daemon(config, Launcher(os.environ), is_service=True)) as daemon,
     ):
         asyncio.run(_Service(path, daemon, notifier).run())
     return EXIT_STOPPED

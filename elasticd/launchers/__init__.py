@@ -1,1 +1,4 @@
-"""Integration with other launchers: Slurm, and torchrun's rendezvous plugin."""
+"""Integration with what starts the agent: Slurm, Kubernetes, or torchrun's rendezvous plugin.
+
+`base.py` has the interface that each platform implements, and `detect.py` chooses the platform.
+"""

@@ -2,15 +2,20 @@
 
 import logging
 import re
+import signal
 import socket
 import subprocess
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.job import JobState
+from elasticd.agent.view import AgentView
+from elasticd.config.model import DaemonConfig
 from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
+from elasticd.launchers.base import Launcher
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +35,33 @@ class SlurmStep:
     @property
     def local_tasks(self) -> int:
         return self.tasks_per_node[self.node_id]
+
+
+class SlurmLauncher(Launcher):
+    def with_defaults(self, settings: UserSettings) -> UserSettings:
+        step = None if settings.standalone else detect_step(self._env)
+        return with_step_defaults(settings, step) if step else settings
+
+    def run_agent(self, settings: UserSettings, run: Callable[[], int]) -> int:
+        from elasticd.launchers import slurm_tasks
+
+        step = None if settings.standalone else detect_step(self._env)
+        if step is None:
+            return run()
+        check_task_layout(step, settings, self._env)
+        return slurm_tasks.run_in_first_task(step, run)
+
+    async def on_exit(self, config: DaemonConfig, view: AgentView) -> None:
+        """On the job's last leader, lists the quarantined nodes, and requeues if asked to."""
+        cluster = view.cluster_state
+        if not (cluster and cluster.job.result and cluster.leader == view.me):
+            return
+        if names := [member.peer.name for member in cluster.members if member.quarantine]:
+            log.warning("keep the quarantined nodes out with: --exclude=%s", ",".join(names))
+        is_stopped = cluster.job.result.state is JobState.STOPPED
+        # SIGTERM never requeues, because scancel sends it.
+        if config.requeue and is_stopped and view.leave_signal == signal.SIGUSR1:
+            requeue(self._env)
 
 
 def detect_step(env: Mapping[str, str]) -> SlurmStep | None:

@@ -12,10 +12,10 @@ from torch.distributed import TCPStore
 
 from elasticd.agent import net
 from elasticd.agent.core.model import replace
-from elasticd.agent.rendezvous.backend import BackendError, MemoryBackend
-from elasticd.agent.rendezvous.c10d_backend import C10dBackend
-from elasticd.agent.rendezvous.etcd_backend import EtcdBackend
-from elasticd.agent.rendezvous.file_backend import FileBackend
+from elasticd.agent.rendezvous.backends.base import BackendError, MemoryBackend
+from elasticd.agent.rendezvous.backends.c10d import C10dBackend
+from elasticd.agent.rendezvous.backends.etcd import EtcdBackend
+from elasticd.agent.rendezvous.backends.file import FileBackend
 from elasticd.agent.spec import EtcdSpec
 from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES, MalformedError, MessageSigner
 from tests.cluster import Etcd, b64

@@ -2,7 +2,7 @@ import asyncio
 import gc
 
 from elasticd.agent import net
-from elasticd.agent.rendezvous.c10d_backend import C10dBackend
+from elasticd.agent.rendezvous.backends.c10d import C10dBackend
 
 
 def test_a_refusal_that_comes_just_as_the_agent_ends_prints_no_traceback(monkeypatch, caplog):

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
-from elasticd.agent.rendezvous.backend import (
+from elasticd.agent.rendezvous.backends.base import (
     POLL_INTERVAL_S,
     WATCH_TIMEOUT_S,
     BackendError,
     RendezvousBackend,
     VersionedValue,
 )
-from elasticd.agent.rendezvous.etcd_client import EtcdClient
+from elasticd.agent.rendezvous.backends.etcd_client import EtcdClient
 from elasticd.agent.spec import Endpoint, EtcdSpec
 
 # These key names are stored, so they must not change.

@@ -12,7 +12,7 @@ import xxhash
 
 from elasticd.agent import files, net
 from elasticd.agent.aio import run_in_thread
-from elasticd.agent.rendezvous.backend import BackendError, RendezvousBackend, VersionedValue
+from elasticd.agent.rendezvous.backends.base import BackendError, RendezvousBackend, VersionedValue
 from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import Any
 import aiohttp
 
 from elasticd.agent import net
-from elasticd.agent.rendezvous.backend import BackendError
+from elasticd.agent.rendezvous.backends.base import BackendError
 from elasticd.agent.spec import Endpoint, EtcdSpec
 from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES
 

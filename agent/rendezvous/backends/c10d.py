@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from elasticd.agent import net
-from elasticd.agent.rendezvous.backend import BackendError, RendezvousBackend, VersionedValue
+from elasticd.agent.rendezvous.backends.base import BackendError, RendezvousBackend, VersionedValue
 from elasticd.agent.spec import Endpoint
 from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES
 

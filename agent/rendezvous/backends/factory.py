@@ -1,9 +1,9 @@
 """Chooses the rendezvous backends of a job."""
 
-from elasticd.agent.rendezvous.backend import MemoryBackend, RendezvousBackend
-from elasticd.agent.rendezvous.c10d_backend import C10dBackend
-from elasticd.agent.rendezvous.etcd_backend import EtcdBackend
-from elasticd.agent.rendezvous.file_backend import FileBackend
+from elasticd.agent.rendezvous.backends.base import MemoryBackend, RendezvousBackend
+from elasticd.agent.rendezvous.backends.c10d import C10dBackend
+from elasticd.agent.rendezvous.backends.etcd import EtcdBackend
+from elasticd.agent.rendezvous.backends.file import FileBackend
 from elasticd.agent.spec import RendezvousSpec
 
 
