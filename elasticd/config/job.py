@@ -53,7 +53,7 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
         print_events=settings.event_log_handler == "console",
         working_dir=directory,
         requeue=settings.requeue,
-        grace_period_s=settings.grace_period,
+        grace_period_s=_grace_period_s(settings),
         names=names,
     )
 
@@ -271,6 +271,12 @@ def _shutdown_timeout_s(settings: UserSettings, env: Mapping[str, str]) -> float
             return policy.DEFAULT_STOP_GRACE_S
         seconds = SETTINGS["shutdown_timeout"].parse_text(setting, env[setting])
     return check_seconds(setting, seconds, at_least=0)
+
+
+def _grace_period_s(settings: UserSettings) -> float | None:
+    if settings.grace_period is None:
+        return None
+    return check_seconds(settings.names["grace_period"], settings.grace_period, at_least=0)
 
 
 def _stop_signals(settings: UserSettings) -> tuple[str, ...]:

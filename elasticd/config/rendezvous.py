@@ -17,7 +17,7 @@ from elasticd.errors import UsageError
 
 _BACKENDS = {"static": "static", "c10d": "c10d", "etcd": "etcd", "etcd-v3": "etcd"}
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
-_MAX_NODE_NAME_CHARS = 255
+_MAX_NAME_CHARS = 255
 MIN_NODE_TIMEOUT_S = 0.5
 
 
@@ -30,7 +30,7 @@ def build_rendezvous_spec(
         job_id=settings.job_id or settings.rdzv_id,
         node_name=_node_name(settings, env),
         settings=job_settings,
-        failure_domain=settings.failure_domain,
+        failure_domain=_failure_domain(settings),
         join_timeout_s=_join_timeout_s(settings),
     )
     if settings.standalone:
@@ -156,10 +156,26 @@ def _check_combinations(settings: UserSettings, nnodes: tuple[int, int]) -> None
 
 def _node_name(settings: UserSettings, env: Mapping[str, str]) -> str:
     name = settings.node_name or env.get("SLURMD_NODENAME") or socket.gethostname()
-    if len(name) > _MAX_NODE_NAME_CHARS or not name.isprintable():
+    return _check_name(settings.names["node_name"], name)
+
+
+def _failure_domain(settings: UserSettings) -> str | None:
+    name = (settings.failure_domain or "").strip()
+    # Kubernetes leaves $(NAME) as it is if the pod lacks that variable. All nodes would then seem
+    # to share one machine, and one quarantine would exclude them all.
+    if "$" in name:
         raise UsageError(
-            f"{settings.names['node_name']} takes up to {_MAX_NODE_NAME_CHARS} printable "
-            f"characters, not {name[:_MAX_NODE_NAME_CHARS]!r}"
+            f"{settings.names['failure_domain']} is {name[:_MAX_NAME_CHARS]!r}, in which a "
+            "variable was not expanded: define that variable, or give the machine's name"
+        )
+    return _check_name(settings.names["failure_domain"], name) or None
+
+
+def _check_name(setting: str, name: str) -> str:
+    if len(name) > _MAX_NAME_CHARS or not name.isprintable():
+        raise UsageError(
+            f"{setting} takes up to {_MAX_NAME_CHARS} printable characters, "
+            f"not {name[:_MAX_NAME_CHARS]!r}"
         )
     return name
 

@@ -40,7 +40,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "The number of workers on each node, or gpu, xpu, cpu or auto for one per device.",
         unset="1; under srun, the number of tasks on the node",
     )] = "1"
-    rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backends.base",
+    rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backend",
         "The rendezvous backend: static, c10d or etcd (the v3 API, also spelled etcd-v3).",
         unset="static; c10d in a config file that has endpoints", ignores_case=True,
     )] = "static"
