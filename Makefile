@@ -17,7 +17,7 @@ test-unit: compile
 	$(PYTEST) tests/unit
 
 # The tests that `make test` leaves out. CONTRIBUTING.md says which those are.
-test-full: compile
+test-full: compile .kubernetes
 	$(PYTEST) -m full
 
 # Where Python may not write bytecode, each of hundreds of agents would compile the source again.
@@ -77,5 +77,12 @@ $(READY): setup.cfg
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+# The programs of the Kubernetes tests. Without micromamba, those tests look on the PATH, or skip.
+.kubernetes:
+	if command -v micromamba; then \
+	  micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge \
+	    kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 || { rm -rf $@; exit 1; }; \
+	fi
+
 clean:
-	rm -rf .venv .venv-gpu gpu-bundle build dist *.egg-info .*_cache .hypothesis test-logs
+	rm -rf .kubernetes .venv .venv-gpu gpu-bundle build dist *.egg-info .*_cache .hypothesis test-logs

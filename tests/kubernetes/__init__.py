@@ -1,0 +1,6 @@
+"""A real Kubernetes on this machine: the control plane alone, or a cluster that runs pods."""
+
+from tests.kubernetes.cluster import Cluster
+from tests.kubernetes.control_plane import ControlPlane
+
+__all__ = ["Cluster", "ControlPlane"]
