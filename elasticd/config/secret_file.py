@@ -45,13 +45,21 @@ def read(setting: str, path: str | Path, min_bytes: int = _MIN_BYTES) -> bytes:
     """Returns the file's contents without surrounding white space."""
     try:
         with open(path, "rb") as file:
-            mode = os.fstat(file.fileno()).st_mode
+            status = os.fstat(file.fileno())
+            is_read_only = os.fstatvfs(file.fileno()).f_flag & os.ST_RDONLY
             secret = file.read(_MAX_BYTES).strip()
     except OSError as error:
         raise UsageError(f"{setting}: cannot read {path} ({error.strerror})") from None
     if len(secret) < min_bytes:
         raise UsageError(f"{setting}: {path} must hold a secret of {min_bytes} bytes or more")
-    if mode & (stat.S_IRWXG | stat.S_IRWXO):
+    if is_read_only and status.st_uid == 0:
+        # This is how Kubernetes mounts a Secret. A pod's user can read it only through its group.
+        if status.st_mode & stat.S_IRWXO:
+            raise UsageError(
+                f"{setting}: all users have access to {path}. Mount it with mode 0440: in a pod, "
+                "set the volume's defaultMode, and fsGroup if the pod does not run as root"
+            )
+    elif status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
         raise UsageError(
             f"{setting}: other users have access to {path}. Run: chmod 600 {shlex.quote(str(path))}"
         )

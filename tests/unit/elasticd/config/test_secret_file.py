@@ -12,6 +12,7 @@ from elasticd.config import secret_file, toml_file
 from elasticd.config.flags import parse_flags
 from elasticd.config.job import build_config
 from elasticd.errors import UsageError
+from tests.harness import run, small_disk
 
 
 def rendezvous(*flags):
@@ -67,6 +68,17 @@ def test_a_secret_that_others_can_use_is_refused_with_the_fix(mode, capsys):
         secret()
     assert dispatch.main(["run", "--nnodes", "2", "--dry-run", __file__]) == 2
     assert fix in capsys.readouterr().err
+
+
+def test_a_secret_on_a_read_only_volume_may_be_readable_by_its_group(tmp_path):
+    with small_disk(tmp_path / "volume", "64k") as volume:
+        for name, mode in {"group": 0o440, "default": 0o644}.items():
+            (volume / name).write_text("x" * 16)
+            (volume / name).chmod(mode)
+        run("mount", "-o", "remount,ro", volume)
+        assert secret("--secret-file", volume / "group") == b"x" * 16
+        with pytest.raises(UsageError, match="defaultMode"):
+            secret("--secret-file", volume / "default")
 
 
 @pytest.mark.parametrize(
