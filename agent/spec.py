@@ -164,6 +164,10 @@ class JobSpec:
     # These two are shell commands.
     self_test: str | None = None
     on_incident: str | None = None
+    # The launcher's own variables for each worker. A value may have placeholders such as ${RANK}.
+    launcher_variables: Mapping[str, str] = field(default_factory=dict)
+    # Flags such as the script's --master-addr get the address of each generation's TCPStore.
+    updates_master_flags: bool = False
 
     @property
     def sysfs(self) -> Path:

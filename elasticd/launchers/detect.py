@@ -9,7 +9,7 @@ from elasticd.launchers.slurm import SlurmLauncher
 
 def detect_launcher(env: Mapping[str, str]) -> Launcher:
     # Slurm comes first. Where its nodes are pods, it is still Slurm that starts and stops the job.
-    if "SLURM_JOB_ID" in env or "SLURM_PROCID" in env:
+    if env.keys() & {"SLURM_JOB_ID", "SLURM_PROCID", "SLURMD_NODENAME"}:
         return SlurmLauncher(env)
     if "KUBERNETES_SERVICE_HOST" in env:
         return KubernetesLauncher(env)
