@@ -106,6 +106,13 @@ class EtcdSpec:
     key_prefix: str = "/elasticd"
 
 
+@dataclass(frozen=True)
+class KubernetesSpec:
+    server: Endpoint
+    namespace: str
+    account_dir: Path  # has the service account's token, and the server's CA certificate
+
+
 class RendezvousSpec(RunPolicy, frozen=True):
     """How this node finds and joins the other nodes of its job."""
 
@@ -113,6 +120,7 @@ class RendezvousSpec(RunPolicy, frozen=True):
     node_name: str
     settings: JobSettings
     failure_domain: str | None = None  # the machine; None if the node is a machine of its own
+    platform_id: str | None = None  # how the platform knows this node, such as its pod
     endpoints: tuple[Endpoint, ...] = ()
     node_rank: int | None = None
     local_addr: str | None = None
@@ -124,6 +132,7 @@ class RendezvousSpec(RunPolicy, frozen=True):
     insecure: bool = False
     allows_different_commands: bool = False
     etcd: EtcdSpec = EtcdSpec()
+    kubernetes: KubernetesSpec | None = None
     # These two, and `launch_command`, are filled in just before the node joins.
     secret: bytes = b""
     script_path: Path | None = None

@@ -4,6 +4,7 @@ from elasticd.agent.rendezvous.backends.base import MemoryBackend, RendezvousBac
 from elasticd.agent.rendezvous.backends.c10d import C10dBackend
 from elasticd.agent.rendezvous.backends.etcd import EtcdBackend
 from elasticd.agent.rendezvous.backends.file import FileBackend
+from elasticd.agent.rendezvous.backends.kubernetes import KubernetesBackend
 from elasticd.agent.spec import RendezvousSpec
 
 
@@ -13,6 +14,8 @@ def create_backends(spec: RendezvousSpec) -> list[RendezvousBackend]:
         return [MemoryBackend()]
     if spec.settings.rdzv_backend == "etcd":
         return [EtcdBackend(spec.endpoints, spec.job_id, spec.etcd, spec.settings.node_timeout)]
+    if spec.kubernetes:
+        return [KubernetesBackend(spec.kubernetes, spec.job_id, spec.settings.node_timeout)]
     # c10d and static jobs publish their state at every endpoint, and in the discovery file.
     backends: list[RendezvousBackend] = [
         C10dBackend(endpoint, spec.job_id) for endpoint in spec.endpoints

@@ -1,0 +1,1 @@
+"""Access to the Kubernetes API server from inside a pod, for the rendezvous and the launcher."""
