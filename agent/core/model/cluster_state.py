@@ -19,10 +19,15 @@ class Peer(Struct, frozen=True):
     address: str  # HOST:PORT, at which other agents reach it
     instance: str  # random, and new each time that the agent starts
     requested_node_rank: int | None = field(name="wanted_seat", default=None)
+    failure_domain: str | None = None  # the machine; None if the node is a machine of its own
 
     @property
     def host(self) -> str:
         return self.address.rpartition(":")[0]
+
+    @property
+    def machine(self) -> str:
+        return self.failure_domain or self.name
 
 
 class ClusterMember(Struct, frozen=True):
@@ -37,6 +42,17 @@ class ClusterMember(Struct, frozen=True):
     # The number of the node's last finding that the leader has handled.
     last_finding_number: int = field(name="alarms_heard", default=0)
     drain_reason: str | None = field(name="draining", default=None)
+
+
+class MachineRecord(Struct, frozen=True):
+    """What the job remembers about a failure domain, whether or not a node runs there now."""
+
+    name: str
+    quarantine: Quarantine | None = None  # applies to every agent that joins from this machine
+    # The times of the recent failures that were attributed to any node on this machine.
+    failure_times: tuple[float, ...] = ()
+    # A quarantine has ended, so a copy that a returning node has on its disk is out of date.
+    was_released: bool = False
 
 
 class VoterSet(Struct, frozen=True):
@@ -79,10 +95,18 @@ class ClusterState(Struct, frozen=True, dict=True):
     former_voters: VoterSet | None = field(name="former", default=None)
     members: tuple[ClusterMember, ...] = ()
     events: tuple[JobEvent, ...] = field(name="entries", default=())  # the most recent ones
+    machines: tuple[MachineRecord, ...] = ()  # the one that changed last comes last
+    launch_id: str | None = None  # the leader's `--launch-id`
 
     @cached_property
     def members_by_name(self) -> dict[str, ClusterMember]:
         return {member.peer.name: member for member in self.members}
+
+    @property
+    def quarantined_machines(self) -> dict[str, Quarantine]:
+        """The quarantines by machine. A node without a failure domain is a machine of its own."""
+        of_nodes = {m.peer.machine: m.quarantine for m in self.members if m.quarantine}
+        return of_nodes | {m.name: m.quarantine for m in self.machines if m.quarantine}
 
     @property
     def has_leader_left(self) -> bool:
@@ -135,6 +159,7 @@ def create_run(me: Peer, settings: JobSettings, after: ClusterState | None) -> C
         settings=settings,
         job=job,
         voters=VoterSet((me.name,), tie_breaker=me.name),
+        machines=tuple(m for m in after.machines if m.quarantine) if after else (),
     )
 
 

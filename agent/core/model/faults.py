@@ -123,6 +123,9 @@ class Quarantine(Struct, frozen=True):
     soft: bool = False  # lifted if the job cannot go on without the node
     probation: bool = False  # lifted after `HealthPolicy.probation_s`
     rank: int | None = None  # set if the fault may be this rank's rather than the node's
+    # These two are set only if the node has a failure domain.
+    machine: str | None = None
+    node: str | None = None  # the node that was blamed, or that an operator named
 
 
 class HealthPolicy(Struct, frozen=True):
