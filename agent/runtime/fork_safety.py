@@ -16,7 +16,7 @@ GPU_DEVICE_PREFIX = "/dev/nvidia"
 _TEST_FORK_TIMEOUT_S = 60
 # jemalloc, which Arrow bundles, handles forks itself.
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
-_NATIVE_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_LOCALID")
+_NATIVE_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def native_libraries() -> set[str]:
         return {line.split(None, 5)[5].rstrip("\n") for line in maps if ".so" in line}
 
 
-def find_native_rank_variable(libraries: Iterable[str]) -> str | None:
+def find_native_rank_variable(libraries: Iterable[str], aliases: list[str]) -> str | None:
     """Returns a rank variable that one of the libraries may have read while it was loaded.
 
     Reads by native code cannot be observed, so this searches each file for `getenv` and the
@@ -83,7 +83,7 @@ def find_native_rank_variable(libraries: Iterable[str]) -> str | None:
             data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
             if data.find(b"getenv\0") < 0:
                 continue
-            for name in _NATIVE_RANK_NAMES:
+            for name in (*_NATIVE_RANK_NAMES, *aliases):
                 if data.find(f"\0{name}\0".encode()) >= 0:
                     return name
     return None

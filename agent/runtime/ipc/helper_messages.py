@@ -5,7 +5,7 @@ Both ends always run the agent's own code, so these messages may change between 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .framing import IpcMessage
@@ -57,6 +57,7 @@ class PreloadRequest(IpcMessage):
     rank_variables: list[str]  # an import that reads one of these cannot be preloaded
     left_out: list[str]
     request_id: int = 0
+    rank_aliases: list[str] = field(default_factory=list)  # the launcher's names for the ranks
 
 
 @dataclass(frozen=True)

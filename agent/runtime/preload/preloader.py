@@ -104,7 +104,7 @@ class Preloader:
 
         rank_reads = env_reads.intersection(request.rank_variables) | argv_reads
         problem = (
-            _find_rank_dependency(rank_reads, before)
+            _find_rank_dependency(rank_reads, before, request.rank_aliases)
             or _find_wrong_module(planned, module, usage, request)
             or fork_safety.find_problem(before.descriptors)
             or self.rng.find_problem(usage.modules)
@@ -196,11 +196,11 @@ class _PreImportState:
         self.native_libraries = fork_safety.native_libraries()
 
 
-def _find_rank_dependency(rank_reads: set[str], before: _PreImportState) -> str:
+def _find_rank_dependency(rank_reads: set[str], before: _PreImportState, aliases: list[str]) -> str:
     if rank_reads:
         return f"reads {min(rank_reads)}"
     new_libraries = fork_safety.native_libraries() - before.native_libraries
-    if variable := fork_safety.find_native_rank_variable(new_libraries):
+    if variable := fork_safety.find_native_rank_variable(new_libraries, aliases):
         return f"loads native code that may read {variable}"
     return ""
 
