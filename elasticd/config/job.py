@@ -97,6 +97,8 @@ def _build_job_spec(
         replica_rate=parse_size(names["replica_rate"], settings.replica_rate, allows_zero=True),
         self_test=settings.self_test,
         on_incident=settings.on_incident,
+        launcher_variables=settings.launcher_variables,
+        updates_master_flags=settings.updates_master_flags,
     )
 
 

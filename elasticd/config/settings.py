@@ -345,7 +345,12 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     given: frozenset[str] = frozenset()  # the names of the fields that the user set
     # For error messages: the flag, variable or key by which the user knows each field.
     names: Mapping[str, str] = field(default_factory=lambda: FLAG_NAMES)
-    job_id: str | None = None  # from Slurm; replaces `rdzv_id` in the rendezvous only
+    is_service: bool = False  # the settings come from the config file of `elasticd serve`
+    # The launcher fills in the rest. JobSpec describes the last two.
+    job_id: str | None = None  # replaces `rdzv_id` in the rendezvous only
+    can_requeue: bool = False
+    launcher_variables: Mapping[str, str] = field(default_factory=dict)
+    updates_master_flags: bool = False
 
     @property
     def script_args(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -35,21 +35,30 @@ _ENTRYPOINT_KEYS = ("job.script", "job.module", "job.function", "job.program")
 # Changing one of these keys, or the directory, makes the service run a new job.
 _JOB_IDENTITY_KEYS = (*_ENTRYPOINT_KEYS, "job.name", "job.args", "job.options")
 
+_WithDefaults = Callable[[UserSettings], UserSettings]
 
-def load(path: Path, env: Mapping[str, str]) -> DaemonConfig:
-    """Returns the validated config. If the file has no job, the entrypoint's target is empty."""
+
+def load(
+    path: Path, env: Mapping[str, str], with_defaults: _WithDefaults = lambda settings: settings
+) -> DaemonConfig:
+    """Returns the validated config. If the file has no job, the entrypoint's target is empty.
+
+    `with_defaults` is the launcher's method of that name.
+    """
     with errors_name_file(path):
         document = _flatten(_read_toml(path))
         settings = _convert(document, path.absolute().parent)
         settings = _with_service_defaults(settings, path.absolute(), env)
-        config = build_config(settings, env)
+        config = build_config(with_defaults(settings), env)
         _check_timeouts(config.job.rendezvous)
     return replace(config, job_digest=_job_digest(document, str(config.working_dir)))
 
 
-def load_and_check_secret(path: Path, env: Mapping[str, str]) -> DaemonConfig:
+def load_and_check_secret(
+    path: Path, env: Mapping[str, str], with_defaults: _WithDefaults = lambda settings: settings
+) -> DaemonConfig:
     """Returns the validated config, after checking that the job could use its secret file."""
-    config = load(path, env)
+    config = load(path, env, with_defaults)
     with errors_name_file(path):
         secret_file.check(config.job.rendezvous, config.names)
     return config
@@ -165,7 +174,7 @@ def _with_service_defaults(
     directory = settings.directory or str(path.parent)
     if not (os.path.isdir(directory) and os.access(directory, os.X_OK)):
         raise UsageError(f"job.directory: there is no directory {directory} that this user may use")
-    settings = replace(settings, directory=directory)
+    settings = replace(settings, directory=directory, is_service=True)
     if settings.python and "/" in settings.python:  # a bare name is looked up in PATH
         settings = replace(settings, python=str(path.parent / os.path.expanduser(settings.python)))
     if settings.state_dir is None:
