@@ -66,9 +66,13 @@ class ConsensusState:
         self.committed_state = stored if persisted.committed else None
         self.current_term = persisted.current_term
         self.quarantine = persisted.quarantine
+        if self.quarantine and self.quarantine.is_for_other_machine(self.me.failure_domain):
+            self.quarantine = None  # the state directory has moved here with its pod
         self._last_logged_event = persisted.last_logged_event
         # A node that knew the run while it was unfinished shares its result, even after an absence.
-        self._is_participant = bool(stored and not (persisted.committed and stored.job.result))
+        self._is_participant = stored is not None and (
+            not (persisted.committed and stored.job.result) or self._has_ended_this_launch(stored)
+        )
         self._former_run_id = stored.job.run_id if stored and self._is_participant else ""
         self.was_admitted = False  # this agent has been a member at some time since it started
         self.launch_command = policy.launch_command and replace(
@@ -122,7 +126,7 @@ class ConsensusState:
             self._last_logged_event = 0
         self.accepted_state = new
         self.current_term = max(self.current_term, new.version.term)
-        if not new.job.result:
+        if not new.job.result or self._has_ended_this_launch(new):
             self._is_participant = True
         elif not self._shares_result(new):
             self._is_participant = False
@@ -226,6 +230,12 @@ class ConsensusState:
                 self.actions.append(
                     LogEvent(event.time, event.type, event.generation, event.details, is_history)
                 )
+
+    def _has_ended_this_launch(self, cluster: ClusterState) -> bool:
+        """Returns True if a run with this node's `--launch-id` has succeeded or failed."""
+        result, launch_id = cluster.job.result, self.settings.launch_id
+        is_final = result is not None and result.state is not JobState.STOPPED
+        return is_final and launch_id is not None and cluster.settings.launch_id == launch_id
 
     def _shares_result(self, ended: ClusterState) -> bool:
         """Returns False if the run that ended may have run a different script from this node's."""

@@ -96,7 +96,6 @@ class ClusterState(Struct, frozen=True, dict=True):
     members: tuple[ClusterMember, ...] = ()
     events: tuple[JobEvent, ...] = field(name="entries", default=())  # the most recent ones
     machines: tuple[MachineRecord, ...] = ()  # the one that changed last comes last
-    launch_id: str | None = None  # the leader's `--launch-id`
 
     @cached_property
     def members_by_name(self) -> dict[str, ClusterMember]:

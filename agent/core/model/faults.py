@@ -127,6 +127,9 @@ class Quarantine(Struct, frozen=True):
     machine: str | None = None
     node: str | None = None  # the node that was blamed, or that an operator named
 
+    def is_for_other_machine(self, failure_domain: str | None) -> bool:
+        return bool(self.machine and failure_domain) and self.machine != failure_domain
+
 
 class HealthPolicy(Struct, frozen=True):
     """The settings for hangs, stragglers and findings. A reload can replace them."""

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 ANY_COMMAND = ("any",)  # the digests of a job whose nodes may run different commands
+_UNCOMPARED_FIELDS = ("command_digests", "launch_id")
 
 
 class JobSettings(Struct, frozen=True):
@@ -19,6 +20,9 @@ class JobSettings(Struct, frozen=True):
     # Digests of the script's name and arguments. Two nodes run the same command if they share a
     # digest. Empty in a job of one node, and in a state that release 0.1.0 stored.
     command_digests: tuple[str, ...] = ()
+    # Tells a pod that the platform has replaced from a job that a user has started again. It may
+    # differ between nodes, since a new launch continues an unfinished run.
+    launch_id: str | None = None
 
     @property
     def min_nodes(self) -> int:
@@ -42,8 +46,8 @@ class JobSettings(Struct, frozen=True):
         return min(nodes, self.max_nodes) if nodes >= self.min_nodes else 0
 
     def flag_values(self) -> dict[str, Any]:
-        """Returns the values of the fields that come from flags, by field name."""
-        names = (name for name in self.__struct_fields__ if name != "command_digests")
+        """Returns the values of the flags that must be equal on all nodes, by field name."""
+        names = (name for name in self.__struct_fields__ if name not in _UNCOMPARED_FIELDS)
         return {name: getattr(self, name) for name in names}
 
     def has_same_command(self, other: "JobSettings") -> bool:
