@@ -197,6 +197,7 @@ class SnapshotPlan(Struct, frozen=True):
     rescue: SaveRequest | None = None
     rescue_result: RescueResult | None = None
     wants_automatic_rescue: bool = False  # the leader's node should request a rescue
+    is_ready_to_stop: bool = False  # every rank waits at the barrier of a stop
 
     def should_drop(self, key: SnapshotKey) -> bool:
         return self.drop_up_to is not None and key <= self.drop_up_to and key not in self.retained

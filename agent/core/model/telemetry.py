@@ -106,3 +106,5 @@ class Telemetry(Struct, frozen=True):
     busy_shares: tuple[BusyShare, ...] = ()
     active_findings: tuple[Finding, ...] = ()  # the findings whose condition still holds
     time_breakdown: TimeBreakdown | None = None
+    # How long a leaving node can still save, if its platform will kill it. Negative once past.
+    time_left_s: float | None = None
