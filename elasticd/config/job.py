@@ -42,6 +42,8 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
     _reject_unsupported(settings)
     if settings.requeue and "SLURM_JOB_ID" not in env and not settings.dry_run:
         raise UsageError(f"{names['requeue']} works only for a job under Slurm: remove it")
+    if settings.label_bad_node and "KUBERNETES_SERVICE_HOST" not in env and not settings.dry_run:
+        raise UsageError(f"{names['label_bad_node']} works only in a Kubernetes pod: remove it")
     job = _build_job_spec(settings, env, directory)
     if job.entrypoint.target:
         interpreter.check_entrypoint(job.entrypoint, env, directory, names["python"])

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.kubernetes.service_account import ServiceAccountError, find_service_account
 from elasticd.agent.spec import Endpoint, EtcdSpec, RendezvousSpec
 from elasticd.config import secret_file
 from elasticd.config.parsers import check_port, check_seconds, parse_address
 from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
 
-_BACKENDS = {"static": "static", "c10d": "c10d", "etcd": "etcd", "etcd-v3": "etcd"}
+_BACKENDS = {name: name for name in ("static", "c10d", "etcd", "kubernetes")} | {"etcd-v3": "etcd"}
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
 _MAX_NAME_CHARS = 255
 MIN_NODE_TIMEOUT_S = 0.5
@@ -31,6 +32,7 @@ def build_rendezvous_spec(
         node_name=_node_name(settings, env),
         settings=job_settings,
         failure_domain=_failure_domain(settings),
+        platform_id=settings.platform_id,
         join_timeout_s=_join_timeout_s(settings),
     )
     if settings.standalone:
@@ -49,6 +51,8 @@ def build_rendezvous_spec(
         node_rank=settings.node_rank,
         allows_different_commands=settings.allow_different_commands,
     )
+    if backend == "kubernetes":
+        spec = _with_service_account(spec, settings, env)
     if settings.local_addr:
         host, _ = parse_address(settings.names["local_addr"], f"{settings.local_addr}:0")
         spec = replace(spec, local_addr=host)
@@ -64,9 +68,11 @@ def build_rendezvous_spec(
 def with_backend_settings(spec: RendezvousSpec, settings: UserSettings) -> RendezvousSpec:
     """Returns the spec with the endpoints, the secret's file and the keys of --rdzv-conf."""
     names, backend = settings.names, spec.settings.rdzv_backend
-    if backend == "etcd" and settings.discovery_file:
-        raise UsageError(f"{names['discovery_file']} is only for c10d: remove it to use etcd")
-    if backend == "static":
+    if not spec.has_embedded_backend and settings.discovery_file:
+        raise UsageError(f"{names['discovery_file']} is only for c10d: remove it to use {backend}")
+    if spec.kubernetes:
+        endpoints: tuple[Endpoint, ...] = (spec.kubernetes.server,)
+    elif backend == "static":
         endpoints = _parse_endpoints(*static_endpoints(settings), _DEFAULT_PORTS[backend])
     else:
         given = settings.rdzv_endpoint or ("localhost",)
@@ -134,7 +140,7 @@ def _check_combinations(settings: UserSettings, nnodes: tuple[int, int]) -> None
     given_nnodes = f"{names['nnodes']} {settings.nnodes}"
     if settings.rdzv_backend not in _BACKENDS and not settings.standalone:
         raise UsageError(
-            f"{names['rdzv_backend']} takes static, c10d or etcd (the v3 API), "
+            f"{names['rdzv_backend']} takes static, c10d, etcd (the v3 API) or kubernetes, "
             f"not {settings.rdzv_backend!r}"
         )
     if settings.standalone and max_nodes > 1:
@@ -151,7 +157,7 @@ def _check_combinations(settings: UserSettings, nnodes: tuple[int, int]) -> None
             f"not {settings.node_rank}"
         )
     if min_nodes != max_nodes:
-        raise UsageError(f"{given_nnodes} needs {names['rdzv_backend']} c10d or etcd")
+        raise UsageError(f"{given_nnodes} needs {names['rdzv_backend']} c10d, etcd or kubernetes")
 
 
 def _node_name(settings: UserSettings, env: Mapping[str, str]) -> str:
@@ -201,6 +207,23 @@ def _parse_endpoints(setting: str, items: Sequence[str], default_port: int) -> t
             raise UsageError(f"{setting} {address}: several nodes need a port other than 0")
         endpoints.append((host, port))
     return tuple(dict.fromkeys(endpoints))
+
+
+def _with_service_account(
+    spec: RendezvousSpec, settings: UserSettings, env: Mapping[str, str]
+) -> RendezvousSpec:
+    names = settings.names
+    # Kubeflow sets the variable for its own c10d store, whichever backend the command asks for.
+    if settings.rdzv_endpoint and not names["rdzv_endpoint"].startswith("PET_"):
+        raise UsageError(
+            f"the kubernetes backend uses the pod's own API server: remove {names['rdzv_endpoint']}"
+        )
+    try:
+        account = find_service_account(env)
+    except ServiceAccountError as error:
+        raise UsageError(f"{names['rdzv_backend']} is kubernetes, but {error}") from None
+    pod_ip = parse_address("POD_IP", f"{env['POD_IP']}:0")[0] if env.get("POD_IP") else None
+    return replace(spec, kubernetes=account, local_addr=pod_ip)
 
 
 def _build_etcd_spec(settings: UserSettings) -> EtcdSpec:

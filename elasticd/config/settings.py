@@ -41,7 +41,8 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         unset="1; under srun, the number of tasks on the node",
     )] = "1"
     rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backend",
-        "The rendezvous backend: static, c10d or etcd (the v3 API, also spelled etcd-v3).",
+        "The rendezvous backend: static, c10d, etcd (the v3 API, also spelled etcd-v3) or "
+        "kubernetes (the API server of the pod's cluster, which needs no endpoint).",
         unset="static; c10d in a config file that has endpoints", ignores_case=True,
     )] = "static"
     rdzv_endpoint: Annotated[tuple[str, ...], _torchrun(
@@ -130,7 +131,8 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         from_text=split_filters,
     )] = ()
     node_rank: Annotated[int | None, _torchrun("--node-rank N", "node.rank",
-        "This node's rank. With c10d or etcd it is a request, which is met if that rank exists.",
+        "This node's rank. Except with the static backend it is a request, which is met if that "
+        "rank exists.",
         unset="0 with the static backend; otherwise any",
     )] = None
     master_addr: Annotated[str, _torchrun("--master-addr HOST", None,
@@ -141,7 +143,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     )] = None
     local_addr: Annotated[str | None, _torchrun("--local-addr HOST", "node.address",
         "The address at which other nodes reach this node.",
-        unset="the address that reaches the endpoints",
+        unset="POD_IP with the kubernetes backend, or else the address that reaches the endpoints",
     )] = None
     logs_specs: Annotated[str | None, _torchrun("--logs-specs NAME", None,
         "Only default is supported.", reads_pet_variable=False,
@@ -254,6 +256,10 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     requeue: Annotated[bool, _elasticd("--requeue", None,
         "Requeue the Slurm job after SIGUSR1 has stopped it.",
     )] = False
+    label_bad_node: Annotated[bool, _elasticd("--label-bad-node", None,
+        "In a pod that is quarantined for a hardware fault, give its Kubernetes node the label "
+        "elasticd/quarantined and exit with status 75, so that the pod can be replaced elsewhere.",
+    )] = False
     dry_run: Annotated[bool, _elasticd("--dry-run", None,
         "Show the commands for the first start and for a restart, and run nothing.",
     )] = False
@@ -348,6 +354,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     is_service: bool = False  # the settings come from the config file of `elasticd serve`
     # The launcher fills in the rest. JobSpec describes the last two.
     job_id: str | None = None  # replaces `rdzv_id` in the rendezvous only
+    platform_id: str | None = None  # from Kubernetes; identifies this node's pod
     can_requeue: bool = False
     launcher_variables: Mapping[str, str] = field(default_factory=dict)
     updates_master_flags: bool = False

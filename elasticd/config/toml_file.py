@@ -149,7 +149,8 @@ def _find_conflicts(settings: UserSettings, document: Mapping[str, Any]) -> Iter
     for variable in settings.env:
         if not variable or "=" in variable:
             yield f"job.env has {variable!r}, which is not a valid name for a variable"
-    if str(settings.nnodes) not in ("1", "1:1") and "rendezvous.endpoints" not in document:
+    finds_peers = "rendezvous.endpoints" in document or settings.rdzv_backend == "kubernetes"
+    if str(settings.nnodes) not in ("1", "1:1") and not finds_peers:
         yield "a job of several nodes needs rendezvous.endpoints"
     entrypoints = sum(key in document for key in _ENTRYPOINT_KEYS)
     has_arguments = "job.args" in document or "job.options" in document

@@ -134,7 +134,7 @@ def test_a_bad_variable_is_refused_by_name(variable):
         ("--node-rank 1", "--node-rank"),
         ("--rdzv-conf timeout", "--rdzv-conf"),
         ("--rdzv-conf join_timout=3", "did you mean join_timeout?"),
-        ("--nnodes 1:2", "needs --rdzv-backend c10d or etcd"),
+        ("--nnodes 1:2", "needs --rdzv-backend c10d, etcd or kubernetes"),
         ("--nnodes 2 --standalone", "--standalone"),
         ("--nnodes 2 --node-sizes 3", "--node-sizes"),
         ("--node-timeout 0", "--node-timeout"),
