@@ -52,6 +52,8 @@ class PeerServices:
     on_bulk_connection: BulkHandler | None = None
     # Returns this node's section of the status, which travels with every heartbeat.
     describe_node: Callable[[], Mapping[str, Any]] = dict
+    # Receives the host that replaces a provisional one, before the node joins.
+    on_host_chosen: Callable[[str], None] = lambda host: None
 
 
 def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
