@@ -1,4 +1,4 @@
-"""The contract that every rendezvous backend must meet, and the specifics of c10d and etcd."""
+"""The contract that every rendezvous backend must meet, and the specifics of each backend."""
 
 import asyncio
 import contextlib
@@ -6,20 +6,26 @@ import json
 import signal
 import socket
 import ssl
+import time
 
 import pytest
 from torch.distributed import TCPStore
 
 from elasticd.agent import net
 from elasticd.agent.core.model import replace
-from elasticd.agent.rendezvous.backends.base import BackendError, MemoryBackend
+from elasticd.agent.kubernetes import client as kubernetes_client
+from elasticd.agent.kubernetes.service_account import find_service_account
+from elasticd.agent.rendezvous.backends.base import BackendError, MemoryBackend, VersionedValue
 from elasticd.agent.rendezvous.backends.c10d import C10dBackend
 from elasticd.agent.rendezvous.backends.etcd import EtcdBackend
 from elasticd.agent.rendezvous.backends.file import FileBackend
+from elasticd.agent.rendezvous.backends.kubernetes import KubernetesBackend, object_name
 from elasticd.agent.spec import EtcdSpec
 from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES, MalformedError, MessageSigner
 from tests.cluster import Etcd, b64
 from tests.harness import PATIENCE_S, free_port, need_program, run, wait_until
+from tests.kubernetes import ControlPlane
+from tests.kubernetes.accounts import Account, count_requests, empty_objects, rendezvous_rules, rule
 
 
 class Clients(contextlib.AbstractContextManager):
@@ -42,6 +48,11 @@ class Clients(contextlib.AbstractContextManager):
     def etcd(self, etcd, job="job", **spec):
         endpoints = [net.split_address(address) for address in etcd.endpoints.split(",")]
         return self.open(lambda: EtcdBackend(endpoints, job, EtcdSpec(**spec), node_timeout_s=2))
+
+    def kubernetes(self, env, job="job"):
+        return self.open(
+            lambda: KubernetesBackend(find_service_account(env), job, node_timeout_s=2)
+        )
 
     def put(self, backend, value):
         """Writes a value as the agent does: after a failure, reads the version and tries again."""
@@ -70,8 +81,26 @@ def shared_etcd(tmp_path_factory):
         yield etcd
 
 
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as plane:
+        yield plane
+
+
+@pytest.fixture(scope="module")
+def creator(plane):
+    """The variables of a pod that may create its own objects."""
+    return Account(plane, rendezvous_rules()).environment()
+
+
+def chart_account(plane, job):
+    """Returns an account that has rights only to a job's objects, which exist and are empty."""
+    name = object_name(job)
+    return Account(plane, rendezvous_rules(name), empty_objects(name))
+
+
 # The discovery file is only a hint for new nodes, so its compare-and-set need not be atomic.
-ATOMIC_BACKENDS = ["memory", "c10d", "etcd"]
+ATOMIC_BACKENDS = ["memory", "c10d", "etcd", pytest.param("kubernetes", marks=pytest.mark.full)]
 
 
 @pytest.fixture(params=[*ATOMIC_BACKENDS, "file"])
@@ -80,6 +109,9 @@ def connect(request, call, tmp_path):
     if request.param == "etcd":
         etcd = request.getfixturevalue("shared_etcd")
         return lambda job="job": call.etcd(etcd, f"{tmp_path}{job}")
+    if request.param == "kubernetes":
+        env = request.getfixturevalue("creator")
+        return lambda job="job": call.kubernetes(env, f"{tmp_path}{job}")
     if request.param == "c10d":
         server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         return lambda job="job": call.open(lambda: C10dBackend(("127.0.0.1", server.port), job))
@@ -237,3 +269,128 @@ def test_tls_with_client_certificates(call, tmp_path):
         for fault, message in (({"ca_cert": None}, "ca_cert"), ({"ssl_cert": None}, "ssl_cert")):
             with pytest.raises(BackendError, match=message):
                 call(call.etcd(etcd, **vars(replace(good, **fault))).get_state())
+
+
+@pytest.mark.full
+def test_a_charts_empty_objects_are_used_and_survive_its_upgrade(call, plane, tmp_path):
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: job, version: 0.1.0}")
+    for empty in empty_objects("elasticd-chart"):
+        empty["metadata"]["labels"] = {"revision": "{{ .Release.Revision }}"}
+        (tmp_path / "templates" / f"{empty['kind']}.yaml").write_text(json.dumps(empty))
+    plane.helm("install", "chart", tmp_path)
+    env = Account(plane, rendezvous_rules("elasticd-chart")).environment()
+    leader, other = call.kubernetes(env, "chart"), call.kubernetes(env, "chart")
+    assert call(other.get_state()) == VersionedValue(None, "")
+    assert call(leader.find_missing_rights()) == []
+    assert call(leader.set_state(b"first", ""))
+    assert call(other.set_state(b"late", "")) is None
+    call(leader.renew_lease("me"))
+    plane.helm("upgrade", "chart", tmp_path)
+    stored = call(other.get_state())
+    assert (stored.value, stored.lease_holder) == (b"first", "me")
+    call.put(leader, b"second")
+    assert plane.get("configmap", "elasticd-chart")["metadata"]["labels"]["revision"] == "2"
+
+
+@pytest.mark.full
+def test_any_job_id_gives_a_valid_name_of_its_own(call, creator):
+    ids = ["my.job-1", "My_Job", "my-job", "my_job", "a" * 300, "a" * 301, "x.", "..", "\udcff", ""]
+    for job in ids:
+        assert call(call.kubernetes(creator, job).set_state(b"value", ""))
+    assert object_name("my.job-1") == "elasticd-my.job-1"
+
+
+@pytest.mark.full
+def test_a_kubernetes_lease_expires_by_the_observers_clock(call, plane, creator):
+    leader, other = call.kubernetes(creator, "lease"), call.kubernetes(creator, "lease")
+    call(leader.renew_lease("me"))
+    for year in (1999, 2999):  # the holder's wall clock is far off
+        renewal = json.dumps({"spec": {"renewTime": f"{year}-01-01T00:00:00.000000Z"}})
+        plane.kubectl("patch", "lease/elasticd-lease", "--type=merge", "--patch", renewal)
+        seen_at = time.monotonic()
+        while call(other.get_state()).lease_holder == "me":
+            call(other.wait_for_change())
+        assert time.monotonic() - seen_at >= 2
+
+
+@pytest.mark.full
+def test_the_leader_does_not_read_back_its_own_writes(call, plane, creator):
+    leader, other = call.kubernetes(creator, "quiet"), call.kubernetes(creator, "quiet")
+    version = call.put(leader, b"first")
+    lists_before = count_requests(plane, "configmaps")["LIST"]
+    call(leader.get_state())
+
+    async def write_while_watching(version):
+        watch = asyncio.ensure_future(leader.wait_for_change())
+        for size in (1, 2, 1 << 20):  # the last is the most that a ConfigMap holds
+            version = await leader.set_state(bytes(size), version)
+        assert not (await asyncio.wait([watch], timeout=0.5))[0]
+        await other.set_state(b"another leader's", version)
+        await watch
+
+    call(write_while_watching(version))
+    assert count_requests(plane, "configmaps")["LIST"] == lists_before + 1
+    with pytest.raises(BackendError, match="can hold 1048576") as info:
+        call(leader.set_state(bytes((1 << 20) + 1), ""))
+    assert info.value.is_permanent
+
+
+@pytest.mark.full
+def test_a_missing_right_is_named_and_becomes_permanent(call, plane, monkeypatch):
+    monkeypatch.setattr(kubernetes_client, "DENIAL_GRACE_S", 0.5)
+    rules = [rule("configmaps", "list"), rule("leases", "get", "patch")]
+    backend = call.kubernetes(
+        Account(plane, rules, empty_objects("elasticd-x")[:1]).environment(), "x"
+    )
+    needed = r"resources: \[configmaps\], resourceNames: \[elasticd-x\], verbs: \[patch\]"
+    verdicts = []
+    while True not in verdicts:
+        with pytest.raises(BackendError, match=needed) as info:
+            call(backend.set_state(b"value", ""))
+        verdicts.append(info.value.is_permanent)
+    assert verdicts[0] is False and len(verdicts) <= 3
+    missing = call(backend.find_missing_rights())
+    assert [fix.rpartition("verbs: ")[2] for fix in missing] == [
+        "[watch]}",
+        "[patch]}",
+        "[create]}",
+    ]
+
+
+@pytest.mark.full
+def test_a_new_token_and_a_new_ca_are_read_again(call, plane):
+    account = chart_account(plane, "token")
+    env = account.environment()
+    files = find_service_account(env).account_dir
+    backend = call.kubernetes(env, "token")
+    other_ca = ["req", "-x509", "-key", plane.directory / "signing.key", "-subj", "/CN=other"]
+    (files / "ca.crt").write_text(run(need_program("openssl"), *other_ca).stdout)
+    with pytest.raises(BackendError, match=r"ca\.crt does not verify its certificate"):
+        call(backend.get_state())
+    (files / "ca.crt").write_text(plane.ca_file.read_text())
+    call.put(backend, b"first")
+    (files / "token").write_text("expired")
+    with pytest.raises(BackendError, match=r"401 .* service account"):
+        call(backend.get_state())
+    (files / "token").write_text(plane.token(account.name))
+    assert call(backend.get_state()).value == b"first"
+
+
+@pytest.mark.full
+def test_an_outage_expires_no_lease_and_a_watch_from_before_it_misses_nothing(call, plane):
+    env = chart_account(plane, "outage").environment()
+    leader, other = call.kubernetes(env, "outage"), call.kubernetes(env, "outage")
+    call(leader.renew_lease("me"))
+    assert call(other.get_state()).lease_holder == "me"
+    expired_at = time.monotonic() + 2
+    call.put(leader, b"unseen")
+    plane.kill_api_server()
+    with pytest.raises(BackendError, match=rf"{plane.port} \(") as info:
+        call(other.get_state())
+    assert not info.value.is_permanent
+    plane.start_api_server()
+    wait_until(lambda: time.monotonic() > expired_at)
+    call(other.wait_for_change())  # the new server answers 410 for a version from before its start
+    stored = call(other.get_state())
+    assert (stored.value, stored.lease_holder) == (b"unseen", "me")

@@ -12,12 +12,18 @@ import hashlib
 import logging
 import re
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
 from elasticd.agent.kubernetes.client import CONFIG_MAPS, LEASES, ApiError, Json, KubernetesClient
-from elasticd.agent.rendezvous.backends.base import BackendError, RendezvousBackend, VersionedValue
+from elasticd.agent.rendezvous.backends.base import (
+    POLL_INTERVAL_S,
+    BackendError,
+    RendezvousBackend,
+    VersionedValue,
+)
 from elasticd.agent.spec import KubernetesSpec
 
 log = logging.getLogger(__name__)
@@ -63,6 +69,7 @@ class KubernetesBackend(RendezvousBackend):
         self._lease: _ObservedLease | None = None
         self._list_version = ""
         self._written_value: str | None = None  # in base64
+        self._written_versions: deque[str] = deque(maxlen=16)
         self._is_last_writer = False
         self._warnings: set[str] = set()
 
@@ -100,13 +107,16 @@ class KubernetesBackend(RendezvousBackend):
                 written = await self._client.patch(CONFIG_MAPS, self._object_name, patch)
             else:
                 written = await self._client.create(CONFIG_MAPS, self._new_object(fields))
-            return _version_of(written) if written else None
+            if written is None:
+                return None
+            self._written_versions.append(_version_of(written))
+            return self._written_versions[-1]
 
     async def wait_for_change(self) -> None:
         # The lease is read again rather than watched, since a watch would report every renewal.
         wait_s = _LEADER_WATCH_S if self._is_last_writer else self._lease_s / 2
         if self._lease and (left_s := self._lease.expires_at - time.monotonic()) > 0:
-            wait_s = min(wait_s, left_s)
+            wait_s = min(wait_s, max(left_s, POLL_INTERVAL_S))
         try:
             await self._client.watch(
                 CONFIG_MAPS, self._object_name, self._list_version, wait_s, self._is_news
@@ -167,8 +177,13 @@ class KubernetesBackend(RendezvousBackend):
 
     def _is_news(self, event: Json) -> bool:
         """Returns False for this node's own write, which it has no need to read back."""
-        value = _stored_value(event.get("object"))
-        return event.get("type") == "DELETED" or value is None or value != self._written_value
+        config_map = event.get("object", {})
+        value = _stored_value(config_map)
+        if value is None or event.get("type") == "DELETED":
+            return True
+        # The event can arrive before the response to its write, or after the next write.
+        version = config_map.get("metadata", {}).get("resourceVersion")
+        return value != self._written_value and version not in self._written_versions
 
     def _new_object(self, fields: Json) -> Json:
         return {"metadata": {"name": self._object_name, "labels": _LABELS}, **fields}
