@@ -63,7 +63,8 @@ def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
     """
     instance = secrets.token_hex(6)
     if spec.is_standalone:
-        return NodeIdentity(Peer(spec.node_name, "localhost:0", instance), None)
+        me = Peer(spec.node_name, "localhost:0", instance, failure_domain=spec.failure_domain)
+        return NodeIdentity(me, None)
     host = spec.local_addr or net.find_own_host(spec.endpoints)
     listening_hosts = {host}
     if spec.has_embedded_backend:
@@ -75,7 +76,8 @@ def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
     except OSError:
         listener = net.listen(host, spec.peer_port)
     address = net.join_address(host, listener.getsockname()[1])
-    return NodeIdentity(Peer(spec.node_name, address, instance, spec.node_rank), listener)
+    me = Peer(spec.node_name, address, instance, spec.node_rank, spec.failure_domain)
+    return NodeIdentity(me, listener)
 
 
 class RendezvousClient:

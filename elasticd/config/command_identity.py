@@ -131,6 +131,7 @@ def _node_name_pattern(spec: RendezvousSpec) -> re.Pattern[str]:
     """Returns a pattern that finds this node's names and address as whole words."""
     host = socket.gethostname()
     names = {spec.node_name, host, host.partition(".")[0], spec.local_addr or host}
+    names.add(spec.failure_domain or host)
     # A node that is named by a bare number would hide a difference in any numeric argument.
     longest_first = sorted((n for n in names if not n.isdigit()), key=len, reverse=True)
     alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"

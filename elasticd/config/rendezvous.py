@@ -31,8 +31,8 @@ def build_rendezvous_spec(
         job_id=settings.job_id or settings.rdzv_id,
         node_name=_node_name(settings, env),
         settings=job_settings,
-        failure_domain=_failure_domain(settings),
         platform_id=settings.platform_id,
+        failure_domain=_expanded_name(settings.names["failure_domain"], settings.failure_domain),
         join_timeout_s=_join_timeout_s(settings),
     )
     if settings.standalone:
@@ -124,6 +124,7 @@ def _build_job_settings(settings: UserSettings, workers: int) -> JobSettings:
         nproc_per_node=workers,
         max_restarts=settings.max_restarts,
         node_timeout=node_timeout,
+        launch_id=_expanded_name(names["launch_id"], settings.launch_id),
     )
 
 
@@ -165,16 +166,16 @@ def _node_name(settings: UserSettings, env: Mapping[str, str]) -> str:
     return _check_name(settings.names["node_name"], name)
 
 
-def _failure_domain(settings: UserSettings) -> str | None:
-    name = (settings.failure_domain or "").strip()
-    # Kubernetes leaves $(NAME) as it is if the pod lacks that variable. All nodes would then seem
-    # to share one machine, and one quarantine would exclude them all.
+def _expanded_name(setting: str, value: str | None) -> str | None:
+    name = (value or "").strip()
+    # Kubernetes leaves $(NAME) as it is if the pod lacks that variable. All machines, or all
+    # launches, would then seem to be the same one.
     if "$" in name:
         raise UsageError(
-            f"{settings.names['failure_domain']} is {name[:_MAX_NAME_CHARS]!r}, in which a "
-            "variable was not expanded: define that variable, or give the machine's name"
+            f"{setting} is {name[:_MAX_NAME_CHARS]!r}, in which a variable was not expanded: "
+            "define that variable, or give the value itself"
         )
-    return _check_name(settings.names["failure_domain"], name) or None
+    return _check_name(setting, name) or None
 
 
 def _check_name(setting: str, name: str) -> str:

@@ -175,6 +175,11 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "The machine that this node runs on. A quarantine applies to the machine, and replicas go "
         "to another machine if there is one.", unset="the pod's Kubernetes node, or --node-name",
     )] = None
+    launch_id: Annotated[str | None, _elasticd("--launch-id ID", None,
+        "Names one submission of the job, such as a Kubernetes Job's UID. A node that starts after "
+        "a run with this id has succeeded or failed exits with that result.",
+        unset="a node that starts after the end begins a new run",
+    )] = None
     grace_period: Annotated[float | None, _elasticd("--grace-period SECONDS", "node.grace_period",
         "The seconds between a stop signal and the platform's SIGKILL. A stop saves in that time.",
         unset="what Slurm or Kubernetes says; otherwise no limit",
