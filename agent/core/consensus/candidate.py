@@ -178,6 +178,8 @@ class Candidate:
         if accepted is None or accepted.job.result:
             return failures or "looking for the job at the rendezvous endpoint"
         silence = f"no answer from the leader {accepted.leader.name} at {accepted.leader.address}"
+        if not state.was_admitted:
+            silence += " (if it is running, give it a --local-addr that this node can reach)"
         if state.policy.commits_via_backend:
             return failures or silence
         present = {state.me.name, *self.other_candidates}

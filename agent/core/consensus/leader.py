@@ -64,7 +64,7 @@ class Leader:
         failure = state.backend_failures.get(PRIMARY_BACKEND) if self._commits_via_backend else None
         if self.pending_state and now > self.pending_since + state.settings.heartbeat_s:
             if self._commits_via_backend:
-                reason = failure or "the rendezvous backend does not answer"
+                reason = failure or state.write_failure or "the rendezvous backend does not answer"
             else:
                 reason = "the leader cannot reach a majority of the nodes"
             return CommitProblem(self.pending_since, reason)

@@ -89,6 +89,8 @@ class ConsensusState:
         self.backend_reads: dict[int, events.BackendRead] = {}
         self.backend_failures: dict[int, str] = {}
         self.backend_failed_at = 0.0
+        # Why the last write failed. A backend that is full still answers reads.
+        self.write_failure: str | None = None
         self.pending_writes: dict[int, StateAnnouncement] = {}
 
     @property
@@ -157,6 +159,11 @@ class ConsensusState:
         if self.accepted_state and self.accepted_state.job.run_id != initial_run_id:
             self.actions.append(PersistState(initial, must_sync=False))
 
+    def set_address(self, address: str) -> None:
+        """Changes this agent's address. No other node may have heard from the agent yet."""
+        self.me = replace(self.me, address=address)
+        self.policy = replace(self.policy, me=self.me)
+
     def set_script_digest(self, digest: str) -> None:
         if self.launch_command:
             self.launch_command = replace(self.launch_command, script_digest=digest)
@@ -217,10 +224,13 @@ class ConsensusState:
                 self.backend_failed_at = now
             self.backend_reads.pop(index, None)
             self.backend_failures[index] = event.reason
+            if index in self.pending_writes:
+                self.write_failure = event.reason
         else:
             written = self.pending_writes.pop(index)
             self.backend_reads.pop(index, None)
             if event.version is not None:
+                self.write_failure = None
                 self.backend_reads[index] = events.BackendRead(index, event.version, written)
 
     def _log_new_events(self, cluster: ClusterState, is_history: bool) -> None:
