@@ -20,6 +20,7 @@ class Peer(Struct, frozen=True):
     instance: str  # random, and new each time that the agent starts
     requested_node_rank: int | None = field(name="wanted_seat", default=None)
     failure_domain: str | None = None  # the machine; None if the node is a machine of its own
+    platform_id: str | None = None  # such as its pod, for the launcher; the core ignores it
 
     @property
     def host(self) -> str:
