@@ -58,12 +58,21 @@ class EntrypointType(Enum):
     PROGRAM = "program"  # not started through Python
 
 
+class WorkerStoreServer(Enum):
+    """What serves the workers' TCPStore. The server has to understand the job's torch."""
+
+    AGENT_TORCH = "agent_torch"  # the store host, in the agent's interpreter
+    JOB_TORCH = "job_torch"  # the store host, in the job's interpreter, whose torch is newer
+    RANK_0 = "rank_0"  # the worker itself, because its torch is too old for the store host
+
+
 @dataclass(frozen=True)
 class Entrypoint:
     kind: EntrypointType
     target: str
     args: tuple[str, ...]
     python: str
+    store_server: WorkerStoreServer = WorkerStoreServer.AGENT_TORCH
 
     @property
     def is_python(self) -> bool:
