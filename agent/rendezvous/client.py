@@ -61,10 +61,8 @@ def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
 
     `last_port` is reused if it is free, so that peers find a restarted agent at its old address.
     """
-    instance = secrets.token_hex(6)
     if spec.is_standalone:
-        me = Peer(spec.node_name, "localhost:0", instance, failure_domain=spec.failure_domain)
-        return NodeIdentity(me, None)
+        return NodeIdentity(_make_peer(spec, "localhost:0"), None)
     host = spec.local_addr or net.find_own_host(spec.endpoints)
     listening_hosts = {host}
     if spec.has_embedded_backend:
@@ -76,8 +74,7 @@ def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
     except OSError:
         listener = net.listen(host, spec.peer_port)
     address = net.join_address(host, listener.getsockname()[1])
-    me = Peer(spec.node_name, address, instance, spec.node_rank, spec.failure_domain)
-    return NodeIdentity(me, listener)
+    return NodeIdentity(_make_peer(spec, address), listener)
 
 
 class RendezvousClient:
@@ -238,3 +235,14 @@ class RendezvousClient:
 def _make_policy(spec: RendezvousSpec, me: Peer) -> AgentPolicy:
     shared = {name: getattr(spec, name) for name in RunPolicy.__struct_fields__}
     return AgentPolicy(me, spec.settings, not spec.has_embedded_backend, **shared)
+
+
+def _make_peer(spec: RendezvousSpec, address: str) -> Peer:
+    return Peer(
+        spec.node_name,
+        address,
+        instance=secrets.token_hex(6),
+        requested_node_rank=None if spec.is_standalone else spec.node_rank,
+        failure_domain=spec.failure_domain,
+        platform_id=spec.platform_id,
+    )
