@@ -10,21 +10,17 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from elasticd.config.schema import Setting, SettingGroup
-from elasticd.config.settings import FLAG_NAMES, SETTINGS, UserSettings
+from elasticd.config.settings import FLAG_NAMES, SETTINGS, UNUSED_RDZV_CONF_KEYS, UserSettings
 from elasticd.errors import UsageError
 
 _ENTRYPOINT_SWITCHES = ("script", "module", "function", "program")
-# torchrun's keys for mechanisms that elasticd's rendezvous does not have.
-_IGNORED_RDZV_CONF_KEYS = (
-    "read_timeout",
-    "close_timeout",
-    "heartbeat_timeout",
-    "keep_alive_interval",
-    "keep_alive_max_attempt",
-    "store_type",
-    "use_libuv",
-    "rank",
-)
+# torchrun's `etcd` backend has these names for the keys of its `etcd-v2` backend.
+RDZV_CONF_ALIASES = {
+    "etcd_prefix": "key_prefix",
+    "cacert": "ca_cert",
+    "cert": "ssl_cert",
+    "key": "ssl_cert_key",
+}
 RDZV_CONF_KEYS = [name for name, s in SETTINGS.items() if s.group is SettingGroup.RDZV_CONF]
 _SETTINGS_BY_FLAG = {
     spelling: setting
@@ -52,8 +48,9 @@ def parse_flags(argv: Sequence[str], env: Mapping[str, str]) -> UserSettings:
             value = earlier | value if isinstance(value, dict) else earlier + value
         values[setting.name] = value
         names[setting.name] = written_as
-    values |= _parse_rdzv_conf(values.get("rdzv_conf", {}), names["rdzv_conf"])
-    names |= {key: f"{names['rdzv_conf']} {key}" for key in RDZV_CONF_KEYS}
+    conf_values, conf_names = parse_rdzv_conf(values.get("rdzv_conf", {}), names["rdzv_conf"])
+    values |= conf_values
+    names |= conf_names
     switches = [name for name in _ENTRYPOINT_SWITCHES if values.pop(name, False)]
     if command:
         values |= dict.fromkeys(switches or ["script"], command[0])
@@ -135,20 +132,31 @@ def _read_pet_variables(env: Mapping[str, str]) -> Iterator[_GivenFlag]:
             continue
         if setting.metavar:
             yield _GivenFlag(setting, variable, env[variable])
+        elif variable == "PET_STANDALONE" and not env[variable]:  # Kubeflow's `standalone: true`
+            yield _GivenFlag(setting, variable, None)
         elif not env[variable].strip().isdecimal():
             raise UsageError(f"{variable} must be 0 or 1, not {env[variable]!r}")
         elif int(env[variable]):
             yield _GivenFlag(setting, variable, None)
 
 
-def _parse_rdzv_conf(conf: Mapping[str, str], written_as: str) -> dict[str, Any]:
-    values = {}
-    for key, text in conf.items():
+def parse_rdzv_conf(
+    conf: Mapping[str, str], written_as: str, keys: Sequence[str] = RDZV_CONF_KEYS
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the values of those settings, and the name by which the user knows each of them."""
+    values: dict[str, Any] = {}
+    names = {key: f"{written_as} {key}" for key in keys}
+    for given_key, text in conf.items():
+        key = RDZV_CONF_ALIASES.get(given_key, given_key)
         if not text:
-            raise UsageError(f"{written_as} takes KEY=VALUE pairs, but {key!r} has no value")
-        if key in RDZV_CONF_KEYS:
-            values[key] = SETTINGS[key].parse_text(f"{written_as} {key}", text)
-        elif key not in _IGNORED_RDZV_CONF_KEYS:
-            similar = get_close_matches(key, RDZV_CONF_KEYS, n=1) or RDZV_CONF_KEYS
+            raise UsageError(f"{written_as} takes KEY=VALUE pairs, but {given_key!r} has no value")
+        if key in UNUSED_RDZV_CONF_KEYS:
+            continue
+        if key not in keys:
+            similar = get_close_matches(key, keys, n=1) or keys
             raise UsageError(f"{written_as} has no key {key}: did you mean {' or '.join(similar)}?")
-    return values
+        value = SETTINGS[key].parse_text(f"{written_as} {given_key}", text)
+        if values.setdefault(key, value) != value:
+            raise UsageError(f"{names[key]} and {given_key} are the same setting: remove one")
+        names[key] = f"{written_as} {given_key}"
+    return values, names

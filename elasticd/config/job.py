@@ -20,7 +20,12 @@ from elasticd.agent.spec import (
 from elasticd.config import interpreter
 from elasticd.config.model import DaemonConfig
 from elasticd.config.parsers import check_seconds, parse_address, parse_size
-from elasticd.config.rendezvous import build_rendezvous_spec, has_static_address, static_endpoints
+from elasticd.config.rendezvous import (
+    build_rendezvous_spec,
+    describe_unused_keys,
+    has_static_address,
+    static_endpoints,
+)
 from elasticd.config.resume import build_resume_spec, resolve_last_step
 from elasticd.config.settings import DEFAULT_METRICS_ADDR, SETTINGS, UserSettings
 from elasticd.errors import UsageError
@@ -56,6 +61,7 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
         working_dir=directory,
         requeue=settings.requeue,
         grace_period_s=_grace_period_s(settings),
+        warnings=describe_unused_keys(settings),
         names=names,
     )
 

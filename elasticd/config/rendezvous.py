@@ -13,13 +13,19 @@ from elasticd.agent.kubernetes.service_account import ServiceAccountError, find_
 from elasticd.agent.spec import Endpoint, EtcdSpec, RendezvousSpec
 from elasticd.config import secret_file
 from elasticd.config.parsers import check_port, check_seconds, parse_address
-from elasticd.config.settings import UserSettings
+from elasticd.config.settings import UNUSED_RDZV_CONF_KEYS, UserSettings
 from elasticd.errors import UsageError
 
-_BACKENDS = {name: name for name in ("static", "c10d", "etcd", "kubernetes")} | {"etcd-v3": "etcd"}
+_BACKENDS = {name: name for name in ("static", "c10d", "etcd", "kubernetes")}
+# torchrun's etcd backends use the v2 API. The same server offers v3, which elasticd uses.
+_BACKENDS |= {"etcd-v2": "etcd", "etcd-v3": "etcd"}
+_ETCD_KEYS = ("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "password_file")
+_BACKEND_BY_KEY = dict.fromkeys((*_ETCD_KEYS, "key_prefix"), "etcd")
+_BACKEND_BY_KEY |= dict.fromkeys(("is_host", "store_type"), "c10d")
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
+_KEEP_ALIVE_KEYS = ("keep_alive_interval", "keep_alive_max_attempt")
 _MAX_NAME_CHARS = 255
-MIN_NODE_TIMEOUT_S = 0.5
+_MIN_NODE_TIMEOUT_S = 0.5
 
 
 def build_rendezvous_spec(
@@ -38,6 +44,8 @@ def build_rendezvous_spec(
     if settings.standalone:
         return replace(spec, job_id=str(uuid.uuid4()))
     backend = _BACKENDS[settings.rdzv_backend]
+    if backend == "c10d" and _uses_file_store(settings, job_settings.max_nodes):
+        return spec
     if job_settings.nnodes == (1, 1):
         if backend == "static" and not has_static_address(settings):
             return replace(spec, job_id=str(uuid.uuid4()))
@@ -91,6 +99,32 @@ def with_backend_settings(spec: RendezvousSpec, settings: UserSettings) -> Rende
     )
 
 
+def node_timeout_s(settings: UserSettings) -> float:
+    """Returns --node-timeout, or else the silence that torchrun's keep-alive keys allow."""
+    names = settings.names
+    if not _uses_keep_alive_keys(settings):
+        return check_seconds(names["node_timeout"], settings.node_timeout, _MIN_NODE_TIMEOUT_S)
+    product = settings.keep_alive_interval * settings.keep_alive_max_attempt
+    setting = f"{names['keep_alive_interval']} times keep_alive_max_attempt"
+    return check_seconds(setting, product, _MIN_NODE_TIMEOUT_S)
+
+
+def describe_unused_keys(settings: UserSettings) -> tuple[str, ...]:
+    """Returns a warning for each key that has no effect. torchrun would run with it too."""
+    names, backend = settings.names, _BACKENDS.get(settings.rdzv_backend)
+    reasons = {
+        f"{names['rdzv_conf']} {key}": reason
+        for key, reason in UNUSED_RDZV_CONF_KEYS.items()
+        if key in settings.rdzv_conf
+    }
+    for key in sorted(settings.given):
+        if _BACKEND_BY_KEY.get(key, backend) != backend:
+            reasons[names[key]] = f"it is for the {_BACKEND_BY_KEY[key]} backend"
+        elif key in _KEEP_ALIVE_KEYS and not _uses_keep_alive_keys(settings):
+            reasons[names[key]] = f"{names['node_timeout']} is given"
+    return tuple(f"{name} has no effect: {reason}" for name, reason in reasons.items())
+
+
 def has_static_address(settings: UserSettings) -> bool:
     """Returns whether the user chose the static backend's endpoint or port."""
     has_address = bool(settings.rdzv_endpoint) or settings.master_port is not None
@@ -117,13 +151,12 @@ def _build_job_settings(settings: UserSettings, workers: int) -> JobSettings:
             )
     if settings.max_restarts is not None and settings.max_restarts < 0:
         raise UsageError(f"{names['max_restarts']} must be 0 or more, not {settings.max_restarts}")
-    node_timeout = check_seconds(names["node_timeout"], settings.node_timeout, MIN_NODE_TIMEOUT_S)
     return JobSettings(
         nnodes=(min_nodes, max_nodes),
         node_sizes=tuple(sorted(set(settings.node_sizes))),
         nproc_per_node=workers,
         max_restarts=settings.max_restarts,
-        node_timeout=node_timeout,
+        node_timeout=node_timeout_s(settings),
         launch_id=_expanded_name(names["launch_id"], settings.launch_id),
     )
 
@@ -188,9 +221,31 @@ def _check_name(setting: str, name: str) -> str:
 
 
 def _join_timeout_s(settings: UserSettings) -> float:
-    if settings.join_timeout is None:
-        return check_seconds(settings.names["timeout"], settings.timeout, at_least=1)
-    return check_seconds(settings.names["join_timeout"], settings.join_timeout, at_least=1)
+    first = "timeout" if settings.join_timeout is None else "join_timeout"
+    seconds = {key: getattr(settings, key) for key in (first, "read_timeout")}
+    return max(
+        check_seconds(settings.names[key], value, at_least=1)
+        for key, value in seconds.items()
+        if value is not None
+    )
+
+
+def _uses_keep_alive_keys(settings: UserSettings) -> bool:
+    return "node_timeout" not in settings.given and not settings.given.isdisjoint(_KEEP_ALIVE_KEYS)
+
+
+def _uses_file_store(settings: UserSettings, max_nodes: int) -> bool:
+    """Returns whether the endpoint is the path of a FileStore, which one node can do without."""
+    names, store_type = settings.names, settings.store_type
+    if store_type not in ("tcp", "file"):
+        raise UsageError(f"{names['store_type']} takes tcp or file, not {store_type!r}")
+    if store_type == "file" and max_nodes > 1:
+        raise UsageError(
+            f"{names['store_type']}=file is only for a job of one node: remove it, and give "
+            f"{names['rdzv_endpoint']} the name of one or more nodes. To let later nodes find the "
+            "job through shared storage as well, add the key discovery_file=FILE"
+        )
+    return store_type == "file"
 
 
 def _absolute_path(path: str | None) -> Path | None:

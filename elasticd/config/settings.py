@@ -18,6 +18,13 @@ from elasticd.config.parsers import single_item, split_filters
 from elasticd.config.schema import Setting, SettingGroup, collect_settings
 
 DEFAULT_METRICS_ADDR = "127.0.0.1:9617"
+# torchrun's keys of --rdzv-conf that have no counterpart here, each with the reason.
+UNUSED_RDZV_CONF_KEYS = {
+    "close_timeout": "the rendezvous ends with the job",
+    "heartbeat_timeout": "--node-timeout says how long a node may be silent",
+    "use_libuv": "torch reads the variable USE_LIBUV instead",
+    "rank": "--node-rank gives the node's rank",
+}
 _DEFAULT_HEALTH = HealthPolicy()
 
 # Each of these takes the flag's usage, the TOML key or None, and the help text.
@@ -41,7 +48,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         unset="1; under srun, the number of tasks on the node",
     )] = "1"
     rdzv_backend: Annotated[str, _torchrun("--rdzv-backend NAME", "rendezvous.backend",
-        "The rendezvous backend: static, c10d, etcd (the v3 API, also spelled etcd-v3) or "
+        "The rendezvous backend: static, c10d, etcd (the v3 API, also for etcd-v2 and etcd-v3) or "
         "kubernetes (the API server of the pod's cluster, which needs no endpoint).",
         unset="static; c10d in a config file that has endpoints", ignores_case=True,
     )] = "static"
@@ -311,6 +318,19 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     timeout: Annotated[float, _rdzv_conf("timeout=SECONDS", None,
         "Used as join_timeout if that is not given.",
     )] = policy.DEFAULT_JOIN_TIMEOUT_S
+    read_timeout: Annotated[float | None, _rdzv_conf("read_timeout=SECONDS", None,
+        "The seconds to wait for the backend. Raises join_timeout if that is lower.",
+    )] = None
+    keep_alive_interval: Annotated[float, _rdzv_conf("keep_alive_interval=SECONDS", None,
+        "If this or keep_alive_max_attempt is given, their product is the default of "
+        "--node-timeout.",
+    )] = 5.0
+    keep_alive_max_attempt: Annotated[int, _rdzv_conf("keep_alive_max_attempt=N", None,
+        "See keep_alive_interval.",
+    )] = 3
+    store_type: Annotated[str, _rdzv_conf("store_type=NAME", None,
+        "For c10d: tcp, or file for a job of one node.", ignores_case=True,
+    )] = "tcp"
     last_call_timeout: Annotated[float, _rdzv_conf(
         "last_call_timeout=SECONDS", "rendezvous.last_call_timeout",
         "The seconds to wait for more nodes once the minimum number has joined.",
@@ -332,13 +352,15 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         unset="https if an endpoint says so or a certificate is given; otherwise http",
     )] = None
     ca_cert: Annotated[str | None, _rdzv_conf("ca_cert=FILE", "rendezvous.ca_cert",
-        "For etcd: the CA certificate that verifies the servers, as PEM.", is_path=True,
+        "For etcd: the CA certificate that verifies the servers, as PEM. In --rdzv-conf, also "
+        "cacert.", is_path=True,
     )] = None
     ssl_cert: Annotated[str | None, _rdzv_conf("ssl_cert=FILE", "rendezvous.ssl_cert",
-        "For etcd: the client certificate, as PEM.", is_path=True,
+        "For etcd: the client certificate, as PEM. In --rdzv-conf, also cert.", is_path=True,
     )] = None
     ssl_cert_key: Annotated[str | None, _rdzv_conf("ssl_cert_key=FILE", "rendezvous.ssl_cert_key",
-        "For etcd: the client certificate's private key, as PEM.", is_path=True,
+        "For etcd: the client certificate's private key, as PEM. In --rdzv-conf, also key.",
+        is_path=True,
     )] = None
     user: Annotated[str | None, _rdzv_conf("user=NAME", "rendezvous.user",
         "For etcd: the user name. Give password_file too.",
@@ -348,7 +370,7 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "For etcd: a file with the user's password, which only its owner can read.", is_path=True,
     )] = None
     key_prefix: Annotated[str, _rdzv_conf("key_prefix=PREFIX", "rendezvous.key_prefix",
-        "For etcd: the prefix of the keys that elasticd writes.",
+        "For etcd: the prefix of the keys that elasticd writes. In --rdzv-conf, also etcd_prefix.",
     )] = EtcdSpec().key_prefix
     # fmt: on
 

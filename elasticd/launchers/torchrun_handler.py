@@ -5,6 +5,7 @@ node's workers as one worker, which runs from one call of `next_rendezvous` to t
 """
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -26,11 +27,13 @@ from elasticd.agent.rendezvous.client import RendezvousClient, create_identity
 from elasticd.agent.runtime.ipc.worker_messages import CollectiveProgress
 from elasticd.agent.spec import RendezvousSpec
 from elasticd.agent.workers.tcp_store_server import start_tcp_store
-from elasticd.config.flags import RDZV_CONF_KEYS
-from elasticd.config.parsers import check_seconds, split_list
-from elasticd.config.rendezvous import MIN_NODE_TIMEOUT_S, with_backend_settings
+from elasticd.config.flags import RDZV_CONF_KEYS, parse_rdzv_conf
+from elasticd.config.parsers import split_list
+from elasticd.config.rendezvous import describe_unused_keys, node_timeout_s, with_backend_settings
 from elasticd.config.secret_file import with_secret
-from elasticd.config.settings import FLAG_NAMES, SETTINGS, UserSettings
+from elasticd.config.settings import FLAG_NAMES, UserSettings
+
+log = logging.getLogger(__name__)
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 _LOOP_TIMEOUT_S = 30.0
@@ -43,21 +46,25 @@ _Update = actions.StartWorkers | JobResult | BaseException
 
 
 def _build_spec(parameters: rendezvous.RendezvousParameters) -> RendezvousSpec:
-    names = {**FLAG_NAMES, **{key: f"--rdzv-conf {key}" for key in _CONF_KEYS}}
-    values = {
-        key: SETTINGS[key].parse_text(names[key], str(value))
-        for key, value in parameters.config.items()
-        if key in _CONF_KEYS
-    }
-    settings = UserSettings(**values, rdzv_endpoint=split_list(parameters.endpoint), names=names)
-    node_timeout = check_seconds(names["node_timeout"], settings.node_timeout, MIN_NODE_TIMEOUT_S)
+    conf = {key: str(value) for key, value in parameters.config.items()}
+    values, names = parse_rdzv_conf(conf, "--rdzv-conf", _CONF_KEYS)
+    settings = UserSettings(
+        **values,
+        rdzv_backend="etcd",
+        rdzv_conf=conf,
+        rdzv_endpoint=split_list(parameters.endpoint),
+        given=frozenset(values),
+        names={**FLAG_NAMES, **names},
+    )
+    for warning in describe_unused_keys(settings):
+        log.warning("%s", warning)
     spec = RendezvousSpec(
         job_id=parameters.run_id,
         node_name=f"{socket.gethostname()}-{os.getpid()}",
         settings=JobSettings(
             nnodes=(parameters.min_nodes, parameters.max_nodes),
             max_restarts=sys.maxsize,
-            node_timeout=node_timeout,
+            node_timeout=node_timeout_s(settings),
             rdzv_backend="etcd",
             command_digests=ANY_COMMAND,  # torchrun does not tell the handler what it runs
         ),
@@ -65,7 +72,7 @@ def _build_spec(parameters: rendezvous.RendezvousParameters) -> RendezvousSpec:
         stop_grace_s=_STOP_GRACE_S,
         restart_grace_s=_STOP_GRACE_S,
     )
-    return with_secret(with_backend_settings(spec, settings), names)
+    return with_secret(with_backend_settings(spec, settings), settings.names)
 
 
 class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
