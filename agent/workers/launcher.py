@@ -45,6 +45,10 @@ class WorkerLauncher:
         self._preparing_task: asyncio.Task[None] | None = None
         self._is_cancelled = False
 
+    def set_host(self, host: str) -> None:
+        """Changes the address on which later generations' stores listen."""
+        self._host = host
+
     def prepare(self, generation: int) -> None:
         """Opens the next store's port, after checking the code of any workers that still run."""
         self._stop_code_watch()
