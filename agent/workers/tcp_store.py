@@ -8,13 +8,17 @@ whereas one that is refused would back off for half a second.
 
 The store host loads only torch's native extension, which torch does not support. If it ends before
 it has served a store, a process that imports all of torch takes over its sockets.
+
+A job with its own interpreter may have another torch. If that one is newer, the store host runs in
+the job's interpreter. If it is too old to connect, rank 0 serves the workers' store itself, as it
+does under that release's torchrun.
 """
 
 import asyncio
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from elasticd.agent import net
 from elasticd.agent.aio import PendingRequests, TaskSet
@@ -23,8 +27,8 @@ from elasticd.agent.process.environment import helper_argv
 from elasticd.agent.process.ipc_server import IpcChannel, IpcServer
 from elasticd.agent.process.process import ManagedProcess
 from elasticd.agent.runtime.ipc import framing, helper_messages
-from elasticd.agent.spec import RendezvousSpec
-from elasticd.agent.workers.tcp_store_server import IMPORT_ALL_OF_TORCH
+from elasticd.agent.spec import JobSpec, RendezvousSpec, WorkerStoreServer
+from elasticd.agent.workers.tcp_store_server import IMPORT_ALL_OF_TORCH, USE_JOB_TORCH
 
 _READY_TIMEOUT_S = 300.0
 # The purposes for which a store is served.
@@ -68,8 +72,14 @@ class _TCPStoreProcess(ManagedProcess):
 
 class TCPStoreHost:
     def __init__(
-        self, ipc_server: IpcServer, logs: LogRouter, on_failure: Callable[[str], None]
+        self,
+        ipc_server: IpcServer,
+        logs: LogRouter,
+        on_failure: Callable[[str], None],
+        job: JobSpec | None = None,
     ) -> None:
+        self._job = job
+        self._server = job.entrypoint.store_server if job else WorkerStoreServer.AGENT_TORCH
         self._ipc_server = ipc_server
         self._logs = logs
         self._on_failure = on_failure
@@ -99,6 +109,9 @@ class TCPStoreHost:
         listener = self._worker_listener
         if listener is None or listener.fileno() < 0:
             raise OSError("the TCPStore host has died")
+        if self._server is WorkerStoreServer.RANK_0:
+            listener.close()  # it has only reserved the port
+            return
         is_socket_reused = self._is_serving(listener)
         process = await self.ensure_started()
         if not (is_socket_reused and process.channels):
@@ -122,7 +135,7 @@ class TCPStoreHost:
         Only the static backend guarantees that a node keeps its node rank.
         """
         never_serves = rendezvous.settings.rdzv_backend == "static" and rendezvous.node_rank != 0
-        if not never_serves:
+        if not never_serves and self._server is not WorkerStoreServer.RANK_0:
             await self.ensure_started()
 
     async def ensure_started(self) -> _TCPStoreProcess:
@@ -141,9 +154,12 @@ class TCPStoreHost:
 
     async def _start(self, process: _TCPStoreProcess) -> None:
         argv = helper_argv("elasticd.agent.workers.tcp_store_server")
+        env: Mapping[str, str] = os.environ
         if self._imports_all_of_torch:
             argv.append(IMPORT_ALL_OF_TORCH)
-        await process.start(argv, os.environ, self._logs.helper_routes("store"))
+        elif self._job and self._server is WorkerStoreServer.JOB_TORCH:
+            argv, env = [self._job.entrypoint.python, *argv[1:], USE_JOB_TORCH], self._job.env
+        await process.start(argv, env, self._logs.helper_routes("store"))
 
     async def _start_replacement(self, process: _TCPStoreProcess) -> None:
         try:

@@ -13,9 +13,13 @@ from elasticd.agent.runtime.ipc.connection import IpcConnection
 
 # The argument for a build of torch whose native extension does not work alone.
 IMPORT_ALL_OF_TORCH = "--import-all-of-torch"
+# The argument for a store host that runs in the job's interpreter.
+USE_JOB_TORCH = "--use-job-torch"
 
 
 def main() -> None:
+    if sys.argv[-1] == USE_JOB_TORCH:
+        del sys.path[0]  # the directory that holds elasticd, and perhaps the agent's torch
     if sys.argv[-1] == IMPORT_ALL_OF_TORCH:
         store_class = importlib.import_module("torch.distributed").TCPStore
     else:

@@ -10,7 +10,7 @@ from elasticd.agent.core.model import replace
 from elasticd.agent.process import environment, nccl_defaults
 from elasticd.agent.process.process import ReaperLauncher
 from elasticd.agent.runtime.ipc import worker_messages
-from elasticd.agent.spec import RankInfo
+from elasticd.agent.spec import RankInfo, WorkerStoreServer
 from elasticd.agent.workers import arguments
 from elasticd.agent.workers.worker import LOG_FLUSH_TIMEOUT_S, Worker, WorkerContext
 
@@ -55,6 +55,8 @@ class WorkerGroup:
             variables = environment.rank_variables(spec, info, store_address, logs.error_file(info))
             dump_prefix = logs.rank_dir(info).with_name("nccl-trace-")  # torch appends the rank
             variables |= nccl_defaults.dump_defaults(spec.env, str(dump_prefix))
+            if spec.entrypoint.store_server is WorkerStoreServer.RANK_0:
+                variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
             assignment = worker_messages.RankAssignment(
                 run_id,
                 info.generation,

@@ -3,14 +3,17 @@
 The `setting` parameters name the setting that selects the interpreter, for error messages.
 """
 
+import contextlib
+import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from elasticd.agent.spec import Entrypoint, EntrypointType
+from elasticd.agent.spec import Entrypoint, EntrypointType, WorkerStoreServer
 from elasticd.errors import UsageError
 
 _DEVICE_COUNT_CODE = {
@@ -20,6 +23,17 @@ _DEVICE_COUNT_CODE = {
 }
 DEVICE_KINDS = ("cpu", *_DEVICE_COUNT_CODE)
 _TIMEOUT_S = 300
+# Since 2.2, a TCPStore server drops a client that does not begin with a handshake, and such a
+# client tries again until its timeout. Some builds that call themselves 2.2 lack the handshake.
+_OLDEST_STORE_CLIENT = (2, 3)
+
+# Prints the path of torch's `__init__.py`, without importing it.
+_DESCRIBE_CODE = """
+import sys
+if sys.version_info >= (3, 9):
+    import importlib.util
+    print("torch:" + (getattr(importlib.util.find_spec("torch"), "origin", None) or ""))
+"""
 
 # Finds a module without importing its packages, which could take seconds.
 _FIND_MODULE_CODE = """
@@ -40,18 +54,38 @@ for part in sys.argv[1].split("."):
 
 
 def find_python(setting: str, name: str | None, env: Mapping[str, str]) -> str:
-    """Returns the absolute path of the interpreter, or of elasticd's own if `name` is None."""
+    return find(setting, name, env)[0]
+
+
+def find(setting: str, name: str | None, env: Mapping[str, str]) -> tuple[str, WorkerStoreServer]:
+    """Returns the interpreter's absolute path, and what can serve a TCPStore to its torch.
+
+    If `name` is None, the interpreter is elasticd's own.
+    """
     if name is None:
-        return sys.executable
+        return sys.executable, WorkerStoreServer.AGENT_TORCH
     found = shutil.which(name, path=env.get("PATH"))
     if found is None:
         raise UsageError(f"{setting}: there is no program {name}: give the interpreter's path")
     # Symbolic links are not resolved, because the link's location selects the virtual environment.
     python = os.path.abspath(found)
-    code = "import sys; print(sys.version_info >= (3, 9))"
-    if _run_python(setting, python, [code], env) != "True":
+    description = _run_python(setting, python, [_DESCRIBE_CODE], env)
+    if not description.startswith("torch:"):
         raise UsageError(f"{setting}: {name} is not Python 3.9 or later: give another interpreter")
-    return python
+    return python, _choose_store_server(description.removeprefix("torch:"))
+
+
+def path_with_interpreter(python: str | None, path: str, is_program: bool) -> str:
+    """Returns the value of PATH with the interpreter's directory, which systemd's PATH lacks.
+
+    Jobs run programs of their environment, such as ninja and nvcc. The directory comes first, as
+    in an activated environment. For a program that names no interpreter it comes last, because
+    elasticd's own environment should not hide the system's `python3` from it.
+    """
+    directory = os.path.dirname(python or sys.executable)
+    if not directory or directory in path.split(os.pathsep):
+        return path
+    return os.pathsep.join([path, directory] if is_program and not python else [directory, path])
 
 
 def check_entrypoint(
@@ -85,6 +119,29 @@ def count_devices(kind: str, python: str, env: Mapping[str, str], setting: str) 
     code = f"import torch; print(int({_DEVICE_COUNT_CODE[kind]}))"
     devices = int(_run_python(setting, python, [code], env))
     return cpus if kind == "auto" and not devices else devices
+
+
+def _choose_store_server(job_torch_file: str) -> WorkerStoreServer:
+    job_release = _torch_release(job_torch_file)
+    if job_release is None:
+        return WorkerStoreServer.AGENT_TORCH
+    if job_release < _OLDEST_STORE_CLIENT:
+        return WorkerStoreServer.RANK_0
+    # Releases add requests, and a server closes the connection at one that it does not know.
+    own_torch = importlib.util.find_spec("torch")
+    own_release = _torch_release(own_torch.origin or "") if own_torch else None
+    if own_release and job_release > own_release:
+        return WorkerStoreServer.JOB_TORCH
+    return WorkerStoreServer.AGENT_TORCH
+
+
+def _torch_release(init_file: str) -> tuple[int, int] | None:
+    """Returns the major and minor version of the torch that has this `__init__.py`, if any."""
+    with contextlib.suppress(OSError, ValueError):
+        text = Path(init_file).with_name("version.py").read_text()
+        if found := re.search(r"(?m)^__version__\b.*= *['\"](\d+)\.(\d+)", text):
+            return int(found[1]), int(found[2])
+    return None
 
 
 def _run_python(
