@@ -44,13 +44,14 @@ class ManagedProcess:
     `on_gone` is always called, and last, when the entire tree has exited.
     """
 
-    def __init__(self, ipc_server: IpcServer) -> None:
+    def __init__(self, ipc_server: IpcServer, is_operator_command: bool = False) -> None:
         self.pid: int | None = None
         self.exit_info: helper_messages.ProcessExited | None = None
         self.gone = asyncio.Event()
         self.outputs: list[OutputPump] = []
         self.primary_channel: IpcChannel | None = None  # the first connection, even if closed
         self.channels: list[IpcChannel] = []
+        self._is_operator_command = is_operator_command
         self._ipc_server = ipc_server
         self._ipc_variables = ipc_server.register(self._add_channel)
         agent_socket, self._reaper_socket = socket.socketpair()
@@ -69,7 +70,9 @@ class ManagedProcess:
             try:
                 for route in routes:
                     self.outputs.append(OutputPump(route))
-                spawn = helper_messages.SpawnProcess(list(argv), {**env, **self._ipc_variables})
+                spawn = helper_messages.SpawnProcess(
+                    list(argv), {**env, **self._ipc_variables}, self._is_operator_command
+                )
                 self._reaper.send(spawn, [output.write_fd for output in self.outputs])
             finally:
                 framing.close_fds([output.write_fd for output in self.outputs])
@@ -156,7 +159,7 @@ async def run_command(
     timeout_s: float,
 ) -> str | None:
     """Runs an operator's command in a shell. Returns how it failed, or None if it succeeded."""
-    process = ManagedProcess(ipc_server)
+    process = ManagedProcess(ipc_server, is_operator_command=True)
     try:
         await process.start(["/bin/sh", "-c", command], env, routes)
         if not await wait_for_event(process.gone, timeout_s):

@@ -20,6 +20,7 @@ import sys
 import time
 from typing import NoReturn
 
+from . import permissions
 from .ipc import framing, helper_messages
 from .ipc.connection import IpcConnection
 
@@ -61,6 +62,9 @@ def fork_under_reaper(agent_fd: int) -> helper_messages.SpawnProcess:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     pid = os.fork()
     if pid == 0:
+        if not spawn.is_operator_command:
+            permissions.allow_tracing_by(permissions.peer_pid(agent.socket))
+            permissions.drop_syslog_capability()
         agent.close()
         os.setsid()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
+from . import permissions
 from .forkserver import ForkServerRuntime
 from .ipc import helper_messages, worker_messages
 from .ipc.connection import IpcConnection
@@ -38,6 +39,7 @@ def main() -> None:
         message, _ = agent.receive()
     assert isinstance(message, worker_messages.RankAssignment)
     os.environ.update(message.env)
+    permissions.allow_tracing_of_forks_by(permissions.peer_pid(agent.socket))
     import_tracker = fork_server.prepare_worker(script) if fork_server else ImportTracker(script)
     probe = Probe(agent, import_tracker, message.measure_busy_share)
     finder = None

@@ -106,8 +106,10 @@ class WorkerInspector:
             threads = response.threads
             source = "probe"
             if pid and not response.is_waiting:  # the worker may be waiting for its data loader
-                with contextlib.suppress(TimeoutError):
+                try:
                     threads += await _run_py_spy(process_stats.read_child_stacks, pid)
+                except TimeoutError as error:
+                    threads.append(process_stats.unreadable_thread("child processes", error))
         elif pid:
             try:
                 threads = await _run_py_spy(process_stats.read_stacks, pid)

@@ -19,6 +19,7 @@ from elasticd.agent.workers import socket_stats
 
 PY_SPY_TIMEOUT_S = 2.0
 _MAX_CHILDREN = 8
+_PTRACE_SCOPE_FILE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _LIBRARY_PATHS = (
     "/site-packages/",
     "/dist-packages/",
@@ -84,7 +85,7 @@ def read_stacks(pid: int) -> list[dict[str, Any]]:
         )
         if result.returncode:
             first_line = result.stderr.decode(errors="replace").strip().partition("\n")[0]
-            raise OSError(first_line[:200])
+            raise OSError(_explain_py_spy_error(first_line[:200]))
         traces = [trace for trace in json.loads(result.stdout) if not _runs(trace, _PROBE_FILE)]
         # py-spy may not learn the thread ids without pausing the process.
         traces.sort(key=lambda trace: not _runs(trace, _BOOT_FILE))
@@ -94,18 +95,33 @@ def read_stacks(pid: int) -> list[dict[str, Any]]:
 
 
 def read_child_stacks(pid: int) -> list[dict[str, Any]]:
-    """Returns the main thread's stack of each child process, such as a data loader's workers."""
+    """Returns the main thread's stack of each child process, such as a data loader's workers.
+
+    A child that py-spy cannot read has no frames, and a `problem` that says why.
+    """
 
     def main_thread(child: psutil.Process) -> list[dict[str, Any]]:
-        with contextlib.suppress(OSError):
-            threads = read_stacks(child.pid)
-            return [{**thread, "name": f"process {child.pid}"} for thread in threads[:1]]
-        return []
+        name = f"process {child.pid}"
+        try:
+            return [{**thread, "name": name} for thread in read_stacks(child.pid)[:1]]
+        except OSError as error:
+            return [unreadable_thread(name, error)]
 
     with contextlib.suppress(psutil.Error), ThreadPoolExecutor(_MAX_CHILDREN) as pool:
         children = psutil.Process(pid).children()[:_MAX_CHILDREN]
         return [thread for found in pool.map(main_thread, children) for thread in found]
     return []
+
+
+def unreadable_thread(name: str, error: OSError) -> dict[str, Any]:
+    return {"name": name, "frames": [], "problem": f"py-spy cannot read it ({error})"}
+
+
+def yama_ptrace_scope() -> int:
+    """Returns `kernel.yama.ptrace_scope`. It is 0, which restricts nothing, without Yama."""
+    with contextlib.suppress(OSError):
+        return int(_PTRACE_SCOPE_FILE.read_text())
+    return 0
 
 
 def source_location(frames: Sequence[Sequence[Any]]) -> str:
@@ -124,6 +140,12 @@ def source_location(frames: Sequence[Sequence[Any]]) -> str:
     if frame is not innermost:
         location += f" (in {innermost[2]})"
     return location[:200]
+
+
+def _explain_py_spy_error(message: str) -> str:
+    if "permission denied" in message.lower() and (scope := yama_ptrace_scope()):
+        return f"kernel.yama.ptrace_scope is {scope}: set it to 0 to read every process"
+    return message
 
 
 def _runs(trace: dict[str, Any], file_suffix: str) -> bool:

@@ -25,28 +25,39 @@ def main(argv: Sequence[str]) -> None:
         description="Install elasticd.service and elasticd@.service for this copy of elasticd, "
         "and a secret and a sample config unless they exist. Do not start the service.",
     )
-    parser.add_argument("--user", help="The account to run as. Default: a new one, elasticd.")
+    parser.add_argument(
+        "--user",
+        help="The account to run as. Default: that of the installed unit, or a new one, elasticd.",
+    )
     parser.add_argument(
         "--root", type=Path, metavar="DIR", help="Write the files below DIR, and run no command."
     )
     args = parser.parse_args(argv)
-    if args.user:
-        is_valid_name = re.fullmatch(r"\w[\w.-]*", args.user)
-        if not (is_valid_name and (args.root or _user_exists(args.user))):
-            raise UsageError(f"there is no user {args.user}: create it, or leave --user out")
     etc = (args.root or Path("/")) / "etc"
+    user = args.user or _installed_user(etc)
+    if user and not (re.fullmatch(r"\w[\w.-]*", user) and (args.root or _user_exists(user))):
+        raise UsageError(f"there is no user {user}: create it, or name another with --user")
     config = etc / "elasticd" / "elasticd.toml"
     secret = config.with_name(secret_file.SERVICE_SECRET_NAME)
-    _write_systemd_files(etc, args.user)
+    _write_systemd_files(etc, user)
     if not os.path.lexists(config):
         # Other users may not read the config, because its `env` may hold tokens.
         _write_file(config, (_SYSTEMD_FILES_DIR / config.name).read_text(), mode=0o640)
     with _reporting_write_errors(secret):
         secret_file.create(secret)
     if not args.root:
-        _apply_systemd_files(args.user)
+        _apply_systemd_files(user)
     print(f"for a job of several nodes, copy {secret} from one node to the others")
     print(f"next: edit {config}, then run: systemctl enable --now elasticd")
+
+
+def _installed_user(etc: Path) -> str | None:
+    """Returns the account that an earlier --user has named, so that an upgrade keeps it."""
+    with contextlib.suppress(OSError):
+        unit = (etc / "systemd/system/elasticd.service").read_text(errors="replace")
+        if (found := re.search(r"(?m)^User *= *(\S+)", unit)) and found[1] != "elasticd":
+            return found[1]
+    return None
 
 
 def _write_systemd_files(etc: Path, user: str | None) -> None:

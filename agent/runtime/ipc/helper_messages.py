@@ -20,6 +20,7 @@ class SpawnProcess(IpcMessage):
 
     argv: list[str]
     env: dict[str, str]
+    is_operator_command: bool = False  # a hook or a self-test, which is no part of the job
 
 
 @dataclass(frozen=True)

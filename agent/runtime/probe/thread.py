@@ -8,14 +8,11 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import io
 import os
 import select
 import signal
-import socket
-import struct
 import sys
 import threading
 import time
@@ -35,7 +32,6 @@ from .wait_sampler import BusyShareSampler
 _MIN_TICK_S = 0.01
 _MAX_TICK_S = 0.25
 _TICK_GROWTH = 0.05  # seconds of interval for each second of age
-_PR_SET_PTRACER = 0x59616D61
 _MAX_TEXT_CHARS = 32_000
 
 
@@ -54,10 +50,6 @@ class Probe:
 
     def start(self) -> None:
         faulthandler.enable()  # a crash in native code then leaves a Python stack in the log
-        # Yama lets only a process's ancestors trace it. Allow the py-spy that the agent runs too.
-        peer = self._agent.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        agent_pid, _, _ = struct.unpack("3i", peer)
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(agent_pid), 0, 0, 0)
         atexit.register(self._stop)
         # A thread from `_thread` is not listed by `threading.enumerate()`. The thread inherits this
         # signal mask, so it never receives a signal that is meant to interrupt the script.
