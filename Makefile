@@ -81,7 +81,8 @@ $(READY): setup.cfg
 .kubernetes:
 	if command -v micromamba; then \
 	  micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge \
-	    kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 || { rm -rf $@; exit 1; }; \
+	    coredns kubernetes-client=1.34 kubernetes-helm=4 kubernetes-server=1.34 \
+	    || { rm -rf $@; exit 1; }; \
 	fi
 
 clean:

@@ -2,5 +2,6 @@
 
 from tests.kubernetes.cluster import Cluster
 from tests.kubernetes.control_plane import ControlPlane
+from tests.kubernetes.namespace import Namespace
 
-__all__ = ["Cluster", "ControlPlane"]
+__all__ = ["Cluster", "ControlPlane", "Namespace"]

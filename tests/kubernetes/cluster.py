@@ -13,6 +13,15 @@ from tests.kubernetes import image
 from tests.kubernetes.control_plane import SERVICE_IP, ControlPlane, kubernetes_program
 
 _CNI_PLUGINS = Path("/usr/lib/cni")
+_DNS_IP = "10.96.0.10"
+_DNS_CONFIG = """
+. {{
+    bind {address}
+    kubernetes cluster.local {{
+        kubeconfig {kubeconfig} test
+    }}
+}}
+"""
 _UNSHARE = "unshare --mount --net --uts --ipc --cgroup --pid --fork --kill-child --mount-proc"
 # Neither program may lower an OOM score or raise a limit, which would need CAP_SYS_RESOURCE.
 _CONTAINERD_CONFIG = """
@@ -34,6 +43,8 @@ _KUBELET_CONFIG = {
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
     "healthzPort": 0,
+    "clusterDNS": [_DNS_IP],
+    "clusterDomain": "cluster.local",
     "resolvConf": "",
     "makeIPTablesUtilChains": False,
     "failSwapOn": False,
@@ -58,7 +69,8 @@ class Cluster(ControlPlane):
             enter = ["nsenter", "--net", f"--target={self._namespaces.pid}"]
             super().__init__(directory, host=SERVICE_IP, port=443, wrapper=enter)
             cleanup.push(self._cleanup)
-            self.start_controllers()
+            self._start_controllers()
+            self._start_dns()
             wait_until(lambda: self._count_schedulable_nodes() == len(machines), "the kubelets")
             self._machines_and_control_plane = cleanup.pop_all()
 
@@ -71,6 +83,17 @@ class Cluster(ControlPlane):
                 if container in Path(f"/proc/{process.pid}/cgroup").read_text():
                     found.append(process)
         return sorted(found, key=lambda process: process.create_time())
+
+    def _start_controllers(self):
+        flags = [f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false"]
+        self._start("kube-scheduler", *flags)
+        self._start("kube-controller-manager", *flags, f"--root-ca-file={self.ca_file}")
+
+    def _start_dns(self):
+        run(*self._wrapper, "ip", "address", "add", _DNS_IP, "dev", "lo")
+        config = self.directory / "Corefile"
+        config.write_text(_DNS_CONFIG.format(address=_DNS_IP, kubeconfig=self.kubeconfig))
+        self._start("coredns", "-conf", config)
 
     def _count_schedulable_nodes(self):
         nodes = (self.get("nodes") or {"items": []})["items"]

@@ -65,11 +65,6 @@ class ControlPlane(contextlib.AbstractContextManager):
         self._api_server.kill()
         self._api_server.wait()
 
-    def start_controllers(self):
-        flags = [f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false"]
-        self._start("kube-scheduler", *flags)
-        self._start("kube-controller-manager", *flags, f"--root-ca-file={self.ca_file}")
-
     def run(self, program, *args, stdin=None):
         """Runs kubectl or helm as the cluster's administrator."""
         return subprocess.run(

@@ -26,6 +26,7 @@ _CONFIGS = {
     IMAGE: {
         "Entrypoint": ["elasticd"],
         "User": "65532:65532",
+        "WorkingDir": "/home/elasticd",
         "Env": ["PATH=/opt/venv/bin:/usr/bin", "PYTHONPATH=/opt/source"],
     },
     PAUSE_IMAGE: {"Entrypoint": ["/pause"]},
@@ -56,6 +57,11 @@ def _write_files(root):
     programs.mkdir(parents=True)
     for name in ("bin", "lib", "lib64", "sbin"):
         (root / name).symlink_to(f"usr/{name}")
+    (root / "etc").mkdir()
+    (root / "etc" / "passwd").write_text("elasticd:x:65532:65532::/home/elasticd:/bin/sh\n")
+    for name in ("home/elasticd", "tmp"):
+        (root / name).mkdir(parents=True)
+        (root / name).chmod(0o1777)
     interpreter = Path(sys.executable).resolve()
     (programs / "python").symlink_to(interpreter)
     (programs.parent / "pyvenv.cfg").write_text(f"home = {interpreter.parent}\n")
