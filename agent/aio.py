@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
@@ -50,6 +50,16 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(event.wait(), timeout_s)
     return event.is_set()
+
+
+async def read_limited(blocks: AsyncIterable[bytes], max_bytes: int) -> bytes:
+    """Joins the blocks of a response. Raises ValueError as soon as they exceed `max_bytes`."""
+    body = bytearray()
+    async for block in blocks:
+        body += block
+        if len(body) > max_bytes:
+            raise ValueError("the response is too large")
+    return bytes(body)
 
 
 class PendingRequests(Generic[T]):

@@ -10,7 +10,7 @@ import urllib.request
 
 import psutil
 
-from tests.harness import free_port, need_program, wait_until
+from tests.harness import free_port, need_program, run, wait_until
 
 WAITS = """
     note(pid=os.getpid(), generation=int(os.environ["ELASTICD_GENERATION"]))
@@ -33,6 +33,21 @@ ALL_REDUCES = """
 
 def b64(data):
     return base64.b64encode(data).decode()
+
+
+def make_certificates(directory, *subjects):
+    """Returns a CA's certificate, and for each subject a certificate for 127.0.0.1 and its key."""
+
+    def certify(name, subject, *more):
+        key, cert = directory / f"{name}.key", directory / f"{name}.pem"
+        new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        files = ["-keyout", key, "-out", cert, "-subj", subject]
+        run(need_program("openssl"), "req", "-x509", *new_key, *files, *more).check_returncode()
+        return str(cert), str(key)
+
+    ca, ca_key = certify("ca", "/CN=ca")
+    signed = ["-CA", ca, "-CAkey", ca_key, "-addext", "subjectAltName=IP:127.0.0.1"]
+    return ca, *(certify(number, subject, *signed) for number, subject in enumerate(subjects))
 
 
 class Etcd(contextlib.AbstractContextManager):
@@ -83,6 +98,12 @@ class Etcd(contextlib.AbstractContextManager):
     def is_up(self):
         with contextlib.suppress(OSError):
             return all(self.call("kv/range", {"key": "AA=="}, n) for n in range(len(self.ports)))
+
+    def require_login(self, user, password):
+        self.call("auth/user/add", {"name": user, "password": password})
+        self.call("auth/role/add", {"name": "root"})
+        self.call("auth/user/grant", {"user": user, "role": "root"})
+        self.call("auth/enable", {})
 
     def leader(self):
         states = [self.call("maintenance/status", {}, n) for n in range(len(self.ports))]

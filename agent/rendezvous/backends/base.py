@@ -60,6 +60,13 @@ class RendezvousBackend(ABC):
         While the leader holds the lease, a node that cannot reach it does not take over.
         """
 
+    async def list_server_hosts(self) -> list[str]:
+        """Returns the hosts at which the backend's servers say they are, if it can tell.
+
+        A node that reaches the backend on loopback finds the cluster's network from them.
+        """
+        return []
+
     async def close(self) -> None:  # noqa: B027
         pass
 

@@ -3,9 +3,10 @@
 import asyncio
 import base64
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Sequence
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from elasticd.agent.rendezvous.backends.base import (
     POLL_INTERVAL_S,
@@ -14,13 +15,15 @@ from elasticd.agent.rendezvous.backends.base import (
     RendezvousBackend,
     VersionedValue,
 )
-from elasticd.agent.rendezvous.backends.etcd_client import EtcdClient
+from elasticd.agent.rendezvous.backends.etcd_client import EtcdClient, to_base64
+from elasticd.agent.rendezvous.backends.etcd_maintenance import EtcdMaintenance
 from elasticd.agent.spec import Endpoint, EtcdSpec
 
 # These key names are stored, so they must not change.
 _STATE_KEY = "record"
 _LEADER_KEY = "leader"
 _MIN_LEASE_S = 2  # the shortest lease that etcd grants
+_MEMBER_LIST_ATTEMPTS = 3
 
 
 class EtcdBackend(RendezvousBackend):
@@ -28,12 +31,15 @@ class EtcdBackend(RendezvousBackend):
         self, endpoints: Sequence[Endpoint], job_id: str, spec: EtcdSpec, node_timeout_s: float
     ) -> None:
         self._client = EtcdClient(endpoints, spec)
-        prefix = f"{spec.key_prefix.rstrip('/')}/{quote(job_id, safe='', errors='replace')}"
+        root = self._client.key_prefix
+        own_keys = f"{re.escape(root)}/[^/]*/({_STATE_KEY}|{_LEADER_KEY})"
+        self.maintenance = EtcdMaintenance(self._client, re.compile(own_keys.encode()))
+        prefix = f"{root}/{quote(job_id, safe='', errors='replace')}"
         self.name = f"the key {prefix}/{_STATE_KEY} in {self._client.name}"
-        self._state_key = _to_base64(f"{prefix}/{_STATE_KEY}")
-        self._leader_key = _to_base64(f"{prefix}/{_LEADER_KEY}")
+        self._state_key = to_base64(f"{prefix}/{_STATE_KEY}")
+        self._leader_key = to_base64(f"{prefix}/{_LEADER_KEY}")
         # "0" follows "/" in ASCII, so this range has all keys under the prefix.
-        self._key_range = {"key": _to_base64(f"{prefix}/"), "range_end": _to_base64(f"{prefix}0")}
+        self._key_range = {"key": to_base64(f"{prefix}/"), "range_end": to_base64(f"{prefix}0")}
         # A dead leader's lease should expire before the other nodes time out on that leader.
         self._lease_s = max(_MIN_LEASE_S, int(node_timeout_s) - 1)
         self._lease_id: str | None = None
@@ -54,10 +60,14 @@ class EtcdBackend(RendezvousBackend):
 
     async def set_state(self, value: bytes, expected_version: str) -> str | None:
         compare = {"key": self._state_key, "target": "MOD", "mod_revision": expected_version or "0"}
-        put = {"request_put": {"key": self._state_key, "value": _to_base64(value)}}
+        put = {"request_put": {"key": self._state_key, "value": to_base64(value)}}
         response = await self._client.call("kv/txn", {"compare": [compare], "success": [put]})
+        if not response.get("succeeded"):
+            return None
         with self._translate_parse_errors():
-            return str(response["header"]["revision"]) if response.get("succeeded") else None
+            revision = int(response["header"]["revision"])
+        self.maintenance.on_write(revision)
+        return str(revision)
 
     async def wait_for_change(self) -> None:
         request = {**self._key_range, "start_revision": self._revision + 1}
@@ -79,11 +89,23 @@ class EtcdBackend(RendezvousBackend):
                 response = await self._client.call("lease/grant", {"TTL": self._lease_s})
                 self._lease_id = response["ID"]
         if self._lease_holder != instance:
-            put = {"key": self._leader_key, "value": _to_base64(instance), "lease": self._lease_id}
+            put = {"key": self._leader_key, "value": to_base64(instance), "lease": self._lease_id}
             await self._client.call("kv/put", put)
             self._lease_holder = instance
 
+    async def list_server_hosts(self) -> list[str]:
+        # A failure is not passed on: a job on one host works without the answer.
+        for _ in range(_MEMBER_LIST_ATTEMPTS):
+            with contextlib.suppress(BackendError), self._translate_parse_errors():
+                members = (await self._client.call("cluster/member/list", {}))["members"]
+                kinds = ("clientURLs", "peerURLs")
+                urls = [url for kind in kinds for member in members for url in member.get(kind, [])]
+                addresses = [urlsplit(url) for url in urls if url.startswith("http")]
+                return list(dict.fromkeys(filter(None, (url.hostname for url in addresses))))
+        return []
+
     async def close(self) -> None:
+        await self.maintenance.close()
         await self._client.close()
 
     @contextlib.contextmanager
@@ -94,7 +116,3 @@ class EtcdBackend(RendezvousBackend):
             raise BackendError(
                 f"{self._client.name} did not send an etcd v3 response: check --rdzv-endpoint"
             ) from None
-
-
-def _to_base64(data: str | bytes) -> str:
-    return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
