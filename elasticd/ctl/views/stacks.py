@@ -44,6 +44,9 @@ def format_stacks(groups: Sequence[dict[str, Any]]) -> Iterator[str]:
         # The ranks of a group share only their main thread's stack.
         threads = group["threads"] if len(group["ranks"]) == 1 else group["threads"][:1]
         for thread in threads:
+            if "problem" in thread:
+                yield f"{thread['name']}: {thread['problem']}"
+                continue
             yield f"{thread['name']}, most recent call last:"
             for file, line, function in reversed(thread["frames"]):
                 yield f"  {file}:{line} in {function}"
