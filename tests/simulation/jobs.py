@@ -8,7 +8,7 @@ from tests.simulation.world import World
 def form(backend, nodes, nnodes, seed=0, policy=None, **settings):
     """Starts a job and lets it train. Its first machine leads, and its last ones are the spares."""
     settings = JobSettings(nnodes, rdzv_backend=backend, **{"max_restarts": 1000} | settings)
-    world = World(seed, settings, Checker(), external=backend == "etcd", **policy or {})
+    world = World(seed, settings, Checker(), external=backend != "c10d", **policy or {})
     machines = [world.add(f"n{number}") for number in range(nodes)]
     world.endpoints = machines[:2] if backend == "c10d" else []
     machines[0].start()

@@ -1,8 +1,13 @@
 """The follower role: sends heartbeats to the leader, and applies the leader's updates."""
 
+from elasticd.agent.core.actions import WatchBackend
 from elasticd.agent.core.consensus.state import CommitProblem, ConsensusState
 from elasticd.agent.core.messages import LeaderUpdate
 from elasticd.agent.core.model.cluster_state import Peer
+
+# A Kubernetes lease expires only for a node that has seen it unchanged for its whole duration. A
+# follower therefore starts to watch once the leader has been silent for this share of the timeout.
+_WATCH_AFTER_TIMEOUT_SHARE = 0.3
 
 
 class Follower:
@@ -12,6 +17,7 @@ class Follower:
         self.leader_seen_at = now
         self.next_tick_at = now
         self._leader_problem: CommitProblem | None = None
+        self._is_watching = False
 
     @property
     def leader_timeout_at(self) -> float:
@@ -21,8 +27,12 @@ class Follower:
         return self._leader_problem
 
     def tick(self, now: float) -> None:
+        settings = self._state.settings
+        if settings.rdzv_backend == "kubernetes":
+            silent_s = now - self.leader_seen_at
+            self._set_watching(silent_s >= _WATCH_AFTER_TIMEOUT_SHARE * settings.node_timeout)
         self.send_heartbeat(now)
-        self.next_tick_at = min(now + self._state.settings.heartbeat_s, self.leader_timeout_at)
+        self.next_tick_at = min(now + settings.heartbeat_s, self.leader_timeout_at)
 
     def send_heartbeat(self, now: float) -> None:
         self._state.send(self.leader.address, self._state.make_heartbeat(now))
@@ -39,3 +49,8 @@ class Follower:
             self._leader_problem = None
         if must_reply:
             self.next_tick_at = now
+
+    def _set_watching(self, enabled: bool) -> None:
+        if enabled != self._is_watching:
+            self._is_watching = enabled
+            self._state.actions.append(WatchBackend(enabled))

@@ -258,7 +258,7 @@ class Consensus:
         state, role = self._state, self.role
         state.on_backend_event(event, now)
         if isinstance(role, Follower):
-            state.backend_reads.clear()  # a follower does not watch, so a read would go stale
+            state.backend_reads.clear()  # a follower rarely watches, so a read would go stale
         elif isinstance(event, events.CompareAndSetDone):
             if isinstance(role, Leader):
                 role.on_compare_and_set_done(event, now)
@@ -304,11 +304,10 @@ class Consensus:
             self._become_leader(role, role.first_proposal, now)
 
     def _follow(self, update: LeaderUpdate, now: float) -> Follower:
-        if not isinstance(self.role, Follower):
-            self._state.actions.append(WatchBackend(False))
-            self._state.backend_reads.clear()
-        elif self.role.leader == update.sender:
+        if isinstance(self.role, Follower) and self.role.leader == update.sender:
             return self.role
+        self._state.actions.append(WatchBackend(False))
+        self._state.backend_reads.clear()
         self.role = Follower(self._state, update.sender, now)
         return self.role
 
