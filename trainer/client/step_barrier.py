@@ -26,7 +26,7 @@ from elasticd.agent.runtime.ipc.snapshot_messages import (
 from elasticd.trainer.client import connection
 from elasticd.trainer.client.connection import AgentConnection
 from elasticd.trainer.client.phases import phase
-from elasticd.trainer.client.slurm_signals import SlurmSignalGuard
+from elasticd.trainer.client.signal_guard import SignalGuard
 
 # Takes a message and its descriptors.
 SessionMessageHandler = Callable[[IpcMessage, list[int]], None]
@@ -87,7 +87,7 @@ class StepBarrier:
         self._barrier_deadline = 0.0
         self._is_stop_by_step: dict[int, bool] = {}  # the barrier steps that are still ahead
         self._is_disconnected = False
-        self._signal_guard = SlurmSignalGuard()
+        self._signal_guard = SignalGuard(self._is_job_stopping)
         self._thread = threading.Thread(target=self._listen, name="elasticd-barrier", daemon=True)
         self._thread.start()
         _open_barriers.add(self)
@@ -140,6 +140,9 @@ class StepBarrier:
         _open_barriers.discard(self)
         self._signal_guard.restore()
 
+    def _is_job_stopping(self) -> bool:
+        return self.plan.stops_at_barrier and not self._is_disconnected
+
     def _is_step_being_chosen(self) -> bool:
         return bool(self.plan.barrier_id) and self.plan.barrier_step is None
 
@@ -181,7 +184,7 @@ class StepBarrier:
                 self._agent.send(BarrierReached(plan.barrier_id, self._last_step))
             self.notify()
         if plan.should_exit:
-            self._signal_guard.terminate()
+            self._signal_guard.release()
 
     def _add_barrier_steps(self, plan: RankPlan) -> None:
         """Remembers the plan's barrier steps.
