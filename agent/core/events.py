@@ -12,6 +12,10 @@ from elasticd.agent.core.model.snapshots import SnapshotReport
 from elasticd.agent.core.model.telemetry import GpuState, ProcessGroupState, WorkerActivity
 from elasticd.agent.runtime.ipc import worker_messages
 
+# The end of a grace period is kept for the workers and the agent to exit: this long, or this share.
+_EXIT_RESERVE_S = 2.0
+_MAX_EXIT_RESERVE_SHARE = 0.2
+
 
 class Tick(Struct, frozen=True):
     """Time has passed."""
@@ -21,6 +25,19 @@ class StopRequested(Struct, frozen=True):
     """The agent has received a signal that asks it to stop."""
 
     signal: int
+
+
+class StopDeadline(Struct, frozen=True):
+    """The platform is going to kill the agent. Follows a `StopRequested`, and may be revised."""
+
+    save_by: float  # the workers are killed then, and nothing waits for a save any longer
+    exit_by: float  # the agent exits then, even without the leader's consent
+
+    @classmethod
+    def create(cls, signaled_at: float, grace_period_s: float) -> "StopDeadline":
+        reserve_s = min(_EXIT_RESERVE_S, _MAX_EXIT_RESERVE_SHARE * grace_period_s)
+        killed_at = signaled_at + grace_period_s
+        return cls(save_by=killed_at - reserve_s, exit_by=killed_at - reserve_s / 2)
 
 
 class StorePortOpened(Struct, frozen=True):
@@ -255,6 +272,7 @@ HealthEvent = (
 )
 LocalEvent = (
     StopRequested
+    | StopDeadline
     | StorePortOpened
     | ScriptRead
     | PreloadChanged

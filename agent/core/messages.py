@@ -69,6 +69,8 @@ class NodeReport(Struct, frozen=True):
     script_digest: str | None = None  # as read at the start of this generation
     saved_step: int | None = None  # the last step that a framework saved in its own format
     is_saving: bool = False  # the workers are saving for a planned stop
+    # How long a framework's last save took. None while it saves, and if it has not saved yet.
+    external_save_s: float | None = None
     has_processes: bool = False  # some process of a worker is left
     # The port for the next generation's TCPStore. A node that reports one is ready to start.
     store_port: int | None = None
@@ -149,6 +151,7 @@ class CommandRequest(PeerMessage, frozen=True):
     force: bool = False  # completed steps may be lost
     rescue: RescueRequest | None = None
     id: str = ""  # the leader acknowledges a command that has one, in `Job.applied_command_ids`
+    machine: str | None = None  # the failure domain to quarantine or release, instead of `node`
 
 
 class JoinRejected(PeerMessage, frozen=True):

@@ -34,7 +34,7 @@ class Node:
             policy, persistent_state, self._actions, self.supervisor.make_telemetry, goodput
         )
         self.consensus = Consensus(self.consensus_state, now)
-        self._shutdown = ShutdownPolicy(self.consensus_state, self.consensus, now)
+        self._shutdown = ShutdownPolicy(self.consensus_state, self.consensus, self.supervisor, now)
         self.result: JobResult | None = None
         self.is_finished = False  # the result is decided, and the agent may exit
 
@@ -75,13 +75,8 @@ class Node:
         return actions
 
     def _finish_if_done(self, now: float) -> None:
-        supervisor = self.supervisor
-        if supervisor.is_busy:
-            self._shutdown.restart_timeout(now)
         if self.result is None:
-            self.result = self._shutdown.decide_result(
-                supervisor.leave_result, supervisor.generation, now
-            )
-        supervisor.stop_unwanted_workers(is_exiting=self.result is not None)
-        if self.result and not supervisor.is_busy:
-            self.is_finished = self._shutdown.try_exit(self.result, supervisor.generation, now)
+            self.result = self._shutdown.decide_result(now)
+        self.supervisor.stop_unwanted_workers(is_exiting=self.result is not None)
+        if self.result:
+            self.is_finished = self._shutdown.try_exit(self.result, now)

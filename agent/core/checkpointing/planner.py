@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from elasticd.agent.core.checkpointing import stop_timing
 from elasticd.agent.core.checkpointing.inventory import SnapshotInventory
 from elasticd.agent.core.checkpointing.planner_input import PlannerInput, PlanningClock
 from elasticd.agent.core.checkpointing.replication import ReplicationScheduler
@@ -40,8 +41,11 @@ class SnapshotPlanner:
         self._barriers = BarrierScheduler(request_ids, self._saves, now)
         self._replication = ReplicationScheduler(request_ids, now)
         self._rescues = RescueScheduler(request_ids)
+        self._transfer_timer = stop_timing.TransferTimer()
+        self.hand_over_s = 0.0  # how long a leaving node is expected to take to send its shards
         self.snapshot_plan = SnapshotPlan()
         self.wake_at = math.inf
+        self.has_all_reports = False  # until then, a new leader knows of no snapshot
         self.can_stop_at_barrier = False
         self.is_ready_to_stop = False
         self.wants_automatic_rescue = False
@@ -69,6 +73,8 @@ class SnapshotPlanner:
 
     def needs_node(self, leaving_node: str, job_goes_on: bool) -> bool:
         """Returns whether a leaving node should stay until its shards are copied or saved."""
+        if not self.has_all_reports:
+            return True
         newest = self.snapshot_plan.newest_complete
         if newest is None or leaving_node not in self._inventory.holders[newest]:
             return False
@@ -76,6 +82,11 @@ class SnapshotPlanner:
         if self._inventory.count_copies(newest, excluding=self._leaving_nodes):
             return is_unsaved and not (job_goes_on or self.last_save_has_failed)
         return is_unsaved or self._replication.request is not None
+
+    def has_only_copy(self, node: str) -> bool:
+        """Returns whether the newest snapshot would be incomplete without this node."""
+        newest = self.snapshot_plan.newest_complete
+        return newest is not None and not self._inventory.count_copies(newest, excluding=[node])
 
     def request_rescue(self, request: RescueRequest) -> None:
         if self._rescues.submit(request) and request.min_step:
@@ -85,6 +96,7 @@ class SnapshotPlanner:
         self._barriers.request_save()
 
     def update_plan(self, inputs: PlannerInput, now: float) -> None:
+        self.has_all_reports = True
         reports = inputs.snapshot_reports
         previous = self.snapshot_plan.checkpointer
         known = filter(None, [previous, *(report.checkpointer for report in reports.values())])
@@ -112,6 +124,7 @@ class SnapshotPlanner:
         self._plan_final_save(inputs, newest, now)
         self._barriers.update(inputs, checkpointer, newest, clock)
         self._replication.update(inputs, self._inventory, newest, clock)
+        self._plan_for_deadline(inputs, clock)
         self._rescues.update(self._inventory, reports, newest, inputs.has_all_checkpointers)
         retention = self._make_retention_policy(inputs, complete, copies)
         retained = self._schedule_saves(retention, complete, now)
@@ -167,6 +180,26 @@ class SnapshotPlanner:
         if newest and (inputs.has_stopped_training or is_requested_without_ranks):
             saves.reset_required_step(newest.step)
             self._barriers.wants_save = False
+
+    def _plan_for_deadline(self, inputs: PlannerInput, clock: PlanningClock) -> None:
+        """Saves the newest snapshot while there is still time, in case the last step is late.
+
+        The ranks keep running meanwhile, so a last step that ends in time is saved too.
+        """
+        reports, timing, barrier = (
+            inputs.training_reports,
+            inputs.stop_timing,
+            self._barriers.request,
+        )
+        self._transfer_timer.update(self._replication.request, self._inventory, clock.now)
+        self._saves.wants_newest = False
+        if timing is None or barrier is None:
+            return
+        transfer_s = self._transfer_timer.last_duration_s
+        self.hand_over_s = stop_timing.estimate_hand_over_s(transfer_s, reports)
+        save_s = stop_timing.estimate_save_s(self._saves.last_duration_s, reports)
+        save_at = timing.fallback_save_at(barrier.step, save_s)
+        self._saves.wants_newest = not clock.wait_until(save_at)
 
     def _make_retention_policy(
         self,
@@ -232,6 +265,7 @@ class SnapshotPlanner:
             rescue=self._rescues.save_request,
             rescue_result=self._rescues.result,
             wants_automatic_rescue=self.wants_automatic_rescue,
+            is_ready_to_stop=self.is_ready_to_stop,
         )
         if self.snapshot_plan.drop_up_to:
             self._last_drop_plan = self.snapshot_plan

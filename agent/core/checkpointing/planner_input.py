@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
+from elasticd.agent.core.checkpointing.stop_timing import StopTiming
 from elasticd.agent.core.model.job import Job
 from elasticd.agent.core.model.snapshots import CheckpointerInfo, SnapshotKey, SnapshotReport
 
@@ -14,6 +15,8 @@ class PlannerInput(Struct, frozen=True):
     snapshot_reports: Mapping[str, SnapshotReport]  # from every node that is present
     training_nodes: Collection[str]  # the nodes whose workers run the live generation
     leaving_nodes: tuple[str, ...]
+    stop_timing: StopTiming | None = None  # set if a training node has a deadline
+    can_commit: bool = True  # without a commit, `job` does not show that the workers have stopped
 
     @property
     def training_reports(self) -> list[SnapshotReport]:
@@ -36,6 +39,8 @@ class PlannerInput(Struct, frozen=True):
     def has_stopped_training(self) -> bool:
         """Whether no further step is expected soon, so that the last one should be saved."""
         job = self.job
+        if self.leaving_nodes and not (self.can_commit or self.has_all_checkpointers):
+            return True
         return not job.live and bool(
             job.pending_result or job.paused or job.is_stop_requested or self.leaving_nodes
         )

@@ -42,6 +42,7 @@ class SaveScheduler:
         self.requested_at = now
         self.retry_at = -math.inf
         self.consecutive_failures = 0
+        self.wants_newest = False  # the newest snapshot is saved even if a later step is required
         self._checkpointer: CheckpointerInfo | None = None
         self._writers: set[str] = set()
         self._required_step: int | None = None  # this step or a later one must reach the disk
@@ -107,7 +108,8 @@ class SaveScheduler:
         # are failing, only the newest snapshot is tried.
         queue = queue[-1:] if self.consecutive_failures else queue[-checkpointer.keep :]
         is_required = (self.durable_step or 0) < (self._required_step or 0) <= unsaved[-1].step
-        if self.request is None and (queue or is_required) and now >= self.retry_at:
+        is_wanted = bool(queue) or is_required or self.wants_newest
+        if self.request is None and is_wanted and now >= self.retry_at:
             self._start_save(checkpointer, queue.pop(0) if queue else unsaved[-1], inventory, now)
             room -= 1
         return queue[max(0, len(queue) - room) :]

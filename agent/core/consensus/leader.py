@@ -19,6 +19,7 @@ from elasticd.agent.core.consensus.state import (
 )
 from elasticd.agent.core.controller.controller import JobController
 from elasticd.agent.core.controller.node_tracker import NodeTracker
+from elasticd.agent.core.controller.stop_deadline import stop_timing
 from elasticd.agent.core.messages import (
     CommandRequest,
     Heartbeat,
@@ -235,7 +236,10 @@ class Leader:
         )
         snapshot_reports = {name: report.snapshot_report for name, report in reports.items()}
         plan_before = planner.snapshot_plan
-        planner.update_plan(PlannerInput(job, snapshot_reports, training, leaving), now)
+        timing = stop_timing([self.node_tracker.nodes[name] for name in training])
+        can_commit = self.commit_problem(now) is None
+        inputs = PlannerInput(job, snapshot_reports, training, leaving, timing, can_commit)
+        planner.update_plan(inputs, now)
         if planner.snapshot_plan != plan_before:
             self._state.apply_snapshot_plan(planner.snapshot_plan)
             self._broadcast(now, with_state=False)

@@ -6,12 +6,12 @@ for an operator. The result then says what was saved where, and what was lost.
 """
 
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
-from elasticd.agent.core.controller import unsaved_work
+from elasticd.agent.core.controller import stop_deadline, unsaved_work
 from elasticd.agent.core.controller.proposal import Proposal
 from elasticd.agent.core.model import replace
-from elasticd.agent.core.model.job import EXIT_FAILED, JobResult, JobState
+from elasticd.agent.core.model.job import EXIT_FAILED, EXIT_STOPPED, JobResult, JobState
+from elasticd.agent.core.model.policy import FINAL_SAVE_TIMEOUT_S
 
-FINAL_SAVE_TIMEOUT_S = 600.0
 # The wait for an operator lasts as long as the unsaved steps took to compute, within these limits.
 MIN_OPERATOR_WAIT_S = 600.0
 MAX_OPERATOR_WAIT_S = 24 * 3600.0
@@ -32,7 +32,8 @@ class FinalSave:
             return
         if self._ending_since is None:
             self._ending_since = proposal.now
-        may_wait = not any(node.report.skip_final_save for node in proposal.reporting_nodes())
+        is_hurried = any(node.report.skip_final_save for node in proposal.reporting_nodes())
+        may_wait = not (is_hurried or stop_deadline.is_job_out_of_time(proposal))
         if may_wait and (self._awaits_save(proposal, result) or self._awaits_rescue(proposal)):
             return
         result = self._add_unsaved_work(proposal, result)
@@ -42,7 +43,7 @@ class FinalSave:
         """Returns True while the save to the checkpoint directory can still succeed."""
         # A worker that is being stopped may still add its shard of a later step.
         reports = [node.report for node in proposal.reporting_nodes()]
-        expects_snapshot = any(
+        expects_snapshot = not self._snapshot_planner.has_all_reports or any(
             report.snapshot_report.is_checksumming
             or (report.snapshot_report.is_open and not report.cannot_run_workers)
             for report in reports
@@ -96,7 +97,10 @@ class FinalSave:
         return min(max(unsaved_s, MIN_OPERATOR_WAIT_S), MAX_OPERATOR_WAIT_S)
 
     def _add_unsaved_work(self, proposal: Proposal, result: JobResult) -> JobResult:
-        """Says in the result which steps are lost. An unsaved snapshot makes it a failure."""
+        """Says in the result which steps are lost. An unsaved snapshot makes it a failure.
+
+        If only the time was too short, the job counts as stopped, so that its platform resumes it.
+        """
         planner = self._snapshot_planner
         unsaved = planner.unsaved_snapshot
         copy = unsaved_work.rescued_checkpoint(proposal, planner) if unsaved else None
@@ -118,7 +122,10 @@ class FinalSave:
             if _save_problem(proposal) not in result.reason:  # a worker's error may quote it
                 remarks.append(_save_problem(proposal))
             if not _is_forced_stop(proposal) and result.state is not JobState.FAILED:
-                result = replace(result, state=JobState.FAILED, exit_status=EXIT_FAILED)
+                if stop_deadline.is_job_out_of_time(proposal) and not proposal.job.save_problem:
+                    result = replace(result, state=JobState.STOPPED, exit_status=EXIT_STOPPED)
+                else:
+                    result = replace(result, state=JobState.FAILED, exit_status=EXIT_FAILED)
         return replace(result, reason="; ".join(remarks))
 
 
@@ -128,7 +135,8 @@ def _is_forced_stop(proposal: Proposal) -> bool:
 
 
 def _save_problem(proposal: Proposal) -> str:
-    return proposal.job.save_problem or "the last save did not finish"
+    when = " within the grace period" if stop_deadline.is_job_out_of_time(proposal) else ""
+    return proposal.job.save_problem or f"the last save did not finish{when}"
 
 
 def _describe_loss(first: int, last: int) -> str:

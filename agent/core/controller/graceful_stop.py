@@ -2,13 +2,14 @@
 
 The ranks agree on a last step at the step barrier, and take a snapshot of it. Only then are they
 stopped. A leaving node stays until its shards of that snapshot are on another node or on disk.
+If its platform has set a deadline, each of these waits ends in time for it.
 """
 
 from enum import Enum, auto
 
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
-from elasticd.agent.core.controller import unsaved_work
-from elasticd.agent.core.controller.final_save import FINAL_SAVE_TIMEOUT_S
+from elasticd.agent.core.checkpointing.stop_timing import StopTiming
+from elasticd.agent.core.controller import stop_deadline, unsaved_work
 from elasticd.agent.core.controller.proposal import Incident, Proposal, ReportingNode
 from elasticd.agent.core.controller.recovery import quarantine_rules
 from elasticd.agent.core.messages import CommandRequest, NodeReport
@@ -21,10 +22,16 @@ from elasticd.agent.core.model.job import (
     OperatorCommand,
     StopReason,
 )
-from elasticd.agent.core.model.policy import AgentPolicy
+from elasticd.agent.core.model.policy import (
+    FINAL_SAVE_TIMEOUT_S,
+    STEPS_TO_REACH_BARRIER,
+    AgentPolicy,
+)
 
 # A leaving leader waits this long, in case the other nodes are being stopped too.
 LEADER_HANDOVER_S = 0.3
+# The workers are asked to exit this long before a deadline at which they would be killed.
+_WORKER_EXIT_S = 1.0
 _MAX_REASON_CHARS = 1000
 # One proposal can apply a full queue of commands, as when every node is told to drain. An id that
 # is dropped before its sender has seen it makes the sender repeat the command.
@@ -58,15 +65,21 @@ class GracefulStop:
         reason = proposal.job.graceful_stop_reason
         if reason is None:
             return
-        if any(node.report.is_saving for node in proposal.active_nodes()):
-            # An external trainer's save has its own deadline.
+        planner, nodes = self._snapshot_planner, proposal.active_nodes()
+        timing = stop_deadline.stop_timing([node.tracked for node in nodes])
+        if any(node.report.is_saving for node in nodes):
+            # An external trainer's save has its own timeout, and may use all the time that is left.
             self._stage_began.pop(_StopStage.STEP_BARRIER, None)
+            if timing and not proposal.is_waiting(timing.save_by, 0):
+                self._halt_for_deadline(proposal, reason, "to finish the save")
             return
-        planner = self._snapshot_planner
         awaits_ranks = planner.can_stop_at_barrier and not planner.is_ready_to_stop
-        has_time = self._has_time(proposal, _StopStage.STEP_BARRIER, self._policy.stop_grace_s)
+        timeout_s = max(self._policy.stop_grace_s, _time_for_long_steps_s(timing))
+        has_time = self._has_time(proposal, _StopStage.STEP_BARRIER, timeout_s)
         if not (awaits_ranks and (has_time or self._would_lose_steps(proposal))):
             proposal.halt_generation(reason, StopReason.PLANNED)
+        elif timing and not proposal.is_waiting(self._last_halt_at(proposal, timing), 0):
+            self._halt_for_deadline(proposal, reason, "to finish and save another step")
 
     def apply_command(self, proposal: Proposal, request: CommandRequest) -> None:
         applied_ids = proposal.job.applied_command_ids
@@ -148,21 +161,61 @@ class GracefulStop:
                 proposal.halt_generation(reason, StopReason.FAULT)
             elif node.member.active and not node.report.is_done(proposal.job.generation):
                 self.begin(proposal, reason)
-            if not (all_will_leave or self._must_stay(proposal, node)):
+            if self._can_leave(proposal, node, all_will_leave):
+                self._log_incomplete_hand_over(proposal, node)
                 del proposal.members[node.name]
                 _log_departure(proposal, node)
+        leaving = [node for node in leaving if node.name in proposal.members]
         all_are_leaving = all_will_leave and len(leaving) >= len(proposal.present_members)
         if all_are_leaving and not proposal.job.pending_result:
             _end_job_once_workers_are_gone(proposal, leaving)
+
+    def _last_halt_at(self, proposal: Proposal, timing: StopTiming) -> float:
+        """Returns the time after which a further step would do more harm than good."""
+        # A save that is killed can damage the files of a trainer that overwrites its checkpoint.
+        save_times = (node.report.external_save_s or 0 for node in proposal.active_nodes())
+        external_save_at = timing.save_by - max(save_times, default=0)
+        # A newer snapshot replaces the one that has been handed over, so it must reach a peer too.
+        planner = self._snapshot_planner
+        needs_hand_over = planner.unsaved_snapshot is not None and _can_go_on(proposal)
+        hand_over_s = planner.hand_over_s if needs_hand_over else 0
+        return min(external_save_at, timing.latest_start(_WORKER_EXIT_S + hand_over_s))
+
+    def _halt_for_deadline(self, proposal: Proposal, reason: str, purpose: str) -> None:
+        text = f"the grace period is too short {purpose}"
+        if step := self._kept_step(proposal):
+            text += f", so the job falls back to step {step}"
+        proposal.log_event({"type": "notice", "text": text})
+        proposal.halt_generation(reason, StopReason.PLANNED)
+
+    def _kept_step(self, proposal: Proposal) -> int:
+        """Returns the newest step that is in a snapshot or on disk."""
+        newest = self._snapshot_planner.snapshot_plan.newest_complete
+        return max(unsaved_work.last_saved_step(proposal), newest.step if newest else 0)
 
     def _would_lose_steps(self, proposal: Proposal) -> bool:
         """Returns True if halting now would lose steps that the operator has not agreed to lose."""
         command = proposal.job.command
         if command is None or command.force:
             return False
-        newest = self._snapshot_planner.snapshot_plan.newest_complete
-        kept_step = max(unsaved_work.last_saved_step(proposal), newest.step if newest else 0)
-        return (unsaved_work.last_completed_step(proposal) or 0) > kept_step
+        return (unsaved_work.last_completed_step(proposal) or 0) > self._kept_step(proposal)
+
+    def _can_leave(self, proposal: Proposal, node: ReportingNode, all_will_leave: bool) -> bool:
+        """Returns whether to remove the node. Nodes that all leave stay to share the result."""
+        if not stop_deadline.is_out_of_time(proposal, node.tracked):
+            return not (all_will_leave or self._must_stay(proposal, node))
+        is_training = node.member.active and proposal.job.live
+        return not (is_training or stop_deadline.is_job_out_of_time(proposal))
+
+    def _log_incomplete_hand_over(self, proposal: Proposal, node: ReportingNode) -> None:
+        planner = self._snapshot_planner
+        unsaved = planner.unsaved_snapshot
+        if unsaved and planner.has_only_copy(node.name):
+            text = (
+                f"step {unsaved.step} is lost: node {node.name} had to leave before its shards "
+                "were on another node or on disk"
+            )
+            proposal.log_event({"type": "notice", "text": text})
 
     def _must_stay(self, proposal: Proposal, node: ReportingNode) -> bool:
         """Returns True while a leaving node still has workers, or shards that the job needs."""
@@ -172,13 +225,14 @@ class GracefulStop:
         is_leader = member.peer == self._policy.me
         if is_leader and proposal.is_waiting(tracked.leaving_at, LEADER_HANDOVER_S):
             return True
-        job_goes_on = bool(proposal.size_for(len(quarantine_rules.usable_members(proposal))))
+        job_goes_on = _can_go_on(proposal)
         has_needed_shards = report.snapshot_report.is_checksumming or (
             self._snapshot_planner.needs_node(node.name, job_goes_on)
         )
         if not has_needed_shards or report.skip_final_save:
             return False
         timeout_s = 2 * self._policy.stop_grace_s if job_goes_on else FINAL_SAVE_TIMEOUT_S
+        timeout_s += _time_for_long_steps_s(stop_deadline.stop_timing([tracked]))
         return proposal.is_waiting(tracked.leaving_at, timeout_s)
 
     def _has_time(self, proposal: Proposal, stage: _StopStage, timeout_s: float) -> bool:
@@ -190,13 +244,27 @@ class GracefulStop:
         return proposal.is_waiting(began_at, timeout_s)
 
 
+def _can_go_on(proposal: Proposal) -> bool:
+    """Returns whether the nodes that stay are enough for a generation."""
+    return bool(proposal.size_for(len(quarantine_rules.usable_members(proposal))))
+
+
+def _time_for_long_steps_s(timing: StopTiming | None) -> float:
+    """Returns the time in which the ranks reach a barrier, or 0 if there is no deadline.
+
+    With a deadline, a step that exceeds the usual timeout is worth waiting for.
+    """
+    return STEPS_TO_REACH_BARRIER * (timing.step_s or 0) if timing else 0
+
+
 def _has_stoppable_workers(report: NodeReport) -> bool:
     # On a node that cannot run workers, the remaining processes may never exit.
     return report.has_processes and not report.cannot_run_workers
 
 
 def _end_job_once_workers_are_gone(proposal: Proposal, leaving: list[ReportingNode]) -> None:
-    if any(_has_stoppable_workers(node.report) for node in leaving):
+    has_workers = any(_has_stoppable_workers(node.report) for node in leaving)
+    if has_workers and not stop_deadline.is_job_out_of_time(proposal):
         return
     if broken := [node for node in leaving if node.report.cannot_run_workers]:
         for node in broken:

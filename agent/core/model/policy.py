@@ -11,6 +11,9 @@ DEFAULT_LAST_CALL_S = 3.0
 DEFAULT_JOIN_TIMEOUT_S = 600.0
 DEFAULT_STOP_GRACE_S = 30.0
 DEFAULT_RESTART_GRACE_S = 3.0
+# Ranks can be one step apart, so the step that they agree on may be the second from now.
+STEPS_TO_REACH_BARRIER = 2
+FINAL_SAVE_TIMEOUT_S = 600.0
 
 
 class RunPolicy(Struct, frozen=True, kw_only=True):

@@ -17,6 +17,8 @@ class StepTimer:
 
     def __init__(self, rank: int, launch_category: TimeCategory, now: float) -> None:
         self.is_saving_for_stop = False
+        self.external_save_s: float | None = None  # of the last save; None during a save
+        self._storage_phase_began_at = now
         self._rank = rank
         self._launch_category = launch_category
         self._category = launch_category
@@ -33,6 +35,7 @@ class StepTimer:
         """`highest_past_step` is the last step that an earlier generation has completed."""
         if not isinstance(event, events.WorkerMessage) or event.rank != self._rank:
             return
+        self._time_external_save(event.message, now)
         match event.message:
             case worker_messages.StepCompleted(step, stalled_s):
                 self._count_checkpoint_stall(stalled_s or 0.0, now)
@@ -64,15 +67,24 @@ class StepTimer:
             pending_s=now - self._category_since,
             seconds=dict(self._seconds),
             step=self._step,
-            step_s=self._mean_step_s(),
+            step_s=self.mean_step_s,
         )
 
-    def _mean_step_s(self) -> float | None:
+    @property
+    def mean_step_s(self) -> float | None:
         if not self._recent_steps:
             return None
         first_step, first_at = self._recent_steps[0]
         last_step, last_at = self._recent_steps[-1]
         return (last_at - first_at) / (last_step - first_step) if last_step > first_step else None
+
+    def _time_external_save(self, message: worker_messages.StatusMessage, now: float) -> None:
+        match message:
+            case worker_messages.BeginPhase(kind=PhaseKind.STORAGE | PhaseKind.SAVE_FOR_STOP):
+                self._storage_phase_began_at = now
+                self.external_save_s = None
+            case worker_messages.CheckpointSaved():
+                self.external_save_s = now - self._storage_phase_began_at
 
     def _count_checkpoint_stall(self, total_stalled_s: float, now: float) -> None:
         stalled_s = max(0, total_stalled_s - self._total_stalled_s)

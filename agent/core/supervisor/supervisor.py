@@ -4,14 +4,13 @@ A node stops its own workers as soon as one of them fails. The leader decides ev
 the cause of the failure to the next generation.
 """
 
-import math
 import signal
 from collections.abc import Callable
 
 from elasticd.agent.core import events
 from elasticd.agent.core.actions import Action, DumpStacks, OpenStorePort, StartWorkers
 from elasticd.agent.core.diagnosis.root_cause import signal_name
-from elasticd.agent.core.messages import NodeReport, RestartModes, WorkerFailure, WorkerGroupState
+from elasticd.agent.core.messages import NodeReport, RestartModes, WorkerFailure
 from elasticd.agent.core.model import goodput, replace
 from elasticd.agent.core.model.cluster_state import ClusterMember, ClusterState
 from elasticd.agent.core.model.faults import FaultAction, Finding, Quarantine
@@ -26,14 +25,13 @@ from elasticd.agent.core.model.job import (
 from elasticd.agent.core.model.policy import AgentPolicy
 from elasticd.agent.core.model.snapshots import SnapshotReport
 from elasticd.agent.core.model.telemetry import Telemetry
-from elasticd.agent.core.supervisor import restart_mode, worker_group
+from elasticd.agent.core.supervisor import group_report, restart_mode, worker_group
+from elasticd.agent.core.supervisor.departure import Departure
 from elasticd.agent.core.supervisor.node_health import NodeHealth
 from elasticd.agent.core.supervisor.progress_monitor import ProgressMonitor
 from elasticd.agent.core.supervisor.restart_mode import WarmStartHistory
 from elasticd.agent.core.supervisor.step_timer import StepTimer
 from elasticd.agent.core.supervisor.worker_group import KILL_TIMEOUT_S, WorkerGroupStatus
-
-_MAX_DETAIL_CHARS = 8_000
 
 
 class WorkerSupervisor:
@@ -70,24 +68,26 @@ class WorkerSupervisor:
         self._has_requested_port = False
         self._store_port: int | None = None
 
-        # This node's departure from a job that may continue without it.
-        self.leave_result: JobResult | None = None
-        self.leave_signal: int | None = None
-        # The workers get this signal after their last step, or are killed at the deadline.
-        self._deferred_signal: int | None = None
-        self._drain_deadline = math.inf
-        self._skip_final_save = False
+        self.departure = Departure(policy.stop_grace_s)
         self._is_exiting = False
 
     @property
     def deadline(self) -> float:
-        deadline = self._drain_deadline
+        deadline = self.departure.next_deadline(self._step_s, self._now)
         if self.group:
             if (group_deadline := self.group.deadline) is not None:
                 deadline = min(deadline, group_deadline)
             if self._progress_monitor and not self.group.stop_signal:
                 deadline = min(deadline, self._progress_monitor.deadline)
         return deadline
+
+    @property
+    def leave_result(self) -> JobResult | None:
+        return self.departure.result
+
+    @property
+    def leave_signal(self) -> int | None:
+        return self.departure.signal
 
     @property
     def has_processes(self) -> bool:
@@ -107,11 +107,9 @@ class WorkerSupervisor:
         self, event: events.Tick | events.LocalEvent, highest_past_step: int | None
     ) -> None:
         self._apply_event(event)
-        if self._deferred_signal and self._is_saving:  # the save has its own deadline
-            self._drain_deadline = self._now + max(1, self._policy.stop_grace_s)
-        if self._now >= self._drain_deadline:
-            self._deferred_signal = None
-            self._drain_deadline = math.inf
+        if self._is_saving:
+            self.departure.extend_for_save(self._now)
+        if self._now >= self.departure.kill_workers_at(self._step_s):
             self._kill_workers()
         if self.health:
             was_checking = self.health.is_checking
@@ -161,7 +159,7 @@ class WorkerSupervisor:
             store_port=self._store_port,
             is_preloading=self._is_preloading,
             leave_reason=leave_result.reason if leave_result else None,
-            skip_final_save=self._skip_final_save,
+            skip_final_save=self.departure.skips_final_save,
             cannot_run_workers=leave_result is not None and leave_result.state is JobState.FAILED,
             quarantine=quarantine,
             reported_findings=self.health.reported_findings if self.health else (),
@@ -171,28 +169,16 @@ class WorkerSupervisor:
         )
         if group is None:
             return report
-        state, failure = group.state, group.failure
-        if failure and self.health and self.health.is_checking:
-            # Hold the failure back until the health check has had a chance to explain it.
-            state = WorkerGroupState.RUNNING if failure.lost_peer else WorkerGroupState.FAILING
-            failure = None
         script = self._script
         digest = script.digest if script and script.generation == self.generation else None
-        has_progressed = group.has_stepped or (group.has_communicated and not self._reports_steps)
+        is_checking_health = self.health is not None and self.health.is_checking
         return replace(
-            report,
-            worker_state=state,
-            failure=failure and replace(failure, detail=failure.detail[-_MAX_DETAIL_CHARS:]),
+            group_report.with_group(report, group, is_checking_health, self._reports_steps),
             script_digest=digest,
             suspects_warm_start=self._suspects_warm_start,
-            cold_reason=group.cold_reason,
             restart_modes=self._restart_modes,
-            has_progressed=has_progressed,
-            resumed_from=group.resumed_from,
-            restored_from=group.restored_from,
-            saved_step=group.saved_step,
             is_saving=self._is_saving,
-            has_processes=not group.is_gone,
+            external_save_s=self._step_timer.external_save_s if self._step_timer else None,
         )
 
     def make_telemetry(self, now: float) -> Telemetry:
@@ -204,7 +190,12 @@ class WorkerSupervisor:
             busy_shares=monitor.busy_shares() if monitor else (),
             active_findings=self.health.active_findings if self.health else (),
             time_breakdown=self._step_timer.time_breakdown(now) if self._step_timer else None,
+            time_left_s=self.departure.time_left_s(now),
         )
+
+    @property
+    def _step_s(self) -> float | None:
+        return self._step_timer.mean_step_s if self._step_timer else None
 
     @property
     def _is_leaving(self) -> bool:
@@ -246,14 +237,12 @@ class WorkerSupervisor:
                 self._policy = replace(self._policy, health=health_policy)
             case events.LaunchFailed(reason):
                 if self.leave_result is None:
-                    self.leave_result = JobResult(JobState.FAILED, EXIT_FAILED, reason)
+                    self.departure.begin(JobResult(JobState.FAILED, EXIT_FAILED, reason), self._now)
                 self._terminate_workers()
-            case events.StopRequested() if self._is_leaving:  # a second signal ends all waiting
-                self._skip_final_save = True
-                self._kill_workers()
             case events.StopRequested(number):
-                self.leave_signal = number
-                self._drain(number, f"stopped by {signal_name(number)}")
+                self._handle_stop_signal(number)
+            case events.StopDeadline():
+                self.departure.deadline = event
             case events.FaultDetected(finding):
                 self._mark_not_reusable(finding)
             case events.SnapshotsChanged(report):
@@ -289,14 +278,8 @@ class WorkerSupervisor:
         elif group.is_done:
             self._terminate_workers()  # the workers may have left child processes behind
         if group.is_stuck and not before.is_stuck:
-            # The node leaves, because the stuck processes still hold their GPUs.
-            ranks = ", ".join(str(worker.rank) for worker in group.workers if not worker.is_gone)
-            reason = (
-                f"processes of rank {ranks} survived SIGKILL for {group.kill_timeout_s:.0f} s: "
-                f"look for a stuck driver or file system on {self._policy.me.name}"
-            )
-            self.leave_result = JobResult(JobState.FAILED, EXIT_FAILED, reason)
-            self.leave_signal = None
+            self.departure.begin(group_report.stuck_result(group, self._policy.me.name), self._now)
+            self.departure.signal = None
 
     def _check_warm_start(self, group: WorkerGroupStatus, failure: WorkerFailure) -> None:
         """Decides whether a fork or an in-process restart may have caused the failure."""
@@ -322,7 +305,7 @@ class WorkerSupervisor:
         elif not job.live:
             is_planned = job.stop_reason is StopReason.PLANNED
             grace_s = self._policy.stop_grace_s if is_planned else self._policy.restart_grace_s
-            self._stop_workers(self._deferred_signal or signal.SIGTERM, grace_s)
+            self._stop_workers(self.departure.deferred_signal or signal.SIGTERM, grace_s)
         elif job.stack_dump_number != self._requested_stack_dump:
             self._requested_stack_dump = job.stack_dump_number
             self._actions.append(DumpStacks(job.stack_dump_number))
@@ -375,14 +358,22 @@ class WorkerSupervisor:
         self._actions.append(action)
         self.warm_start_history = replace(self.warm_start_history, should_retry_cold=False)
 
+    def _handle_stop_signal(self, number: int) -> None:
+        should_hurry = self.departure.is_request_to_hurry(number, self._now)
+        if not self._is_leaving:
+            self.departure.signal = number
+            self._drain(number, f"stopped by {signal_name(number)}")
+        elif should_hurry:
+            self.departure.skips_final_save = True
+            self._kill_workers()
+
     def _drain(self, signal_number: int, reason: str) -> None:
         """Leaves the job. Workers that can save are signaled only after the step barrier."""
-        self.leave_result = JobResult(JobState.STOPPED, EXIT_STOPPED, reason)
+        self.departure.begin(JobResult(JobState.STOPPED, EXIT_STOPPED, reason), self._now)
         # The leader decides when they stop, because another node may have completed a step that
         # this node has not yet seen.
         if self._snapshot_report.is_open and self.group:
-            self._deferred_signal = signal_number
-            self._drain_deadline = self._now + self._policy.stop_grace_s
+            self.departure.defer_signal(signal_number, self._now)
         else:
             self._stop_workers(signal_number, self._policy.stop_grace_s)
 

@@ -46,10 +46,13 @@ def test_a_stop_passes_its_signal_on_and_blames_nobody():
     assert (story.result.exit_status, story.logged("incident")) == (75, [])
 
 
-def test_a_second_stop_kills():
+def test_a_second_ctrl_c_kills_but_one_that_a_wrapper_forwards_does_not():
     story = Story()
     story.launch()
     story.tell(events.StopRequested(signal.SIGINT), events.StopRequested(signal.SIGINT))
+    assert story.signals == [signal.SIGINT]
+    story.wait(0.3)
+    story.tell(events.StopRequested(signal.SIGINT))
     assert story.signals == [signal.SIGINT, signal.SIGKILL]
 
 
