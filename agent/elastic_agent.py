@@ -24,6 +24,8 @@ from elasticd.agent.core.model.external_checkpoints import (
 )
 from elasticd.agent.core.model.goodput import GoodputStats
 from elasticd.agent.core.model.job import JobResult, JobState
+from elasticd.agent.core.supervisor.departure import HURRY_SIGNALS
+from elasticd.agent.exit_timer import ExitTimer
 from elasticd.agent.external_checkpoints.scanner import CheckpointScanner
 from elasticd.agent.health.monitor import HealthMonitor
 from elasticd.agent.incident_hook import IncidentHook
@@ -70,11 +72,13 @@ class ElasticAgent:
         consoles: Consoles,
         on_log_event: Callable[[LogEvent], None],
         persist: PersistCallback,
+        exit_timer: ExitTimer,
         fd_store: FdStore | None = None,
         goodput: GoodputStats | None = None,
     ) -> None:
         self.spec = spec
         self._on_log_event = on_log_event
+        self._exit_timer = exit_timer
         self._background_tasks = TaskSet()
         self._stop_waiting_for_save = asyncio.Event()
         state_dir = log_root.parent
@@ -143,19 +147,19 @@ class ElasticAgent:
             describe_node=self.queries.describe_node,
         )
         try:
-            result = await self._client.run(services)
-            await self._finish_save()
-            await self.rescuer.finish()
-            if self._checkpoint_scanner and self._is_leader:
-                # The run marker must name the last checkpoint, and say whether the run is over.
-                await self._scan_checkpoints(self._checkpoint_scanner, final_scan_purpose(result))
-            await self._incident_hook.finish()
+            await self._exit_timer.run(self._client.run(services))
+            # The core may lack the tick for its deadline if the agent was suspended.
+            self._client.emit(events.Tick())
+            result = self._node.result
+            assert result is not None
+            await self._exit_timer.run(self._finish_pending_work(result))
             return result
         finally:
-            await self._close()
+            await self._exit_timer.run(self._close())
 
     def emit(self, event: events.Event) -> None:
-        if self._node.is_finished and isinstance(event, events.StopRequested):
+        is_hurried = isinstance(event, events.StopRequested) and event.signal in HURRY_SIGNALS
+        if is_hurried and self._node.is_finished:
             self._stop_waiting_for_save.set()
         self._client.emit(event)
 
@@ -263,12 +267,20 @@ class ElasticAgent:
             if self._fork_server.is_preloading != self._node.consensus_state.report.is_preloading:
                 self.emit(events.PreloadChanged(self._fork_server.is_preloading))
 
+    async def _finish_pending_work(self, result: JobResult) -> None:
+        await self._finish_save()
+        await self.rescuer.finish()
+        if self._checkpoint_scanner and self._is_leader:
+            # The run marker must name the last checkpoint, and say whether the run is over.
+            await self._scan_checkpoints(self._checkpoint_scanner, final_scan_purpose(result))
+        await self._incident_hook.finish()
+
     async def _finish_save(self) -> None:
         """Waits for this node's shards, which the checkpoint needs even if this node leaves."""
         active_save = self._snapshots.active_save
         if active_save is None or self._node.consensus_state.report.skip_final_save:
             return
-        log.info("finishing a checkpoint before exiting; send another stop signal to skip it")
+        log.info("finishing a checkpoint before exiting; press Ctrl-C to skip it")
         _, task = active_save
         task.add_done_callback(lambda _: self._stop_waiting_for_save.set())
         await wait_for_event(self._stop_waiting_for_save, timeout_s=_LAST_SHARD_TIMEOUT_S)

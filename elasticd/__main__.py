@@ -2,6 +2,6 @@
 
 import sys
 
-from elasticd.cli.dispatch import main
+from elasticd.cli import main
 
 sys.exit(main())

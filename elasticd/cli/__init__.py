@@ -1,5 +1,5 @@
 """The `elasticd` command: run, serve, install-service and demo."""
 
-from elasticd.cli.dispatch import main
+from elasticd.cli.startup import main
 
 __all__ = ["main"]

@@ -1,6 +1,7 @@
-"""The entry point of the `elasticd` command, which selects the subcommand."""
+"""Selects and runs the subcommand of `elasticd`."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -8,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elasticd import __version__
-from elasticd.agent.core.model.job import EXIT_USAGE
+from elasticd.agent.core.model.job import EXIT_STOPPED, EXIT_USAGE
+from elasticd.cli import startup
 from elasticd.config import flags, secret_file
 from elasticd.config.job import build_config
 from elasticd.config.settings import UserSettings
@@ -85,7 +87,14 @@ def _run(settings: UserSettings) -> int:
     if not (settings.script or settings.module or settings.function or settings.program):
         raise UsageError("name the script to run: elasticd run [OPTIONS] SCRIPT [ARGS...]")
     launcher = detect_launcher(os.environ)
-    return launcher.run_agent(settings, lambda: _run_agent(settings, launcher))
+
+    def run() -> int:
+        # The launcher may have other processes to tell the status.
+        with contextlib.suppress(startup.StoppedEarly):
+            return _run_agent(settings, launcher)
+        return EXIT_STOPPED
+
+    return launcher.run_agent(settings, run)
 
 
 def _run_agent(settings: UserSettings, launcher: Launcher) -> int:
@@ -115,10 +124,12 @@ def _serve(words: list[str]) -> int:
     if not args.check:
         from elasticd.daemon import service
 
+        startup.exit_if_stopped()
         return service.serve(args.config.absolute())
     from elasticd.config import toml_file
 
-    name = toml_file.load_and_check_secret(args.config, os.environ).job.name
+    with_defaults = detect_launcher(os.environ).with_defaults
+    name = toml_file.load_and_check_secret(args.config, os.environ, with_defaults).job.name
     job = f"the job is {name}" if name else "it has no job"
     print(escape_controls(f"{args.config} is valid: {job}"))
     return 0

@@ -19,6 +19,7 @@ from elasticd import __version__
 from elasticd.agent import net
 from elasticd.agent.aio import run_in_thread, unix_time
 from elasticd.agent.core.actions import LogEvent
+from elasticd.agent.core.events import StopDeadline, StopRequested
 from elasticd.agent.core.journal_events import JournalEntry
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import ClusterState, PersistentState, abandon_run
@@ -26,6 +27,7 @@ from elasticd.agent.core.model.goodput import GoodputStats, after_agent_restart
 from elasticd.agent.core.model.job import Job, JobResult, JobState
 from elasticd.agent.core.status_document import NodeDescription, StatusDocument
 from elasticd.agent.elastic_agent import ElasticAgent
+from elasticd.agent.exit_timer import ExitTimer
 from elasticd.agent.files import PRIVATE_DIR_MODE
 from elasticd.agent.rendezvous.client import create_identity
 from elasticd.agent.snapshots.fd_store import FdStore
@@ -38,6 +40,7 @@ from elasticd.daemon.console_log import ConsoleLogger
 from elasticd.daemon.http_server import HttpServer, MetricsServer
 from elasticd.daemon.metrics import MetricsCollector
 from elasticd.daemon.status import build_status, not_ready_reason
+from elasticd.daemon.stop_signals import DeadlineTracker
 from elasticd.errors import UsageError
 from elasticd.launchers.base import Launcher
 from elasticd.state import goodput_history, job_file, journal, registry, writer
@@ -73,6 +76,8 @@ class Daemon:
         ).start()
         self.console = ConsoleLogger(config.print_events, use_journal=is_service)
         self.idle_job: Job | None = None  # what the status shows as the job of an idle agent
+        self.exit_timer = ExitTimer()  # limits every wait on the way out
+        self._deadline_tracker = DeadlineTracker(launcher, self._set_deadline)
         self._config_problem: str | None = None
         self._state_writer = writer.StateWriter(self.state_dir)
         self._history_recorder = goodput_history.HistoryRecorder(self.state_dir)
@@ -114,12 +119,13 @@ class Daemon:
             yield
         finally:
             goodput_task.cancel()
-            await asyncio.gather(control_server.close(), self._metrics_server.close())
-            self._state_writer.flush(_FLUSH_TIMEOUT_S)
+            closing = asyncio.gather(control_server.close(), self._metrics_server.close())
+            await self.exit_timer.run(closing)
+            self._state_writer.flush(self.exit_timer.limit(_FLUSH_TIMEOUT_S))
 
     def close(self) -> None:
         self.state_dir.remove_socket()
-        self.console.flush_consoles(_FLUSH_TIMEOUT_S)
+        self.console.flush_consoles(self.exit_timer.limit(_FLUSH_TIMEOUT_S))
 
     def create_agent(
         self, config: DaemonConfig, fd_store: FdStore | None = None, idle_job: Job | None = None
@@ -134,6 +140,8 @@ class Daemon:
         self.config = config
         self.idle_job = idle_job
         self.console.reset_events()
+        for warning in config.warnings:
+            log.warning("%s", warning)
         if spec.rendezvous.settings.max_restarts == 0:
             setting = config.names["max_restarts"]
             log.warning("recovery is off, since %s is 0: the first crash ends the job", setting)
@@ -145,15 +153,21 @@ class Daemon:
             self.console.consoles,
             self._on_agent_event,
             functools.partial(self._persist, stored),
+            self.exit_timer,
             fd_store,
             goodput=self._resumed_goodput(),
         )
 
     async def run_agent(self) -> JobResult:
         result = await self.agent.run()
-        await self._save_goodput(_FLUSH_TIMEOUT_S, is_last=True)
+        await self.exit_timer.run(self._save_goodput(_FLUSH_TIMEOUT_S, is_last=True))
         self.console.log_final_event()
         return result
+
+    def handle_stop_signal(self, number: int) -> None:
+        """Begins the stop at once. The deadline follows when the platform has answered."""
+        self.agent.emit(StopRequested(number))
+        self._deadline_tracker.on_signal(number, self.config.grace_period_s)
 
     def reload(self, config: DaemonConfig, restarts: bool) -> None:
         """Applies the settings that need no new agent. Changes nothing if it raises UsageError.
@@ -161,7 +175,9 @@ class Daemon:
         `restarts` says whether the caller will replace the agent to apply the other settings.
         """
         self._metrics_server.rebind(self.config, config)
-        self.config = replace(self.config, metrics_addr=config.metrics_addr)
+        self.config = replace(
+            self.config, metrics_addr=config.metrics_addr, grace_period_s=config.grace_period_s
+        )
         self.agent.reload(config.job)
         self._config_problem = None
         self._log_event({"type": "config_reloaded", "restarts": restarts})
@@ -185,6 +201,10 @@ class Daemon:
 
     def step_times(self) -> list[goodput_history.StepTimePoint]:
         return self._history_recorder.points
+
+    def _set_deadline(self, deadline: StopDeadline) -> None:
+        self.exit_timer.set_deadline(deadline.exit_by)
+        self.agent.emit(deadline)
 
     def _build_status(self, descriptions: Mapping[str, NodeDescription]) -> StatusDocument:
         view = self.agent.view()

@@ -13,6 +13,7 @@ from elasticd.agent.core.events import StopRequested
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.job import EXIT_FAILED, EXIT_STOPPED, Job, JobResult, JobState
 from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.core.supervisor.departure import HURRY_SIGNALS
 from elasticd.agent.snapshots.fd_store import FdStore
 from elasticd.agent.spec import JobSpec, RendezvousSpec
 from elasticd.config import toml_file
@@ -21,8 +22,9 @@ from elasticd.daemon import commands
 from elasticd.daemon.daemon import Daemon
 from elasticd.daemon.sd_notify import SystemdNotifier
 from elasticd.daemon.status import format_status_line
+from elasticd.daemon.stop_signals import handling_signals
 from elasticd.errors import UsageError
-from elasticd.launchers.base import Launcher
+from elasticd.launchers.detect import detect_launcher
 from elasticd.text import escape_controls
 
 log = logging.getLogger(__name__)
@@ -33,15 +35,17 @@ _FIRST_RETRY_S = 1.0
 _MAX_RETRY_S = 60.0
 _MAX_STATUS_CHARS = 300
 _IDLE_AGENT_COMMANDS = ("quarantine", "release", "stop", "drain")
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1)
 _EXTEND_TIMEOUT = "EXTEND_TIMEOUT_USEC=60000000"
 
 
 def serve(path: Path) -> int:
     notifier = SystemdNotifier()
-    config = toml_file.load_and_check_secret(path, os.environ)
+    launcher = detect_launcher(os.environ)
+    config = toml_file.load_and_check_secret(path, os.environ, launcher.with_defaults)
     with (
         toml_file.errors_name_file(path),
-        contextlib.closing(Daemon(config, Launcher(os.environ), is_service=True)) as daemon,
+        contextlib.closing(Daemon(config, launcher, is_service=True)) as daemon,
     ):
         asyncio.run(_Service(path, daemon, notifier).run())
     return EXIT_STOPPED
@@ -68,17 +72,18 @@ class _Service:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGHUP, self._reload_requested.set)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1):
-            loop.add_signal_handler(number, self._on_stop_signal, number)
-        async with self._daemon.serve_interfaces(self._execute_command):
-            notify_task = loop.create_task(self._notify_periodically())
-            reload_task = loop.create_task(self._reload_on_request())
-            try:
-                await self._run_agents()
-            finally:
-                notify_task.cancel()
-                reload_task.cancel()
+        with (
+            handling_signals([signal.SIGHUP], lambda _: self._reload_requested.set()),
+            handling_signals(_STOP_SIGNALS, self._on_stop_signal),
+        ):
+            async with self._daemon.serve_interfaces(self._execute_command):
+                notify_task = loop.create_task(self._notify_periodically())
+                reload_task = loop.create_task(self._reload_on_request())
+                try:
+                    await self._run_agents()
+                finally:
+                    notify_task.cancel()
+                    reload_task.cancel()
 
     async def _run_agents(self) -> None:
         loop = asyncio.get_running_loop()
@@ -148,12 +153,11 @@ class _Service:
 
     def _on_stop_signal(self, number: int) -> None:
         is_leaving = self._is_replacing_agent or self._daemon.agent.view().leave_result is not None
-        # A second stop request cuts the agent's last save short, so only a second signal sends one.
-        should_forward = self._is_stopping or not is_leaving
+        if is_leaving and not self._is_stopping and number in HURRY_SIGNALS:
+            number = signal.SIGTERM  # only a second key press cuts the last save short
         self._is_stopping = True
         self._notifier.send("STOPPING=1")
-        if should_forward:
-            self._daemon.agent.emit(StopRequested(number))
+        self._daemon.handle_stop_signal(number)
 
     def _replace_agent(self) -> None:
         view = self._daemon.agent.view()
@@ -184,7 +188,9 @@ class _Service:
             self._reload_requested.clear()
             try:
                 config = await run_in_thread(
-                    lambda: toml_file.load_and_check_secret(self._config_path, os.environ),
+                    lambda: toml_file.load_and_check_secret(
+                        self._config_path, os.environ, self._daemon.launcher.with_defaults
+                    ),
                     _CONFIG_READ_TIMEOUT_S,
                     "reading the config",
                 )

@@ -1,11 +1,15 @@
 """The interface between elasticd and the platform that has started it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from elasticd.agent.core.actions import LogEvent
 from elasticd.agent.view import AgentView
 from elasticd.config.model import DaemonConfig
 from elasticd.config.settings import UserSettings
+
+# Makes this node leave the job, as `elasticctl drain` does, with the given reason. Returns False
+# if the leader has not accepted that.
+DrainCallback = Callable[[str], Awaitable[bool]]
 
 
 class Launcher:
@@ -25,10 +29,15 @@ class Launcher:
         """Calls `run` in one process of this node, and returns the exit status."""
         return run()
 
+    def on_start(self, drain: DrainCallback) -> None:
+        """Runs before the agent's first event."""
+
     async def time_left_s(self, signal_number: int) -> float | None:
         """Returns the seconds from this stop signal until the platform kills the agent.
 
         Returns None if the platform does not say. `--grace-period` then applies, if it is set.
+        The daemon asks at every stop signal, while the stop is already under way, and the earliest
+        deadline counts.
         """
         return None
 
@@ -36,4 +45,7 @@ class Launcher:
         """Receives each event of the journal. Runs on the event loop, so it must not block."""
 
     async def on_exit(self, config: DaemonConfig, view: AgentView) -> None:
-        """Runs after the agent has finished, and before the process exits."""
+        """Runs after the agent has finished, and before the process exits.
+
+        It is canceled at the deadline of a stop.
+        """
