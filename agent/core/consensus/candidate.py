@@ -261,7 +261,10 @@ class Candidate:
         stored = stored_state(read)
         if stored and not stored.settings.matches(state.settings):
             return
-        is_voter = state.me.name in cluster.voters.names
+        # A node that has only the name of a voter leaves the first turn to the real voters.
+        is_voter = state.me.name in cluster.voters.names and not (
+            state.me.failure_domain and cluster.find_namesake(state.me)
+        )
         was_leader = cluster.leader.address == state.me.address  # before this agent restarted
         is_leader_gone = self.is_leader_down or cluster.has_leader_left
         if not (was_leader or (is_voter and is_leader_gone)):
@@ -270,19 +273,22 @@ class Candidate:
                 return
         if self._campaign_at is None:
             self._campaign_at = now if was_leader else now + self._stagger_s()
-        if self._is_due(self._campaign_at, now):
+        if not self._is_due(self._campaign_at, now):
+            return
+        cannot_continue = cluster.job.has_started and not cluster.job.may_restart(cluster.settings)
+        if cannot_continue and state.me.failure_domain and not state.has_been_in_run:
+            # No member has taken over, so the platform has started all pods again. Continuing the
+            # run would only report their predecessors as lost, and fail.
+            self.first_proposal = create_run(state.me, state.settings, cluster)
+        else:
             self._take_leadership(cluster, cluster.version.term + 1)
 
     def _try_campaign(self, cluster: ClusterState, now: float) -> None:
         state = self._state
         # Votes are counted by name. A node with another member's name does not campaign while the
         # leader may still be alive to reject it.
-        same_name = cluster.members_by_name.get(state.me.name)
-        is_duplicate = (
-            same_name and not same_name.lost_reason and same_name.peer.address != state.me.address
-        )
         is_leader_gone = self.is_leader_down or now > self.leader_seen_at + self._timeout_s
-        if is_duplicate and not is_leader_gone:
+        if cluster.find_namesake(state.me) and not is_leader_gone:
             return
         if self._campaign_at is None:
             self._campaign_at = now + self._stagger_s()

@@ -89,6 +89,13 @@ class Leader:
             if node.peer != self._state.me and not node.exit_reason
         )
 
+    def has_outlived_run(self, now: float) -> bool:
+        """Returns True if this leader has finished a stop that its own node did not ask for.
+
+        Its agent does not exit, so it has to become a candidate in order to start the next run.
+        """
+        return self._state.cluster_state is None and not self.is_needed(now)
+
     def set_health_policy(self, policy: HealthPolicy) -> None:
         self._controller.set_health_policy(policy)
 
@@ -198,6 +205,10 @@ class Leader:
         reason = self._admission.rejection_reason(heartbeat, self._latest.job.run_id, now)
         if reason is None:
             reason = self.node_tracker.rejection_reason(peer, now)
+            if reason == "":
+                # The node follows while it waits. Otherwise it would take this leader for dead.
+                lacks_state = heartbeat.accepted_version != self._state_for_followers().version
+                self._state.send(peer.address, self._make_update(lacks_state, now))
         if reason:
             self._state.send(peer.address, JoinRejected(self._state.me, peer.instance, reason))
         return reason is None

@@ -49,6 +49,7 @@ class Consensus:
         self._bad_value_since: dict[int, float] = {}  # by backend index
         self._last_event_at = now
         self._is_spare = False
+        self._has_announced_namesake = False
         state.actions.append(WatchBackend(True))
 
     def commit_problem(self, now: float) -> CommitProblem | None:
@@ -113,6 +114,8 @@ class Consensus:
             state.forget_unjoined_run()
         if state.cluster_state and state.cluster_state is not committed_before:
             self._announce_if_spare(state.cluster_state, now)
+        if state.me.failure_domain and isinstance(self.role, Follower):
+            self._announce_if_name_is_taken(now)
 
     @property
     def _has_leader(self) -> bool:
@@ -132,8 +135,22 @@ class Consensus:
         if not (could_grow and job.may_restart(cluster.settings)):
             self._is_spare = True
             text = "this node is a spare: it runs no workers until the job can use another node"
-            event = LogEvent.create({"type": "notice", "text": text}, job.generation, now)
-            self._state.actions.append(event)
+            self._log_notice(text, cluster, now)
+
+    def _announce_if_name_is_taken(self, now: float) -> None:
+        cluster = self._state.cluster_state
+        namesake = cluster.find_namesake(self._state.me) if cluster else None
+        if cluster and namesake and not self._has_announced_namesake:
+            self._has_announced_namesake = True
+            text = (
+                f"the job still has a node {namesake.label} at {namesake.address}, and this node "
+                "joins once that one has left. To run both, give each its own --node-name"
+            )
+            self._log_notice(text, cluster, now)
+
+    def _log_notice(self, text: str, cluster: ClusterState, now: float) -> None:
+        event = LogEvent.create({"type": "notice", "text": text}, cluster.job.generation, now)
+        self._state.actions.append(event)
 
     def _detect_suspension(self, now: float) -> None:
         """Restarts the timeouts if this agent was suspended, since it missed messages meanwhile."""
@@ -298,7 +315,7 @@ class Consensus:
 
     def _update_role(self, now: float) -> None:
         role = self.role
-        if isinstance(role, Leader) and role.must_step_down:
+        if isinstance(role, Leader) and (role.must_step_down or role.has_outlived_run(now)):
             self._become_candidate(now)
         elif isinstance(role, Candidate) and role.first_proposal:
             self._become_leader(role, role.first_proposal, now)

@@ -102,6 +102,11 @@ class ConsensusState:
     def is_accepted_committed(self) -> bool:
         return self.accepted_state is self.committed_state
 
+    @property
+    def has_been_in_run(self) -> bool:
+        """Whether this agent, or an earlier one with its state directory, has joined a run."""
+        return bool(self.was_admitted or self._former_run_id)
+
     def accept_if_newer(
         self, new: ClusterState, committed: bool, sender_has_leader: bool, have_leader: bool
     ) -> bool:
@@ -254,7 +259,7 @@ class ConsensusState:
         result = ended.job.result
         if self.launch_command is None or not (result and result.state is JobState.SUCCEEDED):
             return True
-        return bool(self.was_admitted or ended.find_member(self.me) or self._former_run_id)
+        return self.has_been_in_run or ended.find_member(self.me) is not None
 
     def _persist(self, must_sync: bool) -> None:
         persistent_state = PersistentState(

@@ -71,7 +71,8 @@ class NodeTracker:
         """Returns why a new node is rejected, "" if it must wait, or None if it may join.
 
         A node that asks for a taken name or node rank may be the holder's replacement. It is
-        rejected only once the holder has shown that it is still alive.
+        rejected only once the holder has shown that it is still alive. A node with a failure domain
+        is never rejected for its name: a platform may start a pod before it stops the old one.
         """
         if len(self.nodes) >= MAX_NODES:
             return f"the job already has the maximum of {MAX_NODES} nodes"
@@ -79,9 +80,13 @@ class NodeTracker:
         if peer.requested_node_rank is not None:
             holders["--node-rank"] = self._by_requested_rank.get(peer.requested_node_rank)
         for flag, holder in holders.items():
-            if holder is None or holder.exit_reason or holder.peer.address == peer.address:
+            if holder is None or holder.peer.address == peer.address:
                 continue
-            if holder.report and holder.report.leave_reason:
+            # Do not wait until the loss is committed, since that may need the new node's vote.
+            if self.find_loss(holder.peer, is_training=True, now=now):
+                continue
+            may_replace_pod = peer.failure_domain and holder.peer.name == peer.name
+            if may_replace_pod or (holder.report and holder.report.leave_reason):
                 return ""
             if len(self._conflict_since) > MAX_NODES:
                 self._conflict_since.clear()

@@ -30,6 +30,11 @@ class Peer(Struct, frozen=True):
     def machine(self) -> str:
         return self.failure_domain or self.name
 
+    @property
+    def label(self) -> str:
+        """The node's name for a message, with its machine if that has another name."""
+        return self.name if self.machine == self.name else f"{self.name} on {self.machine}"
+
 
 class ClusterMember(Struct, frozen=True):
     peer: Peer
@@ -118,6 +123,12 @@ class ClusterState(Struct, frozen=True, dict=True):
         """Returns the member for this exact agent instance, unless it is lost."""
         member = self.members_by_name.get(peer.name)
         return member if member and member.peer == peer and not member.lost_reason else None
+
+    def find_namesake(self, peer: Peer) -> Peer | None:
+        """Returns the member that has this node's name at another address, unless it is lost."""
+        member = self.members_by_name.get(peer.name)
+        is_other = member and not member.lost_reason and member.peer.address != peer.address
+        return member.peer if member and is_other else None
 
     def required_voter_sets(self, committed: bool) -> list[VoterSet]:
         """Returns the sets that each need a quorum: old and new, until a change is committed."""
