@@ -85,6 +85,7 @@ class IncidentHook:
         env = {
             **context.spec.env,
             **{f"ELASTICD_{key.upper()}": str(incident.get(key) or "") for key in _EXPORTED_KEYS},
+            "ELASTICD_MACHINE": incident.get("machine") or incident["node"] or "",
             "ELASTICD_INCIDENT": json.dumps(incident),
             "ELASTICD_STATE_DIR": str(context.logs.root.parent),
         }

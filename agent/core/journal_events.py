@@ -48,7 +48,11 @@ class GenerationEntry(_GenerationExtras):
     cold_reason: str | None
 
 
-class IncidentEntry(_EntryHeader):
+class _MachineExtras(_EntryHeader, total=False):
+    machine: str  # only if the node's failure domain differs from its name
+
+
+class IncidentEntry(_MachineExtras):
     type: Literal["incident"]
     cause: str
     node: str | None
@@ -68,7 +72,7 @@ class SuspectEntry(_EntryHeader):
     starting: bool
 
 
-class FindingEntry(_EntryHeader):
+class FindingEntry(_MachineExtras):
     type: Literal["finding"]
     node: str
     kind: str
@@ -76,9 +80,9 @@ class FindingEntry(_EntryHeader):
     text: str
 
 
-class NodeChangeEntry(_EntryHeader):
+class NodeChangeEntry(_MachineExtras):
     type: Literal["quarantined", "released", "node_left"]
-    node: str
+    node: str | None  # None for a machine on which no node runs
     reason: str
 
 

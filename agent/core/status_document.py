@@ -53,6 +53,7 @@ class NodeDescription(HealthDescription):
 
 class NodeSection(TypedDict):
     name: str
+    machine: str | None
     state: NodeStateName
     reason: str | None
     node_rank: int | None
@@ -62,6 +63,12 @@ class NodeSection(TypedDict):
     kernel_log: str | None
     snapshot_bytes: int | None
     restart: RestartSection | None
+
+
+class QuarantinedMachineSection(TypedDict):
+    name: str
+    reason: str
+    soft: bool
 
 
 class JobSection(TypedDict):
@@ -121,3 +128,4 @@ class StatusDocument(TypedDict):
     time: TimeSection | None
     daemon: DaemonSection
     nodes: list[NodeSection]
+    quarantined_machines: list[QuarantinedMachineSection]

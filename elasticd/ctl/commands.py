@@ -143,23 +143,26 @@ def report(args: Args) -> None:
 
 
 def quarantine(args: Args) -> None:
-    """Keep a node out of the job until it is released.
+    """Keep a node or a machine out of the job until it is released.
 
-    The quarantine survives restarts of the node's daemon.
+    The quarantine survives restarts of the node's daemon. If the node has a failure domain, as a
+    pod has, nodes that start on that machine later are kept out too. Name the machine to also take
+    out the other nodes that run there now.
     """
     options = {"node": args.node, "reason": args.reason, "force": args.force}
+    options["machine"] = args.machine
     reply = client.send_command(client.find_state_dir(args.state_dir), "quarantine", options)
-    _print_result(args, reply, [f"node {reply['node']} is quarantined"])
+    _print_result(args, reply, [f"{_describe_target(reply)} is quarantined"])
 
 
 def release(args: Args) -> None:
-    """End a node's quarantine.
+    """End the quarantine of a node and its machine.
 
     The node runs its self-test first, and is quarantined again if it still has a fault.
     """
     state_dir = client.find_state_dir(args.state_dir)
     reply = client.send_command(state_dir, "release", {"node": args.node})
-    _print_result(args, reply, [f"node {reply['node']} is released"])
+    _print_result(args, reply, [f"{_describe_target(reply)} is released"])
 
 
 def force(args: Args) -> None:
@@ -327,6 +330,10 @@ def _run_control_command(args: Args, command: str, success_message: str) -> None
     if options["force"] and result.get("reason"):  # says what was lost, or where a copy is
         line += f": {result['reason']}"
     _print_result(args, result, [line])
+
+
+def _describe_target(reply: dict[str, Any]) -> str:
+    return f"machine {reply['machine']}" if "machine" in reply else f"node {reply['node']}"
 
 
 def _print_result(args: Args, document: Any, lines: Iterable[str]) -> None:

@@ -175,12 +175,17 @@ def _add_log_commands(add: _AddCommand) -> None:
 
 def _add_control_commands(add: _AddCommand) -> None:
     command = add(commands.quarantine, "gpu17 --reason 'its fan has failed'")
-    _add_node_argument(command)
+    _add_node_argument(command, "a node's or a machine's name")
+    command.add_argument(
+        "--machine",
+        action="store_true",
+        help="NODE is a machine, even if no node runs there now (default: this node's machine)",
+    )
     command.add_argument(
         "--reason", default="requested by an operator", help="the reason that the status shows"
     )
     _add_force_option(command)
-    _add_node_argument(add(commands.release, "gpu17"))
+    _add_node_argument(add(commands.release, "gpu17"), "a node's or a machine's name")
     add(commands.force)
 
     command = add(commands.checkpoint, "", "--to /scratch/rescue", "--timeout 0")
@@ -256,10 +261,8 @@ def _add_check_commands(add: _AddCommand) -> None:
     )
 
 
-def _add_node_argument(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "node", nargs="?", metavar="NODE", help="the node's name (default: this node)"
-    )
+def _add_node_argument(command: argparse.ArgumentParser, what: str = "the node's name") -> None:
+    command.add_argument("node", nargs="?", metavar="NODE", help=f"{what} (default: this node)")
 
 
 def _add_force_option(command: argparse.ArgumentParser) -> None:

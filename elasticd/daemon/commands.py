@@ -13,7 +13,8 @@ from typing import Any, get_args
 from elasticd.agent.aio import unix_time
 from elasticd.agent.core.events import MessageReceived, QuorumForced
 from elasticd.agent.core.messages import CommandName, CommandRequest
-from elasticd.agent.core.model.cluster_state import ClusterState
+from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.cluster_state import ClusterState, Peer
 from elasticd.agent.core.model.job import Job, JobState
 from elasticd.agent.core.model.snapshots import CheckpointerInfo
 from elasticd.agent.elastic_agent import ElasticAgent
@@ -51,6 +52,8 @@ async def execute_command(
         force=options.get("force") is True,
         id=secrets.token_hex(8),
     )
+    if command in ("quarantine", "release"):
+        request = _resolve_machine(request, cluster, view.me, options)
     if rejection := _rejection_reason(request, cluster, view.snapshot_plan.checkpointer):
         raise CommandRejected(rejection)
     if command == "checkpoint":
@@ -58,7 +61,39 @@ async def execute_command(
     if _stops_workers(request, cluster) and not request.force:
         await _reject_if_work_at_risk(agent, request, cluster.job)
     await _send_until_acknowledged(agent, request)
-    return {"order": command, "node": request.node, "generation": request.generation}
+    reply = {"order": command, "node": request.node or None, "generation": request.generation}
+    return reply | ({"machine": request.machine} if request.machine else {})
+
+
+def _resolve_machine(
+    request: CommandRequest, cluster: ClusterState, me: Peer, options: dict[str, Any]
+) -> CommandRequest:
+    """Returns the request with its machine, if it applies to a whole failure domain."""
+    name = request.node
+    domains = _failure_domains(cluster)
+    if options.get("machine") is True:
+        if not domains:
+            raise CommandRejected(
+                "no node of this job has a --failure-domain: name a node, and leave out --machine"
+            )
+        machine = name if options.get("node") else me.machine
+        member = cluster.members_by_name.get(machine)
+        if member and member.peer.machine != machine:
+            raise CommandRejected(f"{machine} is a node: its machine is {member.peer.machine}")
+        return replace(request, node="", machine=machine)
+    if name in domains:
+        return replace(request, node="", machine=name)
+    if request.command == "quarantine":
+        return request
+    if member := cluster.members_by_name.get(name):
+        return replace(request, machine=member.peer.failure_domain)
+    blamed_on = (m.name for m in cluster.machines if m.quarantine and m.quarantine.node == name)
+    return replace(request, machine=next(blamed_on, None))
+
+
+def _failure_domains(cluster: ClusterState) -> set[str]:
+    of_members = filter(None, (member.peer.failure_domain for member in cluster.members))
+    return {*of_members, *(record.name for record in cluster.machines)}
 
 
 def _rejection_reason(
@@ -68,11 +103,13 @@ def _rejection_reason(
     is_forced_stop = request.command == "stop" and request.force
     if job.pending_result and not (request.command == "checkpoint" or is_forced_stop):
         return f"the job is ending: {job.reason}"
+    if request.machine:
+        if request.command == "release" and request.machine not in cluster.quarantined_machines:
+            return f"machine {request.machine} is not quarantined"
+        return None
     member = cluster.members_by_name.get(request.node)
     if member is None:
-        similar = get_close_matches(request.node, cluster.members_by_name, n=1)
-        hint = f"did you mean {similar[0]}?" if similar else "`elasticctl status` lists the nodes"
-        return f"the job has no node {request.node}: {hint}"
+        return _describe_unknown_name(request, cluster)
     match request.command:
         case "release" if not member.quarantine:
             return f"node {request.node} is not quarantined"
@@ -87,6 +124,16 @@ def _rejection_reason(
         case "checkpoint" if checkpointer is None:
             return "the job has no Checkpointer or callback, or the script has not created it yet"
     return None
+
+
+def _describe_unknown_name(request: CommandRequest, cluster: ClusterState) -> str:
+    domains = _failure_domains(cluster) if request.command != "drain" else set()
+    similar = get_close_matches(request.node, [*cluster.members_by_name, *domains], n=1)
+    hint = f"did you mean {similar[0]}?" if similar else "`elasticctl status` lists the nodes"
+    text = f"the job has no {'node or machine' if domains else 'node'} {request.node}: {hint}"
+    if domains and request.command == "quarantine":
+        text += "\nFor a machine on which no node runs now, add --machine"
+    return text
 
 
 async def _request_checkpoint(
@@ -110,6 +157,8 @@ async def _request_checkpoint(
 
 
 def _stops_workers(request: CommandRequest, cluster: ClusterState) -> bool:
+    if request.command == "quarantine" and request.machine:
+        return any(m.active and m.peer.machine == request.machine for m in cluster.members)
     if request.command in ("drain", "quarantine"):
         return cluster.members_by_name[request.node].active
     return request.command in ("stop", "pause", "restart")
@@ -192,7 +241,8 @@ def _is_acknowledged(request: CommandRequest, cluster: ClusterState) -> bool:
     job = cluster.job
     if request.id in job.applied_command_ids:
         # The leader also acknowledges a request for a node that has just left.
-        if request.command == "quarantine" and request.node not in cluster.members_by_name:
+        has_left = not request.machine and request.node not in cluster.members_by_name
+        if request.command == "quarantine" and has_left:
             raise CommandRejected(f"node {request.node} has left the job, and is not quarantined")
         return True
     if job.result is None:

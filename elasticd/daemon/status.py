@@ -61,6 +61,15 @@ def build_status(
         "time": summarize_time(goodput) if goodput else None,
         "daemon": {"node": view.me.name, "version": __version__, "config_problem": config_problem},
         "nodes": [_node_section(member, descriptions.get(member.peer.name)) for member in ordered],
+        "quarantined_machines": [
+            {
+                "name": record.name,
+                "reason": record.quarantine.reason,
+                "soft": record.quarantine.soft,
+            }
+            for record in (cluster.machines if cluster else ())
+            if record.quarantine
+        ],
     }
 
 
@@ -142,6 +151,7 @@ def _node_section(member: ClusterMember, description: NodeDescription | None) ->
     quarantine_reason = member.quarantine.reason if member.quarantine else None
     section: NodeSection = {
         "name": member.peer.name,
+        "machine": member.peer.failure_domain,
         "state": _node_state(member, description),
         "reason": member.lost_reason or quarantine_reason,
         "node_rank": member.node_rank if member.active else None,

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from elasticd.text import describe_tier, escape_controls, format_count
 
 if TYPE_CHECKING:
-    from elasticd.agent.core.journal_events import GenerationEntry, IncidentEntry, JournalEntry
+    from elasticd.agent.core.journal_events import (
+        GenerationEntry,
+        IncidentEntry,
+        JournalEntry,
+        NodeChangeEntry,
+    )
 
 _ACTION_TEXT = {
     "restart": "restarting",
@@ -56,7 +62,7 @@ def _describe_training(entry: JournalEntry) -> str | None:
             stall = f"no progress for {entry['seconds']:.0f} s"
             return f"{stall} (not yet treated as a hang): {entry['text']}"
         case "finding":
-            return f"on {entry['node']}: {entry['text']}"
+            return f"on {entry['node']}{_machine_suffix(entry)}: {entry['text']}"
     return None
 
 
@@ -85,9 +91,9 @@ def _describe_lifecycle(entry: JournalEntry) -> str | None:
         case "nodes_joined":
             return f"nodes joined: {_format_list(entry['nodes'], entry['count'])}"
         case "node_left":
-            return f"node {entry['node']} has left: {entry['reason']}"
+            return f"{_describe_node(entry)} has left: {entry['reason']}"
         case "quarantined" | "released":
-            return f"node {entry['node']} is {entry['type']}: {entry['reason']}"
+            return f"{_describe_node(entry)} is {entry['type']}: {entry['reason']}"
         case "growing":
             return f"growing to {entry['node_count']} nodes"
         case "waiting":
@@ -130,10 +136,20 @@ def _describe_incident(entry: IncidentEntry) -> str:
     summary, *details = entry["evidence"].split("\n")
     # The evidence for a lost node already names it.
     names_node = entry.get("node") and entry.get("cause") != "node_lost"
-    where = f" on {entry['node']}" if names_node else ""
+    where = (f" on {entry['node']}" if names_node else "") + _machine_suffix(entry)
     action = _ACTION_TEXT.get(entry["action"], entry["action"])
     headline = f"generation {entry['generation']}{where}: {summary}; {action}"
     return "\n    ".join([headline, *details])
+
+
+def _describe_node(entry: NodeChangeEntry) -> str:
+    if entry["node"] is None:
+        return f"machine {entry['machine']}"
+    return f"node {entry['node']}{_machine_suffix(entry)}"
+
+
+def _machine_suffix(entry: Mapping[str, object]) -> str:
+    return f" (machine {entry['machine']})" if "machine" in entry else ""
 
 
 def _format_list(first_names: list[str], total: int) -> str:

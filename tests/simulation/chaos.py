@@ -30,6 +30,7 @@ FAULTS = [
     "join",
     "gpu",
 ]
+FAILURE_DOMAINS = "ABC"
 # Long enough for the delay before a flapping node is readmitted, and a few rounds of timeouts.
 RESUME_S = 200
 
@@ -45,8 +46,10 @@ def build(seed):
     backend = "etcd" if external else "static" if static else "c10d"
     settings = JobSettings((low, high), sizes, rng.randint(1, 2), 10**6, 5.0, backend)
     world = World(seed, settings, Checker(), external, join_timeout_s=1e6)
+    has_pods = seed % 3 == 2
     for number in range(high if static else count):
-        world.add(f"n{number}", high - 1 - number if static else None)
+        failure_domain = rng.choice(FAILURE_DOMAINS) if has_pods else None
+        world.add(f"n{number}", high - 1 - number if static else None, failure_domain)
     if not external:
         world.endpoints = list(world.machines.values())[: rng.randint(1, 2)]
     return world
@@ -86,7 +89,24 @@ def inject(world, fault, log):
     elif fault == "slow":
         world.loss, world.max_delay_s = rng.choice([0, 0.1, 0.3]), rng.choice([0.002, 0.05, 1.5])
     if fault in ("kill", "power", "leave", "join"):
-        afterwards(lambda: victim.node or victim.result == DONE or victim.start())
+        afterwards(lambda: bring_back(world, victim))
+
+
+def bring_back(world, victim):
+    """Restarts an agent, or replaces its pod.
+
+    With c10d, a replacement would vote without its predecessor's disk, which Raft does not allow
+    for. Those pods therefore keep their state directory, as a restarted container does.
+    """
+    if world.machines.get(victim.name) is not victim or victim.result == DONE:
+        return
+    rng = world.rng
+    if victim.failure_domain and world.backend:
+        if victim.node is None or victim.node.supervisor.leave_result:
+            name = rng.choice([victim.name, f"pod{next(world.counter)}"])
+            world.replace_pod(victim, name, on=rng.choice(FAILURE_DOMAINS))
+    elif victim.node is None:
+        victim.start()
 
 
 def play(seed, trace=False):
@@ -100,9 +120,14 @@ def play(seed, trace=False):
     if trace:
         world.trace = lambda machine, event, actions_taken: show(machine, actions_taken, log)
     log(f"{world.policy['settings']}, {len(machines)} machines, {len(world.endpoints)} endpoints")
+
+    def start(machine):
+        if world.machines.get(machine.name) is machine and machine.node is None:
+            machine.start()
+
     for machine in machines:
         if rng.random() < 0.85:
-            world.at(rng.uniform(0, 2), lambda machine=machine: machine.node or machine.start())
+            world.at(rng.uniform(0, 2), lambda machine=machine: start(machine))
     world.run(rng.uniform(0, 8))
     weights = [rng.random() for _ in FAULTS]
     for fault in rng.choices(FAULTS, weights, k=rng.randint(1, 8)):
@@ -116,6 +141,7 @@ def play(seed, trace=False):
     full = world.policy["settings"].size_for(len(machines))
 
     def resumed():
+        machines[:] = world.machines.values()
         for machine in machines:
             machine.thaw()
             if machine.node is None:

@@ -5,11 +5,14 @@ from tests.simulation.checker import Checker
 from tests.simulation.world import World
 
 
-def form(backend, nodes, nnodes, seed=0, policy=None, **settings):
-    """Starts a job and lets it train. Its first machine leads, and its last ones are the spares."""
+def form(backend, nodes, nnodes, seed=0, policy=None, on=None, **settings):
+    """Starts a job and lets it train. Its first machine leads, and its last ones are the spares.
+
+    With `on`, the nodes are pods, and each character names the failure domain of one.
+    """
     settings = JobSettings(nnodes, rdzv_backend=backend, **{"max_restarts": 1000} | settings)
     world = World(seed, settings, Checker(), external=backend != "c10d", **policy or {})
-    machines = [world.add(f"n{number}") for number in range(nodes)]
+    machines = [world.add(f"n{number}", None, on and on[number]) for number in range(nodes)]
     world.endpoints = machines[:2] if backend == "c10d" else []
     machines[0].start()
     world.run(1.5)

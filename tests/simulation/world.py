@@ -36,11 +36,14 @@ class Workers:
 
 
 class Machine:
-    """A host. Its agent can be killed and started again, and its disk is kept."""
+    """A host or a pod. Its agent can be killed and started again, and its disk is kept."""
 
-    def __init__(self, world, name, requested_node_rank=None):
+    def __init__(self, world, name, requested_node_rank=None, failure_domain=None):
         self.world, self.name, self.requested_node_rank = world, name, requested_node_rank
-        self.address = f"{name}:1"
+        self.failure_domain = failure_domain
+        is_name_used = f"{name}:1" in world.by_address
+        self.address = f"{name}.{next(world.counter)}:1" if is_name_used else f"{name}:1"
+        world.by_address[self.address] = self
         self.disk = cluster_state.PersistentState()
         self.node = self.workers = self.hosted_backend = self.result = None
         self.powered = True  # a machine without power does not even refuse connections
@@ -53,9 +56,8 @@ class Machine:
 
     def start(self, **policy):
         world = self.world
-        me = Peer(
-            self.name, self.address, f"{self.name}.{next(world.counter)}", self.requested_node_rank
-        )
+        instance = f"{self.name}.{next(world.counter)}"
+        me = Peer(self.name, self.address, instance, self.requested_node_rank, self.failure_domain)
         self.skew = world.rng.uniform(0, 1e4)  # no two clocks agree
         policy = AgentPolicy(me, **{**world.policy, **policy})
         self.node = Node(policy, self.disk, world.now + self.skew)
@@ -85,11 +87,10 @@ class Machine:
     def finds(self, kind, blame=FaultDomain.GPU, **details):
         self.tell(events.FaultDetected(Finding(kind, blame, kind, f"GPU-{self.name}", **details)))
 
-    def send_command(self, command):
+    def send_command(self, command, machine=None):
         if self.node:
-            self.tell(
-                events.MessageReceived(CommandRequest(self.node.policy.me, command, self.name))
-            )
+            request = CommandRequest(self.node.policy.me, command, self.name, machine=machine)
+            self.tell(events.MessageReceived(request))
 
     def later(self, delay_s, event):
         node = self.node
@@ -127,7 +128,7 @@ class Machine:
         world = self.world
         match action:
             case actions.SendMessage(address, message):
-                world.send(self, world.machines[address.partition(":")[0]], message)
+                world.send(self, world.by_address[address], message)
             case actions.PersistState(persistent_state, must_sync):
                 self.unsynced = persistent_state
                 if must_sync or world.rng.random() < 0.7:  # a crash may lose the others
@@ -235,6 +236,7 @@ class World:
         self.timeout_s = settings.node_timeout
         self.checker = checker
         self.machines, self.endpoints, self.talked_to = {}, [], {}
+        self.by_address = {}  # includes the pods that have been replaced
         self.backend = Backend() if external else None
         self.is_backend_up = True
         self.sides = {}  # by machine, or BACKEND. Only the same side is reachable
@@ -250,9 +252,17 @@ class World:
     def backend_count(self):
         return 1 if self.backend else len(self.endpoints)
 
-    def add(self, name, requested_node_rank=None):
-        self.machines[name] = Machine(self, name, requested_node_rank)
+    def add(self, name, requested_node_rank=None, failure_domain=None):
+        self.machines[name] = Machine(self, name, requested_node_rank, failure_domain)
         return self.machines[name]
+
+    def replace_pod(self, old, name=None, on=None):
+        """Starts a pod with a new address and an empty disk. The old one is left as it is."""
+        del self.machines[old.name]
+        new = self.add(name or old.name, old.requested_node_rank, on or old.failure_domain)
+        self.endpoints = [new if host is old else host for host in self.endpoints]
+        new.start()
+        return new
 
     def at(self, delay_s, function):
         heapq.heappush(self._queue, (self.now + delay_s, next(self.counter), function))
@@ -311,7 +321,7 @@ class World:
     def groups(self):
         """Returns the machines with live workers, by run and generation."""
         groups = {}
-        for machine in self.machines.values():
+        for machine in self.by_address.values():
             if machine.workers and machine.workers.alive:
                 order = machine.workers.order
                 groups.setdefault((order.run_id, order.generation, order.store_address), []).append(

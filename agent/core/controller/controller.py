@@ -14,13 +14,9 @@ from elasticd.agent.core.controller.external_resume import ExternalResume
 from elasticd.agent.core.controller.final_save import FinalSave
 from elasticd.agent.core.controller.generation import GenerationPlanner
 from elasticd.agent.core.controller.graceful_stop import GracefulStop
+from elasticd.agent.core.controller.membership import Membership
 from elasticd.agent.core.controller.node_tracker import NodeTracker
-from elasticd.agent.core.controller.proposal import (
-    MAX_NAMES_SHOWN,
-    Incident,
-    IncidentAction,
-    Proposal,
-)
+from elasticd.agent.core.controller.proposal import Proposal
 from elasticd.agent.core.controller.recovery import quarantine_rules
 from elasticd.agent.core.controller.recovery.failure_handler import FailureHandler
 from elasticd.agent.core.controller.recovery.finding_handler import FindingHandler
@@ -29,13 +25,10 @@ from elasticd.agent.core.controller.recovery.recovery_timer import RecoveryTimer
 from elasticd.agent.core.controller.recovery.straggler_handler import StragglerHandler
 from elasticd.agent.core.messages import CommandRequest, WorkerGroupState
 from elasticd.agent.core.model import replace
-from elasticd.agent.core.model.cluster_state import ClusterMember, ClusterState
-from elasticd.agent.core.model.faults import FaultDomain, HealthPolicy
+from elasticd.agent.core.model.cluster_state import ClusterState
+from elasticd.agent.core.model.faults import HealthPolicy
 from elasticd.agent.core.model.job import JobResult, JobState, StopReason
 from elasticd.agent.core.model.policy import AgentPolicy
-
-# A node's earlier losses are forgotten once it has stayed for this long.
-LOSS_COUNT_RESET_S = 3600.0
 
 
 class JobController:
@@ -50,10 +43,11 @@ class JobController:
         self.external_resume = ExternalResume(policy.scans_checkpoints, policy.join_timeout_s)
         self._policy = policy
         self._health_policy = policy.health or HealthPolicy()
-        self._has_peers = policy.settings.rdzv_backend != "alone"
         self._node_tracker = node_tracker
         self._snapshot_planner = snapshot_planner
-        self._quarantined_at: dict[str, float] = {}  # by node name
+        self._quarantined_at: dict[quarantine_rules.MachineQuarantine, float] = {}
+        has_peers = policy.settings.rdzv_backend != "alone"
+        self._membership = Membership(node_tracker, self.recovery_timer, has_peers)
         self._graceful_stop = GracefulStop(policy, snapshot_planner)
         self._final_save = FinalSave(snapshot_planner, node_tracker.leading_since)
         self._failure_handler = FailureHandler(self.recovery_timer, snapshot_planner)
@@ -71,8 +65,8 @@ class JobController:
         """Returns the next cluster state, or None if nothing needs to change."""
         proposal = Proposal(state, self._node_tracker, now, self._health_policy)
         bookkeeping_rules = (
-            self._remove_lost_nodes,
-            self._admit_nodes,
+            self._membership.remove_lost_nodes,
+            self._membership.admit_nodes,
             self._update_progress,
             self._graceful_stop.handle_leaving_nodes,
             self._apply_commands,
@@ -104,64 +98,6 @@ class JobController:
         self.wake_at = proposal.wake_at
         return proposal.build()
 
-    def _remove_lost_nodes(self, proposal: Proposal) -> None:
-        for member in proposal.present_members:
-            name = member.peer.name
-            is_training = member.active and proposal.job.live
-            loss = self._node_tracker.find_loss(member.peer, is_training, proposal.now)
-            if loss is None:
-                continue
-            tracked = self._node_tracker.get(member.peer)
-            report = tracked.report if tracked else None
-            if is_training and report and report.is_done(proposal.job.generation):
-                continue
-            if tracked:
-                self._node_tracker.remove(name)
-            del proposal.members[name]
-            if not (report and report.leave_reason):
-                self._mark_lost(proposal, member, loss.reason)
-            if is_training:
-                self.recovery_timer.halt_after_fault(proposal, f"node {name} is lost", loss.at)
-
-    def _mark_lost(self, proposal: Proposal, member: ClusterMember, reason: str) -> None:
-        """Logs the loss, and appends the member, so that the latest losses are forgotten last."""
-        loss_count = member.loss_count + 1
-        proposal.set_member(
-            replace(member, active=False, lost_reason=reason, loss_count=loss_count)
-        )
-        if not self._has_peers:
-            return
-        action: IncidentAction = "report"
-        if member.active:
-            action = "restart" if proposal.job.may_restart(proposal.settings) else "fail"
-        incident = Incident(
-            cause="node_lost",
-            node=member.peer.name,
-            ranks=proposal.ranks_of(member),
-            evidence=f"node {member.peer.name} is lost: {reason}",
-            fault_domain=FaultDomain.NODE,
-        )
-        proposal.log_incident(incident, action)
-
-    def _admit_nodes(self, proposal: Proposal) -> None:
-        joined = []
-        for name, tracked in list(self._node_tracker.nodes.items()):
-            member = proposal.members.get(name)
-            if member and not member.lost_reason:
-                if member.loss_count and proposal.now - tracked.added_at > LOSS_COUNT_RESET_S:
-                    proposal.set_member(replace(member, loss_count=0))
-            elif self._node_tracker.find_loss(tracked.peer, is_training=False, now=proposal.now):
-                self._node_tracker.remove(name)
-            elif tracked.report and not tracked.report.leave_reason:
-                member = member or ClusterMember(tracked.peer, quarantine=tracked.report.quarantine)
-                if member.peer != tracked.peer:  # a new agent numbers its findings from 1
-                    member = replace(member, peer=tracked.peer, last_finding_number=0)
-                proposal.set_member(replace(member, lost_reason=None, drain_reason=None))
-                joined.append(name)
-        if joined and proposal.job.has_started and self._has_peers:
-            shown = joined[:MAX_NAMES_SHOWN]
-            proposal.log_event({"type": "nodes_joined", "count": len(joined), "nodes": shown})
-
     def _update_progress(self, proposal: Proposal) -> None:
         plan = self._snapshot_planner.snapshot_plan
         progress.update_progress(
@@ -192,19 +128,22 @@ class JobController:
     def _enforce_quarantine(self, proposal: Proposal) -> None:
         """Takes quarantined nodes out of the job, and releases those whose quarantine is over."""
         quarantined = [node for node in proposal.reporting_nodes() if node.member.quarantine]
-        self._quarantined_at = {
-            node.name: self._quarantined_at.get(node.name, proposal.now) for node in quarantined
-        }
+        being_stopped = set()
         for node in quarantined:
-            member, name = node.member, node.name
+            member = node.member
             if member.active and proposal.job.live:
-                self._graceful_stop.begin(proposal, f"node {name} is quarantined")
+                self._graceful_stop.begin(proposal, f"node {node.name} is quarantined")
+                being_stopped.add(member.quarantine)
             elif member.active and not node.report.has_processes:
                 proposal.set_member(replace(member, active=False))
-            elif member.quarantine and member.quarantine.probation:
-                probation_s = proposal.health_policy.probation_s
-                if not proposal.is_waiting(self._quarantined_at[name], probation_s):
-                    quarantine_rules.release(proposal, name, "its probation is over")
+        in_force = quarantine_rules.list_quarantines(proposal, [n.member for n in quarantined])
+        self._quarantined_at = {
+            held: self._quarantined_at.get(held, proposal.now) for held in in_force
+        }
+        for held, since in self._quarantined_at.items():
+            may_end = held.quarantine.probation and held.quarantine not in being_stopped
+            if may_end and not proposal.is_waiting(since, proposal.health_policy.probation_s):
+                quarantine_rules.lift(proposal, held, "its probation is over")
         if quarantined and not proposal.job.live:
             quarantine_rules.release_if_needed(proposal)
 

@@ -134,7 +134,7 @@ class GenerationPlanner:
         if self._too_few_nodes_since is None:
             self._too_few_nodes_since = proposal.now
         present = proposal.present_members
-        quarantined = [member.peer.name for member in present if member.quarantine]
+        quarantined = [member.peer.label for member in present if member.quarantine]
         shortage = self._describe_shortage(proposal, ready_count, quarantined)
         timeout_s = self._policy.join_timeout_s
         if not proposal.is_waiting(self._too_few_nodes_since, timeout_s):

@@ -11,8 +11,14 @@ from elasticd.agent.core.controller.node_tracker import NodeTracker, TrackedNode
 from elasticd.agent.core.journal_events import GenerationEntry, JournalEntry, entry_details
 from elasticd.agent.core.messages import NodeReport, WorkerGroupState
 from elasticd.agent.core.model import replace
-from elasticd.agent.core.model.cluster_state import ClusterMember, ClusterState, JobEvent, VoterSet
-from elasticd.agent.core.model.faults import FaultDomain, HealthPolicy
+from elasticd.agent.core.model.cluster_state import (
+    ClusterMember,
+    ClusterState,
+    JobEvent,
+    MachineRecord,
+    VoterSet,
+)
+from elasticd.agent.core.model.faults import FaultDomain, HealthPolicy, strictness
 from elasticd.agent.core.model.job import EXIT_FAILED, Job, JobResult, JobState, StopReason
 
 # These bounds keep the cluster state small enough for the rendezvous backend.
@@ -20,6 +26,7 @@ MAX_NAMES_SHOWN = 16
 MAX_RANKS_LOGGED = 1024
 _MAX_REPLACEMENT_REASONS = 16
 _KEPT_LOST_MEMBERS = 64
+MAX_MACHINE_RECORDS = 128
 _KEPT_EVENTS = 32  # once every node has them
 _MAX_EVENT_CHARS = 512 << 10  # for earlier events that some node still lacks
 _MAX_EVIDENCE_CHARS = 8_000
@@ -76,6 +83,7 @@ class Proposal:
         self.wake_at = math.inf  # when the rules must run again, even if nothing else happens
         self.job = base.job
         self.members = dict(base.members_by_name)
+        self.machines = {record.name: record for record in base.machines}
         self._new_events: list[JobEvent] = []
 
     @property
@@ -136,15 +144,30 @@ class Proposal:
     def set_member(self, member: ClusterMember) -> None:
         self.members[member.peer.name] = member
 
+    def machine_record(self, name: str) -> MachineRecord:
+        return self.machines.get(name) or MachineRecord(name)
+
+    def set_machine(self, record: MachineRecord) -> None:
+        """Stores the record. If there are too many, drops the oldest of the least important."""
+        self.machines.pop(record.name, None)
+        if len(self.machines) >= MAX_MACHINE_RECORDS:
+            least = min(self.machines.values(), key=lambda other: strictness(other.quarantine))
+            del self.machines[least.name]
+        self.machines[record.name] = record
+
     def log_event(self, entry: JournalEntry) -> None:
-        """Adds an entry for every node's journal."""
+        """Adds an entry for every node's journal, with the machine of the node that it is about."""
+        details = entry_details(entry)
+        member = self.members.get(details.get("node", ""))
+        if member and member.peer.machine != member.peer.name:
+            details["machine"] = member.peer.machine
         earlier = self._new_events or self._base.events
         event = JobEvent(
             number=earlier[-1].number + 1 if earlier else 1,
             time=round(self.now, 6),
             type=entry["type"],
             generation=self.job.generation,
-            details=entry_details(entry),
+            details=details,
         )
         self._new_events.append(event)
 
@@ -216,13 +239,15 @@ class Proposal:
         voter_names = tuple(member.peer.name for member in self.present_members)
         voters = VoterSet(voter_names, base.leader.name) if voter_names else base.voters
         is_unchanged = (self.job, members, voters) == (base.job, base.members, base.voters)
-        if is_unchanged and not self._new_events:
+        machines = tuple(self.machines.values())
+        if is_unchanged and machines == base.machines and not self._new_events:
             return None
         return replace(
             base,
             version=replace(base.version, index=base.version.index + 1),
             job=self.job,
             members=members,
+            machines=machines,
             events=(*self._retained_events(), *self._new_events),
             voters=voters,
             former_voters=None if voters == base.voters else base.voters,

@@ -131,6 +131,11 @@ class Quarantine(Struct, frozen=True):
         return bool(self.machine and failure_domain) and self.machine != failure_domain
 
 
+def strictness(quarantine: Quarantine | None) -> tuple[bool, ...]:
+    """Orders no quarantine, one with probation, another soft one, and a hard one."""
+    return (not quarantine.soft, not quarantine.probation) if quarantine else ()
+
+
 class HealthPolicy(Struct, frozen=True):
     """The settings for hangs, stragglers and findings. A reload can replace them."""
 

@@ -216,7 +216,8 @@ def _format_field(name: str, text: object) -> str:
 def _describe_culprit(incident: IncidentEntry) -> str:
     ranks = format_ranks(incident["ranks"]) if incident["ranks"] else None
     node = f"node {incident['node']}" if incident["node"] else None
-    known = [name for name in (ranks, incident.get("gpu"), node) if name]
+    machine = f"machine {incident['machine']}" if "machine" in incident else None
+    known = [name for name in (ranks, incident.get("gpu"), node, machine) if name]
     return " on ".join(known) or "unknown: the evidence does not point to a rank or node"
 
 

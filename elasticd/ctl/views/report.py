@@ -173,9 +173,9 @@ def build_timeline(entries: Sequence[JournalEntry], end: float) -> dict[str, lis
                     set_state(entry["node"], "quarantined", entry)
                 elif entry["node"] and entry["cause"] == "node_lost":
                     set_state(entry["node"], "lost", entry)
-            case "quarantined":
+            case "quarantined" if entry["node"]:
                 set_state(entry["node"], "quarantined", entry)
-            case "released" | "node_left":
+            case "released" | "node_left" if entry["node"]:
                 set_state(entry["node"], None, entry)
             case "nodes_joined":
                 for node in entry["nodes"]:

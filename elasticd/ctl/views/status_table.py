@@ -53,6 +53,13 @@ def render_status(status: StatusDocument, everything: bool = False) -> Group:
     for name, text in (*_job_rows(status), *_checkpoint_rows(status["checkpoint"])):
         summary.add_row(name, text)
     summary.add_row("nodes", _state_counts(node["state"] for node in nodes))
+    machines = status.get("quarantined_machines", [])
+    for machine in machines if everything else machines[-_MAX_ROWS:]:
+        reason = _plain_text(f": {machine['reason'][:_MAX_NOTE_CHARS]}")
+        subject = _plain_text(f"{machine['name']} is ")
+        summary.add_row("machine", subject + _state_text("quarantined") + reason)
+    if not everything and len(machines) > _MAX_ROWS:
+        summary.add_row("", Text(f"and {len(machines) - _MAX_ROWS} more: --all lists them", "dim"))
 
     healthy = [node for node in nodes if not _has_problem(node)]
     unhealthy = [node for node in nodes if _has_problem(node)]
@@ -151,7 +158,8 @@ def _has_problem(node: NodeSection) -> bool:
 
 def _node_table(nodes: Sequence[NodeSection]) -> Table:
     titles = ("NODE", "STATE", "RANK", "PID", "WORKER", "GPUS", "NEXT RESTART")
-    table = Table(*titles, box=None, pad_edge=False)
+    has_machines = any(node.get("machine") not in (None, node["name"]) for node in nodes)
+    table = Table(*titles, *["MACHINE"] * has_machines, box=None, pad_edge=False)
     has_room = sum(len(node["workers"]) for node in nodes) <= _MAX_ROWS
     for node in nodes:
         if node["gpus"]:
@@ -163,7 +171,8 @@ def _node_table(nodes: Sequence[NodeSection]) -> Table:
             restart = "warm" if node["restart"]["warm"] else "cold"
         first_row, *other_rows = _worker_rows(node["workers"], one_row_each=has_room)
         name, state = _plain_text(node["name"]), _state_text(node["state"])
-        table.add_row(name, state, *first_row, gpus, _plain_text(restart))
+        machine = [_plain_text(node.get("machine"))] if has_machines else []
+        table.add_row(name, state, *first_row, gpus, _plain_text(restart), *machine)
         for row in other_rows:
             table.add_row("", "", *row)
     return table

@@ -34,10 +34,10 @@ SIGNAL_RACE_S = 0.05
 SAME_ERROR_WAIT_S = 1.0
 # The same, while another node is known to have failed and may still be running its self-test.
 FAILING_NODE_WAIT_S = 30.0
-# Faults that may be the job's put at most this share of the nodes in quarantine, or one node.
+# Faults that may be the job's put at most this share of the machines in quarantine, or one.
 MAX_SUSPECTED_SHARE = 0.1
-# Once this many nodes have been blamed, an adapter's error is charged. A fault of the whole fabric
-# moves from node to node, so in a large job no node would ever have too many.
+# Once this many machines have been blamed, an adapter's error is charged. A fault of the whole
+# fabric moves from node to node, so in a large job no node would ever have too many.
 MAX_BLAMED_NODES = 8
 HARDWARE_DOMAINS = (FaultDomain.GPU, FaultDomain.NODE, FaultDomain.NETWORK)
 # Bad hardware can cause these, but so can a bug in the script.
@@ -122,7 +122,7 @@ class FailureHandler:
         action: IncidentAction = "restart"
         is_free = is_free or is_hardware
         node = incident.node if is_hardware or may_be_hardware else None
-        if node and quarantine_rules.count_node_failure(proposal, node):
+        if node and quarantine_rules.count_failure(proposal, node):
             count = quarantine_rules.MAX_NODE_FAILURES
             quarantine = Quarantine(
                 f"blamed {count} times in a day, last for: {summary}",
@@ -132,7 +132,9 @@ class FailureHandler:
             # If the node has to stay, its faults are charged, so that they cannot go on for ever.
             is_proven = is_hardware and incident.fault_domain is not FaultDomain.NETWORK
             may_quarantine = is_proven or not _has_many_suspects(proposal, quarantine.rank)
-            is_free = may_quarantine and quarantine_rules.try_quarantine(proposal, node, quarantine)
+            is_free = may_quarantine and quarantine_rules.try_quarantine_for_failures(
+                proposal, node, quarantine
+            )
             if is_free:
                 action = "quarantine"
         result = None
@@ -194,7 +196,7 @@ class FailureHandler:
         is_adapter_error = _strike(failure) is Strike.SUSPECTED
         has_progressed = any(node.report.has_progressed for node in proposal.active_nodes())
         node = victim.name if is_adapter_error and has_progressed else None
-        blamed_count = sum(bool(member.failure_times) for member in proposal.members.values())
+        blamed_count = quarantine_rules.count_blamed_machines(proposal)
         is_hardware = node is not None and blamed_count < MAX_BLAMED_NODES
         incident = replace(_crash_incident(victim, failure), node=node, ranks=[])
         self.record_failure(proposal, incident, at, is_hardware=is_hardware, may_be_hardware=True)
@@ -260,7 +262,9 @@ def _has_many_suspects(proposal: Proposal, rank: int | None) -> bool:
 
     A node that is out for a fault of `rank` does not count, since the next quarantine releases it.
     """
-    quarantines = [member.quarantine for member in proposal.members.values() if member.quarantine]
+    members = list(proposal.members.values())
+    quarantines = [held.quarantine for held in quarantine_rules.list_quarantines(proposal, members)]
     suspects = [q for q in quarantines if q.soft and not (q.probation or q.gpu)]
     count = sum(rank is None or suspect.rank != rank for suspect in suspects)
-    return count >= max(1, int(MAX_SUSPECTED_SHARE * len(proposal.members)))
+    machine_count = len({member.peer.machine for member in members})
+    return count >= max(1, int(MAX_SUSPECTED_SHARE * machine_count))

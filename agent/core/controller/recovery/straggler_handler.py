@@ -21,7 +21,7 @@ class StragglerHandler:
     def __init__(self) -> None:
         self._checked_at = -math.inf
         self._found_at = -math.inf
-        self._reported_at: dict[tuple[str, int], float] = {}  # by node name and rank
+        self._reported_at: dict[tuple[str, int], float] = {}  # by machine and rank
 
     def handle_stragglers(self, proposal: Proposal) -> None:
         if (
@@ -68,9 +68,10 @@ class StragglerHandler:
                 _summarize(straggler), soft=True, probation=True, rank=suspect_rank
             )
             is_replaced = quarantine_rules.try_quarantine(proposal, node.name, quarantine)
-        reported_at = self._reported_at.get((node.name, rank), -math.inf)
+        key = (node.member.peer.machine, rank)
+        reported_at = self._reported_at.get(key, -math.inf)
         if is_replaced or proposal.now >= reported_at + _REPORT_INTERVAL_S:
-            self._reported_at[node.name, rank] = proposal.now
+            self._reported_at[key] = proposal.now
             incident = _make_incident(proposal, node.name, straggler, causes)
             proposal.log_incident(incident, "quarantine" if is_replaced else "report")
             proposal.update_job(straggler=_summarize(straggler))
