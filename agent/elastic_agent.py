@@ -101,7 +101,7 @@ class ElasticAgent:
         )
 
         self._tcp_store_host = TCPStoreHost(
-            ipc_server, logs, lambda reason: self.emit(events.LaunchFailed(reason))
+            ipc_server, logs, lambda reason: self.emit(events.LaunchFailed(reason)), spec
         )
         context = WorkerContext(spec, ipc_server, logs, fork_server, self._snapshots, self.emit)
         self._worker_group = group = WorkerGroup(context)
@@ -145,6 +145,7 @@ class ElasticAgent:
             query_handlers={**self.queries.query_handlers, **self._snapshots.query_handlers},
             on_bulk_connection=self._snapshots.handle_bulk_connection,
             describe_node=self.queries.describe_node,
+            on_host_chosen=self._launcher.set_host,
         )
         try:
             await self._exit_timer.run(self._client.run(services))

@@ -193,6 +193,12 @@ class StacksDumped(Struct, frozen=True):
     number: int
 
 
+class AddressChosen(Struct, frozen=True):
+    """The agent has replaced its provisional address, before it has contacted any other node."""
+
+    address: str
+
+
 class HealthPolicyChanged(Struct, frozen=True):
     """The configuration was reloaded."""
 
@@ -282,6 +288,7 @@ LocalEvent = (
     | WorkerEvent
     | HealthEvent
     | HealthPolicyChanged
+    | AddressChosen
 )
 Event = Tick | ClusterEvent | LocalEvent
 

@@ -61,6 +61,8 @@ class Node:
             self.consensus.handle(event, now)
         elif isinstance(event, events.HealthPolicyChanged):
             self.consensus.set_health_policy(event.policy)
+        elif isinstance(event, events.AddressChosen):
+            state.set_address(event.address)
         if not isinstance(event, events.ClusterEvent):
             highest_past_step = state.goodput.highest_past_step if state.goodput else None
             supervisor.handle_event(event, highest_past_step)

@@ -235,6 +235,8 @@ class WorkerSupervisor:
                 self._is_preloading = is_preloading
             case events.HealthPolicyChanged(health_policy):
                 self._policy = replace(self._policy, health=health_policy)
+            case events.AddressChosen(address):
+                self._policy = replace(self._policy, me=replace(self._policy.me, address=address))
             case events.LaunchFailed(reason):
                 if self.leave_result is None:
                     self.departure.begin(JobResult(JobState.FAILED, EXIT_FAILED, reason), self._now)
