@@ -149,10 +149,10 @@ def _build_entrypoint(settings: UserSettings, env: Mapping[str, str]) -> Entrypo
     else:
         kind, target = EntrypointType.SCRIPT, ""
     if settings.python:
-        python = interpreter.find_python(names["python"], settings.python, env)
+        python, server = interpreter.find(names["python"], settings.python, env)
     else:
-        python = interpreter.find_python("PYTHON_EXEC", env.get("PYTHON_EXEC"), env)
-    return Entrypoint(kind=kind, target=target, args=settings.script_args, python=python)
+        python, server = interpreter.find("PYTHON_EXEC", env.get("PYTHON_EXEC"), env)
+    return Entrypoint(kind, target, settings.script_args, python, store_server=server)
 
 
 def _job_name(settings: UserSettings, entrypoint: Entrypoint) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from elasticd.agent.core.model import replace
 from elasticd.agent.spec import RendezvousSpec
-from elasticd.config import secret_file
+from elasticd.config import interpreter, secret_file
 from elasticd.config.job import build_config
 from elasticd.config.model import DaemonConfig
 from elasticd.config.settings import KEY_NAMES, SETTINGS, UserSettings
@@ -178,6 +178,11 @@ def _with_service_defaults(
     settings = replace(settings, directory=directory, is_service=True)
     if settings.python and "/" in settings.python:  # a bare name is looked up in PATH
         settings = replace(settings, python=str(path.parent / os.path.expanduser(settings.python)))
+    python = settings.python or {**env, **settings.env}.get("PYTHON_EXEC")
+    search_path = interpreter.path_with_interpreter(
+        str(python) if python else None, env.get("PATH", os.defpath), bool(settings.program)
+    )
+    settings = replace(settings, env={"PATH": search_path, **settings.env})
     if settings.state_dir is None:
         state_dir = env.get("STATE_DIRECTORY", "").split(":")[0]  # set by systemd
         state_dir = state_dir or str(registry.default_state_dir(path.stem, str(path)))
