@@ -1,6 +1,6 @@
 """Builds the command lines and environment variables of workers and helpers.
 
-A worker gets the same variables as under torchrun, and those in `nccl_defaults`.
+A worker gets the same variables as under torchrun, those in `nccl_defaults`, and the launcher's.
 """
 
 import sys
@@ -8,22 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from elasticd.agent.core.model.restart_budget import MAX_FAILURES_WITHOUT_PROGRESS
+from elasticd.agent.external_checkpoints.resume_args import expand_placeholders
 from elasticd.agent.process import nccl_defaults
 from elasticd.agent.spec import Entrypoint, EntrypointType, JobSpec, RankInfo
 
 BOOT_SCRIPT = str(Path(__file__).parent.parent / "runtime" / "boot.py")
 
-# Under Slurm, these variables get the values that they would have if srun had started the worker.
-_SLURM_EQUIVALENTS = {
-    "RANK": ("SLURM_PROCID",),
-    "LOCAL_RANK": ("SLURM_LOCALID",),
-    "GROUP_RANK": ("SLURM_NODEID",),
-    "WORLD_SIZE": ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"),
-    "GROUP_WORLD_SIZE": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES"),
-}
-_SLURM_LAYOUT_VARIABLES = ("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE")
-# The variables that differ between ranks or generations. A preloaded import may read none of them.
-RANK_VARIABLES = (
+# The variables that differ between ranks or generations.
+_RANK_VARIABLES = (
     "RANK",
     "LOCAL_RANK",
     "GROUP_RANK",
@@ -36,13 +28,10 @@ RANK_VARIABLES = (
     "TORCHELASTIC_RESTART_COUNT",
     "TORCHELASTIC_ERROR_FILE",
     "ELASTICD_GENERATION",
-    *(name for names in _SLURM_EQUIVALENTS.values() for name in names),
-    *_SLURM_LAYOUT_VARIABLES,
-    "SLURM_GTIDS",
 )
 # Helpers start with `-c`, because `-m` would put the job's directory first on `sys.path`, where a
-# torch.py or a random.py could shadow the real module. They block the signals that Slurm sends to
-# every process of a job, because the agent needs them for the last save.
+# torch.py or a random.py could shadow the real module. They block the signals that a scheduler may
+# send to every process of a job, because the agent needs them for the last save.
 _HELPER_BOOTSTRAP = (
     "import sys, signal as s; s.pthread_sigmask(s.SIG_BLOCK, [s.SIGTERM, s.SIGUSR1]); "
     "sys.path[0] = sys.argv[1]; from {} import main; main()"
@@ -76,7 +65,6 @@ def job_variables(spec: JobSpec) -> dict[str, str]:
         **spec.env,
         "ELASTICD_NNODES": f"{settings.min_nodes}:{settings.max_nodes}",
         "LOCAL_WORLD_SIZE": str(spec.local_world_size),
-        **({"SLURM_NTASKS_PER_NODE": str(spec.local_world_size)} if spec.is_under_slurm else {}),
         "ROLE_NAME": spec.role,
         "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
         "TORCHELASTIC_RUN_ID": spec.rendezvous.job_id,
@@ -107,12 +95,24 @@ def rank_variables(
         visible = spec.env.get("CUDA_VISIBLE_DEVICES")
         gpu = visible.split(",")[info.local_rank].strip() if visible else info.local_rank
         variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": gpu}
-    if spec.is_under_slurm:
-        for torchrun_name, slurm_names in _SLURM_EQUIVALENTS.items():
-            variables |= dict.fromkeys(slurm_names, variables[torchrun_name])
-        layout = f"{spec.local_world_size}(x{info.node_count})"
-        variables |= dict.fromkeys(_SLURM_LAYOUT_VARIABLES, layout)
-        first_rank = info.rank - info.local_rank
-        ranks = range(first_rank, first_rank + spec.local_world_size)
-        variables["SLURM_GTIDS"] = ",".join(map(str, ranks))
-    return {name: str(value) for name, value in variables.items()}
+    texts = {name: str(value) for name, value in variables.items()}
+    first_rank = info.rank - info.local_rank
+    placeholders = texts | {
+        "LOCAL_WORLD_SIZE": str(spec.local_world_size),
+        "RANKS_ON_NODE": ",".join(str(first_rank + n) for n in range(spec.local_world_size)),
+    }
+    return texts | {
+        name: expand_placeholders(value, placeholders)
+        for name, value in spec.launcher_variables.items()
+    }
+
+
+def rank_variable_names(spec: JobSpec) -> tuple[str, ...]:
+    """Returns the variables that a preloaded import may not read, since they differ by worker."""
+    return (*_RANK_VARIABLES, *spec.launcher_variables)
+
+
+def rank_aliases(spec: JobSpec) -> tuple[str, ...]:
+    """Returns the launcher's own names for RANK and LOCAL_RANK."""
+    ranks = ("${RANK}", "${LOCAL_RANK}")
+    return tuple(name for name, value in spec.launcher_variables.items() if value in ranks)

@@ -101,7 +101,7 @@ class ForkServer:
         self._ipc_server = ipc_server
         self._logs = logs
         self.code_changes = CodeChangeDetector()
-        self._plan = PreloadPlan(has_gpu_per_rank=spec.virtual_local_rank)
+        self._plan = _empty_plan(spec, job_modules=set())
         self._process: _ForkServerProcess | None = None
         self._retired_processes: list[_ForkServerProcess] = []
         self._loaded_request: PreloadRequest | None = None  # the last one that succeeded
@@ -181,9 +181,7 @@ class ForkServer:
         """Discards the plan, since edited code may import other modules or patch them first."""
         self._retire_process(reason)
         self._rejected_imports = 0
-        self._plan = PreloadPlan(
-            job_modules=self._plan.job_modules, has_gpu_per_rank=self._spec.virtual_local_rank
-        )
+        self._plan = _empty_plan(self._spec, self._plan.job_modules)
 
     def try_again(self) -> None:
         """Ends a fall-back to cold starts, since its cause may have been a broken GPU."""
@@ -249,7 +247,7 @@ class ForkServer:
         env = environment.job_variables(self._spec)
         # Remove rank variables inherited from the agent's launcher. Otherwise a module that calls
         # `os.environ.copy()` would seem to depend on the rank, and would not be preloaded.
-        env = {name: value for name, value in env.items() if name not in environment.RANK_VARIABLES}
+        env = {name: value for name, value in env.items() if name not in self._plan.rank_variables}
         await process.start(argv, env, routes)
         return process
 
@@ -279,3 +277,12 @@ class ForkServer:
         self._process = None
         self._loaded_request = None
         self._not_ready_reason = reason
+
+
+def _empty_plan(spec: JobSpec, job_modules: set[str]) -> PreloadPlan:
+    return PreloadPlan(
+        environment.rank_variable_names(spec),
+        environment.rank_aliases(spec),
+        job_modules=job_modules,
+        has_gpu_per_rank=spec.virtual_local_rank,
+    )

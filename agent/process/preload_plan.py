@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from elasticd.agent.process.environment import RANK_VARIABLES
 from elasticd.agent.runtime.ipc import helper_messages, worker_messages
 from elasticd.agent.runtime.ipc.import_types import ModuleImport, PlannedImport
 from elasticd.agent.runtime.preload import global_settings, import_context
@@ -51,6 +50,8 @@ class _MergedImport:
 
 @dataclass
 class PreloadPlan:
+    rank_variables: tuple[str, ...]  # an import that reads one of these cannot be preloaded
+    rank_aliases: tuple[str, ...]  # the launcher's names for the ranks
     imports: dict[str, _MergedImport] = field(default_factory=dict)  # the outermost ones, in order
     shared_imports: list[SharedImport] = field(default_factory=list)  # from another node
     job_modules: set[str] = field(default_factory=set)
@@ -108,7 +109,7 @@ class PreloadPlan:
         self.has_gpu_per_rank |= plan.has_gpu_per_rank
 
     def to_request(self) -> helper_messages.PreloadRequest:
-        rank_variables = list(RANK_VARIABLES)
+        rank_variables = list(self.rank_variables)
         if self.has_gpu_per_rank:
             rank_variables.append(_VISIBLE_DEVICES_VARIABLE)
         return helper_messages.PreloadRequest(
@@ -116,13 +117,14 @@ class PreloadPlan:
             job_modules=sorted(self.job_modules),
             job_files=sorted(self.job_files),
             rank_variables=rank_variables,
+            rank_aliases=list(self.rank_aliases),
             left_out=sorted(self.left_out),
         )
 
     def _merge(self, imports: dict[str, _MergedImport], reported: ModuleImport) -> _MergedImport:
         """Finds or adds the module in `imports`. Leaves it out if its context differs by worker."""
         name = reported["name"]
-        context = {k: v for k, v in reported["context"].items() if k not in RANK_VARIABLES}
+        context = {k: v for k, v in reported["context"].items() if k not in self.rank_variables}
         merged = imports.setdefault(name, _MergedImport(reported["file"], context))
         differing = set(import_context.difference(merged.context, context))
         self.has_gpu_per_rank |= _VISIBLE_DEVICES_VARIABLE in differing

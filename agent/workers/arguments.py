@@ -12,7 +12,7 @@ from elasticd.agent.external_checkpoints.resume_args import (
 from elasticd.agent.spec import JobSpec
 
 _ENV_PLACEHOLDERS = ("rank", "world_size", "master_addr", "master_port")
-# A Slurm batch script fills in these flags once, but the store's address changes with each
+# A batch script fills in these flags once, but the store's address changes with each
 # generation. Their values are therefore replaced with placeholders.
 _MASTER_FLAG_VALUES = {
     "--master-addr": "${master_addr}",
@@ -27,7 +27,7 @@ _MASTER_FLAG_VALUES = {
 def generation_args(spec: JobSpec, resume: ExternalCheckpoint | None) -> list[str]:
     """Returns a generation's arguments, with placeholders for the values that differ by worker."""
     args = list(spec.entrypoint.args)
-    if spec.is_under_slurm:
+    if spec.updates_master_flags:
         args = _rewrite_master_flags(args)
     return apply_resume_rules(args, spec.resume, resume) if spec.resume and resume else args
 

@@ -5,6 +5,7 @@
 #SBATCH --gres=gpu:2
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
+#SBATCH --open-mode=append
 
 # Once the run has saved, the profile adds --ckpt_path with the newest complete checkpoint.
 srun elasticd run --requeue --profile lightning main.py fit \

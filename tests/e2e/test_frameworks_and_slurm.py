@@ -59,7 +59,7 @@ def starts(directory, count):
 
 def test_bare_python_under_slurm_through_a_kill_and_a_time_limit(slurm, tmp_path):
     shutil.copy(JOBS / "bare_slurm.py", tmp_path / "train_dpo.py")
-    job = slurm.submit("bare_slurm", CONDA_PREFIX=sys.prefix)
+    job = slurm.submit_example("bare_slurm", CONDA_PREFIX=sys.prefix)
     rank_pairs = {(note["rank"], note["local"]) for note in starts(tmp_path, 4)}
     assert rank_pairs == {(0, 0), (1, 1), (2, 0), (3, 1)}
     agent = slurm.agent("n2")
@@ -76,14 +76,13 @@ def test_bare_python_under_slurm_through_a_kill_and_a_time_limit(slurm, tmp_path
     assert {(n["attempt"], n["resumed"], n["total"]) for n in resumed} == {(1, last, 10 * last)}
     assert len(agent.events("incident")) == 1
     (tmp_path / "finish").touch()
-    wait_until(lambda: slurm.show(job, "JobState") not in ("RUNNING", "COMPLETING"))
-    assert (slurm.show(job, "JobState"), agent.stderr.count("DONE")) == ("COMPLETED", 1)
+    assert (slurm.await_end(job), agent.stderr.count("DONE")) == ("COMPLETED", 1)
 
 
 def test_megatron_under_slurm_through_kills_and_a_requeue(slurm, base_model, tmp_path):
     shutil.copy(JOBS / "megatron_like.py", tmp_path / "pretrain_gpt.py")
     replace_text(tmp_path / "hold", 10)
-    job = slurm.submit("megatron", GPUS_PER_NODE="2", TRAIN_ITERS="100")
+    job = slurm.submit_example("megatron", GPUS_PER_NODE="2", TRAIN_ITERS="100")
     os.kill(starts(tmp_path, 4)[0]["pid"], signal.SIGKILL)  # before its first save
     starts(tmp_path, 8)
     replace_text(tmp_path / "hold", 50)

@@ -7,18 +7,49 @@ the agent's exit status.
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from elasticd.agent.core.model.job import EXIT_FAILED, EXIT_USAGE
 from elasticd.agent.process.ipc_server import is_same_user
+from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
-from elasticd.launchers.slurm import SlurmStep
+from elasticd.launchers.slurm.step import SlurmStep
 
 _CONNECT_TIMEOUT_S = 300.0
 _MAX_MESSAGE_BYTES = 1 << 16
+
+
+def check_task_layout(step: SlurmStep, settings: UserSettings) -> None:
+    """Raises UsageError if one agent per node cannot replace the step's tasks."""
+    if len(set(step.tasks_per_node)) > 1:
+        raise UsageError("srun has put more tasks on some nodes: give it --ntasks-per-node")
+    tasks = step.local_tasks
+    if tasks == 1:
+        return
+    if "nproc_per_node" in settings.given and settings.nproc_per_node != str(tasks):
+        raise UsageError(
+            f"srun has started {tasks} tasks on this node, but {settings.names['nproc_per_node']} "
+            f"is {settings.nproc_per_node}: remove it, or give srun --ntasks-per-node=1"
+        )
+
+
+def check_gpu_binding(step: SlurmStep, env: Mapping[str, str]) -> None:
+    """Raises UsageError if srun has hidden the other tasks' GPUs from this task."""
+    # slurmstepd sets this for all options that bind GPUs, as in gres/gpu:verbose,per_task:1.
+    found = re.search(r"\bgpu:(?:verbose,)?(\w+)", env.get("SLURMD_TRES_BIND", "").lower())
+    if step.local_tasks == 1 or not found or found[1] == "none":
+        return
+    visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if found[1] == "closest" and len(visible) >= step.local_tasks:
+        return  # enough GPUs are equally close
+    raise UsageError(
+        f"srun has bound each task to its own GPUs ({env['SLURMD_TRES_BIND']}), but one agent "
+        "starts all of a node's workers: use --gpus-per-node, or give srun --gpu-bind=none"
+    )
 
 
 def run_in_first_task(step: SlurmStep, run_agent: Callable[[], int]) -> int:
