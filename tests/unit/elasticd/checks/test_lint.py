@@ -1,6 +1,7 @@
 """`elasticctl lint`."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -62,8 +63,42 @@ def test_shell_syntax_is_understood(script, found):
     assert findings_in(script) == found
 
 
+RECIPE = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "docs/how-to/slurm.md").read_text())[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "found"),
+    [
+        ("", "", ""),
+        ("srun --no-kill", "srun", "11 step-dies-with-node"),
+        ("srun --no-kill", "srun --no-kill=off", "11 step-dies-with-node"),
+        ("srun --no-kill --kill-on-bad-exit=0", "srun -c 8 -k -K0", ""),
+        ("srun --no-kill", 'OPTIONS="--no-kill"\nsrun $OPTIONS', ""),
+        ("srun --no-kill", "export SLURM_NO_KILL=1\nsrun", ""),
+        ("#SBATCH --no-kill", "", "11 job-dies-with-node"),
+        (" --kill-on-bad-exit=0", "", "11 site-kills-on-bad-exit"),
+        ("--wait=0", "--wait 60", "11 srun-wait"),
+        ('"2:$SLURM_NNODES"', "4", "11 no-spare"),
+        ('"2:$SLURM_NNODES"', "$SLURM_NNODES", "11 no-spare"),
+        ('"2:$SLURM_NNODES"', "3", ""),
+        ('"2:$SLURM_NNODES"', "$((SLURM_NNODES - 1))", ""),
+        ("srun --no-kill --kill-on-bad-exit=0 --wait=0", "", "12 no-srun"),
+        ("node=1\n#SBATCH --gpus-per-node=8", "node=8\n#SBATCH --gpus-per-task=1", "4 binds-gpus"),
+        ("--gpus-per-node=8", "--gpus-per-task=8", ""),
+        ("USR1@120", "SIGUSR1@20", "6 late-warning"),
+        ("USR1@120", "R:10", ""),
+        ("USR1@120", "TERM@120", "6 wrong-signal"),
+        ("#SBATCH --requeue", "#SBATCH --no-requeue", "8 requeue-refused"),
+        ("#SBATCH --open-mode=append", "", "8 requeue-truncates"),
+    ],
+)
+def test_the_documented_batch_script_is_clean_and_each_trap_is_found(old, new, found):
+    assert old in RECIPE
+    assert findings_in(RECIPE.replace(old, new)) == found
+
+
 FRAGMENTS = [*"\\\n\r #'\"()|\0", "$(", "<<", "EOF", "bash ", "--a", "srun ", "python a.py", "A="]
-FRAGMENTS += ["rm -rf a", "killall", "#SBATCH -n 8 --nodes=0", "--devices 2"]
+FRAGMENTS += ["rm -rf a", "killall", "#SBATCH -n 8 --nodes=0", "--devices 2", "elasticd run "]
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=60).map("".join))
