@@ -27,7 +27,8 @@ _CONFIGS = {
         "Entrypoint": ["elasticd"],
         "User": "65532:65532",
         "WorkingDir": "/home/elasticd",
-        "Env": ["PATH=/opt/venv/bin:/usr/bin", "PYTHONPATH=/opt/source"],
+        # The pods of a test share the cores, so each takes one thread.
+        "Env": ["PATH=/opt/venv/bin:/usr/bin", "PYTHONPATH=/opt/source", "OMP_NUM_THREADS=1"],
     },
     PAUSE_IMAGE: {"Entrypoint": ["/pause"]},
 }

@@ -53,7 +53,6 @@ class Namespace(contextlib.AbstractContextManager):
 
     def install(self, release, **values):
         values |= {"image": IMAGE, "storage": {"claimName": "training"}}
-        values["env"] = [{"name": "OMP_NUM_THREADS", "value": "1"}, *values.get("env", [])]
         (self.directory / "values.json").write_text(json.dumps(values))
         self.helm("install", release, CHART, "--values", self.directory / "values.json")
 
