@@ -1,14 +1,21 @@
-"""Atomic replacement of files, files and directories for their owner only, and files in memory."""
+"""File helpers: durable renames, safe deletion, permissions, and files in memory."""
 
 import contextlib
 import ctypes
+import errno
 import os
 import secrets
+import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 PRIVATE_FILE_MODE = 0o600
 PRIVATE_DIR_MODE = 0o700
+DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
+TRASH_PREFIX = ".trash-"
+# What a file system that cannot sync directories returns, or a directory that may not be read.
+_CANNOT_SYNC_ERRORS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.EOPNOTSUPP, errno.EACCES)
 _MFD_CLOEXEC = 1
 
 
@@ -35,11 +42,19 @@ def atomic_replace(path: Path, sync: bool = True, concurrent: bool = False) -> I
     try:
         yield temporary
         if sync:
-            with temporary.open("r+b") as file:
-                os.fsync(file.fileno())
-        temporary.replace(path)
+            replace_durably(temporary, path)
+        else:
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def replace_durably(source: Path, target: Path) -> None:
+    """Renames a file, so that both its content and its new name survive a crash of the host."""
+    with source.open("r+b") as file:
+        os.fsync(file.fileno())
+    source.replace(target)
+    fsync_dir(target.parent)
 
 
 def write_atomically(path: Path, text: str, sync: bool = True, private: bool = False) -> None:
@@ -63,10 +78,59 @@ def make_private_dir(path: Path) -> None:
             directory.mkdir(PRIVATE_DIR_MODE, exist_ok=True)
 
 
-def fsync_dir(path: Path) -> None:
-    """Makes a rename within a directory survive a crash of the host."""
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def make_shared_dir(path: Path) -> None:
+    """Creates a directory, unless it exists, and lets those write in it who can in its parent.
+
+    They could rename it in any case. With this, they can also empty it, which a job under another
+    user id must do to take over. Users from whom the umask hides the directory get no access.
+    """
     try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+        path.mkdir()
+    except FileExistsError:
+        return
+    mode, parent_mode = stat.S_IMODE(path.stat().st_mode), path.parent.stat().st_mode
+    write_bits = parent_mode & (mode & (stat.S_IRGRP | stat.S_IROTH)) >> 1
+    if write_bits & ~mode and not parent_mode & stat.S_ISVTX:
+        with contextlib.suppress(OSError):  # some file systems have fixed modes
+            path.chmod(mode | write_bits)
+
+
+def new_trash_path(directory: Path) -> Path:
+    """Returns an unused path in `directory`, for something that anybody may delete."""
+    return directory / f"{TRASH_PREFIX}{secrets.token_hex(8)}"
+
+
+def discard_dir(path: Path) -> None:
+    """Deletes as much as possible of a directory that another process may be renaming.
+
+    A deletion follows a directory through a rename, and an NFS client may still know it by its old
+    name. Renaming it first ensures that only one of the two processes gets it.
+    """
+    try:
+        path = path.rename(new_trash_path(path.parent))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE:
+            return
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def is_dir_uncached(path: Path) -> bool:
+    """Returns whether a directory exists, even if an NFS client has cached that it does not."""
+    if not path.is_dir():
+        for parent in reversed(path.parents):
+            with contextlib.suppress(OSError):  # opening a directory revalidates its cached names
+                os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
+    return path.is_dir()
+
+
+def fsync_dir(path: Path) -> None:
+    """Makes a rename into a directory survive a crash of the host, where the file system can."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC_ERRORS:
+            raise

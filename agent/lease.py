@@ -5,13 +5,14 @@ hosts' clocks differ. It watches whether the modification time changes: see `Ren
 
 For a Checkpointer's directory, the lease is an empty file in the staging directory, named after
 the process that holds it. Rank 0 holds one. So does the leading agent, which covers restarts and
-pauses. A holder on the same host needs no watching: it is alive if its process is. For another
-trainer's directory, the lease is the run marker (`external_checkpoints/run_marker.py`).
+pauses. A holder with the same kernel, PID namespace and user needs no watching: it is alive if its
+process is. Any other holder is remote, even a pod with the same host name and process id. For
+another trainer's directory, the lease is the run marker (`external_checkpoints/run_marker.py`).
 
 All functions in this module block.
 """
 
-import contextlib
+import errno
 import hashlib
 import os
 import re
@@ -19,14 +20,22 @@ import socket
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 RENEW_INTERVAL_S = 2.0
 EXPIRY_S = 15.0
+_PREDECESSOR_TIMEOUT_S = 120.0
 _POLL_S = 0.2
 _FILE_GLOB = "lease-*"
 _FILE_NAME_PATTERN = re.compile(
     r"lease-(?P<scope>[0-9a-f]+)-(?P<pid>\d+)-(?P<started>\d+)-(?P<host>[\w.-]*)"
 )
+
+
+class _LeaseHolder(NamedTuple):
+    pid: str
+    host: str
+    is_remote: bool  # its process cannot be looked up from here
 
 
 class RenewalWatch:
@@ -64,10 +73,23 @@ def release_all(staging_dir: Path) -> None:
 def find_live_holder(staging_dirs: Sequence[Path]) -> str | None:
     """Describes a live process, other than this one, that holds a lease in these directories.
 
-    The call takes `EXPIRY_S` if a holder on another host has died.
+    The call takes `EXPIRY_S` if a holder on another host has died. A remote holder with this
+    host's name is usually a pod that this one replaces, and that is still saving its last step. It
+    gets some time to end.
     """
+    deadline = time.monotonic() + _PREDECESSOR_TIMEOUT_S
+    while holder := _watch_holders(staging_dirs):
+        may_be_predecessor = holder.is_remote and holder.host == _host_name()
+        if not may_be_predecessor or time.monotonic() >= deadline:
+            return f"process {holder.pid} on {holder.host}"
+    return None
+
+
+def _watch_holders(staging_dirs: Sequence[Path]) -> _LeaseHolder | None:
     watch = RenewalWatch(_list_leases(staging_dirs))
     while True:
+        # Expiry counts only if the files are read after it, however slow that read is.
+        has_expired = watch.has_expired
         paths = _list_leases(staging_dirs)
         renewed = watch.find_renewed(paths)
         has_remote_holder = False
@@ -75,14 +97,14 @@ def find_live_holder(staging_dirs: Sequence[Path]) -> str | None:
             holder = _FILE_NAME_PATTERN.fullmatch(path.name)
             if holder is None or path.name == _own_file_name():
                 continue
-            if holder["scope"] == _pid_scope():
-                is_alive = _start_time(int(holder["pid"])) == holder["started"]
-            else:
+            if is_remote := holder["scope"] != _pid_scope():
                 is_alive = path in renewed
                 has_remote_holder = True
+            else:
+                is_alive = _start_time(int(holder["pid"])) == holder["started"]
             if is_alive:
-                return f"process {holder['pid']} on {holder['host']}"
-        if not has_remote_holder or watch.has_expired:
+                return _LeaseHolder(holder["pid"], holder["host"], is_remote)
+        if not has_remote_holder or has_expired:
             return None
         time.sleep(_POLL_S)
 
@@ -94,15 +116,22 @@ def _list_leases(staging_dirs: Sequence[Path]) -> list[Path]:
 def _read_modification_times(paths: Iterable[Path]) -> dict[Path, int]:
     times = {}
     for path in paths:
-        # Opening a file makes an NFS client ask the server, which `stat` alone may not.
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-            times[path] = os.fstat(file.fileno()).st_mtime_ns
+        try:
+            # Opening a file makes an NFS client ask the server, which `stat` alone may not.
+            with path.open("rb") as file:
+                times[path] = os.fstat(file.fileno()).st_mtime_ns
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise
     return times
 
 
 def _own_file_name() -> str:
-    host = re.sub(r"[^\w.-]", "_", socket.gethostname())
-    return f"lease-{_pid_scope()}-{os.getpid()}-{_start_time(os.getpid())}-{host}"
+    return f"lease-{_pid_scope()}-{os.getpid()}-{_start_time(os.getpid())}-{_host_name()}"
+
+
+def _host_name() -> str:
+    return re.sub(r"[^\w.-]", "_", socket.gethostname())
 
 
 def _pid_scope() -> str:

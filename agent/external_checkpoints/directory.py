@@ -1,6 +1,7 @@
 """Lists and modifies another trainer's checkpoint directory. All methods block."""
 
 import contextlib
+import errno
 import os
 import secrets
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from elasticd.agent.spec import CheckpointLayout, Framework
 
 _INCOMPLETE_SUFFIX = ".incomplete"
 _UNFINISHED_SUFFIXES = (_INCOMPLETE_SUFFIX, ".tmp", ".temp", ".part", ".partial")
+# What mounts of object stores return for a rename that they do not support.
+_CANNOT_RENAME_ERRORS = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EPERM, errno.EMFILE)
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,16 @@ class ExternalDirectory:
         path = self.path / name
         with contextlib.suppress(FileNotFoundError):
             path.rename(f"{path}.{secrets.token_hex(3)}{_INCOMPLETE_SUFFIX}")
+
+    def try_to_mark_incomplete(self, name: str) -> bool:
+        """Returns False if the file system has no such rename, which must not stop a restart."""
+        try:
+            self.mark_incomplete(name)
+        except OSError as error:
+            if error.errno in _CANNOT_RENAME_ERRORS:
+                return False
+            raise
+        return True
 
     def _stat_entry(self, path: Path) -> DirectoryEntry:
         mtimes = {file: file.stat().st_mtime_ns for file in path.rglob("*") if file.is_file()}

@@ -235,8 +235,8 @@ class CheckpointScanner:
         directory = self._directory
         notices = []
         for name, problem in selection.problems(CheckpointDefect.INCOMPLETE).items():
-            directory.mark_incomplete(name)
-            notices.append(f"set aside the incomplete checkpoint {name}: {problem}")
+            action = "set aside" if directory.try_to_mark_incomplete(name) else "skipped"
+            notices.append(f"{action} the incomplete checkpoint {name}: {problem}")
         for name, problem in selection.problems(CheckpointDefect.WEIGHTS_ONLY).items():
             notices.append(f"skipped the checkpoint {name}: {problem}")
         if selection.newest:

@@ -50,4 +50,3 @@ def quarantined_nodes(state_dirs: Sequence[StateDir]) -> list[str]:
 
 def save_job(state_dir: StateDir, job: JobFile) -> None:
     files.write_atomically(state_dir.job, json.dumps(msgspec.to_builtins(job)), private=True)
-    files.fsync_dir(state_dir.path)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from elasticd.agent.files import open_private
+from elasticd.agent.files import fsync_dir, open_private
 
 if TYPE_CHECKING:
     from elasticd.agent.core.journal_events import JournalEntry
@@ -29,6 +29,8 @@ def append(path: Path, entry: JournalEntry) -> None:
         file.write(b"\n" + line if is_torn else line)
         file.flush()
         os.fsync(file.fileno())
+    if size == 0:  # the file is new, and the previous one may have been renamed
+        fsync_dir(path.parent)
 
 
 def read(path: Path) -> list[JournalEntry]:

@@ -168,7 +168,8 @@ class Checkpointer:
         global random number generators are restored too, and the modules' gradients are cleared.
 
         Raises `CheckpointError` if the saved state does not fit the objects, if another job is
-        using the directory, or if starting from step 0 would discard saved work.
+        using the directory, if the directory's file system cannot commit checkpoints, or if
+        starting from step 0 would discard saved work.
         """
         self._check_open()
         self._saver.wait()

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from elasticd.agent import files
 from elasticd.agent.runtime.ipc import snapshot_messages
 from elasticd.trainer.checkpoint.errors import CheckpointError
 from elasticd.trainer.checkpoint.load.loader import CheckpointLoader, RestoreResult
@@ -131,7 +132,9 @@ class CheckpointDirectory:
         if snapshots:
             # Do not create the directory: if it has disappeared, its mount may come back.
             fence.acquire(_TIMEOUT_WITH_SNAPSHOT_S, is_required=False, may_create=False)
-        elif history and history.saved_step and not rescued_to and not self.path.exists():
+        elif (
+            history and history.saved_step and not (rescued_to or files.is_dir_uncached(self.path))
+        ):
             raise self._missing_checkpoint_error(history.saved_step)
         else:
             fence.acquire(STORAGE_TIMEOUT_S, is_required=True, may_create=True)
@@ -139,7 +142,7 @@ class CheckpointDirectory:
 
     def _check_shared(self, rank0_path: Path) -> None:
         """Checks that this rank sees the staging directory that rank 0 has just created."""
-        is_visible = self.staging_dir.is_dir()
+        is_visible = files.is_dir_uncached(self.staging_dir)
         # The agents identify snapshots by the directory's path, so with them even an alias fails.
         if self.path != rank0_path and (self._snapshot_client or not is_visible):
             raise self._path_mismatch_error(rank0_path)

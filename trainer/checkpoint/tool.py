@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from elasticd.agent import files
 from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
 from elasticd.trainer.checkpoint.load.saved_state import slices_covering
 from elasticd.trainer.checkpoint.load.sources import DiskSource
@@ -93,7 +94,7 @@ def export_safetensors(
                 mode = file.stat().st_mode  # safetensors ignores the umask
                 save_file(tensors, file, {"format": "pt", "step": str(step)})
                 file.chmod(mode)
-                file.rename(target)
+                files.replace_durably(file, target)
         except (OSError, SafetensorError, KeyError, UnicodeEncodeError) as error:
             raise CheckpointError(f"cannot write {target} ({error})") from None
         return entry | {"exported": str(target), "tensors": len(tensors)}

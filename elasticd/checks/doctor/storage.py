@@ -1,12 +1,11 @@
 """Checks the file systems that a job writes to."""
 
-import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from elasticd.agent import mounts
 from elasticd.agent.snapshots.memory_budget import format_bytes
 from elasticd.checks.doctor.base import LOW_FREE_BYTES, CheckContext, CheckResult
 
@@ -20,10 +19,17 @@ def check_checkpoint_dir(context: CheckContext) -> Iterator[CheckResult]:
     wanted = context.checkpoint_dir.absolute()
     directory = next(path for path in (wanted, *wanted.parents) if path.exists()).resolve()
     try:
-        _try_commit(directory)
+        problem = mounts.find_rename_problem(directory)
     except OSError as error:
-        text = f"cannot write, sync and rename in {directory} ({error.strerror})"
+        text = f"cannot write and sync in {directory} ({error.strerror})"
         yield CheckResult.error(text, "correct its permissions, or choose another directory")
+        return
+    if problem:
+        text = f"cannot commit checkpoints in {directory} ({problem})"
+        yield CheckResult.error(text, mounts.RENAME_FIX)
+        return
+    if doubt := mounts.find_rename_doubt(directory):
+        yield CheckResult.warning(doubt, f"otherwise, {mounts.RENAME_FIX}")
         return
     file_system = _file_system_type(directory)
     free = psutil.disk_usage(str(directory)).free
@@ -34,17 +40,6 @@ def check_checkpoint_dir(context: CheckContext) -> Iterator[CheckResult]:
         yield CheckResult.warning(text, "choose storage that all nodes share")
     else:
         yield CheckResult.ok(text)
-
-
-def _try_commit(directory: Path) -> None:
-    """Performs the file operations that commit a checkpoint."""
-    with tempfile.TemporaryDirectory(dir=directory, prefix=".doctor-") as scratch:
-        staging = Path(scratch, "staging")
-        staging.mkdir()
-        with (staging / "file").open("wb", buffering=0) as file:
-            file.write(bytes(4096))
-            os.fsync(file.fileno())
-        staging.rename(Path(scratch, "committed"))
 
 
 def _file_system_type(directory: Path) -> str:

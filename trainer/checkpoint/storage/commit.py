@@ -5,9 +5,11 @@ generation that has been fenced off has lost its staging directory, and its rena
 """
 
 import contextlib
+import errno
 import os
 from pathlib import Path
 
+from elasticd.agent import files
 from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
 from elasticd.trainer.checkpoint.storage import disk_format, paths, retention
 
@@ -16,25 +18,37 @@ def commit_checkpoint(save_dir: Path, step: int, run: str) -> None:
     """Renames a complete save to `step-N`."""
     staging = save_dir.parent
     target = paths.step_dir(staging.parent, step)
-    _fsync_directory(save_dir)
+    files.fsync_dir(save_dir)
     if _is_committed_by(run, target, step):  # a new leader has requested the same save again
+        files.fsync_dir(staging.parent)  # the earlier writer may have failed to
         return
     if target.exists():
         # The job would be past this step if it had been able to restore that checkpoint.
         retention.set_aside_corrupt(staging, step)
-    save_dir.rename(target)
-    _fsync_directory(staging.parent)
+    _rename_and_check(save_dir, target, step)
 
 
 def commit_after_step(save_dir: Path, step: int) -> None:
     """Renames a complete save to `after-step-N`, replacing any earlier one of that name."""
     staging = save_dir.parent
     target = paths.after_step_dir(staging.parent, step)
-    _fsync_directory(save_dir)
+    files.fsync_dir(save_dir)
     if target.exists():
         retention.delete_checkpoint(staging, target)
+    _rename_and_check(save_dir, target, step)
+
+
+def _rename_and_check(save_dir: Path, target: Path, step: int) -> None:
+    """Raises unless the checkpoint is durable and has all its files. Retention relies on both.
+
+    A file can be missing only if the file system's renames are not atomic.
+    """
+    expected = {disk_format.MANIFEST_FILE, *disk_format.read_manifest(save_dir, step).files}
     save_dir.rename(target)
-    _fsync_directory(staging.parent)
+    if missing := expected - set(os.listdir(target)):
+        retention.delete_checkpoint(save_dir.parent, target)
+        raise OSError(errno.EIO, f"{min(missing)} was lost when {target.name} was committed")
+    files.fsync_dir(target.parent)
 
 
 def _is_committed_by(run: str, path: Path, step: int) -> bool:
@@ -44,12 +58,3 @@ def _is_committed_by(run: str, path: Path, step: int) -> bool:
         disk_format.verify_files(path, manifest)
         return manifest.run == run and run != disk_format.STANDALONE_RUN
     return False
-
-
-def _fsync_directory(directory: Path) -> None:
-    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        with contextlib.suppress(OSError):  # some file systems cannot sync a directory
-            os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -4,6 +4,7 @@ step-00000100/             a committed checkpoint
 after-step-00000130/       the state at an exit, which may include updates after step 130
 damaged-step-00000120/     a corrupt checkpoint that a restore skipped: see retention.py
 .staging-RUN-3-1f0c/       the uncommitted saves of generation 3: see staging_dirs.py
+.trash-5d1e09a2c47b3f68/   something that is being deleted
 """
 
 import os

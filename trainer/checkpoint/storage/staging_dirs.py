@@ -4,22 +4,33 @@ Each generation has its own staging directory inside the checkpoint directory. E
 checkpoints is a rename into or out of it. Before a generation restores, it renames all other
 staging directories away. Their owners' renames then fail, so a superseded generation can neither
 commit nor delete. A job may fence off another job only if that job holds no live lease.
+
+An NFS client keeps a directory's handle through a rename on another host, and caches its old name.
+The handle becomes invalid only when the directory is removed, so a takeover ensures that too.
 """
 
 import contextlib
+import errno
+import logging
 import os
 import re
 import secrets
 import shutil
+import time
 from pathlib import Path
 from typing import NamedTuple
 
-from elasticd.agent import lease
+from elasticd.agent import files, lease, mounts
 from elasticd.trainer.checkpoint.errors import CheckpointError, CorruptCheckpoint
 from elasticd.trainer.checkpoint.storage.disk_format import STANDALONE_RUN, read_manifest
 from elasticd.trainer.checkpoint.storage.paths import list_steps, step_dir
 
+log = logging.getLogger("elasticd")
+
 _STAGING_PATTERN = re.compile(r"\.staging-(?P<run>\w+)-(?P<generation>\d+)-[0-9a-f]+")
+_FENCED_PREFIX = ".fenced"
+_REMOVAL_TIMEOUT_S = 10.0
+_REMOVAL_RETRY_S = 0.05
 
 
 class _StagingDir(NamedTuple):
@@ -37,7 +48,7 @@ def take_over(staging: Path, run: str, generation: int, first_step: int | None) 
     """Fences off every earlier writer, and creates `staging` with a lease in it.
 
     `first_step` is the newest step that was on disk when this run first used the directory, or
-    None if the run has not used it yet.
+    None if the run has not used it yet. Only then is the file system checked, and not at a restart.
     """
     directory = staging.parent
     earlier = _list_staging_dirs(directory)
@@ -48,14 +59,15 @@ def take_over(staging: Path, run: str, generation: int, first_step: int | None) 
                 f"workers of generation {generation} must stop"
             )
     _check_not_in_use(directory, earlier, run)
-    if first_step is not None:
+    if first_step is None:
+        _check_file_system(directory)
+    else:
         _check_no_other_writer(directory, run, first_step)
     # Delete before creating anything, in case the disk is full.
     for other in earlier:
-        _fence_off(other.path)
-    for fenced in directory.glob(".fenced.staging-*"):
-        shutil.rmtree(fenced, ignore_errors=True)
-    staging.mkdir()
+        _rename_away(other.path)
+    _remove_fenced(directory)
+    files.make_shared_dir(staging)
     lease.renew(staging)
     # Any other staging directory that exists now belongs to a concurrent takeover.
     for other in _list_staging_dirs(directory):
@@ -64,14 +76,15 @@ def take_over(staging: Path, run: str, generation: int, first_step: int | None) 
         if other.run != run or other.generation >= generation:
             remove_staging_dir(staging)
             raise CheckpointError(_in_use_message(directory, "a job that started at the same time"))
-        remove_staging_dir(other.path)
+        _rename_away(other.path)
+        _remove_fenced(directory)
 
 
 def remove_staging_dir(staging: Path) -> None:
-    """Renames the directory first, so that no process renews a lease in it during the deletion."""
+    """Removes the caller's own staging directory. The next takeover removes what remains."""
     with contextlib.suppress(OSError):
-        staging = _fence_off(staging)
-    shutil.rmtree(staging, ignore_errors=True)
+        _remove_by_moving_entries(_rename_away(staging))
+        _empty_trash(staging.parent)
 
 
 def recreate_if_deleted(staging: Path) -> None:
@@ -79,7 +92,7 @@ def recreate_if_deleted(staging: Path) -> None:
     directory = staging.parent
     is_missing = _STAGING_PATTERN.fullmatch(staging.name) and is_fenced(staging)
     if is_missing and not (_list_staging_dirs(directory) or list_steps(directory)):
-        staging.mkdir(exist_ok=True)
+        files.make_shared_dir(staging)
         # The directory is also empty for a moment during a takeover.
         if len(_list_staging_dirs(directory)) > 1:
             remove_staging_dir(staging)
@@ -110,11 +123,89 @@ def fenced_message(staging: Path) -> str:
     )
 
 
-def _fence_off(staging: Path) -> Path:
-    fenced = staging.with_name(f".fenced{staging.name}")
+def _check_file_system(directory: Path) -> None:
+    try:
+        problem = mounts.find_rename_problem(directory)
+    except OSError as error:
+        if error.errno in files.DISK_FULL_ERRORS:
+            return  # the takeover may free some space, and saves report a full disk themselves
+        raise
+    if problem:
+        raise CheckpointError(
+            f"cannot commit checkpoints in {directory} ({problem}): {mounts.RENAME_FIX}"
+        )
+    if doubt := mounts.find_rename_doubt(directory):
+        log.warning("%s. Otherwise, %s", doubt, mounts.RENAME_FIX)
+
+
+def _rename_away(staging: Path) -> Path:
+    fenced = staging.with_name(_FENCED_PREFIX + staging.name)
     with contextlib.suppress(FileNotFoundError):
         staging.rename(fenced)
     return fenced
+
+
+def _remove_fenced(directory: Path) -> None:
+    """Removes all renamed staging directories, including those of an interrupted takeover."""
+    for name in os.listdir(directory):
+        if not name.startswith(f"{_FENCED_PREFIX}.staging-"):
+            continue
+        try:
+            _remove_by_moving_entries(directory / name)
+        except OSError as error:
+            # Another user's directory may have to stay. Except on NFS, the rename is enough.
+            if not isinstance(error, PermissionError) or mounts.find_mount(directory).is_nfs:
+                raise OSError(
+                    error.errno,
+                    f"an earlier writer's directory {name} must be deleted: {error.strerror}",
+                ) from None
+    _empty_trash(directory)
+
+
+def _remove_by_moving_entries(fenced: Path) -> None:
+    """Removes a directory in which a superseded writer may still be working, or raises OSError.
+
+    Its entries move to the trash first. A deletion in place could damage a save that the writer is
+    committing, and would fail for as long as the writer creates files or keeps one open on NFS.
+    """
+    deadline = time.monotonic() + _REMOVAL_TIMEOUT_S
+    while True:
+        try:
+            for name in os.listdir(fenced):
+                _move_to_trash(fenced / name, fenced.parent)
+            fenced.rmdir()
+            return
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            is_in_use = error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY, errno.ESTALE)
+            if not is_in_use or time.monotonic() > deadline:
+                raise
+        time.sleep(_REMOVAL_RETRY_S)
+
+
+def _move_to_trash(path: Path, directory: Path) -> None:
+    try:
+        path.rename(files.new_trash_path(directory))
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        if error.errno not in files.DISK_FULL_ERRORS:
+            raise
+        _delete(path)  # on some file systems, even a rename needs space
+
+
+def _empty_trash(directory: Path) -> None:
+    for path in directory.glob(f"{files.TRASH_PREFIX}*"):
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def _list_staging_dirs(directory: Path) -> list[_StagingDir]:

@@ -9,11 +9,13 @@ import contextlib
 import errno
 import os
 import pickle
+import secrets
 import shutil
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from elasticd.agent import files
 from elasticd.agent.runtime.ipc.snapshot_messages import ShardWritten, WriteShard
 from elasticd.trainer.checkpoint.errors import CorruptCheckpoint, ReplicaMismatchError
 from elasticd.trainer.checkpoint.snapshot_format import SnapshotHeader, SnapshotReader
@@ -47,13 +49,13 @@ def write_snapshot(fd: int, request: WriteShard) -> ShardWritten:
 def mark_failure(save_dir: Path, rank: int, world_size: int) -> None:
     """Records that `rank` will write no shard, so that the last writer deletes the save."""
     try:
-        save_dir.mkdir(exist_ok=True)
+        files.make_shared_dir(save_dir)
         (save_dir / disk_format.data_file_name(rank)).unlink(missing_ok=True)
         (save_dir / f"failed-{rank}").touch()
         if acquired := _acquire_if_last(save_dir, world_size):
             shutil.rmtree(acquired)
     except OSError:
-        shutil.rmtree(save_dir, ignore_errors=True)
+        files.discard_dir(save_dir)
 
 
 def _write_and_commit(snapshot: SnapshotReader, request: WriteShard) -> bool:
@@ -64,7 +66,7 @@ def _write_and_commit(snapshot: SnapshotReader, request: WriteShard) -> bool:
     try:
         staging_dirs.recreate_if_deleted(staging)
         _remove_abandoned(save_dir)  # first, in case the disk is full
-        save_dir.mkdir(exist_ok=True)  # no parents: a fenced staging directory must not reappear
+        files.make_shared_dir(save_dir)  # no parents: a fenced staging directory must not reappear
         _write_shard(snapshot, save_dir)
     except Exception:
         mark_failure(save_dir, header.rank, header.world_size)
@@ -117,7 +119,8 @@ def _write_shard(snapshot: SnapshotReader, save_dir: Path) -> None:
 def _acquire_if_last(save_dir: Path, world_size: int) -> Path | None:
     """Renames the save if every rank has finished or failed, and returns its new path.
 
-    The rename succeeds for only one writer. The others get None.
+    The rename succeeds for only one writer. The others get None. Each uses a name of its own,
+    because an NFS client reports success if it knows both names as the same directory.
     """
     try:
         names = set(os.listdir(save_dir))
@@ -125,7 +128,8 @@ def _acquire_if_last(save_dir: Path, world_size: int) -> Path | None:
             disk_format.index_file_name(rank) in names or f"failed-{rank}" in names
             for rank in range(world_size)
         ):
-            return save_dir.rename(save_dir.with_name(f"{save_dir.name}-committing"))
+            acquired_name = f"{save_dir.name}-committing-{secrets.token_hex(4)}"
+            return save_dir.rename(save_dir.with_name(acquired_name))
     except FileNotFoundError:
         # If the staging directory still exists, another writer has acquired the save.
         if not save_dir.parent.exists():
@@ -137,7 +141,7 @@ def _remove_abandoned(save_dir: Path) -> None:
     """Deletes earlier saves, except the most recent one, which a slow rank may still be writing."""
     earlier = sorted(path for path in save_dir.parent.glob("save-*") if path < save_dir)
     for path in earlier[:-1]:
-        shutil.rmtree(path, ignore_errors=True)
+        files.discard_dir(path)
 
 
 def _write_metadata(save_dir: Path, header: SnapshotHeader) -> None:
@@ -169,7 +173,7 @@ def _os_error_result(request: WriteShard, error: OSError) -> ShardWritten:
         return ShardWritten(request.request_id, error=message, is_fenced=True)
     directory = staging.parent
     is_missing = error.errno in (errno.ENOENT, errno.ENOTDIR) and not os.path.isdir(directory)
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    is_full = error.errno in files.DISK_FULL_ERRORS
     fix = "free some space, or keep fewer checkpoints" if is_full else "check that file system"
     message = f"cannot write in {directory} ({error.strerror}): {fix}"
     return ShardWritten(request.request_id, error=message, is_missing=is_missing)

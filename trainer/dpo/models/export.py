@@ -9,7 +9,6 @@ a random name beside its output. The next export can then remove all that a kill
 """
 
 import functools
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
+from elasticd.agent.files import replace_durably
 from elasticd.trainer import phase
 from elasticd.trainer.dpo.collectives import StartupCollectives
 from elasticd.trainer.dpo.errors import explain_write_errors
@@ -84,10 +84,8 @@ class _StagingDirectory:
 
 
 def _move_into_place(staged: Path, target: Path) -> None:
-    with staged.open("r+b") as file:
-        os.fsync(file.fileno())
     target.parent.mkdir(parents=True, exist_ok=True)
-    staged.replace(target)
+    replace_durably(staged, target)
 
 
 def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
