@@ -64,7 +64,23 @@ class StateDir:
         except BlockingIOError:
             os.close(fd)
             return None
+        except OSError as error:
+            os.close(fd)
+            raise _unsupported_error("file locks", error) from None
         return fd
+
+    def check_socket_support(self) -> None:
+        """Raises OSError unless a control socket works here. The caller must hold the lock."""
+        try:
+            with self.listen():
+                if not self.is_live():
+                    raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EROFS, *files.DISK_FULL_ERRORS):
+                raise
+            raise _unsupported_error("Unix sockets", error) from None
+        finally:
+            self.remove_socket()
 
     def _make_private(self) -> None:
         """Removes other users' access. Raises PermissionError if another user controls the path.
@@ -91,10 +107,14 @@ class StateDir:
         """Creates the control socket. The caller must hold the lock."""
         self.remove_socket()
         listener = socket.socket(socket.AF_UNIX)
-        with self._socket_address() as address:
-            listener.bind(address)
-        os.chmod(self.path / _SOCKET_NAME, 0o600)  # nobody can connect before `listen`
-        listener.listen()
+        try:
+            with self._socket_address() as address:
+                listener.bind(address)
+            os.chmod(self.path / _SOCKET_NAME, 0o600)  # nobody can connect before `listen`
+            listener.listen()
+        except OSError:
+            listener.close()
+            raise
         return listener
 
     def remove_socket(self) -> None:
@@ -139,3 +159,7 @@ class StateDir:
             yield f"/proc/self/fd/{fd}/{_SOCKET_NAME}"
         finally:
             os.close(fd)
+
+
+def _unsupported_error(feature: str, error: OSError) -> OSError:
+    return OSError(errno.EOPNOTSUPP, f"its file system has no {feature}: {error.strerror}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import threading
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,7 +15,11 @@ from elasticd.agent.core.status_document import TimeSection
 from elasticd.state.directory import StateDir
 
 MAX_POINTS = 1024
-_HISTORY_INTERVAL_S = 30.0
+# The state directory may be on a file server that all nodes share, so writes are rare. A kill of
+# the daemon loses the time since the last write, which is kept to a small share of the job's time.
+_MIN_WRITE_INTERVAL_S = 5.0
+_MAX_WRITE_INTERVAL_S = 60.0
+_UNWRITTEN_SHARE = 0.05
 
 
 class StepTimePoint(NamedTuple):
@@ -68,7 +71,7 @@ class HistoryRecorder:
     def __init__(self, state_dir: StateDir) -> None:
         self._state_dir = state_dir
         self.points = read_step_times(state_dir)
-        self._history_written_at = -math.inf
+        self._written: GoodputStats | None = None
         self._write_lock = threading.Lock()
 
     def add_sample(self, goodput: GoodputStats) -> None:
@@ -88,13 +91,26 @@ class HistoryRecorder:
             self.points = [max(pair, key=lambda point: point.step_s) for pair in pairs]
 
     def write(self, goodput_file: GoodputFile, is_last: bool) -> None:
-        """Blocks while it writes. Errors are ignored, since `StateWriter` warns of a bad disk."""
-        now = goodput_file.goodput.updated_at
+        """Writes if that is due, and blocks meanwhile.
+
+        Errors are ignored, since `StateWriter` warns of a bad disk.
+        """
         with self._write_lock, contextlib.suppress(OSError):
-            _write_json(self._state_dir.goodput, goodput_file)
-            if is_last or now > self._history_written_at + _HISTORY_INTERVAL_S:
-                self._history_written_at = now
+            if is_last or _is_write_due(goodput_file.goodput, self._written):
+                self._written = goodput_file.goodput
+                _write_json(self._state_dir.goodput, goodput_file)
                 _write_json(self._state_dir.history, _StepTimesFile(list(self.points)))
+
+
+def _is_write_due(goodput: GoodputStats, written: GoodputStats | None) -> bool:
+    if written is None or goodput.sort_key != written.sort_key:
+        return True
+    # A restarted daemon counts the time since the last write as paused, or else as lost.
+    if (goodput.current.category == "paused") != (written.current.category == "paused"):
+        return True
+    share_s = (goodput.updated_at - goodput.began_at) * _UNWRITTEN_SHARE
+    interval_s = min(max(share_s, _MIN_WRITE_INTERVAL_S), _MAX_WRITE_INTERVAL_S)
+    return abs(goodput.updated_at - written.updated_at) >= interval_s
 
 
 def _write_json(path: Path, content: Struct) -> None:

@@ -1,7 +1,8 @@
 """Assigns state directories to daemons, and finds them for `elasticctl`.
 
 Each user has a root directory with one entry for each job. The entry is either the state directory
-itself, or a link to the directory given by --state-dir.
+itself, or a link to a directory elsewhere. The root is in the home directory if a daemon can run
+there, and otherwise in a temporary directory. `elasticctl` searches all possible roots.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import re
 import shutil
 import socket
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 
 MAX_STATE_DIRS = 100
 SERVICE_STATE_ROOT = Path("/var/lib/elasticd")  # used by the systemd units
+# These are the same in every shell, unlike TMPDIR. A container with a read-only root file system
+# may have only the last.
+_LOCAL_DIRS = (Path("/tmp"), Path("/var/tmp"), Path("/dev/shm"))
 
 
 def command_key(working_dir: str, node_name: str, entrypoint: "Entrypoint") -> str:
@@ -49,44 +54,62 @@ def acquire_state_dir(
     if chosen:
         return _acquire_chosen_dir(chosen, setting)
     try:
-        name = _entry_name(job_name, identity)
-        candidates = (
-            StateDir(_user_root() / (f"{name}-{n}" if n else name)) for n in itertools.count()
-        )
-        return next(candidate for candidate in candidates if candidate.lock() is not None)
+        first = _choose_root() / _entry_name(job_name, identity)
+        candidates = (StateDir(Path(f"{first}-{n}") if n else first) for n in itertools.count())
+        state_dir = next(candidate for candidate in candidates if candidate.lock() is not None)
     except OSError as error:
         raise UsageError(
-            f"cannot create a state directory ({error.filename}: {error.strerror}): "
-            f"choose one with {setting}"
+            f"cannot create a state directory ({error.strerror}): choose one on a local disk with "
+            f"{setting}"
         ) from None
+    _link_from_root(state_dir.path)
+    return state_dir
 
 
 def _acquire_chosen_dir(path: Path, setting: str) -> StateDir:
+    state_dir = StateDir(path)
     try:
-        lock_fd = StateDir(path).lock()
+        if state_dir.lock() is None:
+            raise UsageError(f"another elasticd is using {path}: give this one its own {setting}")
+        state_dir.check_socket_support()
     except OSError as error:
+        fix = f"choose another with {setting}"
+        if error.errno == errno.EOPNOTSUPP:
+            fix = f"choose one on a local disk with {setting}"
+        elif error.errno == errno.EPERM and os.access(path, os.W_OK):  # such as a pod's volume
+            fix = f"choose a subdirectory, such as {path / 'elasticd'}, with {setting}"
         raise UsageError(
-            f"cannot use the state directory {path} ({error.strerror}): "
-            f"choose another with {setting}"
+            f"cannot use the state directory {path} ({error.strerror}): {fix}"
         ) from None
-    if lock_fd is None:
-        raise UsageError(f"another elasticd is using {path}: give this one its own {setting}")
-    with contextlib.suppress(OSError):  # only `elasticctl` without --state-dir needs the link
-        if path.parent != SERVICE_STATE_ROOT and path.parent != _user_root():
-            (_user_root() / _entry_name(path.name, str(path))).symlink_to(path)
-    return StateDir(path)
+    _link_from_root(path)
+    return state_dir
+
+
+def _link_from_root(path: Path) -> None:
+    """Lets `elasticctl` find the directory without --state-dir, even with another TMPDIR."""
+    roots = [*_home_roots(), *map(_root_in, _LOCAL_DIRS)]
+    if path.parent in (SERVICE_STATE_ROOT, *roots):
+        return
+    for root in roots:
+        with contextlib.suppress(OSError):
+            link = _make_root(root) / _entry_name(path.name, str(path))
+            if not link.is_symlink():
+                link.symlink_to(path)
+            return
 
 
 def default_state_dir(job_name: str, identity: str) -> Path:
     try:
-        return _user_root() / _entry_name(job_name, identity)
+        return _choose_root() / _entry_name(job_name, identity)
     except OSError as error:
-        raise UsageError(f"cannot write in {error.filename}: choose a node.state_dir") from None
+        raise UsageError(
+            f"cannot create a state directory ({error.strerror}): choose a node.state_dir"
+        ) from None
 
 
 def temporary_root() -> Path:
-    """Returns this user's private directory under the temporary directory. Raises OSError."""
-    return _first_usable_root([_temporary_root_path()])
+    """Returns this user's private directory under a temporary directory. Raises OSError."""
+    return _first_usable_root(_temporary_roots(), _make_root)
 
 
 def service_state_dirs() -> list[Path]:
@@ -123,14 +146,21 @@ def _entry_name(name: str, identity: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:40]}-{digest}"
 
 
-def _candidate_roots() -> list[Path]:
-    # A home directory is often shared between hosts, and in a container it may not be writable.
+def _home_roots() -> list[Path]:
+    """Returns this host's root in the home directory, or nothing for a user who has no home."""
     state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return [Path(state_home, "elasticd", socket.gethostname()), _temporary_root_path()]
+    if state_home.startswith("~"):
+        return []
+    return [Path(state_home, "elasticd", socket.gethostname())]
 
 
-def _temporary_root_path() -> Path:
-    return Path(tempfile.gettempdir(), f"elasticd-{os.geteuid()}")
+def _temporary_roots() -> list[Path]:
+    parents = [Path(os.environ["TMPDIR"]).absolute()] if os.environ.get("TMPDIR") else []
+    return [_root_in(parent) for parent in (*parents, *_LOCAL_DIRS) if os.path.isdir(parent)]
+
+
+def _root_in(temporary_dir: Path) -> Path:
+    return temporary_dir / f"elasticd-{os.geteuid()}"
 
 
 def _is_owned_and_writable(root: Path) -> bool:
@@ -140,27 +170,48 @@ def _is_owned_and_writable(root: Path) -> bool:
         return False
 
 
-def _user_root() -> Path:
-    return _first_usable_root(_candidate_roots())
+def _make_root(root: Path) -> Path:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_owned_and_writable(root):
+        raise PermissionError(errno.EACCES, "it is read-only, or belongs to another user")
+    return root
 
 
-def _first_usable_root(roots: list[Path]) -> Path:
+def _choose_root() -> Path:
+    """Returns the first root in which a daemon can run."""
+    return _first_usable_root([*_home_roots(), *_temporary_roots()], _try_root)
+
+
+def _first_usable_root(roots: Sequence[Path], prepare: Callable[[Path], object]) -> Path:
+    """Returns the first root for which `prepare` succeeds. The OSError names each one's problem."""
+    problems = []
     for root in roots:
-        with contextlib.suppress(OSError):
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_owned_and_writable(root):
+        try:
+            prepare(root)
             return root
-    raise PermissionError(errno.EACCES, "not a directory that only you can write to", str(root))
+        except OSError as error:
+            problems.append(f"{root}: {error.strerror}")
+    raise OSError(errno.EACCES, "; ".join(problems) or "there is no home or temporary directory")
+
+
+def _try_root(root: Path) -> None:
+    """Creates the root, and raises OSError unless locks and sockets work in it."""
+    trial = StateDir(Path(tempfile.mkdtemp(prefix=".trial", dir=_make_root(root))))
+    try:
+        if (fd := trial.lock()) is not None:
+            os.close(fd)
+        trial.check_socket_support()
+    finally:
+        shutil.rmtree(trial.path, ignore_errors=True)
 
 
 def _list_entries(on_any_host: bool = False) -> list[Path]:
-    roots = _candidate_roots()
-    if on_any_host:
-        roots += roots[0].parent.glob("*/")
-    entries = (
-        entry
-        for root in roots
-        if root.is_dir() and _is_owned_and_writable(root)
-        for entry in root.iterdir()
-    )
+    roots = _home_roots()
+    if on_any_host and roots:
+        with contextlib.suppress(OSError):
+            roots += roots[0].parent.iterdir()
+    entries: list[Path] = []
+    for root in filter(_is_owned_and_writable, [*roots, *_temporary_roots()]):
+        with contextlib.suppress(OSError):
+            entries += root.iterdir()
     return [entry for entry in entries if re.search(r"-[0-9a-f]{8}(-\d+)?$", entry.name)]

@@ -26,3 +26,16 @@ def test_an_earlier_job_does_not_thin_out_the_step_times(tmp_path):
             current = TimeBreakdown("training", step=step, step_s=1.0)
             recorder.add_sample(GoodputStats(began_at, began_at + step, 0, current))
     assert [at - 1e7 for at, _, _ in recorder.points] == [0, 1, 2, 3, 4]
+
+
+def test_the_statistics_are_written_rarely_but_at_a_pause_and_at_the_end(tmp_path):
+    state_dir = StateDir(tmp_path)
+    recorder = HistoryRecorder(state_dir)
+
+    def write(now, category="training", is_last=False):
+        goodput = GoodputStats(0, now, 0, TimeBreakdown(category))
+        recorder.write(goodput_history.GoodputFile("job", goodput), is_last)
+        return goodput_history.read_goodput(state_dir).goodput.updated_at
+
+    assert sorted({write(3600 + tick / 2) for tick in range(241)}) == [3600, 3660, 3720]
+    assert [write(3721, "paused"), write(3722), write(3723, is_last=True)] == [3721, 3722, 3723]

@@ -49,5 +49,5 @@ def test_a_state_directory_that_others_control_is_refused(tmp_path, monkeypatch)
         registry.acquire_state_dir(shared, "job", "")
     assert mode(shared) == 0o1777
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    with pytest.raises(UsageError, match=r"belongs to another user.*--state-dir"):
+    with pytest.raises(UsageError, match=r"belongs to another user.*subdirectory.*--state-dir"):
         registry.acquire_state_dir(tmp_path, "job", "")

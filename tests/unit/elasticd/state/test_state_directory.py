@@ -1,6 +1,9 @@
 """The journal, the job file, and the registry of state directories."""
 
+import errno
+import fcntl
 import os
+from pathlib import Path
 
 import pytest
 
@@ -81,3 +84,25 @@ def test_only_the_oldest_default_directories_are_pruned(tmp_path, monkeypatch):
     starting.journal.touch()
     assert registry.list_state_dirs()[0] == starting
     assert chosen.journal.exists()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK], ids=["lustre", "nfs"])
+def test_a_home_without_locks_is_passed_over(tmp_path, monkeypatch, number):
+    flock, home = fcntl.flock, os.environ["XDG_STATE_HOME"]
+
+    def flock_outside_home(fd, operation):
+        if os.readlink(f"/proc/self/fd/{fd}").startswith(home):
+            raise OSError(number, os.strerror(number))
+        flock(fd, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock_outside_home)
+    monkeypatch.setattr(registry, "_LOCAL_DIRS", [tmp_path])
+    monkeypatch.delenv("TMPDIR")
+    state_dir = registry.acquire_state_dir(None, "job", "")
+    state_dir.journal.touch()
+    assert (state_dir.path.parents[1], registry.list_state_dirs()) == (tmp_path, [state_dir])
+    with pytest.raises(UsageError, match=r"has no file locks.*local disk with --state-dir"):
+        registry.acquire_state_dir(Path(home, "chosen"), "job", "")
+    monkeypatch.setattr(registry, "_LOCAL_DIRS", [])
+    with pytest.raises(UsageError, match=rf"{home}.*has no file locks.*--state-dir"):
+        registry.acquire_state_dir(None, "job", "")
