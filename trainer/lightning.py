@@ -1,17 +1,40 @@
-"""A callback for Lightning: `Trainer(callbacks=[ElasticCallback()])`."""
+"""A callback for Lightning: `Trainer(callbacks=[ElasticCallback()])`.
+
+Lightning is published as two packages with separate classes, and each one's Trainer accepts only
+its own `Callback`. The callback derives from those that the script uses, because importing the
+other would slow every start.
+"""
+
+from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
-from typing import Any
-
-from lightning.pytorch import Callback, Trainer
+from typing import TYPE_CHECKING, Any
 
 from elasticd.agent.runtime.ipc import framing
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.client.progress import Progress
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _imported_callback_classes() -> list[type]:
+    return [importlib.import_module(name).Callback for name in _PACKAGES if name in sys.modules]
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+elif imported := _imported_callback_classes():
+    Callback = imported[0]
+elif importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning"):
+    from pytorch_lightning import Callback
+else:
+    from lightning.pytorch import Callback
 
 
 class ElasticCallback(Callback):
@@ -19,7 +42,8 @@ class ElasticCallback(Callback):
 
     At a planned stop or `elasticctl checkpoint`, the callback saves `last-elasticd-STEP.ckpt`
     beside the other checkpoints, where `ckpt_path="last"` also finds it. Under an agent, the
-    callback removes Lightning's handlers for SIGTERM and SIGUSR1.
+    callback removes Lightning's handlers for SIGTERM and SIGUSR1. It works with the Trainers of
+    both `lightning.pytorch` and `pytorch_lightning`.
 
     ```python
     trainer = Trainer(..., callbacks=[ElasticCallback()])
@@ -32,6 +56,9 @@ class ElasticCallback(Callback):
     """
 
     def __init__(self, validation_timeout: float | None = None) -> None:
+        for base in _imported_callback_classes():  # the script may import Lightning after this file
+            if not issubclass(ElasticCallback, base):
+                ElasticCallback.__bases__ += (base,)
         self._validation_timeout = validation_timeout
         self._progress: Progress | None = None
         self._step = 0

@@ -1,4 +1,8 @@
-"""The resume rules, on checkpoints that Lightning and the Hugging Face Trainer have written."""
+"""The resume rules and the callbacks, with the real Lightning and Hugging Face Trainer."""
+
+import contextlib
+import json
+import sys
 
 import pytest
 import torch
@@ -6,6 +10,7 @@ import torch
 from elasticd.agent.external_checkpoints.layouts import LAYOUTS
 from elasticd.agent.external_checkpoints.scanner import CheckpointScanner
 from elasticd.agent.spec import ResumeSpec
+from tests.harness import run
 
 
 def started(directory, profile):
@@ -76,3 +81,109 @@ def test_the_hugging_face_trainer_is_never_given_a_model_without_its_optimizer(t
     result = scanner.scan("launch")
     assert result.newest.path == f"{directory}/checkpoint-2"
     assert "checkpoint-4: it has no optimizer state" in result.notices[0]
+
+
+class ProgressThatRequestsASave:
+    """Stands in for the agent, which asks for a save at step 4, and ends the worker after it."""
+
+    def __init__(self, step):
+        pass
+
+    def step_done(self, step):
+        return step == 4
+
+    @contextlib.contextmanager
+    def saving(self, step):
+        yield
+        if step == 4:
+            raise SystemExit(75)
+
+    def close(self):
+        pass
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("settings", "eval_sets"),
+    [
+        ({"save_strategy": "best", "save_total_limit": 1}, ""),
+        ({"save_strategy": "best"}, "ab"),
+        ({"save_strategy": "best", "eval_steps": 3}, ""),
+        ({"save_strategy": "steps", "save_steps": 2}, "ab"),
+        ({"save_strategy": "steps", "save_only_model": True}, ""),
+        ({"save_strategy": "epoch"}, ""),
+        ({"save_strategy": "no"}, ""),
+    ],
+    ids=str,
+)
+def test_the_hugging_face_trainer_saves_a_stop_under_every_strategy(
+    tmp_path, monkeypatch, settings, eval_sets
+):
+    transformers = pytest.importorskip("transformers")
+    from elasticd.trainer import huggingface
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):  # the loss grows, so only the first evaluation is the best
+            return {"loss": super().forward(x).square().mean() + trainer.state.global_step}
+
+    monkeypatch.setattr(huggingface, "Progress", ProgressThatRequestsASave)
+    scanner = started(directory := tmp_path / "out", "huggingface")
+    common = {"max_steps": 8, "eval_strategy": "steps", "eval_steps": 2, "use_cpu": True}
+    common |= {"metric_for_best_model": "a_loss" if eval_sets else "loss", "report_to": []}
+    arguments = transformers.TrainingArguments(str(directory), **common | settings)
+    rows = [{"x": torch.ones(4), "labels": 0}] * 64
+    trainer = transformers.Trainer(
+        Model(4, 1),
+        arguments,
+        train_dataset=rows,
+        eval_dataset=dict.fromkeys(eval_sets, rows) or rows,
+        callbacks=[huggingface.ElasticCallback()],
+    )
+    with pytest.raises(SystemExit):
+        trainer.train()
+    newest = scanner.scan("launch").newest
+    assert newest and newest.path == f"{directory}/checkpoint-4"
+    assert {name: getattr(arguments, name) for name in settings} == settings
+    if settings["save_strategy"] == "best":
+        state = json.loads((directory / "checkpoint-4/trainer_state.json").read_text())
+        best = directory / f"checkpoint-{arguments.eval_steps}"
+        assert (state["best_model_checkpoint"], best.exists()) == (str(best), True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_the_trainer_of_either_lightning_package_saves_a_stop(tmp_path, monkeypatch, package):
+    from elasticd.trainer import lightning  # before the package, as sorted imports have it
+
+    framework = pytest.importorskip(package)
+
+    class Model(framework.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    monkeypatch.setattr(lightning, "Progress", ProgressThatRequestsASave)
+    scanner = started(directory := tmp_path / "out", "lightning")
+    saver = framework.callbacks.ModelCheckpoint(directory, save_weights_only=True)
+    trainer = framework.Trainer(
+        max_steps=8, callbacks=[saver, lightning.ElasticCallback()], accelerator="cpu", logger=False
+    )
+    with pytest.raises(SystemExit):
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(40, 2)))
+    assert scanner.scan("launch").newest.path == f"{directory}/last-elasticd-4.ckpt"
+
+
+@pytest.mark.full
+def test_the_lightning_callback_imports_only_the_package_that_the_script_uses():
+    code = (
+        "import sys, pytorch_lightning\n"
+        "from elasticd.trainer.lightning import ElasticCallback\n"
+        "print(issubclass(ElasticCallback, pytorch_lightning.Callback), 'lightning' in sys.modules)"
+    )
+    assert run(sys.executable, "-c", code).stdout.split() == ["True", "False"]
