@@ -133,7 +133,8 @@ def test_a_hugging_face_model_trains_through_a_kill_as_one_tracked_run(launcher,
     out_dir = tmp_path / "run"
     own = ["--model", directory, "--learning_rate", 3e-3, "--max_iters", 40, "--snapshot_every", 10]
     tracked = [*own, "--tensorboard_log", "--wandb_log", "--min_step_seconds", 0.05]
-    agent = launcher.start(*flags(out_dir, *tracked), workers=2, env={"WANDB_MODE": "offline"})
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    agent = launcher.start(*flags(out_dir, *tracked), workers=2, env=env)
     wait_for_step(agent, out_dir, 13)
     kill_worker(agent)
     assert agent.wait().stdout.count("reference 480/480") == 1
@@ -143,8 +144,9 @@ def test_a_hugging_face_model_trains_through_a_kill_as_one_tracked_run(launcher,
     charts = EventAccumulator(str(out_dir / "tensorboard")).Reload()
     assert [point.step for point in charts.Scalars("loss")] == list(range(1, 41))
     logs = sorted(out_dir.glob("wandb/offline-run-*/run-*.wandb"))
-    assert [log.name for log in logs] == [f"run-{(out_dir / 'wandb-id').read_text()}.wandb"] * 2
-    assert b"rewards/margins" in logs[1].read_bytes()
+    # The kill may come before the first generation's wandb has started.
+    assert {log.name for log in logs} == {f"run-{(out_dir / 'wandb-id').read_text()}.wandb"}
+    assert b"rewards/margins" in logs[-1].read_bytes()
     first, last = map(
         transformers.AutoModelForCausalLM.from_pretrained, (directory, out_dir / "final")
     )

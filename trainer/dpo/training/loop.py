@@ -33,7 +33,7 @@ def train(config: DPOConfig) -> None:
         ) as checkpointer:
             steps_done = run.resume(checkpointer)
             common_fields = {"world_size": world.world_size, "generation": generation()}
-            # Rank 0's trackers can take minutes to connect. The others must not wait in NCCL.
+            # Rank 0's files may be on slow storage. The others must not wait in NCCL.
             world.run_on_all(
                 lambda: logger.start(steps_done, run.schedule.max_iters, common_fields)
             )

@@ -79,8 +79,7 @@ class MetricsLogger(contextlib.ExitStack):
         if done:
             self.log(f"resuming from step {done}")
         for tracker in self._trackers:
-            tracker.start(done)
-            self.callback(tracker.close)
+            self.enter_context(tracker.running(done))
         if self._is_writer:
             for name in ("metrics.jsonl", "eval.jsonl"):
                 with explain_write_errors(self._out_dir / name):
