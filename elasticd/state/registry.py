@@ -14,7 +14,6 @@ import re
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -108,8 +107,8 @@ def default_state_dir(job_name: str, identity: str) -> Path:
 
 
 def temporary_root() -> Path:
-    """Returns this user's private directory under a temporary directory. Raises OSError."""
-    return _first_usable_root(_temporary_roots(), _make_root)
+    """Returns this user's private directory under the temporary directory. Raises OSError."""
+    return _make_root(_root_in(Path(tempfile.gettempdir())))
 
 
 def service_state_dirs() -> list[Path]:
@@ -178,16 +177,11 @@ def _make_root(root: Path) -> Path:
 
 
 def _choose_root() -> Path:
-    """Returns the first root in which a daemon can run."""
-    return _first_usable_root([*_home_roots(), *_temporary_roots()], _try_root)
-
-
-def _first_usable_root(roots: Sequence[Path], prepare: Callable[[Path], object]) -> Path:
-    """Returns the first root for which `prepare` succeeds. The OSError names each one's problem."""
+    """Returns the first root in which a daemon can run. The OSError names each one's problem."""
     problems = []
-    for root in roots:
+    for root in dict.fromkeys([*_home_roots(), *_temporary_roots()]):
         try:
-            prepare(root)
+            _try_root(root)
             return root
         except OSError as error:
             problems.append(f"{root}: {error.strerror}")

@@ -83,7 +83,9 @@ def take_over(staging: Path, run: str, generation: int, first_step: int | None) 
 def remove_staging_dir(staging: Path) -> None:
     """Removes the caller's own staging directory. The next takeover removes what remains."""
     with contextlib.suppress(OSError):
-        _remove_by_moving_entries(_rename_away(staging))
+        staging = _rename_away(staging)
+    with contextlib.suppress(OSError):
+        _remove_by_moving_entries(staging)
         _empty_trash(staging.parent)
 
 
