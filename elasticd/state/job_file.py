@@ -37,14 +37,15 @@ def load_job(state_dir: StateDir) -> JobFile:
 
 
 def quarantined_nodes(state_dirs: Sequence[StateDir]) -> list[str]:
-    """Returns the nodes that are quarantined in the most recent job that had them.
+    """Returns the machines that are quarantined in the most recent job that had them.
 
     `state_dirs` must list the most recently used directory first.
     """
     is_quarantined: dict[str, bool] = {}
     for state_dir in reversed(state_dirs):
         if cluster := load_job(state_dir).persistent_state.cluster_state:
-            is_quarantined |= {m.peer.name: bool(m.quarantine) for m in cluster.members}
+            is_quarantined |= {member.peer.machine: False for member in cluster.members}
+            is_quarantined |= dict.fromkeys(cluster.quarantined_machines, True)
     return sorted(name for name, quarantined in is_quarantined.items() if quarantined)
 
 
