@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster import c10d
 from tests.counters import Counter
-from tests.harness import is_alive, wait_until
+from tests.harness import BIN, Agent, is_alive, wait_until
 
 NEVER = {"snapshot_every": 10**6, "checkpoint_every": 10**6}
 # Each step lasts until the file `step` exists, and the save until the file `saved` does.
@@ -74,6 +74,23 @@ def test_a_stop_ends_by_itself_within_the_grace_period_and_names_its_loss(launch
     assert "step 1" in agent.wait(75).stderr.splitlines()[-1]
 
 
+def test_a_repeated_sigterm_does_not_end_the_save_of_a_service(launcher, tmp_path):
+    (tmp_path / "a.toml").write_text(
+        '[node]\nstate_dir = "state"\nmetrics_addr = "off"\ngrace_period = 240\n'
+        f'[job]\nscript = "{launcher.script(TRAINER)}"\n'
+    )
+    argv = [BIN / "elasticd", "serve", "--config", "a.toml"]
+    launcher.agents.append(agent := Agent(argv, tmp_path, "service", tmp_path / "state", {}))
+    agent.status(lambda status: status["job"]["step"] == 1)
+    agent.process.terminate()
+    launcher.touch("step")
+    launcher.notes(2)
+    agent.process.terminate()
+    agent.status()
+    launcher.touch("saved")
+    assert agent.wait(75).events("job_ended")[0]["lost_steps"] == 0
+
+
 def test_a_second_ctrl_c_ends_the_save(launcher):
     agent, _ = start_trainer(launcher)
     launcher.touch("step")
@@ -97,6 +114,12 @@ def test_repeated_sigterm_to_every_process_of_two_nodes_loses_no_step(launcher):
     for agent in agents:
         agent.warm()
     job["a"].ctl("checkpoint")  # starts the writers, so that they receive the signals too
+    workers = {worker["pid"] for node in job["a"].status()["nodes"] for worker in node["workers"]}
+    helpers = {pid for agent in agents for pid in agent.descendants()} - workers
+    for pid in helpers:
+        os.kill(pid, signal.SIGTERM)
+    job["a"].ctl("checkpoint")
+    assert all(map(is_alive, helpers))
     for agent in agents:
         signal_every_process(agent, signal.SIGTERM)
     for agent in agents:
