@@ -216,6 +216,7 @@ def _idle_spec(spec: JobSpec) -> JobSpec:
     rendezvous = RendezvousSpec(
         job_id=spec.rendezvous.job_id,
         node_name=spec.rendezvous.node_name,
+        failure_domain=spec.rendezvous.failure_domain,
         settings=JobSettings(nproc_per_node=spec.local_world_size),
         health=spec.rendezvous.health,
         is_idle=True,

@@ -14,7 +14,7 @@ from elasticd.agent.core.controller.proposal import Incident, Proposal, Reportin
 from elasticd.agent.core.controller.recovery import quarantine_rules
 from elasticd.agent.core.messages import CommandRequest, NodeReport
 from elasticd.agent.core.model import replace
-from elasticd.agent.core.model.faults import FaultDomain, Quarantine
+from elasticd.agent.core.model.faults import FaultDomain
 from elasticd.agent.core.model.job import (
     EXIT_STOPPED,
     JobResult,
@@ -93,11 +93,8 @@ class GracefulStop:
         command = OperatorCommand(request.command, reason, request.force)
         has_checkpointer = self._snapshot_planner.snapshot_plan.checkpointer is not None
         match request.command:
-            case "release" if member:
-                quarantine_rules.release(proposal, request.node, "an operator requested it")
-            case "quarantine" if member and member.quarantine != Quarantine(reason):
-                quarantine_rules.try_quarantine(proposal, request.node, Quarantine(reason))
-                proposal.log_event({"type": "quarantined", "node": request.node, "reason": reason})
+            case "quarantine" | "release":
+                quarantine_rules.apply_command(proposal, request)
             case "drain" if member and not member.lost_reason:
                 proposal.set_member(replace(member, drain_reason=reason))
             case "rescue" if request.rescue:
@@ -163,8 +160,8 @@ class GracefulStop:
                 self.begin(proposal, reason)
             if self._can_leave(proposal, node, all_will_leave):
                 self._log_incomplete_hand_over(proposal, node)
-                del proposal.members[node.name]
                 _log_departure(proposal, node)
+                del proposal.members[node.name]
         leaving = [node for node in leaving if node.name in proposal.members]
         all_are_leaving = all_will_leave and len(leaving) >= len(proposal.present_members)
         if all_are_leaving and not proposal.job.pending_result:
@@ -286,5 +283,6 @@ def _log_departure(proposal: Proposal, node: ReportingNode) -> None:
         ranks = proposal.ranks_of(node.member)
         incident = Incident("node_fault", node.name, ranks, reason, FaultDomain.NODE)
         proposal.log_incident(incident, "quarantine")
+        quarantine_rules.on_node_unable_to_run(proposal, node.member.peer, reason)
     else:
         proposal.log_event({"type": "node_left", "node": node.name, "reason": reason})
