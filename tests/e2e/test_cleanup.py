@@ -79,14 +79,16 @@ def test_a_stop_signal_is_passed_on_once_and_then_enforced(launcher):
         note(got="ready")
         until_file("never")
     """)
-    flags = ["--signals-to-handle", "SIGUSR1", "--shutdown-timeout", 600]
+    flags = ["--signals-to-handle", "SIGUSR1,SIGINT", "--shutdown-timeout", 600]
     agent = launcher.start(*flags, script, workers=2)
     workers = agent.running()
     launcher.notes(2, got="ready")
     agent.process.send_signal(signal.SIGUSR1)
     launcher.notes(2, got="SIGUSR1")
-    assert all(map(is_alive, workers))
     agent.process.send_signal(signal.SIGUSR1)
+    agent.status()  # once this answers, the agent has handled the signal
+    assert all(map(is_alive, workers))
+    wait_until(lambda: agent.process.send_signal(signal.SIGINT) or agent.process.poll())
     agent.wait(75)
     assert not any(map(is_alive, workers))
     assert (len(launcher.notes(got="SIGUSR1")), agent.events("incident")) == (2, [])
