@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from elasticd.agent.core.model.faults import FaultDomain, Finding
+from elasticd.agent.host_memory import read_memory
 
 _LOW_MEMORY_FRACTION = 0.03
 _LOW_DISK_BYTES = 256 << 20
@@ -17,6 +18,7 @@ _UNREADABLE = -1
 class HostDetector:
     def __init__(self, disk: Path, sysfs: Path) -> None:
         self._disk = disk
+        self._sysfs = sysfs
         self._infiniband = sysfs / "class" / "infiniband"
         # For each port that has ever been active: the consecutive readings in which it was not.
         self._down_streaks: dict[Path, int] = {}
@@ -25,15 +27,20 @@ class HostDetector:
 
     def read(self) -> list[Finding]:
         """Returns the findings that hold now. May block, so the monitor calls it in a thread."""
-        return [*self._check_resources(), *self._check_infiniband()]
+        return [*self._check_memory(), *self._check_disk(), *self._check_infiniband()]
 
-    def _check_resources(self) -> Iterator[Finding]:
-        memory = psutil.virtual_memory()
-        self.metrics["memory_available_bytes"] = memory.available
-        self.metrics["memory_total_bytes"] = memory.total
-        if memory.available < _LOW_MEMORY_FRACTION * memory.total:
-            text = f"only {memory.available >> 20} of {memory.total >> 20} MiB of RAM are available"
-            yield Finding("host_memory_low", FaultDomain.NODE, text)
+    def _check_memory(self) -> Iterator[Finding]:
+        memory = read_memory(self._sysfs)
+        self.metrics["memory_available_bytes"] = memory.available_bytes
+        self.metrics["memory_total_bytes"] = memory.total_bytes
+        limit = min(memory.limits, key=lambda one: one.available_bytes / max(1, one.total_bytes))
+        if limit.available_bytes < _LOW_MEMORY_FRACTION * limit.total_bytes:
+            amounts = f"{limit.available_bytes >> 20} of {limit.total_bytes >> 20} MiB"
+            scope = " within the cgroup's limit" if limit.is_cgroup else ""
+            domain = FaultDomain.USER if limit.is_cgroup else FaultDomain.NODE
+            yield Finding("host_memory_low", domain, f"only {amounts} of RAM are available{scope}")
+
+    def _check_disk(self) -> Iterator[Finding]:
         with contextlib.suppress(OSError):
             free_bytes = psutil.disk_usage(str(self._disk)).free
             self.metrics["disk_free_bytes"] = free_bytes

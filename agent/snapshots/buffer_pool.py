@@ -7,6 +7,7 @@ its last descriptor is closed.
 import contextlib
 import itertools
 import json
+import logging
 import os
 import secrets
 import tempfile
@@ -22,9 +23,12 @@ from msgspec import Struct
 from elasticd.agent.aio import run_in_thread
 from elasticd.agent.core.model.snapshots import HeldSnapshot, SnapshotKey, SnapshotPlan
 from elasticd.agent.files import create_memfd
+from elasticd.agent.host_memory import read_memory
 from elasticd.agent.snapshots import checksums
 from elasticd.agent.snapshots.fd_store import FdStore
-from elasticd.agent.snapshots.memory_budget import format_bytes, free_bytes
+from elasticd.agent.snapshots.memory_budget import OOM_GROUP_NOTICE, format_bytes, free_bytes
+
+log = logging.getLogger(__name__)
 
 IO_TIMEOUT_S = 600.0  # for an operation on an entire buffer
 
@@ -82,6 +86,7 @@ class BufferPool:
         self._sysfs = sysfs
         self._on_change = on_change
         self._fd_store: FdStore | None = None
+        self._has_logged_oom_group = False
 
     @property
     def total_bytes(self) -> int:
@@ -108,7 +113,11 @@ class BufferPool:
         allocated = sum(
             buffer.capacity for buffer in self.buffers if buffer.fd >= 0 and not buffer.is_file
         )
-        usable = allocated + free_bytes(self._sysfs)
+        memory = read_memory(self._sysfs)
+        if memory.is_oom_group and not self._has_logged_oom_group:
+            self._has_logged_oom_group = True
+            log.warning("%s", OOM_GROUP_NOTICE)
+        usable = allocated + free_bytes(memory)
         return usable if self._limit_bytes is None else min(usable, self._limit_bytes)
 
     def find(self, key: SnapshotKey, rank: int) -> Buffer | None:

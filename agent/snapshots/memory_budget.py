@@ -1,30 +1,20 @@
 """Decides how many snapshot buffers each rank gets, from the memory that is available."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
-import psutil
+from elasticd.agent.host_memory import MemoryReading
 
 _RESERVED_FRACTION = 0.1  # of the host's memory or the cgroup's limit, for the job to grow into
+_OOM_GROUP_RESERVED_FRACTION = 0.25
 _QUEUE_BYTES = 256 << 20  # on each node, for snapshots that wait to be saved
 # For the newest complete snapshot, the next one, and one that is being saved.
 _RANK_BUFFERS = 3
 _REPLICA_BUFFERS = 2  # one replica stays complete while the next arrives
 
-
-class _CgroupFiles(NamedTuple):
-    controller: str
-    limit: str
-    usage: str
-    cache_stat: str  # the key in memory.stat for the usage that the kernel can reclaim
-
-
-_CGROUP_VERSIONS = (
-    _CgroupFiles("", "memory.max", "memory.current", "inactive_file"),
-    _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+OOM_GROUP_NOTICE = (
+    "memory.oom.group is set, so a worker that runs out of memory would end this agent and lose "
+    f"its snapshots too. Snapshots therefore leave {_OOM_GROUP_RESERVED_FRACTION:.0%} of the "
+    f"memory free instead of {_RESERVED_FRACTION:.0%}"
 )
 
 
@@ -54,7 +44,7 @@ class MemoryBudget:
         return (
             f"{effect}: snapshots need {self.buffers_needed} x {format_bytes(node_snapshot_bytes)} "
             f"of host memory, and {format_bytes(usable_bytes)} is available. Free some memory, or "
-            "raise --snapshot-memory"
+            "raise the job's memory limit or --snapshot-memory"
         )
 
 
@@ -78,31 +68,13 @@ def compute_budget(
     )
 
 
-def free_bytes(sysfs: Path, cgroups: Path = Path("/proc/self/cgroup")) -> int:
-    """Returns the least free memory among the host and this process's cgroups, less a reserve."""
-    host = psutil.virtual_memory()
-    free_amounts = [host.available - _RESERVED_FRACTION * host.total]
-    for directory, names in _memory_cgroups(sysfs, cgroups):
-        # A cgroup without a limit has "max" there, which raises ValueError.
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            limit = int((directory / names.limit).read_text())
-            stats = dict(map(str.split, (directory / "memory.stat").read_text().splitlines()))
-            used = int((directory / names.usage).read_text()) - int(stats[names.cache_stat])
-            free_amounts.append((1 - _RESERVED_FRACTION) * limit - used)
-    return max(0, int(min(free_amounts)))
+def free_bytes(memory: MemoryReading) -> int:
+    """Returns the least memory that the host or a cgroup has available, less a reserve."""
+    reserved = _OOM_GROUP_RESERVED_FRACTION if memory.is_oom_group else _RESERVED_FRACTION
+    amounts = (limit.available_bytes - reserved * limit.total_bytes for limit in memory.limits)
+    return max(0, int(min(amounts)))
 
 
 def format_bytes(size: float) -> str:
     unit = min(3, max(1, (int(size).bit_length() - 1) // 10))
     return f"{size / 1024**unit:.1f} {' KMG'[unit]}iB"
-
-
-def _memory_cgroups(sysfs: Path, cgroups: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
-    """Yields the directory of this process's memory cgroup and of each ancestor, in v2 and v1."""
-    for line in cgroups.read_text().splitlines() if cgroups.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        for names in _CGROUP_VERSIONS:
-            if names.controller in controllers.split(","):
-                root = sysfs / "fs" / "cgroup" / names.controller
-                for group in (Path(path), *Path(path).parents):
-                    yield root / group.relative_to("/"), names

@@ -1,6 +1,7 @@
 import pytest
 
-from elasticd.agent.snapshots import memory_budget
+from elasticd.agent.host_memory import MemoryLimit, MemoryReading
+from elasticd.agent.snapshots import buffer_pool, memory_budget
 
 GIB = 1 << 30
 
@@ -23,23 +24,18 @@ def test_70_gib_of_state_get_the_tiers_that_fit(usable_gib, buffers, replicates)
     assert (budget.buffers_per_rank, budget.can_replicate) == (buffers, replicates)
 
 
-@pytest.mark.parametrize(
-    ("line", "subdirectory", "files", "cache"),
-    [
-        ("0::/job/step", "job", ("memory.max", "memory.current"), "inactive_file"),
-        (
-            "4:memory:/job/step",
-            "memory/job",
-            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
-            "total_inactive_file",
-        ),
-    ],
-)
-def test_an_ancestor_cgroup_limits_the_budget(tmp_path, line, subdirectory, files, cache):
-    group = tmp_path / "fs" / "cgroup" / subdirectory
-    (group / "step").mkdir(parents=True)
-    (group / "step" / files[0]).write_text("max\n")
-    for name, text in zip((*files, "memory.stat"), ("1000", "700", f"{cache} 300"), strict=True):
-        (group / name).write_text(f"{text}\n")
-    (tmp_path / "cgroup").write_text(f"{line}\n")
-    assert memory_budget.free_bytes(tmp_path, tmp_path / "cgroup") == 500
+@pytest.mark.parametrize(("is_oom_group", "free_gib"), [(False, 50), (True, 35)])
+def test_the_reserve_is_larger_if_an_oom_kill_would_end_the_agent(is_oom_group, free_gib):
+    host = MemoryLimit(1000 * GIB, 900 * GIB, is_cgroup=False)
+    memory = MemoryReading((host, MemoryLimit(100 * GIB, 60 * GIB)), is_oom_group)
+    assert memory_budget.free_bytes(memory) == free_gib * GIB
+
+
+def test_the_larger_reserve_is_announced_once(tmp_path, monkeypatch):
+    memory = MemoryReading((MemoryLimit(100, 60),), is_oom_group=True)
+    warnings = []
+    monkeypatch.setattr(buffer_pool, "read_memory", lambda sysfs: memory)
+    monkeypatch.setattr(buffer_pool.log, "warning", lambda _, text: warnings.append(text))
+    pool = buffer_pool.BufferPool(None, tmp_path, print)
+    assert [pool.usable_bytes(), pool.usable_bytes()] == [35, 35]
+    assert ["leave 25% of the memory free" in text for text in warnings] == [True]
