@@ -14,11 +14,13 @@ from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
 from elasticd import __version__
+from elasticd.agent.aio import unix_time
 from elasticd.agent.core.journal_events import JournalEntry
 from elasticd.agent.core.model.faults import DEFAULT_ACTIONS
-from elasticd.agent.core.model.job import JobState
+from elasticd.agent.core.model.job import EXIT_FAILED, JobState
 from elasticd.agent.core.status_document import NodeStateName, StatusDocument
 from elasticd.agent.elastic_agent import ElasticAgent
+from elasticd.agent.view import AgentView
 from elasticd.text import escape_controls
 
 log = logging.getLogger(__name__)
@@ -40,8 +42,8 @@ _GPU_GAUGES = (
     ("ecc_uncorrected_errors", "ecc_uncorrected", 1, "Uncorrected ECC errors since driver load."),
 )
 _HOST_GAUGES = (
-    ("memory_available_bytes", "Host memory that is available without swapping."),
-    ("memory_total_bytes", "Total host memory."),
+    ("memory_available_bytes", "Memory available without swapping, within any cgroup's limit."),
+    ("memory_total_bytes", "The host's memory, or the lowest limit of the agent's cgroups."),
     ("disk_free_bytes", "Free space on the state directory's file system."),
 )
 
@@ -56,6 +58,8 @@ class MetricsCollector(Collector):
         self._get_agent = get_agent
         self._get_status = get_status
         self._failed_groups: set[str] = set()
+        self._started_at = unix_time()
+        self._job_ended_at: float | None = None
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace="elasticd", registry=registry)
@@ -99,9 +103,12 @@ class MetricsCollector(Collector):
                 self._saves.inc()
             case "checkpoint_failed":
                 self._failed_saves.inc()
+            case "job_ended":
+                self._job_ended_at = unix_time()
 
     def collect(self) -> Iterator[Metric]:
         agent, status = self._get_agent(), self._get_status()
+        yield from self._exit_gauges(agent.view(), status)
         succeeded = {}
         for name, collect_group in _GAUGE_GROUPS.items():
             try:
@@ -115,6 +122,25 @@ class MetricsCollector(Collector):
         help = "1 if this group of gauges was computed without an error."
         yield _labeled_gauge("collector_success", help, "collector", succeeded)
 
+    def _exit_gauges(self, view: AgentView, status: StatusDocument) -> Iterator[Metric]:
+        """Yields what the alerts need after the daemon has exited.
+
+        These name the job themselves, because another job may by then have the same address.
+        """
+        job = {"job_name": status["job"]["name"]}
+        help = "Unix time at which the daemon started."
+        node = {**job, "node": view.me.name}
+        yield _named_gauge("start_time_seconds", help, node, self._started_at)
+        is_exiting = bool(view.result or view.leave_result)
+        yield _gauge("exiting", "1 once the agent has decided to exit.", is_exiting)
+        # An agent that gives up waiting for a leader fails, although the job has no result.
+        has_given_up = view.result and view.result.exit_status == EXIT_FAILED
+        has_failed = status["job"]["state"] == "failed" or (has_given_up and not view.leave_result)
+        yield _named_gauge("job_failed", "1 if the job has failed.", job, bool(has_failed))
+        help = "Unix time at which the job ended, while the agent is exiting for that reason."
+        ended_at = self._job_ended_at if view.result else None
+        yield _named_gauge("job_end_time_seconds", help, job, ended_at)
+
     def _is_this_node(self, name: str | None) -> bool:
         return name == self._get_agent().spec.rendezvous.node_name
 
@@ -122,9 +148,7 @@ class MetricsCollector(Collector):
 def _job_gauges(agent: ElasticAgent, status: StatusDocument) -> Iterator[Metric]:
     job, daemon, saved = status["job"], status["daemon"], status["checkpoint"]
     labels = {"job_name": job["name"], "node": daemon["node"], "version": __version__}
-    info = GaugeMetricFamily("elasticd_info", "Always 1.", labels=list(labels))
-    info.add_metric([escape_controls(value)[:_MAX_LABEL_CHARS] for value in labels.values()], 1)
-    yield info
+    yield _named_gauge("info", "Always 1.", labels, 1)
     for name, help, value in (
         ("generation", "Number of the current generation.", job["generation"]),
         ("world_size", "Ranks in the current generation.", job["world_size"]),
@@ -219,6 +243,15 @@ _GAUGE_GROUPS = {
 def _gauge(name: str, help: str, value: float | None) -> Metric:
     """Returns a gauge, which has no sample if the value is unknown."""
     return GaugeMetricFamily(f"elasticd_{name}", help, value)
+
+
+def _named_gauge(name: str, help: str, labels: Mapping[str, str], value: float | None) -> Metric:
+    """Returns a gauge with at most one sample, whose labels hold names that the user chose."""
+    family = GaugeMetricFamily(f"elasticd_{name}", help, labels=list(labels))
+    if value is not None:
+        texts = [escape_controls(text)[:_MAX_LABEL_CHARS] for text in labels.values()]
+        family.add_metric(texts, value)
+    return family
 
 
 def _labeled_gauge(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
