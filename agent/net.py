@@ -6,7 +6,6 @@ import errno
 import ipaddress
 import os
 import socket
-from collections.abc import Sequence
 
 import psutil
 
@@ -14,6 +13,7 @@ from elasticd.agent.aio import run_in_thread
 from elasticd.agent.spec import Endpoint
 
 _BACKLOG = 65535
+_ANY_PORT = 9  # a route does not depend on the port
 # Resolved in advance, because `listen` runs on the event loop and must not wait for DNS.
 _chosen_ips: dict[str, ipaddress.IPv4Address | ipaddress.IPv6Address] = {}
 
@@ -101,30 +101,67 @@ def is_loopback_address(host: str) -> bool:
     return _loopback_ip(host) is not None
 
 
+def is_wildcard_address(host: str) -> bool:
+    """Returns whether `host` is 0.0.0.0 or ::, which a server can bind but no peer can use."""
+    ip = _as_ip(host)
+    return ip is not None and ip.is_unspecified
+
+
+def resolves_to_loopback(host: str) -> bool:
+    """Returns whether `host` has only loopback addresses. Blocks on DNS."""
+    ips = _resolve_or_empty(host)
+    return bool(ips) and all(map(is_loopback_address, ips))
+
+
 def is_local(host: str) -> bool:
     """Returns whether `host` resolves to an address of this machine. Blocks on DNS."""
-    with contextlib.suppress(OSError):
-        for ip in _resolve(host):
-            with contextlib.suppress(OSError), _datagram_socket(ip) as sock:
-                sock.bind((ip, 0))
-                return True
+    return any(map(_can_bind, _resolve_or_empty(host)))
+
+
+def list_local_addresses(host: str) -> list[str]:
+    """Returns the addresses of `host` at which other hosts can reach this one. Blocks on DNS."""
+    return [ip for ip in _resolve_or_empty(host) if _is_routable(ip) and _can_bind(ip)]
+
+
+def find_source_address(host: str) -> str | None:
+    """Returns this machine's address on the route to `host`, if there is one. Blocks on DNS."""
+    for ip in _resolve_or_empty(host):
+        with contextlib.suppress(OSError), _datagram_socket(ip) as sock:
+            sock.connect((ip, _ANY_PORT))  # picks a route, and sends nothing
+            if not is_loopback_address(source := str(sock.getsockname()[0])):
+                return source
+    return None
+
+
+def find_main_address() -> str:
+    """Returns the address of this host's name, or else of its first interface. Blocks on DNS.
+
+    IPv4 is preferred. A host without a network gets `localhost`.
+    """
+    is_up = {name: stats.isup for name, stats in psutil.net_if_stats().items()}
+    interfaces = [entries for name, entries in psutil.net_if_addrs().items() if is_up.get(name)]
+    assigned = [entry.address for entries in interfaces for entry in entries]
+    ips = list_local_addresses(socket.gethostname()) or list(filter(_is_routable, assigned))
+    return min(ips, key=lambda ip: ":" in ip, default="localhost")
+
+
+def _is_routable(address: str) -> bool:
+    ip = _as_ip(address)
+    return ip is not None and not (ip.is_loopback or ip.is_link_local or ip.is_unspecified)
+
+
+def _can_bind(ip: str) -> bool:
+    with contextlib.suppress(OSError), _datagram_socket(ip) as sock:
+        sock.bind((ip, 0))
+        return True
     return False
 
 
-def find_own_host(endpoints: Sequence[Endpoint]) -> str:
-    """Returns the host at which nodes that reach an endpoint can reach this node. Blocks on DNS."""
-    for host, _ in endpoints:
-        if is_local(host):
-            return host  # not its IP address: a host often resolves its own name to loopback
-    for host, port in endpoints:
-        with contextlib.suppress(OSError):
-            ip = _resolve(host)[0]
-            with _datagram_socket(ip) as sock:
-                sock.connect((ip, port))  # picks a route, and sends nothing
-                return str(sock.getsockname()[0])
-    entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
-    ips = [entry.address for entry in entries if entry.family == socket.AF_INET]
-    return next((ip for ip in ips if not ip.startswith("127.")), "localhost")
+def _resolve_or_empty(host: str) -> list[str]:
+    try:
+        return _resolve(host)
+    except OSError:
+        return []
 
 
 def _resolve(host: str) -> list[str]:

@@ -5,6 +5,7 @@ that concern workers to its owner: `ElasticAgent`, or the rendezvous handler for
 """
 
 import asyncio
+import logging
 import secrets
 import socket
 from collections import deque
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from elasticd.agent import net
-from elasticd.agent.aio import unix_time
+from elasticd.agent.aio import run_in_thread, unix_time
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.messages import Heartbeat, PeerMessage
 from elasticd.agent.core.model import replace
@@ -23,8 +24,11 @@ from elasticd.agent.core.model.job import JobResult
 from elasticd.agent.core.model.policy import AgentPolicy, RunPolicy
 from elasticd.agent.core.model.snapshots import SnapshotPlan
 from elasticd.agent.core.node import Node
+from elasticd.agent.rendezvous.backends.base import BackendError, RendezvousBackend
 from elasticd.agent.rendezvous.backends.factory import create_backends
 from elasticd.agent.rendezvous.outbox import Outbox, PersistCallback
+from elasticd.agent.rendezvous.own_address import choose_host
+from elasticd.agent.rendezvous.reachability import StoreHostProbe
 from elasticd.agent.rendezvous.script_digest import ScriptDigestRefresher
 from elasticd.agent.rendezvous.value_codec import BackendValueCodec
 from elasticd.agent.rendezvous.watcher import BackendWatcher
@@ -33,11 +37,16 @@ from elasticd.agent.transport.codec import MessageSigner
 from elasticd.agent.transport.peers import BulkHandler, PeerTransport
 from elasticd.agent.transport.rpc import PeerQuery, PeerReply, PeerRpc, QueryCallback
 
+log = logging.getLogger(__name__)
+
+_DNS_TIMEOUT_S = 60.0
+
 
 @dataclass(frozen=True)
 class NodeIdentity:
     me: Peer
     listener: socket.socket | None  # for other agents; None in a job of one node
+    is_provisional: bool = False  # the host is chosen again when the backend first answers
 
     @property
     def host(self) -> str:
@@ -63,18 +72,22 @@ def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
     """
     if spec.is_standalone:
         return NodeIdentity(_make_peer(spec, "localhost:0"), None)
-    host = spec.local_addr or net.find_own_host(spec.endpoints)
+    host, is_provisional = choose_host(spec)
     listening_hosts = {host}
     if spec.has_embedded_backend:
         listening_hosts.update(endpoint_host for endpoint_host, _ in spec.endpoints)
     for name in listening_hosts:
         net.choose_interface(name, for_other_hosts=True)
-    try:
-        listener = net.listen(host, spec.peer_port or last_port)
-    except OSError:
-        listener = net.listen(host, spec.peer_port)
+    listener = _listen(spec, host, last_port)
     address = net.join_address(host, listener.getsockname()[1])
-    return NodeIdentity(_make_peer(spec, address), listener)
+    return NodeIdentity(_make_peer(spec, address), listener, is_provisional)
+
+
+def _listen(spec: RendezvousSpec, host: str, last_port: int) -> socket.socket:
+    try:
+        return net.listen(host, spec.peer_port or last_port)
+    except OSError:
+        return net.listen(host, spec.peer_port)
 
 
 class RendezvousClient:
@@ -100,11 +113,16 @@ class RendezvousClient:
         self.rpc = PeerRpc(self.me, self.transport.send, self._list_nodes)
         codec = BackendValueCodec(spec, persistent_state.cluster_state)
         self.watchers = [
-            BackendWatcher(index, backend, codec, self.emit)
+            BackendWatcher(index, backend, codec, self.emit, self._on_backend_answered)
             for index, backend in enumerate(create_backends(spec))
         ]
         self.ticked_at: float | None = None  # when the core last handled an event
+        self._spec = spec
         self._listener = identity.listener
+        # While this is set, the agent neither sends messages nor accepts connections.
+        self._is_address_provisional = identity.is_provisional
+        self._address_lock = asyncio.Lock()
+        self._store_host_probe = StoreHostProbe(lambda: self.cluster_state, settings.node_timeout)
         self._execute_local = execute_local
         self._services = PeerServices()
         self._outbox = Outbox(self._send, persist, max_delay_s=settings.heartbeat_s)
@@ -134,8 +152,10 @@ class RendezvousClient:
         self._services = services or PeerServices()
         self.rpc.serve(self._services.query_handlers)
         try:
-            if self._listener:
-                await self.transport.serve(self._listener, self._services.on_bulk_connection)
+            if self._is_address_provisional and self._spec.has_embedded_backend:
+                self._use_route_to_last_leader()
+            if not self._is_address_provisional:
+                await self._accept_peers()
             self.emit(events.Tick())
             result = await self._result
             await self._outbox.flush()
@@ -147,8 +167,12 @@ class RendezvousClient:
             if self._digest_refresher:
                 self._digest_refresher.close()
             await asyncio.gather(
-                self.transport.close(), *(watcher.close() for watcher in self.watchers)
+                self.transport.close(),
+                self._store_host_probe.close(),
+                *(watcher.close() for watcher in self.watchers),
             )
+            if self._listener and self._is_address_provisional:
+                self._listener.close()
 
     def emit(self, event: events.Event) -> None:
         """Passes an event to the core, and executes the actions that it returns."""
@@ -171,6 +195,53 @@ class RendezvousClient:
         """Makes `run` raise. A bug must end the agent, or the workers would run unsupervised."""
         if not self._result.done():
             self._result.set_exception(error)
+
+    async def _accept_peers(self) -> None:
+        if self._listener:
+            await self.transport.serve(self._listener, self._services.on_bulk_connection)
+
+    def _use_route_to_last_leader(self) -> None:
+        """Lets a restarted agent rejoin its peers although no endpoint resolves. Blocks on DNS."""
+        cluster = self.node.consensus_state.accepted_state
+        if cluster and not cluster.job.result:
+            self._move_to(self._choose_host([net.split_address(cluster.leader.address)[0]]))
+
+    async def _on_backend_answered(self, backend: RendezvousBackend) -> None:
+        async with self._address_lock:
+            if not self._is_address_provisional:
+                return
+            hosts = await backend.list_server_hosts()
+            try:
+                host = await run_in_thread(lambda: self._choose_host(hosts), _DNS_TIMEOUT_S, "DNS")
+                self._move_to(host)
+            except OSError as error:
+                raise BackendError(f"cannot choose this node's address: {error}") from None
+            await self._accept_peers()
+
+    def _choose_host(self, other_hosts: list[str]) -> str:
+        host = choose_host(self._spec, other_hosts).host
+        net.choose_interface(host, for_other_hosts=True)
+        return host
+
+    def _move_to(self, host: str) -> None:
+        """Replaces the provisional address with the final one."""
+        old_host, port = net.split_address(self.me.address)
+        assert self._listener is not None
+        self._listener.close()
+        self._listener = _listen(self._spec, host, port)
+        address = net.join_address(host, self._listener.getsockname()[1])
+        self.me = self.rpc.me = replace(self.me, address=address)
+        self.transport.address = address
+        self._is_address_provisional = False
+        self._services.on_host_chosen(host)
+        self.emit(events.AddressChosen(address))
+        has_left_loopback = net.is_loopback_address(old_host) and not net.is_loopback_address(host)
+        if has_left_loopback and not self._spec.has_embedded_backend:
+            log.info(
+                "the rendezvous backend serves other hosts too, so this node listens at %s. If all "
+                "nodes are on this host, give --local-addr localhost",
+                address,
+            )
 
     def _schedule_tick(self) -> None:
         if self.node.is_finished:
@@ -205,9 +276,13 @@ class RendezvousClient:
             case actions.RenewLeaderLease():
                 self.watchers[0].renew_lease(self.me.instance)
             case _:
+                if isinstance(action, actions.StartWorkers) and action.node_rank != 0:
+                    self._store_host_probe.on_workers_starting()
                 self._execute_local(action)
 
     def _send(self, address: str, message: PeerMessage) -> None:
+        if self._is_address_provisional:
+            return
         if isinstance(message, Heartbeat):
             self._refresh_digest_if_joining(message)
             message = replace(message, node_status=dict(self._services.describe_node()))

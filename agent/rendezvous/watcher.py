@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from elasticd.agent.aio import TaskSet
 from elasticd.agent.core import events
@@ -16,6 +16,8 @@ from elasticd.agent.rendezvous.backends.base import (
 from elasticd.agent.rendezvous.value_codec import BackendValueCodec
 from elasticd.agent.transport.codec import MalformedError
 
+_PERMANENT_RETRY_S = 2.0  # only an operator can fix such a failure
+
 
 class BackendWatcher:
     def __init__(
@@ -24,11 +26,14 @@ class BackendWatcher:
         backend: RendezvousBackend,
         codec: BackendValueCodec,
         emit: Callable[[events.Event], None],
+        on_answer: Callable[[RendezvousBackend], Awaitable[None]],
     ) -> None:
+        """`on_answer` runs before each read is reported. It may raise BackendError."""
         self._index = index
         self._backend = backend
         self._codec = codec
         self._emit = emit
+        self._on_answer = on_answer
         self._lock = asyncio.Lock()
         self._is_watching = False
         self._watch_task: asyncio.Task[None] | None = None
@@ -73,6 +78,7 @@ class BackendWatcher:
             self.operation_count += 1
             try:
                 stored = await self._backend.get_state()
+                await self._on_answer(self._backend)
             except BackendError as error:
                 self._report_failure(error)
                 return False
@@ -91,7 +97,7 @@ class BackendWatcher:
                 version = None
                 self._report_failure(error)
                 # A backend that accepts reads but fails writes would otherwise cause a busy loop.
-                await asyncio.sleep(POLL_INTERVAL_S)
+                await asyncio.sleep(_PERMANENT_RETRY_S if error.is_permanent else POLL_INTERVAL_S)
             self._emit(events.CompareAndSetDone(self._index, version))
         if version is None:
             await self._read()

@@ -40,7 +40,7 @@ class PeerTransport:
         on_message: Callable[[PeerMessage], None],
         on_refused: Callable[[str], None],
     ) -> None:
-        self._address = address
+        self.address = address
         self._signer = signer
         self._timeout_s = timeout_s
         self._on_message = on_message
@@ -102,7 +102,7 @@ class PeerTransport:
         for _ in range(_CONNECT_ATTEMPTS):
             try:
                 reader, writer = await net.connect(*net.split_address(address), timeout_s)
-                connection, _ = await self._handshake(reader, writer, self._address)
+                connection, _ = await self._handshake(reader, writer, self.address)
             except (ConnectionResetError, BrokenPipeError, EOFError):
                 continue  # an agent that is exiting may accept a connection and then close it
             except ConnectionRefusedError:
@@ -127,7 +127,7 @@ class PeerTransport:
             return
         self._pending_handshakes += 1
         try:
-            connection, address = await self._handshake(reader, writer, self._address)
+            connection, address = await self._handshake(reader, writer, self.address)
         except CONNECTION_ERRORS:
             return
         finally:

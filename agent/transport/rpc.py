@@ -36,7 +36,7 @@ class PeerRpc:
         send: Callable[[str, PeerMessage], None],
         list_nodes: Callable[[], Sequence[Peer]],
     ) -> None:
-        self._me = me
+        self.me = me
         self._send = send
         self._list_nodes = list_nodes
         self._handlers: Mapping[str, QueryCallback] = {}
@@ -51,11 +51,11 @@ class PeerRpc:
         self, address: str, topic: str, arguments: dict[str, Any], timeout_s: float = 1.0
     ) -> dict[str, Any] | None:
         """Returns the reply of the agent at `address`, or None if none comes in time."""
-        if address == self._me.address:
+        if address == self.me.address:
             return await self._run_handler(topic, arguments)
 
         def send(request_id: int) -> None:
-            self._send(address, PeerQuery(self._me, request_id, topic, arguments))
+            self._send(address, PeerQuery(self.me, request_id, topic, arguments))
 
         return await self._requests.request(send, timeout_s)
 
@@ -80,7 +80,7 @@ class PeerRpc:
     async def _reply_to(self, query: PeerQuery) -> None:
         content = await self._run_handler(query.topic, query.arguments)
         if content is not None:
-            self._send(query.sender.address, PeerReply(self._me, query.request_id, content))
+            self._send(query.sender.address, PeerReply(self.me, query.request_id, content))
 
     async def _run_handler(self, topic: str, arguments: dict[str, Any]) -> dict[str, Any] | None:
         if handler := self._handlers.get(topic):

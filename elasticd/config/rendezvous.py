@@ -68,8 +68,7 @@ def build_rendezvous_spec(
     if backend != "static":
         return spec
     if not settings.node_rank:
-        local_addr = spec.local_addr or spec.endpoints[0][0]
-        return replace(spec, node_rank=0, is_host=True, local_addr=local_addr)
+        return replace(spec, node_rank=0, is_host=True)
     return replace(spec, is_host=False)
 
 

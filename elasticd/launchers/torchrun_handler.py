@@ -179,7 +179,7 @@ class EtcdRendezvousHandler(rendezvous.RendezvousHandler):
             case actions.OpenStorePort(generation):
                 if self._listener:
                     self._listener.close()
-                self._listener = net.listen(self._identity.host, 0)
+                self._listener = net.listen(net.split_address(self._client.me.address)[0], 0)
                 port = self._listener.getsockname()[1]
                 self._client.emit(events.StorePortOpened(generation, port))
             case actions.StartWorkers(node_rank=node_rank):

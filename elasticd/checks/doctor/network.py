@@ -1,5 +1,6 @@
 """Checks the address that this node advertises, and its network interfaces."""
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import Iterator
@@ -7,13 +8,15 @@ from collections.abc import Iterator
 import psutil
 
 from elasticd.agent import net
+from elasticd.agent.rendezvous.backends.factory import create_backends
+from elasticd.agent.rendezvous.own_address import choose_host
+from elasticd.agent.spec import RendezvousSpec
 from elasticd.checks.doctor.base import CheckContext, CheckResult
 
 
 def check_addresses(context: CheckContext) -> list[CheckResult]:
     spec, names = context.spec.rendezvous, context.names
-    host = "localhost" if spec.is_standalone else spec.local_addr
-    host = host or net.find_own_host(spec.endpoints)
+    host = "localhost" if spec.is_standalone else asyncio.run(_find_advertised_host(spec))
     if problems := list(_find_network_problems(context, host)):
         return problems
     if spec.is_standalone:
@@ -22,6 +25,17 @@ def check_addresses(context: CheckContext) -> list[CheckResult]:
     if net.is_loopback_address(host):
         return [CheckResult.ok(f"only nodes on this host would reach this one, at {host}")]
     return [CheckResult.ok(f"other nodes would reach this one at {host}")]
+
+
+async def _find_advertised_host(spec: RendezvousSpec) -> str:
+    choice = choose_host(spec)
+    if not choice.is_provisional:
+        return choice.host
+    backends = create_backends(spec)
+    try:
+        return choose_host(spec, await backends[0].list_server_hosts()).host
+    finally:
+        await asyncio.gather(*(backend.close() for backend in backends))
 
 
 def _find_network_problems(context: CheckContext, host: str) -> Iterator[CheckResult]:
