@@ -66,7 +66,9 @@ class Member:
 async def measure_elasticd(backend: str, address: str, size: int, rounds: int) -> list[Round]:
     settings = JobSettings((size, size), max_restarts=rounds, node_timeout=30, rdzv_backend=backend)
     endpoints, started = (net.split_address(address),), asyncio.Queue[int]()
-    specs = [RendezvousSpec(f"job{size}", f"n{n}", settings, endpoints) for n in range(size)]
+    specs = [
+        RendezvousSpec(f"job{size}", f"n{n}", settings, endpoints=endpoints) for n in range(size)
+    ]
     members = [Member(spec, started) for spec in specs]
     members[0].client.emit(events.EndpointHosted())
     tasks = [asyncio.create_task(member.client.run()) for member in members]
