@@ -16,6 +16,7 @@ from elasticd.agent.aio import TaskSet, run_in_thread, unix_time, wait_for_event
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.actions import LogEvent
 from elasticd.agent.core.consensus.leader import Leader
+from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import PersistentState
 from elasticd.agent.core.model.external_checkpoints import (
     ScanPurpose,
@@ -43,6 +44,7 @@ from elasticd.agent.snapshots.rescuer import Rescuer
 from elasticd.agent.snapshots.writer_client import WriterClient
 from elasticd.agent.spec import JobSpec
 from elasticd.agent.view import AgentView, make_view
+from elasticd.agent.workers.file_timer import FileTimerServer
 from elasticd.agent.workers.inspector import WorkerInspector
 from elasticd.agent.workers.launcher import WorkerLauncher
 from elasticd.agent.workers.tcp_store import TCPStoreHost
@@ -76,7 +78,8 @@ class ElasticAgent:
         fd_store: FdStore | None = None,
         goodput: GoodputStats | None = None,
     ) -> None:
-        self.spec = spec
+        self._file_timer = FileTimerServer(spec.env, self.emit)
+        self.spec = spec = replace(spec, env={**spec.env, **self._file_timer.variables})
         self._on_log_event = on_log_event
         self._exit_timer = exit_timer
         self._background_tasks = TaskSet()
@@ -297,6 +300,7 @@ class ElasticAgent:
             self._writer.close(),
             self.health_monitor.close(),
         )
+        self._file_timer.close()
         self._ipc_server.close()
         self._snapshots.buffer_pool.close()
 

@@ -37,6 +37,7 @@ async def _supervise(daemon: Daemon) -> JobResult:
             daemon.launcher.on_start(functools.partial(_drain, daemon))
             result = await daemon.run_agent()
             await daemon.exit_timer.run(daemon.launcher.on_exit(daemon.config, daemon.agent.view()))
+            await daemon.wait_for_last_scrape()
             return result
 
 

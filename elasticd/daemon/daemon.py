@@ -39,7 +39,7 @@ from elasticd.daemon import api, commands
 from elasticd.daemon.console_log import ConsoleLogger
 from elasticd.daemon.http_server import HttpServer, MetricsServer
 from elasticd.daemon.metrics import MetricsCollector
-from elasticd.daemon.status import build_status, not_ready_reason
+from elasticd.daemon.status import build_status
 from elasticd.daemon.stop_signals import DeadlineTracker
 from elasticd.errors import UsageError
 from elasticd.launchers.base import Launcher
@@ -83,13 +83,7 @@ class Daemon:
         self._history_recorder = goodput_history.HistoryRecorder(self.state_dir)
         self._goodput_file = goodput_history.read_goodput(self.state_dir)
         self._metrics = MetricsCollector(lambda: self.agent, self.cached_status)
-        self._metrics_server = MetricsServer(
-            lambda: api.create_metrics_app(
-                self._metrics.registry,
-                is_alive=lambda: self.agent.is_alive,
-                not_ready_reason=lambda: not_ready_reason(self.agent.view()),
-            )
-        )
+        self._metrics_server = MetricsServer(self._metrics.registry, lambda: self.agent)
 
     @contextlib.asynccontextmanager
     async def serve_interfaces(
@@ -164,8 +158,12 @@ class Daemon:
         self.console.log_final_event()
         return result
 
+    async def wait_for_last_scrape(self) -> None:
+        await self.exit_timer.run(self._metrics_server.wait_for_last_scrape())
+
     def handle_stop_signal(self, number: int) -> None:
         """Begins the stop at once. The deadline follows when the platform has answered."""
+        self._metrics_server.on_stop_signal(number)
         self.agent.emit(StopRequested(number))
         self._deadline_tracker.on_signal(number, self.config.grace_period_s)
 

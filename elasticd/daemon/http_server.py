@@ -6,14 +6,20 @@ import socket
 from collections.abc import Callable
 
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from elasticd.agent import net
+from elasticd.agent.core.supervisor.departure import HURRY_SIGNALS
+from elasticd.agent.elastic_agent import ElasticAgent
 from elasticd.config.model import DaemonConfig
+from elasticd.daemon import api
+from elasticd.daemon.last_scrape import ScrapeTracker
 from elasticd.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 64
+_HEALTH_CHECK_VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 
 
 class HttpServer:
@@ -53,19 +59,36 @@ class HttpServer:
 
 
 class MetricsServer:
-    """The server on --metrics-addr, which a config reload can move to another address."""
+    """Serves --metrics-addr, which a config reload can move, and torchrun's health check port."""
 
-    def __init__(self, make_app: Callable[[], web.Application]) -> None:
-        self._make_app = make_app
+    def __init__(self, registry: CollectorRegistry, get_agent: Callable[[], ElasticAgent]) -> None:
+        self._registry = registry
+        self._get_agent = get_agent
+        self._scrapes = ScrapeTracker()
         self._server: HttpServer | None = None
+        self._health_check_server: HttpServer | None = None
 
     def listen(self, config: DaemonConfig) -> int | None:
-        """Returns the port, or None if metrics are off or the default port is taken."""
-        listener = _open_metrics_socket(config)
+        """Returns the metrics port, or None if metrics are off or the default port is taken."""
+        port = self._serve_metrics(config)
+        if listener := _open_health_check_socket(config, port):
+            app = api.create_health_check_app(self._get_agent)
+            self._health_check_server = HttpServer(app, listener)
+        return port
+
+    def on_stop_signal(self, number: int) -> None:
+        """Gives up the last scrape, unless the signal only begins or repeats a request to stop.
+
+        Must be called before the agent handles the signal.
+        """
+        view = self._get_agent().view()
+        if view.result or (view.leave_result and number in HURRY_SIGNALS):
+            self._scrapes.cancel_wait()
+
+    async def wait_for_last_scrape(self) -> None:
+        """Waits until Prometheus has seen how the job ended. Returns at once if nothing scrapes."""
         if self._server:
-            self._server.stop_listening()
-        self._server = HttpServer(self._make_app(), listener) if listener else None
-        return listener.getsockname()[1] if listener else None
+            await self._scrapes.wait()
 
     def rebind(self, old: DaemonConfig, new: DaemonConfig) -> None:
         """Moves to the new address. If that raises UsageError, the old address stays in use."""
@@ -76,15 +99,23 @@ class MetricsServer:
         if is_same_port and self._server:  # the old socket would conflict with the new one
             self._server.stop_listening()
         try:
-            self.listen(new)
+            self._serve_metrics(new)
         except UsageError:
             if is_same_port:
-                self.listen(old)
+                self._serve_metrics(old)
             raise
 
     async def close(self) -> None:
+        servers = (self._server, self._health_check_server)
+        await asyncio.gather(*(server.close() for server in servers if server))
+
+    def _serve_metrics(self, config: DaemonConfig) -> int | None:
+        listener = _open_metrics_socket(config)
         if self._server:
-            await self._server.close()
+            self._server.stop_listening()
+        app = api.create_metrics_app(self._registry, self._get_agent, self._scrapes)
+        self._server = HttpServer(app, listener) if listener else None
+        return listener.getsockname()[1] if listener else None
 
 
 def _open_metrics_socket(config: DaemonConfig) -> socket.socket | None:
@@ -102,3 +133,30 @@ def _open_metrics_socket(config: DaemonConfig) -> socket.socket | None:
             raise UsageError(problem) from None
         log.warning("%s", problem)
         return None
+
+
+def _open_health_check_socket(
+    config: DaemonConfig, metrics_port: int | None
+) -> socket.socket | None:
+    """Listens on all interfaces, since the probe comes from outside and learns only liveness.
+
+    A port that cannot be served is only a warning, because torchrun would run the job.
+    """
+    text = config.job.env.get(_HEALTH_CHECK_VARIABLE, "").strip()
+    if not text or (config.metrics_required and text == str(metrics_port)):
+        return None
+    has_ipv6 = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
+    try:
+        return socket.create_server(("", int(text)), family=family, dualstack_ipv6=has_ipv6)
+    except (ValueError, OverflowError):
+        cause = "it is not a port number"
+    except OSError as error:
+        cause = net.describe_error(error)
+    log.warning(
+        "cannot serve health checks on port %r (%s): set %s to another port",
+        text,
+        cause,
+        _HEALTH_CHECK_VARIABLE,
+    )
+    return None

@@ -18,24 +18,44 @@ import yaml
 from tests.cluster import c10d, kill_worker
 from tests.counters import Counter
 from tests.hardware import Hardware
-from tests.harness import ROOT, free_port, need_program, run, wait_until
+from tests.harness import ROOT, free_port, need_program, replace_text, run, wait_until
 
 MONITORING = ROOT / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
+SCRAPE_JOB = "team/trainers"  # the Prometheus operator names a PodMonitor's job like this
+AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "10"}
 
 
-def get(port, path):
-    return urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=60).read().decode()
+def get(port, path, headers=None):
+    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers or {})
+    return urllib.request.urlopen(request, timeout=60).read().decode()
+
+
+def probe(port, path):
+    """Returns the HTTP status, or None if nothing listens."""
+    try:
+        get(port, path)
+    except OSError as error:
+        return getattr(error, "code", None)
+    return 200
+
+
+def list_targets(directory, ports):
+    targets = [{"targets": [f"127.0.0.1:{port}" for port in ports]}]
+    replace_text(directory / "targets.json", json.dumps(targets))
 
 
 @contextlib.contextmanager
-def prometheus(directory, targets):
+def prometheus(directory, targets, interval="500ms"):
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
     config |= {"global": {"evaluation_interval": "1s"}, "rule_files": [f"{MONITORING}/alerts.yml"]}
     config["scrape_configs"][0] |= {
-        "scrape_interval": "500ms",
-        "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in targets]}],
+        "job_name": SCRAPE_JOB,
+        "scrape_interval": interval,
+        "static_configs": [],
+        "file_sd_configs": [{"files": ["targets.json"]}],
     }
+    list_targets(directory, targets)
     (directory / "prometheus.yml").write_text(json.dumps(config))
     port = free_port()
     argv = [need_program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
@@ -55,7 +75,8 @@ def prometheus(directory, targets):
 
 def dashboard_queries():
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    return [t["expr"].replace("$job", "elasticd-dpo") for p in panels for t in p["targets"]]
+    expressions = (target["expr"] for panel in panels for target in panel["targets"])
+    return [one.replace("$job", SCRAPE_JOB).replace("$instance", ".*") for one in expressions]
 
 
 def has_value(query, expression):
@@ -68,7 +89,105 @@ def test_each_alert_has_a_passing_case_and_a_runbook_entry():
     cases = yaml.safe_load((MONITORING / "alerts_test.yml").read_text())["tests"]
     fired = [one["alertname"] for c in cases for one in c["alert_rule_test"] if one["exp_alerts"]]
     entries = re.findall(r"(?m)^## (\w+)", (MONITORING / "runbook.md").read_text())
-    assert fired == entries == [rule["alert"] for rule in RULES]
+    assert list(dict.fromkeys(fired)) == entries == [rule["alert"] for rule in RULES]
+
+
+def test_the_documented_command_makes_the_runbook_links_absolute(tmp_path):
+    page = (ROOT / "docs" / "how-to" / "prometheus.md").read_text()
+    (command,) = re.findall(r"(?m)^sed .*", page)
+    (tmp_path / "monitoring").symlink_to(MONITORING)
+    assert run("sh", "-c", command, cwd=tmp_path).returncode == 0
+    for rule in yaml.safe_load((tmp_path / "alerts.yml").read_text())["groups"][0]["rules"]:
+        link = urllib.parse.urlsplit(rule["annotations"]["runbook_url"])
+        assert (link.scheme, link.fragment) == ("https", rule["alert"].lower())
+        assert link.path.endswith("/monitoring/runbook.md")
+
+
+def test_a_failed_job_fires_the_critical_alert_and_only_a_vanished_agent_is_down(
+    launcher, tmp_path
+):
+    """Four jobs share a scrape job. Each ends just after a scrape, long before the next is due."""
+    ports = {name: free_port() for name in ("fails", "succeeds", "stopped", "vanishes")}
+
+    def alerts():
+        found = (sample["metric"] for sample in query("ALERTS") or ())
+        return {(one["alertname"], one["job_name"], one["alertstate"]) for one in found}
+
+    expected = {
+        ("ElasticdJobFailed", "fails", "firing"),
+        ("ElasticdIncident", "fails", "firing"),
+        ("ElasticdDown", "vanishes", "pending"),  # alerts_test.yml covers its two minutes
+    }
+    with prometheus(tmp_path, ports.values(), interval="5s") as query:
+        agents = {}
+        for name, port in ports.items():
+            script = launcher.script(f"until_file({name!r}); exit({name == 'fails'})", f"{name}.py")
+            agents[name] = launcher.start("--metrics-addr", f"127.0.0.1:{port}", script)
+        endings = {
+            "fails": lambda: launcher.touch("fails"),
+            "succeeds": lambda: launcher.touch("succeeds"),
+            "stopped": agents["stopped"].process.terminate,
+            "vanishes": agents["vanishes"].process.kill,
+        }
+        just_scraped = 'elasticd_info and on (instance) elasticd_job_state{state="running"} == 1'
+        just_scraped += " and on (instance) time() - timestamp(up) < 2"
+
+        def end_scraped_jobs():
+            for sample in query(just_scraped) or ():
+                endings.pop(sample["metric"]["job_name"], lambda: None)()
+            return not endings
+
+        wait_until(end_scraped_jobs, "a scrape of each job")
+        for name, status in zip(ports, (1, 0, 75, -signal.SIGKILL), strict=True):
+            agents[name].wait(status)
+        for listed, is_noticed in ((ports.values(), "max(up) == 0"), ((), "absent(up)")):
+            list_targets(tmp_path, listed)
+            wait_until(functools.partial(query, is_noticed), is_noticed)
+            evaluated = f"min(timestamp(ALERTS)) > {time.time()}"
+            wait_until(functools.partial(query, evaluated), "an evaluation of the rules")
+            assert alerts() == expected
+
+
+def test_only_prometheus_delays_the_exit_and_a_stop_signal_ends_the_wait(launcher):
+    script = launcher.script("until_file('end'); exit(1)")
+    ports = [free_port(), free_port()]
+    curled, scraped = (launcher.start("--metrics-addr", f"127.0.0.1:{p}", script) for p in ports)
+    curled.running()
+    scraped.running()
+    get(ports[0], "/metrics")
+    get(ports[1], "/metrics", AS_PROMETHEUS)
+    launcher.touch("end")
+    assert "Prometheus" not in curled.wait(1).stderr
+
+    scraped.until(lambda: "for Prometheus to scrape" in scraped.stderr)
+    assert 'elasticd_job_failed{job_name="job"} 1.0' in get(ports[1], "/metrics")
+    assert (probe(ports[1], "/healthz"), scraped.status()["job"]["state"]) == (200, "failed")
+    scraped.process.terminate()
+    assert scraped.process.wait(45) == 1  # it would otherwise wait for a minute
+
+
+def test_the_wait_for_a_scrape_ends_within_the_grace_period(launcher):
+    port = free_port()
+    flags = ["--metrics-addr", f"127.0.0.1:{port}", "--grace-period", 4]
+    agent = launcher.start(*flags, launcher.script("signal.pause()"))
+    agent.running()
+    get(port, "/metrics", AS_PROMETHEUS)
+    agent.process.terminate()
+    assert agent.process.wait(45) == 75  # it would otherwise wait for a minute
+
+
+@pytest.mark.parametrize(("is_pod", "readiness"), [(False, 503), (True, 200)])
+def test_the_probes_of_a_node_that_cannot_reach_the_c10d_host(launcher, is_pod, readiness):
+    port, health_port = free_port(), free_port()
+    env = {"TORCHELASTIC_HEALTH_CHECK_PORT": str(health_port)}
+    if is_pod:
+        env |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(free_port())}
+    flags = [*c10d(), "--nnodes", 2, "--rdzv-conf", "is_host=0"]
+    script = launcher.script("")
+    agent = launcher.start(*flags, "--metrics-addr", f"[127.0.0.1]:{port}", script, env=env)
+    assert agent.until(lambda: probe(port, "/healthz")) == 200  # the very first answer
+    assert probe(port, "/readyz") == readiness
+    assert (get(health_port, "/"), get(health_port, "/metrics")) == ("ok\n", "ok\n")
 
 
 @pytest.mark.full
