@@ -6,9 +6,9 @@ To add a backend:
    `set_state`, as for torchelastic. Values are opaque bytes. Optionally implement
    `wait_for_change`, `renew_lease` and `close`.
 2. Return it from `create_backends` (`factory.py`), where backends are chosen.
-3. Add its name to `_BACKENDS`, `_DEFAULT_PORTS` and the error messages that list the backends in
-   `elasticd/config/rendezvous.py`, and to the help in `elasticd/config/settings.py`. Then run
-   `make docs`.
+3. In `elasticd/config/rendezvous.py`, add its name to `_BACKENDS`, to the error messages that list
+   the backends, and to `_DEFAULT_PORTS` if it has endpoints. Add it to the help in
+   `elasticd/config/settings.py`. Then run `make docs`.
 4. Add it to `ATOMIC_BACKENDS` and the `connect` fixture in `tests/e2e/test_rendezvous_backends.py`,
    which checks the contract of every backend.
 
