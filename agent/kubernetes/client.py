@@ -76,6 +76,12 @@ class ApiError(Exception):
     is_permanent: bool = False  # the request has been denied for DENIAL_GRACE_S
     retry_after_s: float = 0.0
 
+    @property
+    def is_transient(self) -> bool:
+        """Whether the server is down or busy, and has not objected to the request itself."""
+        status = self.status or HTTPStatus.SERVICE_UNAVAILABLE
+        return not self.is_denied and (status == HTTPStatus.TOO_MANY_REQUESTS or status >= 500)
+
     def __str__(self) -> str:
         return self.reason
 
@@ -103,6 +109,12 @@ class KubernetesClient:
         # The buffer's size limits the length of a watch event, which holds a whole object.
         self._session = aiohttp.ClientSession(read_bufsize=_MAX_RESPONSE_BYTES // 2)
         self._backoffs: dict[tuple[str, ApiResource], _Backoff] = {}
+
+    async def __aenter__(self) -> "KubernetesClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     async def get(self, resource: ApiResource, name: str) -> Json | None:
         """Returns the object, or None if it does not exist."""

@@ -21,7 +21,7 @@ def find_service_account(env: Mapping[str, str]) -> KubernetesSpec:
         raise ServiceAccountError("KUBERNETES_SERVICE_HOST is not set: run elasticd in a pod")
     if not (port.isdecimal() and 0 < int(port) <= 65535):
         raise ServiceAccountError(f"KUBERNETES_SERVICE_PORT must be a port, not {port!r}")
-    directory = Path(env.get(_DIRECTORY_VARIABLE) or _DEFAULT_DIRECTORY).absolute()
+    directory = account_directory(env)
     read_token(directory)
     has_namespace_file = (directory / "namespace").exists()
     namespace = None if has_namespace_file else env.get("POD_NAMESPACE")
@@ -30,6 +30,10 @@ def find_service_account(env: Mapping[str, str]) -> KubernetesSpec:
         namespace=namespace or _read(directory / "namespace"),
         account_dir=directory,
     )
+
+
+def account_directory(env: Mapping[str, str]) -> Path:
+    return Path(env.get(_DIRECTORY_VARIABLE) or _DEFAULT_DIRECTORY).absolute()
 
 
 def read_token(directory: Path) -> str:

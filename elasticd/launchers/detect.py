@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from elasticd.launchers.base import Launcher
-from elasticd.launchers.kubernetes import KubernetesLauncher
 from elasticd.launchers.slurm import SlurmLauncher
 
 
@@ -12,5 +11,8 @@ def detect_launcher(env: Mapping[str, str]) -> Launcher:
     if env.keys() & {"SLURM_JOB_ID", "SLURM_PROCID", "SLURMD_NODENAME"}:
         return SlurmLauncher(env)
     if "KUBERNETES_SERVICE_HOST" in env:
+        # This imports aiohttp, which is slow.
+        from elasticd.launchers.kubernetes.launcher import KubernetesLauncher
+
         return KubernetesLauncher(env)
     return Launcher(env)
