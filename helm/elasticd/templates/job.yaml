@@ -51,6 +51,7 @@ spec:
         - run
         - --rdzv-backend=kubernetes
         - --rdzv-id={{ .Release.Name }}
+        - --launch-id=$(JOB_UID)
         - --rdzv-conf=join_timeout={{ int .Values.joinTimeoutSeconds }}
         - --nnodes={{ int .Values.minPods }}:{{ $maxPods }}
         - --nproc-per-node={{ .Values.workersPerPod | default $gpus | default 1 | int }}
@@ -64,6 +65,9 @@ spec:
         env:
         - name: POD_IP
           valueFrom: {fieldRef: {fieldPath: status.podIP}}
+        # A pod that starts after this Job's run has ended exits with the run's result.
+        - name: JOB_UID
+          valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
         - name: NODE_NAME
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
         # The image's own home is read-only. torch needs a user name, which the image may not have.

@@ -124,3 +124,49 @@ def test_a_failed_job_is_not_started_again(namespace):
     events = namespace.get("events", "--field-selector=reason=SuccessfulCreate")["items"]
     assert len(events) == 2
     assert "JobFailed" in [event["reason"] for event in namespace.events()]
+
+
+@pytest.fixture
+def schedule_only_on(cluster):
+    def cordon_the_others(machine):
+        cluster.kubectl("cordon", f"--selector=kubernetes.io/hostname!={machine}")
+        cluster.kubectl("uncordon", machine)
+
+    yield cordon_the_others
+    cluster.kubectl("uncordon", "--selector=kubernetes.io/hostname")
+    cluster.kubectl("label", "nodes", "--all", "elasticd/quarantined-")
+
+
+def test_a_bad_machine_is_labelled_and_its_next_pod_refused(cluster, namespace, schedule_only_on):
+    def second_node_is(state):
+        def check(status):
+            return [node["state"] for node in status["nodes"] if node["name"] == "job-1"] == [state]
+
+        return namespace.status("job-0", check)
+
+    self_test = "--self-test=test ! -e /data/$NODE_NAME.broken"
+    args = [self_test, "--max-restarts=3", "--no-python", "sleep", "infinity"]
+    schedule_only_on("machine-a")
+    namespace.install("job", args=args, minPods=1, maxPods=2, labelBadNodes=True)
+    second_node_is("active")
+
+    broken = namespace.directory / "machine-b.broken"
+    broken.touch()
+    schedule_only_on("machine-b")
+    namespace.kubectl("delete", "pod", namespace.running_pod("job-1")["metadata"]["name"])
+    labelled = namespace.until(
+        lambda: cluster.get("nodes", "--selector=elasticd/quarantined"), "the label"
+    )
+    assert [node["metadata"]["name"] for node in labelled["items"]] == ["machine-b"]
+
+    def is_unschedulable(pod):
+        return any("affinity" in c.get("message", "") for c in pod["status"].get("conditions", []))
+
+    namespace.until(lambda: any(map(is_unschedulable, namespace.pods())), "a pod with no machine")
+    broken.unlink()
+    cluster.kubectl("label", "node", "machine-b", "elasticd/quarantined-")
+    assert namespace.running_pod("job-1")["spec"]["nodeName"] == "machine-b"
+    assert second_node_is("quarantined")["job"]["world_size"] == 1
+
+    namespace.kubectl("exec", "job/job", "--", "elasticctl", "release", "machine-b")
+    second_node_is("active")
