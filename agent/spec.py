@@ -192,9 +192,5 @@ class JobSpec:
         return Path(self.env.get("ELASTICD_SYSFS", "/sys"))
 
     @property
-    def is_under_slurm(self) -> bool:
-        return "SLURM_JOB_ID" in self.env or "SLURM_PROCID" in self.env
-
-    @property
     def local_world_size(self) -> int:
         return self.rendezvous.settings.nproc_per_node
