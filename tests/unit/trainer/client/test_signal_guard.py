@@ -24,4 +24,4 @@ assert signal.set_wakeup_fd(-1) == wakeup_fd
 def test_native_handlers_python_handlers_and_the_wakeup_file_stay():
     done = run(sys.executable, "-c", SCRIPT)
     assert (done.returncode, done.stdout) == (0, "handled\nhandled\n"), done.stderr
-    assert done.stderr.count("most recent call first") == 2
+    assert done.stderr.count("Current thread") == 2
