@@ -253,9 +253,9 @@ def doctor(args: Args) -> None:
         config = toml_file.load(args.config, os.environ)
     else:
         flags = parse_flags([word for word in args.flags if word != "--"], os.environ)
-        # A pasted command line may name a script that is not on this node yet.
+        # A pasted command line may name a script that is not on this node yet, or be for Slurm.
         flags = replace(flags, script=None, module=None, function=None, program=None)
-        config = job.build_config(flags, os.environ)
+        config = job.build_config(replace(flags, can_requeue=True), os.environ)
     context = doctor.CheckContext(config.job, args.checkpoint_dir, names=config.names)
     results = doctor.run_checks(context)
     if args.json:
