@@ -31,8 +31,6 @@ def choose_host(spec: RendezvousSpec, other_hosts: Sequence[str] = ()) -> HostCh
     if spec.local_addr:
         return HostChoice(spec.local_addr)
     endpoints = [host for host, _ in spec.endpoints]
-    if not endpoints:
-        return HostChoice(net.find_main_address())
     if spec.has_embedded_backend and (own := next(filter(net.is_local, endpoints), None)):
         return HostChoice(_host_for_own_endpoint(own))
     candidates = [*endpoints, *other_hosts]

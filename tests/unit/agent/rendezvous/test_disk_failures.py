@@ -27,7 +27,7 @@ SETTINGS = JobSettings((2, 3), node_timeout=0.5, rdzv_backend="c10d")
 async def elect(write):
     """Runs two of three members until one leads. Returns whether each vote was on disk in time."""
     endpoints = (("127.0.0.1", free_port()),)
-    specs = [RendezvousSpec("job", name, SETTINGS, endpoints) for name in "ab"]
+    specs = [RendezvousSpec("job", name, SETTINGS, endpoints=endpoints) for name in "ab"]
     identities = [create_identity(spec) for spec in specs]
     gone = Peer("gone", f"127.0.0.1:{free_port()}", "gone")
     members = tuple(
