@@ -45,7 +45,7 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
     env = {**env, **{name: str(value) for name, value in settings.env.items()}}
     directory = Path(settings.directory) if settings.directory else None
     _reject_unsupported(settings)
-    if settings.requeue and "SLURM_JOB_ID" not in env and not settings.dry_run:
+    if settings.requeue and not (settings.can_requeue or settings.dry_run):
         raise UsageError(f"{names['requeue']} works only for a job under Slurm: remove it")
     if settings.label_bad_node and "KUBERNETES_SERVICE_HOST" not in env and not settings.dry_run:
         raise UsageError(f"{names['label_bad_node']} works only in a Kubernetes pod: remove it")

@@ -35,7 +35,9 @@ def build_rendezvous_spec(
     _check_combinations(settings, job_settings.nnodes)
     spec = RendezvousSpec(
         job_id=settings.job_id or settings.rdzv_id,
-        node_name=_node_name(settings, env),
+        node_name=_check_name(
+            settings.names["node_name"], settings.node_name or socket.gethostname()
+        ),
         settings=job_settings,
         platform_id=settings.platform_id,
         failure_domain=_expanded_name(settings.names["failure_domain"], settings.failure_domain),
@@ -191,11 +193,6 @@ def _check_combinations(settings: UserSettings, nnodes: tuple[int, int]) -> None
         )
     if min_nodes != max_nodes:
         raise UsageError(f"{given_nnodes} needs {names['rdzv_backend']} c10d, etcd or kubernetes")
-
-
-def _node_name(settings: UserSettings, env: Mapping[str, str]) -> str:
-    name = settings.node_name or env.get("SLURMD_NODENAME") or socket.gethostname()
-    return _check_name(settings.names["node_name"], name)
 
 
 def _expanded_name(setting: str, value: str | None) -> str | None:

@@ -186,13 +186,6 @@ def test_streams_by_rank_and_a_static_address():
     assert (job.master_addr, job.master_port, job.rendezvous.job_id) == ("::1", 1234, "none")
 
 
-def test_the_node_is_named_by_slurm_unless_a_flag_names_it():
-    assert config(__file__, SLURMD_NODENAME="n2").job.rendezvous.node_name == "n2"
-    assert (
-        config("--node-name", "x", __file__, SLURMD_NODENAME="n2").job.rendezvous.node_name == "x"
-    )
-
-
 def test_endpoints_take_names_ipv6_urls_and_default_ports():
     flags = ["--nnodes", "1:3", "--rdzv-endpoint", "https://a:1/, [::1],[fd00::2]:7,b"]
     rendezvous = config(*flags, "--rdzv-backend", "etcd-v3", __file__).job.rendezvous
