@@ -1,7 +1,7 @@
 """Implements the launcher interface for Slurm.
 
-Every start of `elasticd` imports this module, even for `--help`. The methods therefore import the
-modules that need asyncio or subprocess themselves.
+`elasticd run` imports this module on every platform, and before it has checked its settings. Each
+method therefore imports the modules that it needs itself.
 """
 
 import signal
