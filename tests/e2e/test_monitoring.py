@@ -18,7 +18,7 @@ import yaml
 from tests.cluster import c10d, kill_worker
 from tests.counters import Counter
 from tests.hardware import Hardware
-from tests.harness import ROOT, free_port, need_program, replace_text, run, wait_until
+from tests.harness import BIN, ROOT, Agent, free_port, need_program, replace_text, run, wait_until
 
 MONITORING = ROOT / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
@@ -174,6 +174,19 @@ def test_the_wait_for_a_scrape_ends_within_the_grace_period(launcher):
     get(port, "/metrics", AS_PROMETHEUS)
     agent.process.terminate()
     assert agent.process.wait(45) == 75  # it would otherwise wait for a minute
+
+
+def test_a_stopped_service_says_that_it_is_exiting(launcher, tmp_path):
+    port, config, state_dir = free_port(), tmp_path / "a.toml", tmp_path / "state"
+    config.write_text(f'[node]\nstate_dir = "{state_dir}"\nmetrics_addr = "127.0.0.1:{port}"\n')
+    service = Agent([BIN / "elasticd", "serve", "--config", config], tmp_path, "a", state_dir, {})
+    launcher.agents.append(service)
+    service.status()
+    assert "elasticd_exiting 0.0" in get(port, "/metrics", AS_PROMETHEUS)
+    service.process.terminate()
+    service.until(lambda: "for Prometheus to scrape" in service.stderr)
+    assert "elasticd_exiting 1.0" in get(port, "/metrics", AS_PROMETHEUS)
+    assert service.process.wait(45) == 75
 
 
 @pytest.mark.parametrize(("is_pod", "readiness"), [(False, 503), (True, 200)])
