@@ -39,7 +39,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def slurm(cluster, tmp_path):
-    shutil.copy(JOBS / "counter.py", tmp_path / "train.py")
+    shutil.copy(JOBS / "slurm_steps.py", tmp_path / "train.py")
     with cluster.used_in(tmp_path):
         yield cluster
 

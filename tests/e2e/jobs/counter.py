@@ -1,42 +1,64 @@
-"""A trainer without torch that counts steps, and saves the count when it is asked to.
+"""A job whose state is a known function of the step, so it detects a wrong restore at any size.
 
-A save lasts for as long as the file `hold` exists. The file `finish` ends the job.
+The argument holds the Checkpointer's options as JSON. The file `until` holds the last step. The
+file `poison` holds `nan STEP` to make a weight NaN from that step on, or `raise STEP`.
 """
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
-from elasticd.trainer import Progress, generation
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
-rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
-where = {"rank": rank, "size": size, "task": task, "generation": generation()}
-where["attempt"] = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-checkpoint = Path(f"step{task}")
+from elasticd.trainer import Checkpointer, generation
+
+dist.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+first = torch.arange(7 * 40_000.0).view(7, -1)
+
+
+def shard(full):
+    return distribute_tensor(full, mesh, [Shard(0)], src_data_rank=None)
 
 
 def note(**facts):
     with open("notes.jsonl", "a") as file:
-        file.write(json.dumps(where | facts) + "\n")
+        facts |= {"rank": dist.get_rank(), "attempt": generation() - 1, "size": mesh.size()}
+        file.write(json.dumps(facts) + "\n")
 
 
-step = int(checkpoint.read_text()) if checkpoint.exists() else 0
-progress = Progress(step)
-note(event="start", step=step, node=os.environ["SLURMD_NODENAME"])
-first_step = step
-while not os.path.exists("finish"):
-    time.sleep(0.1)
-    step += 1
-    if progress.step_done(step):
-        with progress.saving(step):
-            note(event="saving", step=step)
-            while os.path.exists("hold"):
-                time.sleep(0.02)
-            if rank == 0:
-                checkpoint.write_text(str(step))
-            note(event="saved", step=step)
-    if step == first_step + 3:
-        note(event="training")
-note(event="finished")
+def read_words(name):
+    return Path(name).read_text().split() if os.path.exists(name) else [None, None]
+
+
+model = nn.ParameterDict({"sharded": shard(first.clone()), "shared": torch.zeros(3)})
+model.requires_grad_(False).register_buffer("steps", torch.tensor(0))
+with Checkpointer("run", {"model": model}, **json.loads(sys.argv[1])) as checkpointer:
+    step = checkpointer.restore()
+    is_right = model["sharded"].to_local().equal(shard(first + step).to_local())
+    note(
+        resumed=step,
+        is_right=is_right and model["shared"].tolist() == [model.steps] * 3 == [step] * 3,
+    )
+    while (
+        dist.broadcast(last := torch.tensor(int(read_words("until")[0] or 10**9)), 0) or step < last
+    ):
+        time.sleep(0.05)
+        step += 1
+        for tensor in (model["sharded"].to_local(), model["shared"], model.steps):
+            tensor += 1
+        kind, at = read_words("poison")
+        assert (kind, at) != ("raise", str(step)), "poisoned"
+        if kind == "nan" and step >= int(at) and dist.get_rank() == mesh.size() - 1:
+            model["sharded"].to_local()[0, 0] = torch.nan
+        dist.barrier()
+        if dist.get_rank() == 0:
+            note(step=step, time=time.monotonic())
+        checkpointer.step_done(step)
+dist.destroy_process_group()
