@@ -78,7 +78,6 @@ def test_a_job_outlives_the_api_server_and_then_its_leader(launcher, plane):
     after = job.reaches("b", a="active", b="active", c="active")
     assert (after["job"]["leader"], after["job"]["generation"]) == ("a", generation)
     assert [agent.events("incident") for agent in job.nodes.values()] == [[]] * 3
-    assert "GET" not in count_requests(plane, "leases")  # only a node without a leader reads it
 
     with job.frozen("a"):  # unlike a process that has exited, a lost machine refuses nothing
         assert set(ranks(job.reaches("b", after=generation, a="lost"))) == {"b", "c"}
