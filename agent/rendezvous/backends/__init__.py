@@ -4,7 +4,7 @@ To add a backend:
 
 1. Subclass `RendezvousBackend` (`base.py`) in a new module. Implement `name`, `get_state` and
    `set_state`, as for torchelastic. Values are opaque bytes. Optionally implement
-   `wait_for_change`, `renew_lease` and `close`.
+   `wait_for_change`, `renew_lease`, `list_server_hosts` and `close`.
 2. Return it from `create_backends` (`factory.py`), where backends are chosen.
 3. In `elasticd/config/rendezvous.py`, add its name to `_BACKENDS`, to the error messages that list
    the backends, and to `_DEFAULT_PORTS` if it has endpoints. Add it to the help in
