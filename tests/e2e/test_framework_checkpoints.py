@@ -170,13 +170,14 @@ def test_the_trainer_of_either_lightning_package_saves_a_stop(tmp_path, monkeypa
 
     monkeypatch.setattr(lightning, "Progress", ProgressThatRequestsASave)
     scanner = started(directory := tmp_path / "out", "lightning")
-    saver = framework.callbacks.ModelCheckpoint(directory, save_weights_only=True)
+    # Recent releases check the callback's class only if it is not in a list.
+    settings = {"max_steps": 8, "accelerator": "cpu", "logger": False}
     trainer = framework.Trainer(
-        max_steps=8, callbacks=[saver, lightning.ElasticCallback()], accelerator="cpu", logger=False
+        default_root_dir=directory, callbacks=lightning.ElasticCallback(), **settings
     )
     with pytest.raises(SystemExit):
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(40, 2)))
-    assert scanner.scan("launch").newest.path == f"{directory}/last-elasticd-4.ckpt"
+    assert scanner.scan("launch").newest.path == f"{directory}/checkpoints/last-elasticd-4.ckpt"
 
 
 @pytest.mark.full
