@@ -1,6 +1,7 @@
 """Finds, creates and reads the secret with which a job's agents authenticate each other."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shlex
@@ -77,6 +78,7 @@ def create(path: Path) -> None:
         # Unlike a rename, a link never replaces the file of another node, even on NFS.
         with contextlib.suppress(FileExistsError):
             os.link(candidate, path)
+        files.fsync_dir(path.parent)
     finally:
         candidate.unlink(missing_ok=True)
 
@@ -84,6 +86,8 @@ def create(path: Path) -> None:
 def _ensure_default_secret(names: Mapping[str, str]) -> Path:
     """Creates the user's secret if it is missing, and returns its path."""
     try:
+        if "~" in user_secret_path().parts:  # the user has neither HOME nor an account
+            raise FileNotFoundError(errno.ENOENT, "there is no home directory")
         create(user_secret_path())
         return user_secret_path()
     except OSError as error:
