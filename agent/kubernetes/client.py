@@ -19,6 +19,7 @@ from urllib.parse import quote
 import aiohttp
 
 from elasticd.agent import net
+from elasticd.agent.aio import read_limited
 from elasticd.agent.kubernetes.service_account import (
     ServiceAccountError,
     load_tls_context,
@@ -306,12 +307,7 @@ class KubernetesClient:
 
 
 async def _read_body(response: aiohttp.ClientResponse) -> bytes:
-    body = bytearray()
-    async for block in response.content.iter_any():
-        body += block
-        if len(body) > _MAX_RESPONSE_BYTES:
-            raise ValueError("the response is too large")
-    return bytes(body)
+    return await read_limited(response.content.iter_any(), _MAX_RESPONSE_BYTES)
 
 
 def _parse_object(text: bytes) -> Json:
