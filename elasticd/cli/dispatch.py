@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from elasticd import __version__
 from elasticd.agent.core.model.job import EXIT_STOPPED, EXIT_USAGE
@@ -15,9 +16,10 @@ from elasticd.config import flags, secret_file
 from elasticd.config.job import build_config
 from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
-from elasticd.launchers.base import Launcher
-from elasticd.launchers.detect import detect_launcher
 from elasticd.text import escape_controls, escape_unencodable_stdout
+
+if TYPE_CHECKING:
+    from elasticd.launchers.base import Launcher
 
 _HELP = """\
 usage: elasticd COMMAND ...
@@ -86,6 +88,8 @@ def _run(settings: UserSettings) -> int:
         return 0
     if not (settings.script or settings.module or settings.function or settings.program):
         raise UsageError("name the script to run: elasticd run [OPTIONS] SCRIPT [ARGS...]")
+    from elasticd.launchers.detect import detect_launcher
+
     launcher = detect_launcher(os.environ)
 
     def run() -> int:
@@ -97,7 +101,7 @@ def _run(settings: UserSettings) -> int:
     return launcher.run_agent(settings, run)
 
 
-def _run_agent(settings: UserSettings, launcher: Launcher) -> int:
+def _run_agent(settings: UserSettings, launcher: "Launcher") -> int:
     config = build_config(launcher.with_defaults(settings), os.environ)
     if settings.dry_run:
         from elasticd.cli import dry_run
@@ -127,6 +131,7 @@ def _serve(words: list[str]) -> int:
         startup.exit_if_stopped()
         return service.serve(args.config.absolute())
     from elasticd.config import toml_file
+    from elasticd.launchers.detect import detect_launcher
 
     with_defaults = detect_launcher(os.environ).with_defaults
     name = toml_file.load_and_check_secret(args.config, os.environ, with_defaults).job.name
