@@ -1,20 +1,81 @@
-"""A real systemd, as a user manager with its own /run and cgroup, that sees only our units."""
+"""A real systemd as PID 1 of its own namespaces, with journald and the installed units.
+
+Its root is a temporary directory. Of this machine it sees /usr, the source and the interpreter,
+all read-only. It loads none of the machine's units, its /proc/sys and /sys are read-only, and it
+lacks the capabilities that act on the whole machine.
+"""
 
 import contextlib
 import json
 import os
-import signal
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
-from elasticd.state.directory import StateDir
-from tests.harness import BIN, Agent, need, need_program, run, wait_until
+import psutil
 
-_MANAGER = """
-    mount -t tmpfs tmpfs /run && mkdir -p /run/systemd/system /run/xdg &&
-    mount -t cgroup2 cgroup2 /sys/fs/cgroup &&
-    exec /lib/systemd/systemd --user --unit=basic.target --log-target=console
+from elasticd.state.directory import StateDir
+from tests.harness import BIN, ROOT, Agent, Launcher, need, need_program, run, wait_until
+
+_NAMESPACES = ("--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup")
+_PATH = "/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Runs in the new root directory. The arguments are the paths to share.
+_BOOT = """
+    umask 022
+    mount --bind . .
+    cd "$PWD"
+    mkdir -p dev proc run sys var
+    mkdir -m 1777 tmp var/tmp
+    for path; do
+        mkdir -p "./$path"
+        mount -o bind,ro "$path" "./$path"
+    done
+    mount -t tmpfs -o mode=755 tmpfs dev
+    mount -t tmpfs -o mode=755 tmpfs run
+    mount -t tmpfs -o mode=755 tmpfs usr/local/sbin
+    mknod -m 666 dev/null c 1 3
+    mknod -m 666 dev/zero c 1 5
+    mknod -m 666 dev/random c 1 8
+    mknod -m 666 dev/urandom c 1 9
+    mount -t proc proc proc
+    mount -o bind,ro proc/sys proc/sys
+    mount -t tmpfs -o mode=755 tmpfs proc/driver
+    mount -t sysfs -o ro sysfs sys
+    mount -t cgroup2 cgroup2 sys/fs/cgroup
+    pivot_root . .
+    umount --lazy .
+    cd /
+    mount --make-rshared /
+    exec setpriv --bounding-set "$DROPPED" /lib/systemd/systemd --unit=multi-user.target
 """
+_ENV = {
+    "PATH": _PATH,
+    "DROPPED": "-sys_time,-sys_module,-sys_boot,-sys_rawio,-sys_tty_config,-audit_control,"
+    "-audit_write,-audit_read,-mac_admin,-bpf",
+    "container": "test",
+    "SYSTEMD_UNIT_PATH": "/etc/systemd/system",
+    "SYSTEMD_GENERATOR_PATH": "/none",
+    "SYSTEMD_ENVIRONMENT_GENERATOR_PATH": "/none",
+}
+_NO_DEPENDENCIES = "[Unit]\nDefaultDependencies=no\n"
+_ETC_FILES = {
+    "passwd": "root:x:0:0::/root:/bin/sh\n",
+    "group": "root:x:0:\n",
+    "hostname": "localhost\n",
+    "hosts": "127.0.0.1 localhost\n",
+    "machine-id": "e1a57cd0e1a57cd0e1a57cd0e1a57cd0\n",
+    "systemd/journald.conf": "[Journal]\nStorage=volatile\nReadKMsg=no\nAudit=\n",
+    "systemd/system/sysinit.target": _NO_DEPENDENCIES,
+    "systemd/system/basic.target": _NO_DEPENDENCIES,
+    "systemd/system/multi-user.target": f"{_NO_DEPENDENCIES}Wants=systemd-journald.service\n"
+    "After=systemd-journald.service\n",
+    "systemd/system/systemd-journald.socket": f"{_NO_DEPENDENCIES}[Socket]\nPassCredentials=yes\n"
+    "ListenDatagram=/run/systemd/journal/socket\nListenStream=/run/systemd/journal/stdout\n",
+    "systemd/system/systemd-journald.service": f"{_NO_DEPENDENCIES}"
+    "Requires=systemd-journald.socket\n"
+    "[Service]\nType=notify\nStandardOutput=null\nExecStart=/lib/systemd/systemd-journald\n",
+}
 
 
 def write_config(path, **tables):
@@ -30,97 +91,148 @@ def write_config(path, **tables):
     return path
 
 
-class Systemd(contextlib.AbstractContextManager):
-    def __init__(self, directory):
-        self.directory, self.units = directory, directory / "root/etc/systemd/system"
-        need_program("systemctl")
-        mounts = run("findmnt", "-nt", "cgroup2", "-o", "TARGET").stdout.split()
-        need(mounts and os.geteuid() == 0, "root and a cgroup2 mount")
-        own = Path("/proc/self/cgroup").read_text().partition("0::")[2].strip()
-        self._cgroup = Path(f"{mounts[0]}{own}") / f"elasticd-test-{os.getpid()}"
-        with contextlib.suppress(OSError):
-            self._cgroup.mkdir()
-        need(self._cgroup.exists(), "the privilege to make a cgroup")
-        assert (
-            run(BIN / "elasticd", "install-service", "--root", directory / "root").returncode == 0
-        )
-        (self.units / "basic.target").write_text("[Unit]\nDefaultDependencies=no\n")
-        env = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(directory),
-            "XDG_RUNTIME_DIR": "/run/xdg",
-            "SYSTEMD_UNIT_PATH": str(self.units),
-            "SYSTEMD_GENERATOR_PATH": "/run/none",
-            "SYSTEMD_ENVIRONMENT_GENERATOR_PATH": "/run/none",
-        }
-        enter = 'echo $$ > "$0/cgroup.procs" && exec unshare --cgroup --mount sh -c "$1"'
-        with (directory / "systemd.log").open("w") as log:
-            argv = ["sh", "-c", enter, self._cgroup, _MANAGER]
-            self.process = subprocess.Popen(argv, env=env, stdout=log, stderr=log)
-        socket = Path(f"/proc/{self.process.pid}/root/run/xdg/systemd/private")
-        wait_until(lambda: socket.exists() or self.process.poll() is not None, "systemd")
-        assert self.process.poll() is None, (directory / "systemd.log").read_text()
+class Systemd:
+    """`root` is its root directory, as this process sees it."""
 
-    def service(self, name, settings=""):
-        """Returns an instance of elasticd@.service.
+    def __init__(self, root, process):
+        self.root, self.process = root, process
+        (self.pid,) = [child.pid for child in psutil.Process(process.pid).children()]
 
-        The service runs as the manager's own user, since no other may write to the manager's
-        socket. It logs to a file, since the manager has no journal.
-        """
-        log = self.directory / f"{name}.log"
-        drop_in = self.units / f"elasticd@{name}.service.d" / "test.conf"
-        drop_in.parent.mkdir()
-        drop_in.write_text(
-            f"[Service]\nUser=\nStandardOutput=append:{log}\nStandardError=inherit\n{settings}\n"
-        )
-        unit = self.units / "elasticd@.service"
-        unit.write_text(
-            unit.read_text().replace(" /etc/elasticd/", f" {self.directory}/root/etc/elasticd/")
-        )
-        return Service(self, name, log)
+    def run(self, *argv):
+        enter = ["nsenter", *_NAMESPACES, "--target", self.pid]
+        return run(*enter, "env", "-i", f"PATH={_PATH}", *argv)
 
-    def ctl(self, *args):
-        enter = ["nsenter", "--mount", "--target", self.process.pid]
-        return run(*enter, "systemctl", "--user", *args, env={"XDG_RUNTIME_DIR": "/run/xdg"})
+    def check(self, *argv):
+        done = self.run(*argv)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
-    def processes(self, unit="*"):
-        files = self._cgroup.rglob("cgroup.procs")
-        files = (file for file in files if file.parent.match(unit))
-        return [int(pid) for file in files for pid in file.read_text().split()]
+    def path(self, inner):
+        """Returns a path to one of its files, even if that is on one of its own mounts."""
+        return Path(f"/proc/{self.pid}/root{inner}")
 
-    def __exit__(self, *_):
-        def is_gone():
-            for pid in self.processes():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            with contextlib.suppress(OSError):
-                for directory, _, _ in os.walk(self._cgroup, topdown=False):
-                    os.rmdir(directory)
-            return not self._cgroup.exists()
-
-        self.process.kill()
-        self.process.wait()
-        wait_until(is_gone, "an empty cgroup")
+    @contextlib.contextmanager
+    def service(self, instance=None, settings=""):
+        """Yields elasticd.service or an instance of the template, and then kills and resets it."""
+        service = Service(self, instance)
+        drop_in = self.root / f"etc/systemd/system/{service.unit}.d/test.conf"
+        drop_in.parent.mkdir(exist_ok=True)
+        drop_in.write_text(f"[Service]\n{settings}\n")
+        self.check("systemctl", "daemon-reload")
+        try:
+            yield service
+        finally:
+            print(service.stderr)  # pytest shows this if the test has failed
+            self.run("systemctl", "stop", "--no-block", service.unit)
+            self.run("systemctl", "kill", "--signal", "KILL", service.unit)
+            service.do("stop")
+            for directory in (service.home.path, service.launcher.folder):
+                shutil.rmtree(directory, ignore_errors=True)
 
 
 class Service(Agent):
-    def __init__(self, systemd, name, log):
-        self._systemd, self.unit = systemd, f"elasticd@{name}.service"
-        self.process, self.name, self._err = systemd.process, None, log
-        self.config = systemd.directory / "root/etc/elasticd" / f"{name}.toml"
-        # A user manager's StateDirectory moved from .config to .local/state in systemd 254.
-        self._homes = [
-            StateDir(systemd.directory / base / "elasticd" / name)
-            for base in (".local/state", ".config")
-        ]
+    """`directory` is the job's directory inside, and `launcher.folder` is the same one outside."""
+
+    def __init__(self, systemd, instance):
+        name = instance or "elasticd"
+        self._systemd, self.process, self.name = systemd, systemd.process, None
+        self.unit = f"elasticd@{instance}.service" if instance else "elasticd.service"
+        self.home = StateDir(systemd.root / "var/lib/elasticd" / name)
+        self.config = f"/etc/elasticd/{name}.toml"
+        self.directory = f"/srv/{name}"
+        systemd.check("install", "--directory", "--owner", "elasticd", self.directory)
+        self.launcher = Launcher(systemd.root / "srv" / name)
+        self.launcher.agents.append(self)
 
     @property
-    def home(self):
-        return next((home for home in self._homes if home.path.exists()), self._homes[0])
+    def stderr(self):
+        return self._systemd.check("journalctl", "--output", "short", "--unit", self.unit)
+
+    def configure(self, **tables):
+        write_config(self._systemd.path(self.config), **tables)
 
     def do(self, command, succeeds=True):
-        done = self._systemd.ctl(command, self.unit)
+        done = self._systemd.run("systemctl", command, self.unit)
         assert (done.returncode == 0) == succeeds, done.stderr + self.stderr
 
     def show(self, name):
-        return self._systemd.ctl("show", "--value", "-p", name, self.unit).stdout.strip()
+        return self._systemd.check("systemctl", "show", "--value", "-p", name, self.unit).strip()
+
+    def processes(self):
+        """Returns the ids, as this process sees them, of the unit's processes."""
+        cgroups = self._systemd.path("/sys/fs/cgroup").rglob(f"{self.unit}/cgroup.procs")
+        return [int(pid) for cgroup in cgroups for pid in cgroup.read_text().split()]
+
+
+@contextlib.contextmanager
+def boot(root):
+    """Starts systemd, runs `elasticd install-service` under it, and yields a `Systemd`."""
+    for program in ("systemctl", "unshare", "setpriv", "pivot_root"):
+        need_program(program)
+    _fill_root(root)
+    with _own_cgroup() as cgroup:
+        join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', cgroup]
+        unshare = ["setpriv", "--pdeathsig", "KILL", "unshare", *_NAMESPACES, "--kill-child"]
+        argv = [*join, *unshare, "sh", "-ec", _BOOT, "sh", *_shared_paths()]
+        with subprocess.Popen(argv, cwd=root, env=_ENV, stdin=subprocess.DEVNULL) as process:
+            try:
+                yield _install(root, process)
+            finally:
+                process.kill()
+
+
+def _install(root, process):
+    def has_started():
+        assert process.poll() is None, "systemd has exited"
+        children = psutil.Process(process.pid).children()
+        return any(
+            Path(f"/proc/{c.pid}/root/run/systemd/journal/stdout").exists()
+            for c in children
+            if c.name() == "systemd"
+        )
+
+    wait_until(has_started, "systemd")
+    systemd = Systemd(root, process)
+    systemd.check("systemctl", "start", "multi-user.target")
+    assert "warning" not in systemd.check(BIN / "elasticd", "install-service")
+    return systemd
+
+
+def _fill_root(root):
+    root.chmod(0o755)
+    for name, text in _ETC_FILES.items():
+        (root / "etc" / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "etc" / name).write_text(text)
+    for name in ("os-release", "ld.so.cache"):
+        shutil.copy(f"/etc/{name}", root / "etc")
+    for link in filter(Path.is_symlink, _system_directories()):
+        (root / link.name).symlink_to(link.readlink())
+
+
+def _system_directories():
+    return [Path("/usr"), Path("/bin"), Path("/sbin"), *Path("/").glob("lib*")]
+
+
+def _shared_paths():
+    """Returns what to mount. The parents are made anew, so any user may enter them."""
+    system = [path for path in _system_directories() if not path.is_symlink()]
+    source = [ROOT / name for name in ("elasticd", "agent", "trainer", "systemd", "tests")]
+    python = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parents[1]}
+    return [*system, "/etc/alternatives", *sorted({*source, *python} - {*system})]
+
+
+@contextlib.contextmanager
+def _own_cgroup():
+    mounts = run("findmnt", "-nt", "cgroup2", "-o", "TARGET").stdout.split()
+    need(mounts and os.geteuid() == 0, "root and a cgroup2 mount")
+    need(run("unshare", *_NAMESPACES, "true").returncode == 0, "the privilege to make namespaces")
+    own = Path("/proc/self/cgroup").read_text().partition("0::")[2].strip()
+    cgroup = Path(f"{mounts[0]}{own}") / f"elasticd-test-{os.getpid()}"
+    with contextlib.suppress(OSError):
+        cgroup.mkdir()
+    need(cgroup.exists(), "the privilege to make a cgroup")
+    try:
+        yield cgroup
+    finally:
+        remove = ["find", cgroup, "-depth", "-type", "d", "-delete"]
+        wait_until(lambda: run(*remove).returncode == 0, "an empty cgroup")

@@ -1,36 +1,25 @@
-"""`elasticd serve`, by itself and under real systemd."""
+"""`elasticd serve`, without systemd, and the files that `elasticd install-service` writes."""
 
-import json
 import os
 import signal
 import socket
 import urllib.error
 import urllib.request
 
-import psutil
 import pytest
 
-from tests.counters import Counter
 from tests.hardware import Hardware
 from tests.harness import (
     BIN,
-    JOBS,
     PATIENCE_S,
     Agent,
     ctl,
     free_port,
-    is_alive,
     need,
     need_program,
     run,
 )
-from tests.systemd import Systemd, write_config
-
-
-@pytest.fixture
-def systemd(tmp_path):
-    with Systemd(tmp_path) as systemd:
-        yield systemd
+from tests.systemd import write_config
 
 
 def serve(launcher, config, name="agent", **env):
@@ -64,6 +53,14 @@ def test_the_installed_units_verify_and_an_edited_config_stays(tmp_path):
     assert config.with_name("elasticd.secret").read_text() == secret
 
 
+def test_an_upgrade_keeps_the_user_of_the_installed_unit(tmp_path):
+    install = [BIN / "elasticd", "install-service", "--root", tmp_path]
+    assert (run(*install, "--user", "ada").returncode, run(*install).returncode) == (0, 0)
+    for unit in ("elasticd.service", "elasticd@.service"):
+        assert "\nUser=ada\n" in (tmp_path / "etc/systemd/system" / unit).read_text()
+    assert "0600 ada root" in (tmp_path / "etc/tmpfiles.d/elasticd.conf").read_text()
+
+
 def test_only_the_service_user_can_read_the_installed_config_and_secret(tmp_path):
     need(os.geteuid() == 0, "root")
     assert run(BIN / "elasticd", "install-service", "--root", tmp_path).returncode == 0
@@ -76,94 +73,6 @@ def test_only_the_service_user_can_read_the_installed_config_and_secret(tmp_path
     assert (applied.returncode, applied.stderr) == (0, "")
     access = [(s.st_uid, s.st_gid, s.st_mode & 0o777) for s in map(os.stat, files)]
     assert access == [(0, 902, 0o640), (901, 0, 0o600)]
-
-
-@pytest.mark.full
-def test_under_systemd_a_killed_frozen_or_restarted_daemon_resumes_from_memory(systemd, launcher):
-    service, job = systemd.service("a", "WatchdogSec=4\nRestartSec=0"), Counter(launcher)
-    job.nodes["a"] = service
-    options = json.dumps({"snapshot_every": 1, "checkpoint_every": 10**6})
-    work = {"script": JOBS / "counter.py", "args": [options], "directory": launcher.folder}
-    write_config(service.config, job=work, node={"metrics_addr": "off"})
-    service.do("start")
-    # `start` has waited until the daemon is ready.
-    assert ctl("--state-dir", service.home.path, "status").returncode == 0
-    generation = job.steady("a", 1)["job"]["generation"]
-    service.until(lambda: service.show("StatusText").startswith("running: generation 1"))
-    worker = psutil.Process(service.running()[0])
-    assert not {"NOTIFY_SOCKET", "WATCHDOG_USEC"} & worker.environ().keys()
-
-    for restarts, number in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
-        before, saved = systemd.processes(service.unit), service.status()["checkpoint"]
-        os.kill(int(service.show("MainPID")), number)
-        service.until(lambda: not any(map(is_alive, before)), "the end of every process")  # noqa: B023
-        status = job.steady("a", 1, after=generation)
-        generation, resumed = status["job"]["generation"], status["checkpoint"]
-        assert (resumed["restored_from"], service.show("NRestarts")) == ("memory", str(restarts))
-        assert resumed["resumed_from"] >= saved["memory_step"]
-        assert job.on_disk() == []
-
-    service.do("restart")
-    status = job.steady("a", 1, after=generation)
-    assert (status["checkpoint"]["restored_from"], job.repeats()[-1]) == ("memory", 0)
-    assert int(service.show("NFileDescriptorStore")) <= 6
-    spent, began = status["time"]["seconds"], service.events("agent_started")[0]["time"]
-    assert status["time"]["began_at"] == pytest.approx(began, abs=1)
-    assert spent["waiting_for_nodes"] > 3  # the time until the watchdog fired
-
-    service.do("stop")
-    assert (service.show("Result"), systemd.processes(service.unit)) == ("success", [])
-    assert job.on_disk()[-1] == job.last_step()
-
-
-@pytest.mark.full
-def test_under_systemd_reloads_and_a_finished_job(systemd, launcher):
-    service, port = systemd.service("a"), free_port()
-    script = launcher.script("note(args=sys.argv[1:], pid=os.getpid()); until_file('finish')")
-    node, work = {"metrics_addr": f"127.0.0.1:{port}"}, {"directory": launcher.folder}
-    write_config(service.config, node={"metrics": "off"})
-    service.do("start", succeeds=False)
-    assert "there is no key node.metrics: did you mean node.metrics_addr?" in service.stderr
-    assert service.show("NRestarts") == "0"
-    write_config(service.config, node=node)
-    service.do("start")
-    assert service.status()["job"]["reason"] == "no job is configured"
-    service.until(lambda: get(port, "/readyz") == (200, "ok\n"))
-    launcher.agents.append(service)
-
-    work |= {"script": script, "max_restarts": 1}
-    write_config(service.config, node=node, job=work)
-    service.do("reload")
-    (first,) = launcher.notes(1)
-    write_config(service.config, node=node, job=work, health={"hang_timeout": "soon"})
-    service.do("reload", succeeds=False)
-    assert (
-        "health.hang_timeout takes a number of seconds"
-        in service.nth("config_refused", 1)["reason"]
-    )
-    service.until(lambda: "elasticd_config_ok 0.0" in get(port, "/metrics")[1])
-
-    node = {"metrics_addr": f"127.0.0.1:{(port := free_port())}"}
-    health = {"on_incident": f"touch {launcher.folder}/hooked"}
-    write_config(service.config, node=node, job=work, health=health)
-    service.do("reload")
-    assert not service.nth("config_reloaded", 2)["restarts"]
-    assert "elasticd_config_ok 1.0" in get(port, "/metrics")[1]
-    os.kill(first["pid"], signal.SIGKILL)
-    service.until((launcher.folder / "hooked").exists)
-    launcher.notes(2)
-
-    launcher.touch("finish")
-    service.status(lambda status: "runs it again" in status["job"]["reason"])
-    service.do("restart")
-    service.until(lambda: get(port, "/readyz")[0] == 200)
-    assert (service.status()["job"]["state"], len(launcher.notes())) == ("succeeded", 2)
-    service.ctl("restart", "--timeout", 0)
-    service.nth("job_ended", 2)
-    write_config(service.config, node=node, job=work | {"args": ["new"]})
-    service.do("reload")
-    assert [note["args"] for note in launcher.notes(4)].count(["new"]) == 1
-    launcher.agents.clear()
 
 
 @pytest.mark.full
