@@ -19,7 +19,6 @@ from elasticd.agent.workers import socket_stats
 
 PY_SPY_TIMEOUT_S = 2.0
 _MAX_CHILDREN = 8
-_PTRACE_SCOPE_FILE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _LIBRARY_PATHS = (
     "/site-packages/",
     "/dist-packages/",
@@ -117,10 +116,10 @@ def unreadable_thread(name: str, error: OSError) -> dict[str, Any]:
     return {"name": name, "frames": [], "problem": f"py-spy cannot read it ({error})"}
 
 
-def yama_ptrace_scope() -> int:
+def yama_ptrace_scope(proc_dir: Path = Path("/proc")) -> int:
     """Returns `kernel.yama.ptrace_scope`. It is 0, which restricts nothing, without Yama."""
     with contextlib.suppress(OSError):
-        return int(_PTRACE_SCOPE_FILE.read_text())
+        return int((proc_dir / "sys/kernel/yama/ptrace_scope").read_text())
     return 0
 
 

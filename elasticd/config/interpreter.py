@@ -24,7 +24,7 @@ _DEVICE_COUNT_CODE = {
 DEVICE_KINDS = ("cpu", *_DEVICE_COUNT_CODE)
 _TIMEOUT_S = 300
 # Since 2.2, a TCPStore server drops a client that does not begin with a handshake, and such a
-# client tries again until its timeout. Some builds that call themselves 2.2 lack the handshake.
+# client tries again until its timeout. 2.3 is the oldest client that has been tried.
 _OLDEST_STORE_CLIENT = (2, 3)
 
 # Prints the path of torch's `__init__.py`, without importing it.
@@ -53,10 +53,6 @@ for part in sys.argv[1].split("."):
 """
 
 
-def find_python(setting: str, name: str | None, env: Mapping[str, str]) -> str:
-    return find(setting, name, env)[0]
-
-
 def find(setting: str, name: str | None, env: Mapping[str, str]) -> tuple[str, WorkerStoreServer]:
     """Returns the interpreter's absolute path, and what can serve a TCPStore to its torch.
 
@@ -72,7 +68,7 @@ def find(setting: str, name: str | None, env: Mapping[str, str]) -> tuple[str, W
     description = _run_python(setting, python, [_DESCRIBE_CODE], env)
     if not description.startswith("torch:"):
         raise UsageError(f"{setting}: {name} is not Python 3.9 or later: give another interpreter")
-    return python, _choose_store_server(description.removeprefix("torch:"))
+    return python, choose_store_server(_read_torch_release(description.removeprefix("torch:")))
 
 
 def path_with_interpreter(python: str | None, path: str, is_program: bool) -> str:
@@ -121,26 +117,32 @@ def count_devices(kind: str, python: str, env: Mapping[str, str], setting: str) 
     return cpus if kind == "auto" and not devices else devices
 
 
-def _choose_store_server(job_torch_file: str) -> WorkerStoreServer:
-    job_release = _torch_release(job_torch_file)
+def choose_store_server(job_release: tuple[int, int] | None) -> WorkerStoreServer:
+    """Returns what can serve a TCPStore to a job that has this release of torch, or none."""
     if job_release is None:
         return WorkerStoreServer.AGENT_TORCH
     if job_release < _OLDEST_STORE_CLIENT:
         return WorkerStoreServer.RANK_0
     # Releases add requests, and a server closes the connection at one that it does not know.
     own_torch = importlib.util.find_spec("torch")
-    own_release = _torch_release(own_torch.origin or "") if own_torch else None
+    own_release = _read_torch_release(own_torch.origin or "") if own_torch else None
     if own_release and job_release > own_release:
         return WorkerStoreServer.JOB_TORCH
     return WorkerStoreServer.AGENT_TORCH
 
 
-def _torch_release(init_file: str) -> tuple[int, int] | None:
-    """Returns the major and minor version of the torch that has this `__init__.py`, if any."""
+def parse_release(version: str) -> tuple[int, int] | None:
+    """Returns the major and minor number of a version such as 2.9.0a0+git1234567."""
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _read_torch_release(init_file: str) -> tuple[int, int] | None:
+    """Returns the release of the torch that has this `__init__.py`, without importing it."""
     with contextlib.suppress(OSError, ValueError):
         text = Path(init_file).with_name("version.py").read_text()
-        if found := re.search(r"(?m)^__version__\b.*= *['\"](\d+)\.(\d+)", text):
-            return int(found[1]), int(found[2])
+        if found := re.search(r"(?m)^__version__\b.*= *['\"](.*)", text):
+            return parse_release(found[1])
     return None
 
 

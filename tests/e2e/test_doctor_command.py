@@ -1,6 +1,8 @@
-"""`elasticctl doctor`, on fake hardware."""
+"""`elasticctl doctor`, on fake hardware and against a real API server."""
 
 import json
+
+import pytest
 
 from elasticd.agent.core.model import replace
 from elasticd.checks import doctor
@@ -9,6 +11,8 @@ from elasticd.config.flags import parse_flags
 from elasticd.ctl import parser
 from tests.hardware import GPU_IS_LOST, Hardware
 from tests.harness import BIN, free_port, run
+from tests.kubernetes import ControlPlane
+from tests.kubernetes.accounts import Account, rule
 
 
 def test_the_doctor_finds_each_problem_and_suggests_a_fix(tmp_path):
@@ -54,3 +58,13 @@ def test_the_doctor_ignores_a_script_after_the_flags(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_CHECKS", {"secret": doctor._CHECKS["secret"]})
     assert parser.main(["doctor", "--", "--nproc-per-node", "2", "missing.py", "--lr", "1"]) == 0
     assert "secret" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_the_doctor_reads_the_grace_period_and_the_node_of_its_pod(tmp_path):
+    with ControlPlane(tmp_path) as plane:
+        plane.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "gpu1"}})
+        env = Account(plane, [rule("pods", "get")]).pod("trainer", "gpu1")
+        spec = job.build_config(parse_flags([], {}), env).job
+        (result,) = doctor.run_checks(doctor.CheckContext(spec, None), only="pod")
+    assert (result.level, result.text) == ("warning", "a stop has 30 s to finish a step and save")

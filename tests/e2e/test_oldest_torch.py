@@ -1,4 +1,4 @@
-"""The agent and the library under the oldest torch that setup.cfg allows."""
+"""The agent and the library under the oldest torch that setup.cfg allows, and beside another."""
 
 import configparser
 import shutil
@@ -10,7 +10,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.harness import BIN, JOBS, ROOT, run
+from tests.harness import BIN, JOBS, ROOT, free_port, need_program, run
 from tests.restores.states import exact_form
 
 pytestmark = pytest.mark.full
@@ -27,6 +27,15 @@ dcp.load({"model": theirs}, checkpoint_id=sys.argv[1])
 for found in (ours, theirs):
     assert expected and all(found[key].equal(value) for key, value in expected.items())
 """
+# Its first attempt fails once the ranks have met, so that the second needs a new store.
+MEETS_TWICE = """
+    import datetime, torch, torch.distributed as dist
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
+    dist.all_reduce(total := torch.ones(1))
+    note(total=total.item(), version=torch.__version__)
+    dist.barrier()
+    os._exit(0 if ATTEMPT else 3)
+"""
 
 
 def oldest_version():
@@ -38,13 +47,18 @@ def oldest_version():
     return f"{version.major}.{version.minor}.{version.micro}"
 
 
+def micromamba_command(folder, python_version, version):
+    create = ["create", "--yes", "--root-prefix", folder, "--prefix", folder / "env"]
+    packages = [f"python={python_version}", f"pytorch={version}=cpu_generic*"]
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    return [need_program("micromamba"), *create, *channel, *packages]
+
+
 def install_commands(folder, version):
     """PyPI has only a CUDA build, which takes five times the disk of conda-forge's CPU build."""
     prefix = folder / "env"
-    if micromamba := shutil.which("micromamba"):
-        create = [micromamba, "create", "--yes", "--root-prefix", folder, "--prefix", prefix]
-        packages = [f"python={sysconfig.get_python_version()}", f"pytorch={version}=cpu_generic*"]
-        return [[*create, "--override-channels", "--channel", "conda-forge", *packages]]
+    if shutil.which("micromamba"):
+        return [micromamba_command(folder, sysconfig.get_python_version(), version)]
     pip = [prefix / "bin" / "pip", "install", "--no-cache-dir", "--no-compile"]
     return [[sys.executable, "-m", "venv", prefix], [*pip, f"torch=={version}"]]
 
@@ -98,3 +112,27 @@ def test_the_unit_tests_of_what_differs_between_versions_pass(old_python):
     pytest_command = [old_python, "-m", "pytest", "-p", "no:cacheprovider"]
     done = run(*pytest_command, "-k", "shards or dtensors", *files, cwd=ROOT)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+
+
+def test_a_job_whose_torch_is_newer_than_the_agents_may_use_its_new_requests(launcher, old_python):
+    script = launcher.script("""
+        import torch.distributed as dist
+        store, _, _ = next(dist.rendezvous("env://"))
+        store.set("key", "value")
+        note(keys=store.list_keys())
+    """)
+    launcher.start("--python", BIN / "python", script, wrapper=[old_python]).wait()
+    assert "key" in launcher.notes()[0]["keys"]
+
+
+def test_a_job_whose_torch_lacks_the_stores_handshake_starts_and_restarts(launcher, tmp_path):
+    folder = tmp_path / "torch-2.1"
+    try:
+        done = run(*micromamba_command(folder, "3.11", "2.1.2"))
+        assert done.returncode == 0, done.stdout + done.stderr
+        flags = ["--python", folder / "env/bin/python", "--master-port", free_port()]
+        launcher.start(*flags, "--max-restarts", 1, launcher.script(MEETS_TWICE), workers=2).wait()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    seen = [(note["total"], note["version"][:5]) for note in launcher.notes()]
+    assert seen == [(2, "2.1.2")] * 4

@@ -20,7 +20,9 @@ from elasticd.checks.doctor import (
     limits,
     memory,
     network,
+    platforms,
     rendezvous,
+    service,
     storage,
 )
 from elasticd.checks.doctor.base import CheckContext, CheckResult
@@ -43,9 +45,14 @@ _CHECKS = {
     "store": _Check(rendezvous.check_backends),
     "addresses": _Check(network.check_addresses),
     "limits": _Check(limits.check_limits),
+    "stacks": _Check(limits.check_tracing),
     "memory": _Check(memory.check_memory),
     "checkpoints": _Check(storage.check_checkpoint_dir),
     "variables": _Check(job_environment.check_variables),
+    "service": _Check(service.check_installed_units),
+    "container": _Check(platforms.check_init_process),
+    "pod": _Check(platforms.check_pod),
+    "slurm": _Check(platforms.check_slurm),
 }
 
 

@@ -1,6 +1,8 @@
 """What a check receives, and what it returns."""
 
+import contextlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -8,6 +10,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from elasticd.agent.spec import JobSpec
+from elasticd.config.model import DaemonConfig
 from elasticd.config.settings import FLAG_NAMES
 
 LOW_FREE_BYTES = 1 << 30  # less free memory or disk space than this gets a warning
@@ -38,3 +41,14 @@ class CheckContext(Struct, frozen=True):
     etc_dir: Path = Path("/etc")
     uid: int = field(default_factory=os.getuid)
     names: Mapping[str, str] = field(default_factory=lambda: FLAG_NAMES)  # see DaemonConfig
+    daemon: DaemonConfig | None = None  # the settings beside the job's, if they are known
+    proc_dir: Path = Path("/proc")
+    dev_dir: Path = Path("/dev")
+
+    def process_bits(self, pid: str, name: str) -> int:
+        """Returns a bit mask of /proc/PID/status, or 0 if it cannot be read."""
+        with contextlib.suppress(OSError):
+            status = (self.proc_dir / pid / "status").read_text(errors="replace")
+            if found := re.search(rf"(?m)^{name}:\s*([0-9a-f]+)$", status):
+                return int(found[1], 16)
+        return 0

@@ -18,6 +18,7 @@ _BUSY_GPU_MEMORY_SHARE = 0.1
 
 
 def check_gpus(context: CheckContext) -> Iterator[CheckResult]:
+    yield from _find_device_node_problems(context)  # first, because CUDA may create the nodes
     spec = context.spec
     cuda = gpu_helpers.run_cuda_test(spec.env)
     dump = gpu_helpers.dump_nvml(spec.env, cuda.uuids)
@@ -64,6 +65,20 @@ def check_gpus(context: CheckContext) -> Iterator[CheckResult]:
         yield CheckResult.warning(
             text, "run under elasticd's systemd unit, or set kernel.dmesg_restrict=0"
         )
+
+
+def _find_device_node_problems(context: CheckContext) -> Iterator[CheckResult]:
+    if not (context.proc_dir / "driver/nvidia/gpus").is_dir():
+        return
+    gpus = sorted(context.dev_dir.glob("nvidia[0-9]*")) or [context.dev_dir / "nvidia0"]
+    shared = [context.dev_dir / "nvidiactl", context.dev_dir / "nvidia-uvm"]
+    if missing := [str(node) for node in (*shared, *gpus) if not node.exists()]:
+        text = f"there is no {', '.join(missing)}, and under NoNewPrivileges CUDA cannot create it"
+        fix = "install nvidia-modprobe, and run it as root at each boot, as elasticd's unit does"
+        yield CheckResult.warning(text, fix, check="driver")
+    elif closed := [str(node) for node in shared if not os.access(node, os.R_OK | os.W_OK)]:
+        fix = "add the user to the group that owns it, which is often video"
+        yield CheckResult.error(f"this user may not open {closed[0]}", fix, check="driver")
 
 
 def _describe_cuda(report: CudaReport, has_gpus: bool) -> Iterator[CheckResult]:
