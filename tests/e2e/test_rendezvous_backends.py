@@ -22,7 +22,7 @@ from elasticd.agent.rendezvous.backends.file import FileBackend
 from elasticd.agent.rendezvous.backends.kubernetes import KubernetesBackend, object_name
 from elasticd.agent.spec import EtcdSpec
 from elasticd.agent.transport.codec import MAX_MESSAGE_BYTES, MalformedError, MessageSigner
-from tests.cluster import Etcd, b64
+from tests.cluster import Etcd, b64, make_certificates
 from tests.harness import PATIENCE_S, free_port, need_program, run, wait_until
 from tests.kubernetes import ControlPlane
 from tests.kubernetes.accounts import Account, count_requests, empty_objects, rendezvous_rules, rule
@@ -232,10 +232,7 @@ def test_a_frozen_member_and_a_killed_leader_are_passed_over(call, tmp_path):
 def test_a_password_outlives_its_token(call, tmp_path):
     with Etcd(tmp_path, flags=["--bcrypt-cost=4"]) as etcd:
         call.put(early := call.etcd(etcd, user="root", password="right"), b"before")
-        etcd.call("auth/user/add", {"name": "root", "password": "right"})
-        etcd.call("auth/role/add", {"name": "root"})
-        etcd.call("auth/user/grant", {"user": "root", "role": "root"})
-        etcd.call("auth/enable", {})
+        etcd.require_login("root", "right")
         assert call(early.get_state()).value == b"before"
         for login in ({}, {"user": "root", "password": "wrong"}):
             with pytest.raises(BackendError, match="see user and password_file") as refusal:
@@ -247,16 +244,7 @@ def test_a_password_outlives_its_token(call, tmp_path):
 
 
 def test_tls_with_client_certificates(call, tmp_path):
-    def certify(name, *more):
-        key, cert = tmp_path / f"{name}.key", tmp_path / f"{name}.pem"
-        new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        files = ["-keyout", key, "-out", cert, "-subj", f"/CN={name}"]
-        run(need_program("openssl"), "req", "-x509", *new_key, *files, *more).check_returncode()
-        return str(cert), str(key)
-
-    ca, ca_key = certify("ca")
-    signed = ["-CA", ca, "-CAkey", ca_key, "-addext", "subjectAltName=IP:127.0.0.1"]
-    server, client = certify("server", *signed), certify("client", *signed)
+    ca, server, client = make_certificates(tmp_path, "/CN=server", "/CN=client")
     context = ssl.create_default_context(cafile=ca)
     context.load_cert_chain(*client)
     flags = [f"--cert-file={server[0]}", f"--key-file={server[1]}", f"--trusted-ca-file={ca}"]
