@@ -152,12 +152,15 @@ class Slurm(contextlib.AbstractContextManager):
 
     def _kill(self, is_selected):
         """Kills the selected processes of this cluster at one moment, and returns their number."""
-        selected = []
+        depths = {}
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 is_ours = os.readlink(f"/proc/{process.pid}/ns/net") == self._network
                 if is_ours and is_selected(process):
-                    selected.append(process)
+                    depths[process] = len(process.parents())
+        # Children go first. The kernel wakes a stopped process whose parent has died, and srun
+        # would then end its step on all nodes.
+        selected = sorted(depths, key=depths.get, reverse=True)
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in selected:
                 with contextlib.suppress(psutil.Error):
