@@ -9,6 +9,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from elasticd.agent.runtime import permissions
 from elasticd.agent.runtime.ipc import framing, worker_messages
 from elasticd.agent.runtime.ipc.connection import IpcConnection
 
@@ -38,6 +39,10 @@ class IpcChannel:
         self._unsent: deque[tuple[bytes, list[int]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock, self.read_messages)
+
+    @property
+    def peer_pid(self) -> int:
+        return permissions.peer_pid(self._connection.socket)
 
     def send(self, message: framing.IpcMessage, fds: Sequence[int] = ()) -> None:
         """Queues a message and copies of its descriptors. Disconnects a peer that never reads."""
