@@ -1,4 +1,4 @@
-"""`elasticctl doctor`, on fake hardware and against a real API server."""
+"""`elasticctl doctor`, on fake hardware and against a real API server and Slurm."""
 
 import json
 
@@ -13,6 +13,7 @@ from tests.hardware import GPU_IS_LOST, Hardware
 from tests.harness import BIN, free_port, run
 from tests.kubernetes import ControlPlane
 from tests.kubernetes.accounts import Account, rule
+from tests.slurm import KILL_WAIT_S, Slurm
 
 
 def test_the_doctor_finds_each_problem_and_suggests_a_fix(tmp_path):
@@ -68,3 +69,11 @@ def test_the_doctor_reads_the_grace_period_and_the_node_of_its_pod(tmp_path):
         spec = job.build_config(parse_flags([], {}), env).job
         (result,) = doctor.run_checks(doctor.CheckContext(spec, None), only="pod")
     assert (result.level, result.text) == ("warning", "a stop has 30 s to finish a step and save")
+
+
+@pytest.mark.full
+def test_the_doctor_says_how_long_slurm_waits_for_a_stop(tmp_path):
+    with Slurm(tmp_path) as slurm:
+        checks = json.loads(slurm.run("srun", "-N1", "elasticctl", "doctor", "--json"))["checks"]
+    (result,) = [check for check in checks if check["check"] == "slurm"]
+    assert f"has {KILL_WAIT_S} s to save" in result["text"]
