@@ -104,6 +104,7 @@ class Heartbeat(PeerMessage, frozen=True):
     node_status: dict[str, Any] = field(default_factory=dict)
     goodput: GoodputStats | None = None  # in case the leader's statistics are older
     launch_command: LaunchCommand | None = None  # only from a node that asks to join
+    is_provisional: bool = False  # the sender may lack what an earlier node of its name accepted
 
 
 class LeaderUpdate(PeerMessage, frozen=True):
@@ -139,6 +140,7 @@ class VoteResponse(PeerMessage, frozen=True):
     is_binding: bool
     granted: bool
     current_term: int
+    is_provisional: bool = False  # as in a heartbeat
 
 
 class CommandRequest(PeerMessage, frozen=True):
