@@ -13,6 +13,7 @@ import json
 import runpy
 import sys
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -188,6 +189,18 @@ def _drop_ignored_groups(backend: str, dump: dict[str, Any]) -> dict[str, Any]:
             entry for entry in dump.get("entries", []) if entry["pg_id"] > last_ignored
         ]
     return dump
+
+
+def call_in_data_loader(callback: Callable[[], None]) -> None:
+    """Runs the callback if this fork becomes a DataLoader's process, after torch's signal setup."""
+    module: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if set_handlers := getattr(module, "_set_worker_signal_handlers", None):
+
+        def set_handlers_and_call() -> None:
+            set_handlers()
+            callback()
+
+        module._set_worker_signal_handlers = set_handlers_and_call
 
 
 def _world() -> Any:

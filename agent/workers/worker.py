@@ -31,6 +31,7 @@ from elasticd.agent.runtime.ipc import framing, helper_messages, worker_messages
 from elasticd.agent.snapshots.manager import SnapshotManager
 from elasticd.agent.spec import JobSpec, RankInfo
 from elasticd.agent.workers import arguments
+from elasticd.agent.workers.delayed_signals import DelayedSignalKiller
 from elasticd.agent.workers.probe_response import probed_event
 
 log = logging.getLogger(__name__)
@@ -83,12 +84,17 @@ class Worker(ManagedProcess):
         self._probe_requested_at: float | None = None  # set while a request is unanswered
         self._nccl_error_at = 0.0
         self._nccl_warnings = NcclWarnings()
+        self._delayed_signals = DelayedSignalKiller()
         self._has_reported_error = False
         self._exit_report_task: asyncio.Task[None] | None = None
         self._log_thread: threading.Thread | None = None
         # The channel of the restartable function, before and after the agent interrupts it.
         self._restartable_channel: IpcChannel | None = None
         self._interrupted_channel: IpcChannel | None = None
+
+    def signal_tree(self, number: int) -> None:
+        super().signal_tree(number)
+        self._delayed_signals.on_signal_sent(number, process_group=self.pid)
 
     def interrupt(self) -> None:
         """Asks the worker to leave its restartable function, if it is in one."""
@@ -183,6 +189,8 @@ class Worker(ManagedProcess):
                 | worker_messages.ResetProcessGroups()
             ):
                 self._handle_restartable_message(channel, message)
+            case worker_messages.DelayedSignals(numbers):
+                self._delayed_signals.record(channel, numbers)
             case worker_messages.ImportReport():
                 self._context.fork_server.handle_import_report(message)
             case _:

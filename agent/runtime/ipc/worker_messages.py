@@ -163,6 +163,13 @@ class CheckpointSaved(IpcMessage, tag="Saved"):
 
 
 @dataclass(frozen=True)
+class DelayedSignals(IpcMessage):
+    """The signals that the training library delays, and for which the script has no handler."""
+
+    numbers: list[int]
+
+
+@dataclass(frozen=True)
 class FunctionEntered(IpcMessage, tag="Entered"):
     """The worker has entered a restartable function."""
 
