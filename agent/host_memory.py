@@ -60,21 +60,25 @@ def _read_v1(directory: Path) -> tuple[int, int]:
     """Returns the limit and the usage that cannot be reclaimed.
 
     Dirty pages count as reclaimable. v1 lets them fill the cgroup, and writes them back when an
-    allocation needs their memory.
+    allocation needs their memory. Swapped pages count as used once they exceed the room that the
+    combined limit for memory and swap adds. That room may be zero.
     """
     stats = _read_stats(directory)
     limit = int(_read_text(directory / "memory.limit_in_bytes"))
     # This key includes the limits of ancestors that a container cannot see.
     limit = min(limit, stats.get("hierarchical_memory_limit", limit))
     reclaimable = stats["total_active_file"] + stats["total_inactive_file"]
-    return limit, int(_read_text(directory / "memory.usage_in_bytes")) - reclaimable
+    used = int(_read_text(directory / "memory.usage_in_bytes")) - reclaimable
+    if combined_limit := stats.get("hierarchical_memsw_limit"):
+        used += max(0, stats.get("total_swap", 0) - (combined_limit - limit))
+    return limit, used
 
 
 def _read_v2(directory: Path) -> tuple[int, int]:
     """Returns the limit and the usage that cannot be reclaimed. Raises ValueError without a limit.
 
     memory.high counts as a limit, because the kernel throttles the job above it. Dirty pages count
-    as used, which costs little: v2 keeps them to a fraction of the cgroup's memory.
+    as used: unlike v1, v2 may kill a process instead of waiting until they have been written.
     """
     texts = (_read_text(directory / name) for name in ("memory.max", "memory.high"))
     limit = min(int(text) for text in texts if text.isdecimal())

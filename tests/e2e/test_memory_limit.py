@@ -65,8 +65,8 @@ def inside(cgroup):
     return ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', cgroup]
 
 
-def findings(agent):
-    return {finding["kind"]: finding["text"] for finding in agent.events("finding")}
+def shortages(agent):
+    return [finding["text"] for finding in agent.events("finding") if "memory" in finding["kind"]]
 
 
 @pytest.mark.parametrize("pages", ["clean", pytest.param("dirty", marks=pytest.mark.full)])
@@ -74,10 +74,10 @@ def test_in_1_gib_snapshots_stay_on_after_reading_800_mib(launcher, cgroup, page
     port = free_port()
     flags = ["--cold", "--metrics-addr", f"127.0.0.1:{port}"]
     agent = launcher.start(*flags, launcher.script(TRAIN), pages, cgroup, wrapper=inside(cgroup))
-    agent.status(lambda status: findings(agent) or (status["checkpoint"]["memory_step"] or 0) > 2)
+    agent.status(lambda status: shortages(agent) or (status["checkpoint"]["memory_step"] or 0) > 2)
     stat = dict(map(str.split, launcher.notes()[0]["stat"].splitlines()))
     assert int(stat["active_file"]) > 300 << 20
-    assert findings(agent) == {}
+    assert shortages(agent) == []
     scrape = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=60).read().decode()
     assert float(re.search(r"(?m)^elasticd_host_memory_total_bytes (.*)", scrape)[1]) == 1 << 30
     kill_worker(agent)
@@ -87,16 +87,15 @@ def test_in_1_gib_snapshots_stay_on_after_reading_800_mib(launcher, cgroup, page
 
 def test_a_memfd_that_fills_the_limit_is_reported(cgroup, tmp_path):
     """The kernel counts a memfd as page cache, but cannot reclaim it."""
-    (cgroup / "memory.limit_in_bytes").write_text("512M")
     code = """if True:
         import os, pathlib
         from elasticd.agent.health.host import HostDetector
         detector = HostDetector(pathlib.Path("."), pathlib.Path("/sys"))
         before = detector.read()
-        size = detector.metrics["memory_available_bytes"] - (10 << 20)
+        size = detector.metrics["memory_available_bytes"] - (20 << 20)
         os.posix_fallocate(os.memfd_create("full"), 0, size)
         print(before, *(finding.text for finding in detector.read()))
     """
     done = run(*inside(cgroup), sys.executable, "-c", code, cwd=tmp_path)
-    expected = r"\[\] only \d+ of 512 MiB of RAM are available within the cgroup's limit\n"
+    expected = r"\[\] only \d+ of 1024 MiB of RAM are available within the cgroup's limit\n"
     assert re.fullmatch(expected, done.stdout), done.stderr

@@ -42,6 +42,12 @@ def test_v1_counts_active_and_dirty_files_as_available_but_not_shmem(read):
     assert read("/job/step", groups, is_v2=False).limits[1:] == (MemoryLimit(1000, 600),)
 
 
+@pytest.mark.parametrize(("combined", "available"), [(1000, 300), (1200, 500), (V1_UNLIMITED, 600)])
+def test_v1_counts_swap_toward_the_combined_limit(read, combined, available):
+    stat = f"{V1_STAT}total_swap 300\nhierarchical_memsw_limit {combined}\n"
+    assert read("/", {"": V1 | {"stat": stat}}, is_v2=False).available_bytes == available
+
+
 def test_v2_counts_clean_files_and_slab_as_available_but_not_shmem(read):
     groups = {"job": V2, "job/step": V2 | {"max": "max"}, "job/step/task": {}}
     assert read("/job/step/task", groups).limits[1:] == (MemoryLimit(1000, 520),)
