@@ -5,23 +5,30 @@ groups:
 - name: elasticd
   rules:
 
-  # Takes the newest agent of each address and node within an hour, and leaves out those that still
-  # answer, that said they were exiting, or whose job has ended according to another node.
-  # The last line keeps the alert firing beyond that hour if the target is still listed.
   - alert: ElasticdDown
     expr: |-
+      # The newest agent of each address and node within an hour,
       topk by (namespace, job, job_name, node) (1, topk by (job, instance) (1, last_over_time(elasticd_start_time_seconds[1h])))
+      # unless it answers, or has reported its job's end,
       unless on (job, instance) elasticd_exiting
       unless on (job, instance) last_over_time(elasticd_exiting[1h]) == 1
+      # or another node has reported that end,
       unless last_over_time(elasticd_start_time_seconds[1h]) < on (namespace, job, job_name) group_left ()
         max by (namespace, job, job_name) (last_over_time(elasticd_job_end_time_seconds[1h]))
+      # or the job goes on and the target is no longer listed. ElasticdNodeLost covers that.
+      unless (last_over_time(elasticd_start_time_seconds[1h]) and on (namespace, job, job_name) elasticd_start_time_seconds
+        unless on (job, instance) up)
+      # The alert lasts beyond that hour while the target is listed.
       or on (job, instance)
         max without (alertstate) (ALERTS{alertname="ElasticdDown", alertstate="firing"} and on (job, instance) up == 0)
+      # Only its name shows that a scrape job's silent target is elasticd. Once a run has ended there, silent targets are normal.
+      or on (job, instance)
+        (up{job=~"elasticd.*"} == 0 unless on (job) last_over_time(elasticd_job_end_time_seconds[15d]))
     for: 2m
     labels:
       severity: warning
     annotations:
-      summary: elasticd on {{ $labels.instance }} has vanished from job {{ $labels.job_name }}
+      summary: elasticd on {{ $labels.instance }} does not answer
       description: Run `elasticctl status` on another node, to see whether the job continues without this one.
       runbook: runbook.md#elasticddown
 

@@ -17,7 +17,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: ml/pods, instance: x, job_name: dpo, node: a, severity: warning}
             exp_annotations:
-              summary: elasticd on x has vanished from job dpo
+              summary: elasticd on x does not answer
               description: Run `elasticctl status` on another node, to see whether the job continues without this one.
               runbook: runbook.md#elasticddown
       - alertname: ElasticdDown
@@ -25,7 +25,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: ml/pods, instance: x, job_name: dpo, node: a, severity: warning}
             exp_annotations:
-              summary: elasticd on x has vanished from job dpo
+              summary: elasticd on x does not answer
               description: Run `elasticctl status` on another node, to see whether the job continues without this one.
               runbook: runbook.md#elasticddown
       - {alertname: ElasticdDown, eval_time: 130m, exp_alerts: []}
@@ -43,7 +43,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: ml/pods, instance: x, job_name: dpo, node: a, severity: warning}
             exp_annotations:
-              summary: elasticd on x has vanished from job dpo
+              summary: elasticd on x does not answer
               description: Run `elasticctl status` on another node, to see whether the job continues without this one.
               runbook: runbook.md#elasticddown
       - {alertname: ElasticdDown, eval_time: 70m, exp_alerts: []}
@@ -79,7 +79,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: ml/pods, instance: z, job_name: dpo, node: a, severity: warning}
             exp_annotations:
-              summary: elasticd on z has vanished from job dpo
+              summary: elasticd on z does not answer
               description: Run `elasticctl status` on another node, to see whether the job continues without this one.
               runbook: runbook.md#elasticddown
 
@@ -119,9 +119,50 @@ tests:
         exp_alerts:
           - exp_labels: {job: ml/pods, instance: w, job_name: dpo, node: c, severity: warning}
             exp_annotations:
-              summary: elasticd on w has vanished from job dpo
+              summary: elasticd on w does not answer
               description: Run `elasticctl status` on another node, to see whether the job continues without this one.
               runbook: runbook.md#elasticddown
+
+  - interval: 1m
+    name: a node that leaves a running job is down only while its target is listed
+    input_series:
+      - series: 'elasticd_start_time_seconds{job="ml/pods",instance="x",job_name="dpo",node="a"}'
+        values: 100x4 stale
+      - series: 'up{job="ml/pods",instance="x"}'
+        values: 1x4 0x5 stale
+      - series: 'elasticd_start_time_seconds{job="ml/pods",instance="z",job_name="dpo",node="b"}'
+        values: 100x20
+      - series: 'elasticd_exiting{job="ml/pods",instance="z"}'
+        values: 0x20
+    alert_rule_test:
+      - alertname: ElasticdDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {job: ml/pods, instance: x, job_name: dpo, node: a, severity: warning}
+            exp_annotations: &down
+              summary: elasticd on x does not answer
+              description: Run `elasticctl status` on another node, to see whether the job continues without this one.
+              runbook: runbook.md#elasticddown
+      - {alertname: ElasticdDown, eval_time: 15m, exp_alerts: []}
+
+  - interval: 1m
+    name: a target that has never answered is down if its scrape job is named for elasticd, and no run has ended there
+    input_series:
+      - series: 'up{job="elasticd-services",instance="x"}'
+        values: 0x130
+      - series: 'up{job="other-exporter",instance="x"}'
+        values: 0x130
+      - series: 'up{job="elasticd-runs",instance="x"}'
+        values: 1 1 0x130
+      - series: 'elasticd_job_end_time_seconds{job="elasticd-runs",instance="x",job_name="dpo"}'
+        values: _ 50 stale
+    alert_rule_test:
+      - alertname: ElasticdDown
+        eval_time: 3m
+        exp_alerts: &never_answered
+          - exp_labels: {job: elasticd-services, instance: x, severity: warning}
+            exp_annotations: *down
+      - {alertname: ElasticdDown, eval_time: 2h, exp_alerts: *never_answered}
 
   - interval: 1m
     name: one scrape of a failure fires for 15 minutes, and for that job alone

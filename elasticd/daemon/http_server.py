@@ -13,7 +13,7 @@ from elasticd.agent.core.supervisor.departure import HURRY_SIGNALS
 from elasticd.agent.elastic_agent import ElasticAgent
 from elasticd.config.model import DaemonConfig
 from elasticd.daemon import api
-from elasticd.daemon.last_scrape import ScrapeTracker
+from elasticd.daemon.last_scrape import ScrapeTracker, needs_last_scrape
 from elasticd.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class MetricsServer:
 
     async def wait_for_last_scrape(self) -> None:
         """Waits until Prometheus has seen how the job ended. Returns at once if nothing scrapes."""
-        if self._server:
+        if self._server and needs_last_scrape(self._get_agent().view()):
             await self._scrapes.wait()
 
     def rebind(self, old: DaemonConfig, new: DaemonConfig) -> None:
@@ -143,7 +143,7 @@ def _open_health_check_socket(
     A port that cannot be served is only a warning, because torchrun would run the job.
     """
     text = config.job.env.get(_HEALTH_CHECK_VARIABLE, "").strip()
-    if not text or (config.metrics_required and text == str(metrics_port)):
+    if text in ("", "0") or (config.metrics_required and text == str(metrics_port)):
         return None
     has_ipv6 = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if has_ipv6 else socket.AF_INET

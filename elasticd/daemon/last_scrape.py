@@ -1,4 +1,4 @@
-"""Keeps an exiting daemon alive until Prometheus has scraped how its job ended.
+"""Keeps `elasticd run` alive until Prometheus has scraped how its job ended.
 
 Without that scrape, a job that failed, one that succeeded and an agent that crashed look the same.
 """
@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from elasticd.agent.aio import wait_for_event
+from elasticd.agent.core.model.job import EXIT_FAILED
+from elasticd.agent.view import AgentView
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,27 @@ _MAX_SERVERS = 16
 _KEPT_SCRAPES = 4
 
 
-def next_scrape_deadline(times: Sequence[float]) -> float:
+def has_given_up(view: AgentView) -> bool:
+    """Returns whether the agent exits because it has waited too long for a leader."""
+    if view.result is None or view.leave_result or _has_job_result(view):
+        return False
+    return view.result.exit_status == EXIT_FAILED
+
+
+def needs_last_scrape(view: AgentView) -> bool:
+    """Returns whether the agent exits with a result that the alerts need.
+
+    A node that only leaves its job has none, and must exit at once: the other nodes may be waiting
+    for its replacement.
+    """
+    return has_given_up(view) or (view.result is not None and _has_job_result(view))
+
+
+def _has_job_result(view: AgentView) -> bool:
+    return view.cluster_state is not None and view.cluster_state.job.result is not None
+
+
+def _next_scrape_deadline(times: Sequence[float]) -> float:
     """Returns when a server that has scraped at these times would be overdue.
 
     The longest gap counts, because two servers behind one address make every second gap short.
@@ -69,4 +91,4 @@ class ScrapeTracker:
         awaited = [times for times in self._times.values() if times[-1] <= began]
         if self._is_cancelled or not awaited:
             return 0
-        return min(began + _MAX_WAIT_S, max(map(next_scrape_deadline, awaited))) - self._clock()
+        return min(began + _MAX_WAIT_S, max(map(_next_scrape_deadline, awaited))) - self._clock()

@@ -17,10 +17,11 @@ from elasticd import __version__
 from elasticd.agent.aio import unix_time
 from elasticd.agent.core.journal_events import JournalEntry
 from elasticd.agent.core.model.faults import DEFAULT_ACTIONS
-from elasticd.agent.core.model.job import EXIT_FAILED, JobState
+from elasticd.agent.core.model.job import JobState
 from elasticd.agent.core.status_document import NodeStateName, StatusDocument
 from elasticd.agent.elastic_agent import ElasticAgent
 from elasticd.agent.view import AgentView
+from elasticd.daemon.last_scrape import has_given_up, needs_last_scrape
 from elasticd.text import escape_controls
 
 log = logging.getLogger(__name__)
@@ -52,11 +53,15 @@ class MetricsCollector(Collector):
     """Counts journal entries as they are written, and computes the gauges at each scrape."""
 
     def __init__(
-        self, get_agent: Callable[[], ElasticAgent], get_status: Callable[[], StatusDocument]
+        self,
+        get_agent: Callable[[], ElasticAgent],
+        get_status: Callable[[], StatusDocument],
+        is_service: bool = False,
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._get_agent = get_agent
         self._get_status = get_status
+        self._is_service = is_service
         self._failed_groups: set[str] = set()
         self._started_at = unix_time()
         self._job_ended_at: float | None = None
@@ -131,14 +136,14 @@ class MetricsCollector(Collector):
         help = "Unix time at which the daemon started."
         node = {**job, "node": view.me.name}
         yield _named_gauge("start_time_seconds", help, node, self._started_at)
-        is_exiting = bool(view.result or view.leave_result)
-        yield _gauge("exiting", "1 once the agent has decided to exit.", is_exiting)
-        # An agent that gives up waiting for a leader fails, although the job has no result.
-        has_given_up = view.result and view.result.exit_status == EXIT_FAILED
-        has_failed = status["job"]["state"] == "failed" or (has_given_up and not view.leave_result)
-        yield _named_gauge("job_failed", "1 if the job has failed.", job, bool(has_failed))
-        help = "Unix time at which the job ended, while the agent is exiting for that reason."
-        ended_at = self._job_ended_at if view.result else None
+        # A service outlives its jobs, and tries again after its agent has given up.
+        is_exiting = needs_last_scrape(view) and not self._is_service
+        help = "1 while `elasticd run` waits for the scrape of its result."
+        yield _gauge("exiting", help, is_exiting)
+        has_failed = status["job"]["state"] == "failed" or (is_exiting and has_given_up(view))
+        yield _named_gauge("job_failed", "1 if the job has failed.", job, has_failed)
+        help = "Unix time at which the job ended, while `elasticd run` is exiting for that reason."
+        ended_at = self._job_ended_at if is_exiting else None
         yield _named_gauge("job_end_time_seconds", help, job, ended_at)
 
     def _is_this_node(self, name: str | None) -> bool:

@@ -18,7 +18,7 @@ import yaml
 from tests.cluster import c10d, kill_worker
 from tests.counters import Counter
 from tests.hardware import Hardware
-from tests.harness import BIN, ROOT, Agent, free_port, need_program, replace_text, run, wait_until
+from tests.harness import ROOT, free_port, need_program, run, wait_until
 
 MONITORING = ROOT / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
@@ -40,11 +40,6 @@ def probe(port, path):
     return 200
 
 
-def list_targets(directory, ports):
-    targets = [{"targets": [f"127.0.0.1:{port}" for port in ports]}]
-    replace_text(directory / "targets.json", json.dumps(targets))
-
-
 @contextlib.contextmanager
 def prometheus(directory, targets, interval="500ms"):
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
@@ -52,10 +47,8 @@ def prometheus(directory, targets, interval="500ms"):
     config["scrape_configs"][0] |= {
         "job_name": SCRAPE_JOB,
         "scrape_interval": interval,
-        "static_configs": [],
-        "file_sd_configs": [{"files": ["targets.json"]}],
+        "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in targets]}],
     }
-    list_targets(directory, targets)
     (directory / "prometheus.yml").write_text(json.dumps(config))
     port = free_port()
     argv = [need_program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
@@ -140,12 +133,10 @@ def test_a_failed_job_fires_the_critical_alert_and_only_a_vanished_agent_is_down
         wait_until(end_scraped_jobs, "a scrape of each job")
         for name, status in zip(ports, (1, 0, 75, -signal.SIGKILL), strict=True):
             agents[name].wait(status)
-        for listed, is_noticed in ((ports.values(), "max(up) == 0"), ((), "absent(up)")):
-            list_targets(tmp_path, listed)
-            wait_until(functools.partial(query, is_noticed), is_noticed)
-            evaluated = f"min(timestamp(ALERTS)) > {time.time()}"
-            wait_until(functools.partial(query, evaluated), "an evaluation of the rules")
-            assert alerts() == expected
+        wait_until(lambda: query("max(up) == 0"), "a failed scrape of each job")
+        evaluated = f"min(timestamp(ALERTS)) > {time.time()}"
+        wait_until(lambda: query(evaluated), "an evaluation of the rules")
+        assert alerts() == expected
 
 
 def test_only_prometheus_delays_the_exit_and_a_stop_signal_ends_the_wait(launcher):
@@ -176,17 +167,18 @@ def test_the_wait_for_a_scrape_ends_within_the_grace_period(launcher):
     assert agent.process.wait(45) == 75  # it would otherwise wait for a minute
 
 
-def test_a_stopped_service_says_that_it_is_exiting(launcher, tmp_path):
-    port, config, state_dir = free_port(), tmp_path / "a.toml", tmp_path / "state"
-    config.write_text(f'[node]\nstate_dir = "{state_dir}"\nmetrics_addr = "127.0.0.1:{port}"\n')
-    service = Agent([BIN / "elasticd", "serve", "--config", config], tmp_path, "a", state_dir, {})
-    launcher.agents.append(service)
-    service.status()
-    assert "elasticd_exiting 0.0" in get(port, "/metrics", AS_PROMETHEUS)
-    service.process.terminate()
-    service.until(lambda: "for Prometheus to scrape" in service.stderr)
-    assert "elasticd_exiting 1.0" in get(port, "/metrics", AS_PROMETHEUS)
-    assert service.process.wait(45) == 75
+def test_a_node_that_leaves_its_job_does_not_wait_for_a_scrape(launcher):
+    """The other node needs its replacement."""
+    port, script = free_port(), launcher.script("signal.pause()")
+    flags = [*c10d(), "--nnodes", 2]
+    stays = launcher.start(*flags, "--node-name", "a", script)
+    stays.status(lambda status: status["job"]["leader"])
+    flags += ["--node-name", "b", "--metrics-addr", f"127.0.0.1:{port}"]
+    leaves = launcher.start(*flags, script)
+    leaves.running()
+    get(port, "/metrics", AS_PROMETHEUS)
+    leaves.process.terminate()
+    assert "Prometheus" not in leaves.wait(75).stderr
 
 
 @pytest.mark.parametrize(("is_pod", "readiness"), [(False, 503), (True, 200)])

@@ -82,7 +82,7 @@ def test_a_releases_alerts_fire_for_its_own_pods_only(template, tmp_path):
     assert "https://example.com/runbook#elasticdjobfailed" in links
     own_job = "{namespace}/{name}".format_map(made["PodMonitor"]["metadata"])
     series = [
-        {"series": f'elasticd_job_state{{job="{job}", state="failed"}}', "values": "1 1"}
+        {"series": f'elasticd_job_failed{{job="{job}", job_name="dpo"}}', "values": "1 1"}
         for job in (own_job, "team/elasticd-other")
     ]
     check = {
