@@ -23,7 +23,6 @@ _ETCD_KEYS = ("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "user", "passwo
 _BACKEND_BY_KEY = dict.fromkeys((*_ETCD_KEYS, "key_prefix"), "etcd")
 _BACKEND_BY_KEY |= dict.fromkeys(("is_host", "store_type"), "c10d")
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
-_KEEP_ALIVE_KEYS = ("keep_alive_interval", "keep_alive_max_attempt")
 _MAX_NAME_CHARS = 255
 _MIN_NODE_TIMEOUT_S = 0.5
 
@@ -101,13 +100,7 @@ def with_backend_settings(spec: RendezvousSpec, settings: UserSettings) -> Rende
 
 
 def node_timeout_s(settings: UserSettings) -> float:
-    """Returns --node-timeout, or else the silence that torchrun's keep-alive keys allow."""
-    names = settings.names
-    if not _uses_keep_alive_keys(settings):
-        return check_seconds(names["node_timeout"], settings.node_timeout, _MIN_NODE_TIMEOUT_S)
-    product = settings.keep_alive_interval * settings.keep_alive_max_attempt
-    setting = f"{names['keep_alive_interval']} times keep_alive_max_attempt"
-    return check_seconds(setting, product, _MIN_NODE_TIMEOUT_S)
+    return check_seconds(settings.names["node_timeout"], settings.node_timeout, _MIN_NODE_TIMEOUT_S)
 
 
 def describe_unused_keys(settings: UserSettings) -> tuple[str, ...]:
@@ -121,8 +114,6 @@ def describe_unused_keys(settings: UserSettings) -> tuple[str, ...]:
     for key in sorted(settings.given):
         if _BACKEND_BY_KEY.get(key, backend) != backend:
             reasons[names[key]] = f"it is for the {_BACKEND_BY_KEY[key]} backend"
-        elif key in _KEEP_ALIVE_KEYS and not _uses_keep_alive_keys(settings):
-            reasons[names[key]] = f"{names['node_timeout']} is given"
     return tuple(f"{name} has no effect: {reason}" for name, reason in reasons.items())
 
 
@@ -226,10 +217,6 @@ def _join_timeout_s(settings: UserSettings) -> float:
     )
 
 
-def _uses_keep_alive_keys(settings: UserSettings) -> bool:
-    return "node_timeout" not in settings.given and not settings.given.isdisjoint(_KEEP_ALIVE_KEYS)
-
-
 def _uses_file_store(settings: UserSettings, max_nodes: int) -> bool:
     """Returns whether the endpoint is the path of a FileStore, which one node can do without."""
     names, store_type = settings.names, settings.store_type
@@ -279,9 +266,8 @@ def _with_service_account(
 
 
 def _build_etcd_spec(settings: UserSettings) -> EtcdSpec:
-    from elasticd.agent.rendezvous.backends.etcd_client import (
-        tls_context,  # aiohttp is slow to import
-    )
+    # aiohttp is slow to import.
+    from elasticd.agent.rendezvous.backends.etcd_client import tls_context
 
     names = settings.names
     if settings.protocol not in (None, "http", "https"):

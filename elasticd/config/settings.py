@@ -21,7 +21,10 @@ DEFAULT_METRICS_ADDR = "127.0.0.1:9617"
 # torchrun's keys of --rdzv-conf that have no counterpart here, each with the reason.
 UNUSED_RDZV_CONF_KEYS = {
     "close_timeout": "the rendezvous ends with the job",
-    "heartbeat_timeout": "--node-timeout says how long a node may be silent",
+    **dict.fromkeys(
+        ("heartbeat_timeout", "keep_alive_interval", "keep_alive_max_attempt"),
+        "--node-timeout says how long a node may be silent",
+    ),
     "use_libuv": "torch reads the variable USE_LIBUV instead",
     "rank": "--node-rank gives the node's rank",
 }
@@ -321,13 +324,6 @@ class UserSettings(Struct, frozen=True, kw_only=True):
     read_timeout: Annotated[float | None, _rdzv_conf("read_timeout=SECONDS", None,
         "The seconds to wait for the backend. Raises join_timeout if that is lower.",
     )] = None
-    keep_alive_interval: Annotated[float, _rdzv_conf("keep_alive_interval=SECONDS", None,
-        "If this or keep_alive_max_attempt is given, their product is the default of "
-        "--node-timeout.",
-    )] = 5.0
-    keep_alive_max_attempt: Annotated[int, _rdzv_conf("keep_alive_max_attempt=N", None,
-        "See keep_alive_interval.",
-    )] = 3
     store_type: Annotated[str, _rdzv_conf("store_type=NAME", None,
         "For c10d: tcp, or file for a job of one node.", ignores_case=True,
     )] = "tcp"

@@ -27,11 +27,11 @@ from elasticd.agent.rendezvous.client import RendezvousClient, create_identity
 from elasticd.agent.runtime.ipc.worker_messages import CollectiveProgress
 from elasticd.agent.spec import RendezvousSpec
 from elasticd.agent.workers.tcp_store_server import start_tcp_store
-from elasticd.config.flags import RDZV_CONF_KEYS, parse_rdzv_conf
+from elasticd.config.flags import RDZV_CONF_ALIASES, RDZV_CONF_KEYS, parse_rdzv_conf
 from elasticd.config.parsers import split_list
 from elasticd.config.rendezvous import describe_unused_keys, node_timeout_s, with_backend_settings
 from elasticd.config.secret_file import with_secret
-from elasticd.config.settings import FLAG_NAMES, UserSettings
+from elasticd.config.settings import FLAG_NAMES, UNUSED_RDZV_CONF_KEYS, UserSettings
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,10 @@ _Update = actions.StartWorkers | JobResult | BaseException
 
 def _build_spec(parameters: rendezvous.RendezvousParameters) -> RendezvousSpec:
     conf = {key: str(value) for key, value in parameters.config.items()}
+    # torchrun's own backends ignore keys that they do not know, so platforms may pass any.
+    for key in sorted(conf.keys() - {*_CONF_KEYS, *RDZV_CONF_ALIASES, *UNUSED_RDZV_CONF_KEYS}):
+        log.warning("--rdzv-conf %s has no effect: the etcd-v3 backend has no such key", key)
+        del conf[key]
     values, names = parse_rdzv_conf(conf, "--rdzv-conf", _CONF_KEYS)
     settings = UserSettings(
         **values,

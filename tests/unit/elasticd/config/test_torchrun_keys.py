@@ -8,7 +8,7 @@ from torch.distributed.elastic import rendezvous
 
 from elasticd.config.flags import parse_flags
 from elasticd.errors import UsageError
-from elasticd.launchers.torchrun_handler import _build_spec
+from elasticd.launchers import torchrun_handler
 from tests.unit.elasticd.config.test_flags import config
 
 ETCD = ("--nnodes", "2", "--rdzv-backend", "etcd-v2")
@@ -42,7 +42,6 @@ def test_both_of_torchs_etcd_backends_have_their_key_names():
     [
         (ETCD, "cacert=/nowhere", "cannot load --rdzv-conf cacert=/nowhere"),
         (ETCD, "cacert=a,ca_cert=b", "cacert and ca_cert are the same setting"),
-        (ETCD, "keep_alive_interval=0", "keep_alive_interval times keep_alive_max_attempt"),
         (ETCD, "read_timeout=0", "read_timeout takes seconds"),
         (C10D, "store_type=hash", "store_type takes tcp or file"),
         ((*C10D, "--nnodes=2", "--rdzv-endpoint=/nfs/a"), "store_type=file", "discovery_file=FILE"),
@@ -57,32 +56,35 @@ def test_one_node_with_a_file_store_needs_no_rendezvous():
     assert spec(*C10D, "--rdzv-endpoint", "/tmp/a", "--rdzv-conf", "store_type=File").is_standalone
 
 
-def test_torchruns_timeouts_give_the_patience_that_they_give_there():
-    patient = spec(*ETCD, "--rdzv-conf", "keep_alive_interval=20,read_timeout=1800")
-    assert (patient.settings.node_timeout, patient.join_timeout_s) == (60, 1800)
-    usual = spec(*ETCD, "--rdzv-conf", "keep_alive_interval=20,read_timeout=60", "--node-timeout=7")
-    assert (usual.settings.node_timeout, usual.join_timeout_s) == (7, 600)
+def test_a_read_timeout_only_raises_the_join_timeout():
+    timeouts = [spec(*ETCD, "--rdzv-conf", f"read_timeout={s}").join_timeout_s for s in (60, 1800)]
+    assert timeouts == [600, 1800]
+
+
+@pytest.mark.parametrize("conf", ["keep_alive_max_attempt=1", "keep_alive_interval=600"])
+def test_keep_alive_keys_do_not_change_when_running_workers_are_stopped(conf):
+    assert spec(*ETCD, "--rdzv-conf", conf).settings == spec(*ETCD).settings
 
 
 def test_a_key_without_effect_gets_a_warning():
     conf = "close_timeout=9,is_host=1,keep_alive_interval=1,protocol=http"
-    warnings = config(*ETCD, "--node-timeout=7", "--rdzv-conf", conf, __file__).warnings
+    warnings = config(*ETCD, "--rdzv-conf", conf, __file__).warnings
     assert warnings == (
         "--rdzv-conf close_timeout has no effect: the rendezvous ends with the job",
+        "--rdzv-conf keep_alive_interval has no effect: "
+        "--node-timeout says how long a node may be silent",
         "--rdzv-conf is_host has no effect: it is for the c10d backend",
-        "--rdzv-conf keep_alive_interval has no effect: --node-timeout is given",
     )
 
 
-def test_the_handler_for_torchrun_reads_the_same_keys():
-    def build(**conf):
-        parameters = rendezvous.RendezvousParameters("etcd-v3", "a", "job", 1, 2, **conf)
-        return _build_spec(parameters)
-
-    built = build(etcd_prefix="/team", keep_alive_max_attempt=4, insecure=1)
+def test_the_handler_for_torchrun_reads_the_same_keys_and_warns_of_others(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(torchrun_handler.log, "warning", lambda text, *a: warnings.append(text % a))
+    conf = {"etcd_prefix": "/team", "node_timeout": 20, "insecure": 1, "tenant": "a"}
+    parameters = rendezvous.RendezvousParameters("etcd-v3", "a", "job", 1, 2, **conf)
+    built = torchrun_handler._build_spec(parameters)
     assert (built.etcd.key_prefix, built.settings.node_timeout) == ("/team", 20)
-    with pytest.raises(UsageError, match="did you mean ca_cert"):
-        build(ca_crt="ca.pem")
+    assert warnings == ["--rdzv-conf tenant has no effect: the etcd-v3 backend has no such key"]
 
 
 @pytest.mark.parametrize(("master", "port"), [("a-master-0", 23456), ("a-node-0-0.a", 29500)])
