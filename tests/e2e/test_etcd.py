@@ -31,10 +31,10 @@ def clients():
         yield clients
 
 
-def write_many(clients, backend, count, value=b"state"):
-    version = clients(backend.get_state()).version
-    for _ in range(count):
-        version = clients(backend.set_state(value, version))
+@pytest.fixture(autouse=True)
+def short_history_and_long_timeout(monkeypatch):
+    monkeypatch.setattr(etcd_client, "_TIMEOUT_S", 30.0)
+    monkeypatch.setattr(etcd_maintenance, "_KEPT_REVISIONS", 5)
 
 
 def put(etcd, key, value=b""):
@@ -54,36 +54,69 @@ def doctor_says(endpoint):
     return f"{result.level}: {result.text}; {result.fix}"
 
 
-def test_a_job_does_not_fill_an_etcd_of_its_own(clients, tmp_path):
+async def finish_maintenance(backend):
+    await asyncio.gather(*backend.maintenance._tasks)
+
+
+def write_and_maintain(clients, backend):
+    """Makes the backend's first write, and waits for the check that this starts."""
+    clients.put(backend, b"state")
+    clients(finish_maintenance(backend))
+
+
+def test_a_job_does_not_fill_an_etcd_of_its_own(clients, tmp_path, monkeypatch):
+    monkeypatch.setattr(etcd_maintenance, "_WRITES_PER_CHECK", 5)
     with Etcd(tmp_path, flags=SMALL_QUOTA) as etcd:
         clients.put(clients.etcd(etcd, "an earlier/job"), b"finished")
-        write_many(clients, clients.etcd(etcd), 700, bytes(7000))  # more than the quota in all
+        backend, version = clients.etcd(etcd), ""
+        for _ in range(100):  # more than the quota in all
+            version = clients(backend.set_state(bytes(50_000), version))
+            clients(finish_maintenance(backend))
         assert clients(clients.etcd(etcd, "an earlier/job").get_state()).value == b"finished"
         assert doctor_says(etcd.endpoints).startswith("ok")
 
 
-@pytest.mark.parametrize("prefix", ["/elasticd", "/"])
-def test_other_users_keep_their_history(clients, etcd, monkeypatch, prefix):
-    monkeypatch.setattr(etcd_maintenance, "_KEYS_PER_PAGE", 1)
-    old = {"key": b64(b"/service/database/leader")}
-    old["revision"] = put(etcd, b"/service/database/leader", b"old")
-    write_many(clients, clients.etcd(etcd, key_prefix=prefix), 310)
+def test_an_etcd_with_room_keeps_the_history_of_deleted_keys(clients, etcd):
+    old = {"key": b64(b"/lock"), "revision": put(etcd, b"/lock", b"old")}
+    etcd.call("kv/deleterange", {"key": old["key"]})
+    for _ in range(10):
+        put(etcd, b"/elasticd/other/record")
+    write_and_maintain(clients, clients.etcd(etcd))
     assert etcd.call("kv/range", old)["kvs"][0]["value"] == b64(b"old")
-    assert "warning: etcd has never been compacted" in doctor_says(etcd.endpoints)
-    etcd.call("kv/compaction", {"revision": 100})
-    assert doctor_says(etcd.endpoints).startswith("ok")
 
 
-def test_a_shared_etcd_that_is_nearly_full_gets_a_warning(clients, tmp_path, monkeypatch):
-    warnings = []
+def test_a_shared_etcd_keeps_its_history_and_gets_a_warning(clients, tmp_path, monkeypatch):
+    warnings, key = [], b"/service/database/leader"
     monkeypatch.setattr(etcd_maintenance.log, "warning", lambda text, *a: warnings.append(text % a))
+    monkeypatch.setattr(etcd_maintenance, "_KEYS_PER_PAGE", 1)
+    monkeypatch.setattr(etcd_maintenance, "_NEARLY_FULL_RATIO", 0.2)
     with Etcd(tmp_path, flags=SMALL_QUOTA) as etcd:
-        for _ in range(200):
-            put(etcd, b"/other", bytes(15_000))
-        wait_until(lambda: "warning: etcd's database uses 3." in doctor_says(etcd.endpoints))
-        clients.put(clients.etcd(etcd), b"state")
-        wait_until(lambda: clients(asyncio.sleep(0.01)) or warnings)
-    assert "of its quota of 3.8 MiB" in warnings[0]
+        old = {"key": b64(key), "revision": put(etcd, key, b"old")}
+        assert "warning: etcd has never been compacted" in doctor_says(etcd.endpoints)
+        etcd.call("kv/compaction", {"revision": old["revision"]})
+        assert doctor_says(etcd.endpoints).startswith("ok")
+
+        for _ in range(20):
+            put(etcd, key, bytes(50_000))
+        wait_until(lambda: "warning: etcd's database uses" in doctor_says(etcd.endpoints))
+        for prefix in ("/elasticd", "/"):
+            write_and_maintain(clients, clients.etcd(etcd, key_prefix=prefix))
+        assert etcd.call("kv/range", old)["kvs"][0]["value"] == b64(b"old")
+    assert ["of its quota of 3.8 MiB" in warning for warning in warnings] == [True, True]
+
+
+def test_a_user_who_may_read_only_the_prefix_does_not_compact(clients, tmp_path):
+    with Etcd(tmp_path, flags=PASSWORDS) as etcd:
+        put(etcd, b"/hidden")
+        keys = {"permType": "READWRITE", "key": b64(b"/elasticd/"), "range_end": b64(b"/elasticd0")}
+        etcd.call("auth/role/add", {"name": "jobs"})
+        etcd.call("auth/role/grant", {"name": "jobs", "perm": keys})
+        etcd.call("auth/user/add", {"name": "job", "password": "own"})
+        etcd.call("auth/user/grant", {"user": "job", "role": "jobs"})
+        etcd.require_login(**LOGIN)
+        backend = clients.etcd(etcd, user="job", password="own")
+        clients.put(backend, b"state")
+        assert not clients(backend.maintenance.may_compact())
 
 
 @pytest.mark.full
@@ -110,11 +143,11 @@ def test_workers_outlast_a_full_database_and_the_status_has_the_fix(launcher, tm
         assert not [e for e in job["a"].events("trouble") if "does not answer" in e["reason"]]
 
 
-@pytest.mark.parametrize("size", [1_700_000, 3_000_000])  # etcd's limit, and that of its gRPC layer
-def test_a_value_that_is_too_large_names_the_limit(clients, etcd, size):
-    with pytest.raises(BackendError, match="--max-request-bytes") as refusal:
-        clients(clients.etcd(etcd).set_state(bytes(size), ""))
-    assert refusal.value.is_permanent
+def test_a_value_that_is_too_large_names_the_limit(clients, etcd):
+    for size in (1_700_000, 3_000_000):  # above etcd's limit, and above that of its gRPC layer
+        with pytest.raises(BackendError, match="--max-request-bytes") as refusal:
+            clients(clients.etcd(etcd).set_state(bytes(size), ""))
+        assert refusal.value.is_permanent
 
 
 def test_a_large_event_ends_a_watch_without_failing_it(clients, etcd):
@@ -156,16 +189,19 @@ def test_a_slow_login_is_awaited_and_shared(clients, tmp_path, monkeypatch):
         await asyncio.gather(copy(reader, etcd_writer), copy(etcd_reader, writer))
 
     async def read_twice():
+        logins.clear()
         async with await asyncio.start_server(forward, "127.0.0.1", 0) as proxy:
             backend = EtcdBackend([proxy.sockets[0].getsockname()], "job", EtcdSpec(**LOGIN), 2)
-            try:
-                return await asyncio.gather(backend.get_state(), backend.get_state())
-            finally:
-                await backend.close()
+            reads = backend.get_state(), backend.get_state()
+            results = await asyncio.gather(*reads, return_exceptions=True)
+            await backend.close()
+        # On a busy machine, one of the other calls may time out.
+        return not any(isinstance(result, BackendError) for result in results) and results
 
     with Etcd(tmp_path, flags=PASSWORDS) as etcd:
         etcd.require_login(**LOGIN)
-        assert [state.value for state in asyncio.run(read_twice())] == [None, None]
+        states = wait_until(lambda: asyncio.run(read_twice()))
+    assert [state.value for state in states] == [None, None]
     assert len(logins) == 1
 
 

@@ -1,8 +1,9 @@
 """Keeps a job from filling etcd's database, and measures how full that is.
 
 etcd keeps every old value until somebody compacts it, and by default nobody does. At its quota it
-refuses the writes of all its users. Compaction discards the old values of all users too, so
-elasticd compacts only an etcd in which every key is its own.
+refuses the writes of all its users. Compaction discards the old values of all users too, and cannot
+be undone. So elasticd compacts only an etcd in which every key is its own, and only once it is
+filling up: a user who has no key at the moment cannot be seen.
 """
 
 import base64
@@ -19,9 +20,10 @@ log = logging.getLogger(__name__)
 
 _WRITES_PER_CHECK = 100
 # A watch that starts before the kept revisions is cancelled, which costs its agent one poll.
-KEPT_REVISIONS = 100
+_KEPT_REVISIONS = 100
 _KEYS_PER_PAGE = 500
 _MAX_PAGES = 200
+_COMPACTION_RATIO = 0.1
 _NEARLY_FULL_RATIO = 0.8
 
 
@@ -31,8 +33,12 @@ class DatabaseUsage:
     quota_bytes: int
 
     @property
+    def needs_compaction(self) -> bool:
+        return self.used_bytes >= _COMPACTION_RATIO * self.quota_bytes
+
+    @property
     def is_nearly_full(self) -> bool:
-        return 0 < _NEARLY_FULL_RATIO * self.quota_bytes <= self.used_bytes
+        return self.used_bytes >= _NEARLY_FULL_RATIO * self.quota_bytes
 
     def __str__(self) -> str:
         used_mib, quota_mib = self.used_bytes / 2**20, self.quota_bytes / 2**20
@@ -52,8 +58,8 @@ class EtcdMaintenance:
         """Starts a check in the background now and then. The first write covers short jobs."""
         is_due = self._write_count % _WRITES_PER_CHECK == 0
         self._write_count += 1
-        if is_due and revision > KEPT_REVISIONS and not self._tasks:
-            self._tasks.spawn(self._compact_or_warn(revision - KEPT_REVISIONS))
+        if is_due and revision > _KEPT_REVISIONS and not self._tasks:
+            self._tasks.spawn(self._compact_or_warn(revision - _KEPT_REVISIONS))
 
     async def may_compact(self) -> bool:
         """Returns whether all keys are elasticd's. False if this user may not list them all."""
@@ -90,7 +96,7 @@ class EtcdMaintenance:
         return False
 
     async def read_usage(self) -> DatabaseUsage | None:
-        """Returns None if etcd does not serve its metrics. Before 3.6, only they have the quota."""
+        """Returns None if etcd has no quota or serves no metrics, the only source before 3.6."""
         metrics = await self._client.read_metrics()
         used = metrics.get("etcd_mvcc_db_total_size_in_use_in_bytes")
         quota = metrics.get("etcd_server_quota_backend_bytes")
@@ -100,10 +106,13 @@ class EtcdMaintenance:
         await self._tasks.cancel()
 
     async def _compact_or_warn(self, revision: int) -> None:
+        usage = await self.read_usage()
+        if not (usage and usage.needs_compaction):
+            return
         if await self.may_compact():
             with contextlib.suppress(BackendError):  # another job may have compacted further
                 await self._client.call("kv/compaction", {"revision": revision})
-        elif not self._has_warned and (usage := await self.read_usage()) and usage.is_nearly_full:
+        elif usage.is_nearly_full and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "%s uses %s, at which no job can restart: %s",

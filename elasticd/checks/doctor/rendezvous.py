@@ -100,7 +100,7 @@ async def _find_space_problem(backend: EtcdBackend) -> CheckResult | None:
     usage = await maintenance.read_usage()
     if usage and usage.is_nearly_full:
         return CheckResult.warning(f"etcd's database uses {usage}", FULL_DATABASE_FIX)
-    if await maintenance.may_compact() or await maintenance.has_been_compacted():
+    if (usage and await maintenance.may_compact()) or await maintenance.has_been_compacted():
         return None
     return CheckResult.warning(
         "etcd has never been compacted, so its database will fill up. elasticd leaves that to the "
