@@ -14,6 +14,7 @@ from elasticd.agent.spec import Endpoint
 
 _BACKLOG = 65535
 _ANY_PORT = 9  # a route does not depend on the port
+_FORWARDING_TIMEOUT_S = 1.0
 # Resolved in advance, because `listen` runs on the event loop and must not wait for DNS.
 _chosen_ips: dict[str, ipaddress.IPv4Address | ipaddress.IPv6Address] = {}
 
@@ -131,6 +132,16 @@ def find_source_address(host: str) -> str | None:
             if not is_loopback_address(source := str(sock.getsockname()[0])):
                 return source
     return None
+
+
+def forwards_any_port_here(host: str) -> bool:
+    """Returns whether a connection to a free port of `host` arrives here, as with NAT. Blocks."""
+    with contextlib.suppress(OSError), listen(host, 0) as listener:
+        listener.settimeout(_FORWARDING_TIMEOUT_S)
+        with socket.create_connection((host, listener.getsockname()[1]), _FORWARDING_TIMEOUT_S):
+            listener.accept()[0].close()
+            return True
+    return False
 
 
 def find_main_address() -> str:

@@ -68,6 +68,16 @@ class Network(contextlib.AbstractContextManager):
         argv = [*self.enter(host), need_program("etcd"), "gateway", "start", *flags]
         self._forwarders.append(subprocess.Popen(argv, stderr=subprocess.DEVNULL))
 
+    def translate(self, public, host):
+        """Gives `host` a public address, with NAT on every host, as a cloud's network does."""
+        for name in self.addresses:
+            self._run(name, f"ip route add {public} dev eth0")
+            self._run(name, "nft add table ip nat")
+            self._run(name, "nft add chain ip nat out { type nat hook output priority 0; }")
+            self._run(
+                name, f"nft add rule ip nat out ip daddr {public} dnat {self.addresses[host]}"
+            )
+
     def listening_ips(self, host):
         lines = run(*self.enter(host), need_program("ss"), "-Hltn").stdout.splitlines()
         return {line.split()[3].rpartition(":")[0] for line in lines}

@@ -27,7 +27,7 @@ from elasticd.agent.core.node import Node
 from elasticd.agent.rendezvous.backends.base import BackendError, RendezvousBackend
 from elasticd.agent.rendezvous.backends.factory import create_backends
 from elasticd.agent.rendezvous.outbox import Outbox, PersistCallback
-from elasticd.agent.rendezvous.own_address import choose_host
+from elasticd.agent.rendezvous.own_address import choose_host, serves_loopback_endpoint_to_network
 from elasticd.agent.rendezvous.reachability import StoreHostProbe
 from elasticd.agent.rendezvous.script_digest import ScriptDigestRefresher
 from elasticd.agent.rendezvous.value_codec import BackendValueCodec
@@ -65,14 +65,21 @@ class PeerServices:
     on_host_chosen: Callable[[str], None] = lambda host: None
 
 
-def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
+def create_identity(
+    spec: RendezvousSpec, last_port: int = 0, last_state: ClusterState | None = None
+) -> NodeIdentity:
     """Chooses this agent's address and opens its port. Blocks on DNS.
 
     `last_port` is reused if it is free, so that peers find a restarted agent at its old address.
+    `last_state` lets a restarted agent rejoin its peers although no c10d endpoint resolves.
     """
     if spec.is_standalone:
         return NodeIdentity(_make_peer(spec, "localhost:0"), None)
-    host, is_provisional = choose_host(spec)
+    if spec.has_embedded_backend and last_state and not last_state.job.result:
+        leader_host, _ = net.split_address(last_state.leader.address)
+        host, is_provisional = choose_host(spec, [leader_host]).host, False
+    else:
+        host, is_provisional = choose_host(spec)
     listening_hosts = {host}
     if spec.has_embedded_backend:
         listening_hosts.update(endpoint_host for endpoint_host, _ in spec.endpoints)
@@ -80,7 +87,14 @@ def create_identity(spec: RendezvousSpec, last_port: int = 0) -> NodeIdentity:
         net.choose_interface(name, for_other_hosts=True)
     listener = _listen(spec, host, last_port)
     address = net.join_address(host, listener.getsockname()[1])
+    if serves_loopback_endpoint_to_network(spec) and not spec.local_addr:
+        _log_leaving_loopback("the job needs more nodes", address)
     return NodeIdentity(_make_peer(spec, address), listener, is_provisional)
+
+
+def _log_leaving_loopback(reason: str, address: str) -> None:
+    fix = "If all nodes are on this host, give --local-addr localhost"
+    log.info("%s, so this node listens at %s. %s", reason, address, fix)
 
 
 def _listen(spec: RendezvousSpec, host: str, last_port: int) -> socket.socket:
@@ -237,11 +251,7 @@ class RendezvousClient:
         self.emit(events.AddressChosen(address))
         has_left_loopback = net.is_loopback_address(old_host) and not net.is_loopback_address(host)
         if has_left_loopback and not self._spec.has_embedded_backend:
-            log.info(
-                "the rendezvous backend serves other hosts too, so this node listens at %s. If all "
-                "nodes are on this host, give --local-addr localhost",
-                address,
-            )
+            _log_leaving_loopback("the rendezvous backend serves other hosts too", address)
 
     def _schedule_tick(self) -> None:
         if self.node.is_finished:
