@@ -95,8 +95,8 @@ def inject(world, fault, log):
 def bring_back(world, victim):
     """Restarts an agent, or replaces its pod.
 
-    With c10d, a replacement would vote without its predecessor's disk, which Raft does not allow
-    for. Those pods therefore keep their state directory, as a restarted container does.
+    With c10d, a commit is lost once all disks that hold it are, and the checker would report its
+    successor. Those pods therefore keep their state directory, as a restarted container does.
     """
     if world.machines.get(victim.name) is not victim or victim.result == DONE:
         return

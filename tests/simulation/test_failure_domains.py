@@ -190,6 +190,20 @@ def test_a_release_holds_against_the_disk_of_a_node_that_was_away():
     assert len(after(world)) == 3
 
 
+def test_a_forgotten_pod_that_returns_does_not_repeat_its_old_findings():
+    world, pods = form("etcd", 3, (2, 2), on="ABC")
+    pods[1].finds("gpu_lost")
+    world.run(2)
+    pods[0].send_command("release", machine="B")
+    world.run(2)
+    world.sides[pods[1]] = "cut off"
+    world.run(8)
+    assert "n1" not in pods[0].node.cluster_state.members_by_name
+    world.sides.clear()
+    world.run(5)
+    assert "n1" in pods[0].node.cluster_state.members_by_name and not quarantined(pods[0])
+
+
 def test_a_pod_that_cannot_run_workers_keeps_its_replacement_out():
     world, pods = form("etcd", 3, (2, 3), on="ABC")
     pods[2].tell(events.LaunchFailed("the driver is stuck"))

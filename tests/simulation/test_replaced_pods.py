@@ -120,6 +120,47 @@ def test_the_only_survivor_is_elected_with_the_vote_of_the_leaders_replacement(o
     assert cluster(world).job.run_id == run_id
 
 
+@pytest.mark.parametrize("on", ["ABC", None])
+def test_a_replacement_elects_no_node_that_has_missed_a_commit(on):
+    """The checker fails if the two sides commit different states, or start the same generation."""
+    world, (leader, replaced, behind) = form("c10d", 3, (1, 3), on=on)
+    world.sides[behind] = "cut off"
+    assert world.run(30, lambda: generation(world) == 2)
+    replaced.die()
+    world.sides[replaced] = "cut off"
+    world.replace_pod(replaced)
+    world.run(12)
+    assert world.training() == [[leader]]
+    world.sides.clear()
+    assert trains_on(world, 3)
+
+
+def test_a_replacement_acknowledges_nothing_for_a_leader_that_was_deposed():
+    world, (deposed, elected, replaced) = form("c10d", 3, (1, 3), on="ABC")
+    deposed.frozen = True
+    world.sides[deposed] = "cut off"
+    assert world.run(30, lambda: generation(world) == 2)
+    replaced.die()
+    world.sides[replaced] = "cut off"
+    world.replace_pod(replaced)
+    deposed.thaw()
+    world.run(12)
+    assert world.training() == [[elected]]
+    world.sides.clear()
+    assert trains_on(world, 3)
+
+
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_a_replacement_gets_a_full_vote_if_the_other_voters_stay_away(survivor):
+    world, pods = form("c10d", 3, (2, 3), on="ABC")
+    run_id = cluster(world).job.run_id
+    pods[1 - survivor].die()
+    pods[2].die()
+    world.replace_pod(pods[2])
+    assert trains_on(world, 2, within_s=30)
+    assert cluster(world).job.run_id == run_id
+
+
 def end_all(world, pods, how):
     """Ends the pods as a suspended Job does, with or without enough time."""
     if how == "killed while stopping":

@@ -261,6 +261,7 @@ class World:
         del self.machines[old.name]
         new = self.add(name or old.name, old.requested_node_rank, on or old.failure_domain)
         self.endpoints = [new if host is old else host for host in self.endpoints]
+        self.sides[new] = self.sides.get(old)
         new.start()
         return new
 

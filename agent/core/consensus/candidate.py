@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from elasticd.agent.core.consensus.quorum import has_quorum
 from elasticd.agent.core.consensus.state import (
     PRIMARY_BACKEND,
     CommitProblem,
@@ -47,7 +48,7 @@ class _Election(Struct):
     accepted_version: StateVersion
     term: int
     is_binding: bool  # False for a pre-vote
-    votes: set[str]
+    votes: dict[str, bool]  # whether each is provisional, by node name
 
 
 class Candidate:
@@ -114,18 +115,19 @@ class Candidate:
                 self._election = None
                 self._votes_cast += 1
                 state.advance_term(request.term)
+        is_provisional = state.own_vote.is_provisional(now)
         response = VoteResponse(
-            state.me, request.term, request.is_binding, granted, state.current_term
+            state.me, request.term, request.is_binding, granted, state.current_term, is_provisional
         )
         state.send(request.sender.address, response)
 
-    def on_vote_response(self, vote: VoteResponse) -> None:
+    def on_vote_response(self, vote: VoteResponse, now: float) -> None:
         election = self._election
         if election is None or vote.term != election.term or vote.is_binding != election.is_binding:
             return
         if vote.granted:
-            election.votes.add(vote.sender.name)
-            self._count_votes(election)
+            election.votes[vote.sender.name] = vote.is_provisional
+            self._count_votes(election, now)
         else:
             self._highest_term_seen = max(self._highest_term_seen, vote.current_term)
 
@@ -298,7 +300,7 @@ class Candidate:
         voter_sets = cluster.required_voter_sets(state.is_accepted_committed)
         if any(state.me.name in voters.names for voters in voter_sets):
             term = max(state.current_term, self._highest_term_seen) + 1
-            self._request_votes(cluster, term, is_binding=False)
+            self._request_votes(cluster, term, now, is_binding=False)
         present = sorted({state.me.name, *self.other_candidates})
         # If an election can succeed, forcing a quorum would only create a second leader.
         can_elect = all(voters.is_quorum(present) for voters in voter_sets)
@@ -319,9 +321,12 @@ class Candidate:
         if now > max(self._since, self.leader_seen_at) + wait_s:
             self.force_quorum(tuple(present))
 
-    def _request_votes(self, cluster: ClusterState, term: int, is_binding: bool) -> None:
+    def _request_votes(
+        self, cluster: ClusterState, term: int, now: float, is_binding: bool
+    ) -> None:
         state = self._state
-        self._election = election = _Election(cluster.version, term, is_binding, {state.me.name})
+        votes = {state.me.name: state.own_vote.is_provisional(now)}
+        self._election = election = _Election(cluster.version, term, is_binding, votes)
         if is_binding:
             self._votes_cast += 1
             state.advance_term(term)
@@ -334,20 +339,19 @@ class Candidate:
         for name, peer in peers.items():
             if name in voter_names:
                 state.send(peer.address, request)
-        self._count_votes(election)
+        self._count_votes(election, now)
 
-    def _count_votes(self, election: _Election) -> None:
+    def _count_votes(self, election: _Election, now: float) -> None:
         state = self._state
         cluster = state.accepted_state
         if cluster is None or cluster.version != election.accepted_version:
             return
-        voter_sets = cluster.required_voter_sets(state.is_accepted_committed)
-        if not all(voters.is_quorum(election.votes) for voters in voter_sets):
+        if not has_quorum(cluster.required_voter_sets(state.is_accepted_committed), election.votes):
             return
         if election.is_binding:
             self._take_leadership(cluster, election.term)
         elif election.term > state.current_term:
-            self._request_votes(cluster, election.term, is_binding=True)
+            self._request_votes(cluster, election.term, now, is_binding=True)
 
     def _take_leadership(self, cluster: ClusterState, term: int) -> None:
         """Proposes the same state in a new term. Like Raft's no-op entry, this commits the rest."""

@@ -11,6 +11,7 @@ from elasticd.agent.core.actions import RenewLeaderLease, ScanCheckpoints
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
 from elasticd.agent.core.checkpointing.planner_input import PlannerInput
 from elasticd.agent.core.consensus.admission import AdmissionCheck
+from elasticd.agent.core.consensus.quorum import has_quorum
 from elasticd.agent.core.consensus.state import (
     PRIMARY_BACKEND,
     CommitProblem,
@@ -295,10 +296,13 @@ class Leader:
             self._count_acks(proposal, now)
 
     def _count_acks(self, proposal: ClusterState, now: float) -> None:
-        nodes = self.node_tracker.nodes
-        acks = {name for name, node in nodes.items() if node.accepted_version == proposal.version}
-        acks.add(self._state.me.name)
-        if all(voters.is_quorum(acks) for voters in proposal.required_voter_sets(committed=False)):
+        acks = {
+            name: node.is_provisional
+            for name, node in self.node_tracker.nodes.items()
+            if node.accepted_version == proposal.version
+        }
+        acks[self._state.me.name] = self._state.own_vote.is_provisional(now)
+        if has_quorum(proposal.required_voter_sets(committed=False), acks):
             self._commit(now)
         elif now > self.pending_since + 2 * self._timeout_s:
             self.must_step_down = True

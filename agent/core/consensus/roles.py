@@ -199,7 +199,7 @@ class Consensus:
                 else:
                     self._reply_with_state(message)
             case VoteResponse() if isinstance(role, Candidate):
-                role.on_vote_response(message)
+                role.on_vote_response(message, now)
             case CommandRequest() if isinstance(role, Leader):
                 role.on_command(message, now)
             case CommandRequest() if isinstance(role, Follower) and message.sender == state.me:

@@ -12,6 +12,7 @@ from elasticd.agent.core.actions import (
     PersistState,
     SendMessage,
 )
+from elasticd.agent.core.consensus.quorum import OwnVote
 from elasticd.agent.core.messages import Heartbeat, NodeReport, PeerMessage, StateAnnouncement
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import ClusterState, PersistentState, supersedes
@@ -65,6 +66,7 @@ class ConsensusState:
         self.accepted_state = stored  # the newest state, which may not be committed yet
         self.committed_state = stored if persisted.committed else None
         self.current_term = persisted.current_term
+        self.own_vote = OwnVote(self.settings.node_timeout, stored)
         self.quarantine = persisted.quarantine
         if self.quarantine and self.quarantine.is_for_other_machine(self.me.failure_domain):
             self.quarantine = None  # the state directory has moved here with its pod
@@ -75,6 +77,7 @@ class ConsensusState:
         )
         self._former_run_id = stored.job.run_id if stored and self._is_participant else ""
         self.was_admitted = False  # this agent has been a member at some time since it started
+        self._last_handled_finding = 0
         self.launch_command = policy.launch_command and replace(
             policy.launch_command, former_run_id=self._former_run_id
         )
@@ -132,6 +135,7 @@ class ConsensusState:
         if old is None or old.job.run_id != new.job.run_id:
             self._last_logged_event = 0
         self.accepted_state = new
+        self.own_vote.on_state(new, self.me, committed=False)
         self.current_term = max(self.current_term, new.version.term)
         if not new.job.result or self._has_ended_this_launch(new):
             self._is_participant = True
@@ -146,9 +150,11 @@ class ConsensusState:
         if self.committed_state is cluster:
             return
         self.committed_state = cluster
+        self.own_vote.on_state(cluster, self.me, committed=True)
         if member := cluster.find_member(self.me):
             self.quarantine = member.quarantine
             self.was_admitted = True
+            self._last_handled_finding = max(self._last_handled_finding, member.last_finding_number)
         if self._is_participant:
             self._log_new_events(cluster, is_history=not (self._last_logged_event or member))
         self._persist(must_sync=False)
@@ -201,10 +207,11 @@ class ConsensusState:
             accepted_version=self.accepted_state.version if self.accepted_state else None,
             committed=self.is_accepted_committed,
             current_term=self.current_term,
-            report=self.report,
+            report=self._report_with_new_findings(),
             telemetry=self._get_telemetry(now),
             goodput=self.goodput_at(now),
             launch_command=None if self.was_admitted else self.launch_command,
+            is_provisional=self.own_vote.is_provisional(now),
         )
 
     def make_announcement(self, has_leader: bool, is_reply: bool = False) -> StateAnnouncement:
@@ -237,6 +244,12 @@ class ConsensusState:
             if event.version is not None:
                 self.write_failure = None
                 self.backend_reads[index] = events.BackendRead(index, event.version, written)
+
+    def _report_with_new_findings(self) -> NodeReport:
+        """Leaves out handled findings, which a job that has forgotten this node would repeat."""
+        findings = self.report.reported_findings
+        new = tuple(found for found in findings if found.number > self._last_handled_finding)
+        return self.report if new == findings else replace(self.report, reported_findings=new)
 
     def _log_new_events(self, cluster: ClusterState, is_history: bool) -> None:
         for event in cluster.events:

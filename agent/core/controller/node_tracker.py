@@ -21,6 +21,7 @@ class TrackedNode(Struct):
     report: NodeReport | None = None
     accepted_version: StateVersion | None = None
     is_committed: bool = False
+    is_provisional: bool = False
     telemetry: Telemetry = field(default_factory=Telemetry)
     node_status: dict[str, Any] = field(default_factory=dict)
     exit_reason: str | None = None  # set once the agent is known to have exited
@@ -119,6 +120,7 @@ class NodeTracker:
         node.report = report
         node.accepted_version = heartbeat.accepted_version
         node.is_committed = heartbeat.committed
+        node.is_provisional = heartbeat.is_provisional
         node.telemetry = heartbeat.telemetry
         node.node_status = heartbeat.node_status
         return has_changed
