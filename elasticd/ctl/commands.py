@@ -238,8 +238,9 @@ def doctor(args: Args) -> None:
     """Check this node before a run, and suggest a fix for each problem.
 
     The checks cover the driver, GPUs, torch, rendezvous backend, secret, addresses, resource
-    limits, memory, checkpoint directory and NCCL variables. The limits are those of the current
-    shell. No daemon is needed. The exit status is 1 if a check finds an error.
+    limits, memory, checkpoint directory and NCCL variables. Where they apply, they also cover Yama,
+    the installed systemd units, the container, the pod and Slurm. The limits are those of the
+    current shell. No daemon is needed. The exit status is 1 if a check finds an error.
     """
     import msgspec
 
@@ -256,7 +257,9 @@ def doctor(args: Args) -> None:
         # A pasted command line may name a script that is not on this node yet, or be for Slurm.
         flags = replace(flags, script=None, module=None, function=None, program=None)
         config = job.build_config(replace(flags, can_requeue=True), os.environ)
-    context = doctor.CheckContext(config.job, args.checkpoint_dir, names=config.names)
+    context = doctor.CheckContext(
+        config.job, args.checkpoint_dir, names=config.names, daemon=config
+    )
     results = doctor.run_checks(context)
     if args.json:
         print(json.dumps({"checks": [msgspec.to_builtins(result) for result in results]}))
