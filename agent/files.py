@@ -6,7 +6,6 @@ import errno
 import os
 import secrets
 import shutil
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -76,23 +75,6 @@ def make_private_dir(path: Path) -> None:
     for directory in reversed((path, *path.parents)):
         if not directory.is_dir():
             directory.mkdir(PRIVATE_DIR_MODE, exist_ok=True)
-
-
-def make_shared_dir(path: Path) -> None:
-    """Creates a directory, unless it exists, and lets those write in it who can in its parent.
-
-    They could rename it in any case. With this, they can also empty it, which a job under another
-    user id must do to take over. Users from whom the umask hides the directory get no access.
-    """
-    try:
-        path.mkdir()
-    except FileExistsError:
-        return
-    mode, parent_mode = stat.S_IMODE(path.stat().st_mode), path.parent.stat().st_mode
-    write_bits = parent_mode & (mode & (stat.S_IRGRP | stat.S_IROTH)) >> 1
-    if write_bits & ~mode and not parent_mode & stat.S_ISVTX:
-        with contextlib.suppress(OSError):  # some file systems have fixed modes
-            path.chmod(mode | write_bits)
 
 
 def new_trash_path(directory: Path) -> Path:

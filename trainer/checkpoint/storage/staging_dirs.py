@@ -67,7 +67,7 @@ def take_over(staging: Path, run: str, generation: int, first_step: int | None) 
     for other in earlier:
         _rename_away(other.path)
     _remove_fenced(directory)
-    files.make_shared_dir(staging)
+    staging.mkdir()
     lease.renew(staging)
     # Any other staging directory that exists now belongs to a concurrent takeover.
     for other in _list_staging_dirs(directory):
@@ -94,7 +94,7 @@ def recreate_if_deleted(staging: Path) -> None:
     directory = staging.parent
     is_missing = _STAGING_PATTERN.fullmatch(staging.name) and is_fenced(staging)
     if is_missing and not (_list_staging_dirs(directory) or list_steps(directory)):
-        files.make_shared_dir(staging)
+        staging.mkdir(exist_ok=True)
         # The directory is also empty for a moment during a takeover.
         if len(_list_staging_dirs(directory)) > 1:
             remove_staging_dir(staging)
@@ -155,8 +155,9 @@ def _remove_fenced(directory: Path) -> None:
         try:
             _remove_by_moving_entries(directory / name)
         except OSError as error:
-            # Another user's directory may have to stay. Except on NFS, the rename is enough.
-            if not isinstance(error, PermissionError) or mounts.find_mount(directory).is_nfs:
+            # Except on NFS, the rename is enough. A directory that this user may not delete is
+            # from another user's job, whose lease has ended.
+            if not isinstance(error, PermissionError) and mounts.find_mount(directory).is_nfs:
                 raise OSError(
                     error.errno,
                     f"an earlier writer's directory {name} must be deleted: {error.strerror}",

@@ -49,7 +49,7 @@ def write_snapshot(fd: int, request: WriteShard) -> ShardWritten:
 def mark_failure(save_dir: Path, rank: int, world_size: int) -> None:
     """Records that `rank` will write no shard, so that the last writer deletes the save."""
     try:
-        files.make_shared_dir(save_dir)
+        save_dir.mkdir(exist_ok=True)
         (save_dir / disk_format.data_file_name(rank)).unlink(missing_ok=True)
         (save_dir / f"failed-{rank}").touch()
         if acquired := _acquire_if_last(save_dir, world_size):
@@ -66,7 +66,7 @@ def _write_and_commit(snapshot: SnapshotReader, request: WriteShard) -> bool:
     try:
         staging_dirs.recreate_if_deleted(staging)
         _remove_abandoned(save_dir)  # first, in case the disk is full
-        files.make_shared_dir(save_dir)  # no parents: a fenced staging directory must not reappear
+        save_dir.mkdir(exist_ok=True)  # no parents: a fenced staging directory must not reappear
         _write_shard(snapshot, save_dir)
     except Exception:
         mark_failure(save_dir, header.rank, header.world_size)

@@ -74,7 +74,7 @@ def test_a_writer_that_is_active_during_a_takeover_is_fenced_off(tmp_path, handl
 
 @pytest.mark.parametrize(
     ("number", "file_system", "is_refused"),
-    [(errno.EIO, "ext4", True), (errno.EACCES, "nfs4", True), (errno.EACCES, "ext4", False)],
+    [(errno.EIO, "nfs4", True), (errno.EIO, "cifs", False)],
 )
 def test_a_fence_that_may_not_hold_is_an_error(
     tmp_path, handle, monkeypatch, number, file_system, is_refused
@@ -138,19 +138,26 @@ def test_a_discarded_save_is_never_one_that_has_just_been_committed(tmp_path, mo
     assert names(tmp_path) == []
 
 
-def test_a_job_under_another_user_of_the_volumes_group_takes_over(tmp_path, monkeypatch):
+def test_a_job_takes_over_from_another_user_on_nfs(tmp_path, monkeypatch):
     need(os.geteuid() == 0, "root, to change the user id")
-    os.chown(tmp_path, 0, os.getegid())
-    tmp_path.chmod(0o2775)  # as Kubernetes prepares a volume for fsGroup
+    monkeypatch.setattr(mounts, "find_mount", lambda _: mounts.Mount("nfs4"))
+    tmp_path.chmod(0o777)
     monkeypatch.chdir(tmp_path)  # its parents are closed to other users
-    umask = os.umask(0o022)
+    old = take_over(Path(), 1)
+    old.chmod(0o755)
+    os.seteuid(54321)
     try:
-        Training().run(tmp_path, 2)
-        files.make_shared_dir(take_over(Path(), 1) / "save")
-        os.seteuid(54321)
         staging = take_over(Path(), 2)
     finally:
         os.seteuid(0)
+    assert names(tmp_path) == [f".fenced{old.name}", staging.name]
+
+
+def test_a_checkpoint_gets_no_more_permissions_than_the_umask_allows(tmp_path):
+    tmp_path.chmod(0o777)
+    umask = os.umask(0o022)
+    try:
+        Training().run(tmp_path, 2)
+    finally:
         os.umask(umask)
-    assert names(tmp_path) == [staging.name, "step-00000002"]
-    assert (tmp_path / "step-00000002").stat().st_mode & stat.S_IWGRP  # so retention can delete it
+    assert not (tmp_path / "step-00000002").stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
