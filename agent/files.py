@@ -12,7 +12,8 @@ from pathlib import Path
 PRIVATE_FILE_MODE = 0o600
 PRIVATE_DIR_MODE = 0o700
 DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
-TRASH_PREFIX = ".trash-"
+_TRASH_PREFIX = ".trash-"
+_TRASH_DIGITS = 16
 # What a file system that cannot sync directories returns, or a directory that may not be read.
 _CANNOT_SYNC_ERRORS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.EOPNOTSUPP, errno.EACCES)
 _MFD_CLOEXEC = 1
@@ -79,7 +80,11 @@ def make_private_dir(path: Path) -> None:
 
 def new_trash_path(directory: Path) -> Path:
     """Returns an unused path in `directory`, for something that anybody may delete."""
-    return directory / f"{TRASH_PREFIX}{secrets.token_hex(8)}"
+    return directory / f"{_TRASH_PREFIX}{secrets.token_hex(_TRASH_DIGITS // 2)}"
+
+
+def list_trash(directory: Path) -> list[Path]:
+    return list(directory.glob(_TRASH_PREFIX + "[0-9a-f]" * _TRASH_DIGITS))
 
 
 def discard_dir(path: Path) -> None:

@@ -7,6 +7,7 @@ of object stores refuse that, or copy the files one by one. All functions in thi
 import ctypes
 import errno
 import os
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -62,8 +63,7 @@ def find_rename_problem(directory: Path) -> str | None:
     driver = find_mount(directory).fuse_driver
     if driver in _COPYING_DRIVERS or (driver == "rclone" and _reports_no_usage(directory)):
         return f"{driver} renames a directory by copying its files one by one"
-    scratch = files.new_trash_path(directory)
-    scratch.mkdir()
+    scratch = Path(tempfile.mkdtemp(prefix=".rename-trial-", dir=directory))
     try:
         return _try_renames(scratch, is_fuse=driver is not None)
     finally:
@@ -98,18 +98,23 @@ def _try_renames(scratch: Path, is_fuse: bool) -> str | None:
         file.write(b"\n")
         os.fsync(file.fileno())
     for number in range(1, _TRIAL_RENAMES + 1):
-        if is_fuse:
-            changed_at = _read_change_time(directory / "file")
-            time.sleep(_CLOCK_TICK_S)
+        changed_at = _read_stable_change_time(directory / "file") if is_fuse else None
         try:
             directory = directory.rename(scratch / str(number))
         except OSError as error:
             if error.errno in (errno.ENOENT, *files.DISK_FULL_ERRORS):
                 raise
             return f"its file system cannot rename a directory: {error.strerror}"
-        if not is_fuse or _read_change_time(directory / "file") == changed_at:
+        if changed_at is None or _read_change_time(directory / "file") == changed_at:
             return None
     return "its file system renames a directory by copying its files one by one"
+
+
+def _read_stable_change_time(path: Path) -> int | None:
+    """Returns None if the time changes by itself, as with a driver that stores no such time."""
+    changed_at = _read_change_time(path)
+    time.sleep(_CLOCK_TICK_S)
+    return changed_at if _read_change_time(path) == changed_at else None
 
 
 def _read_change_time(path: Path) -> int:

@@ -72,7 +72,7 @@ def test_a_mount_without_atomic_renames_is_refused_before_the_first_step(tmp_pat
         assert (level, cause in text) == ("error", True)
 
 
-@pytest.mark.parametrize("kind", ["bindfs", "rclone-disk", "bindfs-as-gcsfuse"])
+@pytest.mark.parametrize("kind", ["no-change-time", "rclone-disk", "bindfs-as-gcsfuse"])
 def test_a_mount_with_real_renames_saves_and_resumes(tmp_path, kind, caplog):
     with mounted(kind, tmp_path) as mount:
         Training().run(mount / "run", 4, keep=2)

@@ -5,12 +5,14 @@ Usage: limited_fuse.py LIMITATION SOURCE MOUNT_POINT. It needs Debian's Python a
 no-rename        refuses to rename a directory, as Mountpoint for S3 does
 rename-limit     refuses to rename a directory that has files, as gcsfuse does on a flat bucket
 copying-rename   renames a directory by copying it, and then deleting the original
+no-change-time   renames properly, and reports the current time as each change time
 """
 
 import errno
 import os
 import shutil
 import sys
+import time
 
 import fusepy
 
@@ -29,6 +31,8 @@ class LimitedFileSystem(fusepy.Operations):
         status = os.lstat(path)
         fields = {f"st_{name}" for name in ("mode", "nlink", "size", "uid", "gid")}
         times = {name: getattr(status, f"{name}_ns") for name in ("st_mtime", "st_ctime")}
+        if LIMITATION == "no-change-time":
+            times["st_ctime"] = time.time_ns()
         return {name: getattr(status, name) for name in fields} | times
 
     def readdir(self, path, fd):
@@ -47,7 +51,7 @@ class LimitedFileSystem(fusepy.Operations):
         os.close(fd)
 
     def rename(self, path, target):
-        if not os.path.isdir(path):
+        if not os.path.isdir(path) or LIMITATION == "no-change-time":
             os.rename(path, SOURCE + target)
         elif LIMITATION == "no-rename":
             raise fusepy.FuseOSError(errno.ENOSYS)

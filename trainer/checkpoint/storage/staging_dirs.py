@@ -199,7 +199,7 @@ def _move_to_trash(path: Path, directory: Path) -> None:
 
 
 def _empty_trash(directory: Path) -> None:
-    for path in directory.glob(f"{files.TRASH_PREFIX}*"):
+    for path in files.list_trash(directory):
         _delete(path)
 
 

@@ -95,6 +95,19 @@ def test_a_restart_does_not_check_the_file_system_again(tmp_path, monkeypatch):
         take_over(tmp_path, 3)
 
 
+def test_a_job_that_ends_does_not_disturb_the_next_ones_check(tmp_path, monkeypatch):
+    old = take_over(tmp_path, 1)
+    monkeypatch.setattr(os, "fsync", lambda _: staging_dirs.remove_staging_dir(old))
+    assert mounts.find_rename_problem(tmp_path) is None
+    assert names(tmp_path) == []
+
+
+def test_a_takeover_deletes_only_its_own_trash(tmp_path):
+    (tmp_path / ".trash-1000").mkdir()
+    files.new_trash_path(tmp_path).mkdir()
+    assert [take_over(tmp_path, 1).name, ".trash-1000"] == names(tmp_path)
+
+
 def test_a_commit_that_loses_a_file_fails_and_deletes_no_checkpoint(tmp_path, monkeypatch):
     Training().run(tmp_path, 2, keep=1)
     rename = os.rename
