@@ -11,6 +11,7 @@ import os
 import pickle
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -119,22 +120,51 @@ def _write_shard(snapshot: SnapshotReader, save_dir: Path) -> None:
 def _acquire_if_last(save_dir: Path, world_size: int) -> Path | None:
     """Renames the save if every rank has finished or failed, and returns its new path.
 
-    The rename succeeds for only one writer. The others get None. Each uses a name of its own,
-    because an NFS client reports success if it knows both names as the same directory.
+    Only one writer does so. The others get None. Each uses a name of its own, because an NFS client
+    reports success if it knows both names as the same directory.
     """
     try:
-        names = set(os.listdir(save_dir))
-        if all(
-            disk_format.index_file_name(rank) in names or f"failed-{rank}" in names
-            for rank in range(world_size)
-        ):
-            acquired_name = f"{save_dir.name}-committing-{secrets.token_hex(4)}"
-            return save_dir.rename(save_dir.with_name(acquired_name))
+        if _have_all_ended(save_dir, world_size):
+            with _try_lock(save_dir) as may_rename:
+                if may_rename and _have_all_ended(save_dir, world_size):
+                    acquired_name = f"{save_dir.name}-committing-{secrets.token_hex(4)}"
+                    return save_dir.rename(save_dir.with_name(acquired_name))
     except FileNotFoundError:
         # If the staging directory still exists, another writer has acquired the save.
         if not save_dir.parent.exists():
             raise
     return None
+
+
+def _have_all_ended(save_dir: Path, world_size: int) -> bool:
+    names = set(os.listdir(save_dir))
+    return all(
+        disk_format.index_file_name(rank) in names or f"failed-{rank}" in names
+        for rank in range(world_size)
+    )
+
+
+@contextlib.contextmanager
+def _try_lock(save_dir: Path) -> Iterator[bool]:
+    """Yields False if another writer is renaming the save.
+
+    On a flat bucket, gcsfuse moves the files one by one, so two writers would each get a part of
+    them. Its mount does not show that. Creating a directory is atomic even there.
+    """
+    lock = save_dir.with_name(f"lock-{save_dir.name}")
+    try:
+        lock.mkdir()
+    except FileExistsError:
+        yield False
+        return
+    except OSError as error:
+        if error.errno not in files.DISK_FULL_ERRORS:  # the rename may still succeed
+            raise
+    try:
+        yield True
+    finally:
+        with contextlib.suppress(OSError):
+            lock.rmdir()
 
 
 def _remove_abandoned(save_dir: Path) -> None:

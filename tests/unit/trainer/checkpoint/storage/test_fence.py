@@ -14,7 +14,7 @@ import pytest
 
 from elasticd.agent import files, mounts
 from elasticd.trainer import CheckpointError
-from elasticd.trainer.checkpoint.storage import staging_dirs
+from elasticd.trainer.checkpoint.storage import disk_format, staging_dirs, writer
 from tests.harness import need
 from tests.unit.trainer.checkpoint.helpers import Training, names
 
@@ -106,6 +106,26 @@ def test_a_takeover_deletes_only_its_own_trash(tmp_path):
     (tmp_path / ".trash-1000").mkdir()
     files.new_trash_path(tmp_path).mkdir()
     assert [take_over(tmp_path, 1).name, ".trash-1000"] == names(tmp_path)
+
+
+def test_two_writers_do_not_split_a_save_where_a_rename_moves_each_file(tmp_path, monkeypatch):
+    (save := tmp_path / "save-1").mkdir()
+    for name in ["-moved-first", disk_format.index_file_name(0)]:
+        (save / name).touch()
+    expected, rename, second_result = names(save), os.rename, []
+
+    def move_each_file(source, target):
+        monkeypatch.undo()
+        os.mkdir(target)
+        for name in expected:
+            rename(source / name, target / name)
+            second_result.append(writer._acquire_if_last(save, 1))
+        os.rmdir(source)
+
+    monkeypatch.setattr(os, "rename", move_each_file)
+    acquired = writer._acquire_if_last(save, 1)
+    assert (second_result, names(acquired)) == ([None, None], expected)
+    assert names(tmp_path) == [acquired.name]
 
 
 def test_a_commit_that_loses_a_file_fails_and_deletes_no_checkpoint(tmp_path, monkeypatch):
