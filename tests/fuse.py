@@ -17,17 +17,21 @@ def mounted(kind, directory):
     itself NAME, or a limitation of stand_in/limited_fuse.py.
     """
     need(os.access("/dev/fuse", os.R_OK | os.W_OK), "access to /dev/fuse")
+    unmount = [need_program("fusermount3"), "-uz"]
     source, mount = directory / "source", directory / "mount"
     source.mkdir()
     mount.mkdir()
-    with subprocess.Popen([*_command(kind, source), mount]) as driver:
-        try:
-            wait_until(lambda: mount.is_mount() or driver.poll() is not None, "the mount")
-            need(mount.is_mount(), "the privilege to mount a FUSE file system")
-            yield mount
-        finally:
-            run(need_program("fusermount3"), "-uz", mount)
-            driver.kill()
+    # If this process is killed, the signal makes the driver unmount.
+    argv = [need_program("setpriv"), "--pdeathsig", "TERM", *_command(kind, source), mount]
+    driver = subprocess.Popen(argv)
+    try:
+        wait_until(lambda: mount.is_mount() or driver.poll() is not None, "the mount")
+        need(mount.is_mount(), "the privilege to mount a FUSE file system")
+        yield mount
+    finally:
+        driver.kill()  # first, so that a slow driver cannot mount afterwards
+        driver.wait()
+        run(*unmount, mount)
 
 
 def _command(kind, source):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +83,12 @@ def test_a_mount_with_real_renames_saves_and_resumes(tmp_path, kind, caplog):
         assert ("hierarchical namespace" in caplog.text) == is_doubted
         level, text = ask_doctor(mount / "run")
         assert (level != "error", "hierarchical namespace" in text) == (True, is_doubted)
+
+
+def test_a_failing_test_leaves_no_mount(tmp_path):
+    with pytest.raises(ZeroDivisionError), mounted("bindfs", tmp_path):
+        raise ZeroDivisionError
+    assert str(tmp_path) not in Path("/proc/self/mounts").read_text()
 
 
 def test_a_job_on_a_bucket_fails_at_once_with_the_cause(launcher, tmp_path):
