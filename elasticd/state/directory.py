@@ -13,9 +13,11 @@ from pathlib import Path
 from elasticd.agent import files
 
 _SOCKET_NAME = "control.sock"
+_TRIAL_SOCKET_NAME = "trial.sock"
 _OWN_FILE_NAMES = frozenset(
     [
         _SOCKET_NAME,
+        _TRIAL_SOCKET_NAME,
         "lock",
         "logs",
         "journal.jsonl",
@@ -70,17 +72,23 @@ class StateDir:
         return fd
 
     def check_socket_support(self) -> None:
-        """Raises OSError unless a control socket works here. The caller must hold the lock."""
+        """Raises OSError unless a control socket works here. The caller must hold the lock.
+
+        The trial has its own name, so that no client takes it for a running daemon.
+        """
         try:
-            with self.listen():
-                if not self.is_live():
-                    raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+            with (
+                self.listen(_TRIAL_SOCKET_NAME),
+                socket.socket(socket.AF_UNIX) as client,
+                self._socket_address(_TRIAL_SOCKET_NAME) as address,
+            ):
+                client.connect(address)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EROFS, *files.DISK_FULL_ERRORS):
                 raise
             raise _unsupported_error("Unix sockets", error) from None
         finally:
-            self.remove_socket()
+            self.remove_socket(_TRIAL_SOCKET_NAME)
 
     def _make_private(self) -> None:
         """Removes other users' access. Raises PermissionError if another user controls the path.
@@ -103,30 +111,30 @@ class StateDir:
                 if mode & _GROUP_AND_OTHERS:
                     path.chmod(mode & ~_GROUP_AND_OTHERS)
 
-    def listen(self) -> socket.socket:
+    def listen(self, name: str = _SOCKET_NAME) -> socket.socket:
         """Creates the control socket. The caller must hold the lock."""
-        self.remove_socket()
+        self.remove_socket(name)
         listener = socket.socket(socket.AF_UNIX)
         try:
-            with self._socket_address() as address:
+            with self._socket_address(name) as address:
                 listener.bind(address)
-            os.chmod(self.path / _SOCKET_NAME, 0o600)  # nobody can connect before `listen`
+            os.chmod(self.path / name, 0o600)  # nobody can connect before `listen`
             listener.listen()
         except OSError:
             listener.close()
             raise
         return listener
 
-    def remove_socket(self) -> None:
+    def remove_socket(self, name: str = _SOCKET_NAME) -> None:
         with contextlib.suppress(OSError):
-            (self.path / _SOCKET_NAME).unlink()
+            (self.path / name).unlink()
 
     def connect(self, timeout_s: float) -> socket.socket | None:
         """Returns None if no daemon is running here."""
         sock = socket.socket(socket.AF_UNIX)
         sock.settimeout(timeout_s)
         try:
-            with self._socket_address() as address:
+            with self._socket_address(_SOCKET_NAME) as address:
                 sock.connect(address)
         except OSError as error:
             sock.close()
@@ -152,11 +160,11 @@ class StateDir:
             return 0.0
 
     @contextlib.contextmanager
-    def _socket_address(self) -> Iterator[str]:
+    def _socket_address(self, name: str) -> Iterator[str]:
         """Yields a short path to the socket, because a socket address is limited to 107 bytes."""
         fd = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         try:
-            yield f"/proc/self/fd/{fd}/{_SOCKET_NAME}"
+            yield f"/proc/self/fd/{fd}/{name}"
         finally:
             os.close(fd)
 

@@ -205,7 +205,7 @@ def _list_entries(on_any_host: bool = False) -> list[Path]:
         with contextlib.suppress(OSError):
             roots += roots[0].parent.iterdir()
     entries: list[Path] = []
-    for root in filter(_is_owned_and_writable, [*roots, *_temporary_roots()]):
+    for root in filter(_is_owned_and_writable, dict.fromkeys([*roots, *_temporary_roots()])):
         with contextlib.suppress(OSError):
             entries += root.iterdir()
     return [entry for entry in entries if re.search(r"-[0-9a-f]{8}(-\d+)?$", entry.name)]

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from elasticd.agent.core.model.settings import JobSettings
 from elasticd.errors import UsageError
 from elasticd.state import job_file, journal, registry
 from elasticd.state.directory import StateDir
+from tests.harness import need
 
 
 def entry(number):
@@ -106,3 +108,40 @@ def test_a_home_without_locks_is_passed_over(tmp_path, monkeypatch, number):
     monkeypatch.setattr(registry, "_LOCAL_DIRS", [])
     with pytest.raises(UsageError, match=rf"{home}.*has no file locks.*--state-dir"):
         registry.acquire_state_dir(None, "job", "")
+
+
+def test_the_trial_of_a_socket_does_not_look_like_a_daemon(tmp_path, monkeypatch):
+    listen, is_live = socket.socket.listen, []
+
+    def listen_and_look(listener):
+        listen(listener)
+        is_live.append(StateDir(tmp_path).is_live())
+
+    monkeypatch.setattr(socket.socket, "listen", listen_and_look)
+    registry.acquire_state_dir(tmp_path, "job", "")
+    assert (is_live, os.listdir(tmp_path)) == ([False], ["lock"])
+
+
+def test_a_fallback_that_is_also_tmpdir_keeps_as_many_jobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(registry, "_LOCAL_DIRS", [tmp_path])
+    monkeypatch.setattr(registry, "MAX_STATE_DIRS", 2)
+    earlier = registry.default_state_dir("job", "earlier")
+    earlier.mkdir()
+    registry.prune_state_dirs(registry.acquire_state_dir(None, "job", "later"))
+    assert earlier.exists()
+
+
+def test_a_fallback_that_another_user_has_prepared_is_passed_over(tmp_path, monkeypatch):
+    need(os.geteuid() == 0, "root, to create another user's link")
+    parents = [tmp_path / "tmp", tmp_path / "var-tmp"]
+    for parent in parents:
+        parent.mkdir()
+    (link := parents[0] / "elasticd-0").symlink_to(tmp_path)
+    os.lchown(link, 54321, 54321)
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    monkeypatch.delenv("TMPDIR")
+    monkeypatch.setattr(registry, "_LOCAL_DIRS", parents)
+    root = registry.acquire_state_dir(None, "job", "").path.parent
+    assert (root.parent, root.stat().st_mode & 0o777) == (parents[1], 0o700)
