@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
-from transformers.trainer_utils import SaveStrategy
 
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.client.progress import Progress
@@ -97,8 +96,8 @@ def _force_full_save(args: Any) -> Iterator[None]:
     keeps track of the best checkpoint in the same way.
     """
     original = args.save_strategy, args.save_only_model
-    if args.save_strategy == SaveStrategy.BEST:
-        args.save_strategy = SaveStrategy.STEPS
+    if args.save_strategy == "best":  # older releases lack this strategy and its enum
+        args.save_strategy = type(args.save_strategy)("steps")
     args.save_only_model = False
     try:
         yield
