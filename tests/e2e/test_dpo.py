@@ -144,7 +144,6 @@ def test_a_hugging_face_model_trains_through_a_kill_as_one_tracked_run(launcher,
     charts = EventAccumulator(str(out_dir / "tensorboard")).Reload()
     assert [point.step for point in charts.Scalars("loss")] == list(range(1, 41))
     logs = sorted(out_dir.glob("wandb/offline-run-*/run-*.wandb"))
-    # The kill may come before the first generation's wandb has started.
     assert {log.name for log in logs} == {f"run-{(out_dir / 'wandb-id').read_text()}.wandb"}
     assert b"rewards/margins" in logs[-1].read_bytes()
     first, last = map(

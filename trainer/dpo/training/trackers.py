@@ -1,6 +1,7 @@
 """Logs to TensorBoard and Weights & Biases, as one run across all restarts of the job.
 
-`metrics.jsonl` has the same values, so a tracker that fails or hangs only causes a warning.
+A tracker that fails at the start of a new run ends it, because the cause is usually a mistake, such
+as a missing API key. Later it only causes warnings: `metrics.jsonl` has the same values.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from elasticd.trainer.dpo.errors import InputError, RunError, import_optional
 from elasticd.trainer.dpo.training import wandb_process
 
 MAX_PENDING_ENTRIES = 100_000  # beyond this, the oldest are dropped
+START_TIMEOUT_S = 30.0
 FINISH_TIMEOUT_S = 30.0
 _FINISH_BEFORE_RESTART_TIMEOUT_S = 1.0
 _LOG_TIMEOUT_S = 0.25
@@ -32,6 +34,7 @@ class MetricsTracker(Protocol):
     """All methods but `abort` may block or raise. `start` is called again after an error."""
 
     name: str
+    fix: str  # for an error at the start of a new run
 
     def start(self, steps_done: int) -> None: ...
 
@@ -44,6 +47,7 @@ class MetricsTracker(Protocol):
 
 class TensorBoardTracker:
     name = "TensorBoard"
+    fix = "fix that, or remove --tensorboard_log"
 
     def __init__(self, config: DPOConfig) -> None:
         self._module = import_optional(
@@ -71,6 +75,7 @@ class WandBTracker:
     """Runs wandb in a process that can be killed, because wandb waits for its server at exit."""
 
     name = "W&B"
+    fix = "check WANDB_API_KEY or `wandb login`, or set WANDB_MODE=offline, which needs no account"
 
     def __init__(self, config: DPOConfig) -> None:
         # Without the package, the name may refer to the directory of an earlier run's logs.
@@ -136,15 +141,19 @@ class BackgroundTracker:
         self._closing = threading.Event()
         self._is_started = False
         self._is_aborted = False
+        self._is_awaited = False  # a new run is waiting for the first start
+        self._start_problem: str | None = None
         self._last_step = 0  # that the tracker has received
 
     @contextlib.contextmanager
     def running(self, steps_done: int) -> Iterator[None]:
         self._last_step = steps_done
+        self._is_awaited = steps_done == 0
         thread = threading.Thread(target=self._run, name="tracker", daemon=True)
         thread.start()
         is_end_of_run = False
         try:
+            self._wait_for_first_start()
             yield
             is_end_of_run = True
         except (InputError, RunError):
@@ -169,22 +178,40 @@ class BackgroundTracker:
             if keeps_up:
                 self._changed.wait_for(lambda: not self._entries, _LOG_TIMEOUT_S)
 
+    def _wait_for_first_start(self) -> None:
+        with self._changed:
+            has_answered = self._changed.wait_for(lambda: not self._is_awaited, START_TIMEOUT_S)
+            self._is_awaited = False
+        if problem := self._start_problem:
+            raise InputError(f"cannot start {self._tracker.name} ({problem}): {self._tracker.fix}")
+        if not has_answered:
+            self._warn(f"has not started in {START_TIMEOUT_S:.0f} s")
+
+    def _report_first_start(self, problem: str | None) -> bool:
+        """Returns whether the run was waiting for this result."""
+        with self._changed:
+            if not self._is_awaited:
+                return False
+            self._is_awaited, self._start_problem = False, problem
+            self._changed.notify_all()
+            return True
+
     def _run(self) -> None:
         retry_s = _FIRST_RETRY_S
-        last_problem = None
         while True:
             try:
                 self._tracker.start(self._last_step)
                 self._is_started = True
+                self._report_first_start(None)
                 self._deliver_entries()
                 self._tracker.close()
                 return
             except Exception as error:
                 self._is_started = False
                 problem = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-            if problem != last_problem and not self._is_aborted:
-                self._warn(f"has failed ({problem})")
-            last_problem = problem
+            if self._report_first_start(problem) or self._is_aborted:
+                return
+            self._warn(f"has failed ({problem})")  # each time, so that a long outage is noticed
             if self._closing.wait(retry_s):
                 return
             retry_s = min(2 * retry_s, _MAX_RETRY_S)
