@@ -41,6 +41,8 @@ def rank():
     rank = Rank(rank_socket, agent_socket)
     with rank_socket, agent_socket, contextlib.closing(rank.barrier):
         rank.finish_step(10)
+        while rank.agent.poll():  # the report of the delayed signals
+            pass
         yield rank
 
 
