@@ -37,6 +37,7 @@ from elasticd.agent.queries import QueryHandler
 from elasticd.agent.rendezvous import script_digest
 from elasticd.agent.rendezvous.client import NodeIdentity, PeerServices, RendezvousClient
 from elasticd.agent.rendezvous.outbox import PersistCallback
+from elasticd.agent.rendezvous.own_address import store_listening_host
 from elasticd.agent.snapshots.fd_store import FdStore
 from elasticd.agent.snapshots.lease_renewer import LeaseRenewer
 from elasticd.agent.snapshots.manager import SnapshotManager
@@ -248,7 +249,8 @@ class ElasticAgent:
     async def _serve_if_local(self, host: str, port: int, is_primary: bool) -> None:
         is_assigned = is_primary and self.spec.rendezvous.is_host
         if is_assigned or await run_in_thread(lambda: net.is_local(host), _DNS_TIMEOUT_S, "DNS"):
-            await self._tcp_store_host.serve_endpoint(net.listen(host, port))
+            listener = net.listen(store_listening_host(self.spec.rendezvous, host), port)
+            await self._tcp_store_host.serve_endpoint(listener)
             if is_primary:
                 self.emit(events.EndpointHosted())
 

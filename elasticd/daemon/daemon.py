@@ -127,7 +127,8 @@ class Daemon:
         spec = _resolve_job_spec(config)
         stored = _select_job_file(config, self.job_file)
         try:
-            identity = create_identity(spec.rendezvous, stored.peer_port)
+            last_state = stored.persistent_state.cluster_state
+            identity = create_identity(spec.rendezvous, stored.peer_port, last_state)
         except OSError as error:
             raise UsageError(f"{config.names['peer_port']}: {error}") from None
         stored = replace(stored, peer_port=net.split_address(identity.me.address)[1])
