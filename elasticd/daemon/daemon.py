@@ -82,7 +82,7 @@ class Daemon:
         self._state_writer = writer.StateWriter(self.state_dir)
         self._history_recorder = goodput_history.HistoryRecorder(self.state_dir)
         self._goodput_file = goodput_history.read_goodput(self.state_dir)
-        self._metrics = MetricsCollector(lambda: self.agent, self.cached_status)
+        self._metrics = MetricsCollector(lambda: self.agent, self.cached_status, is_service)
         self._metrics_server = MetricsServer(self._metrics.registry, lambda: self.agent)
 
     @contextlib.asynccontextmanager

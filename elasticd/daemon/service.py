@@ -81,7 +81,6 @@ class _Service:
                 reload_task = loop.create_task(self._reload_on_request())
                 try:
                     await self._run_agents()
-                    await self._daemon.wait_for_last_scrape()
                 finally:
                     notify_task.cancel()
                     reload_task.cancel()
