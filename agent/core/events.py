@@ -12,9 +12,10 @@ from elasticd.agent.core.model.snapshots import SnapshotReport
 from elasticd.agent.core.model.telemetry import GpuState, ProcessGroupState, WorkerActivity
 from elasticd.agent.runtime.ipc import worker_messages
 
-# The end of a grace period is kept for the workers and the agent to exit: this long, or this share.
-_EXIT_RESERVE_S = 2.0
-_MAX_EXIT_RESERVE_SHARE = 0.2
+# How long before the platform's SIGKILL a node stops saving, and exits. Both margins are small:
+# an early end can lose a save, while a late one only changes the exit status.
+_SAVE_MARGIN_S = 0.75
+_EXIT_MARGIN_S = 0.5
 
 
 class Tick(Struct, frozen=True):
@@ -35,9 +36,8 @@ class StopDeadline(Struct, frozen=True):
 
     @classmethod
     def create(cls, signaled_at: float, grace_period_s: float) -> "StopDeadline":
-        reserve_s = min(_EXIT_RESERVE_S, _MAX_EXIT_RESERVE_SHARE * grace_period_s)
         killed_at = signaled_at + grace_period_s
-        return cls(save_by=killed_at - reserve_s, exit_by=killed_at - reserve_s / 2)
+        return cls(save_by=killed_at - _SAVE_MARGIN_S, exit_by=killed_at - _EXIT_MARGIN_S)
 
 
 class StorePortOpened(Struct, frozen=True):

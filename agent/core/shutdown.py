@@ -56,9 +56,8 @@ class ShutdownPolicy:
         is_needed = (
             isinstance(role, Leader) and not role.commit_problem(now) and role.is_needed(now)
         )
-        if (is_needed or self._supervisor.is_busy) and not self._supervisor.departure.must_exit(
-            now
-        ):
+        must_exit = self._supervisor.departure.must_exit(now)
+        if (is_needed or self._supervisor.is_busy) and not must_exit:
             return False
         if isinstance(role, Follower):
             role.send_heartbeat(now)

@@ -32,6 +32,8 @@ from elasticd.agent.core.model.policy import (
 LEADER_HANDOVER_S = 0.3
 # The workers are asked to exit this long before a deadline at which they would be killed.
 _WORKER_EXIT_S = 1.0
+# A framework's save may be this much faster than its last one, which may have been its first.
+_FASTEST_SAVE_SHARE = 0.5
 _MAX_REASON_CHARS = 1000
 # One proposal can apply a full queue of commands, as when every node is told to drain. An id that
 # is dropped before its sender has seen it makes the sender repeat the command.
@@ -171,7 +173,7 @@ class GracefulStop:
         """Returns the time after which a further step would do more harm than good."""
         # A save that is killed can damage the files of a trainer that overwrites its checkpoint.
         save_times = (node.report.external_save_s or 0 for node in proposal.active_nodes())
-        external_save_at = timing.save_by - max(save_times, default=0)
+        external_save_at = timing.save_by - _FASTEST_SAVE_SHARE * max(save_times, default=0)
         # A newer snapshot replaces the one that has been handed over, so it must reach a peer too.
         planner = self._snapshot_planner
         needs_hand_over = planner.unsaved_snapshot is not None and _can_go_on(proposal)

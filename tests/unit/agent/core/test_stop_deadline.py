@@ -33,9 +33,9 @@ def test_a_plain_script_has_nearly_all_of_the_grace_period_to_exit():
     story = Story(stop_grace_s=60)
     story.launch()
     stop(story, 20)
-    story.wait(17.9)
+    story.wait(19.2)
     assert story.signals == [signal.SIGTERM]
-    story.wait(1.2)  # the workers do not even die of SIGKILL
+    story.wait(0.4)  # the workers do not even die of SIGKILL
     assert story.signals == [signal.SIGTERM, signal.SIGKILL]
     assert (story.result.exit_status, len(story.logged("job_ended"))) == (75, 1)
 
@@ -79,15 +79,15 @@ def test_an_external_save_may_use_all_the_time_and_its_loss_is_named():
     story = external_trainer()
     stop(story, 100)
     story.sends(0, BeginPhase(1, "saving", 600, PhaseKind.SAVE_FOR_STOP))
-    story.wait(97)
+    story.wait(99.2)
     assert story.signals == []
-    story.wait(2.5)
+    story.wait(0.4)
     assert (story.result.exit_status, story.result.last_step) == (75, 30)
     assert "to 30 were lost" in story.result.reason
 
 
-@pytest.mark.parametrize(("is_saving", "halt_after_s"), [(False, 8), (True, 26.75)])
-def test_an_external_save_that_cannot_fit_is_not_begun(is_saving, halt_after_s):
+@pytest.mark.parametrize(("is_saving", "halt_after_s"), [(False, 19.25), (True, 28)])
+def test_an_external_save_needs_half_the_time_of_the_last_one(is_saving, halt_after_s):
     story = external_trainer()
     story.sends(0, BeginPhase(1, "saving", 600, PhaseKind.STORAGE))
     story.wait(20)
