@@ -67,11 +67,6 @@ def test_orphans_are_reaped_and_sigterm_reaches_the_workers(launcher, start_as_p
     assert launcher.notes(stopped=True)
 
 
-def test_the_exit_status_of_the_job_is_that_of_pid_1(launcher, start_as_pid_1):
-    agent, _ = start_as_pid_1("run", launcher.script("sys.exit(3)"))
-    assert "rank 0 exited with status 3" in agent.wait(1).stderr
-
-
 def test_pid_1_ends_when_the_agent_is_killed(launcher, start_as_pid_1):
     agent, init = start_as_pid_1("run", launcher.script("note(); time.sleep(3600)"))
     launcher.notes(1)

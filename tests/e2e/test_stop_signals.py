@@ -13,17 +13,13 @@ from tests.harness import BIN, Agent, is_alive, wait_until
 NEVER = {"snapshot_every": 10**6, "checkpoint_every": 10**6}
 # Each step lasts until the file `step` exists, and the save until the file `saved` does.
 TRAINER = """
-    import ctypes, multiprocessing
+    import multiprocessing
     from elasticd.trainer import Progress
     loader = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600], daemon=True)
     loader.start()
     progress = Progress(0)
     progress.step_done(1)
     note(pid=os.getpid(), loader=loader.pid)
-    if "in-native-code" in sys.argv:
-        mutex = ctypes.create_string_buffer(64)
-        for _ in range(2):
-            ctypes.CDLL(None).pthread_mutex_lock(mutex)
     until_file("step")
     step = 2
     while not progress.step_done(step):
@@ -35,8 +31,8 @@ TRAINER = """
 """
 
 
-def start_trainer(launcher, *flags, args=()):
-    agent = launcher.start(*flags, launcher.script(TRAINER), *args)
+def start_trainer(launcher, *flags):
+    agent = launcher.start(*flags, launcher.script(TRAINER))
     agent.status(lambda status: status["job"]["step"] == 1)
     return agent, launcher.notes(1)[0]
 
@@ -100,10 +96,27 @@ def test_a_second_ctrl_c_ends_the_save(launcher):
     assert agent.wait(75).events("job_ended")[0]["lost_steps"] > 0
 
 
-def test_sigterm_to_one_worker_ends_it_even_in_native_code(launcher):
-    agent, worker = start_trainer(launcher, "--max-restarts", 0, args=["in-native-code"])
-    os.kill(worker["pid"], signal.SIGTERM)
+def test_sigterm_ends_a_worker_in_native_code_and_then_its_peer_that_holds_the_gil(launcher):
+    script = launcher.script("""
+        import ctypes
+        from elasticd.trainer import Progress
+        read_fd, write_fd = os.pipe()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if not os.fork():  # the SIGKILL for a worker that is late would end this child too
+            os.close(write_fd)
+            os.read(read_fd, 1)
+            os._exit(note(outlived=True) or 0)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        progress = Progress(0)
+        note(pid=os.getpid())
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            (ctypes.PyDLL if RANK else ctypes.CDLL)(None).pthread_mutex_lock(mutex)
+    """)
+    agent = launcher.start("--max-restarts", 0, script, workers=2)
+    os.kill(launcher.notes(2)[0]["pid"], signal.SIGTERM)
     assert "rank 0 was killed by SIGTERM" in agent.wait(1).stderr
+    assert launcher.notes(rank=1, outlived=True)
 
 
 @pytest.mark.full

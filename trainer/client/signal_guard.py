@@ -5,20 +5,38 @@ worker that can save therefore delays SIGTERM and SIGUSR1 while the job is stopp
 not begin to stop, the signal was meant for this worker alone, and ends it.
 """
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
-import ctypes
 import os
 import signal
 import threading
 from collections.abc import Callable
 
+from elasticd.trainer.client import child_signals, native_signals
+
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 # An agent that has received the same signal announces its stop within this time.
 _ANNOUNCEMENT_WAIT_S = 5.0
-_PR_SET_PDEATHSIG = 1
 
-_libc = ctypes.CDLL(None)
 _active: "SignalGuard | None" = None
+_forking_thread = threading.local()
+
+
+class _Handler(int):
+    """A handler that equals `SIG_DFL`, which `signal.signal` and `getsignal` return in its place.
+
+    A script that installs its own handler, and then calls or restores the previous one, therefore
+    does what it would do without the guard. Only `_signal` accepts the handler unconverted.
+    """
+
+    def __call__(self, number: int, frame: object) -> None:
+        """Tells the guard's thread, in case a library such as asyncio has the wakeup file."""
+        if _active:
+            with contextlib.suppress(OSError):
+                os.write(_active._write_fd, bytes([number]))
+
+
+_HANDLER = _Handler(signal.SIG_DFL)
 
 
 class SignalGuard:
@@ -32,6 +50,7 @@ class SignalGuard:
         global _active
         self._is_job_stopping = is_job_stopping
         self._is_released = threading.Event()
+        self._handler_addresses: dict[int, int | None] = {}  # by signal number
         if not _is_main_thread():
             return
         if _active:  # another thread has closed its session, and could not restore the handlers
@@ -41,10 +60,25 @@ class SignalGuard:
         os.set_blocking(self._write_fd, False)
         _swap_wakeup_fd(expected=-1, new=self._write_fd)
         threading.Thread(target=self._watch, name="elasticd-signals", daemon=True).start()
+        self.install_handlers()
+
+    def install_handlers(self) -> None:
+        """Guards each signal that has its default action, as after a script's temporary handler."""
+        if _active is not self or not _is_main_thread() or self._is_released.is_set():
+            return
         for number in _SIGNALS:
-            if _has_default_action(number):
-                signal.signal(number, _record_signal)  # SIG_IGN would be inherited across exec
+            if native_signals.handler_address(number) is None:
+                _signal.signal(number, _HANDLER)  # SIG_IGN would be inherited across exec
                 signal.siginterrupt(number, False)
+                self._handler_addresses[number] = native_signals.handler_address(number)
+
+    def delayed_signals(self) -> list[int]:
+        return [
+            int(number)
+            for number in _SIGNALS
+            if _signal.getsignal(number) is _HANDLER
+            and native_signals.handler_address(number) == self._handler_addresses.get(number)
+        ]
 
     def release(self) -> None:
         """Lets the signals take effect, because the agent is stopping this worker."""
@@ -55,9 +89,8 @@ class SignalGuard:
         global _active
         if _active is not self or not _is_main_thread():
             return
-        for number in _SIGNALS:
-            if signal.getsignal(number) is _record_signal:
-                signal.signal(number, signal.SIG_DFL)
+        for number in self.delayed_signals():
+            signal.signal(number, signal.SIG_DFL)
         _swap_wakeup_fd(expected=self._write_fd, new=-1)
         _active = None
         os.close(self._write_fd)
@@ -65,28 +98,14 @@ class SignalGuard:
     def _watch(self) -> None:
         with open(self._read_fd, "rb", buffering=0) as pipe:
             while received := pipe.read(1):
-                if received[0] in _SIGNALS and signal.getsignal(received[0]) is _record_signal:
+                if received[0] in self.delayed_signals():
                     self._deliver_when_due(received[0])
 
     def _deliver_when_due(self, number: int) -> None:
         while not self._is_released.wait(_ANNOUNCEMENT_WAIT_S) and self._is_job_stopping():
             pass
-        _libc.signal(number, None)  # `signal.signal` works only in the main thread
+        native_signals.set_default_action(number)
         os.kill(os.getpid(), number)
-
-
-def _record_signal(number: int, frame: object) -> None:
-    """Tells the thread, in case another library, such as asyncio, has the wakeup file."""
-    if _active:
-        with contextlib.suppress(OSError):
-            os.write(_active._write_fd, bytes([number]))
-
-
-def _has_default_action(number: int) -> bool:
-    """Asks the kernel, since Python does not know of handlers such as `faulthandler`'s."""
-    action = (ctypes.c_void_p * 32)()  # larger than `struct sigaction`, whose handler comes first
-    _libc.sigaction(number, None, action)
-    return action[0] is None
 
 
 def _swap_wakeup_fd(expected: int, new: int) -> None:
@@ -96,28 +115,36 @@ def _swap_wakeup_fd(expected: int, new: int) -> None:
         signal.set_wakeup_fd(previous)
 
 
-def _after_fork_in_child() -> None:
-    """Makes SIGUSR1 end a worker's forked child only together with its parent.
+def _before_fork() -> None:
+    """Blocks the signals until the child has removed the guard.
 
-    If a data loader's process died of that signal, the worker's last step would fail.
+    A child that is terminated at once would otherwise report the signal through the wakeup file,
+    which it shares with the worker. The worker would then die instead of the child.
     """
-    if _active:
-        _active.restore()
-    if "ELASTICD_GENERATION" not in os.environ:
-        return
-    parent = os.getppid()
+    _forking_thread.is_main = _is_main_thread()
+    # Two calls, since the second may raise a handler's exception after it has changed the mask.
+    _forking_thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
-    def exit_with_parent(number: int, frame: object) -> None:
-        _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM), 0, 0, 0)
-        if os.getppid() != parent:
-            os.kill(os.getpid(), signal.SIGTERM)
 
-    if _has_default_action(signal.SIGUSR1):
-        signal.signal(signal.SIGUSR1, exit_with_parent)
+def _restore_mask() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking_thread.mask)
+
+
+def _after_fork_in_child() -> None:
+    try:
+        if _active:
+            _active.restore()
+        if "ELASTICD_GENERATION" in os.environ:
+            child_signals.protect_fork(_forking_thread.is_main)
+    finally:
+        _restore_mask()
 
 
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_restore_mask, after_in_child=_after_fork_in_child
+)

@@ -23,6 +23,7 @@ from elasticd.agent.runtime.ipc.snapshot_messages import (
     ReadyToStop,
     SessionOpened,
 )
+from elasticd.agent.runtime.ipc.worker_messages import DelayedSignals
 from elasticd.trainer.client import connection
 from elasticd.trainer.client.connection import AgentConnection
 from elasticd.trainer.client.phases import phase
@@ -87,6 +88,8 @@ class StepBarrier:
         self._barrier_deadline = 0.0
         self._is_stop_by_step: dict[int, bool] = {}  # the barrier steps that are still ahead
         self._is_disconnected = False
+        self._has_stop_begun = False  # a plan may lack the barrier again, as a new leader's does
+        self._delayed_signals: list[int] = []  # as last reported to the agent
         self._signal_guard = SignalGuard(self._is_job_stopping)
         self._thread = threading.Thread(target=self._listen, name="elasticd-barrier", daemon=True)
         self._thread.start()
@@ -103,6 +106,8 @@ class StepBarrier:
         with self.changed:
             self._wait_for_barrier_step()  # a barrier may have begun since the check above
             self._last_step = step
+            self._signal_guard.install_handlers()
+            self._report_delayed_signals()
             return self.plan
 
     def pop_barrier(self, step: int) -> BarrierOutcome:
@@ -141,7 +146,13 @@ class StepBarrier:
         self._signal_guard.restore()
 
     def _is_job_stopping(self) -> bool:
-        return self.plan.stops_at_barrier and not self._is_disconnected
+        return self._has_stop_begun and not self._is_disconnected
+
+    def _report_delayed_signals(self) -> None:
+        """Tells the agent which signals it may replace with SIGKILL if this rank holds the GIL."""
+        if (numbers := self._signal_guard.delayed_signals()) != self._delayed_signals:
+            self._delayed_signals = numbers
+            self._agent.send(DelayedSignals(numbers))
 
     def _is_step_being_chosen(self) -> bool:
         return bool(self.plan.barrier_id) and self.plan.barrier_step is None
@@ -178,13 +189,15 @@ class StepBarrier:
         with self.changed:
             is_new_barrier = plan.barrier_id != self.plan.barrier_id
             self.plan = plan
+            self._has_stop_begun |= plan.stops_at_barrier
             self._add_barrier_steps(plan)
             if is_new_barrier and self._is_step_being_chosen():
                 self._barrier_deadline = time.monotonic() + _BARRIER_TIMEOUT_S
                 self._agent.send(BarrierReached(plan.barrier_id, self._last_step))
             self.notify()
-        if plan.should_exit:
-            self._signal_guard.release()
+            if plan.should_exit:
+                self._signal_guard.release()
+                self._report_delayed_signals()
 
     def _add_barrier_steps(self, plan: RankPlan) -> None:
         """Remembers the plan's barrier steps.
