@@ -166,8 +166,6 @@ class RendezvousClient:
         self._services = services or PeerServices()
         self.rpc.serve(self._services.query_handlers)
         try:
-            if self._is_address_provisional and self._spec.has_embedded_backend:
-                self._use_route_to_last_leader()
             if not self._is_address_provisional:
                 await self._accept_peers()
             self.emit(events.Tick())
@@ -213,12 +211,6 @@ class RendezvousClient:
     async def _accept_peers(self) -> None:
         if self._listener:
             await self.transport.serve(self._listener, self._services.on_bulk_connection)
-
-    def _use_route_to_last_leader(self) -> None:
-        """Lets a restarted agent rejoin its peers although no endpoint resolves. Blocks on DNS."""
-        cluster = self.node.consensus_state.accepted_state
-        if cluster and not cluster.job.result:
-            self._move_to(self._choose_host([net.split_address(cluster.leader.address)[0]]))
 
     async def _on_backend_answered(self, backend: RendezvousBackend) -> None:
         async with self._address_lock:

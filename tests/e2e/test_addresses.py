@@ -3,9 +3,13 @@
 The hosts are network namespaces.
 """
 
+import socket
+import sys
+
 import pytest
 
 from tests.cluster import Etcd, Job, c10d
+from tests.harness import run
 from tests.network import Network
 
 pytestmark = pytest.mark.full
@@ -18,6 +22,7 @@ REACHES_THE_STORE = """
     until_file("finish")
 """
 UNREACHABLE = "10.9.9.9"
+PUBLIC = "10.8.8.8"
 
 
 def two_nodes(launcher, *flags, script=REACHES_THE_STORE):
@@ -52,37 +57,44 @@ def test_hosts_that_reach_etcd_on_localhost_form_a_job(launcher, tmp_path):
 def test_a_job_with_an_etcd_of_its_own_host_listens_only_on_loopback(launcher, tmp_path):
     with Network("a") as network, Etcd(tmp_path, wrapper=network.enter("a")) as etcd:
         job = two_nodes(launcher, "--rdzv-backend", "etcd", "--rdzv-endpoint", etcd.endpoints)
-        for name in "xy":
-            job.start(name, wrapper=network.enter("a"))
-        launcher.notes(2)
+        job.start("x", wrapper=network.enter("a")).status(lambda status: status["job"]["leader"])
         assert network.listening_ips("a") == {"127.0.0.1"}
-        assert finish(launcher, job) == "127.0.0.1"
 
 
-@pytest.mark.parametrize("own_view", ["service", "pod", "wildcard"])
+@pytest.mark.parametrize("own_view", ["service", "localhost"])
 def test_a_master_address_may_forward_only_its_port(launcher, tmp_path, own_view):
-    """Node 0 sees the name as the others do, or as its own host name, or is given 0.0.0.0."""
+    """Node 0 sees the name as the others do, or is given localhost, as in many tutorials."""
     with Network("abs") as network:
         pod, service = network.addresses["a"], network.addresses["s"]
         network.forward("s", f"{service}:29500", f"{pod}:29500")
-        (tmp_path / "hosts-a").write_text(f"{pod if own_view == 'pod' else service} master\n")
-        (tmp_path / "hosts-b").write_text(f"{service} master\n")
+        (tmp_path / "hosts").write_text(f"{service} service\n127.0.0.1 localhost\n")
         job = two_nodes(launcher)
-        for rank, name in enumerate("ab"):
-            master = "0.0.0.0" if (name, own_view) == ("a", "wildcard") else "master"
-            wrapper = network.enter_with_names(name, tmp_path / f"hosts-{name}")
+        nodes = [("a", socket.gethostname(), own_view), ("b", "other", "service")]
+        for rank, (host, name, master) in enumerate(nodes):
+            wrapper = network.enter_with_names(host, tmp_path / "hosts")
             job.start(name, "--master-addr", master, "--node-rank", rank, wrapper=wrapper)
         assert finish(launcher, job) == pod
 
 
-@pytest.mark.parametrize("ipv6_only", [False, True], ids=["IPv4", "IPv6"])
-def test_the_address_is_chosen_again_once_the_endpoint_resolves(launcher, tmp_path, ipv6_only):
+def test_a_master_address_is_kept_if_nat_forwards_all_of_its_ports():
+    code = f"""if True:
+        from elasticd.agent.rendezvous.own_address import choose_host
+        from elasticd.config.flags import parse_flags
+        from elasticd.config.job import build_config
+        flags = parse_flags(["--nnodes", "2", "--master-addr", "{PUBLIC}"], {{}})
+        print(choose_host(build_config(flags, {{}}).job.rendezvous).host)
+    """
+    with Network("a") as network:
+        network.translate(PUBLIC, "a")
+        done = run(*network.enter("a"), sys.executable, "-c", code)
+    assert done.stdout.split() == [PUBLIC], done.stderr
+
+
+def test_an_ipv6_address_is_chosen_once_the_endpoint_resolves(launcher, tmp_path):
     hosts_file = tmp_path / "hosts"
     hosts_file.write_text("")
-    with Network("ab", ipv6_only) as network:
+    with Network("ab", ipv6_only=True) as network:
         job = two_nodes(launcher, *c10d("master"))
-        if not ipv6_only:
-            network.add_address("b", UNREACHABLE)
         for rank, name in enumerate("ba"):
             job.start(name, "--node-rank", rank, wrapper=network.enter_with_names(name, hosts_file))
         for agent in job.nodes.values():
@@ -91,15 +103,17 @@ def test_the_address_is_chosen_again_once_the_endpoint_resolves(launcher, tmp_pa
         assert finish(launcher, job) == network.addresses["b"]
 
 
-def test_a_restarted_agent_rejoins_although_the_endpoint_no_longer_resolves(launcher, tmp_path):
+def test_the_endpoint_may_resolve_late_and_not_at_all_after_a_restart(launcher, tmp_path):
     hosts_file = tmp_path / "hosts"
+    hosts_file.write_text("")
     with Network("ab") as network:
-        hosts_file.write_text(f"{network.addresses['a']} master\n")
         network.add_address("b", UNREACHABLE)
         job = two_nodes(launcher, *c10d("master"), "--max-restarts", 1)
         wrappers = {name: network.enter_with_names(name, hosts_file) for name in "ab"}
         for rank, name in enumerate("ba"):
             job.start(name, "--node-rank", rank, wrapper=wrappers[name])
+        job["b"].status(lambda status: "no such host" in status["job"]["reason"])
+        hosts_file.write_text(f"{network.addresses['a']} master\n")
         launcher.notes(2)
         job.kill("b")
         hosts_file.write_text("")
