@@ -20,7 +20,7 @@ def run_script(body):
 def test_native_handlers_python_handlers_and_the_wakeup_file_stay():
     done = run_script("""
         import faulthandler
-        faulthandler.register(signal.SIGUSR1)
+        faulthandler.register(signal.SIGUSR1, all_threads=False)  # an exiting thread can crash it
         signal.signal(signal.SIGTERM, lambda *_: print("handled"))
         _, wakeup_fd = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(wakeup_fd)
@@ -34,7 +34,7 @@ def test_native_handlers_python_handlers_and_the_wakeup_file_stay():
         assert signal.set_wakeup_fd(-1) == wakeup_fd
     """)
     assert (done.returncode, done.stdout) == (0, "handled\nhandled\n"), done.stderr
-    assert done.stderr.count("Current thread") == 2
+    assert done.stderr.count("most recent call first") == 2
 
 
 def test_a_later_handler_sees_the_default_action_and_the_guard_returns_after_it():
