@@ -47,13 +47,13 @@ def find_matches(
                 yield statement.line_at(offset), found
 
 
-def launch_statements(script: ShellScript) -> list[ShellStatement]:
-    """Returns the statements that start training, directly or through a variable."""
+def launch_statements(script: ShellScript, command: str = _LAUNCH_COMMAND) -> list[ShellStatement]:
+    """Returns the statements that run the command, directly or through a variable."""
     launches = []
     command_variables: set[str] = set()
     for statement in script.statements:
         uses_variable = command_variables.intersection(re.findall(r"\$\{?(\w+)", statement.text))
-        if not (uses_variable or re.search(_LAUNCH_COMMAND, statement.text)):
+        if not (uses_variable or re.search(command, statement.text)):
             continue
         if not re.match(_NOT_A_COMMAND, statement.text):
             launches.append(statement)

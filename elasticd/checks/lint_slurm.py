@@ -1,7 +1,7 @@
 """The lint rules for the options of sbatch and srun."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from elasticd.checks.lint_base import (
     ELASTICD_COMMAND,
@@ -11,7 +11,7 @@ from elasticd.checks.lint_base import (
     note,
     warning,
 )
-from elasticd.checks.shell_parser import ShellScript
+from elasticd.checks.shell_parser import ShellScript, ShellStatement
 
 _MIN_WARNING_S = 60  # which is also Slurm's default
 _NO_KILL = r"\s(--no-kill|-k)(?![=\w-])"
@@ -55,9 +55,10 @@ def _check_sbatch_directives(script: ShellScript, source: str) -> Iterator[LintF
         text = "a list of bad nodes that is kept by hand goes stale"
         fix = "submit with `sbatch $(elasticctl exclude)`"
         yield note(line, "fixed-exclude", text, fix)
-    for line, _ in find_matches(r"--signal[= ]R?B", directives):
-        text = "B: signals only the batch shell, so the job ends without saving"
-        yield warning(line, "signals-the-shell", text, "remove the B:")
+    if not re.search(r"\btrap\s.*\b((SIG)?(USR[12]|TERM)|10|12|15)\b", source):
+        for line, _ in find_matches(r"--signal[= ]R?B", directives):
+            text = "B: signals only the batch shell, so the job ends without saving"
+            yield warning(line, "signals-the-shell", text, "remove the B:")
     if "--signal" not in source:
         for line, _ in find_matches(r"\s(-t|--time)[= ]", directives):
             text = "at the time limit, the job has only Slurm's KillWait in which to save"
@@ -67,22 +68,17 @@ def _check_sbatch_directives(script: ShellScript, source: str) -> Iterator[LintF
 
 def _check_task_count(script: ShellScript, source: str) -> Iterator[LintFinding]:
     """Finds a number of tasks per node that is neither 1 nor the number of GPUs."""
-    # sbatch's own --gpus counts the GPUs of the whole job, so leave it out.
-    per_node_source = re.sub(r"(#SBATCH.*)--gpus[= ]\S*", r"\1", source)
+    # Leave out the options that count the GPUs of the whole job, or of one task.
+    per_node_source = re.sub(r"(#SBATCH.*)--(gpus|tres-per-task)[= ]\S*", r"\1", source)
     flags = "devices|gpus|gpus-per-node|nproc[-_]per[-_]node"
     used = re.search(rf"(?:{flags})[= ]+(\d{{1,4}})\b|gpu:(?:\w+:)?(\d{{1,4}})\b", per_node_source)
     if not used:
         return
     gpus = int(used[1] or used[2])
-    nodes = _allocated_nodes(script)
-    pattern = r"\s(?:-n|--ntasks(?P<per_node>-per-node)?)[= ]+(?P<tasks>\d{1,6})"
-    for line, found in find_matches(pattern, script.sbatch_directives):
-        tasks = int(found["tasks"])
-        if nodes and not found["per_node"]:
-            tasks //= nodes
-        if tasks > 1 and tasks != gpus:
-            text = f"the script asks for {tasks} tasks on a node, but uses {gpus} GPUs"
-            yield warning(line, "tasks-and-gpus", text, f"use --ntasks-per-node={gpus}")
+    line, tasks = _tasks_per_node(script, script.sbatch_directives)
+    if tasks > 1 and tasks != gpus:
+        text = f"the script asks for {tasks} tasks on a node, but uses {gpus} GPUs"
+        yield warning(line, "tasks-and-gpus", text, f"use --ntasks-per-node={gpus}")
 
 
 def _check_missing_srun(script: ShellScript, source: str) -> Iterator[LintFinding]:
@@ -95,7 +91,7 @@ def _check_missing_srun(script: ShellScript, source: str) -> Iterator[LintFindin
 
 def _check_node_failure(script: ShellScript, source: str) -> Iterator[LintFinding]:
     """Finds the ways in which Slurm still ends a job that is meant to outlive a node."""
-    sruns = list(find_matches(_SRUN, launch_statements(script)))
+    sruns = list(find_matches(_SRUN, launch_statements(script, ELASTICD_COMMAND)))
     if not sruns:
         return
     line, srun = sruns[-1][0], sruns[-1][1][0]
@@ -140,11 +136,12 @@ def _can_lose_a_node(script: ShellScript, commands: str) -> bool | None:
 
 
 def _check_gpu_binding(script: ShellScript, source: str) -> Iterator[LintFinding]:
-    if re.search(r"--(gpu|tres)-bind[= ]\S*none|--ntasks-per-node[= ]+1\b", source):
+    if re.search(r"--(gpu|tres)-bind[= ]\S*none", source):
         return
-    if not re.search(r"--ntasks|\s-n\s*\d", source):  # each node then has one task
+    options = [*script.sbatch_directives, *launch_statements(script, ELASTICD_COMMAND)]
+    if _tasks_per_node(script, options)[1] <= 1 and "--ntasks-per-gpu" not in source:
         return
-    for line, found in find_matches(_GPU_BINDING, [*script.sbatch_directives, *script.statements]):
+    for line, found in find_matches(_GPU_BINDING, options):
         text = f"{found[0]} hides the other tasks' GPUs from the agent, which starts all workers"
         yield warning(line, "binds-gpus", text, "use --gpus-per-node, or srun --gpu-bind=none")
 
@@ -183,7 +180,20 @@ def _has_requeue_flag(script: ShellScript) -> bool:
     return any(find_matches(rf"{ELASTICD_COMMAND}.*\s--requeue\b", script.statements))
 
 
+def _tasks_per_node(script: ShellScript, options: Sequence[ShellStatement]) -> tuple[int, int]:
+    """Returns the line of the option that decides, and the number, which is 0 if it is unknown."""
+    per_node = list(find_matches(r"\s--ntasks-per-node[= ]+(\d{1,6})", options))
+    # In a command, -n may be an option of another program.
+    totals = list(find_matches(r"\s(?:-n|--ntasks)[= ]*(\d{1,6})", script.sbatch_directives))
+    if per_node:
+        return per_node[-1][0], int(per_node[-1][1][1])
+    if totals and (nodes := _allocated_nodes(script)):
+        return totals[-1][0], int(totals[-1][1][1]) // nodes
+    return 0, 0
+
+
 def _allocated_nodes(script: ShellScript) -> int | None:
-    pattern = r"\s(?:-N|--nodes)[= ]*(\d{1,6})"
+    """Returns the larger number of a range such as --nodes=2-4."""
+    pattern = r"\s(?:-N|--nodes)[= ]*(?:\d+-)?(\d{1,6})"
     counts = [int(found[1]) for _, found in find_matches(pattern, script.sbatch_directives)]
     return counts[-1] if counts else None

@@ -90,6 +90,14 @@ RECIPE = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "docs/how-to/slurm.md").read_
         ("USR1@120", "TERM@120", "6 wrong-signal"),
         ("#SBATCH --requeue", "#SBATCH --no-requeue", "8 requeue-refused"),
         ("#SBATCH --open-mode=append", "", "8 requeue-truncates"),
+        ("train.py", "train.py || exit\nsrun -N1 --gpus-per-task=1 ./evaluate", ""),
+        ("--nodes=4", "--nodes=2-4", ""),
+        ("-per-node=1\n#SBATCH --gpus-per-node=8", "=4\n#SBATCH --gpus-per-task=8", ""),
+        (
+            "-per-node=1\n#SBATCH --gpus-per-node=8",
+            "=32\n#SBATCH --gpus-per-task=1",
+            "4 binds-gpus",
+        ),
     ],
 )
 def test_the_documented_batch_script_is_clean_and_each_trap_is_found(old, new, found):
@@ -127,6 +135,9 @@ def test_the_script_is_never_run(tmp_path, capsys):
     "text",
     [
         'case "$1" in\n  --lr=*) LR=1 ;;\n  --fast | -f) LR=2 ;;\nesac\nelasticd run a.py',
+        "#SBATCH --ntasks=4 --ntasks-per-node=1 --gres=gpu:8\nsrun elasticd run a.py",
+        "#SBATCH -N2 --gpus-per-task=8\nA=$(hostname | head -n 1)\nsrun elasticd run a.py",
+        "#SBATCH --signal=B:USR1@90\ntrap 'scancel -s USR1 $SLURM_JOB_ID' USR1",
         "#!/bin/bash -eu\nelasticd run a.py\necho DONE",
         "#SBATCH --nodes=2 --ntasks-per-node=8\n#SBATCH --gpus=16\nsrun elasticd run a.py",
     ],
