@@ -158,8 +158,9 @@ class Slurm(contextlib.AbstractContextManager):
                 is_ours = os.readlink(f"/proc/{process.pid}/ns/net") == self._network
                 if is_ours and is_selected(process):
                     depths[process] = len(process.parents())
-        # Children go first. The kernel wakes a stopped process whose parent has died, and srun
-        # would then end its step on all nodes.
+        # Children go first. If slurmstepd died first, the kernel would send SIGHUP and SIGCONT to
+        # the batch script's process group. That ends srun and wakes its child process, whose one
+        # purpose is to kill the step on all nodes if srun dies.
         selected = sorted(depths, key=depths.get, reverse=True)
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in selected:

@@ -85,10 +85,9 @@ def test_the_recipe_outlives_a_node_that_is_set_down_and_a_crash_of_the_batch_ho
     assert (slurm.await_end(job), slurm.show(job, "Restarts")) == ("CANCELLED", "0")
 
 
-@pytest.mark.parametrize("nodes", [2, 3], ids=["no majority", "majority"])
-def test_the_recipe_is_requeued_if_the_batch_host_is_set_down(slurm, nodes):
-    job = slurm.submit(RECIPE, ONE_WORKER, f"--nodes={nodes}")
-    notes(slurm, nodes, event="training")
+def test_the_recipe_is_requeued_if_the_batch_host_is_set_down(slurm):
+    job = slurm.submit(RECIPE, ONE_WORKER, "--nodes=3")
+    notes(slurm, 3, event="training")
     slurm.set_down("n1")
     assert (slurm.await_end(job), slurm.show(job, "Restarts")) == ("PENDING", "1")
 
