@@ -4,7 +4,6 @@
 method therefore imports the modules that it needs itself.
 """
 
-import signal
 from collections.abc import Callable, Mapping
 
 from elasticd.agent.core.model import replace
@@ -34,7 +33,7 @@ _WORKER_VARIABLES = {
 class SlurmLauncher(Launcher):
     def __init__(self, env: Mapping[str, str]) -> None:
         super().__init__(env)
-        self._has_had_sigterm = False
+        self._stop_signals: set[int] = set()
 
     def with_defaults(self, settings: UserSettings) -> UserSettings:
         from elasticd.launchers.slurm.step import detect_step
@@ -75,11 +74,13 @@ class SlurmLauncher(Launcher):
     async def time_left_s(self, signal_number: int) -> float | None:
         from elasticd.launchers.slurm import time_left
 
-        self._has_had_sigterm |= signal_number == signal.SIGTERM
-        return await time_left.query_time_left_s(self._env) if "SLURM_JOB_ID" in self._env else None
+        self._stop_signals.add(signal_number)
+        if "SLURM_JOB_ID" not in self._env:
+            return None
+        return await time_left.find_time_left_s(self._env, signal_number)
 
     async def on_exit(self, config: DaemonConfig, view: AgentView) -> None:
         from elasticd.launchers.slurm import job_end
 
         if "SLURM_JOB_ID" in self._env:
-            await job_end.finish(self._env, view, config.requeue, lambda: self._has_had_sigterm)
+            await job_end.finish(self._env, config, view, self._stop_signals)

@@ -10,6 +10,8 @@ from elasticd.errors import UsageError
 TIMEOUT_S = 30.0
 # Slurm signals every process of a step, including a command that is waiting for its answer.
 _BLOCKED_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+# Slurm shows a flag in place of RUNNING. SIGNALING is set just before a warning or a preemption.
+_RUNNING_STATES = ("RUNNING", "SIGNALING", "RESIZING", "STOPPED", "SUSPENDED")
 
 SlurmRecord = Mapping[str, str]
 
@@ -28,6 +30,11 @@ def job_reference(env: Mapping[str, str]) -> str:
     if env.get("SLURM_ARRAY_JOB_ID") == job_id and "SLURM_ARRAY_TASK_ID" in env:
         return f"{job_id}_{env['SLURM_ARRAY_TASK_ID']}"
     return job_id
+
+
+def is_running(job: SlurmRecord) -> bool:
+    """Returns whether Slurm has not begun to end the job."""
+    return job.get("JobState") in _RUNNING_STATES
 
 
 def show(env: Mapping[str, str], kind: str, name: str) -> list[SlurmRecord]:

@@ -9,6 +9,7 @@ therefore tells these cases apart, and the signal does not.
 import asyncio
 import logging
 import re
+import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -23,23 +24,28 @@ _DEFAULT_CONFIG = "/etc/slurm/slurm.conf"
 _MAX_INCLUDE_DEPTH = 4
 # All nodes get the signal at once. They ask the controller in turn, this far apart.
 _QUERY_SPACING_S = 0.005
+# A controller may limit a user to a burst of 30 requests, and the requeue needs some of them.
+_MAX_QUERIES_AT_WARNING = 16
 
 
-async def query_time_left_s(env: Mapping[str, str]) -> float | None:
+async def find_time_left_s(env: Mapping[str, str], signal_number: int) -> float | None:
     """Returns the seconds from the time of this call, or None if there is no known limit.
 
     A guess could be too low, and would then end a save that Slurm leaves time for.
     """
     signalled_at = unix_time()
+    node_id = int(text) if (text := env.get("SLURM_NODEID", "")).isdecimal() else 0
+    may_skip_query = signal_number == signal.SIGUSR1 and node_id >= _MAX_QUERIES_AT_WARNING
+    known_job = _job_at_start(env, signalled_at) if may_skip_query else None
 
     def query() -> float | None:
-        job = scontrol.show(env, "job", scontrol.job_reference(env))[0]
+        job = known_job or scontrol.show(env, "job", scontrol.job_reference(env))[0]
         # Reading slurm.conf on this node costs the controller nothing.
         config = "\n".join(read_config(Path(env.get("SLURM_CONF", _DEFAULT_CONFIG))))
         return time_left_s(job, config, signalled_at)
 
-    node_id = int(text) if (text := env.get("SLURM_NODEID", "")).isdecimal() else 0
-    await asyncio.sleep(node_id * _QUERY_SPACING_S)
+    if not known_job:
+        await asyncio.sleep(node_id * _QUERY_SPACING_S)
     try:
         return await run_in_thread(query, scontrol.TIMEOUT_S, "asking Slurm when the job ends")
     except (scontrol.SlurmCommandError, TimeoutError) as error:
@@ -48,11 +54,18 @@ async def query_time_left_s(env: Mapping[str, str]) -> float | None:
         return None
 
 
+def _job_at_start(env: Mapping[str, str], now: float) -> scontrol.SlurmRecord | None:
+    """Returns the time limit that Slurm 23.02 and later give a task, unless it has passed."""
+    end_time = env.get("SLURM_JOB_END_TIME", "")
+    is_ahead = end_time.isdecimal() and int(end_time) > now
+    return {"JobState": "RUNNING", "EndTime": end_time} if is_ahead else None
+
+
 def time_left_s(job: scontrol.SlurmRecord, config: str, signalled_at: float) -> float | None:
     """Returns the least time that Slurm allows a job in this state, counted from the signal."""
     values = re.findall(r'(?i)\bKillWait\s*=\s*"?(\d{1,6})', config)
     kill_wait_s = max(float(values[-1]), _MIN_KILL_WAIT_S) if values else _DEFAULT_KILL_WAIT_S
-    if job.get("JobState") not in ("RUNNING", "SUSPENDED"):
+    if not scontrol.is_running(job):
         return kill_wait_s
     may_overrun = re.search(r'(?i)\bOverTimeLimit\s*=\s*"?[1-9IU]', config) is not None
     is_preempted = job.get("PreemptTime", "").isdecimal()

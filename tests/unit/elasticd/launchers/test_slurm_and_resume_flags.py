@@ -1,6 +1,8 @@
 """The settings that come from srun's variables, and the arguments of a resumed trainer."""
 
+import asyncio
 import shlex
+import signal
 
 import pytest
 
@@ -154,6 +156,7 @@ def test_a_job_that_an_array_task_has_submitted_is_not_taken_for_that_task():
         ({"JobState": "COMPLETING"}, "killwait = 0", 5),
         ({"JobState": "RUNNING", "EndTime": "1120"}, "KillWait=60\nOverTimeLimit=0", 180),
         ({"JobState": "RUNNING", "EndTime": "990"}, "", 30),
+        ({"JobState": "SIGNALING", "EndTime": "1120"}, "", 150),
         ({"JobState": "RUNNING", "EndTime": "Unknown"}, "", None),
         ({"JobState": "RUNNING", "EndTime": "1120"}, "OverTimeLimit=UNLIMITED", None),
         ({"JobState": "RUNNING", "EndTime": "1120", "PreemptTime": "1"}, "OverTimeLimit=5", 150),
@@ -161,6 +164,25 @@ def test_a_job_that_an_array_task_has_submitted_is_not_taken_for_that_task():
 )
 def test_the_time_left(record, config, seconds):
     assert time_left.time_left_s(record, config, signalled_at=1000) == seconds
+
+
+@pytest.mark.parametrize(
+    ("node_id", "number", "end_time", "seconds"),
+    [
+        (15, signal.SIGUSR1, 1120, 90),
+        (16, signal.SIGUSR1, 1120, 150),
+        (16, signal.SIGUSR1, 990, 90),  # the time limit has been raised
+        (16, signal.SIGTERM, 1120, 90),
+    ],
+)
+def test_only_the_first_nodes_ask_the_controller_at_a_warning(
+    monkeypatch, node_id, number, end_time, seconds
+):
+    monkeypatch.setattr(time_left, "unix_time", lambda: 1000)
+    monkeypatch.setattr(scontrol, "run", lambda *_: "JobState=RUNNING EndTime=1060")
+    env = {"SLURM_JOB_ID": "7", "SLURM_CONF": "/dev/null", "SLURM_NODEID": str(node_id)}
+    launcher = detect_launcher(env | {"SLURM_JOB_END_TIME": str(end_time)})
+    assert asyncio.run(launcher.time_left_s(number)) == seconds
 
 
 def test_kill_wait_may_be_in_an_included_file(tmp_path):
