@@ -81,6 +81,8 @@ class Slurm(contextlib.AbstractContextManager):
                 argv, env=os.environ | self._env, stdout=log, stderr=log
             )
         wait_until(Path(f"/proc/{self.process.pid}/root/run/munge.key").exists, "munge")
+        # While this is open, no other namespace can get the number by which `_kill` selects.
+        self._network_fd = os.open(f"/proc/{self.process.pid}/ns/net", os.O_RDONLY)
         self._network = os.readlink(f"/proc/{self.process.pid}/ns/net")
         assert self._network != os.readlink("/proc/self/ns/net")
         self._await_idle_nodes()
@@ -196,6 +198,7 @@ class Slurm(contextlib.AbstractContextManager):
         """Slurm's step daemons leave the process tree, but not the namespace."""
         wait_until(lambda: not self._kill(lambda _: True), "the end of Slurm")
         self.process.wait()
+        os.close(self._network_fd)
 
 
 class _Agent(Agent):
