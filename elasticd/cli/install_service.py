@@ -22,8 +22,8 @@ _COMMAND_TIMEOUT_S = 120
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="elasticd install-service",
-        description="Install elasticd.service and elasticd@.service for this copy of elasticd, "
-        "and a secret and a sample config unless they exist. Do not start the service.",
+        description="Install the systemd units for this copy of elasticd, and a secret and a "
+        "sample config unless they exist. Do not start the service.",
     )
     parser.add_argument(
         "--user",

@@ -181,6 +181,16 @@ def test_root_creates_the_nvidia_device_nodes_and_a_failure_is_ignored(systemd):
     shutil.rmtree(systemd.path("/proc/driver/nvidia"))
 
 
+def test_no_process_of_root_gets_the_variables_of_the_unit(systemd):
+    # With these variables, the dynamic linker writes a log file in each process that it starts.
+    variables = "Environment=LD_DEBUG=files LD_DEBUG_OUTPUT=/srv/linked/linker"
+    with systemd.service("linked", variables) as service:
+        service.configure(node=NO_METRICS)
+        service.do("start")
+        owners = {log.stat().st_uid for log in service.launcher.folder.glob("linker.*")}
+        assert owners == {service.launcher.folder.stat().st_uid}
+
+
 def test_a_killed_frozen_or_restarted_daemon_resumes_from_memory_and_a_stop_saves(systemd):
     with systemd.service(settings="WatchdogSec=4\nRestartSec=0") as service:
         job = Counter(service.launcher)
