@@ -95,8 +95,13 @@ class TCPStoreHost:
     def open_port(self, host: str, port: int) -> int:
         """Listens for the next generation's store, and returns the port. Port 0 takes a free one.
 
-        A fixed port keeps the same socket through all generations.
+        A fixed port keeps the same socket through all generations. If rank 0 serves the store, this
+        only checks that the port is free.
         """
+        if self._server is WorkerStoreServer.RANK_0:
+            # An open socket would accept the ranks of faster nodes, and reset them when it closes.
+            with net.listen(host, port) as probe:
+                return int(probe.getsockname()[1])
         listener = self._worker_listener
         if not (port and listener and listener.fileno() >= 0):
             if listener and not self._is_serving(listener):
@@ -106,12 +111,11 @@ class TCPStoreHost:
 
     async def serve_workers(self) -> None:
         """Replaces the workers' store with an empty one, on the port from `open_port`."""
+        if self._server is WorkerStoreServer.RANK_0:
+            return
         listener = self._worker_listener
         if listener is None or listener.fileno() < 0:
             raise OSError("the TCPStore host has died")
-        if self._server is WorkerStoreServer.RANK_0:
-            listener.close()  # it has only reserved the port
-            return
         is_socket_reused = self._is_serving(listener)
         process = await self.ensure_started()
         if not (is_socket_reused and process.channels):

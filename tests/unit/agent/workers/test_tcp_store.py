@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import socket
 import types
 
 import psutil
@@ -12,7 +13,7 @@ from torch.distributed import TCPStore
 from elasticd.agent.core.model.settings import JobSettings
 from elasticd.agent.logs.pump import OutputRoute
 from elasticd.agent.process.ipc_server import IpcServer
-from elasticd.agent.spec import RendezvousSpec
+from elasticd.agent.spec import RendezvousSpec, WorkerStoreServer
 from elasticd.agent.workers.tcp_store import TCPStoreHost
 
 # Aborts a process that loads torch's native extension without the rest of torch.
@@ -27,7 +28,7 @@ sys.addaudithook(check)
 
 
 @contextlib.asynccontextmanager
-async def store_host():
+async def store_host(job=None):
     """Yields a store host, and the names of the logs of the processes that it has started."""
     started = []
 
@@ -36,7 +37,8 @@ async def store_host():
         return [OutputRoute(), OutputRoute()]
 
     ipc_server = IpcServer()
-    host = TCPStoreHost(ipc_server, types.SimpleNamespace(helper_routes=helper_routes), pytest.fail)
+    logs = types.SimpleNamespace(helper_routes=helper_routes)
+    host = TCPStoreHost(ipc_server, logs, pytest.fail, job)
     try:
         yield host, started
     finally:
@@ -89,3 +91,15 @@ def test_a_build_whose_extension_aborts_alone_is_served_on_the_same_socket(tmp_p
             assert (client.add("key", 1), started) == (1, ["store", "store"])
 
     asyncio.run(run())
+
+
+def test_no_socket_accepts_an_early_rank_if_rank_0_serves_the_store():
+    entrypoint = types.SimpleNamespace(store_server=WorkerStoreServer.RANK_0)
+
+    async def main():
+        async with store_host(types.SimpleNamespace(entrypoint=entrypoint)) as (host, started):
+            socket.create_server(("127.0.0.1", host.open_port("127.0.0.1", 0))).close()
+            await host.serve_workers()
+            assert started == []
+
+    asyncio.run(main())
