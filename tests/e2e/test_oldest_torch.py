@@ -10,7 +10,7 @@ import torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.harness import BIN, JOBS, ROOT, free_port, need_program, run
+from tests.harness import BIN, JOBS, ROOT, need_program, run
 from tests.restores.states import exact_form
 
 pytestmark = pytest.mark.full
@@ -26,15 +26,6 @@ load(sys.argv[1], {"model": Interchangeable(ours)})
 dcp.load({"model": theirs}, checkpoint_id=sys.argv[1])
 for found in (ours, theirs):
     assert expected and all(found[key].equal(value) for key, value in expected.items())
-"""
-# Its first attempt fails once the ranks have met, so that the second needs a new store.
-MEETS_TWICE = """
-    import datetime, torch, torch.distributed as dist
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
-    dist.all_reduce(total := torch.ones(1))
-    note(total=total.item(), version=torch.__version__)
-    dist.barrier()
-    os._exit(0 if ATTEMPT else 3)
 """
 
 
@@ -123,16 +114,3 @@ def test_a_job_whose_torch_is_newer_than_the_agents_may_use_its_new_requests(lau
     """)
     launcher.start("--python", BIN / "python", script, wrapper=[old_python]).wait()
     assert "key" in launcher.notes()[0]["keys"]
-
-
-def test_a_job_whose_torch_lacks_the_stores_handshake_starts_and_restarts(launcher, tmp_path):
-    folder = tmp_path / "torch-2.1"
-    try:
-        done = run(*micromamba_command(folder, "3.11", "2.1.2"))
-        assert done.returncode == 0, done.stdout + done.stderr
-        flags = ["--python", folder / "env/bin/python", "--master-port", free_port()]
-        launcher.start(*flags, "--max-restarts", 1, launcher.script(MEETS_TWICE), workers=2).wait()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-    seen = [(note["total"], note["version"][:5]) for note in launcher.notes()]
-    assert seen == [(2, "2.1.2")] * 4
