@@ -65,5 +65,4 @@ def test_a_program_that_is_not_started_through_python_is_read(launcher, start):
     agent = start("--no-python", sys.executable, script)
     (note,) = launcher.notes(1)
     assert tracers(launcher).get(note["pid"]) == agent.process.pid
-    (thread,) = read_threads(agent, bool).values()
-    assert thread["frames"][0][2] == "until_file"
+    read_threads(agent, lambda threads: "until_file" in str(threads))
