@@ -1,6 +1,7 @@
 """Checks the NVIDIA driver, CUDA and the GPUs."""
 
 import os
+import shutil
 from collections.abc import Iterator
 
 import msgspec
@@ -18,7 +19,7 @@ _BUSY_GPU_MEMORY_SHARE = 0.1
 
 
 def check_gpus(context: CheckContext) -> Iterator[CheckResult]:
-    yield from _find_device_node_problems(context)  # first, because CUDA may create the nodes
+    node_problems = list(_find_device_node_problems(context))  # before CUDA may create the nodes
     spec = context.spec
     cuda = gpu_helpers.run_cuda_test(spec.env)
     dump = gpu_helpers.dump_nvml(spec.env, cuda.uuids)
@@ -27,6 +28,7 @@ def check_gpus(context: CheckContext) -> Iterator[CheckResult]:
             "there is no NVIDIA driver", "install one to use GPUs", check="driver"
         )
         return
+    yield from node_problems
     if "problem" in dump:
         text = f"NVML cannot list the GPUs ({dump['problem']})"
         yield CheckResult.error(text, "reload the driver, or reboot", check="driver")
@@ -73,8 +75,11 @@ def _find_device_node_problems(context: CheckContext) -> Iterator[CheckResult]:
     gpus = sorted(context.dev_dir.glob("nvidia[0-9]*")) or [context.dev_dir / "nvidia0"]
     shared = [context.dev_dir / "nvidiactl", context.dev_dir / "nvidia-uvm"]
     if missing := [str(node) for node in (*shared, *gpus) if not node.exists()]:
-        text = f"there is no {', '.join(missing)}, and under NoNewPrivileges CUDA cannot create it"
-        fix = "install nvidia-modprobe, and run it as root at each boot, as elasticd's unit does"
+        # CUDA runs this set-user-ID program when it needs the nodes, and so do elasticd's units.
+        if shutil.which("nvidia-modprobe") and not context.process_bits("self", "NoNewPrivs"):
+            return
+        text = f"there is no {', '.join(missing)}, and CUDA may be unable to create it"
+        fix = "install nvidia-modprobe, and run it as root at each boot, as elasticd's units do"
         yield CheckResult.warning(text, fix, check="driver")
     elif closed := [str(node) for node in shared if not os.access(node, os.R_OK | os.W_OK)]:
         fix = "add the user to the group that owns it, which is often video"

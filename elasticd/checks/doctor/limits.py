@@ -19,7 +19,8 @@ def check_limits(context: CheckContext) -> list[CheckResult]:
     locked_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     problems = []
-    if locked_bytes != resource.RLIM_INFINITY:
+    has_rdma = any(context.spec.sysfs.glob("class/infiniband/*"))  # RoCE and EFA are there too
+    if has_rdma and locked_bytes != resource.RLIM_INFINITY:
         text = f"locked memory is limited to {format_bytes(locked_bytes)}; InfiniBand needs more"
         problems.append(CheckResult.warning(text, _how_to_raise(context, "-l unlimited")))
     if 0 <= open_files < _MIN_OPEN_FILES:
@@ -30,7 +31,8 @@ def check_limits(context: CheckContext) -> list[CheckResult]:
         problems.append(
             CheckResult.warning(text, "set RemoveIPC=no in logind.conf, or run as a system user")
         )
-    return problems or [CheckResult.ok(f"unlimited locked memory, and {open_files} open files")]
+    locked = "unlimited" if locked_bytes == resource.RLIM_INFINITY else format_bytes(locked_bytes)
+    return problems or [CheckResult.ok(f"{locked} locked memory, and {open_files} open files")]
 
 
 def check_tracing(context: CheckContext) -> Iterator[CheckResult]:
@@ -41,7 +43,7 @@ def check_tracing(context: CheckContext) -> Iterator[CheckResult]:
         return
     setting = f"kernel.yama.ptrace_scope is {scope}"
     if scope == 1:
-        yield CheckResult.ok(f"{setting}: py-spy reads workers and their forks, and nothing else")
+        yield CheckResult.ok(f"{setting}: py-spy can read the workers and their forks")
     else:
         text = f"{setting}, so py-spy cannot read a frozen worker or a data loader's processes"
         fix = "set it to 1" if scope == 2 else "set it to 1 in /etc/sysctl.d, and reboot"

@@ -21,6 +21,8 @@ _QUERY_TIMEOUT_S = 10.0
 
 def check_init_process(context: CheckContext) -> Iterator[CheckResult]:
     """Warns of a shell as PID 1. The kernel drops a signal for which PID 1 has no handler."""
+    if "SLURM_JOB_ID" in context.spec.env:  # Slurm signals the tasks itself
+        return
     with contextlib.suppress(OSError):
         program = (context.proc_dir / "1/exe").readlink().name
         is_handled = context.process_bits("1", "SigCgt") >> (signal.SIGTERM - 1) & 1
@@ -38,7 +40,10 @@ def check_pod(context: CheckContext) -> Iterator[CheckResult]:
     grace_s = asyncio.run(_read_grace_period_s(env, pod.name))
     if grace_s is None and daemon:
         grace_s = daemon.grace_period_s
-    yield _describe_grace_period(grace_s, context.names["grace_period"])
+    if daemon or grace_s is not None:
+        yield _describe_grace_period(grace_s, context.names["grace_period"])
+    else:
+        yield CheckResult.ok("to check the grace period, give the agent's options after --")
     if not (pod.node or context.spec.rendezvous.failure_domain):
         text = "the pod's node is unknown, so a new pod on a quarantined machine is not refused"
         yield CheckResult.warning(text, "set the variable NODE_NAME from the field spec.nodeName")
