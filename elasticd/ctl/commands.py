@@ -249,16 +249,19 @@ def doctor(args: Args) -> None:
     from elasticd.config import job, toml_file
     from elasticd.config.flags import parse_flags
     from elasticd.ctl.views import status_table
+    from elasticd.launchers.detect import detect_launcher
 
+    with_defaults = detect_launcher(os.environ).with_defaults
     if args.config:
-        config = toml_file.load(args.config, os.environ)
+        config = toml_file.load(args.config, os.environ, with_defaults)
     else:
         flags = parse_flags([word for word in args.flags if word != "--"], os.environ)
         # A pasted command line may name a script that is not on this node yet, or be for Slurm.
         flags = replace(flags, script=None, module=None, function=None, program=None)
-        config = job.build_config(replace(flags, can_requeue=True), os.environ)
+        config = job.build_config(replace(with_defaults(flags), can_requeue=True), os.environ)
+    daemon = config if args.config or args.flags else None
     context = doctor.CheckContext(
-        config.job, args.checkpoint_dir, names=config.names, daemon=config
+        config.job, args.checkpoint_dir, names=config.names, daemon=daemon
     )
     results = doctor.run_checks(context)
     if args.json:
