@@ -36,6 +36,7 @@ lint: $(READY)
 soak: $(READY)
 	$(BIN)/python -m tests.soak.soak
 	SOAK_RECOVERIES=100 $(BIN)/pytest tests/e2e/test_in_process.py -k many_recoveries
+	$(BIN)/pytest tests/soak/old_torch.py
 
 # Run this where there is a network, and take gpu-bundle/ to the GPU host with the checkout.
 gpu-bundle:
