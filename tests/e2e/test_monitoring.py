@@ -18,7 +18,7 @@ import yaml
 from tests.cluster import c10d, kill_worker
 from tests.counters import Counter
 from tests.hardware import Hardware
-from tests.harness import ROOT, free_port, need_program, run, wait_until
+from tests.harness import BIN, ROOT, Agent, free_port, need_program, run, wait_until
 
 MONITORING = ROOT / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
@@ -179,6 +179,17 @@ def test_a_node_that_leaves_its_job_does_not_wait_for_a_scrape(launcher):
     get(port, "/metrics", AS_PROMETHEUS)
     leaves.process.terminate()
     assert "Prometheus" not in leaves.wait(75).stderr
+
+
+def test_a_service_stops_without_waiting_for_a_scrape(launcher, tmp_path):
+    port, config, state_dir = free_port(), tmp_path / "a.toml", tmp_path / "state"
+    config.write_text(f'[node]\nstate_dir = "{state_dir}"\nmetrics_addr = "127.0.0.1:{port}"\n')
+    service = Agent([BIN / "elasticd", "serve", "--config", config], tmp_path, "a", state_dir, {})
+    launcher.agents.append(service)
+    service.status()
+    assert "elasticd_exiting 0.0" in get(port, "/metrics", AS_PROMETHEUS)
+    service.process.terminate()
+    assert "Prometheus" not in service.wait(75).stderr
 
 
 @pytest.mark.parametrize(("is_pod", "readiness"), [(False, 503), (True, 200)])
