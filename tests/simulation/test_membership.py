@@ -2,7 +2,10 @@
 
 import pytest
 
+from elasticd.agent.core import events
 from elasticd.agent.core.model.cluster_state import PersistentState
+from elasticd.agent.core.model.goodput import after_agent_restart
+from elasticd.agent.runtime.ipc.worker_messages import StepCompleted
 from tests.simulation.jobs import form, generation, logged, node_ranks
 from tests.simulation.world import BACKEND, LOST_PEER
 
@@ -130,6 +133,26 @@ def test_a_silent_node_costs_detection_time_even_if_one_state_replaces_it(backen
     machines[0].end_workers(1, error_output=LOST_PEER)
     world.run(20)
     assert machines[0].node.consensus_state.goodput.seconds["detection"] > 3
+
+
+def test_a_restarted_leaders_old_statistics_do_not_replace_a_followers(backend):
+    world, (first, second) = form(backend, 2, (2, 2))
+    for step in range(1, 41):
+        for machine in (first, second):
+            for rank in machine.workers.ranks:
+                machine.tell(events.WorkerMessage(rank, StepCompleted(step)))
+        world.run(1)
+        if step == 5:
+            written = first.node.consensus_state.goodput
+    second.frozen = True  # so that the first node wins the election again
+    first.die()
+    first.start(after_agent_restart(written))
+    world.run(2)
+    second.thaw()
+    assert world.run(30, world.training)
+    state = first.node.consensus_state
+    assert state.cluster_state.leader == state.me
+    assert state.goodput.seconds["training"] > 35
 
 
 @pytest.mark.parametrize("away_s", [1, 8, 30])

@@ -7,7 +7,7 @@ from collections import Counter
 
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.messages import CommandRequest
-from elasticd.agent.core.model import cluster_state
+from elasticd.agent.core.model import cluster_state, replace
 from elasticd.agent.core.model.cluster_state import Peer
 from elasticd.agent.core.model.faults import FaultDomain, Finding, HealthPolicy
 from elasticd.agent.core.model.policy import AgentPolicy
@@ -54,13 +54,14 @@ class Machine:
         self.answered_at = 0
         self.unsynced = self.disk
 
-    def start(self, **policy):
+    def start(self, goodput=None, **policy):
         world = self.world
         instance = f"{self.name}.{next(world.counter)}"
         me = Peer(self.name, self.address, instance, self.requested_node_rank, self.failure_domain)
         self.skew = world.rng.uniform(0, 1e4)  # no two clocks agree
         policy = AgentPolicy(me, **{**world.policy, **policy})
-        self.node = Node(policy, self.disk, world.now + self.skew)
+        now = world.now + self.skew
+        self.node = Node(policy, self.disk, now, goodput and replace(goodput, updated_at=now))
         self.powered, self.result, self.tick_at, self.watching = True, None, None, False
         self.tell(events.Tick())
         if self in world.endpoints:

@@ -54,6 +54,8 @@ class Leader:
         self.pending_state: ClusterState | None = None
         self.pending_since = now
         self.must_step_down = False
+        # Statistics are sent only once this is set, or they could replace a follower's newer ones.
+        self._has_heard_follower = False
         self.next_tick_at = now
         self._heartbeat_at = now
         self._ended_at: float | None = None  # when it committed the job's end or its own departure
@@ -112,10 +114,9 @@ class Leader:
             state.advance_term(max(state.current_term, heartbeat.current_term))
             self.must_step_down = True
             return
-        if heartbeat.goodput and (
-            state.goodput is None or heartbeat.goodput.sort_key > state.goodput.sort_key
-        ):
-            state.adopt_goodput(heartbeat.goodput, now)
+        if heartbeat.goodput:
+            state.adopt_goodput(goodput.newer_copy(state.goodput, heartbeat.goodput), now)
+        self._has_heard_follower = True
         if self.node_tracker.on_heartbeat(heartbeat, now):
             self.next_tick_at = now
         lacks_state = theirs != self._state_for_followers().version
@@ -358,7 +359,7 @@ class Leader:
             cluster_state=cluster if with_state else None,
             commit_problem=problem.reason if problem else "",
             snapshot_plan=plan if plan.checkpointer else None,
-            goodput=self._state.goodput_at(now),
+            goodput=self._state.goodput_at(now) if self._has_heard_follower else None,
         )
 
     def _broadcast(self, now: float, with_state: bool) -> None:

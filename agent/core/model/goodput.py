@@ -97,6 +97,18 @@ def after_agent_restart(stats: GoodputStats) -> GoodputStats:
     return _close_interval(stats, "paused" if is_paused else "waiting_for_nodes")
 
 
+def newer_copy(own: GoodputStats | None, followers: GoodputStats) -> GoodputStats | None:
+    """Returns the statistics that should replace the leader's own, if a follower has newer ones."""
+    if own is None or followers.sort_key > own.sort_key:
+        return followers
+    # A restarted leader has read its copy from disk, where it may have been a minute old.
+    is_from_disk = own.sort_key == followers.sort_key and own.current.step is None
+    if is_from_disk and (followers.current.step or 0) > (own.highest_past_step or 0):
+        without_leader = replace(followers.current, category="waiting_for_nodes")
+        return after_agent_restart(replace(followers, current=without_leader))
+    return None
+
+
 def update_stats(
     stats: GoodputStats | None,
     job: Job,
