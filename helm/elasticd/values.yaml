@@ -6,8 +6,10 @@ imagePullSecrets: []
 # What follows `elasticd run`: any further flags, then the script and its arguments. Required.
 # Every item is a string, so put quotes around numbers.
 args: []
-# Further environment variables, as in a container's `env`.
+# These three are as in a container's spec. A variable replaces the chart's own of that name.
+workingDir: ""
 env: []
+envFrom: []
 
 # The job trains on minPods to maxPods pods, as many as the cluster can run.
 minPods: 1
@@ -16,7 +18,7 @@ maxPods: 0 # 0 means the same as minPods
 sparePods: 0
 # The job fails if it has had fewer than minPods pods for this long.
 joinTimeoutSeconds: 86400
-# How often each pod may be killed, as for lack of memory, before it is no longer replaced.
+# How often each pod may be killed, as for lack of memory, before it counts as failed.
 # Deletions, evictions and preemptions do not count.
 maxKillsPerPod: 20
 
@@ -34,10 +36,12 @@ suspend: false
 storage:
   claimName: ""
   mountPath: /data
+# A mount replaces the chart's own at that path, such as /dev/shm or /tmp.
 volumes: []
 volumeMounts: []
 
 # A Secret whose key `secret` holds the job's secret. By default the chart generates one.
+# Set this with `helm template` or Argo CD, which would generate another one each time.
 existingSecret: ""
 
 # Label a machine on which a hardware fault is found, so that no job of this chart uses it.
@@ -75,4 +79,5 @@ jobLabels: {}
 podLabels: {}
 podAnnotations: {}
 # Further fields of the pod's spec, such as nodeSelector, tolerations, affinity or priorityClassName.
+# With serviceAccountName, the chart gives the job's rights to that account, and creates none.
 podSpec: {}

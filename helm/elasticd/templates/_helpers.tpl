@@ -18,21 +18,41 @@ labels: {{- include "elasticd.labels" . | nindent 2 }}
 {{- .Values.maxPods | default .Values.minPods | int }}
 {{- end }}
 
-{{- define "elasticd.validate" -}}
-{{- if not .Values.image }}
-  {{- fail "set `image` to an image that has elasticd, such as one built from its Dockerfile" }}
+{{/* A pod's host name begins with the Job's name, and may have no dot. */}}
+{{- define "elasticd.jobName" -}}
+{{- .Release.Name | replace "." "-" }}
 {{- end }}
-{{- if not .Values.args }}
-  {{- fail "set `args` to the script and its arguments, as in [train.py, --steps=100]" }}
+
+{{- define "elasticd.serviceAccount" -}}
+{{- (.Values.podSpec).serviceAccountName | default (include "elasticd.name" .) | quote }}
 {{- end }}
-{{- range $index, $arg := .Values.args }}
-  {{- if not (kindIs "string" $arg) }}
-    {{- fail (printf "put quotes around args[%d]: YAML has read it as %s, not as text" $index (toJson $arg)) }}
+
+{{/* Joins the lists `own` and `given`. A given item replaces an own one that has the same `key`. */}}
+{{- define "elasticd.mergeLists" -}}
+{{- $givenKeys := list }}
+{{- range .given }}
+  {{- $givenKeys = append $givenKeys (get . $.key | clean) }}
+{{- end }}
+{{- $kept := list }}
+{{- range .own }}
+  {{- if not (has (get . $.key | clean) $givenKeys) }}
+    {{- $kept = append $kept . }}
   {{- end }}
 {{- end }}
-{{- if lt (include "elasticd.maxPods" . | int) (int .Values.minPods) }}
-  {{- fail "maxPods is less than minPods: change one of them" }}
+{{- concat $kept (.given | default list) | toYaml }}
 {{- end }}
+
+{{/* The user's `args`. An --rdzv-conf in them replaces the chart's, so it gets the chart's key. */}}
+{{- define "elasticd.args" -}}
+{{- $timeout := printf "join_timeout=%d," (int .Values.joinTimeoutSeconds) }}
+{{- $args := list }}
+{{- range $arg := .Values.args }}
+  {{- if regexMatch "^--rdzv[-_]conf$" (last $args | default "") }}
+    {{- $arg = print $timeout $arg }}
+  {{- end }}
+  {{- $args = append $args (regexReplaceAll "^--rdzv[-_]conf=" $arg (print "${0}" $timeout)) }}
+{{- end }}
+{{- toYaml $args }}
 {{- end }}
 
 {{/*
@@ -40,13 +60,50 @@ The user's `podSpec`, with an affinity that avoids the machines that a job has l
 A machine needs to match only one of the terms, so each term gets the condition.
 */}}
 {{- define "elasticd.podSpec" -}}
-{{- $spec := deepCopy .Values.podSpec }}
+{{- $spec := omit (.Values.podSpec | default dict | deepCopy) "serviceAccountName" }}
 {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
-{{- $terms := dig "affinity" "nodeAffinity" $required "nodeSelectorTerms" (list (dict)) $spec }}
+{{- $terms := (get (($spec.affinity).nodeAffinity | default dict) $required | default dict).nodeSelectorTerms | default (list (dict)) }}
 {{- range $terms }}
   {{- $condition := dict "key" "elasticd/quarantined" "operator" "DoesNotExist" }}
   {{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $condition) }}
 {{- end }}
 {{- $affinity := dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms)) }}
 {{- mergeOverwrite $spec (dict "affinity" $affinity) | toYaml }}
+{{- end }}
+
+{{/* The lists to which the user's `env`, `volumeMounts` and `volumes` are added. */}}
+{{- define "elasticd.ownLists" -}}
+env:
+- name: POD_IP
+  valueFrom: {fieldRef: {fieldPath: status.podIP}}
+# A pod that starts after this Job's run has ended exits with the run's result.
+- name: JOB_UID
+  valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
+- name: NODE_NAME
+  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+# The image's own home is read-only. torch needs a user name, which the image may not have.
+- {name: HOME, value: /var/lib/elasticd}
+- {name: USER, value: elasticd}
+volumeMounts:
+- {name: elasticd-secret, mountPath: /etc/elasticd, readOnly: true}
+- {name: elasticd-home, mountPath: /var/lib/elasticd}
+- {name: elasticd-tmp, mountPath: /tmp}
+- {name: elasticd-shm, mountPath: /dev/shm}
+{{- if (.Values.storage).claimName }}
+- {name: elasticd-storage, mountPath: {{ .Values.storage.mountPath | default "/data" | quote }}}
+{{- end }}
+volumes:
+- name: elasticd-secret
+  secret:
+    secretName: {{ .Values.existingSecret | default (include "elasticd.name" .) | quote }}
+    items: [{key: secret, path: secret}]
+    defaultMode: 288 # 0440
+- {name: elasticd-home, emptyDir: {}}
+- {name: elasticd-tmp, emptyDir: {}}
+# NCCL and data loaders need more than a container's default of 64 MiB.
+- {name: elasticd-shm, emptyDir: {medium: Memory}}
+{{- with (.Values.storage).claimName }}
+- name: elasticd-storage
+  persistentVolumeClaim: {claimName: {{ quote . }}}
+{{- end }}
 {{- end }}

@@ -1,19 +1,24 @@
 {{- include "elasticd.validate" . }}
+{{- if .Release.IsInstall }}
+  {{- include "elasticd.checkForOldPods" . }}
+{{- end }}
+{{- $own := include "elasticd.ownLists" . | fromYaml }}
 {{- $maxPods := include "elasticd.maxPods" . | int }}
 {{- $pods := add $maxPods .Values.sparePods }}
-{{- $gpus := dig "limits" "nvidia.com/gpu" 0 .Values.resources | int }}
+{{- $gpus := get ((.Values.resources).limits | default dict) "nvidia.com/gpu" | int }}
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: {{ .Release.Name | quote }}
+  name: {{ include "elasticd.jobName" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "elasticd.labels" . | fromYaml | mergeOverwrite (deepCopy .Values.jobLabels) | toYaml | nindent 4 }}
+  labels: {{- include "elasticd.labels" . | fromYaml | mergeOverwrite (.Values.jobLabels | default dict | deepCopy) | toYaml | nindent 4 }}
 spec:
   suspend: {{ .Values.suspend }}
-  # A pod's host name, RELEASE-INDEX, is its node name. Its replacement has the same one.
   completionMode: Indexed
-  completions: {{ $pods }}
   parallelism: {{ $pods }}
+  # A Job fails, despite its successPolicy, once all its indexes have ended and one has failed.
+  # The unused indexes prevent that, and the next of them takes the place of a failed one.
+  completions: {{ eq $pods (int64 .Values.minPods) | ternary $pods (mul 2 $pods) }}
   # An agent exits with 0 only if the whole job has succeeded. Other pods may never have started.
   successPolicy:
     rules:
@@ -28,18 +33,18 @@ spec:
     # The agent was stopped, and the job can resume.
     - action: Ignore
       onExitCodes: {containerName: elasticd, operator: In, values: [75]}
-    # The job has failed, or this pod cannot take part in it. A new pod would not help.
+    # The job has failed, or this pod cannot take part in it.
     - action: FailIndex
       onExitCodes: {containerName: elasticd, operator: In, values: [1, 2]}
   template:
     metadata:
-      labels: {{- include "elasticd.labels" . | fromYaml | mergeOverwrite (deepCopy .Values.podLabels) | toYaml | nindent 8 }}
+      labels: {{- include "elasticd.labels" . | fromYaml | mergeOverwrite (.Values.podLabels | default dict | deepCopy) | toYaml | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
       {{- include "elasticd.podSpec" . | nindent 6 }}
       restartPolicy: Never
       terminationGracePeriodSeconds: {{ int .Values.gracePeriodSeconds }}
-      serviceAccountName: {{ include "elasticd.name" . }}
+      serviceAccountName: {{ include "elasticd.serviceAccount" . }}
       imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
       containers:
@@ -51,6 +56,7 @@ spec:
         - run
         - --rdzv-backend=kubernetes
         - --rdzv-id={{ .Release.Name }}
+        - --node-name={{ include "elasticd.jobName" . }}-$(JOB_COMPLETION_INDEX)
         - --launch-id=$(JOB_UID)
         - --rdzv-conf=join_timeout={{ int .Values.joinTimeoutSeconds }}
         - --nnodes={{ int .Values.minPods }}:{{ $maxPods }}
@@ -61,21 +67,16 @@ spec:
         {{- if .Values.labelBadNodes }}
         - --label-bad-node
         {{- end }}
-        args: {{- toYaml .Values.args | nindent 8 }}
-        env:
-        - name: POD_IP
-          valueFrom: {fieldRef: {fieldPath: status.podIP}}
-        # A pod that starts after this Job's run has ended exits with the run's result.
-        - name: JOB_UID
-          valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
-        - name: NODE_NAME
-          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-        # The image's own home is read-only. torch needs a user name, which the image may not have.
-        - {name: HOME, value: /var/lib/elasticd}
-        - {name: USER, value: elasticd}
-        {{- with .Values.env }}
-        {{- toYaml . | nindent 8 }}
+        args: {{- include "elasticd.args" . | nindent 8 }}
+        {{- with .Values.workingDir }}
+        workingDir: {{ quote . }}
         {{- end }}
+        env: {{- include "elasticd.mergeLists" (dict "own" $own.env "given" .Values.env "key" "name") | nindent 8 }}
+        envFrom: {{- toYaml .Values.envFrom | nindent 10 }}
+        # The kubelet stops no container during this hook. PID 1 would miss a SIGTERM that came
+        # before Python had started, as it does if a pod is deleted while its image is pulled.
+        lifecycle:
+          postStart: {sleep: {seconds: 2}}
         ports:
         - {name: metrics, containerPort: 9617}
         # A failed probe destroys the pod's snapshots, so the limits allow for a very busy machine.
@@ -96,31 +97,5 @@ spec:
         terminationMessagePolicy: FallbackToLogsOnError
         resources: {{- toYaml .Values.resources | nindent 10 }}
         securityContext: {{- toYaml .Values.securityContext | nindent 10 }}
-        volumeMounts:
-        - {name: elasticd-secret, mountPath: /etc/elasticd, readOnly: true}
-        - {name: elasticd-home, mountPath: /var/lib/elasticd}
-        - {name: elasticd-tmp, mountPath: /tmp}
-        - {name: elasticd-shm, mountPath: /dev/shm}
-        {{- if .Values.storage.claimName }}
-        - {name: elasticd-storage, mountPath: {{ .Values.storage.mountPath | quote }}}
-        {{- end }}
-        {{- with .Values.volumeMounts }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-      volumes:
-      - name: elasticd-secret
-        secret:
-          secretName: {{ .Values.existingSecret | default (include "elasticd.name" .) | quote }}
-          items: [{key: secret, path: secret}]
-          defaultMode: 288 # 0440
-      - {name: elasticd-home, emptyDir: {}}
-      - {name: elasticd-tmp, emptyDir: {}}
-      # NCCL and data loaders need more than a container's default of 64 MiB.
-      - {name: elasticd-shm, emptyDir: {medium: Memory}}
-      {{- if .Values.storage.claimName }}
-      - name: elasticd-storage
-        persistentVolumeClaim: {claimName: {{ .Values.storage.claimName | quote }}}
-      {{- end }}
-      {{- with .Values.volumes }}
-      {{- toYaml . | nindent 6 }}
-      {{- end }}
+        volumeMounts: {{- include "elasticd.mergeLists" (dict "own" $own.volumeMounts "given" .Values.volumeMounts "key" "mountPath") | nindent 8 }}
+      volumes: {{- include "elasticd.mergeLists" (dict "own" $own.volumes "given" .Values.volumes "key" "name") | nindent 6 }}

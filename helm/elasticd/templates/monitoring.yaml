@@ -1,5 +1,5 @@
-{{- if .Values.podMonitor.enabled }}
-{{- $metadata := include "elasticd.metadata" . | fromYaml | mergeOverwrite (dict "labels" (deepCopy .Values.podMonitor.labels)) }}
+{{- if (.Values.podMonitor).enabled }}
+{{- $metadata := include "elasticd.metadata" . | fromYaml | mergeOverwrite (dict "labels" (.Values.podMonitor.labels | default dict | deepCopy)) }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata: {{- toYaml $metadata | nindent 2 }}

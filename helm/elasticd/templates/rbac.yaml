@@ -1,7 +1,10 @@
 {{- $name := include "elasticd.name" . }}
+{{- $account := include "elasticd.serviceAccount" . }}
+{{- if not (.Values.podSpec).serviceAccountName }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "elasticd.metadata" . | nindent 2 }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -28,7 +31,7 @@ kind: RoleBinding
 metadata: {{- include "elasticd.metadata" . | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-- {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+- {kind: ServiceAccount, name: {{ $account }}, namespace: {{ .Release.Namespace | quote }}}
 {{- if .Values.labelBadNodes }}
 {{- $clusterName := printf "elasticd:%s:%s" .Release.Namespace .Release.Name | quote }}
 ---
@@ -49,5 +52,5 @@ metadata:
   labels: {{- include "elasticd.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $clusterName }}}
 subjects:
-- {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+- {kind: ServiceAccount, name: {{ $account }}, namespace: {{ .Release.Namespace | quote }}}
 {{- end }}
