@@ -9,6 +9,10 @@
 ARG BASE_IMAGE=python:3.12
 FROM ${BASE_IMAGE}
 
+# A base image may have another user, or a Python that belongs to its distribution.
+USER root
+ARG PIP_BREAK_SYSTEM_PACKAGES=1
+
 ARG TORCH=torch==2.13.0
 RUN python3 -m pip install --no-cache-dir "${TORCH}"
 
