@@ -12,7 +12,7 @@ from elasticd.config.job import build_config
 from elasticd.launchers.detect import detect_launcher
 from tests.cluster import WAITS, Job, kill_worker, ranks
 from tests.hardware import Hardware
-from tests.harness import wait_until
+from tests.harness import PATIENCE_S, wait_until
 from tests.kubernetes import ControlPlane
 from tests.kubernetes.accounts import Account, count_requests, empty_objects, rendezvous_rules, rule
 
@@ -147,7 +147,12 @@ def test_a_pod_without_rights_is_refused_nothing_and_is_quiet(launcher, plane):
     assert count_requests(plane, "selfsubjectaccessreviews")["POST"] > reviews
 
 
-def test_the_time_left_is_the_pods_own_grace_period(plane, monkeypatch):
+@pytest.fixture
+def patient_launcher(monkeypatch):
+    monkeypatch.setattr("elasticd.launchers.kubernetes.launcher._READ_TIMEOUT_S", PATIENCE_S)
+
+
+def test_the_time_left_is_the_pods_own_grace_period(plane, patient_launcher, monkeypatch):
     def time_left_s(env, signal_number=signal.SIGTERM):
         return asyncio.run(detect_launcher(env).time_left_s(signal_number))
 
@@ -163,7 +168,7 @@ def test_the_time_left_is_the_pods_own_grace_period(plane, monkeypatch):
     assert time_left_s(env) == 45
 
 
-def test_the_failure_domain_is_the_pods_node(plane):
+def test_the_failure_domain_is_the_pods_node(plane, patient_launcher):
     def failure_domain(env, *flags):
         return detect_launcher(env).with_defaults(parse_flags(flags, env)).failure_domain
 
