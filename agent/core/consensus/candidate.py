@@ -161,7 +161,9 @@ class Candidate:
             return
         cluster = self._unfinished_run()
         if cluster is None:
-            self._try_create_run(now)
+            # A node that shares the result only waits for its workers to exit.
+            if state.cluster_state is None:
+                self._try_create_run(now)
         elif state.policy.commits_via_backend:
             self._try_take_over(cluster, now)
         else:
