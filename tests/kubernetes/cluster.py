@@ -87,6 +87,8 @@ class Cluster(ControlPlane):
     def _start_controllers(self):
         flags = [f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false"]
         self._start("kube-scheduler", *flags)
+        # A claim that the controller sees before its volume waits for the next sync.
+        flags.append("--pvclaimbinder-sync-period=1s")
         self._start("kube-controller-manager", *flags, f"--root-ca-file={self.ca_file}")
 
     def _start_dns(self):

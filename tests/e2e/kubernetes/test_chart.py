@@ -126,6 +126,24 @@ def test_a_failed_job_is_not_started_again(namespace):
     assert "JobFailed" in [event["reason"] for event in namespace.events()]
 
 
+def test_a_job_succeeds_although_a_pod_has_failed(cluster, namespace):
+    for index in range(1, 4):  # the first pod has no program, and exits with status 2
+        program = namespace.directory / f"program-{index}"
+        program.write_text("#!/bin/sh\nuntil [ -e /data/finish ]; do sleep 0.2; done\n")
+        program.chmod(0o755)
+    args = ["--allow-different-commands", "--no-python", "/data/program-$(JOB_COMPLETION_INDEX)"]
+    namespace.install("v1.5", args=args, minPods=1, sparePods=1)
+    namespace.running_pod("v1-5-2")
+
+    # Helm forgets a release at once, while its pods may still be saving.
+    namespace.kubectl("delete", "secret", "--selector=owner=helm")
+    flags = [f"--namespace={namespace.name}", "--values", namespace.directory / "values.json"]
+    assert "is still running" in cluster.run("helm", "install", "v1.5", CHART, *flags).stderr
+
+    (namespace.directory / "finish").touch()
+    assert namespace.job_result("v1-5") == "Complete"
+
+
 @pytest.fixture
 def schedule_only_on(cluster):
     def cordon_the_others(machine):
