@@ -149,7 +149,8 @@ class Job:
         return self[via].status(is_reached)
 
     def tree(self, name):
-        return [psutil.Process(pid) for pid in (self[name].process.pid, *self[name].descendants())]
+        agent = psutil.Process(self[name].process.pid)
+        return [agent, *agent.children(recursive=True)]
 
     def kill(self, *names):
         send([process for name in names for process in self.tree(name)], signal.SIGKILL)

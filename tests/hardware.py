@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.harness import ROOT, need_program, replace_text, run
+from tests.harness import ROOT, need_program, open_files, replace_text, run
 
 GPU_IS_LOST = 15
 BLOCKS = -1  # in place of a function's error
@@ -76,8 +76,7 @@ class Hardware:
 
     def is_open_in(self, pid):
         """Returns whether a process has NVML initialized, which keeps a GPU from being reset."""
-        links = Path(f"/proc/{pid}/fd").glob("*")
-        return self.directory / "device" in (Path(os.path.realpath(link)) for link in links)
+        return str(self.directory / "device") in open_files(pid).values()
 
     def xid(self, gpu, code):
         with (self.directory / "xids").open("a") as file:

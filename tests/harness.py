@@ -91,6 +91,19 @@ def is_alive(pid):
         return False
 
 
+def open_files(pid):
+    """Returns what a process has open, by link in /proc, or nothing if the process has exited.
+
+    The process keeps running, so a descriptor may close between the listing and its reading.
+    """
+    targets = {}
+    with contextlib.suppress(OSError):  # only root may list a process that is exiting
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                targets[link] = os.readlink(link)
+    return targets
+
+
 def read_lines(path):
     """Returns the complete lines of a JSON Lines file that another process may be writing."""
     text = path.read_text() if path.exists() else ""

@@ -1,6 +1,6 @@
 """The real wandb and TensorBoard, when their server or their disk fails."""
 
-import json
+import contextlib
 import os
 import threading
 
@@ -55,8 +55,11 @@ def test_an_unreachable_wandb_server_delays_no_step_and_leaves_no_process(
     tmp_path, monkeypatch, warnings
 ):
     def wandb_processes():
-        children = psutil.Process().children(recursive=True)
-        found = [child for child in children if "wandb" in json.dumps(child.as_dict(["cmdline"]))]
+        found = []
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "wandb" in " ".join(child.cmdline()):
+                    found.append(child)
         return found if len(found) > 1 else None  # wandb has started its own service
 
     monkeypatch.setattr(trackers, "FINISH_TIMEOUT_S", 0.1)

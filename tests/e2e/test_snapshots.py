@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
 import random
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -18,7 +16,7 @@ from elasticd.agent.snapshots.transfer import SnapshotTransfer
 from elasticd.agent.spec import RendezvousSpec
 from tests.cluster import c10d, kill_worker, ranks
 from tests.counters import Counter
-from tests.harness import ctl, fill, small_disk, wait_until
+from tests.harness import ctl, fill, open_files, small_disk, wait_until
 
 WORKER_STAGES = ("MappedBuffer.prepare after", "Stager.stage before", "Stager.stage after")
 NODE_STAGES = (
@@ -47,9 +45,9 @@ def flip(path, rng, within):
 
 
 def flip_memory(agent, rng):
-    for fd in Path(f"/proc/{agent.process.pid}/fd").iterdir():
-        if fd.exists() and "elasticd-snapshot" in os.readlink(fd):
-            flip(fd, rng, within=400_000)
+    for link, target in open_files(agent.process.pid).items():
+        if "elasticd-snapshot" in target:
+            flip(link, rng, within=400_000)
 
 
 def inject(job, name, fault):

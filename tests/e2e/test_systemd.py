@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.counters import Counter
-from tests.harness import BIN, JOBS, is_alive, need_program
+from tests.harness import BIN, JOBS, is_alive, need_program, open_files
 from tests.systemd import boot
 
 pytestmark = pytest.mark.full
@@ -141,9 +141,9 @@ def test_a_worker_gets_the_limits_of_the_unit_as_far_as_systemd_may_raise_them(c
 
 def test_the_daemon_and_its_hooks_may_read_the_kernel_log_and_workers_may_not(systemd, curious_job):
     service, _ = curious_job
-    daemon, worker = service.show("MainPID"), service.running()[0]
-    assert int(process_status(host_pid(service, daemon))["CapEff"][0], 16) == CAP_SYSLOG
-    assert "/dev/kmsg" in systemd.check("ls", "-l", f"/proc/{daemon}/fd")
+    daemon, worker = host_pid(service, service.show("MainPID")), service.running()[0]
+    assert int(process_status(daemon)["CapEff"][0], 16) == CAP_SYSLOG
+    assert "/dev/kmsg" in open_files(daemon).values()
     assert f"CapEff:\t{CAP_SYSLOG:016x}" in (service.launcher.folder / "self-test").read_text()
     status = process_status(host_pid(service, worker))
     assert (int(status["CapPrm"][0], 16), status["NoNewPrivs"]) == (0, ["1"])

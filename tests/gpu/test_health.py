@@ -3,12 +3,10 @@
 Nothing here resets the GPU or changes its settings. A rehearsal uses the stand-in libraries.
 """
 
-import contextlib
 import json
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ import torch
 from elasticd.agent.health import cuda_client
 from tests.gpu import rig
 from tests.hardware import Hardware, gpu_uuid
-from tests.harness import ctl, run, wait_until
+from tests.harness import ctl, open_files, run, wait_until
 
 RECORD_NVML_CALLS = """
     import ctypes, dataclasses, pynvml
@@ -156,9 +154,7 @@ def run_cuda_test(env):
 
 def open_devices(pid):
     """Returns the driver's files that a process has open, or the stand-in's."""
-    paths = set()
-    with contextlib.suppress(OSError):
-        paths.update(map(os.path.realpath, Path(f"/proc/{pid}/fd").iterdir()))
+    paths = set(open_files(pid).values())
     return sorted(
         path for path in paths if path.startswith("/dev/nvidia") or path.endswith("/device")
     )
