@@ -89,6 +89,13 @@ class ResumeSpec:
     drop_flags: tuple[tuple[str, ...], ...] = ()
     add_flags: tuple[tuple[str, ...], ...] = ()
     fresh: bool = False
+    profile: str | None = None
+    snapshot_every: int | None = None  # None is automatic, and 0 turns snapshots off
+
+    @property
+    def snapshot_dir(self) -> Path:
+        """The Hugging Face Trainer's `push_to_hub` leaves out names that begin with `_`."""
+        return self.directory / "_elasticd"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from pathlib import Path
 from elasticd.agent.core.model.restart_budget import MAX_FAILURES_WITHOUT_PROGRESS
 from elasticd.agent.external_checkpoints.resume_args import expand_placeholders
 from elasticd.agent.process import nccl_defaults
-from elasticd.agent.spec import Entrypoint, EntrypointType, JobSpec, RankInfo
+from elasticd.agent.runtime.ipc.profile import ProfileSettings
+from elasticd.agent.spec import Entrypoint, EntrypointType, JobSpec, RankInfo, ResumeSpec
 
 BOOT_SCRIPT = str(Path(__file__).parent.parent / "runtime" / "boot.py")
 
@@ -63,6 +64,7 @@ def job_variables(spec: JobSpec) -> dict[str, str]:
     return {
         **defaults,
         **spec.env,
+        **_profile_variables(spec.resume),
         "ELASTICD_NNODES": f"{settings.min_nodes}:{settings.max_nodes}",
         "LOCAL_WORLD_SIZE": str(spec.local_world_size),
         "ROLE_NAME": spec.role,
@@ -71,6 +73,13 @@ def job_variables(spec: JobSpec) -> dict[str, str]:
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(spec.stop_signals),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
+
+
+def _profile_variables(resume: ResumeSpec | None) -> dict[str, str]:
+    if resume is None or resume.profile is None:
+        return {}
+    directories = str(resume.directory), str(resume.snapshot_dir)
+    return ProfileSettings(resume.profile, *directories, resume.snapshot_every).to_environment()
 
 
 def rank_variables(

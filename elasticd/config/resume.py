@@ -70,6 +70,8 @@ def build_resume_spec(settings: UserSettings, working_dir: Path | None) -> Resum
         drop_flags=_split_rules(names["resume_drop"], profile.drop_flags + settings.resume_drop),
         add_flags=_split_rules(names["resume_add"], settings.resume_add or profile.add_flags),
         fresh=settings.fresh,
+        profile=settings.profile,
+        snapshot_every=settings.snapshot_every,
     )
 
 

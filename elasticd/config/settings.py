@@ -304,6 +304,10 @@ class UserSettings(Struct, frozen=True, kw_only=True):
         "A flag to remove once this run has saved, with one word for each of its values, as in "
         "'--init-from PATH'.", is_repeatable=True, from_text=single_item,
     )] = ()
+    snapshot_every: Annotated[int | None, _resume("--snapshot-every N", "job.snapshot_every",
+        "The steps between the snapshots that a profile takes. 0 turns them off.",
+        unset="automatic",
+    )] = None
     last_step: Annotated[int | None, _resume("--last-step N", "job.last_step",
         "Exit status 0 before this step counts as a failure. 0 turns the check off.",
         unset="--train-iters with the megatron profile; otherwise no check",

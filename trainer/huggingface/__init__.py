@@ -1,0 +1,5 @@
+"""The integration with the Hugging Face Trainer, and so with the trainers of TRL."""
+
+from elasticd.trainer.huggingface.callback import ElasticCallback
+
+__all__ = ["ElasticCallback"]
