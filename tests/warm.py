@@ -21,7 +21,9 @@ class Environment:
             self.install(name, source)
 
     def install(self, name, source):
-        (self.site / f"{name}.py").write_text(textwrap.dedent(source))
+        path = self.site / f"{name}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
 
     def add_test_packages(self):
         """Makes torch, elasticd and the other packages of the tests' own environment importable."""

@@ -11,8 +11,10 @@ import sys
 
 from . import permissions
 from .forkserver import ForkServerRuntime
+from .framework_hook import FrameworkHook
 from .ipc import helper_messages, worker_messages
 from .ipc.connection import IpcConnection
+from .ipc.profile import ProfileSettings
 from .preload.import_tracker import ImportTracker
 from .probe.thread import Probe
 from .script import ScriptRunner
@@ -27,6 +29,8 @@ def main() -> None:
     script.set_sys_path()
     agent = IpcConnection.connect_to_agent()
     message, _ = agent.receive()
+    framework_hook = FrameworkHook(ProfileSettings.from_environment())
+    framework_hook.install()
     fork_server = None
     if isinstance(message, helper_messages.PreloadRequest):
         fork_server = ForkServerRuntime(script)
@@ -47,6 +51,7 @@ def main() -> None:
         finder = fork_server.create_finder(import_tracker, probe.exit_for_cold_start)
     import_tracker.install(preloaded_finder=finder)
     probe.start()
+    framework_hook.report_to(probe.report_missing_callback)
     try:
         script.run()
     except BaseException as error:

@@ -16,7 +16,7 @@ _IMPORT_STATEMENT_OPCODES = _IMPORT_OPCODES | {
     if name in ("LOAD_CONST", "LOAD_SMALL_INT", "STORE_NAME", "STORE_FAST", "POP_TOP")
     or name in ("SWAP", "ROT_TWO", "EXTENDED_ARG", "CACHE", "NOP", "RESUME")
 }
-_lock_refs: set[weakref.ref[object]] = set()
+_callbacks: dict[weakref.ref[object], list[Callable[[], None]]] = {}  # by the module's lock
 
 
 def is_import(finder_frame: FrameType) -> bool:
@@ -30,14 +30,16 @@ def call_after_import(name: str, callback: Callable[[], None]) -> None:
 
     Python has no hook for this, but it frees the module's lock at that moment. Wrapping the loader
     instead would be visible in tracebacks, in warnings and in the module's `__spec__`.
+
+    The callbacks of one import run in the order in which they were added.
     """
 
     def done(reference: weakref.ref[object]) -> None:
-        _lock_refs.discard(reference)
-        callback()
+        for added in _callbacks.pop(reference):
+            added()
 
     lock = sys.modules[importlib.__name__]._bootstrap._get_module_lock(name)
-    _lock_refs.add(weakref.ref(lock, done))
+    _callbacks.setdefault(weakref.ref(lock, done), []).append(callback)
 
 
 def importing_package(frame: FrameType | None) -> str:

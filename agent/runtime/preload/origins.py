@@ -42,12 +42,16 @@ def module_file(module: object) -> str | None:
     return file if isinstance(file, str) and os.path.isabs(file) else None
 
 
+def is_loading(name: str) -> bool:
+    """Returns whether a module's import has begun and not yet ended."""
+    spec = namespace_of(sys.modules.get(name)).get("__spec__")
+    return getattr(spec, "_initializing", False)
+
+
 def loaded_torch() -> Any:
     """Returns the torch module if its import has completed, and otherwise None."""
     torch = sys.modules.get("torch")
-    namespace = namespace_of(torch)
-    is_loading = getattr(namespace.get("__spec__"), "_initializing", False)
-    return torch if "_C" in namespace and not is_loading else None
+    return torch if "_C" in namespace_of(torch) and not is_loading("torch") else None
 
 
 def file_fingerprint(path: str) -> int:

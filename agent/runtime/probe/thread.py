@@ -78,6 +78,10 @@ class Probe:
         except OSError:
             sys.stderr.write(report.excepthook_output)
 
+    def report_missing_callback(self, reason: str) -> None:
+        """Says why the framework of `--profile` runs without elasticd's callback."""
+        sys.stderr.write(f"elasticd: no snapshots are taken: {reason}\n")
+
     def exit_for_cold_start(self, reason: str) -> None:
         """Ends a warm worker that would differ from a cold one. The script cannot catch this."""
         summary = f"{reason}, so the workers have to start cold"
