@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from elasticd.agent.core.model.job import ExternalCheckpoint
 from elasticd.agent.core.model.restart_budget import MAX_FAILURES_WITHOUT_PROGRESS
 from elasticd.agent.external_checkpoints.resume_args import expand_placeholders
 from elasticd.agent.process import nccl_defaults
-from elasticd.agent.runtime.ipc.profile import ProfileSettings
+from elasticd.agent.runtime.ipc.profile import RESUME_VARIABLE, ProfileSettings, ResumePoint
 from elasticd.agent.spec import Entrypoint, EntrypointType, JobSpec, RankInfo, ResumeSpec
 
 BOOT_SCRIPT = str(Path(__file__).parent.parent / "runtime" / "boot.py")
@@ -29,6 +30,7 @@ _RANK_VARIABLES = (
     "TORCHELASTIC_RESTART_COUNT",
     "TORCHELASTIC_ERROR_FILE",
     "ELASTICD_GENERATION",
+    RESUME_VARIABLE,
 )
 # Helpers start with `-c`, because `-m` would put the job's directory first on `sys.path`, where a
 # torch.py or a random.py could shadow the real module. They block the signals that a scheduler may
@@ -80,6 +82,13 @@ def _profile_variables(resume: ResumeSpec | None) -> dict[str, str]:
         return {}
     directories = str(resume.directory), str(resume.snapshot_dir)
     return ProfileSettings(resume.profile, *directories, resume.snapshot_every).to_environment()
+
+
+def resume_variables(spec: JobSpec, checkpoint: ExternalCheckpoint | None) -> dict[str, str]:
+    """Returns the variables that tell a profile's callback what its generation resumes from."""
+    if spec.resume is None or spec.resume.profile is None:
+        return {}
+    return ResumePoint(checkpoint.path if checkpoint else None).to_environment()
 
 
 def rank_variables(

@@ -9,6 +9,7 @@ from elasticd.agent import net
 from elasticd.agent.aio import run_in_thread, unix_time
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.journal_events import CodeChangedEntry
+from elasticd.agent.process import environment
 from elasticd.agent.process.process import ReaperLauncher
 from elasticd.agent.spec import RankInfo
 from elasticd.agent.workers import arguments
@@ -154,6 +155,7 @@ class WorkerLauncher:
         await self._worker_group.start(
             run_id=action.run_id,
             args=arguments.generation_args(spec, action.external_checkpoint),
+            resume_variables=environment.resume_variables(spec, action.external_checkpoint),
             rank_infos=rank_infos,
             store_address=(host, port),
             fork=fork,

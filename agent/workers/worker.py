@@ -50,7 +50,8 @@ _MAX_ERROR_FILE_BYTES = 1 << 20
 _MAX_CALL_STACK_CHARS = 32_000
 _MAX_PHASE_NAME_CHARS = 100
 _MAX_GIVE_UP_REASON_CHARS = 4_000
-_MAX_NOT_REUSABLE_REASON_CHARS = 300
+_MAX_REASON_CHARS = 300
+_MAX_PATH_CHARS = 4_096
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,11 @@ class Worker(ManagedProcess):
                 self._forward(replace(message, name=name[:_MAX_PHASE_NAME_CHARS]))
             case worker_messages.GiveUpRequest(reason=reason):
                 self._forward(replace(message, reason=reason[:_MAX_GIVE_UP_REASON_CHARS]))
+            case worker_messages.TrainerAttached(reason, directory, root):
+                paths = directory[:_MAX_PATH_CHARS], root[:_MAX_PATH_CHARS]
+                self._forward(worker_messages.TrainerAttached(reason[:_MAX_REASON_CHARS], *paths))
+            case worker_messages.AttachFailed(reason):
+                self._forward(worker_messages.AttachFailed(reason[:_MAX_REASON_CHARS]))
             case worker_messages.ProbeResponse():
                 self._handle_probe_response(message)
             case worker_messages.ScriptFailed():
@@ -268,7 +274,7 @@ class Worker(ManagedProcess):
                 elif not self._interrupted_channel:
                     channel.send(worker_messages.ReraiseException())
             case worker_messages.NotReusable(reason):
-                self._emit(events.WorkerNotReusable(rank, reason[:_MAX_NOT_REUSABLE_REASON_CHARS]))
+                self._emit(events.WorkerNotReusable(rank, reason[:_MAX_REASON_CHARS]))
             case worker_messages.FunctionInterrupted() if self._has_probe():
                 # The interrupt is complete once the probe has echoed this.
                 self.send(worker_messages.ResetProcessGroups())

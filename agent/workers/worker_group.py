@@ -37,6 +37,7 @@ class WorkerGroup:
         self,
         run_id: str,
         args: list[str],
+        resume_variables: dict[str, str],
         rank_infos: list[RankInfo],
         store_address: tuple[str, int],
         fork: ReaperLauncher | None,
@@ -53,6 +54,7 @@ class WorkerGroup:
         starts = []
         for info, routes in zip(rank_infos, logs.worker_routes(rank_infos), strict=True):
             variables = environment.rank_variables(spec, info, store_address, logs.error_file(info))
+            variables |= resume_variables
             dump_prefix = logs.rank_dir(info).with_name("nccl-trace-")  # torch appends the rank
             variables |= nccl_defaults.dump_defaults(spec.env, str(dump_prefix))
             if spec.entrypoint.store_server is WorkerStoreServer.RANK_0:

@@ -150,6 +150,24 @@ class TrainingResumed(IpcMessage, tag="Resumed"):
 
 
 @dataclass(frozen=True)
+class TrainerAttached(IpcMessage):
+    """A framework's training call begins under our callback. A later message replaces this one."""
+
+    no_snapshots_reason: str = ""  # empty if the callback takes snapshots
+    # The absolute path of the directory whose entries are the trainer's checkpoints, if known.
+    directory: str = ""
+    # Set if each start has a new directory, ROOT/VERSION/checkpoints, as under Lightning's loggers.
+    versions_root: str = ""
+
+
+@dataclass(frozen=True)
+class AttachFailed(IpcMessage):
+    """The profile's callback could not be added to the trainer."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class StepCompleted(IpcMessage, tag="Stepped"):
     step: int
     stalled_s: float | None = None  # the total time spent on snapshots and saves so far
@@ -225,6 +243,8 @@ StatusMessage = Union[
     CollectiveProgress,
     BusyShareSample,
     TrainingResumed,
+    TrainerAttached,
+    AttachFailed,
     CheckpointSaved,
     BeginPhase,
     EndPhase,
