@@ -1,6 +1,6 @@
 """Describes a setting, and converts its value from command-line text or from TOML.
 
-The settings themselves are declared in `settings.py`.
+The settings themselves are declared in the package `settings`.
 """
 
 import functools

@@ -8,7 +8,7 @@ To add a backend:
 2. Return it from `create_backends` (`factory.py`), where backends are chosen.
 3. In `elasticd/config/rendezvous.py`, add its name to `_BACKENDS`, to the error messages that list
    the backends, and to `_DEFAULT_PORTS` if it has endpoints. Add it to the help in
-   `elasticd/config/settings.py`. Then run `make docs`.
+   `elasticd/config/settings/torchrun.py`. Then run `make docs`.
 4. Add it to `ATOMIC_BACKENDS` and the `connect` fixture in `tests/e2e/test_rendezvous_backends.py`,
    which checks the contract of every backend.
 
