@@ -1,5 +1,6 @@
 """`elasticd run --dry-run`: describes what would be run, without starting or writing anything."""
 
+import os
 import shlex
 from collections.abc import Iterator
 
@@ -26,6 +27,10 @@ def describe_launch(config: DaemonConfig) -> Iterator[str]:
     if not rendezvous.is_standalone:
         endpoints = ",".join(net.join_address(*endpoint) for endpoint in rendezvous.endpoints)
         yield f"backend  {settings.rdzv_backend} at {endpoints}, with the id {rendezvous.job_id}"
+    for name, value in sorted(spec.env.items() - os.environ.items()):
+        yield f"env      {name}={shlex.quote(value)}"
+    for warning in config.warnings:
+        yield f"warning  {warning}"
     yield f"first    {_format_command_line(spec, None)}"
     if spec.resume is None:
         yield "restart  the same"

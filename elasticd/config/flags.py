@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from elasticd.config.external_launchers import accelerate_flags
 from elasticd.config.schema import Setting, SettingGroup
 from elasticd.config.settings import FLAG_NAMES, SETTINGS, UNUSED_RDZV_CONF_KEYS, UserSettings
 from elasticd.errors import UsageError
@@ -42,6 +43,10 @@ def parse_flags(argv: Sequence[str], env: Mapping[str, str]) -> UserSettings:
     values: dict[str, Any] = {}
     names = dict(FLAG_NAMES)
     for setting, written_as, text in (*_read_pet_variables(env), *flags):
+        if setting.name == "accelerate_args":
+            word = written_as if text is None else f"{written_as}={text}"
+            values[setting.name] = (*values.get(setting.name, ()), word)
+            continue
         value = True if text is None else setting.parse_text(written_as, text)
         if setting.is_repeatable and setting.name in values:
             earlier = values[setting.name]
@@ -87,14 +92,19 @@ def _split_argv(argv: Sequence[str]) -> tuple[list[_GivenFlag], list[str]]:
         if word == "--":
             break
         name, text = _split_attached_value(word)
-        setting = _find_setting(name)
-        flag = name if name in _SETTINGS_BY_FLAG else FLAG_NAMES[setting.name]
-        if setting.metavar and text is None:
+        if (value_count := accelerate_flags.count_values(name)) is not None:
+            setting, flag = SETTINGS["accelerate_args"], accelerate_flags.with_underscores(name)
+            metavar = "VALUE" if value_count else None
+        else:
+            setting = _find_setting(name)
+            flag = name if name in _SETTINGS_BY_FLAG else FLAG_NAMES[setting.name]
+            metavar = setting.metavar
+        if metavar and text is None:
             # The value of a repeatable flag such as --resume-add may itself look like a flag.
             if not rest or (rest[0].startswith("--") and not setting.is_repeatable):
-                raise UsageError(f"{flag} needs a value: {flag} {setting.metavar}")
+                raise UsageError(f"{flag} needs a value: {flag} {metavar}")
             text = rest.pop(0)
-        elif not setting.metavar and text is not None:
+        elif not metavar and text is not None:
             raise UsageError(f"{flag} takes no value, but was given {text!r}")
         flags.append(_GivenFlag(setting, flag, text))
     return flags, rest
@@ -115,6 +125,7 @@ def _find_setting(name: str) -> Setting:
     matches = {s.name for flag, s in _SETTINGS_BY_FLAG.items() if flag.startswith(name)}
     # An abbreviation that works with torchrun keeps its meaning.
     matches = {m for m in matches if SETTINGS[m].group is SettingGroup.TORCHRUN} or matches
+    matches = matches - {"accelerate_config"} or matches  # --co is short for --cold
     if len(matches) == 1:
         return SETTINGS[matches.pop()]
     similar = sorted(FLAG_NAMES[match] for match in matches)

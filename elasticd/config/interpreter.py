@@ -65,7 +65,7 @@ def find(setting: str, name: str | None, env: Mapping[str, str]) -> tuple[str, W
         raise UsageError(f"{setting}: there is no program {name}: give the interpreter's path")
     # Symbolic links are not resolved, because the link's location selects the virtual environment.
     python = os.path.abspath(found)
-    description = _run_python(setting, python, [_DESCRIBE_CODE], env)
+    description = run_python(setting, python, ["-c", _DESCRIBE_CODE], env)
     if not description.startswith("torch:"):
         raise UsageError(f"{setting}: {name} is not Python 3.9 or later: give another interpreter")
     return python, choose_store_server(_read_torch_release(description.removeprefix("torch:")))
@@ -92,7 +92,8 @@ def check_entrypoint(
     path = os.path.join(working_dir or "", target)
     if entrypoint.kind in (EntrypointType.MODULE, EntrypointType.FUNCTION):
         module = target.partition(":")[0]
-        if _run_python(setting, python, [_FIND_MODULE_CODE, module], env, working_dir) == "missing":
+        args = ["-c", _FIND_MODULE_CODE, module]
+        if run_python(setting, python, args, env, working_dir) == "missing":
             raise UsageError(
                 f"{python} finds no module {module}: install it there, or use {setting}"
             )
@@ -113,7 +114,7 @@ def count_devices(kind: str, python: str, env: Mapping[str, str], setting: str) 
     if kind == "cpu":
         return cpus
     code = f"import torch; print(int({_DEVICE_COUNT_CODE[kind]}))"
-    devices = int(_run_python(setting, python, [code], env))
+    devices = int(run_python(setting, python, ["-c", code], env))
     return cpus if kind == "auto" and not devices else devices
 
 
@@ -146,13 +147,13 @@ def _read_torch_release(init_file: str) -> tuple[int, int] | None:
     return None
 
 
-def _run_python(
+def run_python(
     setting: str, python: str, args: list[str], env: Mapping[str, str], cwd: Path | None = None
 ) -> str:
-    """Runs `python -c` with the arguments, and returns the last line that it prints."""
+    """Runs the interpreter with the arguments, and returns the last line that it prints."""
     try:
         result = subprocess.run(
-            [python, "-c", *args],
+            [python, *args],
             env=env,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
@@ -161,7 +162,11 @@ def _run_python(
             errors="replace",
             timeout=_TIMEOUT_S,
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except subprocess.TimeoutExpired:
+        raise UsageError(
+            f"{python} has not answered in {_TIMEOUT_S} s: check that it can import torch"
+        ) from None
+    except OSError as error:
         raise UsageError(f"cannot run {python}: {error}") from None
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"

@@ -18,6 +18,7 @@ from elasticd.agent.spec import (
     StdStream,
 )
 from elasticd.config import interpreter
+from elasticd.config.external_launchers.accelerate_launch import apply_launch
 from elasticd.config.model import DaemonConfig
 from elasticd.config.parsers import check_seconds, parse_address, parse_size
 from elasticd.config.rendezvous import (
@@ -49,7 +50,9 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
         raise UsageError(f"{names['requeue']} works only for a job under Slurm: remove it")
     if settings.label_bad_node and "KUBERNETES_SERVICE_HOST" not in env and not settings.dry_run:
         raise UsageError(f"{names['label_bad_node']} works only in a Kubernetes pod: remove it")
-    job = _build_job_spec(settings, env, directory)
+    entrypoint = _build_entrypoint(settings, env)
+    settings, variables, warnings = apply_launch(settings, entrypoint.python, env)
+    job = _build_job_spec(settings, entrypoint, {**env, **variables}, directory)
     if job.entrypoint.target:
         interpreter.check_entrypoint(job.entrypoint, env, directory, names["python"])
     return DaemonConfig(
@@ -61,16 +64,15 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
         working_dir=directory,
         requeue=settings.requeue,
         grace_period_s=_grace_period_s(settings),
-        warnings=describe_unused_keys(settings),
+        warnings=(*describe_unused_keys(settings), *warnings),
         names=names,
     )
 
 
 def _build_job_spec(
-    settings: UserSettings, env: Mapping[str, str], directory: Path | None
+    settings: UserSettings, entrypoint: Entrypoint, env: Mapping[str, str], directory: Path | None
 ) -> JobSpec:
     names = settings.names
-    entrypoint = _build_entrypoint(settings, env)
     workers = _local_world_size(settings, entrypoint.python, env)
     resume = build_resume_spec(settings, directory)
     stop_grace_s = _shutdown_timeout_s(settings, env)

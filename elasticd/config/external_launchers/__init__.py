@@ -1,0 +1,1 @@
+"""Reads the flags and files of other launchers, and refuses to run one inside elasticd."""

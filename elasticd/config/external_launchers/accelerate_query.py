@@ -1,0 +1,126 @@
+"""A script that prints, as JSON, how `accelerate launch` would start its workers.
+
+    accelerate_query.py WORKERS [FLAG...]
+
+WORKERS is the number on each machine, or 0 to leave that to Accelerate. The script runs in the
+job's interpreter, which may be Python 3.9 and may lack elasticd. It runs Accelerate's own launch
+command, with the functions that would start processes replaced by ones that record the environment.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any, NoReturn
+
+_STORE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
+
+
+def describe_launch(workers: int, flags: list[str]) -> dict[str, Any]:
+    import torch.distributed.run
+    from accelerate.commands import launch
+    from accelerate.commands.config import default_config_file
+    from accelerate.utils import prepare_simple_launcher_cmd_env
+
+    parser = launch.launch_command_parser()
+    parser.error = _raise_value_error
+    args = parser.parse_args([*flags, os.devnull])
+    if args.config_file is None and not args.cpu and os.path.isfile(default_config_file):
+        args.config_file = default_config_file
+    config = _read_config(args.config_file) if args.config_file else {}
+    _reject_unsupported(args, config)
+    has_several_on_cpu = args.num_processes or config.get("distributed_type") == "MULTI_CPU"
+    port = args.main_process_port or config.get("main_process_port")
+    _prepare_arguments(args, config, workers)
+
+    launches: list[tuple[dict[str, str], bool]] = []
+    torch.distributed.run.run = lambda args: launches.append((dict(os.environ), True))
+    launch.simple_launcher = lambda args: launches.append(
+        (prepare_simple_launcher_cmd_env(args)[1], False)
+    )
+    inherited = dict(os.environ)
+    launch.launch_command(args)
+    variables, uses_torchrun = launches[0]
+    # Accelerate starts one process on the CPU, and leaves it to mpirun or srun to start the others.
+    is_distributed = uses_torchrun or ((args.cpu or args.use_cpu) and has_several_on_cpu)
+    return {
+        "config_file": args.config_file,
+        "variables": _changed_variables(inherited, variables),
+        "processes": args.num_processes if is_distributed else 1,
+        "machines": args.num_machines if is_distributed else 1,
+        "machine_rank": args.machine_rank or 0,
+        "address": args.main_process_ip or None,
+        "port": port or None,
+        "backend": config.get("rdzv_backend") or "static",
+    }
+
+
+def _raise_value_error(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    import yaml
+
+    with open(path, encoding="utf-8") as file:
+        config = json.load(file) if path.endswith(".json") else yaml.safe_load(file)
+    if not isinstance(config, dict):
+        raise ValueError("the file has no keys. Write it with `accelerate config`")
+    return config
+
+
+def _reject_unsupported(args: Any, config: dict[str, Any]) -> None:
+    if config.get("compute_environment") == "AMAZON_SAGEMAKER":
+        raise ValueError(
+            "elasticd cannot submit a job to SageMaker. Use a file for LOCAL_MACHINE, or keep "
+            "`accelerate launch`"
+        )
+    if args.tpu or args.tpu_use_cluster or config.get("distributed_type") in ("XLA", "TPU"):
+        raise ValueError("elasticd does not run on TPUs. Keep `accelerate launch` for them")
+    if args.mpirun_hostfile or (config.get("mpirun_config") or {}).get("mpirun_hostfile"):
+        raise ValueError(
+            "elasticd does not start ranks with MPI. Remove mpirun_hostfile, and start elasticd "
+            "on each machine"
+        )
+
+
+def _prepare_arguments(args: Any, config: dict[str, Any], workers: int) -> None:
+    """Overrides what would make Accelerate reach for a port or another host, or refuse the file."""
+    args.main_process_port = 0
+    args.main_process_ip = args.main_process_ip or config.get("main_process_ip") or ""
+    args.deepspeed_multinode_launcher = "standard"
+    # Accelerate applies the file's sections only if this attribute exists, and skips its members.
+    args.nondefault = {*getattr(args, "nondefault", ()), "deepspeed_multinode_launcher"}
+    if workers:
+        args.num_processes = workers * int(args.num_machines or config.get("num_machines") or 1)
+    # Without quotes, YAML reads `no` as a boolean and a single id as a number.
+    if args.mixed_precision is None and config.get("mixed_precision") is False:
+        args.mixed_precision = "no"
+    if args.gpu_ids is None and isinstance(config.get("gpu_ids"), int):
+        args.gpu_ids = str(config["gpu_ids"])
+
+
+def _changed_variables(inherited: dict[str, str], variables: dict[str, str]) -> dict[str, str]:
+    """Leaves out the upper-case copy that Accelerate makes of each variable, such as http_proxy."""
+    known = {*inherited.items(), *((name.upper(), value) for name, value in inherited.items())}
+    return {
+        name: value
+        for name, value in variables.items()
+        if (name, value) not in known and name not in _STORE_VARIABLES
+    }
+
+
+def main() -> None:
+    try:
+        answer = describe_launch(int(sys.argv[1]), sys.argv[2:])
+    except Exception as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == "accelerate"
+        problem = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        answer = {"problem": problem, "lacks_accelerate": is_missing}
+    print("\n" + json.dumps(answer), flush=True)
+    os._exit(0)  # a library's exit handler could print after the answer
+
+
+if __name__ == "__main__":
+    main()
