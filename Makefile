@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 15
 
-.PHONY: demo test test-unit test-full lint docs soak gpu-bundle gpu-check peers bench bench-parts compile clean
+.PHONY: demo test test-unit test-full test-frameworks lint docs soak gpu-bundle gpu-check peers bench bench-parts compile clean
 
 demo: $(READY)
 	$(BIN)/elasticd demo
@@ -17,8 +17,12 @@ test-unit: compile
 	$(PYTEST) tests/unit
 
 # The tests that `make test` leaves out. CONTRIBUTING.md says which those are.
-test-full: compile .kubernetes
+test-full: compile .kubernetes .megatron
 	$(PYTEST) -m full
+
+# More set-ups of the training frameworks than CI has time for.
+test-frameworks: compile
+	$(PYTEST) tests/soak/frameworks
 
 # Where Python may not write bytecode, each of hundreds of agents would compile the source again.
 compile: $(READY)
@@ -86,5 +90,10 @@ $(READY): setup.cfg
 	    || { rm -rf $@; exit 1; }; \
 	fi
 
+# Only the wheels for Python 3.12 have Megatron's training loop. The tests use no native code of it.
+.megatron: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --only-binary=:all: --python-version 3.12 --target $@ \
+	  --ignore-requires-python megatron-core==0.21.0
+
 clean:
-	rm -rf .kubernetes .venv .venv-gpu gpu-bundle build dist *.egg-info .*_cache .hypothesis test-logs
+	rm -rf .kubernetes .megatron .venv .venv-gpu gpu-bundle build dist *.egg-info .*_cache .hypothesis test-logs

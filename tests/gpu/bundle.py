@@ -15,6 +15,7 @@ import sys
 import sysconfig
 import tempfile
 import venv
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
@@ -23,6 +24,7 @@ _ENVIRONMENT = ROOT / ".venv-gpu"
 MAX_BYTES = 64 << 20
 _TEST_REQUIREMENTS = ["hypothesis", "pytest", "pytest-timeout"]
 _INSTALL_REQUIREMENTS = ["pip", "setuptools"]
+_MEGATRON = ["--no-deps", "--python-version=3.12", "megatron-core==0.21.0"]  # as in the Makefile
 # The wheels must run on glibc 2.28, as torch's do. pip matches only the tags that it is given.
 _PLATFORM_TAGS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014"]
 _PLATFORM_TAGS += ["manylinux_2_5", "manylinux1"]
@@ -44,8 +46,9 @@ def build(python_version, machine):
     # pip evaluates markers for the Python that it runs on, and not for the GPU host's.
     wanted = [line.partition(";")[0] for line in requirements()] + _INSTALL_REQUIREMENTS
     with tempfile.TemporaryDirectory() as downloaded:
-        if subprocess.run([*download, "--dest", downloaded, *wanted]).returncode:
-            sys.exit(f"pip could not download the wheels for Python {python_version} on {machine}.")
+        for packages in (wanted, _MEGATRON):
+            if subprocess.run([*download, "--dest", downloaded, *packages]).returncode:
+                sys.exit(f"pip could not download wheels for Python {python_version} on {machine}.")
         shutil.rmtree(BUNDLE, ignore_errors=True)
         shutil.copytree(downloaded, BUNDLE)
     return sum(wheel.stat().st_size for wheel in BUNDLE.iterdir())
@@ -77,6 +80,8 @@ def install():
                 f"{done.stderr}\nThe wheels in {BUNDLE} could not be installed. Build them for "
                 f"this host with `make gpu-bundle {target}`."
             )
+    with zipfile.ZipFile(next(BUNDLE.glob("megatron_core-*.whl"))) as wheel:
+        wheel.extractall(ROOT / ".megatron")
     return python
 
 

@@ -27,6 +27,7 @@ PARTS = (
     "health",
     "state",
     "stragglers",
+    "megatron",
 )
 _PART_LIMIT_S = 450
 _CHECK_LIMIT_S = 150
