@@ -73,10 +73,10 @@ class ExternalDirectory:
     def write_pointer(self, name: str | None) -> None:
         """Points the pointer file at this checkpoint. For None, sets the pointer file aside."""
         pointer = self.layout.pointer
+        if self.layout.framework is Framework.MEGATRON and not self._is_latest_train_state(name):
+            self.mark_incomplete(layouts.MEGATRON_TRAIN_STATE)
         if pointer is None or name == self.read_pointer():
             return
-        if self.layout.framework is Framework.MEGATRON:
-            self.mark_incomplete(layouts.MEGATRON_TRAIN_STATE)
         if name is None:
             self.mark_incomplete(pointer)
         else:
@@ -97,6 +97,14 @@ class ExternalDirectory:
                 return False
             raise
         return True
+
+    def _is_latest_train_state(self, name: str | None) -> bool:
+        """Returns whether Megatron's second pointer is a whole copy of this checkpoint's state."""
+        latest = self.path / layouts.MEGATRON_TRAIN_STATE
+        with contextlib.suppress(FileNotFoundError):
+            if name:
+                return latest.read_bytes() == (self.path / name / "train_state.pt").read_bytes()
+        return False
 
     def _stat_entry(self, path: Path) -> DirectoryEntry:
         mtimes = {file: file.stat().st_mtime_ns for file in path.rglob("*") if file.is_file()}

@@ -183,7 +183,9 @@ def _validate_megatron(path: Path, files: Sequence[Path]) -> ValidationResult:
         return _incomplete("it has neither a model file nor metadata.json")
     arguments_file = states[0] if states else path / "common.pt"
     arguments = file_formats.read_pickled_values(arguments_file, ["no_save_optim"])
-    if arguments.get("no_save_optim") is True:
+    # Recent releases store the arguments among the tensors, and write a copy as YAML.
+    is_off_in_yaml = file_formats.contains_bytes(path / "run_config.yaml", b" save_optim: false")
+    if arguments.get("no_save_optim") is True or is_off_in_yaml:
         return _weights_only("it has no optimizer state, as with --no-save-optim")
     return ValidationResult()
 

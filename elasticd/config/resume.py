@@ -30,7 +30,9 @@ _PROFILES = {
             "--reset-progress",
             "--no-load-optim",
             "--no-load-rng",
+            "--load-main-params-from-ckpt",
             "--ckpt-step N",
+            "--override-ckpt-iteration N",
         ),
     ),
     "lightning": _ResumeProfile(
