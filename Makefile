@@ -63,6 +63,7 @@ bench: compile
 	$(BIN)/python -m benchmarks.restart
 	$(BIN)/python -m benchmarks.in_process
 	$(BIN)/python -m benchmarks.goodput
+	$(BIN)/python -m benchmarks.trl_goodput
 
 bench-parts: compile
 	$(BIN)/python -m benchmarks.nodes

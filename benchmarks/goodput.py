@@ -38,13 +38,18 @@ def command(folder: Path, *more: object) -> list[object]:
     return [JOB, *dpo_runs.flags(folder / "run", "--max_iters", 10**5, *more)[2:]]
 
 
-def one_node(peer: peers.Peer, *more: object) -> Start:
+def saving_command(folder: Path) -> list[object]:
+    """Without an agent there are no snapshots, and a checkpoint at each step loses the least."""
+    return command(folder, "--step_save_iters", 1)
+
+
+def one_node(peer: peers.Peer, job: Callable[[Path], list[object]] = command) -> Start:
     @contextlib.contextmanager
     def start(folder: Path) -> Iterator[Fault]:
         def kill(number: int) -> None:
             peers.tree(launcher)[int((folder / f"pid{number % 2}").read_text())].kill()
 
-        argv = [*peer.argv, "--nproc-per-node=2", "--max-restarts=99", *command(folder, *more)]
+        argv = [*peer.argv, "--nproc-per-node=2", "--max-restarts=99", *job(folder)]
         with peers.launched(argv, peer.env, folder) as launcher:
             yield kill
 
@@ -120,10 +125,10 @@ def share(start: Start, title: str, base: Trainer) -> float:
         for number in range(turns):
             own.append(trainer.turn(seconds, None if title == NO_FAULTS else number))
             plain.append(base.turn(BASE_S))
-    return 100 * _rate(own) / _rate(plain)
+    return 100 * rate(own) / rate(plain)
 
 
-def _rate(turns: list[tuple[int, float]]) -> float:
+def rate(turns: list[tuple[int, float]]) -> float:
     steps, seconds = map(sum, zip(*turns, strict=True))
     return steps / seconds
 
@@ -137,8 +142,7 @@ def main() -> None:
     ours = one_node(launchers.pop("elasticd"))
     own_round = [("elasticd", ours, NO_FAULTS), ("elasticd", ours, KILLS)]
     own_round += [("elasticd", two_nodes_and_a_spare, MIX)]
-    # Without an agent there are no snapshots, and a checkpoint at each step loses the least.
-    theirs = [(n, one_node(p, "--step_save_iters", 1), KILLS) for n, p in launchers.items()]
+    theirs = [(name, one_node(peer, saving_command), KILLS) for name, peer in launchers.items()]
 
     shares: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with started(one_node(peers.PLAIN_TORCHRUN)) as base:
