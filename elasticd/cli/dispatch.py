@@ -13,6 +13,7 @@ from elasticd import __version__
 from elasticd.agent.core.model.job import EXIT_STOPPED, EXIT_USAGE
 from elasticd.cli import startup
 from elasticd.config import flags, secret_file
+from elasticd.config.external_launchers.refusal import refuse_nested_launcher
 from elasticd.config.job import build_config
 from elasticd.config.settings import UserSettings
 from elasticd.errors import UsageError
@@ -59,7 +60,7 @@ def _dispatch(words: list[str]) -> int:
     # Subcommands are imported on demand, so that help and usage errors appear without delay.
     match words:
         case ["run", *rest]:
-            return _run(flags.parse_flags(rest, os.environ))
+            return _run(rest)
         case ["serve", *rest]:
             return _serve(rest)
         case ["install-service", *rest]:
@@ -82,12 +83,14 @@ def _dispatch(words: list[str]) -> int:
     return 0
 
 
-def _run(settings: UserSettings) -> int:
+def _run(words: list[str]) -> int:
+    settings = flags.parse_flags(words, os.environ)
     if settings.help:
         print(flags.format_help(), end="")
         return 0
     if not (settings.script or settings.module or settings.function or settings.program):
         raise UsageError("name the script to run: elasticd run [OPTIONS] SCRIPT [ARGS...]")
+    refuse_nested_launcher(settings, os.environ, words)
     from elasticd.launchers.detect import detect_launcher
 
     launcher = detect_launcher(os.environ)

@@ -5,7 +5,7 @@ drop or refuse some of them.
 """
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -61,6 +61,15 @@ def parse_flags(argv: Sequence[str], env: Mapping[str, str]) -> UserSettings:
         values |= dict.fromkeys(switches or ["script"], command[0])
         values["args"] = tuple(command[1:])
     return UserSettings(**values, given=frozenset(values), names=names)
+
+
+def extract_options(argv: Sequence[str], left_out: Collection[str]) -> list[str]:
+    """Returns the options in `argv`, except the entrypoint's switches and the named settings."""
+    words = []
+    for setting, flag, text in _split_argv(argv)[0]:
+        if setting.name not in (*_ENTRYPOINT_SWITCHES, *left_out):
+            words += [flag] if text is None else [flag, text]
+    return words
 
 
 def format_help() -> str:

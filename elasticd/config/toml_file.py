@@ -15,6 +15,7 @@ from typing import Any
 from elasticd.agent.core.model import replace
 from elasticd.agent.spec import RendezvousSpec
 from elasticd.config import interpreter, secret_file
+from elasticd.config.external_launchers.refusal import refuse_nested_launcher
 from elasticd.config.job import build_config
 from elasticd.config.model import DaemonConfig
 from elasticd.config.settings import KEY_NAMES, SETTINGS, UserSettings
@@ -49,6 +50,7 @@ def load(
         document = _flatten(_read_toml(path))
         settings = _convert(document, path.absolute().parent)
         settings = _with_service_defaults(settings, path.absolute(), env)
+        refuse_nested_launcher(settings, env)
         config = build_config(with_defaults(settings), env)
         _check_timeouts(config.job.rendezvous)
     return replace(config, job_digest=_job_digest(document, str(config.working_dir)))

@@ -13,15 +13,14 @@ import json
 import os
 import sys
 from typing import Any, NoReturn
+from unittest import mock
 
 _STORE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
 
 
 def describe_launch(workers: int, flags: list[str]) -> dict[str, Any]:
-    import torch.distributed.run
     from accelerate.commands import launch
     from accelerate.commands.config import default_config_file
-    from accelerate.utils import prepare_simple_launcher_cmd_env
 
     parser = launch.launch_command_parser()
     parser.error = _raise_value_error
@@ -34,14 +33,8 @@ def describe_launch(workers: int, flags: list[str]) -> dict[str, Any]:
     port = args.main_process_port or config.get("main_process_port")
     _prepare_arguments(args, config, workers)
 
-    launches: list[tuple[dict[str, str], bool]] = []
-    torch.distributed.run.run = lambda args: launches.append((dict(os.environ), True))
-    launch.simple_launcher = lambda args: launches.append(
-        (prepare_simple_launcher_cmd_env(args)[1], False)
-    )
     inherited = dict(os.environ)
-    launch.launch_command(args)
-    variables, uses_torchrun = launches[0]
+    variables, uses_torchrun = _record_launch(args)
     # Accelerate starts one process on the CPU, and leaves it to mpirun or srun to start the others.
     is_distributed = uses_torchrun or ((args.cpu or args.use_cpu) and has_several_on_cpu)
     return {
@@ -54,6 +47,27 @@ def describe_launch(workers: int, flags: list[str]) -> dict[str, Any]:
         "port": port or None,
         "backend": config.get("rdzv_backend") or "static",
     }
+
+
+def _record_launch(args: Any) -> tuple[dict[str, str], bool]:
+    """Returns the workers' environment, and whether torchrun would have started them."""
+    from accelerate.commands import launch
+    from accelerate.utils import prepare_simple_launcher_cmd_env
+
+    launches = []
+
+    def record_torchrun(args: Any) -> None:
+        launches.append((dict(os.environ), True))
+
+    def record_one_process(args: Any) -> None:
+        launches.append((prepare_simple_launcher_cmd_env(args)[1], False))
+
+    with mock.patch("torch.distributed.run.run", record_torchrun):  # noqa: SIM117 (Python 3.9)
+        with mock.patch.object(launch, "simple_launcher", record_one_process):
+            launch.launch_command(args)
+    if not launches:
+        raise ValueError("this release of Accelerate launches in an unknown way. Use release 1.16")
+    return launches[0]
 
 
 def _raise_value_error(message: str) -> NoReturn:
@@ -111,16 +125,16 @@ def _changed_variables(inherited: dict[str, str], variables: dict[str, str]) -> 
     }
 
 
-def main() -> None:
+def answer_query(argv: list[str]) -> str:
     try:
-        answer = describe_launch(int(sys.argv[1]), sys.argv[2:])
+        answer = describe_launch(int(argv[0]), argv[1:])
     except Exception as error:
         is_missing = isinstance(error, ModuleNotFoundError) and error.name == "accelerate"
         problem = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
         answer = {"problem": problem, "lacks_accelerate": is_missing}
-    print("\n" + json.dumps(answer), flush=True)
-    os._exit(0)  # a library's exit handler could print after the answer
+    return json.dumps(answer)
 
 
 if __name__ == "__main__":
-    main()
+    print("\n" + answer_query(sys.argv[1:]), flush=True)
+    os._exit(0)  # a library's exit handler could print after the answer
