@@ -1,10 +1,11 @@
 """The library that training code imports. It also works under torchrun and plain python.
 
-checkpoint/   `Checkpointer` and `load`
-client/       `phase`, `Progress`, `generation` and `give_up`, which talk to the agent
-inprocess/    `restartable`
-sampler       `ElasticSampler`
-dpo/          the built-in DPO trainer
+checkpoint/      `Checkpointer` and `load`
+client/          `phase`, `Progress`, `generation` and `give_up`, which talk to the agent
+data_position/   resumes a `DataLoader` that is in the state
+inprocess/       `restartable`
+sampler          `ElasticSampler`
+dpo/             the built-in DPO trainer
 """
 
 import importlib

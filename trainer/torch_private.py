@@ -262,3 +262,19 @@ def forget_compiled_code() -> None:
     dynamo = sys.modules.get("torch._dynamo")
     if dynamo and dynamo.convert_frame.input_codes.seen:
         torch.compiler.reset()
+
+
+def has_standard_iteration(loader_class: Any) -> bool:
+    """Returns whether a `DataLoader` class iterates as torch's own does, or as torchdata's."""
+    modules = {loader_class.__iter__.__module__, loader_class._get_iterator.__module__}
+    return all(module.startswith(("torch.utils.data.", "torchdata.")) for module in modules)
+
+
+def has_kept_iterator(loader: Any) -> bool:
+    """Returns whether a `DataLoader` holds an iterator, as one with persistent workers does."""
+    return vars(loader).get("_iterator") is not None
+
+
+def drop_kept_iterator(loader: Any) -> None:
+    """Makes the next `iter(loader)` start new workers."""
+    loader._iterator = None
