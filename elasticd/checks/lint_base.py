@@ -12,10 +12,12 @@ LintLevel = Literal["warning", "note"]
 
 ELASTICD_COMMAND = r"\belasticd run\b"
 TORCHRUN_COMMAND = r"\btorchrun\b|-m\s+torch\.distributed\.(run|launch)\b"
+ACCELERATE_COMMAND = r"\baccelerate(\s+|-)launch\b|-m\s+accelerate\.commands\.launch\b"
+TRL_COMMAND = r"\btrl\s+(sft|dpo|grpo|kto|reward|rloo|distillation)\b"
 PYTHON_COMMAND = r"\bpython[\d.]*[\"']?\s[^|;&]{0,300}\.py\b"
 _LAUNCH_COMMAND = (
-    rf"{ELASTICD_COMMAND}|{TORCHRUN_COMMAND}|{PYTHON_COMMAND}"
-    r"|(^|[\s;&])(srun|deepspeed)\s|\baccelerate launch"
+    rf"{ELASTICD_COMMAND}|{TORCHRUN_COMMAND}|{ACCELERATE_COMMAND}|{TRL_COMMAND}|{PYTHON_COMMAND}"
+    r"|(^|[\s;&])(srun|deepspeed)\s"
 )
 _NOT_A_COMMAND = r"\s*((export|local|readonly)\s+)?\w+\+?=(\S*\s*$|[\"'(]|\$\()|\s*(echo|printf)\b"
 

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from elasticd.checks.lint_base import (
+    ACCELERATE_COMMAND,
     ELASTICD_COMMAND,
     PYTHON_COMMAND,
     TORCHRUN_COMMAND,
+    TRL_COMMAND,
     LintFinding,
     LintLevel,
     find_matches,
@@ -42,12 +44,52 @@ _PATTERN_RULES = (
         "replace it with `elasticd run`, which takes the same flags",
     ),
     _PatternRule(
+        "accelerate-launch",
+        "note",
+        ACCELERATE_COMMAND,
+        "accelerate launch does not detect hangs, and cannot run inside elasticd",
+        "replace it with `elasticd run`, and keep its --config_file and other flags: without them "
+        "the job loses its FSDP, DeepSpeed and precision settings",
+    ),
+    _PatternRule(
+        "accelerate-default-config",
+        "note",
+        ACCELERATE_COMMAND,
+        "without --config_file, accelerate launch reads the default file of `accelerate config`",
+        "if the job relies on that file, name it to elasticd with --config_file",
+        unless=r"--config([-_]file)?\b",
+    ),
+    _PatternRule(
+        "accelerate-config-unused",
+        "warning",
+        r"\baccelerate(\s+|-)config\b",
+        "`elasticd run` does not read the default file that this writes",
+        "name the file to elasticd with --config_file",
+        only_if=ELASTICD_COMMAND,
+        unless=rf"{ELASTICD_COMMAND}.*--config([-_]file)?\b",
+    ),
+    _PatternRule(
+        "hostfile",
+        "note",
+        r"--(mpirun|deepspeed)[-_]hostfile\b",
+        "elasticd does not use {} to start ranks on other nodes",
+        "remove it, and start `elasticd run` on each node, as srun does",
+    ),
+    _PatternRule(
+        "trl-command",
+        "note",
+        TRL_COMMAND,
+        "`{}` starts a launcher of its own, which cannot run inside elasticd",
+        "run its script with `elasticd run --profile huggingface -m trl.scripts.NAME`, and give "
+        "elasticd the --accelerate_config as --config_file",
+    ),
+    _PatternRule(
         "bare-python",
         "note",
         rf"\bsrun\b[^|;&]{{0,300}}?{PYTHON_COMMAND}",
         "nothing restarts this script when a rank fails",
         "put `elasticd run --python PATH` in place of python",
-        unless=f"{ELASTICD_COMMAND}|{TORCHRUN_COMMAND}",
+        unless=f"{ELASTICD_COMMAND}|{TORCHRUN_COMMAND}|{ACCELERATE_COMMAND}",
     ),
     _PatternRule(
         "fixed-master",

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from elasticd.checks import env_vars
 from elasticd.checks.lint_base import LintFinding, find_matches, launch_statements, warning
+from elasticd.checks.lint_launchers import check_nested_launchers
 from elasticd.checks.lint_patterns import check_patterns
 from elasticd.checks.lint_slurm import check_slurm
 from elasticd.checks.shell_parser import ShellScript, SyntaxProblem
@@ -51,6 +52,7 @@ def lint_script(script: ShellScript) -> list[LintFinding]:
     }
     for check in (
         check_patterns,
+        check_nested_launchers,
         _check_env_vars,
         _check_removals,
         _check_script_end,

@@ -39,7 +39,8 @@ def _check_early_expansion(script: ShellScript, source: str) -> Iterator[LintFin
     """Finds per-node variables that the batch shell expands before srun starts the tasks."""
     if not (script.sbatch_directives and re.search(r"\bsrun\b", source)):
         return
-    pattern = r"--(node[-_]rank|role)[= ]\s*\"?\$\{?(SLURM_PROCID|SLURM_NODEID|SLURMD_NODENAME)"
+    flag = r"--(node[-_]rank|machine[-_]rank|role)"
+    pattern = rf"{flag}[= ]\s*\"?\$\{{?(SLURM_PROCID|SLURM_NODEID|SLURMD_NODENAME)"
     statements = [s for s in script.statements if not s.is_in_quoted_heredoc]
     for line, found in find_matches(pattern, statements):
         is_in_single_quotes = found.string.count("'", 0, found.start()) % 2 == 1

@@ -13,6 +13,7 @@ from tests.harness import ROOT
 
 EXAMPLES = ROOT / "examples"
 FINDINGS = {
+    "accelerate_slurm": "4 no-warning, 8 accelerate-launch, 13 early-expansion",
     "bare_slurm": "5 no-warning, 7 risky-variable, 8 risky-variable, 9 risky-variable, "
     "13 kill-by-name, 14 removes-cache, 16 bare-python, 17 fixed-master, 19 hides-status",
     "lightning_deepspeed": "3 tasks-and-gpus, 5 fixed-exclude, 7 bare-python, 7 debugger-wait, "
@@ -60,6 +61,30 @@ def test_each_finding_has_its_line_also_with_crlf_and_the_fixed_script_has_none(
     ],
 )
 def test_shell_syntax_is_understood(script, found):
+    assert findings_in(script) == found
+
+
+@pytest.mark.parametrize(
+    ("script", "found"),
+    [
+        ("accelerate launch a.py", "1 accelerate-default-config, 1 accelerate-launch"),
+        ("accelerate-launch --config a --mpirun_hostfile h a", "1 accelerate-launch, 1 hostfile"),
+        ("trl sft --config a.yaml | tee log", "1 pipe-hides-status, 1 trl-command"),
+        ("accelerate config default\nelasticd run a.py", "1 accelerate-config-unused"),
+        ("elasticd run --nnodes 2 --no-python deepspeed a.py", "1 nested-launcher"),
+        (
+            "elasticd run --no-python env A=1 /env/bin/torchrun a.py",
+            "1 nested-launcher, 1 torchrun",
+        ),
+        (
+            'L="accelerate launch --config a"\nC="$L a.py"\nelasticd run --no-python bash -c "$C"',
+            "1 accelerate-launch, 3 nested-launcher",
+        ),
+        ("elasticd run --profile deepspeed a.py --strategy deepspeed --b", ""),
+        ("pip install accelerate trl\nelasticd run -m trl.scripts.sft", ""),
+    ],
+)
+def test_other_launchers_are_found(script, found):
     assert findings_in(script) == found
 
 
