@@ -4,6 +4,7 @@ Values travel as JSON, never as pickles, so a tuple arrives as a list.
 """
 
 import contextlib
+import copy
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -48,6 +49,12 @@ class Collectives:
     def is_connected(self) -> bool:
         """False if there is only one rank, or once the script has destroyed its process groups."""
         return self._group is not None and dist.group.WORLD is self._default_group
+
+    def disconnected(self) -> "Collectives":
+        """Returns a copy with the same rank and world size, whose calls involve no other rank."""
+        local = copy.copy(self)
+        local._group = None
+        return local
 
     def all_reduce_max(self, number: int) -> int:
         result = torch.tensor(number, device="cpu")

@@ -108,8 +108,11 @@ class BufferPool:
                 fd_store.remove(name)
         self._on_change()
 
-    def usable_bytes(self) -> int:
-        """Returns how much memory the pool may use, including what it has allocated."""
+    def usable_bytes(self, share: float = 1) -> int:
+        """Returns how much memory the pool may use, including what it has allocated.
+
+        Unless the user has set a limit, that is `share` of the available memory.
+        """
         allocated = sum(
             buffer.capacity for buffer in self.buffers if buffer.fd >= 0 and not buffer.is_file
         )
@@ -118,7 +121,7 @@ class BufferPool:
             self._has_logged_oom_group = True
             log.warning("%s", OOM_GROUP_NOTICE)
         usable = allocated + free_bytes(memory)
-        return usable if self._limit_bytes is None else min(usable, self._limit_bytes)
+        return int(share * usable) if self._limit_bytes is None else min(usable, self._limit_bytes)
 
     def find(self, key: SnapshotKey, rank: int) -> Buffer | None:
         return next((buffer for buffer, shard in self.shards(key) if shard.rank == rank), None)

@@ -1,11 +1,12 @@
 """Manages this node's snapshots: serves its ranks, applies the leader's plan, and reports back."""
 
 import asyncio
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any
 
 from elasticd.agent.core import events
+from elasticd.agent.core.messages import CommandRequest
 from elasticd.agent.core.model import directory_history, replace
 from elasticd.agent.core.model.faults import FaultDomain, Finding
 from elasticd.agent.core.model.snapshots import (
@@ -38,6 +39,7 @@ _ALLOCATE_RETRY_S = 5.0
 _PEER_LOSS_GRACE_S = 3.0
 _MAX_KIND_CHARS = 50
 _MAX_TEXT_CHARS = 1000
+_LASTING_FINDINGS = (snapshot_messages.NOT_PINNED_FINDING, snapshot_messages.DISCARDED_FINDING)
 
 
 class SnapshotManager:
@@ -77,8 +79,8 @@ class SnapshotManager:
     @property
     def active_warnings(self) -> list[str]:
         """The texts of the findings that last as long as a rank's session, for the status."""
-        texts = [text for session in self._sessions.values() if (text := session.pinning_warning)]
-        return texts[:1]  # the ranks of a node fail alike
+        by_kind = ChainMap(*(session.warnings for session in self._sessions.values()))
+        return list(by_kind.values())  # the ranks of a node fail alike
 
     def handle_message(
         self, rank_info: RankInfo, channel: IpcChannel, message: framing.IpcMessage, fds: list[int]
@@ -117,6 +119,8 @@ class SnapshotManager:
     ) -> None:
         generation, local_rank = rank_info.generation, rank_info.local_rank
         is_worker = (request.rank, request.world_size) == (rank_info.rank, rank_info.world_size)
+        if earlier := self._sessions.get(local_rank):
+            earlier.channel.read_messages()  # the worker may have just closed it
         has_session = local_rank in self._sessions
         if has_session or not is_worker:
             channel.send(snapshot_messages.SessionOpened(False, self._client.me.name, has_session))
@@ -152,6 +156,7 @@ class SnapshotManager:
             node=self._client.me.name,
             first_step=history.first_step,
             needs_votes=request.world_size > 1,
+            knows_external=True,
         )
         # --fresh allows for checkpoints that were gone when this agent started, not for later loss.
         if self._spec.fresh and directory not in self._restored_directories:
@@ -187,6 +192,11 @@ class SnapshotManager:
                 session.last_reported_key = replace(session.base_key, step=step)
             case snapshot_messages.RequestBuffers(size) if size > 0:
                 session.resize(size, self._compute_budget(session, size))
+            case snapshot_messages.TurnSnapshotsOff(reason):
+                session.turn_off(reason)
+                session.take_back_buffers()
+            case snapshot_messages.RequestRestart(reason):
+                self._request_restart(session, reason[:_MAX_TEXT_CHARS])
             case snapshot_messages.BufferFilled() if buffer := session.take_filled_buffer(message):
                 self._pending_checksums += 1
                 self._spawn(self._finalize_shard(session, buffer, message))
@@ -207,9 +217,14 @@ class SnapshotManager:
             case snapshot_messages.ReportCorruption():
                 self._spawn(self._restore_service.report_corruption(message))
             case snapshot_messages.ReportFinding(kind, text):
-                if kind == snapshot_messages.NOT_PINNED_FINDING:
-                    session.pinning_warning = text[:_MAX_TEXT_CHARS]
+                if kind in _LASTING_FINDINGS:
+                    session.warnings[kind] = text[:_MAX_TEXT_CHARS]
                 self._warn(kind[:_MAX_KIND_CHARS], text[:_MAX_TEXT_CHARS])
+
+    def _request_restart(self, session: RankSession, reason: str) -> None:
+        me, generation = self._client.me, session.base_key.generation
+        command = CommandRequest(me, "restart", me.name, reason, generation, force=True)
+        self._client.emit(events.MessageReceived(command))
 
     def _update_checkpointer(self, checkpointer: CheckpointerInfo | None) -> None:
         known = self._report.checkpointer
@@ -220,15 +235,19 @@ class SnapshotManager:
 
     def _compute_budget(self, session: RankSession, size: int) -> memory_budget.MemoryBudget:
         spec = self._spec
-        usable = self.buffer_pool.usable_bytes()
+        is_external = session.open_request.is_external
+        usable = self.buffer_pool.usable_bytes(memory_budget.EXTERNAL_SHARE if is_external else 1)
+        queue_length = 0 if is_external else session.open_request.keep
         has_peers = bool(spec.replica_rate) and not spec.rendezvous.is_standalone
         budget = memory_budget.compute_budget(
-            usable, size, spec.local_world_size, has_peers, session.open_request.keep
+            usable, size, spec.local_world_size, has_peers, queue_length
         )
         self._report = replace(self._report, can_replicate=budget.can_replicate)
         if budget.is_disk_only or (has_peers and not budget.can_replicate):
             text = budget.describe_shortage(size * spec.local_world_size, usable)
             self._warn("snapshot_memory_short", text)
+            if budget.is_disk_only and is_external:
+                session.turn_off(text)
         return budget
 
     async def _finalize_shard(
@@ -238,8 +257,11 @@ class SnapshotManager:
         try:
             key, is_finite = await session.finalize_shard(buffer, filled)
             if not is_finite:
-                reason = checksums.describe_non_finite(rank, key.step)
-                self._reject_non_finite(RejectedShard(key, rank, reason))
+                if session.open_request.is_external:
+                    session.turn_off(f"rank {rank}'s weights are not finite at step {key.step}")
+                else:
+                    reason = checksums.describe_non_finite(rank, key.step)
+                    self._reject_non_finite(RejectedShard(key, rank, reason))
         except OSError as error:
             reason = f"cannot read the snapshot of step {filled.step} ({error})"
             shard = RejectedShard(session.last_reported_key or session.base_key, rank, reason)
@@ -263,7 +285,10 @@ class SnapshotManager:
             session.has_allocation_failed = False
         except OSError as error:
             size = memory_budget.format_bytes(buffer.capacity)
-            self._warn("snapshot_memory_short", f"cannot allocate {size} for a snapshot ({error})")
+            text = f"cannot allocate {size} for a snapshot ({error})"
+            self._warn("snapshot_memory_short", text)
+            if session.open_request.is_external:
+                session.turn_off(text)
             session.has_allocation_failed = True
             session.budget = None  # no allocation starts while the session has no budget
             await asyncio.sleep(_ALLOCATE_RETRY_S)
@@ -298,6 +323,8 @@ class SnapshotManager:
         if fatal_error and checkpointer and checkpointer.staging_dir == request.staging_dir:
             for session in self._sessions.values():
                 session.fatal_error = fatal_error if checkpointer.owns(session.base_key) else None
+                if session.fatal_error and checkpointer.is_external:
+                    session.turn_off(fatal_error)
         self._schedule_reconcile()
 
     async def _write_rescue(self, request: SaveRequest) -> None:
@@ -390,4 +417,5 @@ def _build_report(
         votes=combine_votes([session.vote for session in sessions]) if is_open else None,
         barrier_reached=max(replies) if have_all_replied else None,
         is_ready_to_stop=are_all_ready and not has_pending_checksums,
+        off_reason=next(filter(None, (session.off_reason for session in sessions)), None),
     )

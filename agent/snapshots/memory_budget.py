@@ -6,6 +6,8 @@ from elasticd.agent.host_memory import MemoryReading
 
 _RESERVED_FRACTION = 0.1  # of the host's memory or the cgroup's limit, for the job to grow into
 _OOM_GROUP_RESERVED_FRACTION = 0.25
+# An external trainer's snapshots are on by default, and it needs memory for its own saves too.
+EXTERNAL_SHARE = 0.5
 _QUEUE_BYTES = 256 << 20  # on each node, for snapshots that wait to be saved
 # For the newest complete snapshot, the next one, and one that is being saved.
 _RANK_BUFFERS = 3

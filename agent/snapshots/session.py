@@ -51,7 +51,8 @@ class RankSession:
         self.should_exit = False
         self.has_allocation_failed = False
         self.fatal_error: str | None = None
-        self.pinning_warning: str | None = None
+        self.off_reason: str | None = None
+        self.warnings: dict[str, str] = {}  # the findings that last as long as the session, by kind
         self.restore_refs = contextlib.ExitStack()  # references to the buffers being restored from
         self.checksum_lock = asyncio.Lock()  # keeps the rank's reports in the order of their steps
         self._buffer_size = 0
@@ -73,6 +74,8 @@ class RankSession:
             start_step=message.start_step,
             disk_step=message.disk_step,
             staging_error=error[:_MAX_ERROR_CHARS] if error else None,
+            is_external=self.open_request.is_external,
+            external_step=message.external_step,
         )
 
     def resize(self, buffer_size: int, budget: MemoryBudget) -> None:
@@ -80,8 +83,20 @@ class RankSession:
         self.budget = budget
         self._revoke_grants()
 
+    def turn_off(self, reason: str) -> None:
+        """Ends an external trainer's snapshots. The rank then returns its buffers."""
+        self.off_reason = self.off_reason or reason[:_MAX_ERROR_CHARS]
+
+    def take_back_buffers(self) -> None:
+        self.budget = None
+        self._revoke_grants()
+
     def next_buffer_to_allocate(self) -> Buffer | None:
         """Removes the free buffers that the rank cannot use, and returns one that it lacks."""
+        if self.off_reason:
+            for buffer in [buffer for buffer in self._buffers if buffer.is_free]:
+                self._buffer_pool.remove(buffer)
+            return None
         if self.budget is None or self.fatal_error:
             return None
         wanted_count = self.budget.buffer_count
@@ -166,6 +181,7 @@ class RankSession:
             earliest_proposal=votes.earliest.step if votes else 0,
             latest_proposal=votes.latest.step if votes else 0,
             agreed_step=plan.agreed.step if plan.agreed else None,
+            off_reason=self.off_reason or plan.off_reason,
         )
         if rank_plan != self._last_sent_plan:
             self._last_sent_plan = rank_plan

@@ -31,8 +31,14 @@ class CheckpointDirectory:
         collectives: Collectives,
         snapshot_client: SnapshotClient | None,
         period_s: float | None,
+        is_external: bool = False,
     ) -> None:
-        """`period_s`, the time between checkpoints, is only passed on to the agent."""
+        """`period_s`, the time between checkpoints, is only passed on to the agent.
+
+        `is_external` says that a trainer has its own checkpoints, so this directory may be lost.
+        """
+        self._is_external = is_external
+        self._external_step: int | None = None
         self.path = path
         self._run, self._generation = run_and_generation
         self._collectives = collectives
@@ -68,14 +74,17 @@ class CheckpointDirectory:
             self._collectives.run_on_rank0(lambda: self._check_fresh_start(loader))
         if loader.corrupt:
             loader.warn_about_corrupt()
-            self.steps_on_disk = self._collectives.run_on_rank0(
-                lambda: self._set_aside_corrupt(loader)
-            )
+            self.set_aside([step for step, path in loader.corrupt if path.parent == self.path])
         return restored
 
-    def take_over(self) -> None:
-        """Takes over the directory for a state that was restored from elsewhere."""
-        self._take_over()
+    def take_over(self) -> SnapshotListing:
+        """Takes over the directory without a restore, and returns its snapshots in memory."""
+        snapshots, _ = self._take_over()
+        return snapshots
+
+    def set_aside(self, steps: list[int]) -> None:
+        """Renames checkpoints that cannot be restored, so that `keep` and restores ignore them."""
+        self.steps_on_disk = self._collectives.run_on_rank0(lambda: self._rename_steps(steps))
 
     def take_over_unused(self) -> None:
         """Takes over the directory for a script that trains without calling `restore()`."""
@@ -89,6 +98,12 @@ class CheckpointDirectory:
         if self._collectives.rank == 0:
             self._report_to_agent()
 
+    def report_external_save(self, step: int) -> None:
+        """Tells the agent that the trainer has saved this step itself."""
+        self._external_step = step
+        if self._collectives.rank == 0:
+            self._report_to_agent()
+
     def remove_staging_dir(self) -> None:
         if self._fence:
             staging_dirs.remove_staging_dir(self._fence.staging_dir)
@@ -99,8 +114,9 @@ class CheckpointDirectory:
 
     @property
     def _history(self) -> snapshot_messages.SessionOpened | None:
-        """What the job remembers about this directory, or None without an agent."""
-        return self._snapshot_client.history if self._snapshot_client else None
+        """What the job remembers about this directory, or None if nothing need be checked."""
+        client = self._snapshot_client
+        return client.history if client and not self._is_external else None
 
     def _take_over(self, from_memory: bool = True) -> tuple[SnapshotListing, bool]:
         """Returns the complete snapshots, and whether the directory has been listed."""
@@ -199,15 +215,14 @@ class CheckpointDirectory:
             "--fresh"
         )
 
-    def _set_aside_corrupt(self, loader: CheckpointLoader) -> list[int]:
-        """Renames corrupt checkpoints so that `keep` ignores them. Returns the remaining steps."""
+    def _rename_steps(self, steps: list[int]) -> list[int]:
+        """Runs on rank 0, and returns the remaining steps."""
         assert self._fence is not None
-        corrupt = [step for step, path in loader.corrupt if path.parent == self.path]
-        for step in corrupt:
+        for step in steps:
             if (paths.step_dir(self.path, step) / disk_format.MANIFEST_FILE).exists():
                 retention.set_aside_corrupt(self.staging_dir, step)
-        if corrupt:
-            self._fence.steps_on_disk = [step for step in self.steps_on_disk if step not in corrupt]
+        if steps:
+            self._fence.steps_on_disk = [step for step in self.steps_on_disk if step not in steps]
         return self._fence.steps_on_disk or []
 
     def _report_to_agent(self) -> None:
@@ -218,6 +233,11 @@ class CheckpointDirectory:
                 staging = None if steps is None else str(fence.staging_dir)
                 newest_step = max(steps or (), default=None)
                 message = snapshot_messages.DescribeCheckpointer(
-                    staging, self._period_s, self._start_step, newest_step, fence.error
+                    staging_dir=staging,
+                    save_interval_s=self._period_s,
+                    start_step=self._start_step,
+                    disk_step=newest_step,
+                    staging_error=fence.error,
+                    external_step=self._external_step,
                 )
                 self._snapshot_client.send(message)

@@ -85,6 +85,11 @@ class SnapshotClient:
         self._release_buffers(next_size=size)
         self.send(snapshot_messages.RequestBuffers(size))
 
+    def give_up_buffers(self, reason: str) -> None:
+        """Turns a trainer's snapshots off on all ranks."""
+        self._release_buffers(next_size=0)
+        self.send(snapshot_messages.TurnSnapshotsOff(reason))
+
     @property
     def has_free_buffer(self) -> bool:
         return bool(self._free_ids)

@@ -3,17 +3,12 @@
 import contextlib
 import operator
 import os
-import time
 from collections.abc import Iterator
 
 from elasticd.agent.runtime.ipc import snapshot_messages, worker_messages
-from elasticd.agent.runtime.ipc.worker_messages import PhaseKind
 from elasticd.trainer.client import interrupt
-from elasticd.trainer.client.phases import library_phase
 from elasticd.trainer.client.step_barrier import StepBarrier, request_session
-
-_SAVE_TIMEOUT_S = 3600.0
-_FINAL_SAVE_TIMEOUT_S = 600.0
+from elasticd.trainer.client.step_reporter import StepReporter
 
 
 class Progress:
@@ -37,22 +32,20 @@ class Progress:
 
     def __init__(self, step: int = 0) -> None:
         step = operator.index(step)
-        self._barrier: StepBarrier | None = None
-        self._stalled_s = 0.0
-        self._is_stopping = False
         rank = int(os.environ.get("RANK", "0"))
         world_size = int(os.environ.get("WORLD_SIZE", "1"))
         request = snapshot_messages.OpenSession.for_barrier_only(rank, world_size)
-        self._agent, session = request_session(request)
-        if self._agent is None:
+        agent, session = request_session(request)
+        barrier = StepBarrier(agent) if agent and session else None
+        self._reporter = StepReporter(agent, barrier)
+        if agent is None:
             return
-        if session:
-            self._barrier = StepBarrier(self._agent)
-            self._barrier.advance_to_step(step)
+        if barrier:
+            barrier.advance_to_step(step)
             if rank == 0:
-                self._agent.send(snapshot_messages.DescribeCheckpointer.for_barrier_only(step))
+                agent.send(snapshot_messages.DescribeCheckpointer.for_barrier_only(step))
         interrupt.close_callbacks.add(self.close)
-        self._agent.send(worker_messages.TrainingResumed(step, "disk" if step else None))
+        agent.send(worker_messages.TrainingResumed(step, "disk" if step else None))
 
     def step_done(self, step: int) -> bool:
         """Reports that `step` steps are done, and returns whether the trainer must save now.
@@ -61,15 +54,7 @@ class Progress:
         step.
         """
         interrupt.raise_if_requested()
-        step = operator.index(step)
-        if self._agent:
-            self._agent.try_send(worker_messages.StepCompleted(step, self._stalled_s))
-        if self._barrier is None:
-            return False
-        self._barrier.advance_to_step(step)
-        outcome = self._barrier.pop_barrier(step)
-        self._is_stopping = self._is_stopping or outcome.should_stop
-        return outcome.should_save
+        return self._reporter.step_done(operator.index(step)).should_save
 
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
@@ -79,28 +64,13 @@ class Progress:
         stop it has 10 minutes, and the script does not continue after the block: the worker
         receives the stop signal, or exits with status 75.
         """
-        began = time.monotonic()
-        is_last_save = self._is_stopping
-        if is_last_save:
-            saving = library_phase(
-                "saving for a stop", _FINAL_SAVE_TIMEOUT_S, PhaseKind.SAVE_FOR_STOP
-            )
-        else:
-            saving = library_phase("saving", _SAVE_TIMEOUT_S, PhaseKind.STORAGE)
-        with saving:
+        is_last_save = self._reporter.is_stopping
+        with self._reporter.saving(operator.index(step)):
             yield
-        self._stalled_s += time.monotonic() - began
-        if self._agent:
-            self._agent.send(worker_messages.CheckpointSaved(operator.index(step)))
-        if self._barrier and is_last_save:
-            with library_phase("stopping", None, PhaseKind.STOPPING):
-                self._barrier.wait_for_stop()
+        if is_last_save:
+            self._reporter.exit_if_stopping()
 
     def close(self) -> None:
         """Disconnects from the agent. Later calls do nothing."""
         interrupt.close_callbacks.discard(self.close)
-        if self._barrier:
-            self._barrier.close()
-        if self._agent:
-            self._agent.connection.close()
-        self._barrier = self._agent = None
+        self._reporter.close()

@@ -40,11 +40,24 @@ _CLOSE_TIMEOUT_S = 3.0
 
 _open_barriers: weakref.WeakSet["StepBarrier"] = weakref.WeakSet()  # in this process
 os.register_at_fork(after_in_child=_open_barriers.clear)
+# Each callback closes a session that the script did not ask for, such as that of a profile.
+reclaim_callbacks: set[Callable[[], None]] = set()
+os.register_at_fork(after_in_child=reclaim_callbacks.clear)
 
 
 class BarrierOutcome(NamedTuple):
     should_save: bool
     should_stop: bool
+
+
+def has_open_session() -> bool:
+    return bool(_open_barriers)
+
+
+def reclaim_session() -> None:
+    """Closes the worker's session, if the script did not ask for it."""
+    for close in list(reclaim_callbacks):
+        close()
 
 
 def request_session(request: OpenSession) -> tuple[AgentConnection | None, SessionOpened | None]:
@@ -54,6 +67,7 @@ def request_session(request: OpenSession) -> tuple[AgentConnection | None, Sessi
     such as an evaluation. The reply is None if the agent refuses the session: this process has
     one already, or its rank and world size differ from those that the agent assigned.
     """
+    reclaim_session()
     agent = connection.connect()
     if agent is None:
         return None, None
@@ -117,13 +131,13 @@ class StepBarrier:
             stops = [self._is_stop_by_step.pop(chosen) for chosen in reached]
         return BarrierOutcome(should_save=bool(reached), should_stop=any(stops))
 
-    def wait_for_stop(self) -> NoReturn:
+    def wait_for_stop(self, timeout_s: float = _STOP_TIMEOUT_S) -> NoReturn:
         """Reports that this rank is ready to stop, and exits when the agent says so.
 
         An earlier exit would close connections that other ranks need to finish the step.
         """
         self._agent.send(ReadyToStop())
-        self.wait_for(lambda: self.plan.should_exit, _STOP_TIMEOUT_S)
+        self.wait_for(lambda: self.plan.should_exit, timeout_s)
         raise SystemExit(_EXIT_STOPPED)
 
     def wait_for(self, condition: Callable[[], object], timeout_s: float) -> None:

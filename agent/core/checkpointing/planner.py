@@ -60,8 +60,13 @@ class SnapshotPlanner:
 
     @property
     def unsaved_snapshot(self) -> SnapshotKey | None:
-        """The newest complete snapshot, if it is not in the checkpoint directory."""
-        newest = self.snapshot_plan.newest_complete
+        """The newest complete snapshot, if it is not in the checkpoint directory.
+
+        An external trainer's snapshot no longer counts once its last save has failed.
+        """
+        newest, checkpointer = self.snapshot_plan.newest_complete, self.snapshot_plan.checkpointer
+        if checkpointer and checkpointer.is_external and self.last_save_has_failed:
+            return None
         return None if newest is None or self._saves.needs_no_save(newest) else newest
 
     @property
@@ -119,6 +124,9 @@ class SnapshotPlanner:
         complete = [key for key in copies if key.directory == checkpointer.directory]
         newest = complete[-1] if complete else None
 
+        self._saves.superseded = {
+            key for key in complete if inputs.is_superseded(checkpointer, key)
+        }
         self._saves.apply_reports(checkpointer, reports, now)
         self._track_checkpointer(checkpointer)
         self._plan_final_save(inputs, newest, now)
@@ -266,6 +274,7 @@ class SnapshotPlanner:
             rescue_result=self._rescues.result,
             wants_automatic_rescue=self.wants_automatic_rescue,
             is_ready_to_stop=self.is_ready_to_stop,
+            off_reason=inputs.off_reason,
         )
         if self.snapshot_plan.drop_up_to:
             self._last_drop_plan = self.snapshot_plan
@@ -290,8 +299,8 @@ def _snapshot_of_later_stage(
 
 def _snapshot_interval(inputs: PlannerInput, buffers_per_rank: int | None) -> int | None:
     """Returns the plan's `snapshot_every`: the longest interval that any node asks for."""
+    if buffers_per_rank == 1 or inputs.off_reason:
+        return 0
     if buffers_per_rank is None:
         return None
-    if buffers_per_rank == 1:
-        return 0
     return max(report.snapshot_every for report in inputs.training_reports)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 
 from elasticd.agent.core.checkpointing.stop_timing import StopTiming
-from elasticd.agent.core.model.job import Job
+from elasticd.agent.core.model.job import Job, JobState
 from elasticd.agent.core.model.snapshots import CheckpointerInfo, SnapshotKey, SnapshotReport
 
 
@@ -41,9 +41,31 @@ class PlannerInput(Struct, frozen=True):
         job = self.job
         if self.leaving_nodes and not (self.can_commit or self.has_all_checkpointers):
             return True
-        return not job.live and bool(
-            job.pending_result or job.paused or job.is_stop_requested or self.leaving_nodes
-        )
+        return not job.live and self.needs_last_step_on_disk
+
+    @property
+    def needs_last_step_on_disk(self) -> bool:
+        """Whether the nodes' memory may be gone before the job trains again."""
+        job = self.job
+        return bool(job.pending_result or job.paused or job.is_stop_requested or self.leaving_nodes)
+
+    @property
+    def off_reason(self) -> str | None:
+        return next(filter(None, (report.off_reason for report in self.training_reports)), None)
+
+    def is_superseded(self, checkpointer: CheckpointerInfo, key: SnapshotKey) -> bool:
+        """Returns whether an external trainer's own files have made the snapshot useless.
+
+        The trainer may have saved only weights, and the scan may have found another stage's
+        checkpoint, so both must show a later step. At the same step, the snapshot is more exact.
+        """
+        if not checkpointer.is_external:
+            return False
+        result, scanned = self.job.pending_result, self.job.external_checkpoint
+        if result and result.state is JobState.SUCCEEDED:
+            return True
+        reported_step = checkpointer.external_step or checkpointer.start_step or 0
+        return key.step < min(reported_step, (scanned and scanned.step) or 0)
 
     def reported_by_all(self, checkpointer: CheckpointerInfo) -> SnapshotKey | None:
         """Returns the newest snapshot of this Checkpointer that every rank has taken or skipped.

@@ -43,12 +43,15 @@ class SaveScheduler:
         self.retry_at = -math.inf
         self.consecutive_failures = 0
         self.wants_newest = False  # the newest snapshot is saved even if a later step is required
+        self.superseded: set[SnapshotKey] = set()  # by an external trainer's own checkpoint
         self._checkpointer: CheckpointerInfo | None = None
         self._writers: set[str] = set()
         self._required_step: int | None = None  # this step or a later one must reach the disk
 
     def needs_no_save(self, key: SnapshotKey) -> bool:
         """Returns whether the snapshot is another directory's, or no newer than the disk."""
+        if key in self.superseded:
+            return True
         if self._checkpointer is None or key.directory != self._checkpointer.directory:
             return True
         return self.durable_step is not None and key.step <= self.durable_step

@@ -53,7 +53,7 @@ class BarrierScheduler:
             self.request = None
             return
         if self.request and self.request.step is None:
-            self._choose_step(self.request, inputs, newest, clock)
+            self._choose_step(self.request, inputs, checkpointer, newest, clock)
         if inputs.is_stopping:
             if self.request is None or not self.request.is_for_stop:
                 self._begin(clock.now, is_for_stop=True)
@@ -64,6 +64,7 @@ class BarrierScheduler:
         self,
         request: BarrierRequest,
         inputs: PlannerInput,
+        checkpointer: CheckpointerInfo,
         newest: SnapshotKey | None,
         clock: PlanningClock,
     ) -> None:
@@ -74,7 +75,8 @@ class BarrierScheduler:
         if len(last_steps) == len(replies):
             self.last_step = max(last_steps) + 1
             self.request = replace(request, step=self.last_step)
-            self._saves.require_step(self.last_step)
+            if inputs.needs_last_step_on_disk or not checkpointer.is_external:
+                self._saves.require_step(self.last_step)
         elif not clock.wait_until(self._requested_at + _REPLY_TIMEOUT_S):
             # A rank or an agent is slow. Cancel the barrier, so that the other ranks continue,
             # and save the newest snapshot instead.

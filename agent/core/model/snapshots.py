@@ -32,6 +32,10 @@ class CheckpointerInfo(Struct, frozen=True):
     start_step: int | None  # the step that it resumed from; None until the restore has finished
     disk_step: int | None  # the newest step on disk at that time
     staging_error: str | None = None  # why there is no staging directory
+    # The snapshots are those of a trainer that writes its own checkpoints. They are saved only when
+    # training stops, and no problem with them may end the job.
+    is_external: bool = False
+    external_step: int | None = None  # the last step that the trainer has saved itself
 
     @property
     def sort_key(self) -> tuple[int, int, int]:
@@ -119,6 +123,7 @@ class SnapshotReport(Struct, frozen=True):
     last_commit: tuple[str, int] | None = None  # the staging directory and the step
     rejected_shard: RejectedShard | None = None  # the latest
     non_finite_shard: RejectedShard | None = None  # the first of its generation
+    off_reason: str | None = None  # why a local rank of an external trainer takes no snapshots
 
 
 class BarrierRequest(Struct, frozen=True):
@@ -198,6 +203,7 @@ class SnapshotPlan(Struct, frozen=True):
     rescue_result: RescueResult | None = None
     wants_automatic_rescue: bool = False  # the leader's node should request a rescue
     is_ready_to_stop: bool = False  # every rank waits at the barrier of a stop
+    off_reason: str | None = None  # why an external trainer's snapshots have been turned off
 
     def should_drop(self, key: SnapshotKey) -> bool:
         return self.drop_up_to is not None and key <= self.drop_up_to and key not in self.retained

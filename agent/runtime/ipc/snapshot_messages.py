@@ -7,7 +7,9 @@ from typing import TypedDict
 
 from .framing import IpcMessage
 
-NOT_PINNED_FINDING = "snapshot_not_pinned"  # a kind of `ReportFinding`
+# The kinds of `ReportFinding` that the status shows for as long as the session lasts.
+NOT_PINNED_FINDING = "snapshot_not_pinned"
+DISCARDED_FINDING = "snapshot_discarded"
 
 
 class SnapshotKeyDict(TypedDict):
@@ -43,6 +45,7 @@ class OpenSession(IpcMessage, tag="Open"):
     world_size: int
     keep: int
     writer_args: list[str]  # the arguments that start the checkpoint writer in the job's Python
+    is_external: bool = False  # see the core's `CheckpointerInfo`
 
     @classmethod
     def for_barrier_only(cls, rank: int, world_size: int) -> OpenSession:
@@ -61,6 +64,7 @@ class SessionOpened(IpcMessage, tag="Opened", rename={"has_open_session": "is_oc
     rescued_step: int | None = None
     rescued_to: str | None = None
     needs_votes: bool = False  # the rank must agree on periodic snapshots with other ranks
+    knows_external: bool = False  # the agent understands `OpenSession.is_external`
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class DescribeCheckpointer(
     start_step: int | None
     disk_step: int | None
     staging_error: str | None = None
+    external_step: int | None = None
 
     @classmethod
     def for_barrier_only(cls, start_step: int) -> DescribeCheckpointer:
@@ -177,6 +182,21 @@ class RankPlan(
     earliest_proposal: int = 0
     latest_proposal: int = 0
     agreed_step: int | None = None  # the last step for which all ranks were ready
+    off_reason: str | None = None  # why an external trainer's snapshots have been turned off
+
+
+@dataclass(frozen=True)
+class TurnSnapshotsOff(IpcMessage):
+    """The rank of an external trainer returns its buffers, and takes no more snapshots."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class RequestRestart(IpcMessage):
+    """Asks for a planned restart, because the ranks have discarded the snapshot to resume from."""
+
+    reason: str
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class CheckpointLoader:
         self._snapshot_client = snapshot_client
         self._restore_rng = restore_rng
         self.corrupt: dict[tuple[int, Path], str] = {}  # the skipped checkpoints, with the reasons
+        self.may_have_changed_state = False  # a failure before then leaves the state as it was
 
     def restore(
         self, snapshots: Sequence[ListedSnapshot], checkpoints: Sequence[tuple[int, Path]]
@@ -136,6 +137,7 @@ class CheckpointLoader:
             tiers, problems = zip(*collectives.run_on_all(plan), strict=True)
             if problem := next(filter(None, problems), None):
                 raise CorruptCheckpoint(problem)
+            self.may_have_changed_state = True
             collectives.run_on_all(load)
         return str(max(tiers, key=sources.TIERS.index))
 

@@ -65,16 +65,23 @@ class AgentSaver:
         self._is_checkpoint_due = self._is_checkpoint_due or should_save
         if outcome.should_stop:
             self._snapshot_and_stop(step)
-        elif should_save or self._is_first_requested_snapshot(step):
-            self._take_snapshot(step)
+        elif should_save:
+            self.take_snapshot(step)
         else:
-            client = self._client
-            if not (self._has_built_payload and client.buffer_size):
-                self._build_payload(step)
-            if not (client.proposed_step or self._snapshot_every):
-                client.propose_snapshot(self._next_periodic_step(step))
-            if plan.snapshot_every != 0 and 0 < client.proposed_step <= step:
-                self._take_periodic_snapshot(step)
+            self.take_snapshot_if_due(step)
+
+    def take_snapshot_if_due(self, step: int) -> None:
+        """Takes a snapshot if the interval asks for one, and all ranks can take it."""
+        client = self._client
+        if self._is_first_requested_snapshot(step):
+            self.take_snapshot(step)
+            return
+        if not (self._has_built_payload and client.buffer_size):
+            self.build_payload(step)
+        if not (client.proposed_step or self._snapshot_every):
+            client.propose_snapshot(self._next_periodic_step(step))
+        if client.plan.snapshot_every != 0 and 0 < client.proposed_step <= step:
+            self._take_periodic_snapshot(step)
 
     def finish(self, step: int) -> str:
         """Saves the last step and waits for the disk. Returns the error, or an empty string."""
@@ -91,7 +98,7 @@ class AgentSaver:
             self._planner.build_payload(step)
         if not is_saved():
             self._is_checkpoint_due = True
-            self._take_snapshot(step, is_required=True, final=True)
+            self.take_snapshot(step, is_required=True, final=True)
             self._barrier.wait_for(lambda: is_saved() or error(), SAVE_TIMEOUT_S)
         if is_saved():
             return ""
@@ -115,7 +122,7 @@ class AgentSaver:
 
     @library_phase("stopping", None, PhaseKind.STOPPING)
     def _snapshot_and_stop(self, step: int) -> None:
-        self._take_snapshot(step, is_required=True)
+        self.take_snapshot(step, is_required=True)
         self._stager.wait()
         self._barrier.wait_for_stop()
 
@@ -136,11 +143,11 @@ class AgentSaver:
             now = time.monotonic()
             self._timings.add_vote(step, now - began, now)
         if is_agreed:
-            self._take_snapshot(step)
+            self.take_snapshot(step)
         else:
             self._skip_snapshot(step)
 
-    def _take_snapshot(self, step: int, is_required: bool = False, final: bool = False) -> None:
+    def take_snapshot(self, step: int, is_required: bool = False, final: bool = False) -> None:
         """Copies the state to a free buffer, at a step at which all ranks do so.
 
         It waits for a buffer that is about to become free, or for any if `is_required`. Without
@@ -149,7 +156,7 @@ class AgentSaver:
         client, stager = self._client, self._stager
         began = stager.host_clock()
         is_first = not self._has_built_payload
-        payload = self._build_payload(step)
+        payload = self.build_payload(step)
         planning_s = 0.0 if is_first else stager.host_clock() - began
         self._wait_for_buffer(max(_BUFFER_WAIT_S, 2 * client.plan.checksum_s), is_required)
         if client.has_free_buffer:
@@ -164,7 +171,7 @@ class AgentSaver:
             self._skip_snapshot(step)
         client.propose_snapshot(self._next_periodic_step(step))
 
-    def _build_payload(self, step: int) -> SnapshotPayload:
+    def build_payload(self, step: int) -> SnapshotPayload:
         """Also asks the agent for buffers, if there are none of the size that the payload needs."""
         payload = self._stager.collect(lambda: self._planner.build_payload(step))
         self._has_built_payload = True
@@ -207,7 +214,8 @@ class AgentSaver:
         client = self._client
 
         def is_over() -> bool:
-            return client.has_free_buffer or (client.is_out_of_buffers and not is_required)
+            is_pointless = client.plan.off_reason or (client.is_out_of_buffers and not is_required)
+            return client.has_free_buffer or bool(is_pointless)
 
         is_unlimited = self._is_allocating or is_required
         # After one timeout, do not stall every step.
