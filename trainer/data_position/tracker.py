@@ -171,8 +171,11 @@ class LoaderTracker:
         recorder.worker_states = at.persistent_worker_states
         if at.uses_loader_state and at.history:
             # The loader applies its state in its next iterator, which the saved run had already.
+            # `iter()` would replace a finished iterator at once, while `state_dict()` keeps it.
+            is_finished = at.history.is_exhausted and at.done == at.history.fetched
+            start_iterator = loader.state_dict if is_finished else original_iter
             with own.preserved(), self._hooked(loader, recorder, at):
-                loader.state_dict() if at.history.is_exhausted else original_iter()
+                start_iterator()
             history.first_indices = ""
         with self._hooked(loader, recorder, ResumePoint(), at.persistent_seed_state):
             return recorder, original_iter()
