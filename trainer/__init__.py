@@ -13,7 +13,12 @@ from typing import TYPE_CHECKING
 
 from elasticd.trainer.checkpoint import exit_hook  # noqa: F401  (the import installs the hook)
 from elasticd.trainer.checkpoint.errors import CheckpointError
-from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, PerRank, Replicated
+from elasticd.trainer.checkpoint.state.wrappers import (
+    Interchangeable,
+    PerRank,
+    Replicated,
+    TrainableOnly,
+)
 from elasticd.trainer.client.connection import elastic_node_range, generation, give_up
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.client.progress import Progress
@@ -55,6 +60,7 @@ __all__ = [
     "PerRank",
     "Progress",
     "Replicated",
+    "TrainableOnly",
     "Unplanned",
     "elastic_node_range",
     "generation",

@@ -206,7 +206,7 @@ CAPTURES_WHILE_PINNING = """
     signal.pause()
 """
 REPLICAS = """
-    from elasticd.trainer.checkpoint.gpu.digest import DeviceDigester
+    from elasticd.trainer.checkpoint.digest import digest
 
     dist.init_process_group(BACKEND)
     model, optimizer = build(float(sys.argv[1]))
@@ -225,7 +225,6 @@ REPLICAS = """
         dist.all_reduce(total.fill_(len(steps) >= 4))
     chunks = checkpointer._saver._planner._layout.chunks
     samples = [model[0].detach().to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.bool)]
-    digest = DeviceDigester().digest
     note(
         steps=steps,
         first_step_done_s=first_s,

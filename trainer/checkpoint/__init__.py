@@ -3,6 +3,7 @@
 checkpointer         `Checkpointer`, the public entry point
 checkpointer_group   keeps several open Checkpointers at one step
 directory            takes over a Checkpointer's directory, and restores from it
+digest               a digest of a tensor that is computed on the tensor's device
 exit_hook            saves when the interpreter exits
 tool                 the process behind `elasticctl checkpoints`
 snapshot_client      a Checkpointer's connection to its agent

@@ -9,6 +9,10 @@ class CheckpointError(RuntimeError):
     """
 
 
+class IncompatibleStateError(CheckpointError):
+    """The saved state cannot be restored into the live objects. Nothing has been changed."""
+
+
 class CorruptCheckpoint(Exception):
     """A checkpoint or snapshot differs from what was written. An older one may be intact."""
 

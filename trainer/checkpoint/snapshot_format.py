@@ -10,7 +10,7 @@ import contextlib
 import json
 import mmap
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -108,7 +108,13 @@ class BufferLayout:
     Weights of one dtype are contiguous, so that the check for non-finite values scans few ranges.
     """
 
-    def __init__(self, items: Sequence[WriteItem], check_finite: bool) -> None:
+    def __init__(
+        self,
+        items: Sequence[WriteItem],
+        check_finite: bool,
+        tied_paths: Mapping[KeyPath, list[KeyPath]] | None = None,
+    ) -> None:
+        """`tied_paths` has a weight's other paths, whose chunks refer to the same bytes."""
         self.items = items
         self.chunks = [item.chunk for item in items]
         # The ranges that must be finite, in the form that `checksums.append_checksums` takes.
@@ -124,8 +130,14 @@ class BufferLayout:
             if check_finite and is_weight and dtype in _EXPONENT_MASKS:
                 self.float_ranges.append([start, self.tensors_end - start, *_EXPONENT_MASKS[dtype]])
             self.tensors_end += -self.tensors_end % _ALIGNMENT
-        redundant = [index for index, item in enumerate(items) if item.is_redundant]
-        self._static_json = _to_json({"format": 2, "chunks": self.chunks, "spares": redundant})
+        listed = [
+            (replace(chunk, path=path), item.is_redundant)
+            for chunk, item in zip(self.chunks, items, strict=True)
+            for path in (chunk.path, *(tied_paths or {}).get(chunk.path, ()))
+        ]
+        chunks = [chunk for chunk, _ in listed]
+        redundant = [index for index, (_, is_redundant) in enumerate(listed) if is_redundant]
+        self._static_json = _to_json({"format": 2, "chunks": chunks, "spares": redundant})
 
     def encode_manifest(self, header: SnapshotHeader, small_state: bytes) -> bytes:
         """Returns a `SnapshotManifest` as JSON. Only the fields that change are encoded anew."""

@@ -5,5 +5,4 @@ streams   waits, with a limit, for the script's other streams
 aborts    keeps the results of aborted NCCL kernels out of snapshots
 pinning   maps buffers, and page-locks them for fast copies from a GPU
 overlap   copies the weights while training continues, for `overlap_copy=True`
-digest    a digest of a tensor that is computed on the tensor's device
 """

@@ -3,8 +3,7 @@
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,10 +14,17 @@ from elasticd.trainer.checkpoint import snapshot_format
 from elasticd.trainer.checkpoint.errors import (
     CheckpointError,
     CorruptCheckpoint,
+    IncompatibleStateError,
     ReplicaMismatchError,
 )
 from elasticd.trainer.checkpoint.load import allocation, subclass_builder
-from elasticd.trainer.checkpoint.load.resharding import COMMON_ENTRY, RankMismatchError, SavedObject
+from elasticd.trainer.checkpoint.load.object_plan import (
+    AllGather,
+    ObjectLoadPlan,
+    message_with_fix,
+    sync_errors,
+)
+from elasticd.trainer.checkpoint.load.resharding import COMMON_ENTRY, SavedObject
 from elasticd.trainer.checkpoint.load.saved_state import ChunkSlice, SavedState, slices_covering
 from elasticd.trainer.checkpoint.load.sources import LoadSource
 from elasticd.trainer.checkpoint.load.subclass_builder import ShardingChangedError, SubclassBuilder
@@ -33,41 +39,13 @@ from elasticd.trainer.torch_private import local_shard
 
 log = logging.getLogger("elasticd")
 
-_GENERIC_FIX = "Undo the change to the script, or use another checkpoint directory"
-
-AllGather = Callable[[Any], list[Any]]
-_Copy = tuple[ChunkSlice, torch.Tensor]  # saved data, and the tensor or view that receives it
-
-
-@dataclass
-class _ObjectLoadPlan:
-    """How to restore one object."""
-
-    name: str
-    state: Any = None  # the state dict to load, once `copies` have filled its tensors
-    error: str = ""  # why the object cannot be restored, and the fix
-    copies: list[_Copy] = field(default_factory=list)
-    # These targets are already in `copies` under another key, so they are compared, not written.
-    tied_weights: list[_Copy] = field(default_factory=list)
-    target_ids: set[int] = field(default_factory=set)  # ids of the tensors that `copies` fill
-    is_resharded: bool = False
-    subclass_paths: set[tree.KeyPath] = field(default_factory=set)  # of the tensors to rebuild
-    # At another world size: the entries that this rank restores, and the saved entries that it
-    # has compared between ranks. resharding.py defines entries.
-    restored_entries: set[str] = field(default_factory=set)
-    compared_entries: set[str] = field(default_factory=set)
-
-    def is_in_subclass(self, path: tree.KeyPath) -> bool:
-        paths = self.subclass_paths
-        return bool(paths) and any(path[:length] in paths for length in range(len(path)))
-
 
 class LoadPlanner:
     """Restores this rank's objects from one source, in two phases.
 
     The constructor plans the copies, verifies all data that this rank will read, and may raise
-    `CorruptCheckpoint`. It changes nothing, so the ranks can still agree on another source.
-    `load` then applies the plan.
+    `CorruptCheckpoint` or `IncompatibleStateError`. It changes nothing, so the ranks can still
+    agree on another source. `load` then applies the plan.
 
     At another world size, each rank checks only a share of the saved ranks. The restore has
     therefore failed if `load` raises on any rank.
@@ -93,15 +71,18 @@ class LoadPlanner:
         self._make_marker = functools.cache(dtensor_layout.make_marker)
         self._gpu = state.find_gpu()
         self._keep_dtypes = True  # False if the script has converted a model to another dtype
-        self._plans = [_ObjectLoadPlan(name) for name in state.objects]
+        self._plans = [ObjectLoadPlan(name) for name in state.objects]
         for plan in self._plans:
             try:
                 with torch.no_grad():
                     self._plan_object(plan)
                 self._check_samples(plan)
+            except IncompatibleStateError as error:
+                failure = f"cannot restore {plan.name!r} from {source.name}"
+                raise IncompatibleStateError(f"{failure}: {error}") from None
             except CheckpointError as error:
                 # `load` raises this later, because an earlier object may give a clearer error.
-                plan.error = _message_with_fix(error)
+                plan.error = message_with_fix(error)
         self._verify_planned_reads()
 
     def load(self, restore_rng: bool = True, all_gather: AllGather | None = None) -> None:
@@ -111,7 +92,7 @@ class LoadPlanner:
         some rank restores every entry of every pipeline stage.
         """
         if self._is_resized:
-            self._sync_errors(all_gather or (lambda value: [value]))
+            sync_errors(self._plans, all_gather or (lambda value: [value]))
         while self._plans:
             plan = self._plans.pop(0)  # frees each object's temporary tensors before the next
             failure = f"cannot restore {plan.name!r} from {self._source.name}"
@@ -120,7 +101,7 @@ class LoadPlanner:
             try:
                 self._apply(plan)
             except (CheckpointError, KeyError, ValueError) as error:
-                raise CheckpointError(f"{failure}: {_message_with_fix(error)}") from error
+                raise CheckpointError(f"{failure}: {message_with_fix(error)}") from error
         # A rank that did not exist before keeps its generators, so as not to repeat another's.
         if restore_rng and self._rank == self._home_rank:
             self._state.set_rng_states(self._small_state["generators"], self._is_resized)
@@ -134,7 +115,7 @@ class LoadPlanner:
             self._source.verify(saved_rank, ranges)
 
     @torch.no_grad()
-    def _apply(self, plan: _ObjectLoadPlan) -> None:
+    def _apply(self, plan: ObjectLoadPlan) -> None:
         def read(chunk_slice: ChunkSlice) -> torch.Tensor:
             return self._source.tensor(chunk_slice.rank, chunk_slice.chunk)[chunk_slice.box]
 
@@ -158,7 +139,7 @@ class LoadPlanner:
                     "; ".join(changes[:8]),
                 )
 
-    def _plan_object(self, plan: _ObjectLoadPlan) -> None:
+    def _plan_object(self, plan: ObjectLoadPlan) -> None:
         name = plan.name
         if name not in (saved_names := self._small_state["skeleton"]):
             raise CheckpointError(f"the saved objects are {', '.join(saved_names)}")
@@ -166,6 +147,7 @@ class LoadPlanner:
         live_leaves = tree.flatten(live, (name,))
         saved = SavedObject(self._saved, self._state, name)
         skeleton, source_ranks = self._choose_skeleton(plan, saved, live)
+        self._state.check_saved_state(name, skeleton, live)
         is_optimizer = name in self._state.optimizers
         parameters = self._state.optimizer_parameters(name) if is_optimizer else {}
         registered_keys = self._registered_keys(name, live)
@@ -206,7 +188,7 @@ class LoadPlanner:
             self._compare_saved_ranks(plan, saved, live_leaves)
 
     def _plan_subclass(
-        self, plan: _ObjectLoadPlan, path: tree.KeyPath, leaf: Any, candidates: list[Any]
+        self, plan: ObjectLoadPlan, path: tree.KeyPath, leaf: Any, candidates: list[Any]
     ) -> SubclassBuilder:
         """Checks a saved subclass against the first of `candidates` that has its shape."""
         header = subclasses.SubclassHeader(*leaf)
@@ -222,7 +204,7 @@ class LoadPlanner:
         return SubclassBuilder(path, header, like)
 
     def _choose_skeleton(
-        self, plan: _ObjectLoadPlan, saved: SavedObject, live: Any
+        self, plan: ObjectLoadPlan, saved: SavedObject, live: Any
     ) -> tuple[Any, dict[str, int]]:
         """Returns the skeleton to restore and, if it merges stages, each entry's saved rank."""
         skeleton: Any = self._small_state["skeleton"][plan.name]
@@ -236,7 +218,7 @@ class LoadPlanner:
         return skeleton, source_ranks
 
     def _compare_saved_ranks(
-        self, plan: _ObjectLoadPlan, saved: SavedObject, live_leaves: dict[tree.KeyPath, Any]
+        self, plan: ObjectLoadPlan, saved: SavedObject, live_leaves: dict[tree.KeyPath, Any]
     ) -> None:
         """Raises `RankMismatchError` if the saved ranks disagree on an entry."""
 
@@ -261,6 +243,9 @@ class LoadPlanner:
 
         Any other tensor in its state dict, such as extra state, may be a copy or be shared.
         """
+        if name in self._state.engines:
+            weights = [key for key, value in live.items() if isinstance(value, nn.Parameter)]
+            return {(name, key) for key in [*weights, "optimizer"]}
         if name not in self._state.modules:
             return set()
         module = self._state.objects[name]
@@ -279,7 +264,7 @@ class LoadPlanner:
 
     def _plan_copies(
         self,
-        plan: _ObjectLoadPlan,
+        plan: ObjectLoadPlan,
         path: tree.KeyPath,
         marker: tree.TensorMarker,
         rank: int,
@@ -324,7 +309,7 @@ class LoadPlanner:
             and live.mesh_shape == marker.mesh_shape
         )
 
-    def _check_samples(self, plan: _ObjectLoadPlan) -> None:
+    def _check_samples(self, plan: ObjectLoadPlan) -> None:
         """Checks that the saved ranks from which this rank reads had equal replicas."""
         ranks = {self._home_rank, *(chunk_slice.rank for chunk_slice, _ in plan.copies)}
         samples_by_path: dict[tree.KeyPath, list[ChunkSlice]] = defaultdict(list)
@@ -343,32 +328,6 @@ class LoadPlanner:
                 raise CorruptCheckpoint(f"the replicas of {plan.name!r} differed between ranks")
             raise ReplicaMismatchError(plan.name)
 
-    def _sync_errors(self, all_gather: AllGather) -> None:
-        """Gives each plan the same error on all ranks.
-
-        An object fails if it has failed on any rank, or if no rank restores one of its entries.
-        """
-        own_report = {
-            plan.name: (plan.error, sorted(plan.compared_entries - plan.restored_entries))
-            for plan in self._plans
-        }
-        errors: dict[str, str] = {}
-        # Pairs of an object and an entry that the rank that compared it does not restore.
-        unrestored: set[tuple[str, str]] = set()
-        for report in all_gather(own_report):
-            for name, (error, entries) in report.items():
-                if error:
-                    errors.setdefault(name, error)
-                unrestored.update((name, entry) for entry in entries)
-        if candidates := sorted(unrestored):
-            restored = {(p.name, entry) for p in self._plans for entry in p.restored_entries}
-            answers_by_rank = all_gather([candidate in restored for candidate in candidates])
-            for index, (name, entry) in enumerate(candidates):
-                if not any(answers[index] for answers in answers_by_rank):
-                    errors.setdefault(name, f"the model lacks {entry}. {_GENERIC_FIX}")
-        for plan in self._plans:
-            plan.error = errors.get(plan.name, "")
-
     @functools.cached_property
     def _classifier(self) -> TensorClassifier:
         return TensorClassifier(self._state)
@@ -381,13 +340,6 @@ class LoadPlanner:
         for name in self._state.objects:
             values += tree.flatten(self._state.get_state(name), whole=True).values()
         return allocation.DTensorAllocator(value for value in values if isinstance(value, DTensor))
-
-
-def _message_with_fix(error: Exception) -> str:
-    if isinstance(error, RankMismatchError | ReplicaMismatchError | ShardingChangedError):
-        return str(error)  # these name their own fix
-    cause = f"the saved state has no entry {error}" if isinstance(error, KeyError) else error
-    return f"{cause}. {_GENERIC_FIX}"
 
 
 def _as_dense_tensor(value: Any) -> torch.Tensor | None:

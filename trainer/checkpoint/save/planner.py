@@ -45,6 +45,10 @@ class _SavePlan:
 
     markers: dict[tree.KeyPath, Any] = field(default_factory=dict)
     items: list[WriteItem] = field(default_factory=list)
+    # For the path of a saved weight, the other paths of the same weight.
+    tied_paths: dict[tree.KeyPath, list[tree.KeyPath]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     # The data for `items`, in the same order. First come boxes of local shards, where None means
     # the entire shard. Then come the samples, each taken from a list of tensors.
     sources: list[tuple[tree.KeyPath, dtensor_layout.Box | None]] = field(default_factory=list)
@@ -98,6 +102,8 @@ class SavePlanner:
         """Returns the state's skeleton and its tensors. Replans if the structure has changed."""
         tensors: dict[tree.KeyPath, torch.Tensor] = {}
         paths, tensor_specs = [], []
+        first_paths: dict[int, tree.KeyPath] = {}  # by the parameter's id
+        tied_to: dict[tree.KeyPath, tree.KeyPath] = {}
 
         def visit(path: tree.KeyPath, value: Any) -> Any:
             paths.append(path)
@@ -105,17 +111,19 @@ class SavePlanner:
             if tensor is None:
                 return leaf_codec.pack(path, value)
             tensors[path] = tensor
+            if isinstance(value, nn.Parameter) and first_paths.setdefault(id(value), path) != path:
+                tied_to[path] = first_paths[id(value)]
             sharding = (tensor.device_mesh, tensor.placements) if type(tensor) is DTensor else None
             tensor_specs.append((path, tensor.dtype, tensor.shape, tensor.get_device(), sharding))
             return self._plan.markers.get(path)
 
-        states = {name: self._state.get_state(name) for name in self._state.objects}
+        states = {name: self._state.get_state_to_save(name) for name in self._state.objects}
         skeleton = tree.map_leaves(states, visit)
-        plan_key = (paths, tensor_specs, self._replication.cache_key())
+        plan_key = (paths, tensor_specs, tied_to, self._replication.cache_key())
         if plan_key != self._plan_key:
             _check_unique_keys(paths)
-            self._plan = self._make_plan(tensors)
-            self._layout = BufferLayout(self._plan.items, self._check_finite)
+            self._plan = self._make_plan(tensors, tied_to)
+            self._layout = BufferLayout(self._plan.items, self._check_finite, self._plan.tied_paths)
             self._plan_key = plan_key
             markers = self._plan.markers
             skeleton = tree.map_leaves(
@@ -123,7 +131,9 @@ class SavePlanner:
             )
         return skeleton, tensors
 
-    def _make_plan(self, tensors: TensorsByPath) -> _SavePlan:
+    def _make_plan(
+        self, tensors: TensorsByPath, tied_to: dict[tree.KeyPath, tree.KeyPath]
+    ) -> _SavePlan:
         plan = _SavePlan()
         replications = self._replication.analyze(tensors)
         # For each set of replicas, the bytes assigned so far to each of its ranks on this node.
@@ -131,6 +141,11 @@ class SavePlanner:
         make_marker = functools.cache(dtensor_layout.make_marker)
         to_leaf = functools.cache(tree.TensorMarker.to_leaf)  # equal markers are then pickled once
         for path, tensor in tensors.items():
+            original = tied_to.get(path)
+            if original and original[0] == path[0]:  # another object may have other wrappers
+                plan.markers[path] = plan.markers[original]
+                plan.tied_paths[original].append(path)
+                continue
             role = replications[path].role
             replicas = replications[path].replica_ranks
             regions = dtensor_layout.local_regions(path, tensor)

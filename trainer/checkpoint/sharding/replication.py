@@ -8,7 +8,7 @@ replicas that have diverged.
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -17,13 +17,13 @@ import xxhash
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
 
+from elasticd.trainer.checkpoint.digest import digest
 from elasticd.trainer.checkpoint.gpu import cuda
-from elasticd.trainer.checkpoint.gpu.digest import DeviceDigester
 from elasticd.trainer.checkpoint.sharding import ddp, dtensor_layout
 from elasticd.trainer.checkpoint.sharding.tensor_roles import TensorClassifier, TensorRole
 from elasticd.trainer.checkpoint.state import leaf_codec, optimizer_hook, optimizers, tree
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
-from elasticd.trainer.checkpoint.state.wrappers import PerRank, Replicated
+from elasticd.trainer.checkpoint.state.wrappers import PerRank, Replicated, TrainableOnly
 from elasticd.trainer.collectives import Collectives
 from elasticd.trainer.torch_private import local_shard
 
@@ -53,10 +53,15 @@ class ReplicationAnalyzer:
         for model in self._ddp_models:
             optimizer_hook.track_gradient_sync(model)
         self._confirmed_equal: set[_ReplicaSet] | None = None  # set by the first `analyze`
+        self._first_paths: set[tree.KeyPath] = set()  # of the tensors that the ranks compared
+        # DDP does not reduce the gradient of a parameter that was frozen when DDP was created.
+        self._frozen = [p for m in self._ddp_models for p in m.parameters() if not p.requires_grad]
+        self._unfrozen_ids: set[int] = set()
 
     def cache_key(self) -> list[bool]:
         """Returns a value that changes whenever `analyze` may give another result."""
-        return [ddp.keeps_replicas_equal(model) for model in self._ddp_models]
+        is_unfrozen = [parameter.requires_grad for parameter in self._frozen]
+        return [*map(ddp.keeps_replicas_equal, self._ddp_models), *is_unfrozen]
 
     def analyze(self, tensors: TensorsByPath) -> dict[tree.KeyPath, TensorReplication]:
         """Returns each tensor's role and replicas. The first call is collective."""
@@ -64,11 +69,17 @@ class ReplicationAnalyzer:
         declared = _DeclaredReplication(self._state, self._collectives.world_size)
         for model in filter(ddp.keeps_replicas_equal, self._ddp_models):
             declared.add_ddp(model)
-        result = {}
-        for path, tensor in tensors.items():
-            role = classifier.classify(path, tensor)
-            result[path] = TensorReplication(role, declared.replica_ranks(path, tensor, role))
+        self._unfrozen_ids.update(id(p) for p in self._frozen if p.requires_grad)
+        declared.per_rank_ids |= self._unfrozen_ids
+        roles = {path: classifier.classify(path, tensor) for path, tensor in tensors.items()}
+        if self._confirmed_equal is not None:
+            declared.per_rank_paths = self._changed_frozen_paths(roles)
+        result = {
+            path: TensorReplication(role, declared.replica_ranks(path, tensors[path], role))
+            for path, role in roles.items()
+        }
         if self._confirmed_equal is None:
+            self._first_paths = set(tensors)
             self._confirmed_equal = self._compare_replicas(tensors, result, declared)
         for path, ranks in _replicated_paths(result):
             if (path[0], ranks) not in self._confirmed_equal:
@@ -95,6 +106,19 @@ class ReplicationAnalyzer:
                 sampled.append((path, ranks))
         return sampled
 
+    def _changed_frozen_paths(self, paths: Iterable[tree.KeyPath]) -> set[tree.KeyPath]:
+        """Returns the weights that `TrainableOnly` has begun to save since the first snapshot.
+
+        Each rank notices a change by itself, so it cannot rely on another rank to save the weight.
+        """
+        return {
+            path
+            for path in paths
+            if path not in self._first_paths
+            and TrainableOnly in self._state.wrappers[str(path[0])]
+            and not (path[0] in self._state.engines and path[1] == "optimizer")
+        }
+
     def _compare_replicas(
         self,
         tensors: TensorsByPath,
@@ -105,12 +129,11 @@ class ReplicationAnalyzer:
         if not self._collectives.is_connected:
             return set()
         hashes: dict[_ReplicaSet, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
-        digester = DeviceDigester()
         for path, ranks in _replicated_paths(replications):
             tensor = tensors[path]
             data = sample_elements(local_shard(tensor)) if isinstance(tensor, DTensor) else tensor
-            digest_of = digester.digest if cuda.device_of(data) else leaf_codec.tensor_digest
-            hashes[str(path[0]), ranks].update(f"{path} {digest_of(data)}".encode())
+            digest_of = digest if cuda.device_of(data) else leaf_codec.tensor_digest
+            hashes[str(path[0]), ranks].update(f"{path} {data.shape} {digest_of(data)}".encode())
         # An optimizer may have no state yet. A built-in one will create the same state on all
         # replicas if its settings are equal. Any other may keep a parameter's state on one rank.
         for name, optimizer in self._state.optimizers.items():
@@ -144,13 +167,14 @@ class _DeclaredReplication:
         self._all_ranks = tuple(range(world_size))
         self._shard_ranks = functools.cache(dtensor_layout.replica_ranks)
         self._replicas: dict[int, ReplicaRanks] = {}  # by the parameter's id
-        self._per_rank_ids: set[int] = set()
+        self.per_rank_ids: set[int] = set()  # of parameters
+        self.per_rank_paths: set[tree.KeyPath] = set()
         for name in state.modules:
             parameter_ids = list(map(id, state.objects[name].parameters()))
             if Replicated in state.wrappers[name]:
                 self._replicas |= dict.fromkeys(parameter_ids, self._all_ranks)
             elif PerRank in state.wrappers[name]:
-                self._per_rank_ids.update(parameter_ids)
+                self.per_rank_ids.update(parameter_ids)
 
     def add_ddp(self, model: DistributedDataParallel) -> None:
         if dist.is_initialized():  # a script may destroy its groups before the last save
@@ -162,13 +186,15 @@ class _DeclaredReplication:
     ) -> ReplicaRanks | None:
         """Returns the ranks that hold the same data, or None if this rank must save its own."""
         wrappers = self._state.wrappers[str(path[0])]
-        is_per_rank = PerRank in wrappers or id(role.parameter) in self._per_rank_ids
-        may_be_replicated = role.is_weight and not is_per_rank
+        is_per_rank = PerRank in wrappers or id(role.parameter) in self.per_rank_ids
+        may_be_replicated = role.is_weight and not (is_per_rank or path in self.per_rank_paths)
         if isinstance(tensor, DTensor):
             ranks = self._shard_ranks(tensor.device_mesh, tensor.placements)
             return ranks if may_be_replicated or len(ranks) <= 1 else None
         if not may_be_replicated:
             return None
+        if engine := self._state.engines.get(str(path[0])):
+            return self._all_ranks if engine.is_replicated(path[1:]) else None
         if isinstance(role.parameter, DTensor):
             is_step_count = path[-1] == "step" and tensor.dim() == 0
             mesh_ranks = self._mesh_ranks(role.parameter)

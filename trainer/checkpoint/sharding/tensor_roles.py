@@ -69,6 +69,9 @@ class TensorClassifier:
             if parameter is None or _is_frozen_mask(parameter):
                 return TensorRole(False, None, is_interchangeable)
             return TensorRole(True, parameter, is_interchangeable)
+        if name in self._state.engines:
+            is_parameter = isinstance(tensor, nn.Parameter) and not _is_frozen_mask(tensor)
+            return TensorRole(is_parameter or path[1] == "optimizer", None, is_interchangeable)
         return TensorRole(self._looks_like_weight(name, tensor), None, is_interchangeable)
 
     def _looks_like_weight(self, name: str, tensor: torch.Tensor) -> bool:

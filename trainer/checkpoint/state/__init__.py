@@ -4,7 +4,8 @@ state_dict       the entry point: the objects given to a Checkpointer, and the g
 modules          the state of an nn.Module
 optimizers       the state of an optimizer
 plain_values     the state of a container, tensor or RNG
-wrappers         `Replicated`, `PerRank` and `Interchangeable`
+wrappers         `Replicated`, `PerRank`, `Interchangeable` and `TrainableOnly`
+frozen/          leaves out the frozen weights that a restart builds again
 tree             walks a nested state dict
 subclasses       takes apart a tensor subclass, such as quantized optimizer state
 leaf_codec       serializes the leaves that are not dense tensors

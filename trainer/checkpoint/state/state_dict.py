@@ -1,5 +1,6 @@
 """Gets and sets the state of the user's objects, and of the global random number generators."""
 
+import abc
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,12 +9,46 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from elasticd.trainer import torch_private
-from elasticd.trainer.checkpoint.state import optimizers, plain_values
+from elasticd.trainer.checkpoint.errors import IncompatibleStateError
+from elasticd.trainer.checkpoint.state import optimizers, plain_values, tree
+from elasticd.trainer.checkpoint.state.frozen.weights import FrozenWeights, omitted_keys
 from elasticd.trainer.checkpoint.state.modules import ModuleState
 from elasticd.trainer.checkpoint.state.reachable import reachable_objects
-from elasticd.trainer.checkpoint.state.wrappers import StateWrapper, unwrap
+from elasticd.trainer.checkpoint.state.wrappers import (
+    Interchangeable,
+    StateWrapper,
+    TrainableOnly,
+    unwrap,
+)
+from elasticd.trainer.data_position import DataPosition
+
+
+class EngineState(abc.ABC):
+    """The state of a framework's engine that owns both the weights and the optimizer.
+
+    Its state dict has the model's parameters as `nn.Parameter`s at the top level, and the
+    optimizer's state under the key `optimizer`. A restore writes into the live tensors of those,
+    because a second copy might not fit on the GPU.
+    """
+
+    model: nn.Module
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def check_state_dict(self, saved: Any) -> None:
+        """Raises `IncompatibleStateError` if it cannot load `saved`, which lacks its tensors."""
+
+    @abc.abstractmethod
+    def is_replicated(self, path: tree.KeyPath) -> bool:
+        """Returns whether all ranks have the same weight at this path of the state dict."""
 
 
 class StatefulObjects:
@@ -24,12 +59,22 @@ class StatefulObjects:
         self.wrappers: dict[str, frozenset[type[StateWrapper]]] = {}
         self.modules: dict[str, ModuleState] = {}
         self.optimizers: dict[str, Optimizer] = {}
+        self.engines: dict[str, EngineState] = {}
+        # This may be collective, so it comes before any check that could fail on one rank alone.
+        self._frozen = {
+            name: _digest_frozen_weights(name, unwrap(given)[0])
+            for name, given in objects.items()
+            if TrainableOnly in unwrap(given)[1]
+        }
         # For each optimizer: its parameters by name, and the modules that provide those names.
         self._parameter_names: dict[str, dict[str, torch.Tensor]] = {}
         self._modules_for_names: dict[str, dict[str, ModuleState]] = {}
         self._gpu_at_save: torch.device | None = None
         for name, given in objects.items():
             value, self.wrappers[name] = unwrap(given)
+            if isinstance(value, DataLoader):
+                value = DataPosition(value)  # it adapts any rank's position to another world size
+                self.wrappers[name] |= {Interchangeable}
             _validate_entry(name, value)
             self.objects[name] = value
             if isinstance(value, nn.Module):
@@ -39,6 +84,8 @@ class StatefulObjects:
                 self._modules_for_names[name] = self.modules
                 # The first call caches the values, before a step or a restore can change them.
                 optimizers.initial_hyperparameters(value)
+            elif isinstance(value, EngineState):
+                self.engines[name] = value
 
     @classmethod
     def combine(cls, states: Mapping[str, "StatefulObjects"]) -> "StatefulObjects":
@@ -50,6 +97,10 @@ class StatefulObjects:
                 combined.wrappers[prefix + name] = state.wrappers[name]
             for name, module in state.modules.items():
                 combined.modules[prefix + name] = module
+            for name, engine in state.engines.items():
+                combined.engines[prefix + name] = engine
+            for name, frozen in state._frozen.items():
+                combined._frozen[prefix + name] = frozen
             for name, optimizer in state.optimizers.items():
                 combined.optimizers[prefix + name] = optimizer
                 combined._modules_for_names[prefix + name] = state._modules_for_names[name]
@@ -64,9 +115,29 @@ class StatefulObjects:
             return optimizers.get_state(value, list(self.optimizer_parameters(name)))
         return value.state_dict() if has_state_dict(value) else plain_values.get_state(value)
 
+    def get_state_to_save(self, name: str) -> Any:
+        """Like `get_state`, but without the frozen weights of a `TrainableOnly` model."""
+        state = self.get_state(name)
+        return self._frozen[name].omit_unchanged(state) if name in self._frozen else state
+
+    def check_saved_state(self, name: str, saved: Any, live: Any) -> None:
+        """Raises `IncompatibleStateError` if an object cannot continue from a saved skeleton."""
+        if name in self.engines:
+            self.engines[name].check_state_dict(saved)
+        if name in self._frozen:
+            self._frozen[name].check_rebuilt(saved, live)
+        elif omitted_keys(saved):
+            raise IncompatibleStateError(
+                "the frozen weights were not saved. Load and freeze the same base model, and wrap "
+                "it in elasticd.trainer.TrainableOnly"
+            )
+
     def set_state(self, name: str, state: Any, keep_dtypes: bool = True) -> None:
         """Loads a state dict. With `keep_dtypes`, buffers and optimizer state are not cast."""
         value = self.objects[name]
+        if omitted := omitted_keys(state):
+            live = self.get_state(name)
+            state = state | {key: live[key] for key in omitted}
         if name in self.modules:
             self.modules[name].set_state(state, keep_dtypes)
         elif name in self.optimizers:
@@ -132,6 +203,17 @@ def _name_parameters(
         for parameter_id, (module_name, fqn) in locations.items()
     }
     return {names.get(id(p), f"parameter{index}"): p for index, p in enumerate(parameters)}
+
+
+def _digest_frozen_weights(name: str, value: Any) -> FrozenWeights:
+    if isinstance(value, nn.Module):
+        return FrozenWeights(value, ModuleState(value).get_state())
+    if isinstance(value, EngineState):
+        return FrozenWeights(value.model, value.state_dict())
+    raise TypeError(
+        f"{name!r} is a {type(value).__name__}, but TrainableOnly needs a module or a "
+        "DeepSpeedState: remove the wrapper"
+    )
 
 
 def has_state_dict(value: Any) -> bool:

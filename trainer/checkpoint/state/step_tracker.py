@@ -27,10 +27,13 @@ class OptimizerStepTracker:
 
         If no parameters can be found in the state, the step of any optimizer counts.
         """
-        updated_ids = {id(p) for stepped in self._recorder.stepped for p in _parameters(stepped)}
-        if not updated_ids:
+        if not self._recorder.stepped:
             return False
         owners = reachable_objects(self._state.objects.values())
+        # ZeRO-3's optimizer has no parameters between its steps.
+        if not set(map(id, owners)).isdisjoint(map(id, self._recorder.stepped)):
+            return True
+        updated_ids = {id(p) for stepped in self._recorder.stepped for p in _parameters(stepped)}
         saved_ids = {id(p) for owner in owners for p in _parameters(owner)}
         return not saved_ids or not saved_ids.isdisjoint(updated_ids)
 

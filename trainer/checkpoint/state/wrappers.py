@@ -1,4 +1,4 @@
-"""Wrappers that declare how a value in a Checkpointer's state relates to that on other ranks."""
+"""Wrappers that declare which parts and which ranks' copies of a value a Checkpointer saves."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +57,23 @@ class Interchangeable(StateWrapper):
     Arguments:
 
     - `value`: any value of a `Checkpointer`'s state.
+    """
+
+
+class TrainableOnly(StateWrapper):
+    """Leaves a model's frozen weights out of snapshots and checkpoints, as LoRA needs.
+
+    The script must build the same frozen weights at each start, before it creates the
+    `Checkpointer`. A restore compares their digests, and raises `CheckpointError` before it changes
+    anything if one differs. A frozen weight that changes during training is saved from then on.
+
+    ```python
+    state = {"model": TrainableOnly(model), "optimizer": optimizer}
+    ```
+
+    Arguments:
+
+    - `value`: a module or a `DeepSpeedState`. It may be in any of the other wrappers.
     """
 
 

@@ -97,14 +97,18 @@ def _write_shard(snapshot: SnapshotReader, save_dir: Path) -> None:
     small_state = snapshot.read(manifest.small_state)
     redundant = set(manifest.redundant_chunks)
     chunks, values = [], []
+    written = {}  # by the span in the snapshot, which the chunks of tied weights share
     with disk_format.create_file(save_dir / disk_format.data_file_name(rank)) as data:
         for position, chunk in enumerate(manifest.chunks):
             if position in redundant:
                 continue
-            snapshot.verify([(chunk.span.start, chunk.span.length)])
-            tensor = snapshot.tensor(chunk)
-            span = data.append(leaf_codec.torch_dumps(tensor))
-            chunks.append(replace(chunk, span=span, digest=leaf_codec.tensor_digest(tensor)))
+            if chunk.span not in written or not chunk.span.length:
+                snapshot.verify([(chunk.span.start, chunk.span.length)])
+                tensor = snapshot.tensor(chunk)
+                span = data.append(leaf_codec.torch_dumps(tensor))
+                written[chunk.span] = span, leaf_codec.tensor_digest(tensor)
+            span, digest = written[chunk.span]
+            chunks.append(replace(chunk, span=span, digest=digest))
         for path, leaf in tree.flatten(leaf_codec.torch_loads(small_state)["skeleton"]).items():
             if not tree.is_marker(leaf):
                 span = data.append(leaf_codec.to_dcp_bytes(path, leaf))

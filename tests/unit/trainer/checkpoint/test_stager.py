@@ -11,7 +11,6 @@ from torch import nn
 
 from elasticd.trainer import Checkpointer, torch_private
 from elasticd.trainer.checkpoint.gpu import cuda, pinning, streams
-from elasticd.trainer.checkpoint.gpu.digest import DeviceDigester
 from elasticd.trainer.checkpoint.save.planner import SavePlanner
 from elasticd.trainer.checkpoint.state import leaf_codec
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
@@ -342,22 +341,3 @@ def test_replicas_are_compared_without_a_copy_to_the_host(gpu, monkeypatch, diff
     plan(1, lambda digests: gathered.append(digests) or [digests])
     chunks = plan(0, lambda digests: [digests, *gathered])
     assert chunks[0].is_per_rank == differs
-
-
-@pytest.mark.parametrize(
-    "dtype", [torch.bool, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.complex128]
-)
-def test_the_device_digest_depends_on_each_bit_and_its_position(monkeypatch, dtype):
-    monkeypatch.setattr("elasticd.trainer.checkpoint.gpu.digest._BLOCK_WORDS", 4)
-    digest = DeviceDigester().digest
-    size = 6 * dtype.itemsize
-    tensors = [torch.zeros(0, dtype=dtype), torch.zeros((), dtype=dtype)]
-    for position in range(size):
-        for bit in range(1 if dtype is torch.bool else 8):
-            tensors.append(torch.zeros(size, dtype=torch.uint8))
-            tensors[-1][position] = 1 << bit
-            tensors[-1] = tensors[-1].view(dtype)
-    assert len(set(map(digest, tensors))) == len(tensors)
-    strided = tensors[-1].view(3, 2).t()
-    assert digest(strided) == DeviceDigester().digest(strided.contiguous())
-    assert digest(tensors[-1][1:]) == digest(tensors[-1][1:].clone())
