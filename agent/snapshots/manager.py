@@ -404,7 +404,8 @@ def _build_report(
     barrier_ids = {barrier_id for barrier_id, _ in replies}
     have_all_replied = len(replies) == local_world_size and len(barrier_ids) == 1
     are_all_ready = is_open and all(session.is_ready_to_stop for session in sessions)
-    buffer_counts = [session.budget.buffer_count for session in sessions if session.budget]
+    budgets = [session.budget for session in sessions if not session.off_reason]
+    buffer_counts = [budget.buffer_count for budget in budgets if budget]
     return replace(
         base,
         held=tuple(held),

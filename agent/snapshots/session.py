@@ -172,6 +172,7 @@ class RankSession:
             barrier_id=barrier.request_id if barrier else 0,
             barrier_step=barrier.step if barrier else None,
             stops_at_barrier=bool(barrier and barrier.is_for_stop),
+            skips_external_save=bool(barrier and barrier.skips_external_save),
             last_barrier_step=plan.last_barrier_step,
             durable_step=plan.durable_step,
             save_error=_final_save_error(plan.save_failure),

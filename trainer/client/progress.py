@@ -2,12 +2,9 @@
 
 import contextlib
 import operator
-import os
 from collections.abc import Iterator
 
-from elasticd.agent.runtime.ipc import snapshot_messages, worker_messages
 from elasticd.trainer.client import interrupt
-from elasticd.trainer.client.step_barrier import StepBarrier, request_session
 from elasticd.trainer.client.step_reporter import StepReporter
 
 
@@ -31,21 +28,9 @@ class Progress:
     """
 
     def __init__(self, step: int = 0) -> None:
-        step = operator.index(step)
-        rank = int(os.environ.get("RANK", "0"))
-        world_size = int(os.environ.get("WORLD_SIZE", "1"))
-        request = snapshot_messages.OpenSession.for_barrier_only(rank, world_size)
-        agent, session = request_session(request)
-        barrier = StepBarrier(agent) if agent and session else None
-        self._reporter = StepReporter(agent, barrier)
-        if agent is None:
-            return
-        if barrier:
-            barrier.advance_to_step(step)
-            if rank == 0:
-                agent.send(snapshot_messages.DescribeCheckpointer.for_barrier_only(step))
-        interrupt.close_callbacks.add(self.close)
-        agent.send(worker_messages.TrainingResumed(step, "disk" if step else None))
+        self._reporter = StepReporter.without_snapshots(operator.index(step))
+        if self._reporter.has_agent:
+            interrupt.close_callbacks.add(self.close)
 
     def step_done(self, step: int) -> bool:
         """Reports that `step` steps are done, and returns whether the trainer must save now.

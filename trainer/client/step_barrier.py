@@ -100,7 +100,7 @@ class StepBarrier:
         self.changed = threading.Condition()
         self._last_step = 0
         self._barrier_deadline = 0.0
-        self._is_stop_by_step: dict[int, bool] = {}  # the barrier steps that are still ahead
+        self._outcomes: dict[int, BarrierOutcome] = {}  # by step, for the barriers still ahead
         self._is_disconnected = False
         self._has_stop_begun = False  # a plan may lack the barrier again, as a new leader's does
         self._delayed_signals: list[int] = []  # as last reported to the agent
@@ -127,9 +127,12 @@ class StepBarrier:
     def pop_barrier(self, step: int) -> BarrierOutcome:
         """Returns what the barriers up to this step require, and forgets them."""
         with self.changed:
-            reached = [chosen for chosen in self._is_stop_by_step if chosen <= step]
-            stops = [self._is_stop_by_step.pop(chosen) for chosen in reached]
-        return BarrierOutcome(should_save=bool(reached), should_stop=any(stops))
+            reached = [chosen for chosen in self._outcomes if chosen <= step]
+            outcomes = [self._outcomes.pop(chosen) for chosen in reached]
+        return BarrierOutcome(
+            should_save=any(outcome.should_save for outcome in outcomes),
+            should_stop=any(outcome.should_stop for outcome in outcomes),
+        )
 
     def wait_for_stop(self, timeout_s: float = _STOP_TIMEOUT_S) -> NoReturn:
         """Reports that this rank is ready to stop, and exits when the agent says so.
@@ -194,7 +197,7 @@ class StepBarrier:
             return
         if isinstance(message, SessionOpened):  # a reopened session counts its steps anew
             self._apply_plan(RankPlan())
-            self._is_stop_by_step.clear()
+            self._outcomes.clear()
         if self._on_message:
             self._on_message(message, fds)
         self.notify()
@@ -220,6 +223,7 @@ class StepBarrier:
         that this rank has passed is ignored, because saving a later one would not match the others.
         """
         if plan.last_barrier_step is not None and plan.last_barrier_step > self._last_step:
-            self._is_stop_by_step.setdefault(plan.last_barrier_step, False)
+            self._outcomes.setdefault(plan.last_barrier_step, BarrierOutcome(True, False))
         if plan.barrier_step is not None and plan.barrier_step > self._last_step:
-            self._is_stop_by_step[plan.barrier_step] = plan.stops_at_barrier
+            outcome = BarrierOutcome(not plan.skips_external_save, plan.stops_at_barrier)
+            self._outcomes[plan.barrier_step] = outcome

@@ -9,14 +9,16 @@ the call among similar calls. It has no line numbers, so that a fix to the scrip
 import ast
 import builtins
 import contextlib
+import hashlib
 import inspect
 import itertools
+import json
 import linecache
 import os
 import reprlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
@@ -38,15 +40,28 @@ _MAX_ITEMS = 100
 _MAX_CHARS = 1000
 
 
-class CallSite(NamedTuple):
-    description: str
+class TrainingCall(NamedTuple):
+    identity: str  # a digest of the trainer's settings
+    site: str  # a digest of the place in the script
     may_repeat: bool  # the call is in a loop, or in code whose source cannot be read
 
+    @classmethod
+    def from_stack(cls, identity: Mapping[str, object]) -> "TrainingCall":
+        try:
+            frames = [_describe_frame(frame) for frame in _script_frames()]
+        except Exception:  # describing a variable can run the script's code
+            frames = [_FrameSite("", may_repeat=True)]
+        site = _digest([frame.description for frame in frames])
+        return cls(_digest(identity), site, any(frame.may_repeat for frame in frames))
 
-def find_call_site() -> CallSite:
-    sites = [_describe_frame(frame) for frame in _script_frames()]
-    description = "\n".join(site.description for site in sites)
-    return CallSite(description, any(site.may_repeat for site in sites))
+
+class _FrameSite(NamedTuple):
+    description: str
+    may_repeat: bool
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _script_frames() -> Iterator[FrameType]:
@@ -61,11 +76,11 @@ def _script_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _describe_frame(frame: FrameType) -> CallSite:
+def _describe_frame(frame: FrameType) -> _FrameSite:
     function = frame.f_code.co_name
     nodes = _enclosing_nodes(frame)
     if not nodes:
-        return CallSite(function, may_repeat=True)
+        return _FrameSite(function, may_repeat=True)
     loops = [node for node in nodes if isinstance(node, (ast.For, ast.While, *_COMPREHENSIONS))]
     targets = [loop.target for loop in loops if isinstance(loop, ast.For)]
     for loop in loops:
@@ -74,7 +89,7 @@ def _describe_frame(frame: FrameType) -> CallSite:
         node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)
     ]
     variables = _describe_variables(frame, names) if names else []
-    return CallSite(f"{function} {_count_earlier_calls(nodes)} {variables}", bool(loops))
+    return _FrameSite(f"{function} {_count_earlier_calls(nodes)} {variables}", bool(loops))
 
 
 def _enclosing_nodes(frame: FrameType) -> list[ast.AST]:

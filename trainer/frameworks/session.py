@@ -1,9 +1,6 @@
 """`TrainerSession`: snapshots and progress reports for one training call of a framework."""
 
 import contextlib
-import hashlib
-import json
-import logging
 import operator
 import os
 from collections.abc import Iterator, Mapping
@@ -13,12 +10,10 @@ from typing import TYPE_CHECKING, Any
 from elasticd.agent.runtime.ipc import worker_messages
 from elasticd.agent.runtime.ipc.profile import ProfileSettings, ResumePoint
 from elasticd.trainer.client import connection, interrupt, step_barrier
-from elasticd.trainer.client.progress import Progress
+from elasticd.trainer.client.step_reporter import StepReporter
 
 if TYPE_CHECKING:  # the module imports DTensor and DCP, which only a job with snapshots needs
     from elasticd.trainer.frameworks.snapshots import TrainerSnapshots
-
-log = logging.getLogger("elasticd")
 
 _MAX_REASON_CHARS = 1000
 _SCRIPT_HAS_SESSION = "the script has a Checkpointer, a Progress or another training call open"
@@ -48,11 +43,10 @@ class TrainerSession:
     ) -> None:
         self.directory = directory
         self.versions_root = versions_root
-        self._identity = identity
         self._world_size = world_size
         self._profile = ProfileSettings.from_environment()
         self._agent = connection.connect() if self._profile else None
-        self._progress: Progress | None = None
+        self._reporter = StepReporter(None, None)
         self._snapshots: TrainerSnapshots | None = None
         self._off_reason = ""
         self._has_promised = False  # `snapshot_step` has returned a step
@@ -63,9 +57,12 @@ class TrainerSession:
         if self._agent and self._profile and self._profile.snapshot_every == 0:
             self._off_reason = "--snapshot-every is 0"
         elif self._agent:
-            from elasticd.trainer.frameworks.call_site import find_call_site
+            try:
+                from elasticd.trainer.frameworks.snapshots import TrainingCall
 
-            self._call_site = find_call_site()
+                self._call = TrainingCall.from_stack(identity)
+            except Exception as error:
+                self._off_reason = f"{type(error).__name__}: {error}"
 
     @property
     def takes_snapshots(self) -> bool:
@@ -105,6 +102,7 @@ class TrainerSession:
                 self._off_reason = f"the state cannot be saved: {error}"
             else:
                 self._report_status()
+                self._reporter = snapshots.reporter
                 return snapshots.restore(trainer_step, oldest_step, self._has_promised)
         self.start_without_snapshots(trainer_step, self._off_reason)
         return None
@@ -119,44 +117,42 @@ class TrainerSession:
         if self._snapshots and self._has_promised:
             self._snapshots.discard_and_restart(reason)
         self._release()
-        if self._agent is None:
-            self._progress = Progress(trainer_step)
-        elif self._is_session_free():
-            self._set_off_reason(self._off_reason or reason)
-            self._progress = Progress(trainer_step)
+        if self._agent and not self._is_session_free():
+            return
+        self._off_reason = self._off_reason or reason
+        self._reporter = StepReporter.without_snapshots(operator.index(trainer_step))
+        if self._reporter.has_agent:  # a program that a worker has started has none
+            self._report_status()
             self._hold_session()
 
     def step_done(self, step: int) -> bool:
         """Reports the step, and returns whether the trainer must save a checkpoint of its own."""
-        if self._snapshots is None:
-            return self._progress.step_done(step) if self._progress else False
         interrupt.raise_if_requested()
-        outcome = self._snapshots.reporter.step_done(operator.index(step))
-        self._is_snapshot_wanted |= outcome.should_save
-        self._is_save_pending |= outcome.should_stop
+        outcome = self._reporter.step_done(operator.index(step))
+        self._is_snapshot_wanted |= outcome.should_save or outcome.should_stop
+        self._is_save_pending |= outcome.should_save and outcome.should_stop
         return outcome.should_save or self._is_save_pending
 
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
         """Marks the block in which the trainer saves a checkpoint of its own."""
-        snapshots, step = self._snapshots, operator.index(step)
-        if snapshots is None:
-            with self._progress.saving(step) if self._progress else contextlib.nullcontext():
-                yield
-            return
-        with snapshots.reporter.saving(step):
+        step, was_save_pending = operator.index(step), self._is_save_pending
+        with self._reporter.saving(step):
             yield
-        snapshots.report_trainer_save(step)
-        self._is_save_pending = False
+        if self._snapshots:
+            self._snapshots.report_trainer_save(step)
+        if was_save_pending:
+            self._is_save_pending = False
         # A restart would otherwise use this checkpoint, which may be less exact than a snapshot.
         self._is_snapshot_wanted |= step != self._ready_step
-        self._exit_if_ready_to_stop(snapshots)
+        self._exit_if_ready_to_stop()
 
     def state_ready(self, step: int, is_last: bool = False) -> None:
         """Takes a snapshot if one is due. Call it after `step_done`, when the step is complete.
 
         At a planned stop, the worker ends once this call and the trainer's save are both done. If
-        this call comes first, the agents write the snapshot while the trainer saves.
+        this call comes first, the agents write the snapshot while the trainer saves. If the grace
+        period is too short for the trainer's save, `step_done` does not ask for one.
 
         `is_last` says that training ends here. The step is then snapshotted in any case, so that a
         crash in the rest of the script repeats no step.
@@ -170,7 +166,7 @@ class TrainerSession:
             self._is_snapshot_wanted = False
         if snapshots.off_reason:
             self.stop_snapshots(snapshots.off_reason)
-        self._exit_if_ready_to_stop(snapshots)
+        self._exit_if_ready_to_stop()
 
     def stop_snapshots(self, reason: str) -> None:
         """Takes no more snapshots on any rank, even if only this one calls. The last one stays."""
@@ -184,7 +180,7 @@ class TrainerSession:
         The last snapshot stays in memory, unless a loop may go on to a similar call.
         """
         if self._snapshots:
-            self._snapshots.close(should_discard=has_finished and self._call_site.may_repeat)
+            self._snapshots.close(has_finished)
         self._release()
         if self._agent:
             self._agent.connection.close()
@@ -194,23 +190,20 @@ class TrainerSession:
         agent, profile = self._agent, self._profile
         if self._snapshots or self._off_reason or not (agent and profile):
             return self._snapshots
-        try:
-            from elasticd.trainer.frameworks import call_record, snapshots
+        from elasticd.trainer.frameworks.snapshots import TrainerSnapshots, has_process_group
 
-            workers = int(os.environ.get("WORLD_SIZE", "1"))
-            if self._world_size not in (None, workers):
-                self._off_reason = f"the trainer uses {self._world_size} of {workers} workers"
-            elif workers > 1 and not snapshots.has_process_group():
-                self._off_reason = "the workers have no process group" if is_last_chance else ""
-            elif self._is_session_free():
-                parent = Path(profile.snapshot_dir, ResumePoint.from_environment().snapshot_series)
-                record = call_record.CallRecordFile(parent, _digest(self._identity))
-                site = _digest(self._call_site.description)
-                run_and_generation = (agent.run_id, agent.generation)
-                self._snapshots = snapshots.TrainerSnapshots(record, site, run_and_generation)
+        workers = int(os.environ.get("WORLD_SIZE", "1"))
+        if self._world_size not in (None, workers):
+            self._off_reason = f"the trainer uses {self._world_size} of the {workers} workers"
+        elif workers > 1 and not has_process_group():
+            self._off_reason = "the workers have no process group" if is_last_chance else ""
+        elif self._is_session_free():
+            parent = Path(profile.snapshot_dir, ResumePoint.from_environment().snapshot_series)
+            try:
+                self._snapshots = TrainerSnapshots(self._call, parent, agent)
                 self._hold_session()
-        except Exception as error:
-            self._off_reason = str(error)
+            except Exception as error:
+                self._off_reason = str(error)
         return self._snapshots
 
     def _is_session_free(self) -> bool:
@@ -221,28 +214,27 @@ class TrainerSession:
         return not step_barrier.has_open_session()
 
     def _hold_session(self) -> None:
-        step_barrier.reclaim_callbacks.add(self._give_session_to_script)
+        if self._profile:
+            step_barrier.reclaim_callbacks.add(self._give_session_to_script)
         interrupt.close_callbacks.add(self._release)
 
     def _give_session_to_script(self) -> None:
         self._release()
         self._set_off_reason(_SCRIPT_HAS_SESSION)
 
-    def _exit_if_ready_to_stop(self, snapshots: "TrainerSnapshots") -> None:
-        if not (self._is_save_pending or self._is_snapshot_wanted):
-            snapshots.reporter.exit_if_stopping()
+    def _exit_if_ready_to_stop(self) -> None:
+        if not (self._is_save_pending or (self._is_snapshot_wanted and self.takes_snapshots)):
+            self._reporter.exit_if_stopping()
 
     def _set_off_reason(self, reason: str) -> None:
-        self._off_reason = reason[:_MAX_REASON_CHARS]
+        self._off_reason = reason
         self._report_status()
 
     def _report_status(self) -> None:
         if self._agent:
-            self._agent.send(
-                worker_messages.TrainerAttached(
-                    self._off_reason, self.directory, self.versions_root
-                )
-            )
+            reason = self._off_reason[:_MAX_REASON_CHARS]
+            status = worker_messages.TrainerAttached(reason, self.directory, self.versions_root)
+            self._agent.send(status)
 
     def _release(self) -> None:
         """Gives up the worker's session. `restartable` never interrupts a function of this name."""
@@ -250,10 +242,5 @@ class TrainerSession:
         interrupt.close_callbacks.discard(self._release)
         if self._snapshots:
             self._snapshots.close()
-        if self._progress:
-            self._progress.close()
-        self._snapshots = self._progress = None
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+        self._reporter.close()
+        self._snapshots = None

@@ -12,6 +12,10 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+# `torch.save` imports this at its first call. Each separate import costs a cold worker up to 0.2 s,
+# because it is checked for preloading. The session imports only this module for the same reason.
+import torch.utils.serialization  # noqa: F401
+
 from elasticd.agent.runtime.ipc import snapshot_messages, worker_messages
 from elasticd.agent.runtime.ipc.worker_messages import PhaseKind
 from elasticd.trainer.checkpoint.directory import STORAGE_TIMEOUT_S, CheckpointDirectory
@@ -24,10 +28,12 @@ from elasticd.trainer.checkpoint.stager import Stager
 from elasticd.trainer.checkpoint.state.omissions import OmissionCheck
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import paths, writer_process
+from elasticd.trainer.client.connection import AgentConnection
 from elasticd.trainer.client.phases import library_phase
 from elasticd.trainer.client.step_reporter import StepReporter
 from elasticd.trainer.collectives import Collectives
 from elasticd.trainer.frameworks.call_record import CallRecordFile
+from elasticd.trainer.frameworks.call_site import TrainingCall as TrainingCall
 
 log = logging.getLogger("elasticd")
 
@@ -41,12 +47,11 @@ def has_process_group() -> bool:
 class TrainerSnapshots:
     """Every rank makes the same calls. Where a method raises, it does so on all ranks."""
 
-    def __init__(
-        self, record: CallRecordFile, site: str, run_and_generation: tuple[str, int]
-    ) -> None:
-        """Opens the worker's session, and finds the snapshots of the call from `site`."""
-        self._record = record
-        self._run_and_generation = run_and_generation
+    def __init__(self, call: TrainingCall, parent: Path, agent: AgentConnection) -> None:
+        """Opens the worker's session, and finds the call's snapshots in a directory of `parent`."""
+        self._call = call
+        self._record = CallRecordFile(parent, call.identity)
+        self._run_and_generation = (agent.run_id, agent.generation)
         self._own_off_reason = ""
         self._has_checked_state = False
         self._restored: RestoreResult | None = None
@@ -56,7 +61,7 @@ class TrainerSnapshots:
             self._cleanup.callback(self._collectives.close)
             self._stager = Stager(optimizers=[])
             self._cleanup.callback(self._stager.close)
-            self._open(site)
+            self._open()
             self._cleanup = self._cleanup.pop_all()
 
     @property
@@ -78,7 +83,9 @@ class TrainerSnapshots:
             self._planner = self._make_planner(self._collectives)
 
         self._collectives.run_on_all(wrap_objects)
-        self._saver = AgentSaver(self._planner, self._stager, self._client, snapshot_every)
+        self._saver = AgentSaver(
+            self._planner, self._stager, self._client, snapshot_every, is_external=True
+        )
         self._omission_check = OmissionCheck()
         self._cleanup.callback(self._omission_check.close)
 
@@ -147,15 +154,15 @@ class TrainerSnapshots:
     def report_trainer_save(self, step: int) -> None:
         self._directory.report_external_save(step)
 
-    def close(self, should_discard: bool = False) -> None:
+    def close(self, has_finished: bool = False) -> None:
         """Leaves the staging directory, so that the agents can still save the last snapshot."""
-        if should_discard and self._collectives.rank == 0:
+        if has_finished and self._call.may_repeat and self._collectives.rank == 0:
             self._discard("")
         self._cleanup.close()
 
-    def _open(self, site: str) -> None:
+    def _open(self) -> None:
         collectives = self._collectives
-        path, problem = collectives.run_on_rank0(lambda: self._claim_directory(site))
+        path, problem = collectives.run_on_rank0(self._claim_directory)
         request = snapshot_messages.OpenSession(
             directory=path,
             rank=collectives.rank,
@@ -173,9 +180,9 @@ class TrainerSnapshots:
         self._cleanup.callback(self._directory.close)
         self._listing = self._directory.take_over()
 
-    def _claim_directory(self, site: str) -> tuple[str, str]:
+    def _claim_directory(self) -> tuple[str, str]:
         try:
-            directory, problem = self._record.claim(site, self._run_and_generation)
+            directory, problem = self._record.claim(self._call.site, self._run_and_generation)
         except OSError as error:
             raise CheckpointError(f"their directory cannot be written ({error})") from None
         return str(directory.absolute()), problem

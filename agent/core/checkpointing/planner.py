@@ -76,6 +76,12 @@ class SnapshotPlanner:
             return False
         return self._saves.consecutive_failures - self._failures_at_stop >= _FINAL_SAVE_ATTEMPTS
 
+    @property
+    def can_skip_external_save(self) -> bool:
+        """Whether a stop needs no save by the external trainer, because it takes snapshots."""
+        plan = self.snapshot_plan
+        return bool(plan.checkpointer and plan.checkpointer.is_external and not plan.off_reason)
+
     def needs_node(self, leaving_node: str, job_goes_on: bool) -> bool:
         """Returns whether a leaving node should stay until its shards are copied or saved."""
         if not self.has_all_reports:

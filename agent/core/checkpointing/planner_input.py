@@ -17,6 +17,7 @@ class PlannerInput(Struct, frozen=True):
     leaving_nodes: tuple[str, ...]
     stop_timing: StopTiming | None = None  # set if a training node has a deadline
     can_commit: bool = True  # without a commit, `job` does not show that the workers have stopped
+    external_save_s: float = 0.0  # how long an external trainer's last save took
 
     @property
     def training_reports(self) -> list[SnapshotReport]:
@@ -52,6 +53,14 @@ class PlannerInput(Struct, frozen=True):
     @property
     def off_reason(self) -> str | None:
         return next(filter(None, (report.off_reason for report in self.training_reports)), None)
+
+    def should_skip_external_save(self, checkpointer: CheckpointerInfo, step: int) -> bool:
+        """Returns whether a snapshot must replace the trainer's save, which would be cut short."""
+        timing = self.stop_timing
+        if timing is None or self.off_reason or not checkpointer.is_external:
+            return False
+        save_s = self.external_save_s
+        return save_s > 0 and timing.expected_end(step) + save_s > timing.save_by
 
     def is_superseded(self, checkpointer: CheckpointerInfo, key: SnapshotKey) -> bool:
         """Returns whether an external trainer's own files have made the snapshot useless.

@@ -74,7 +74,10 @@ class BarrierScheduler:
         ]
         if len(last_steps) == len(replies):
             self.last_step = max(last_steps) + 1
-            self.request = replace(request, step=self.last_step)
+            skips = request.is_for_stop and inputs.should_skip_external_save(
+                checkpointer, self.last_step
+            )
+            self.request = replace(request, step=self.last_step, skips_external_save=skips)
             if inputs.needs_last_step_on_disk or not checkpointer.is_external:
                 self._saves.require_step(self.last_step)
         elif not clock.wait_until(self._requested_at + _REPLY_TIMEOUT_S):

@@ -32,16 +32,20 @@ class StopTiming(Struct, frozen=True):
         earliest = self.began_at + _MIN_STEP_SHARE * (self.save_by - self.began_at)
         return max(earliest, self.save_by - _SAFETY_FACTOR * duration_s)
 
+    def expected_end(self, step: int) -> float:
+        """Returns when the ranks will finish this step, or the earliest time if that is unknown."""
+        if self.step is None or self.step_s is None:
+            return self.began_at
+        return self.step_ended_at + (step - self.step) * self.step_s
+
     def fallback_save_at(self, last_step: int | None, save_s: float) -> float:
         """Returns when to save the newest snapshot, in case the ranks reach `last_step` too late.
 
         Saves run one at a time, so this one is put off while `last_step` is expected in time.
         """
         latest = self.latest_start(save_s)
-        if last_step is None or self.step is None or self.step_s is None:
-            return latest
-        expected_at = self.step_ended_at + (last_step - self.step) * self.step_s
-        return latest if expected_at <= latest else self.began_at
+        is_in_time = last_step is None or self.expected_end(last_step) <= latest
+        return latest if is_in_time else self.began_at
 
 
 class TransferTimer:

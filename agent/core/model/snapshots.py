@@ -135,6 +135,8 @@ class BarrierRequest(Struct, frozen=True):
     request_id: int
     is_for_stop: bool  # after the snapshot, the ranks wait to be stopped
     step: int | None = None
+    # The grace period is too short for the trainer's own save, so the ranks only take a snapshot.
+    skips_external_save: bool = False
 
 
 class ReplicateRequest(Struct, frozen=True):

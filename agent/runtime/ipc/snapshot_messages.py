@@ -183,6 +183,7 @@ class RankPlan(
     latest_proposal: int = 0
     agreed_step: int | None = None  # the last step for which all ranks were ready
     off_reason: str | None = None  # why an external trainer's snapshots have been turned off
+    skips_external_save: bool = False  # see the core's `BarrierRequest`
 
 
 @dataclass(frozen=True)

@@ -30,14 +30,18 @@ class AgentSaver:
         stager: Stager,
         client: SnapshotClient,
         snapshot_every: int | None,
+        is_external: bool = False,
     ) -> None:
+        """`is_external` is for a framework's trainer, whose automatic interval is longer."""
+        self._is_external = is_external
         self._planner = planner
         self._stager = stager
         self._client = client
         self._barrier = client.barrier
         self._snapshot_every = snapshot_every
         self._start_step = 0
-        self._timings = intervals.SnapshotTimings()
+        max_overhead = intervals.MAX_EXTERNAL_OVERHEAD if is_external else intervals.MAX_OVERHEAD
+        self._timings = intervals.SnapshotTimings(max_overhead)
         self._counted_device_stall_s = 0.0
         self._is_checkpoint_due = False  # the next snapshot is to be saved to disk
         self._is_allocating = False
@@ -195,8 +199,11 @@ class AgentSaver:
         self._is_checkpoint_due = self._is_allocating = self._has_wait_timed_out = False
 
     def _own_interval(self) -> int:
-        completion_s = self._stager.last_copy_s + self._client.plan.checksum_s
-        return self._snapshot_every or self._timings.interval(completion_s)
+        checksum_s = self._client.plan.checksum_s
+        completion_s = self._stager.last_copy_s + checksum_s
+        # Without a GPU, the agent's checksums take their time from the cores that train.
+        indirect_s = checksum_s if self._is_external and not self._stager.has_gpu else 0.0
+        return self._snapshot_every or self._timings.interval(completion_s, indirect_s)
 
     def _next_periodic_step(self, step: int) -> int:
         """Returns the next multiple of the longest interval that any rank is known to want."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 AUTOMATIC_PERIOD = 0  # in place of a period between checkpoints, asks for the default
 DEFAULT_PERIOD_S = 300.0  # between checkpoints, without an agent
 MAX_OVERHEAD = 0.02  # the share of training time that snapshots may take
+# The same for a framework's trainer, which leaves room for its first and its last snapshot.
+MAX_EXTERNAL_OVERHEAD = 0.01
 _MIN_PERIOD_S = 0.1  # between snapshots, because each costs the agents a round of messages
 _TIMING_SAMPLES = 9
 # An interval that the user has set gives way only to a vote that is persistently this slow.
@@ -34,13 +36,15 @@ def decide_save(
     return SaveDecision(save_now, step + max(1, steps_ahead))
 
 
-def snapshot_interval(costs_s: Sequence[float], step_s: float, completion_s: float) -> int:
-    """Returns the fewest steps between snapshots that keep their cost within `MAX_OVERHEAD`.
+def snapshot_interval(
+    costs_s: Sequence[float], step_s: float, completion_s: float, max_overhead: float = MAX_OVERHEAD
+) -> int:
+    """Returns the fewest steps between snapshots that keep their cost within `max_overhead`.
 
     The interval also exceeds `completion_s`, the time to copy and checksum a snapshot. At a shorter
     one, snapshots would queue for their checksums, and the newest complete one would be older.
     """
-    affordable_s = statistics.median_low(costs_s) / MAX_OVERHEAD
+    affordable_s = statistics.median_low(costs_s) / max_overhead
     period_s = max(affordable_s, _BACKGROUND_MARGIN * completion_s, _MIN_PERIOD_S)
     steps = period_s / max(step_s, 1e-6)
     if steps > 4:
@@ -52,7 +56,8 @@ def snapshot_interval(costs_s: Sequence[float], step_s: float, completion_s: flo
 class SnapshotTimings:
     """The costs of the latest snapshots and votes, and the step time between them."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_overhead: float = MAX_OVERHEAD) -> None:
+        self._max_overhead = max_overhead
         self._costs_s: deque[float] = deque(maxlen=_TIMING_SAMPLES)
         self._vote_waits_s = deque([0.0] * _TIMING_SAMPLES, maxlen=_TIMING_SAMPLES)
         # The step of each snapshot and vote, and the time at its end less all costs so far.
@@ -72,12 +77,16 @@ class SnapshotTimings:
     def forget_steps(self) -> None:
         self._training_times.clear()
 
-    def interval(self, completion_s: float) -> int:
-        """Returns `snapshot_interval` for these timings, or 1 until there are enough."""
+    def interval(self, completion_s: float, indirect_s: float = 0.0) -> int:
+        """Returns `snapshot_interval` for these timings, or 1 until there are enough.
+
+        `indirect_s` is what a snapshot costs training after its stall.
+        """
         step_s = self._step_s()
         if step_s is None or len(self._costs_s) < 2:
             return 1
-        return snapshot_interval(self._costs_s, step_s, completion_s)
+        costs_s = [cost_s + indirect_s for cost_s in self._costs_s]
+        return snapshot_interval(costs_s, step_s, completion_s, self._max_overhead)
 
     def steps_without_vote(self, is_automatic: bool) -> int:
         """Returns how many steps must pass without a vote, so that a slow leader costs little.
@@ -88,7 +97,7 @@ class SnapshotTimings:
         step_s = self._step_s()
         if step_s is None or not (is_automatic or wait_s > _TOLERATED_VOTE_WAIT_S):
             return 0
-        return int(wait_s / (MAX_OVERHEAD if is_automatic else _MAX_VOTE_OVERHEAD) / step_s)
+        return int(wait_s / (self._max_overhead if is_automatic else _MAX_VOTE_OVERHEAD) / step_s)
 
     def _add_stall(self, step: int, stall_s: float, now: float) -> None:
         self._total_cost_s += stall_s
