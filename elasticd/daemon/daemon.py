@@ -34,6 +34,7 @@ from elasticd.agent.snapshots.fd_store import FdStore
 from elasticd.agent.spec import JobSpec
 from elasticd.config import secret_file
 from elasticd.config.command_identity import with_launch_command
+from elasticd.config.external_launchers.watcher import warn_of_nested_launcher
 from elasticd.config.model import DaemonConfig
 from elasticd.daemon import api, commands
 from elasticd.daemon.console_log import ConsoleLogger
@@ -109,10 +110,12 @@ class Daemon:
         control_app = api.create_control_app(self, execute_command or self.execute_command)
         control_server = HttpServer(control_app, control_socket)
         goodput_task = asyncio.create_task(self._save_goodput_periodically())
+        launcher_task = asyncio.create_task(warn_of_nested_launcher())
         try:
             yield
         finally:
             goodput_task.cancel()
+            launcher_task.cancel()
             closing = asyncio.gather(control_server.close(), self._metrics_server.close())
             await self.exit_timer.run(closing)
             self._state_writer.flush(self.exit_timer.limit(_FLUSH_TIMEOUT_S))
