@@ -19,7 +19,6 @@ from elasticd.agent.core.consensus.leader import Leader
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.cluster_state import PersistentState
 from elasticd.agent.core.model.external_checkpoints import (
-    ScanPurpose,
     ScanResult,
     final_scan_purpose,
 )
@@ -200,8 +199,8 @@ class ElasticAgent:
                 self._lease_renewer.set_staging_dir(staging_dir)
                 if plan.wants_automatic_rescue:
                     self.rescuer.rescue_to_state_dir()
-            case actions.ScanCheckpoints(purpose) if self._checkpoint_scanner:
-                self._spawn(self._scan_checkpoints(self._checkpoint_scanner, purpose))
+            case actions.ScanCheckpoints() if self._checkpoint_scanner:
+                self._spawn(self._scan_checkpoints(self._checkpoint_scanner, action))
             case actions.SampleWorkers():
                 self._spawn(self._inspector.sample_workers(action))
             case actions.DumpStacks(number):
@@ -221,12 +220,16 @@ class ElasticAgent:
             digest = await script_digest.read_digest(script, _FILE_TIMEOUT_S)
             self.emit(events.ScriptRead(generation, digest))
 
-    async def _scan_checkpoints(self, scanner: CheckpointScanner, purpose: ScanPurpose) -> None:
+    async def _scan_checkpoints(
+        self, scanner: CheckpointScanner, request: actions.ScanCheckpoints
+    ) -> None:
         cluster = self._node.cluster_state
         run_id = cluster.job.run_id if cluster else None
         try:
             result = await run_in_thread(
-                lambda: scanner.scan(purpose, run_id), _FILE_TIMEOUT_S, "the scan"
+                lambda: scanner.scan(request.purpose, run_id, request.context),
+                _FILE_TIMEOUT_S,
+                "the scan",
             )
         except OSError as error:
             result = ScanResult(error=f"cannot scan the checkpoint directory: {error}")
@@ -278,7 +281,8 @@ class ElasticAgent:
         await self.rescuer.finish()
         if self._checkpoint_scanner and self._is_leader:
             # The run marker must name the last checkpoint, and say whether the run is over.
-            await self._scan_checkpoints(self._checkpoint_scanner, final_scan_purpose(result))
+            request = actions.ScanCheckpoints(final_scan_purpose(result))
+            await self._scan_checkpoints(self._checkpoint_scanner, request)
         await self._incident_hook.finish()
 
     async def _finish_save(self) -> None:

@@ -8,6 +8,9 @@ from pathlib import Path
 from elasticd.agent.core.model.policy import RunPolicy
 from elasticd.agent.core.model.settings import JobSettings
 
+# The Hugging Face Trainer's `push_to_hub` leaves out names that begin with `_`.
+SNAPSHOT_DIR_NAME = "_elasticd"
+
 
 class Framework(str, Enum):
     MEGATRON = "megatron"
@@ -91,11 +94,16 @@ class ResumeSpec:
     fresh: bool = False
     profile: str | None = None
     snapshot_every: int | None = None  # None is automatic, and 0 turns snapshots off
+    adopts_existing: bool = False  # a new run resumes from the checkpoints that are already there
+    has_callback: bool = False  # the profile has one that takes snapshots
+    has_optional_flags: bool = False  # the callback resumes by itself if `add_flags` are left out
+    # Set if `directory` is only the framework's default. Unrelated scripts may then share it.
+    default_for_script: str | None = None
+    scripts_directory: Path | None = None  # what the arguments name, if that is not `directory`
 
     @property
     def snapshot_dir(self) -> Path:
-        """The Hugging Face Trainer's `push_to_hub` leaves out names that begin with `_`."""
-        return self.directory / "_elasticd"
+        return self.directory / SNAPSHOT_DIR_NAME
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from elasticd.agent.core.model.cluster_state import ClusterState, Peer
 from elasticd.agent.core.model.goodput import GoodputStats
 from elasticd.agent.core.model.job import JobResult
+from elasticd.agent.core.model.policy import ProfilePolicy
 from elasticd.agent.core.model.settings import JobSettings
 from elasticd.agent.core.model.snapshots import SnapshotPlan
 from elasticd.agent.core.model.telemetry import Telemetry
@@ -17,6 +18,7 @@ class AgentView(Struct, frozen=True, kw_only=True):
     me: Peer
     settings: JobSettings
     scans_checkpoints: bool = False
+    profile: ProfilePolicy | None = None
     # The newest committed state. None until this node has joined a run.
     cluster_state: ClusterState | None = None
     # Why no change can be committed at present, such as a missing leader.
@@ -43,6 +45,7 @@ def make_view(node: Node, now: float) -> AgentView:
         me=state.me,
         settings=state.settings,
         scans_checkpoints=state.policy.scans_checkpoints,
+        profile=state.policy.profile,
         cluster_state=state.cluster_state,
         commit_problem=problem.reason if problem else None,
         snapshot_plan=state.snapshot_plan,

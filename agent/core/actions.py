@@ -7,8 +7,8 @@ from msgspec import Struct
 from elasticd.agent.core.journal_events import JournalEntry, entry_details
 from elasticd.agent.core.messages import PeerMessage, StateAnnouncement
 from elasticd.agent.core.model.cluster_state import PersistentState
-from elasticd.agent.core.model.external_checkpoints import ScanPurpose
-from elasticd.agent.core.model.job import ExternalCheckpoint
+from elasticd.agent.core.model.external_checkpoints import ScanContext, ScanPurpose
+from elasticd.agent.core.model.job import ExternalCheckpoint, TrainerLaunch
 from elasticd.agent.core.model.snapshots import SnapshotPlan
 
 
@@ -27,6 +27,7 @@ class StartWorkers(Struct, frozen=True):
     store_address: str
     cold_reason: str | None  # set if the workers must not come from the fork server
     external_checkpoint: ExternalCheckpoint | None = None
+    trainer_launch: TrainerLaunch = TrainerLaunch()
     kept_local_ranks: tuple[int, ...] = ()  # these restart in process, and keep their processes
     detects_stragglers: bool = False
 
@@ -65,6 +66,7 @@ class ScanCheckpoints(Struct, frozen=True):
     """Scan a framework's own checkpoints. Answered by `CheckpointsScanned`."""
 
     purpose: ScanPurpose
+    context: ScanContext = ScanContext()
 
 
 class ApplySnapshotPlan(Struct, frozen=True):

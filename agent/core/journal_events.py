@@ -111,10 +111,20 @@ class SaveProblemEntry(_EntryHeader):
     reason: str
 
 
-class CheckpointGivenEntry(_EntryHeader):
+class _CheckpointGivenExtras(_EntryHeader, total=False):
+    snapshot_step: int  # only if a snapshot is at least as new as the checkpoint
+
+
+class CheckpointGivenEntry(_CheckpointGivenExtras):
     type: Literal["checkpoint_given"]
     path: str | None
     step: int | None
+
+
+class SnapshotsEntry(_EntryHeader):
+    type: Literal["snapshots"]
+    on: bool
+    reason: str | None
 
 
 class RescuedEntry(_EntryHeader):
@@ -187,6 +197,7 @@ JournalEntry = (
     | CheckpointSavedEntry
     | SaveProblemEntry
     | CheckpointGivenEntry
+    | SnapshotsEntry
     | RescuedEntry
     | RescueFailedEntry
     | NoticeEntry

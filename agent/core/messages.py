@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from elasticd.agent.core.model.cluster_state import ClusterState, Peer, StateVersion
+from elasticd.agent.core.model.external_checkpoints import TrainerReport
 from elasticd.agent.core.model.faults import FaultDomain, Quarantine, ReportedFinding
 from elasticd.agent.core.model.goodput import GoodputStats
 from elasticd.agent.core.model.launch_command import LaunchCommand
@@ -44,6 +45,7 @@ class WorkerFailure(Struct, frozen=True):
     is_exception: bool = False
     signal: int | None = None  # the signal that killed the process
     is_preload_mismatch: bool = False  # a preloaded import is unsafe, so workers must start cold
+    is_usage_error: bool = False  # the script has rejected its arguments
 
 
 class RestartModes(Struct, frozen=True):
@@ -68,6 +70,7 @@ class NodeReport(Struct, frozen=True):
     restored_from: str | None = None
     script_digest: str | None = None  # as read at the start of this generation
     saved_step: int | None = None  # the last step that a framework saved in its own format
+    trainer: TrainerReport = TrainerReport()
     is_saving: bool = False  # the workers are saving for a planned stop
     # How long a framework's last save took. None while it saves, and if it has not saved yet.
     external_save_s: float | None = None
@@ -104,6 +107,7 @@ class Heartbeat(PeerMessage, frozen=True):
     node_status: dict[str, Any] = field(default_factory=dict)
     goodput: GoodputStats | None = None  # in case the leader's statistics are older
     launch_command: LaunchCommand | None = None  # only from a node that asks to join
+    profile_flags: str | None = None  # as in `RunPolicy`; only from a node that asks to join
     is_provisional: bool = False  # the sender may lack what an earlier node of its name accepted
 
 

@@ -92,11 +92,17 @@ class RescuedSection(TypedDict):
     directory: str
 
 
+class SnapshotsSection(TypedDict):
+    on: bool
+    reason: str | None
+
+
 class CheckpointSection(TypedDict):
     memory_step: int | None
     replica_step: int | None
     durable_step: int | None
     snapshot_every: int | None
+    snapshots: SnapshotsSection | None
     directory: str | None
     path: str | None
     problem: str | None

@@ -2,15 +2,17 @@
 
 import contextlib
 import errno
+import fnmatch
 import os
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from elasticd.agent import files
 from elasticd.agent.external_checkpoints import layouts, run_marker, validation
 from elasticd.agent.external_checkpoints.validation import CheckpointDefect, ValidationResult
-from elasticd.agent.spec import CheckpointLayout, Framework
+from elasticd.agent.spec import SNAPSHOT_DIR_NAME, CheckpointLayout, Framework
 
 _INCOMPLETE_SUFFIX = ".incomplete"
 _UNFINISHED_SUFFIXES = (_INCOMPLETE_SUFFIX, ".tmp", ".temp", ".part", ".partial")
@@ -27,6 +29,11 @@ class DirectoryEntry:
     changed_at_ns: int  # of its newest file
     is_pointer: bool
 
+    @property
+    def is_outside(self) -> bool:
+        """Whether the entry is in a further directory. Its name is then an absolute path."""
+        return os.path.isabs(self.name)
+
 
 class ExternalDirectory:
     def __init__(self, path: Path, layout: CheckpointLayout) -> None:
@@ -34,23 +41,39 @@ class ExternalDirectory:
         self.layout = layout
         self._validation_cache: dict[DirectoryEntry, ValidationResult] = {}
 
-    def list_entries(self) -> list[DirectoryEntry]:
+    def covers(self, directory: Path) -> bool:
+        """Returns whether the layout's patterns find the checkpoints in that directory."""
+        path = Path(os.path.relpath(directory.resolve(), self.path.resolve()))
+        parents = (Path(pattern).parent.parts for pattern in self.layout.patterns)
+        return ".." not in path.parts and any(
+            len(parts) == len(path.parts) and all(map(fnmatch.fnmatchcase, path.parts, parts))
+            for parts in parents
+        )
+
+    def list_entries(self, further_directories: Sequence[str] = ()) -> list[DirectoryEntry]:
         """Returns the possible checkpoints and the pointer file, newest first."""
         # Raise if the directory is unreadable. `glob` would treat it as empty.
         with contextlib.suppress(FileNotFoundError):
             os.listdir(self.path)
         paths = {path for pattern in self.layout.patterns for path in self.path.glob(pattern)}
         paths |= {self.path / name for name in (self.layout.pointer, self.read_pointer()) if name}
+        names = {str(path.relative_to(self.path)) for path in paths}
+        for directory in further_directories:
+            patterns = {Path(pattern).name for pattern in self.layout.patterns}
+            names |= {str(path) for pattern in patterns for path in Path(directory).glob(pattern)}
         entries = []
-        for path in sorted(paths, reverse=True):
+        for name in sorted(names, reverse=True):
+            path = self.path / name
             is_ignored = path.suffix in _UNFINISHED_SUFFIXES or path.name == run_marker.FILE_NAME
-            if is_ignored or path.is_symlink():
+            if is_ignored or SNAPSHOT_DIR_NAME in Path(name).parts or path.is_symlink():
                 continue
             with contextlib.suppress(FileNotFoundError):  # the trainer is removing it
-                entries.append(self._stat_entry(path))
+                entries.append(self._stat_entry(name))
         entries.sort(key=lambda entry: entry.saved_at_ns, reverse=True)
         if self.layout.framework in (Framework.MEGATRON, Framework.HUGGING_FACE):
-            entries.sort(key=lambda entry: layouts.parse_step(entry.name) or 0, reverse=True)
+            entries.sort(
+                key=lambda entry: layouts.parse_step(Path(entry.name).name) or 0, reverse=True
+            )
         cache = self._validation_cache
         self._validation_cache = {entry: cache[entry] for entry in entries if entry in cache}
         return entries
@@ -106,13 +129,13 @@ class ExternalDirectory:
                 return latest.read_bytes() == (self.path / name / "train_state.pt").read_bytes()
         return False
 
-    def _stat_entry(self, path: Path) -> DirectoryEntry:
+    def _stat_entry(self, name: str) -> DirectoryEntry:
+        path = self.path / name
         mtimes = {file: file.stat().st_mtime_ns for file in path.rglob("*") if file.is_file()}
         changed_at_ns = max(mtimes.values(), default=path.stat().st_mtime_ns)
         tensor_mtimes = [
             mtimes[file] for file in mtimes if file.suffix in validation.TENSOR_SUFFIXES
         ]
-        name = str(path.relative_to(self.path))
         return DirectoryEntry(
             name=name,
             saved_at_ns=max(tensor_mtimes, default=changed_at_ns),

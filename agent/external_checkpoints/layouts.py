@@ -15,7 +15,8 @@ LAYOUTS = {
     ),
     "huggingface": CheckpointLayout(("checkpoint-*[0-9]",), Framework.HUGGING_FACE),
     "lightning": CheckpointLayout(
-        ("*.ckpt", "checkpoints/*.ckpt", "*/*/checkpoints/*.ckpt"), Framework.LIGHTNING
+        ("*.ckpt", "checkpoints/*.ckpt", "version_*/checkpoints/*.ckpt", "*/*/checkpoints/*.ckpt"),
+        Framework.LIGHTNING,
     ),
     "deepspeed": CheckpointLayout(("*[0-9]",), Framework.DEEPSPEED, pointer="latest"),
 }

@@ -18,6 +18,7 @@ from elasticd.agent import files
 from elasticd.agent.core.model.job import ExternalCheckpoint
 from elasticd.agent.external_checkpoints.validation import CheckpointContent
 from elasticd.agent.lease import RenewalWatch
+from elasticd.agent.spec import CheckpointLayout
 
 FILE_NAME = ".elasticd.json"
 _STATE_DIR_FILE_NAME = "claim.json"
@@ -37,7 +38,40 @@ class RunMarker(Struct, frozen=True):
     content: CheckpointContent = field(name="holds", default=CheckpointContent.UNKNOWN)
     has_failed: bool = False
     run_id: str | None = field(name="run", default=None)  # None once the run has ended
+    # The rest is used only under a profile that has a callback.
+    snapshot_series: str = ""  # see `saved_snapshots.py`
+    snapshot_step: int | None = None  # of the newest snapshot that a scan has found on disk
+    has_callback: bool = False  # the trainer has run under the callback
+    rejects_flags: bool = False  # the script does not take the profile's resume flag
+    expected_checkpoint: str | None = None  # an earlier one, which the arguments ask to resume from
+    may_start_over: bool = False  # the run may start from step 0 beside earlier checkpoints
+    is_refused: bool = False  # the run was ended as it began to train, so nothing of it counts
+    # If the trainer saves elsewhere: the directories, the one that holds them all, and the `run_id`
+    # under which the last was added.
+    followed: tuple[str, ...] = ()
+    trainer_root: str = ""
+    following_run_id: str | None = None
+    layout: CheckpointLayout | None = None  # for `elasticctl checkpoints`
     format: Literal[1] = 1
+
+    @property
+    def has_saved_work(self) -> bool:
+        return bool(self.last_checkpoint or self.snapshot_step)
+
+
+def read_directory_name(state_dir: Path) -> str | None:
+    """Returns the checkpoint directory of the last external trainer with this state directory."""
+    marker = _read_file(state_dir / _STATE_DIR_FILE_NAME)
+    return marker.directory if marker else None
+
+
+def _read_file(path: Path) -> RunMarker | None:
+    try:
+        return msgspec.convert(json.loads(path.read_bytes()), RunMarker)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, RecursionError):
+        raise OSError(f"{path} is corrupt, or from a later release: delete it") from None
 
 
 class RunMarkerFiles:
@@ -53,14 +87,7 @@ class RunMarkerFiles:
         self._watch = RenewalWatch([])
 
     def read(self) -> RunMarker | None:
-        markers = []
-        for path in self._all_paths:
-            try:
-                markers.append(msgspec.convert(json.loads(path.read_bytes()), RunMarker))
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except (ValueError, RecursionError):
-                raise OSError(f"{path} is corrupt, or from a later release: delete it") from None
+        markers = filter(None, map(_read_file, self._all_paths))
         matching = [marker for marker in markers if marker.directory == str(self._directory)]
         return max(matching, key=lambda marker: marker.revision, default=None)
 
@@ -86,7 +113,7 @@ class RunMarkerFiles:
 
         An empty directory gets no copy, because some trainers require it to be empty.
         """
-        has_contents = marker.initial_mtimes_ns or marker.last_checkpoint
+        has_contents = marker.initial_mtimes_ns or marker.has_saved_work
         paths = (
             self._all_paths if has_contents and self._directory.is_dir() else self._outside_paths
         )

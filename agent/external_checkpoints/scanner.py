@@ -1,30 +1,30 @@
 """Chooses the checkpoint that a trainer resumes from, or finds why the job must not start."""
 
-import hashlib
-import json
-import shlex
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from elasticd.agent.core.model import replace
-from elasticd.agent.core.model.external_checkpoints import ScanPurpose, ScanResult
-from elasticd.agent.core.model.job import ExternalCheckpoint
-from elasticd.agent.external_checkpoints import resume_args
+from elasticd.agent.core.model.external_checkpoints import ScanContext, ScanPurpose, ScanResult
+from elasticd.agent.core.model.job import ExternalCheckpoint, TrainerLaunch
+from elasticd.agent.external_checkpoints import refusals, run_marker
 from elasticd.agent.external_checkpoints.directory import DirectoryEntry, ExternalDirectory
 from elasticd.agent.external_checkpoints.run_marker import RunMarker, RunMarkerFiles
+from elasticd.agent.external_checkpoints.runs import RunDecision, RunRules, is_set_back
+from elasticd.agent.external_checkpoints.saved_snapshots import SavedSnapshots
 from elasticd.agent.external_checkpoints.selection import (
     CheckpointSelection,
     is_from_run,
     select_for_run,
-    select_newest,
 )
 from elasticd.agent.external_checkpoints.validation import CheckpointContent, CheckpointDefect
 from elasticd.agent.spec import Framework, ResumeSpec
 
 _LOCK_TIMEOUT_S = 10.0  # for an earlier scan to end
 _MAX_NOTICES = 8
+_NO_CONTEXT = ScanContext()
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,19 @@ class _PendingResume:
 class CheckpointScanner:
     def __init__(self, spec: ResumeSpec, args: Sequence[str], state_dir: Path | None) -> None:
         self._spec = spec
-        self._args = args
-        self._args_digest = hashlib.sha256(json.dumps(args).encode()).hexdigest()[:16]
         self._directory = ExternalDirectory(spec.directory, spec.layout)
+        self._rules = RunRules(spec, args, self._directory)
+        self._snapshots = SavedSnapshots(spec.snapshot_dir)
+        self._launched_at_ns = time.time_ns()
         self._marker_files = RunMarkerFiles(spec.directory, state_dir)
         self._marker: RunMarker | None = None  # kept here in case every copy on disk is deleted
         self._pending_resume: _PendingResume | None = None
         self._has_warned = False
         self._lock = threading.Lock()
 
-    def scan(self, purpose: ScanPurpose, run_id: str | None = None) -> ScanResult:
+    def scan(
+        self, purpose: ScanPurpose, run_id: str | None = None, context: ScanContext = _NO_CONTEXT
+    ) -> ScanResult:
         """Scans the directory. The call blocks, and may raise OSError.
 
         Only a scan for a launch changes the trainer's files.
@@ -61,8 +64,8 @@ class CheckpointScanner:
             if purpose != "watch":
                 self._directory.clear_cache()
             if purpose in ("launch", "preview"):
-                return self._scan_before_launch(stored, run_id, is_preview=purpose == "preview")
-            return self._scan_after_launch(stored, run_id, purpose)
+                return self._scan_before_launch(stored, run_id, context, purpose == "preview")
+            return self._scan_after_launch(stored, run_id, context, purpose)
         finally:
             self._lock.release()
 
@@ -79,82 +82,135 @@ class CheckpointScanner:
             return ScanResult(error=f"checking whether another job still uses {path}")
         if is_alive:
             refusal = f"another job is saving in {path}: give each job its own directory"
+            if self._spec.default_for_script:
+                refusal += ", and name it with --checkpoint-dir"
             return ScanResult(refusal_reason=refusal)
         return None
 
     def _scan_before_launch(
-        self, stored: RunMarker | None, run_id: str | None, is_preview: bool
+        self, stored: RunMarker | None, run_id: str | None, context: ScanContext, is_preview: bool
     ) -> ScanResult:
-        entries = self._directory.list_entries()
-        saved_at_ns = {entry.name: entry.saved_at_ns for entry in entries}
-        notices = []
-        marker = stored or self._marker
-        if marker is None or self._is_new_run(marker):
-            existing = select_newest(self._directory, entries)
-            has_finished = marker is not None and marker.is_finished
-            if refusal := self._check_existing_checkpoints(existing, has_finished):
-                return ScanResult(refusal_reason=refusal)
-            if existing.newest:
-                notices.append(f"{existing.newest.path} is from before this run, and is left as is")
-            marker = RunMarker(
-                directory=str(self._directory.path),
-                initial_mtimes_ns=saved_at_ns,
-                initial_pointer=self._directory.read_pointer(),
-                args_digest=self._args_digest,
-            )
-        selection = select_for_run(self._directory, entries, marker)
-        may_launch = selection.newest or self._spec.fresh or marker.is_finished
-        if not may_launch and (loss := _describe_loss(marker, selection)):
-            return ScanResult(refusal_reason=loss)
+        previous = stored or self._marker
+        decision = RunDecision(previous) if previous else None
+        if previous and previous.run_id == run_id and not is_preview:
+            # The last generation may have ended before a scan could apply its report.
+            decision = self._rules.check_trainer(previous, context, self._launched_at_ns)
+            self._save_marker(decision.marker, stored)
+            stored = self._marker
+        if decision is None or not decision.refusal:
+            decision = self._rules.choose_run(decision.marker if decision else None)
+        if decision.refusal:
+            return ScanResult(refusal_reason=decision.refusal)
+        if context.needs_empty_directory and self._has_only_own_files():
+            self._snapshots.remove_all()
+            (self._directory.path / run_marker.FILE_NAME).unlink(missing_ok=True)
+            decision = replace(decision, marker=self._rules.abandon_snapshots(decision.marker))
+        entries = self._directory.list_entries(decision.marker.followed)
+        selection = select_for_run(self._directory, entries, decision.marker)
+        is_same_series = previous and previous.snapshot_series == decision.marker.snapshot_series
+        is_in_memory = context.has_snapshot_in_memory and bool(is_same_series)
+        notices = list(decision.notices)
+        decision = self._check_saved_work(decision.marker, selection, is_in_memory)
+        if decision.refusal:
+            return ScanResult(refusal_reason=decision.refusal)
+        notices += decision.notices
+        marker = decision.marker
+        launch = self._describe_launch(marker, context)
         if not is_preview:
             notices += self._prepare_directory(entries, marker, selection)
-            marker = replace(
-                marker,
-                last_checkpoint=selection.newest,
-                content=selection.content,
-                args_digest=self._args_digest,
-                is_finished=False,
-                has_failed=False,
-                run_id=run_id,
-            )
-            self._save_marker(marker, stored)
-            newest = selection.newest
+            self._record_launch(marker, stored, run_id, selection)
+            saved_at_ns = {entry.name: entry.saved_at_ns for entry in entries}
+            newest = None if launch.trusts_callback else selection.newest
             self._pending_resume = _PendingResume(newest, saved_at_ns) if newest else None
-        return ScanResult(selection.newest, tuple(notices[:_MAX_NOTICES]))
+        return ScanResult(
+            selection.newest,
+            tuple(notices[:_MAX_NOTICES]),
+            snapshot_step=marker.snapshot_step,
+            launch=launch,
+        )
 
-    def _is_new_run(self, marker: RunMarker) -> bool:
-        """Returns whether this launch begins a new run, instead of continuing the marker's.
+    def _check_saved_work(
+        self, marker: RunMarker, selection: CheckpointSelection, is_in_memory: bool
+    ) -> RunDecision:
+        """Refuses a start that would lose the run's work, and decides whether snapshots count."""
+        newest = selection.newest
+        on_disk = self._snapshots.newest(marker.snapshot_series)
+        is_off = self._spec.snapshot_every == 0
+        if not (newest or self._spec.fresh or marker.is_finished):
+            if refusal := refusals.for_lost_work(marker, selection, bool(on_disk) or is_in_memory):
+                return RunDecision(marker, refusal)
+            if on_disk and is_off:
+                return RunDecision(marker, refusals.for_snapshots_off(on_disk))
+        if on_disk or is_in_memory:
+            if is_set_back(marker, newest):
+                notice = "the trainer's checkpoints were set back, so later snapshots are not used"
+                return RunDecision(self._rules.abandon_snapshots(marker), notices=(notice,))
+            if not is_off:
+                step = on_disk.step if on_disk else None
+                return RunDecision(replace(marker, snapshot_step=step))
+        # A new series also hides a copy that was saved elsewhere, so keep one that was never used.
+        has_lost_snapshot = on_disk or marker.snapshot_step or is_set_back(marker, newest)
+        return RunDecision(self._rules.abandon_snapshots(marker) if has_lost_snapshot else marker)
 
-        After a failure, changed arguments may be a fix or the next experiment of a sweep, so the
-        run continues only if they ask to resume. A stopped run continues with any arguments,
-        because those of a requeued job may contain a new address or time.
-        """
-        have_args_changed = marker.args_digest != self._args_digest
-        if marker.is_finished:
-            return have_args_changed or self._spec.fresh
-        if not (marker.has_failed and have_args_changed):
+    def _record_launch(
+        self,
+        marker: RunMarker,
+        stored: RunMarker | None,
+        run_id: str | None,
+        selection: CheckpointSelection,
+    ) -> None:
+        # Only the callback can tell whether a snapshot fits changed arguments.
+        has_only_snapshot = marker.snapshot_step and not selection.newest
+        marker = replace(
+            marker,
+            last_checkpoint=selection.newest,
+            content=selection.content,
+            args_digest=marker.args_digest if has_only_snapshot else self._rules.args_digest,
+            is_finished=False,
+            has_failed=False,
+            run_id=run_id,
+            layout=self._spec.layout,
+        )
+        self._save_marker(marker, stored)
+        self._launched_at_ns = time.time_ns()
+
+    def _describe_launch(self, marker: RunMarker, context: ScanContext) -> TrainerLaunch:
+        spec = self._spec
+        may_omit = spec.has_optional_flags and (marker.has_callback or spec.adopts_existing)
+        omits_flags = may_omit and (marker.rejects_flags or context.omits_flags)
+        is_trusted = marker.has_callback and spec.layout.framework is Framework.LIGHTNING
+        return TrainerLaunch(
+            marker.snapshot_series, may_omit, omits_flags, is_trusted, self._has_only_own_files()
+        )
+
+    def _has_only_own_files(self) -> bool:
+        """Returns whether the directory would be empty without the snapshots."""
+        if not self._spec.snapshot_dir.exists():
             return False
-        if marker.last_checkpoint is None:
-            return True
-        return not resume_args.already_resumes(self._args, self._spec, marker.last_checkpoint)
+        own_names = (self._spec.snapshot_dir.name, run_marker.FILE_NAME)
+        return all(path.name in own_names for path in self._directory.path.iterdir())
 
     def _scan_after_launch(
-        self, stored: RunMarker | None, run_id: str | None, purpose: ScanPurpose
+        self,
+        stored: RunMarker | None,
+        run_id: str | None,
+        context: ScanContext,
+        purpose: ScanPurpose,
     ) -> ScanResult:
         marker = stored or self._marker
         if marker is None or (marker.run_id != run_id and purpose not in ("watch", "finish")):
             return ScanResult()  # this run was not allowed to start
         marker = replace(marker, run_id=run_id)
-        entries = self._directory.list_entries()
-        notices = []
-        refusal = self._verify_resume(entries)
+        decision = self._rules.check_trainer(marker, context, self._launched_at_ns)
+        marker, notices = decision.marker, list(decision.notices)
+        entries = self._directory.list_entries(marker.followed)
+        refusal = decision.refusal or self._verify_resume(entries)
         selection = CheckpointSelection()
         if not refusal:
             selection = select_for_run(self._directory, entries, marker)
+        marker = self._record_saves(marker, selection, context.is_live)
         weights_only = selection.problems(CheckpointDefect.WEIGHTS_ONLY)
-        if selection.newest:
-            marker = replace(marker, last_checkpoint=selection.newest, content=selection.content)
-        elif weights_only and not self._has_warned:
+        if weights_only and not (selection.newest or self._has_warned):
             name, problem = next(iter(weights_only.items()))
             notices.append(f"a restart could not resume from {name}: {problem}")
             self._has_warned = True
@@ -166,38 +222,25 @@ class CheckpointScanner:
                 has_failed=purpose == "failed",
             )
         self._save_marker(marker, stored)
-        return ScanResult(selection.newest, tuple(notices), refusal)
+        if purpose == "succeeded":
+            self._snapshots.remove_all()
+        return ScanResult(
+            selection.newest, tuple(notices), refusal, snapshot_step=marker.snapshot_step
+        )
 
-    def _check_existing_checkpoints(
-        self, existing: CheckpointSelection, has_finished: bool
-    ) -> str | None:
-        """Returns why a new run must not start, given the checkpoints already in its directory.
-
-        They may be this job's, from before it moved to elasticd, or another experiment's. Only the
-        user knows, and says so with the script's arguments or with `--fresh`.
-        """
-        spec = self._spec
-        newest = existing.newest
-        weights_only = list(existing.problems(CheckpointDefect.WEIGHTS_ONLY))
-        if spec.layout.framework is Framework.LIGHTNING:
-            # Lightning overwrites no other run's files, so only an unfinished run is at risk.
-            weights_only = []
-            if has_finished:
-                newest = None
-        paths = [self._directory.path / name for name in weights_only]
-        if newest:
-            paths.append(Path(newest.path))
-        if spec.fresh or not paths or resume_args.refers_to_path(self._args, paths[0]):
-            return None
-        checkpoint = newest or ExternalCheckpoint(str(paths[0]), None, 0)
-        if resume_args.already_resumes(self._args, spec, checkpoint):
-            return None
-        problem = f"{checkpoint.path} is from before this run, which would start from step 0"
-        fixes = "use another directory, or pass --fresh, which lets the trainer overwrite it"
-        if newest is None:
-            return f"{problem}: {fixes}"
-        flags = shlex.join(resume_args.resume_flags(spec, checkpoint))
-        return f"{problem}. To resume from it, give the script {flags}. Otherwise {fixes}"
+    def _record_saves(
+        self, marker: RunMarker, selection: CheckpointSelection, is_live: bool
+    ) -> RunMarker:
+        """Notes the run's newest checkpoint and snapshot. A new one makes older series useless."""
+        newest, before = selection.newest, marker
+        # If the checkpoints of a paused job are set back, the next launch must still notice that.
+        if newest and (is_live or not is_set_back(marker, newest)):
+            marker = replace(marker, last_checkpoint=newest, content=selection.content)
+        if marker.last_checkpoint != before.last_checkpoint:
+            self._snapshots.remove_other_series(marker.snapshot_series)
+        if snapshot := self._snapshots.newest(marker.snapshot_series):
+            marker = replace(marker, snapshot_step=snapshot.step)
+        return marker
 
     def _verify_resume(self, entries: Sequence[DirectoryEntry]) -> str | None:
         """Returns why the job must end, if its first save shows that it did not resume."""
@@ -205,7 +248,10 @@ class CheckpointScanner:
         if pending is None or pending.checkpoint.step is None:
             return None
         new_steps = {}
+        is_outside = self._directory.path not in Path(pending.checkpoint.path).parents
         for entry in entries:
+            if entry.is_outside and not is_outside:
+                continue  # saved by an earlier stage of the script
             if entry.is_pointer or pending.saved_at_ns.get(entry.name) == entry.saved_at_ns:
                 continue
             result = self._directory.validate(entry)
@@ -254,23 +300,3 @@ class CheckpointScanner:
         else:
             self._marker_files.renew()
         self._marker = marker
-
-
-def _describe_loss(marker: RunMarker, selection: CheckpointSelection) -> str | None:
-    """Returns what a start from step 0 would lose, for a run that has nothing to resume from."""
-    weights_only = selection.problems(CheckpointDefect.WEIGHTS_ONLY)
-    last = marker.last_checkpoint
-    if last and not any(last.path.endswith(f"/{name}") for name in weights_only):
-        incomplete = selection.problems(CheckpointDefect.INCOMPLETE)
-        condition = f"is corrupt ({min(incomplete.values())})" if incomplete else "has vanished"
-        return (
-            f"this run saved {last.path}, which {condition}, and it has no other checkpoint to "
-            "resume from: put one back, or start from step 0 with --fresh"
-        )
-    if not weights_only:
-        return None
-    name, problem = next(iter(weights_only.items()))
-    return (
-        f"this run saved {Path(marker.directory, name)}, but cannot resume from it: {problem}. "
-        "Make the trainer save its full state, and start from step 0 with --fresh"
-    )

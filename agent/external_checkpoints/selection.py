@@ -65,6 +65,10 @@ def select_for_run(
 ) -> CheckpointSelection:
     """Selects among this run's checkpoints, excluding any that is newer than the pointer's."""
     own_entries = [entry for entry in entries if is_from_run(entry, marker)]
+    if any(entry.is_outside for entry in own_entries):
+        # The trainer of an earlier stage may save outside the directory that the user has named.
+        inside = select_newest(directory, [entry for entry in own_entries if not entry.is_outside])
+        return inside if inside.newest else select_newest(directory, own_entries, marker.content)
     if directory.layout.pointer is None:
         return select_newest(directory, own_entries, marker.content)
     candidates = [entry for entry in own_entries if not entry.is_pointer]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from elasticd.agent.core.model.job import ExternalCheckpoint
+from elasticd.agent.core.model.job import ExternalCheckpoint, TrainerLaunch
 from elasticd.agent.core.model.restart_budget import MAX_FAILURES_WITHOUT_PROGRESS
 from elasticd.agent.external_checkpoints.resume_args import expand_placeholders
 from elasticd.agent.process import nccl_defaults
@@ -84,11 +84,15 @@ def _profile_variables(resume: ResumeSpec | None) -> dict[str, str]:
     return ProfileSettings(resume.profile, *directories, resume.snapshot_every).to_environment()
 
 
-def resume_variables(spec: JobSpec, checkpoint: ExternalCheckpoint | None) -> dict[str, str]:
+def resume_variables(
+    spec: JobSpec, checkpoint: ExternalCheckpoint | None, launch: TrainerLaunch
+) -> dict[str, str]:
     """Returns the variables that tell a profile's callback what its generation resumes from."""
     if spec.resume is None or spec.resume.profile is None:
         return {}
-    return ResumePoint(checkpoint.path if checkpoint else None).to_environment()
+    path = checkpoint.path if checkpoint else None
+    is_elsewhere = path is not None and spec.resume.directory not in Path(path).parents
+    return ResumePoint(path, is_elsewhere, launch.snapshot_series).to_environment()
 
 
 def rank_variables(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.job import ExternalCheckpoint
 from elasticd.agent.external_checkpoints.resume_args import (
     apply_resume_rules,
@@ -24,12 +25,17 @@ _MASTER_FLAG_VALUES = {
 }
 
 
-def generation_args(spec: JobSpec, resume: ExternalCheckpoint | None) -> list[str]:
+def generation_args(
+    spec: JobSpec, resume: ExternalCheckpoint | None, omits_flags: bool = False
+) -> list[str]:
     """Returns a generation's arguments, with placeholders for the values that differ by worker."""
     args = list(spec.entrypoint.args)
     if spec.updates_master_flags:
         args = _rewrite_master_flags(args)
-    return apply_resume_rules(args, spec.resume, resume) if spec.resume and resume else args
+    if spec.resume is None or resume is None:
+        return args
+    rules = replace(spec.resume, add_flags=()) if omits_flags else spec.resume
+    return apply_resume_rules(args, rules, resume)
 
 
 def worker_args(args: Sequence[str], local_rank: int, variables: Mapping[str, str]) -> list[str]:

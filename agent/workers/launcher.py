@@ -152,10 +152,11 @@ class WorkerLauncher:
         host, port = net.split_address(action.store_address)
         if spec.rendezvous.is_standalone:
             host = self._host
+        checkpoint, launch = action.external_checkpoint, action.trainer_launch
         await self._worker_group.start(
             run_id=action.run_id,
-            args=arguments.generation_args(spec, action.external_checkpoint),
-            resume_variables=environment.resume_variables(spec, action.external_checkpoint),
+            args=arguments.generation_args(spec, checkpoint, launch.omits_flags),
+            resume_variables=environment.resume_variables(spec, checkpoint, launch),
             rank_infos=rank_infos,
             store_address=(host, port),
             fork=fork,

@@ -27,7 +27,7 @@ from elasticd.config.rendezvous import (
     has_static_address,
     static_endpoints,
 )
-from elasticd.config.resume import build_resume_spec, resolve_last_step
+from elasticd.config.resume import build_profile_policy, build_resume_spec, resolve_last_step
 from elasticd.config.settings import DEFAULT_METRICS_ADDR, SETTINGS, UserSettings
 from elasticd.errors import UsageError
 
@@ -83,6 +83,7 @@ def _build_job_spec(
         health=_build_health_policy(settings),
         last_step=resolve_last_step(settings),
         scans_checkpoints=resume is not None,
+        profile=build_profile_policy(settings, resume),
     )
     master_addr, master_port = _master_endpoint(settings, rendezvous)
     memory = None

@@ -201,8 +201,8 @@ def resume(args: Args) -> None:
 def restart(args: Args) -> None:
     """Restart all workers in new processes, for example after a code change.
 
-    A job with a Checkpointer loses no step. Under `elasticd serve`, this also runs a finished job
-    again.
+    A job with a Checkpointer or a profile's callback loses no step. Under `elasticd serve`, this
+    also runs a finished job again.
     """
     _run_control_command(args, "restart", "the job is running")
 
@@ -218,13 +218,14 @@ def stop(args: Args) -> None:
 def checkpoints(args: Args) -> None:
     """List, verify or export the checkpoints on disk.
 
-    If you give a directory, no daemon is needed.
+    If you give a directory, no daemon is needed. Under --profile, this lists the trainer's own
+    checkpoints and the snapshots on disk. Only snapshots have checksums, and can be exported.
     """
-    from elasticd.ctl.checkpoints import find_checkpoint_dir, format_checkpoint, run_tool
+    from elasticd.ctl.checkpoints import find_checkpoint_dir, format_checkpoint, list_checkpoints
 
     directory = args.directory or find_checkpoint_dir(client.find_state_dir(args.state_dir))
     request = {key: vars(args)[key] for key in ("step", "verify", "export", "object")}
-    entries = run_tool(request | {"directory": directory})
+    entries = list_checkpoints(request | {"directory": directory})
     lines = [format_checkpoint(entry) for entry in entries]
     _print_result(args, {"checkpoints": entries}, lines or [f"{directory} has no checkpoints"])
     corrupt_count = sum(bool(entry["problem"]) for entry in entries) if args.verify else 0

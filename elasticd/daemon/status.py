@@ -11,6 +11,7 @@ from elasticd.agent.core.status_document import (
     NodeDescription,
     NodeSection,
     NodeStateName,
+    SnapshotsSection,
     StatusDocument,
 )
 from elasticd.agent.view import AgentView
@@ -120,6 +121,7 @@ def _checkpoint_section(view: AgentView, job: Job, step: int | None) -> Checkpoi
         "replica_step": plan.newest_replicated.step if plan.newest_replicated else None,
         "durable_step": job.durable_step,
         "snapshot_every": plan.snapshot_every,
+        "snapshots": _snapshots_section(view, job),
         "directory": directory or None,
         "path": job.external_checkpoint.path if job.external_checkpoint else None,
         "problem": job.save_problem,
@@ -130,6 +132,16 @@ def _checkpoint_section(view: AgentView, job: Job, step: int | None) -> Checkpoi
         "unsaved_steps": unsaved_steps,
         "unsaved_seconds": _unsaved_seconds(view, job, unsaved_steps),
     }
+
+
+def _snapshots_section(view: AgentView, job: Job) -> SnapshotsSection | None:
+    """Returns None unless the job has a profile that can take snapshots."""
+    if view.profile is None or not view.profile.no_callback_reason:
+        return None
+    reason = job.no_snapshots_reason
+    if reason is None:
+        reason = view.profile.no_callback_reason
+    return {"on": not reason, "reason": reason or None}
 
 
 def _unsaved_seconds(view: AgentView, job: Job, unsaved_steps: int | None) -> float | None:

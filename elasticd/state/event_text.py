@@ -10,6 +10,7 @@ from elasticd.text import describe_tier, escape_controls, format_count
 
 if TYPE_CHECKING:
     from elasticd.agent.core.journal_events import (
+        CheckpointGivenEntry,
         GenerationEntry,
         IncidentEntry,
         JournalEntry,
@@ -49,10 +50,7 @@ def _describe_training(entry: JournalEntry) -> str | None:
         case "restored":
             return f"{generation}: restored step {entry['step']} {describe_tier(entry['tier'])}"
         case "checkpoint_given":
-            if entry["path"] is None:
-                return f"{generation}: arguments are unchanged, since this run has no checkpoint"
-            step = "" if entry.get("step") is None else f" (step {entry['step']})"
-            return f"{generation}: resuming from {entry['path']}{step}"
+            return f"{generation}: {_describe_resume(entry)}"
         case "code_changed":
             files = _format_list(entry["files"], entry["count"])
             return f"{generation} runs code that has changed: {files}"
@@ -74,6 +72,10 @@ def _describe_saving(entry: JournalEntry) -> str | None:
             return f"saved the checkpoint of step {entry['step']}"
         case "checkpoint_failed":
             return f"step {entry['step']} was not saved: {entry['reason']}"
+        case "snapshots":
+            if entry["on"]:
+                return "the trainer's state is kept in snapshots"
+            return f"no snapshots, only the trainer's own checkpoints: {entry['reason']}"
         case "rescued":
             return f"saved step {entry['step']} in {entry['directory']}"
         case "rescue_failed":
@@ -130,6 +132,16 @@ def _describe_start(entry: GenerationEntry) -> str:
     if cold_reason := entry.get("cold_reason"):
         text += f" ({cold_reason})"
     return text
+
+
+def _describe_resume(entry: CheckpointGivenEntry) -> str:
+    step = "" if entry.get("step") is None else f" (step {entry['step']})"
+    if "snapshot_step" in entry:
+        fallback = f", or else from {entry['path']}{step}" if entry["path"] else ""
+        return f"resuming from the snapshot of step {entry['snapshot_step']}{fallback}"
+    if entry["path"] is None:
+        return "arguments are unchanged, since this run has no checkpoint"
+    return f"resuming from {entry['path']}{step}"
 
 
 def _describe_incident(entry: IncidentEntry) -> str:

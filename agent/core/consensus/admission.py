@@ -25,6 +25,9 @@ class AdmissionCheck:
         """
         settings = self._state.settings
         problems = heartbeat.settings.describe_differences(settings)
+        flags = self._state.policy.profile_flags
+        if heartbeat.profile_flags not in (None, flags):
+            problems.append(f"there is {heartbeat.profile_flags} here, and {flags} in the job")
         if not heartbeat.settings.has_same_command(settings):
             problems.append(self._describe_command_difference(heartbeat))
         return "; ".join(problems) or self._script_rejection_reason(heartbeat, run_id, now)

@@ -7,7 +7,7 @@ in the backend if `commits_via_backend` is set, and otherwise by a majority of t
 import math
 
 from elasticd.agent.core import events
-from elasticd.agent.core.actions import RenewLeaderLease, ScanCheckpoints
+from elasticd.agent.core.actions import RenewLeaderLease
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
 from elasticd.agent.core.checkpointing.planner_input import PlannerInput
 from elasticd.agent.core.consensus.admission import AdmissionCheck
@@ -217,8 +217,8 @@ class Leader:
 
     def _propose_next_state(self, committed: ClusterState, now: float) -> None:
         proposal = self._controller.propose_next_state(committed, now)
-        if purpose := self._controller.external_resume.take_scan_request():
-            self._state.actions.append(ScanCheckpoints(purpose))
+        if scan := self._controller.external_resume.take_scan_request():
+            self._state.actions.append(scan)
         if proposal is None and self._commits_via_backend and self._is_outdated(PRIMARY_BACKEND):
             # The stored value was lost or overwritten. Commit the same state again.
             version = replace(committed.version, index=committed.version.index + 1)

@@ -211,6 +211,7 @@ class ConsensusState:
             telemetry=self._get_telemetry(now),
             goodput=self.goodput_at(now),
             launch_command=None if self.was_admitted else self.launch_command,
+            profile_flags=None if self.was_admitted else self.policy.profile_flags,
             is_provisional=self.own_vote.is_provisional(now),
         )
 

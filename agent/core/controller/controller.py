@@ -40,7 +40,7 @@ class JobController:
         self.wake_at = math.inf
         self.pending_commands: deque[CommandRequest] = deque(maxlen=256)
         self.recovery_timer = RecoveryTimer(generation_started_at=node_tracker.leading_since)
-        self.external_resume = ExternalResume(policy.scans_checkpoints, policy.join_timeout_s)
+        self.external_resume = ExternalResume(policy, snapshot_planner)
         self._policy = policy
         self._health_policy = policy.health or HealthPolicy()
         self._node_tracker = node_tracker
@@ -76,6 +76,7 @@ class JobController:
             self._finding_handler.handle_findings,
             self._failure_handler.handle_non_finite_weights,
             self._hang_handler.handle_hang,
+            self.external_resume.retry_if_rejected,
             self._failure_handler.handle_crash,
             self._pause_if_scripts_differ,
             self._check_completion,
@@ -100,9 +101,7 @@ class JobController:
 
     def _update_progress(self, proposal: Proposal) -> None:
         plan = self._snapshot_planner.snapshot_plan
-        progress.update_progress(
-            proposal, plan, self.recovery_timer, self._policy.scans_checkpoints
-        )
+        progress.update_progress(proposal, plan, self.recovery_timer, self._policy)
 
     def _apply_commands(self, proposal: Proposal) -> None:
         while self.pending_commands:

@@ -1,21 +1,24 @@
 """Copies the job's progress into the cluster state: its start, its restores and its saves."""
 
+from elasticd.agent.core.controller import unsaved_work
 from elasticd.agent.core.controller.proposal import Proposal
 from elasticd.agent.core.controller.recovery.recovery_timer import RecoveryTimer
 from elasticd.agent.core.messages import NodeReport, WorkerGroupState
 from elasticd.agent.core.model import directory_history, replace, restart_budget
 from elasticd.agent.core.model.directory_history import DirectoryHistory, RescuedCheckpoint
-from elasticd.agent.core.model.job import JobState
+from elasticd.agent.core.model.job import Job, JobState
+from elasticd.agent.core.model.policy import AgentPolicy, ProfilePolicy
 from elasticd.agent.core.model.snapshots import RescueResult, SnapshotPlan
 
 
 def update_progress(
-    proposal: Proposal, plan: SnapshotPlan, recovery_timer: RecoveryTimer, scans_checkpoints: bool
+    proposal: Proposal, plan: SnapshotPlan, recovery_timer: RecoveryTimer, policy: AgentPolicy
 ) -> None:
     """Updates the job's state, steps and history from the nodes' reports and the snapshot plan.
 
-    With `scans_checkpoints`, an external trainer's save counts only once a scan has found it.
+    If the agent scans for an external trainer's saves, they count only once a scan has found them.
     """
+    scans_checkpoints = policy.scans_checkpoints
     reports = [node.report for node in proposal.active_nodes()]
     started_count = sum(report.worker_state is not WorkerGroupState.STARTING for report in reports)
     job = proposal.job
@@ -25,7 +28,13 @@ def update_progress(
         proposal.update_job(history=replace(proposal.job.history, can_resume=True))
     _track_resume(proposal, reports, plan)
     _track_external_save(proposal, reports, scans_checkpoints)
-    _track_checkpointer_save(proposal, plan)
+    if policy.profile and policy.profile.no_callback_reason:
+        _track_callback(proposal, reports, plan, policy.profile)
+    if scans_checkpoints:
+        _track_saved_snapshot(proposal, plan)
+    else:
+        _track_checkpointer_save(proposal, plan)
+    _track_save_problem(proposal, plan)
     _track_rescue(proposal, plan.rescue_result)
     _update_directory_history(proposal, plan)
     if proposal.job.state is JobState.RUNNING and any(report.has_progressed for report in reports):
@@ -38,6 +47,7 @@ def _track_resume(proposal: Proposal, reports: list[NodeReport], plan: SnapshotP
         checkpointer
         and checkpointer.generation == proposal.job.generation
         and checkpointer.start_step is not None
+        and not checkpointer.is_external  # its steps are those of the trainer's checkpoints
     ):
         directory, start_step = checkpointer.directory, checkpointer.start_step
         budget = restart_budget.enter_stage(proposal.job.budget, directory, start_step)
@@ -63,6 +73,52 @@ def _track_external_save(
         _log_checkpoint(proposal, saved_step, directory=None)
 
 
+def _track_callback(
+    proposal: Proposal, reports: list[NodeReport], plan: SnapshotPlan, profile: ProfilePolicy
+) -> None:
+    """Records whether the trainer has snapshots, and logs each change."""
+    job, checkpointer = proposal.job, plan.checkpointer
+    reasons = [report.trainer.no_snapshots_reason for report in reports]
+    is_attached = any(report.trainer.is_attached for report in reports)
+    is_current = checkpointer is not None and checkpointer.generation == job.generation
+    if is_attached:
+        proposal.update_job(history=replace(job.history, has_callback=True))
+    if not job.live:
+        return
+    if is_current and checkpointer and checkpointer.directory and not checkpointer.is_external:
+        reason = ""  # the script has a Checkpointer of its own
+    elif is_attached or any(reasons):
+        reason = next(filter(None, reasons), "")
+    elif job.no_snapshots_reason is None and _has_trained(job):
+        reason = profile.no_callback_reason
+    else:
+        return
+    if reason != job.no_snapshots_reason:
+        proposal.update_job(no_snapshots_reason=reason)
+        proposal.log_event({"type": "snapshots", "on": not reason, "reason": reason or None})
+
+
+def _has_trained(job: Job) -> bool:
+    """Returns whether the script has reported a step, or has saved since the job began."""
+    return job.resumed_from is not None or job.budget.progressed
+
+
+def _track_saved_snapshot(proposal: Proposal, plan: SnapshotPlan) -> None:
+    """Follows the snapshots that reach the disk beside an external trainer's checkpoints."""
+    checkpointer, step = plan.checkpointer, plan.durable_step
+    if not (checkpointer and step) or step == proposal.job.saved_snapshot_step:
+        return
+    if not unsaved_work.is_in_series(proposal.job, checkpointer.directory):
+        return
+    unsaved_work.set_saved_steps(proposal, proposal.job.external_checkpoint, step)
+    if step != checkpointer.disk_step:
+        _advance_safe_step(proposal, step)
+        proposal.update_job(saved_at=round(proposal.now, 3))
+        proposal.log_event(
+            {"type": "checkpoint", "step": step, "directory": checkpointer.directory}
+        )
+
+
 def _track_checkpointer_save(proposal: Proposal, plan: SnapshotPlan) -> None:
     checkpointer, failure = plan.checkpointer, plan.save_failure
     saved_step = None if failure and failure.is_directory_missing else plan.durable_step
@@ -76,6 +132,12 @@ def _track_checkpointer_save(proposal: Proposal, plan: SnapshotPlan) -> None:
         # `disk_step` was on disk already when the Checkpointer restored.
         if saved_step and saved_step != checkpointer.disk_step:
             _log_checkpoint(proposal, saved_step, checkpointer.directory)
+
+
+def _track_save_problem(proposal: Proposal, plan: SnapshotPlan) -> None:
+    failure, trainers_own = plan.save_failure, proposal.job.external_checkpoint
+    if failure and trainers_own and (trainers_own.step or 0) >= failure.key.step:
+        failure = None  # the step is on disk all the same
     problem = failure.reason if failure else None
     if problem != proposal.job.save_problem:
         proposal.update_job(save_problem=problem)

@@ -4,6 +4,7 @@ from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
 from elasticd.agent.core.controller.proposal import Proposal
 from elasticd.agent.core.model import directory_history
 from elasticd.agent.core.model.directory_history import RescuedCheckpoint
+from elasticd.agent.core.model.job import ExternalCheckpoint, Job
 
 
 def last_completed_step(proposal: Proposal) -> int | None:
@@ -34,3 +35,21 @@ def unsaved_snapshot_step(proposal: Proposal, planner: SnapshotPlanner) -> int |
     if planner.unsaved_snapshot is None or (rescued and not rescued.is_automatic):
         return None
     return planner.unsaved_snapshot.step
+
+
+def is_in_series(job: Job, snapshot_directory: str) -> bool:
+    """Returns False for the snapshots of a series that the job has left behind."""
+    series = job.trainer_launch.snapshot_series
+    return not series or f"/{series}/" in snapshot_directory
+
+
+def set_saved_steps(
+    proposal: Proposal, checkpoint: ExternalCheckpoint | None, snapshot_step: int | None
+) -> None:
+    """Records an external trainer's two kinds of state on disk. The newer is the durable step."""
+    steps = [checkpoint.step if checkpoint else None, snapshot_step]
+    proposal.update_job(
+        external_checkpoint=checkpoint,
+        saved_snapshot_step=snapshot_step,
+        durable_step=max((step for step in steps if step is not None), default=None),
+    )

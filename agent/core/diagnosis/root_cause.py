@@ -4,6 +4,7 @@ When one rank dies, its peers fail too with a lost connection, and they often ex
 The culprit is therefore the earliest failure that is not a lost connection.
 """
 
+import re
 import signal
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from elasticd.agent.core.events import WorkerExited, WorkerLoggedNcclError, Work
 from elasticd.agent.core.messages import WorkerFailure
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.faults import FaultDomain
+from elasticd.agent.core.model.job import EXIT_USAGE
 from elasticd.agent.runtime.ipc.worker_messages import GiveUpRequest
 
 # The longest time from the first failure to the choice of a root cause.
@@ -24,6 +26,13 @@ ROOT_CAUSE_TIMEOUT_S = 5.0
 # These come from outside the process, so its error output says nothing about the cause.
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _BROKEN_NODE_DOMAINS = (FaultDomain.GPU, FaultDomain.NODE)
+# How argparse, HfArgumentParser, jsonargparse, click, absl, fire and tyro reject an unknown flag.
+_UNKNOWN_FLAG_ERROR = re.compile(
+    "unrecognized (argument|option)s?:|arguments are not used by the HfArgumentParser"
+    "|No such option|Unknown command line flag|Could not consume arg",
+    re.IGNORECASE,
+)
+_USAGE_LINE = re.compile(r"^usage: |^\S+: error: ", re.IGNORECASE | re.MULTILINE)
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -138,6 +147,7 @@ def _exception_failure(raised: WorkerRaised) -> WorkerFailure:
         fault_domain=FaultDomain.USER,
         is_exception=True,
         is_preload_mismatch=raised.is_preload_mismatch,
+        is_usage_error=bool(_UNKNOWN_FLAG_ERROR.search(raised.summary)),
     )
     return _with_cause(failure, raised.traceback or raised.summary)
 
@@ -155,6 +165,14 @@ def _exit_failure(exited: WorkerExited, at: float) -> WorkerFailure:
         return WorkerFailure(exited.rank, at, summary, signal=number)
     failure = WorkerFailure(exited.rank, at, summary, exited.error_output, signature, signal=number)
     failure = _with_cause(failure, exited.error_output)
+    if number is None and _is_usage_error(exited):
+        return replace(failure, is_usage_error=True)
     if number == signal.SIGSEGV and not (failure.lost_peer or needs_self_test(failure)):
         return replace(failure, cause="segfault", fault_domain=FaultDomain.USER)
     return failure
+
+
+def _is_usage_error(exited: WorkerExited) -> bool:
+    output = exited.error_output
+    has_usage_line = exited.code == EXIT_USAGE and _USAGE_LINE.search(output)
+    return bool(has_usage_line or _UNKNOWN_FLAG_ERROR.search(output))

@@ -4,11 +4,32 @@ from typing import Literal
 
 from msgspec import Struct
 
-from elasticd.agent.core.model.job import ExternalCheckpoint, JobResult, JobState
+from elasticd.agent.core.model.job import ExternalCheckpoint, JobResult, JobState, TrainerLaunch
 
 # A scan polls a running job, precedes a launch, serves a dry run, or checks the step at which the
 # workers have finished. The last three purposes tell the scanner how the run has ended.
 ScanPurpose = Literal["watch", "launch", "preview", "finish", "succeeded", "failed", "stopped"]
+
+
+class TrainerReport(Struct, frozen=True):
+    """What a node knows about the profile's callback in one generation."""
+
+    is_attached: bool = False
+    no_snapshots_reason: str = ""  # of the latest training call, or why nothing was attached
+    # Where the first training call saves, as in `TrainerAttached`.
+    directory: str = ""
+    versions_root: str = ""
+
+
+class ScanContext(Struct, frozen=True):
+    """What the leader knows about the trainer, and the directory does not show."""
+
+    trainer: TrainerReport = TrainerReport()
+    start_step: int | None = None  # the step at which the generation began, once that is known
+    is_live: bool = False  # the workers should be running
+    omits_flags: bool = False
+    needs_empty_directory: bool = False
+    has_snapshot_in_memory: bool = False
 
 
 class ScanResult(Struct, frozen=True):
@@ -16,6 +37,8 @@ class ScanResult(Struct, frozen=True):
     notices: tuple[str, ...] = ()
     refusal_reason: str | None = None  # why the job must not start
     error: str | None = None  # why the directory could not be scanned
+    snapshot_step: int | None = None  # of the run's newest snapshot on disk
+    launch: TrainerLaunch = TrainerLaunch()  # only from a scan for a launch
 
 
 def final_scan_purpose(result: JobResult) -> ScanPurpose:

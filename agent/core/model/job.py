@@ -55,6 +55,7 @@ class JobHistory(Struct, frozen=True):
     has_steps: bool = False
     can_resume: bool = False  # the job has a Checkpointer, Progress, @restartable or resume rule
     has_saved: bool = False  # the script has reported a checkpoint in its own format
+    has_callback: bool = False  # a framework's trainer has run under our callback
     # The longest stall that the job recovered from by itself.
     longest_stall_s: float = field(name="longest_pause_s", default=0.0)
     # The source location of the last hang, and the number of hangs in a row there.
@@ -72,6 +73,18 @@ class ExternalCheckpoint(Struct, frozen=True):
     step: int | None
     at: float
     world_size: int | None = None  # set if only this world size can load it
+
+
+class TrainerLaunch(Struct, frozen=True):
+    """How the workers of an external trainer are started, apart from the checkpoint."""
+
+    snapshot_series: str = ""  # the directory of this run's snapshots; empty if it takes none
+    may_omit_flags: bool = False  # the callback is known to resume without the profile's flags
+    omits_flags: bool = False  # the script has rejected those flags
+    # The callback resumes the right training call, and an earlier one may safely start from step 0.
+    trusts_callback: bool = False
+    has_only_snapshots: bool = False  # the trainer's directory would be empty without them
+    needs_empty_directory: bool = False  # the script has refused it for that reason
 
 
 class Job(Struct, frozen=True):
@@ -104,6 +117,11 @@ class Job(Struct, frozen=True):
     restored_from: str | None = None  # the slowest checkpoint tier that any rank read
     durable_step: int | None = None
     external_checkpoint: ExternalCheckpoint | None = field(name="resume", default=None)
+    trainer_launch: TrainerLaunch = TrainerLaunch()
+    # Beside an external trainer's checkpoints: the step of the newest snapshot on disk.
+    saved_snapshot_step: int | None = None
+    # Under a profile: why the trainer has no snapshots, "" if it has them, or None if unknown.
+    no_snapshots_reason: str | None = None
     saved_at: float | None = None
     save_problem: str | None = None
     last_rescue: str | None = None  # the staging directory of the last rescue that was logged

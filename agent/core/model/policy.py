@@ -16,6 +16,22 @@ STEPS_TO_REACH_BARRIER = 2
 FINAL_SAVE_TIMEOUT_S = 600.0
 
 
+class ProfilePolicy(Struct, frozen=True):
+    """What the core needs to know about `--profile`."""
+
+    name: str
+    snapshot_every: int | None = None
+    # Why there are no snapshots while no callback reports. Empty if the profile has no callback.
+    no_callback_reason: str = ""
+    guesses_directory: bool = False  # only the callback can tell where the trainer saves
+
+    @property
+    def flags(self) -> str:
+        """The flags that must be equal on all nodes."""
+        every = "" if self.snapshot_every is None else f" --snapshot-every {self.snapshot_every}"
+        return f"--profile {self.name}{every}"
+
+
 class RunPolicy(Struct, frozen=True, kw_only=True):
     """The settings that the core takes unchanged from `RendezvousSpec`, which extends this."""
 
@@ -26,8 +42,13 @@ class RunPolicy(Struct, frozen=True, kw_only=True):
     health: HealthPolicy | None = None  # None if another launcher owns the workers
     is_idle: bool = False  # there is no job to run, and the agent only monitors the node
     scans_checkpoints: bool = False  # the agent tracks a framework's own checkpoints
+    profile: ProfilePolicy | None = None
     last_step: int | None = None  # exit status 0 before this step counts as a failure
     launch_command: LaunchCommand | None = None  # None if the nodes' commands are not compared
+
+    @property
+    def profile_flags(self) -> str:
+        return self.profile.flags if self.profile else "no --profile"
 
 
 class AgentPolicy(RunPolicy, frozen=True):

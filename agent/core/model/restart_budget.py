@@ -60,6 +60,12 @@ def advance_safe_step(budget: RestartBudget, step: int, directory: str = "") -> 
     return budget
 
 
+def note_progress(budget: RestartBudget) -> RestartBudget:
+    """Notes a new checkpoint whose step is unknown."""
+    safe_step = budget.safe_step or 0
+    return replace(budget, safe_step=safe_step, progressed=True, failures_without_progress=0)
+
+
 def charge_failure(budget: RestartBudget, under_way: bool, now: float) -> RestartBudget:
     """Counts a failure. Without steps, getting past start-up (`under_way`) counts as progress."""
     progressed = under_way if budget.safe_step is None else budget.progressed

@@ -26,6 +26,7 @@ def with_group(
         resumed_from=group.resumed_from,
         restored_from=group.restored_from,
         saved_step=group.saved_step,
+        trainer=group.trainer,
         has_processes=not group.is_gone,
     )
 

@@ -84,6 +84,8 @@ def record_start_failure(
     history: WarmStartHistory, failure: WorkerFailure, warm: bool, under_way: bool
 ) -> WarmStartHistory:
     """Returns the updated history. If it has `should_retry_cold`, the failure is not charged."""
+    if failure.is_usage_error:  # a cold start would get the same arguments
+        return replace(history, should_retry_cold=False)
     if not warm:
         signatures = (*history.cold_failure_signatures[-_MAX_COLD_SIGNATURES:], failure.signature)
         return replace(history, cold_failure_signatures=signatures, should_retry_cold=False)

@@ -354,6 +354,7 @@ class WorkerSupervisor:
             store_address=job.store_address,
             cold_reason=self.warm_start_history.cold_reason,
             external_checkpoint=job.external_checkpoint,
+            trainer_launch=job.trainer_launch,
             kept_local_ranks=self._restart_modes.kept,
             detects_stragglers=health_policy is not None and health_policy.stragglers != "off",
         )

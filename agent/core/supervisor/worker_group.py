@@ -15,6 +15,7 @@ from elasticd.agent.core.diagnosis.root_cause import (
 )
 from elasticd.agent.core.messages import WorkerFailure, WorkerGroupState
 from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.external_checkpoints import TrainerReport
 from elasticd.agent.core.model.goodput import START_UP_S
 from elasticd.agent.runtime.ipc import worker_messages
 
@@ -35,6 +36,7 @@ class WorkerGroupStatus(Struct, frozen=True):
     step: int | None = None
     restored_from: str | None = None
     saved_step: int | None = None  # by an external trainer
+    trainer: TrainerReport = TrainerReport()
     has_communicated: bool = False
     has_stepped: bool = False
     root_cause_deadline: float | None = None  # set from the first failure until `failure` is set
@@ -195,6 +197,13 @@ def _apply_progress(
             return replace(group, resumed_from=step, restored_from=tier, step=newest_step)
         case worker_messages.CheckpointSaved(step):
             return replace(group, saved_step=step)
+        case worker_messages.TrainerAttached(reason, directory, versions_root):
+            first = group.trainer
+            if not first.is_attached:
+                first = TrainerReport(True, reason, directory, versions_root)
+            return replace(group, trainer=replace(first, no_snapshots_reason=reason))
+        case worker_messages.AttachFailed(reason) if not group.trainer.is_attached:
+            return replace(group, trainer=TrainerReport(no_snapshots_reason=reason))
     return group
 
 

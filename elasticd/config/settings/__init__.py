@@ -165,7 +165,7 @@ class UserSettings(TorchrunSettings, frozen=True, kw_only=True):
     )] = None
     checkpoint_dir: Annotated[str | None, _resume("--checkpoint-dir DIR", "job.checkpoint_dir",
         "The directory in which the trainer saves, relative to the job's working directory.",
-        unset="the profile reads it from the script's arguments",
+        unset="what the script's arguments or config file name, or the framework's default",
     )] = None
     checkpoint_glob: Annotated[str | None, _resume(
         "--checkpoint-glob PATTERN", "job.checkpoint_glob",
@@ -191,6 +191,9 @@ class UserSettings(TorchrunSettings, frozen=True, kw_only=True):
         "Exit status 0 before this step counts as a failure. 0 turns the check off.",
         unset="--train-iters with the megatron profile; otherwise no check",
     )] = None
+    resume_existing: Annotated[bool, _resume("--resume-existing", "job.resume_existing",
+        "Resume from the newest checkpoint in the directory, even if it is from before this run.",
+    )] = False
     fresh: Annotated[bool, _resume("--fresh", "job.fresh",
         "Allow a start from step 0 even if this run's checkpoints have vanished, or the directory "
         "has those of an earlier run. The trainer may then overwrite them.",

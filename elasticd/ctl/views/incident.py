@@ -50,6 +50,7 @@ class _Recovery(TypedDict):
     restarted: bool
     ended: bool
     given: str | None  # the external checkpoint that the new workers were told to resume from
+    given_snapshot_step: int | None  # set if they were to prefer a snapshot to it
     seconds_lost: float | None
     steps_lost: int | None
     resumed_from: int | None
@@ -88,9 +89,9 @@ def explain_job(
             lines.append(_format_field("saving", save_problem))
         lines.append("")
     lines += format_incident(incident) if incident else ["There has been no incident."]
-    resume_path = _last_resume_path(entries)
-    if resume_path and not (incident and incident["given"] == resume_path):
-        lines += ["", f"The workers were last told to resume from {resume_path}."]
+    source = _last_resume_source(entries)
+    if source and not (incident and _describe_given(incident) == source):
+        lines += ["", f"The workers were last told to resume from {source}."]
     if incident is None and (outcome is None or outcome["state"] == "succeeded"):
         return None, lines
     document: dict[str, Any] = dict(incident) if incident else {**_EMPTY_INCIDENT, "ranks": []}
@@ -126,6 +127,7 @@ def _find_recovery(incident: IncidentEntry, later: Sequence[JournalEntry]) -> _R
         "restarted": bool(start or recovered),
         "ended": len(same_run) < len(later),
         "given": given.get("path") if given else None,
+        "given_snapshot_step": given.get("snapshot_step") if given else None,
         "seconds_lost": recovered.get("seconds") if recovered else None,
         "steps_lost": steps_lost,
         "resumed_from": resumed_from,
@@ -170,14 +172,22 @@ def _save_problem(entries: Sequence[JournalEntry]) -> str | None:
     return None
 
 
-def _last_resume_path(entries: Sequence[JournalEntry]) -> str | None:
-    """Returns the external checkpoint that the workers were last told to resume from."""
+def _last_resume_source(entries: Sequence[JournalEntry]) -> str | None:
+    """Returns what an external trainer's workers were last told to resume from."""
     for entry in reversed(entries):
         if entry["type"] == "checkpoint_given":
-            return entry["path"]
+            return _describe_source(entry["path"], entry.get("snapshot_step"))
         if entry["type"] == "agent_started":
             break
     return None
+
+
+def _describe_given(incident: ExplainedIncident) -> str | None:
+    return _describe_source(incident["given"], incident["given_snapshot_step"])
+
+
+def _describe_source(path: str | None, snapshot_step: int | None) -> str | None:
+    return f"the snapshot of step {snapshot_step}" if snapshot_step else path
 
 
 def format_incident(incident: ExplainedIncident) -> Iterator[str]:
@@ -190,8 +200,8 @@ def format_incident(incident: ExplainedIncident) -> Iterator[str]:
         yield _format_field("at fault", fault_domain)
     yield _format_field("evidence", incident["evidence"])
     yield _format_field("action", _describe_action(incident))
-    if incident["given"]:
-        yield _format_field("given", incident["given"])
+    if given := _describe_given(incident):
+        yield _format_field("given", given)
     if incident["seconds_lost"] is not None:
         steps = incident["steps_lost"]
         repeated = "an unknown number of steps" if steps is None else format_count(steps, "step")

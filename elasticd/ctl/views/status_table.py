@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from elasticd.agent.core.status_document import (
         CheckpointSection,
         NodeSection,
+        SnapshotsSection,
         StatusDocument,
         TimeSection,
         WorkerSection,
     )
 
 _STATE_COLORS = {
-    **dict.fromkeys(("running", "succeeded", "active", "ok"), "green"),
+    **dict.fromkeys(("running", "succeeded", "active", "ok", "on"), "green"),
     **dict.fromkeys(("failed", "quarantined", "lost", "error"), "red"),
 }
 _PROBLEM_STATE_ORDER = {"lost": 0, "quarantined": 1, "draining": 2}
@@ -134,6 +135,8 @@ def _checkpoint_rows(saved: CheckpointSection) -> Iterator[tuple[str, Text]]:
         yield "saved step", _plain_text(", ".join(steps) + age)
     if saved["path"]:
         yield "checkpoint", _plain_text(saved["path"] if steps else saved["path"] + age)
+    if snapshots := saved.get("snapshots"):
+        yield "snapshots", _snapshots_text(snapshots, saved["snapshot_every"])
     unsaved_steps, unsaved_s = saved["unsaved_steps"], saved["unsaved_seconds"]
     if unsaved_steps:
         work = f" ({format_duration(unsaved_s)})" if unsaved_s else ""
@@ -145,6 +148,15 @@ def _checkpoint_rows(saved: CheckpointSection) -> Iterator[tuple[str, Text]]:
         yield "resumed", _plain_text(f"step {saved['resumed_from']}, {source}")
     if saved["problem"]:
         yield "saving", _state_text("failed") + _plain_text(f": {saved['problem']}")
+
+
+def _snapshots_text(snapshots: SnapshotsSection, every: int | None) -> Text:
+    if not snapshots["on"]:
+        return _state_text("off") + _plain_text(f": {snapshots['reason']}")
+    interval = ""
+    if every:
+        interval = ", every step" if every == 1 else f", every {every} steps"
+    return _state_text("on") + _plain_text(interval)
 
 
 def _has_problem(node: NodeSection) -> bool:
