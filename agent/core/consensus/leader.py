@@ -251,7 +251,8 @@ class Leader:
         plan_before = planner.snapshot_plan
         timing = stop_timing([self.node_tracker.nodes[name] for name in training])
         can_commit = self.commit_problem(now) is None
-        inputs = PlannerInput(job, snapshot_reports, training, leaving, timing, can_commit)
+        save_s = max((reports[name].external_save_s or 0 for name in training), default=0)
+        inputs = PlannerInput(job, snapshot_reports, training, leaving, timing, can_commit, save_s)
         planner.update_plan(inputs, now)
         if planner.snapshot_plan != plan_before:
             self._state.apply_snapshot_plan(planner.snapshot_plan)

@@ -173,9 +173,10 @@ class GracefulStop:
         """Returns the time after which a further step would do more harm than good."""
         # A save that is killed can damage the files of a trainer that overwrites its checkpoint.
         save_times = (node.report.external_save_s or 0 for node in proposal.active_nodes())
-        external_save_at = timing.save_by - _FASTEST_SAVE_SHARE * max(save_times, default=0)
-        # A newer snapshot replaces the one that has been handed over, so it must reach a peer too.
         planner = self._snapshot_planner
+        save_s = 0 if planner.can_skip_external_save else max(save_times, default=0)
+        external_save_at = timing.save_by - _FASTEST_SAVE_SHARE * save_s
+        # A newer snapshot replaces the one that has been handed over, so it must reach a peer too.
         needs_hand_over = planner.unsaved_snapshot is not None and _can_go_on(proposal)
         hand_over_s = planner.hand_over_s if needs_hand_over else 0
         return min(external_save_at, timing.latest_start(_WORKER_EXIT_S + hand_over_s))
