@@ -97,6 +97,15 @@ def last_pass_was_synced(model: DistributedDataParallel) -> bool:
     return model.require_forward_param_sync
 
 
+def expect_backward_pass(model: DistributedDataParallel) -> None:
+    """Makes DDP reduce the next gradients, as it does after a forward pass."""
+    model.reducer.prepare_for_backward([])
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 class Unplanned(TorchFunctionMode):
     """A context manager that skips DTensor's sharding propagation where its result is known.
 

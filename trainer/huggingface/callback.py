@@ -1,13 +1,17 @@
 """A callback for the Hugging Face Trainer: `Trainer(callbacks=[ElasticCallback()])`."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from elasticd.trainer.client.phases import phase
-from elasticd.trainer.client.progress import Progress
+from elasticd.trainer.frameworks.session import TrainerSession
+from elasticd.trainer.huggingface import checkpoints
+
+_NOT_ATTACHED = "the trainer's own `train` does not call `Trainer.train`"
 
 
 class ElasticCallback(TrainerCallback):
@@ -16,6 +20,9 @@ class ElasticCallback(TrainerCallback):
     At a planned stop or `elasticctl checkpoint`, the callback makes the Trainer save a checkpoint
     in its usual way, at the same step on all ranks. It does so under every `save_strategy`, and
     includes the optimizer's state even with `save_only_model`.
+
+    `--profile huggingface` adds the callback by itself, and gives the Trainer snapshots too. Add it
+    in the script only to pass an argument, or to use it without the profile.
 
     ```python
     trainer = Trainer(..., callbacks=[ElasticCallback()])
@@ -29,14 +36,42 @@ class ElasticCallback(TrainerCallback):
 
     def __init__(self, evaluation_timeout: float | None = None) -> None:
         self._evaluation_timeout = evaluation_timeout
-        self._progress: Progress | None = None
+        self._session: TrainerSession | None = None
+        self._is_session_given = False
+        self._no_snapshots_reason = _NOT_ATTACHED
+        self._call_number = 0
         self._is_save_requested = False
         self._is_saving = False
         self._current_phase = contextlib.ExitStack()
+        self.is_only_save_due = False  # only the agent wants a save, and no evaluation is due
+
+    def prepare(
+        self, call_number: int, session: TrainerSession | None = None, reason: str = ""
+    ) -> None:
+        """Takes a session that the caller will start, or the reason why there are no snapshots."""
+        self.close(has_finished=False)
+        self._call_number, self._no_snapshots_reason = call_number, reason
+        self._session, self._is_session_given = session, session is not None
+
+    def close(self, has_finished: bool) -> None:
+        """Ends the session, if there is one."""
+        if has_finished:
+            self._end_phase()
+        else:  # the agent must not be told that an interrupted save has succeeded
+            self._is_saving = False
+            error = RuntimeError("training has ended")
+            self._current_phase.__exit__(RuntimeError, error, None)
+        if self._session:
+            self._session.close(has_finished)
+        self._session = None
+        self._is_session_given = self._is_save_requested = self.is_only_save_due = False
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
-        self.on_train_end()  # the Trainer skips this hook if an earlier `train()` raised
-        self._progress = Progress(state.global_step)
+        checkpoints.record_call_number(state, self._call_number)
+        if not self._is_session_given:
+            self.close(has_finished=False)  # the Trainer skips `on_train_end` after an exception
+            self._session = TrainerSession({}, directory=os.path.abspath(args.output_dir))
+            self._session.start_without_snapshots(state.global_step, self._no_snapshots_reason)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._end_phase()
@@ -44,8 +79,10 @@ class ElasticCallback(TrainerCallback):
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if self._progress:
-            self._is_save_requested = self._progress.step_done(state.global_step)
+        if self._session:
+            self._is_save_requested = self._session.step_done(state.global_step)
+        is_more_due = control.should_save or control.should_evaluate
+        self.is_only_save_due = self._is_save_requested and not is_more_due
         self._begin_next_phase(args, state, control)
 
     def on_epoch_end(
@@ -59,15 +96,11 @@ class ElasticCallback(TrainerCallback):
         self._begin_next_phase(args, state, control)
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        self._is_save_requested = False
+        self._is_save_requested = self.is_only_save_due = False
         self._end_phase()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._end_phase()
-        if self._progress:
-            self._progress.close()
-        self._progress = None
-        self._is_save_requested = False
+        self.close(has_finished=True)
 
     def _begin_next_phase(self, args: Any, state: TrainerState, control: TrainerControl) -> None:
         """Begins the phase that `control` announces. The Trainer evaluates before it saves."""
@@ -77,9 +110,9 @@ class ElasticCallback(TrainerCallback):
         self._end_phase()
         if control.should_evaluate:
             self._current_phase.enter_context(phase("evaluation", self._evaluation_timeout))
-        elif control.should_save and self._progress:
+        elif control.should_save and self._session:
             self._is_saving = True
-            self._current_phase.enter_context(self._progress.saving(state.global_step))
+            self._current_phase.enter_context(self._session.saving(state.global_step))
             if self._is_save_requested:
                 self._current_phase.enter_context(_force_full_save(args))
 
