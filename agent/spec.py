@@ -17,6 +17,7 @@ class Framework(str, Enum):
     HUGGING_FACE = "huggingface"
     LIGHTNING = "lightning"
     DEEPSPEED = "deepspeed"
+    ACCELERATE = "accelerate"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elasticd.agent import files
-from elasticd.agent.external_checkpoints import layouts, run_marker, validation
+from elasticd.agent.external_checkpoints import accelerate_folders, layouts, run_marker, validation
 from elasticd.agent.external_checkpoints.validation import CheckpointDefect, ValidationResult
 from elasticd.agent.spec import SNAPSHOT_DIR_NAME, CheckpointLayout, Framework
 
@@ -70,7 +70,7 @@ class ExternalDirectory:
             with contextlib.suppress(FileNotFoundError):  # the trainer is removing it
                 entries.append(self._stat_entry(name))
         entries.sort(key=lambda entry: entry.saved_at_ns, reverse=True)
-        if self.layout.framework in (Framework.MEGATRON, Framework.HUGGING_FACE):
+        if self._is_ordered_by_name(entries):
             entries.sort(
                 key=lambda entry: layouts.parse_step(Path(entry.name).name) or 0, reverse=True
             )
@@ -108,8 +108,10 @@ class ExternalDirectory:
     def mark_incomplete(self, name: str) -> None:
         """Renames an entry, so that neither the trainer nor a later scan finds it."""
         path = self.path / name
+        # Accelerate would load the renamed folder, if that stayed among its checkpoints.
+        stem = path.parents[1] / path.name if accelerate_folders.is_automatic(path) else path
         with contextlib.suppress(FileNotFoundError):
-            path.rename(f"{path}.{secrets.token_hex(3)}{_INCOMPLETE_SUFFIX}")
+            path.rename(f"{stem}.{secrets.token_hex(3)}{_INCOMPLETE_SUFFIX}")
 
     def try_to_mark_incomplete(self, name: str) -> bool:
         """Returns False if the file system has no such rename, which must not stop a restart."""
@@ -120,6 +122,11 @@ class ExternalDirectory:
                 return False
             raise
         return True
+
+    def _is_ordered_by_name(self, entries: list[DirectoryEntry]) -> bool:
+        if self.layout.framework is Framework.ACCELERATE:
+            return accelerate_folders.are_numbered_alike([entry.name for entry in entries])
+        return self.layout.framework in (Framework.MEGATRON, Framework.HUGGING_FACE)
 
     def _is_latest_train_state(self, name: str | None) -> bool:
         """Returns whether Megatron's second pointer is a whole copy of this checkpoint's state."""

@@ -19,6 +19,14 @@ LAYOUTS = {
         Framework.LIGHTNING,
     ),
     "deepspeed": CheckpointLayout(("*[0-9]",), Framework.DEEPSPEED, pointer="latest"),
+    "accelerate": CheckpointLayout(
+        tuple(
+            f"{parent}{name}*[0-9]"
+            for parent in ("", "checkpoints/")
+            for name in ("step_", "epoch_", "checkpoint_", "checkpoint-")
+        ),
+        Framework.ACCELERATE,
+    ),
 }
 # Recent releases of Megatron read this file if it exists, and the pointer only otherwise.
 MEGATRON_TRAIN_STATE = "latest_train_state.pt"

@@ -77,12 +77,15 @@ def _read_file(path: Path) -> RunMarker | None:
 class RunMarkerFiles:
     """The copies of one directory's run marker. All methods block, and may raise OSError."""
 
-    def __init__(self, directory: Path, state_dir: Path | None) -> None:
+    def __init__(
+        self, directory: Path, state_dir: Path | None, has_inner_copy: bool = True
+    ) -> None:
         self._directory = directory
         self._outside_paths = [directory.with_name(f".{directory.name}{FILE_NAME}")]
         if state_dir:
             self._outside_paths.append(state_dir / _STATE_DIR_FILE_NAME)
-        self._all_paths = [*self._outside_paths, directory / FILE_NAME]
+        inner_paths = [directory / FILE_NAME] if has_inner_copy else []
+        self._all_paths = [*self._outside_paths, *inner_paths]
         self._watched_run_id: str | None = None
         self._watch = RenewalWatch([])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.external_checkpoints import ScanContext, ScanPurpose, ScanResult
 from elasticd.agent.core.model.job import ExternalCheckpoint, TrainerLaunch
-from elasticd.agent.external_checkpoints import refusals, run_marker
+from elasticd.agent.external_checkpoints import accelerate_folders, refusals, run_marker
 from elasticd.agent.external_checkpoints.directory import DirectoryEntry, ExternalDirectory
 from elasticd.agent.external_checkpoints.run_marker import RunMarker, RunMarkerFiles
 from elasticd.agent.external_checkpoints.runs import RunDecision, RunRules, is_set_back
@@ -42,7 +42,8 @@ class CheckpointScanner:
         self._rules = RunRules(spec, args, self._directory)
         self._snapshots = SavedSnapshots(spec.snapshot_dir)
         self._launched_at_ns = time.time_ns()
-        self._marker_files = RunMarkerFiles(spec.directory, state_dir)
+        has_inner_copy = accelerate_folders.allows_other_files(spec)
+        self._marker_files = RunMarkerFiles(spec.directory, state_dir, has_inner_copy)
         self._marker: RunMarker | None = None  # kept here in case every copy on disk is deleted
         self._pending_resume: _PendingResume | None = None
         self._has_warned = False

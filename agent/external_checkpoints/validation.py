@@ -10,7 +10,7 @@ from enum import Enum, IntEnum, auto
 from pathlib import Path
 
 from elasticd.agent.core.model import replace
-from elasticd.agent.external_checkpoints import file_formats
+from elasticd.agent.external_checkpoints import accelerate_folders, file_formats
 from elasticd.agent.external_checkpoints.layouts import parse_step
 from elasticd.agent.spec import CheckpointLayout, Framework
 
@@ -54,6 +54,8 @@ def validate(path: Path, layout: CheckpointLayout) -> ValidationResult:
     """Validates a checkpoint. A read error is raised, because it does not show a defect."""
     files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
     framework = layout.framework or _detect_framework(path, files)
+    if framework is Framework.ACCELERATE:
+        return _validate_accelerate(path, files, layout.marker)
     if framework is Framework.DEEPSPEED and not _has_deepspeed_state_file(path, files):
         return _not_a_checkpoint("it has no DeepSpeed model states")
     if problem := _find_corruption(path, files, layout.marker):
@@ -144,6 +146,26 @@ def _validate_lightning(path: Path, files: Sequence[Path]) -> ValidationResult:
     if sections[:1] != ["lr_schedulers"]:
         return _weights_only("it has no optimizer state, as with save_weights_only=True")
     return replace(result, step=_get_int(values, "global_step"))
+
+
+def _validate_accelerate(path: Path, files: Sequence[Path], marker: str | None) -> ValidationResult:
+    """Validates a folder of `save_state`. Its step stays None unless it is really known."""
+    if not path.is_dir():
+        return _not_a_checkpoint("it is not a directory")
+    names = {file.relative_to(path).parts[0] for file in files}
+    if not accelerate_folders.is_state_folder(path, names):
+        if any(name.endswith(TENSOR_SUFFIXES) for name in names):
+            return _weights_only("it has a model, but not the other files of save_state")
+        return _not_a_checkpoint("save_state did not write it")
+    problem = _find_corruption(path, files, marker)
+    if problem := problem or accelerate_folders.find_missing_part(path, names):
+        return _incomplete(problem)
+    result = ValidationResult()
+    if any(_DEEPSPEED_MODEL.fullmatch(file.name) for file in files):
+        result = _validate_deepspeed(path, files)
+    elif not any(name.startswith("optimizer") for name in names):
+        result = _weights_only("it has no optimizer state: pass the optimizer to prepare()")
+    return replace(result, step=accelerate_folders.read_step(path))
 
 
 def _validate_wrapped_deepspeed(path: Path, files: Sequence[Path]) -> ValidationResult:

@@ -62,6 +62,11 @@ _PROFILES = {
         attaches_callback=True,
     ),
     "deepspeed": _ResumeProfile(directory_flags=("--save_dir", "--output_dir")),
+    "accelerate": _ResumeProfile(
+        directory_flags=("--output_dir", "--project_dir"),
+        add_flags=("--resume_from_checkpoint ${checkpoint}",),
+        no_callback_reason="the script has not created an elasticd.trainer.accelerate.ElasticLoop",
+    ),
 }
 # With one of these flags, Megatron exits before its last step on purpose.
 _EARLY_EXIT_FLAGS = ("--exit-interval", "--exit-duration-in-mins", "--skip-train")
@@ -199,7 +204,9 @@ def _build_layout(settings: UserSettings) -> CheckpointLayout:
 
 
 def _split_rules(setting: str, rules: Sequence[str]) -> tuple[tuple[str, ...], ...]:
-    """Splits each rule into words, as a shell would."""
+    """Splits each rule into words, as a shell would. The single rule `none` stands for no rule."""
+    if list(rules) == ["none"]:
+        return ()
     split_rules = []
     for rule in rules:
         try:

@@ -160,8 +160,9 @@ class UserSettings(TorchrunSettings, frozen=True, kw_only=True):
     help: Annotated[bool, _elasticd("-h --help", None, "Show this help.")] = False
 
     profile: Annotated[str | None, _resume("--profile NAME", "job.profile",
-        "The trainer's framework: megatron, lightning, huggingface or deepspeed. A profile finds "
-        "the checkpoints and changes the script's arguments to resume.", ignores_case=True,
+        "The trainer's framework: megatron, lightning, huggingface, accelerate or deepspeed. A "
+        "profile finds the checkpoints and changes the script's arguments to resume.",
+        ignores_case=True,
     )] = None
     checkpoint_dir: Annotated[str | None, _resume("--checkpoint-dir DIR", "job.checkpoint_dir",
         "The directory in which the trainer saves, relative to the job's working directory.",
@@ -177,7 +178,7 @@ class UserSettings(TorchrunSettings, frozen=True, kw_only=True):
     )] = None
     resume_add: Annotated[tuple[str, ...], _resume("--resume-add WORDS", "job.resume_add",
         "A flag to add to the script's arguments once this run has saved, as in "
-        "'--resume ${checkpoint}'.", is_repeatable=True, from_text=single_item,
+        "'--resume ${checkpoint}', or none.", is_repeatable=True, from_text=single_item,
     )] = ()
     resume_drop: Annotated[tuple[str, ...], _resume("--resume-drop WORDS", "job.resume_drop",
         "A flag to remove once this run has saved, with one word for each of its values, as in "
