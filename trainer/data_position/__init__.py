@@ -11,6 +11,6 @@ generators   finds, reads and sets the generators and epoch counters that decide
 hooks        changes a loader in place, so that its iteration is recorded
 """
 
-from elasticd.trainer.data_position.position import DataPosition, unsupported_reason
+from elasticd.trainer.data_position.position import DataPosition, is_data_loader, unsupported_reason
 
-__all__ = ["DataPosition", "unsupported_reason"]
+__all__ = ["DataPosition", "is_data_loader", "unsupported_reason"]

@@ -89,6 +89,32 @@ class EpochRecorder:
         self.history.first_indices = text
 
 
+class EpochReplay:
+    """Repeats the fetches of a saved epoch, with generators that run apart from the script's."""
+
+    def __init__(self, recorder: EpochRecorder, saved: EpochHistory) -> None:
+        self._recorder = recorder
+        self._states: States = saved.start
+        self._fetches = saved.fetched + saved.is_exhausted
+
+    @property
+    def is_finished(self) -> bool:
+        history = self._recorder.history
+        return history.is_exhausted or history.fetched >= self._fetches
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        recorder = self._recorder
+        with recorder.generators.preserved():
+            recorder.generators.set(self._states)
+            recorder.is_replaying = True
+            try:
+                yield
+            finally:
+                recorder.is_replaying = False
+                self._states = recorder.generators.get()
+
+
 class RecordedSampler:
     """Stands in for a loader's source of indices, so that batches can be skipped without loading.
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ _KINDS = {
     "numpy-generator": np.random.Generator,
 }
 _EPOCH = "epoch"
+_MAKER_PID = "_generator_pid"
 # A dataset may hold all its samples, so the search of its attributes has bounds.
 _MAX_OBJECTS = 2000
 _ITEMS_PER_CONTAINER = 16
@@ -63,6 +65,7 @@ class LoaderGenerators:
                 self._create(key, state)
             if (value := _GLOBALS.get(key, self._own.get(key))) is not None:
                 _set(key, value, state, self._is_in_worker)
+                self._mark_as_made_here(key)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -83,6 +86,13 @@ class LoaderGenerators:
         is_property = isinstance(getattr(type(value), _EPOCH, None), property)
         has_setter = is_property and hasattr(type(value), "set_epoch")
         return has_setter and not self._is_in_worker and type(getattr(value, _EPOCH, None)) is int
+
+    def _mark_as_made_here(self, key: str) -> None:
+        """The collators of transformers replace a generator that another process has made."""
+        if key.endswith(".generator"):
+            owner = self._objects.get(key.partition(" ")[2].removesuffix(".generator"))
+            if hasattr(type(owner), _MAKER_PID) or _MAKER_PID in _attributes(owner):
+                setattr(owner, _MAKER_PID, os.getpid())
 
     def _create(self, key: str, state: bytes) -> None:
         """Creates a generator that the saved run had made by then, and this one has not yet."""
@@ -161,9 +171,8 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _generator_kind(value: Any) -> str | None:
-    if isinstance(value, random.SystemRandom):  # it has no state
-        return None
-    return next((kind for kind, cls in _KINDS.items() if isinstance(value, cls)), None)
+    """A subclass may have another state, or none, as `random.SystemRandom` has."""
+    return next((kind for kind, cls in _KINDS.items() if type(value) is cls), None)
 
 
 def _get(key: str, value: Any) -> bytes:

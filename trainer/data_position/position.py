@@ -23,10 +23,15 @@ _POSITION_KEY = "elasticd_position"
 _LOADER_KEY = "loader"
 
 
+def is_data_loader(value: Any) -> bool:
+    """Returns False also for a subclass that does not call `DataLoader.__init__`."""
+    return isinstance(value, DataLoader) and "collate_fn" in vars(_base_of(value))
+
+
 def unsupported_reason(loader: Any) -> str | None:
     """Returns why `DataPosition` cannot resume this loader exactly, or None if it can."""
-    if not isinstance(loader, DataLoader):
-        return f"the training data is a {type(loader).__name__}, and not a DataLoader"
+    if not is_data_loader(loader):
+        return f"the training data is a {type(loader).__name__}, and not an ordinary DataLoader"
     if loader.num_workers > 1 and not loader.in_order:
         return "the DataLoader has in_order=False, so the order of its batches cannot be repeated"
     base = _base_of(loader)
@@ -44,16 +49,23 @@ class DataPosition:
 
     `prefetched` returns how many batches the trainer has fetched but not yet trained on, at most
     `MAX_PREFETCHED`. A resumed iteration yields those again. It is not for a loader that Accelerate
-    has prepared.
+    has prepared. With `is_state_interchangeable`, a loader that has a state of its own loads it at
+    any world size.
     """
 
-    def __init__(self, loader: Any, prefetched: Callable[[], int] | None = None) -> None:
+    def __init__(
+        self,
+        loader: Any,
+        prefetched: Callable[[], int] | None = None,
+        is_state_interchangeable: bool = False,
+    ) -> None:
         self.is_resized = False  # whether the restored position is from another world size
         self._loader = loader
         self._prefetched = prefetched
         self._base = _base_of(loader)
         self._tracker = hooks.track(self._base, LoaderTracker)
         self._prepared = None if self._base is loader else hooks.track(loader, PreparedTracker)
+        self._is_state_interchangeable = is_state_interchangeable
         if prefetched and not self._prepared:
             self._tracker.look_ahead = MAX_PREFETCHED
 
@@ -112,9 +124,18 @@ class DataPosition:
             self._prepared.load(self._loader, saved.point, loader_state, saved.done)
         else:
             self._tracker.load(self._loader, saved.point, loader_state)
-        has_changed = (saved.num_workers, saved.length) != (self._base.num_workers, self._length())
-        if (self.is_resized or has_changed) and not self._tracker.has_custom_state:
+        if not self._fits(saved):
             self._approximate(saved)
+
+    def _fits(self, saved: SavedPosition) -> bool:
+        """Returns whether the saved position applies to this loader as it is."""
+        if self._tracker.has_custom_state:  # the loader's own class decides what a change means
+            return True
+        if saved.num_workers != self._base.num_workers:
+            return False
+        if self._is_state_interchangeable and saved.point.uses_loader_state:
+            return True
+        return not self.is_resized and saved.length == self._length()
 
     def _approximate(self, saved: SavedPosition) -> None:
         """Continues at the same share of the epoch, when the saved batches cannot be repeated."""

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from elasticd.trainer.data_position import hooks
 from elasticd.trainer.data_position.generators import global_generators_preserved
-from elasticd.trainer.data_position.saved import EpochHistory, ResumePoint
+from elasticd.trainer.data_position.saved import EpochHistory, LoaderPosition
 from elasticd.trainer.data_position.tracker import LoaderTracker, resuming_phase
 
 _ANY_EPOCH = sys.maxsize  # a skip applies to whichever epoch the trainer sets
@@ -67,13 +67,13 @@ class PreparedTracker:
                 return
         self.done = 0
 
-    def save(self, loader: Any, done: int) -> tuple[ResumePoint, Any]:
+    def save(self, loader: Any, done: int) -> tuple[LoaderPosition, Any]:
         recorder = self._tracker.recorder
         fetched = recorder.history.fetched if recorder else 0
         first = min(self._first_needed(done, self._tracker.has_state), fetched)
         return self._tracker.save(self._wrapped, first if done else fetched)
 
-    def load(self, loader: Any, point: ResumePoint, state: Any, done: int) -> None:
+    def load(self, loader: Any, point: LoaderPosition, state: Any, done: int) -> None:
         self._tracker.load(self._wrapped, point, state)
         self._resume_at(loader, done, self._tracker.has_state)
         if not self._tracker.pending:  # the saved run had not begun to iterate

@@ -20,7 +20,7 @@ class EpochHistory(msgspec.Struct):
     elapsed_s: float = 0.0
 
 
-class ResumePoint(msgspec.Struct):
+class LoaderPosition(msgspec.Struct):
     """Where the next iteration of a loader begins."""
 
     history: EpochHistory | None = None  # without it, the generators decide as in any new epoch
@@ -28,6 +28,8 @@ class ResumePoint(msgspec.Struct):
     load_from: int = 0  # the first batch to load. Those before `done` are discarded
     is_over: bool = False  # the next iteration is a new epoch
     uses_loader_state: bool = False  # the loader's own state leads to `load_from`
+    # A `StatefulDataLoader` does not count batches that were skipped by index.
+    ignores_loader_state: bool = False
     worker_states: WorkerStates = {}  # before the batch `load_from`
     # At the time of the snapshot:
     own_states: States = {}
@@ -40,7 +42,7 @@ class SavedPosition(msgspec.Struct):
     num_workers: int
     length: int | None  # in batches
     done: int  # as the script counts, which differs from `point.done` under Accelerate
-    point: ResumePoint
+    point: LoaderPosition
     iteration: int = 0  # the epoch of a loader that Accelerate has prepared
 
 

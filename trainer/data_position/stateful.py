@@ -4,6 +4,7 @@ Neither torchdata nor Hugging Face's `datasets` is imported, because both are op
 """
 
 import inspect
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,10 @@ _DATASET_KEYS = ("dataset_state", "dataset_iter_state")
 
 def has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def is_torchdata_loader(loader: Any) -> bool:
+    return any(cls.__module__.startswith("torchdata.") for cls in type(loader).__mro__)
 
 
 def has_torchdata_state(loader: Any) -> bool:
@@ -81,6 +86,11 @@ class HuggingFaceStream(IterableDataset[Any]):
         self._loaded = state
 
     def _samples(self, start: dict[str, Any]) -> Iterator[Any]:
-        self.dataset.load_state_dict(start)
         self._start = None
-        yield from self.dataset
+        samples = iter(self.dataset)
+        if start:
+            self.dataset.load_state_dict(start)
+            first = list(itertools.islice(samples, 1))  # the dataset applies the state now
+            self.dataset.load_state_dict({})
+            yield from first
+        yield from samples

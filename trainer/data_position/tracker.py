@@ -18,9 +18,9 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe
 from elasticd.trainer import torch_private
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.data_position import generators, hooks, stateful
-from elasticd.trainer.data_position.epoch import EpochRecorder, RecordedSampler
-from elasticd.trainer.data_position.generators import LoaderGenerators, States
-from elasticd.trainer.data_position.saved import EpochHistory, ResumePoint
+from elasticd.trainer.data_position.epoch import EpochRecorder, EpochReplay, RecordedSampler
+from elasticd.trainer.data_position.generators import LoaderGenerators
+from elasticd.trainer.data_position.saved import EpochHistory, LoaderPosition
 from elasticd.trainer.data_position.workers import WorkerHooks, WorkerStates
 
 log = logging.getLogger("elasticd")
@@ -30,6 +30,7 @@ _MIN_RESUME_TIMEOUT_S = 1800
 _UNKNOWN_BATCH_S = 1.0  # the time allowed for loading a batch, if the saved run has not timed any
 # Beyond this many batches, a stream with a shuffle buffer is resumed from its own, inexact state.
 MAX_SHUFFLED_REPLAY = 10_000
+_NO_BLOCK = contextlib.nullcontext()
 
 
 class LoaderTracker:
@@ -38,7 +39,7 @@ class LoaderTracker:
     def __init__(self, loader: Any) -> None:
         self.look_ahead = 0  # the most batches that may have been fetched but not trained on
         self.recorder: EpochRecorder | None = None  # of the iterator that was used last
-        self.pending: ResumePoint | None = None  # applies to the next iteration
+        self.pending: LoaderPosition | None = None  # applies to the next iteration
         self.pending_state: Any = None  # the loader's own state at that point
         self.has_state = stateful.has_state(loader)
         self.has_custom_state = self.has_state and not stateful.has_torchdata_state(loader)
@@ -48,18 +49,20 @@ class LoaderTracker:
             hooks.original_class(loader)
         )
         self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self._is_huggingface = self.has_state and stateful.is_huggingface_stream(loader.dataset)
+        self._is_torchdata = stateful.is_torchdata_loader(loader)
+        self._is_huggingface = self._is_torchdata and stateful.is_huggingface_stream(loader.dataset)
         self._has_shuffle_buffer = self._is_huggingface and stateful.has_shuffle_buffer(
             loader.dataset
         )
         self._parts = {name: getattr(loader, name) for name in _PARTS}
         self._sampler: RecordedSampler | None = None
+        self._ignores_state = False  # see `LoaderPosition.ignores_loader_state`
         self._seed_state = b""  # of the generator that has seeded the current workers
 
     def iterate(self, loader: Any, original_iter: Callable[[], Any]) -> Iterator[Any]:
         return _TrackedIterator(self, loader, original_iter)
 
-    def save(self, loader: Any, done: int) -> tuple[ResumePoint, Any]:
+    def save(self, loader: Any, done: int) -> tuple[LoaderPosition, Any]:
         """Returns the point after `done` batches of this epoch, and the loader's state there."""
         if self.pending:
             return self.pending, self.pending_state
@@ -68,21 +71,22 @@ class LoaderTracker:
             # Before the first iteration, torchdata's `state_dict` would start one.
             is_started = self.has_custom_state or torch_private.has_kept_iterator(loader)
             state = loader.state_dict() if self.has_state and is_started else None
-            return ResumePoint(own_states=LoaderGenerators(self._parts).get_own()), state
+            return LoaderPosition(own_states=LoaderGenerators(self._parts).get_own()), state
         history = recorder.history
         mark = recorder.marks[done] if done < history.fetched else None
         state = None
-        if self.has_state:
+        if self.has_state and not self._ignores_state:
             state = mark.loader_state if mark else loader.state_dict()
         uses_state = self._is_resumed_by(state, done)
-        load_from = done if uses_state else self._first_to_load(loader, done)
+        load_from = done if uses_state else self._first_to_load(loader, done, self._ignores_state)
         is_current = load_from == history.fetched
-        point = ResumePoint(
+        point = LoaderPosition(
             history=history,
             done=done,
             load_from=load_from,
             is_over=history.is_exhausted and done == history.fetched,
             uses_loader_state=uses_state,
+            ignores_loader_state=self._ignores_state,
             worker_states=(recorder if is_current else recorder.marks[load_from]).worker_states,
             own_states=recorder.generators.get_own(),
         )
@@ -91,7 +95,7 @@ class LoaderTracker:
             point.persistent_seed_state = self._seed_state
         return point, state if uses_state else None
 
-    def load(self, loader: Any, point: ResumePoint, state: Any) -> None:
+    def load(self, loader: Any, point: LoaderPosition, state: Any) -> None:
         LoaderGenerators(self._parts).set(point.own_states)
         self.pending, self.pending_state = point, state
         if state is not None and (self.has_custom_state or point.history is None):
@@ -108,8 +112,14 @@ class LoaderTracker:
             elapsed_s=like.elapsed_s * batches / max(like.fetched, 1),
         )
         own_states = self.pending.own_states if self.pending and like else {}
-        load_from = self._first_to_load(loader, batches)
-        self.pending = ResumePoint(history, batches, load_from, own_states=own_states)
+        is_state_needed = (
+            self.is_stream or self.has_custom_state or stateful.has_state(loader.dataset)
+        )
+        ignores_state = self.has_state and not is_state_needed
+        load_from = self._first_to_load(loader, batches, ignores_state)
+        self.pending = LoaderPosition(
+            history, batches, load_from, ignores_loader_state=ignores_state, own_states=own_states
+        )
         self.pending_state = None
 
     def start_new_epoch(self) -> None:
@@ -129,41 +139,49 @@ class LoaderTracker:
             return False
         return stateful.includes_dataset(state)
 
-    def _first_to_load(self, loader: Any, done: int) -> int:
-        if self.is_stream or self.has_state or not self._is_standard:
+    def _first_to_load(self, loader: Any, done: int, ignores_state: bool) -> int:
+        if self.is_stream or (self.has_state and not ignores_state) or not self._is_standard:
             return 0
         # The workers take turns, and each batch must go to the worker that it had.
         return done - done % max(int(loader.num_workers), 1)
 
     def begin(
         self, loader: Any, original_iter: Callable[[], Any]
-    ) -> tuple[EpochRecorder, Iterator[Any], "_Replay | None"]:
+    ) -> tuple[EpochRecorder, Iterator[Any], EpochReplay | None]:
         """Starts the next iteration. Also returns what remains to be repeated of a saved one."""
         point, state = self.pending, self.pending_state
         self.pending = self.pending_state = None
         own = LoaderGenerators(self._parts)
         if point is None:
-            reuses_workers = loader.persistent_workers and torch_private.has_kept_iterator(loader)
+            reuses_workers = _has_persistent_workers(loader)
+            self._ignores_state &= reuses_workers
             recorder = self._new_recorder(loader, own, EpochHistory(own.get(), reuses_workers))
             if reuses_workers and self.recorder:
                 recorder.worker_states = self.recorder.worker_states
-            with self._hooked(loader, recorder, ResumePoint()):
+            with self._hooked(loader, recorder, LoaderPosition()):
                 return recorder, original_iter(), None
         self._reset_loader(loader, state)
+        self._ignores_state = point.ignores_loader_state
         if point.is_over or _has_later_epoch(own, point):
+            self._ignores_state &= bool(point.persistent_seed_state)
             return *self._begin_after(loader, original_iter, own, point), None
         return self._resume(loader, original_iter, own, point)
 
     def _reset_loader(self, loader: Any, state: Any) -> None:
         """Makes the loader forget its iterator, and any state that its trainer has loaded."""
+        if self.has_custom_state:  # `load` has given it its state
+            return
         torch_private.drop_kept_iterator(loader)
-        self._sampler = None
-        if self.has_state and not self.has_custom_state:
+        if self.has_state:
             loader.next_iter_state = None
             loader.load_state_dict(state or {})
 
     def _begin_after(
-        self, loader: Any, original_iter: Callable[[], Any], own: LoaderGenerators, at: ResumePoint
+        self,
+        loader: Any,
+        original_iter: Callable[[], Any],
+        own: LoaderGenerators,
+        at: LoaderPosition,
     ) -> tuple[EpochRecorder, Iterator[Any]]:
         """Begins the epoch that follows a saved one."""
         history = EpochHistory(own.get(), reuses_workers=bool(at.persistent_seed_state))
@@ -177,19 +195,23 @@ class LoaderTracker:
             with own.preserved(), self._hooked(loader, recorder, at):
                 start_iterator()
             history.first_indices = ""
-        with self._hooked(loader, recorder, ResumePoint(), at.persistent_seed_state):
+        with self._hooked(loader, recorder, LoaderPosition(), at.persistent_seed_state):
             return recorder, original_iter()
 
     def _resume(
-        self, loader: Any, original_iter: Callable[[], Any], own: LoaderGenerators, at: ResumePoint
-    ) -> tuple[EpochRecorder, Iterator[Any], "_Replay | None"]:
+        self,
+        loader: Any,
+        original_iter: Callable[[], Any],
+        own: LoaderGenerators,
+        at: LoaderPosition,
+    ) -> tuple[EpochRecorder, Iterator[Any], EpochReplay | None]:
         saved = at.history or EpochHistory(own.get())
         history = msgspec.structs.replace(
             saved, draws=dict(saved.draws), fetched=at.load_from, is_exhausted=False
         )
         recorder = self._new_recorder(loader, own, history)
         recorder.worker_states = at.worker_states
-        replay = _Replay(recorder, saved) if at.history else None
+        replay = EpochReplay(recorder, saved) if at.history else None
         self._warn_if_inexact(own, at)
         own.set(at.own_states)
         with resuming_phase(at.done, saved.elapsed_s), replay.running() if replay else _NO_BLOCK:
@@ -202,11 +224,11 @@ class LoaderTracker:
                     self.fetch(loader, recorder, batches)
         return recorder, batches, replay
 
-    def _warn_if_inexact(self, own: LoaderGenerators, at: ResumePoint) -> None:
+    def _warn_if_inexact(self, own: LoaderGenerators, at: LoaderPosition) -> None:
         if self._has_shuffle_buffer and at.uses_loader_state:
             log.warning(
-                "the stream continues without the samples that were in its shuffle buffer, because "
-                "reading its first %d batches again would take too long",
+                "the stream continues without its shuffle buffer, so some samples are missed or "
+                "repeated: reading its first %d batches again would take too long",
                 at.done,
             )
         now = generators.epochs_of(own.get_own())
@@ -233,14 +255,14 @@ class LoaderTracker:
 
     @contextlib.contextmanager
     def _hooked(
-        self, loader: Any, recorder: EpochRecorder, at: ResumePoint, seed_state: bytes = b""
+        self, loader: Any, recorder: EpochRecorder, at: LoaderPosition, seed_state: bytes = b""
     ) -> Iterator[None]:
         """Makes an iterator that is created in the block report to `recorder`, and begin `at`.
 
         `seed_state` is for starting the persistent workers that a saved run had already.
         """
         parts: dict[str, Any] = {}
-        has_workers = loader.persistent_workers and torch_private.has_kept_iterator(loader)
+        has_workers = _has_persistent_workers(loader)
         if not has_workers:
             parts = self._stand_ins(loader, recorder.worker_states)
         if seed_state and recorder.history.reuses_workers:
@@ -265,7 +287,9 @@ class LoaderTracker:
             return parts
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         sampler = getattr(loader, name)
-        if not self.is_stream and (not self.has_state or stateful.is_lazy_and_stateless(sampler)):
+        skips_itself = self.has_state and not self._ignores_state
+        skips_late = self._is_torchdata and stateful.is_lazy_and_stateless(sampler)
+        if not self.is_stream and (skips_late or not skips_itself):
             parts[name] = self._sampler = RecordedSampler(sampler, loader.num_workers > 0)
         if self._is_huggingface:
             parts["dataset"] = stateful.HuggingFaceStream(loader.dataset)
@@ -283,46 +307,21 @@ class LoaderTracker:
             self._sampler.on_first_iter = record
 
 
-_NO_BLOCK = contextlib.nullcontext()
-
-
 def resuming_phase(batches: int, elapsed_s: float) -> contextlib.AbstractContextManager[None]:
     """Tells the agent that a long skip is no hang. The saved run took `elapsed_s` to get there."""
     timeout_s = _MIN_RESUME_TIMEOUT_S + 2 * (elapsed_s or batches * _UNKNOWN_BATCH_S)
     return phase(f"going to batch {batches} of the epoch", timeout_s)
 
 
-def _has_later_epoch(own: LoaderGenerators, point: ResumePoint) -> bool:
+def _has_persistent_workers(loader: Any) -> bool:
+    return bool(loader.persistent_workers) and torch_private.has_kept_iterator(loader)
+
+
+def _has_later_epoch(own: LoaderGenerators, point: LoaderPosition) -> bool:
     """Returns whether the script has called `set_epoch` with a later epoch since the restore."""
     now = generators.epochs_of(own.get_own())
     saved = generators.epochs_of(point.own_states)
     return any(now.get(key, epoch) > epoch for key, epoch in saved.items())
-
-
-class _Replay:
-    """Repeats the fetches of a saved epoch, with generators that run apart from the script's."""
-
-    def __init__(self, recorder: EpochRecorder, saved: EpochHistory) -> None:
-        self._recorder = recorder
-        self._states: States = saved.start
-        self._fetches = saved.fetched + saved.is_exhausted
-
-    @property
-    def is_finished(self) -> bool:
-        history = self._recorder.history
-        return history.is_exhausted or history.fetched >= self._fetches
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        recorder = self._recorder
-        with recorder.generators.preserved():
-            recorder.generators.set(self._states)
-            recorder.is_replaying = True
-            try:
-                yield
-            finally:
-                recorder.is_replaying = False
-                self._states = recorder.generators.get()
 
 
 class _TrackedIterator(Iterator[Any]):

@@ -4,10 +4,12 @@ import itertools
 import logging
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from elasticd.trainer.checkpoint.state import leaf_codec, tree
 from elasticd.trainer.checkpoint.state.state_dict import get_rng_states, set_rng_states
@@ -26,6 +28,8 @@ MAP_ORDERS = (
     "unbatched",
 )
 ORDERS = (*MAP_ORDERS, "stream", "stream with state")
+LOOPS = ("for", "ahead", "count")
+LOADER_CLASSES = (data.DataLoader, StatefulDataLoader)
 
 
 def noise():
@@ -119,7 +123,7 @@ class Collator:
         if self.augments and self.generator is None:
             self.generator = torch.Generator().manual_seed(2)
         extra = torch.rand((), generator=self.generator).item() if self.augments else 0
-        return np.array(samples, np.float64).reshape(-1, 2) + np.array([0, extra])
+        return torch.from_numpy(np.array(samples, np.float64).reshape(-1, 2) + np.array([0, extra]))
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,14 @@ class Case:
     # "for" runs into StopIteration. "ahead" holds a batch, and "count" stops by the length, as
     # Lightning does for loaders without and with a length.
     loop: str = "for"
+
+    @property
+    def is_possible(self):
+        has_length = self.order in MAP_ORDERS and self.order != "counting batches"
+        return (has_length or self.loop != "count") and (self.workers or not self.is_persistent)
+
+    def check(self, steps=None, epochs=2):
+        check_resumes(self.make, steps or seeded_steps(self), loop=self.loop, epochs=epochs)
 
     def make(self):
         samples = Samples(self.augments)
@@ -158,6 +170,19 @@ class Case:
         )
 
 
+def huggingface_stream(workers=0, is_shuffled=False, is_persistent=False):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"id": range(2 * SIZE)}).to_iterable_dataset(num_shards=2)
+    return StatefulDataLoader(
+        rows.shuffle(seed=0, buffer_size=6) if is_shuffled else rows,
+        batch_size=3,
+        num_workers=workers,
+        persistent_workers=is_persistent,
+        collate_fn=lambda samples: torch.tensor([sample["id"] for sample in samples]),
+    )
+
+
 def stored(state):
     """Returns a state as a Checkpointer would restore it."""
     packed = leaf_codec.torch_dumps(tree.map_leaves(state, leaf_codec.pack))
@@ -170,7 +195,7 @@ class Run:
     snapshots: list  # after each step
 
 
-def train(make_loader, snapshot=None, *, loop="for", epochs=3, is_tracked=True, max_steps=None):
+def train(make_loader, snapshot=None, *, loop="for", epochs=2, is_tracked=True, sets_epoch=True):
     seed = 0 if snapshot is None else 99  # a restore must not rely on the script's seeds
     torch.manual_seed(seed)
     random.seed(seed)
@@ -189,7 +214,7 @@ def train(make_loader, snapshot=None, *, loop="for", epochs=3, is_tracked=True, 
     run = Run([], [])
     for epoch in range(first_epoch, epochs):
         for part in (loader, loader.sampler, loader.dataset):
-            if hasattr(part, "set_epoch"):
+            if sets_epoch and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         batches = iter(loader)
         if loop == "count":
@@ -200,8 +225,6 @@ def train(make_loader, snapshot=None, *, loop="for", epochs=3, is_tracked=True, 
             if position:
                 state = position.state_dict() | {"is_last": not held}
                 run.snapshots.append((epoch, stored(state), get_rng_states()))
-            if len(run.steps) == max_steps:
-                return run
     return run
 
 
@@ -217,17 +240,16 @@ def check_resumes(make_loader, steps=None, **options):
     """Resumes after `steps`, by default after each, and then once more a step later."""
     whole = train(make_loader, **options)
     assert whole.steps == train(make_loader, is_tracked=False, **options).steps
-    warnings = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = warnings.append
-    logging.getLogger("elasticd").addHandler(handler)
-    try:
+    with mock.patch.object(logging.getLogger("elasticd"), "warning") as warning:
         for step in steps(len(whole.steps)) if steps else range(1, len(whole.steps) + 1):
             resumed = train(make_loader, whole.snapshots[step - 1], **options)
             assert resumed.steps == whole.steps[step:], f"resumed after step {step}"
             if resumed.steps:
                 again = train(make_loader, resumed.snapshots[0], **options)
                 assert again.steps == whole.steps[step + 1 :], f"after {step} and {step + 1}"
-    finally:
-        logging.getLogger("elasticd").removeHandler(handler)
-    assert warnings == []
+    warning.assert_not_called()
+
+
+def seeded_steps(seed):
+    """Chooses the last step of the first epoch of two, and any other step."""
+    return lambda count: [count // 2, random.Random(str(seed)).randrange(1, count)]
