@@ -61,6 +61,12 @@ def _track_resume(proposal: Proposal, reports: list[NodeReport], plan: SnapshotP
             proposal.update_job(history=history, resumed_from=step, restored_from=tier)
             if tier:
                 proposal.log_event({"type": "restored", "step": step, "tier": tier})
+            if step < (on_disk := proposal.job.saved_snapshot_step or 0):
+                text = (
+                    f"training starts at step {step}, and not from the snapshot of step {on_disk}: "
+                    "the script or its settings have changed, or a later training call saved it"
+                )
+                proposal.log_event({"type": "notice", "text": text})
 
 
 def _track_external_save(

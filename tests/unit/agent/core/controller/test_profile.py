@@ -247,3 +247,16 @@ def test_a_node_with_other_profile_settings_is_rejected():
     assert check.rejection_reason(state(5).make_heartbeat(0), "run", 0) == (
         "there is --profile lightning --snapshot-every 5 here, and --profile lightning in the job"
     )
+
+
+@pytest.mark.parametrize(("start_step", "count"), [(10, 1), (15, 0)])
+def test_a_snapshot_on_disk_that_is_not_restored_is_reported(start_step, count):
+    story = make_story()
+    story.launch()
+    story.scan_result = ScanResult(snapshot_step=15, launch=LAUNCH)
+    story.fails()
+    trains(story, start_step, 16)
+    assert (
+        sum("not from the snapshot of step 15" in n["text"] for n in story.logged("notice"))
+        == count
+    )
