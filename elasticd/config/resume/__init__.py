@@ -24,9 +24,7 @@ class _ResumeProfile:
     default_directory: str | None = None  # where the framework saves if the script names no place
     # Why there are no snapshots while no callback reports. Empty if the profile has no callback.
     no_callback_reason: str = ""
-    attaches_callback: bool = (
-        False  # the callback needs no edit to the script, and resumes by itself
-    )
+    attaches_callback: bool = False  # with no edit to the script, and it resumes by itself
 
 
 _PROFILES = {
