@@ -27,6 +27,7 @@ from elasticd.trainer.client.progress import Progress
 # import. The names above need none of that.
 _LAZY_MODULES = {
     "Checkpointer": "checkpoint.checkpointer",
+    "DeepSpeedState": "frameworks.deepspeed",
     "ElasticSampler": "sampler",
     "Unplanned": "torch_private",
     "leave_out": "checkpoint.state.omissions",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from elasticd.trainer.checkpoint.checkpointer import Checkpointer
     from elasticd.trainer.checkpoint.load.api import load
     from elasticd.trainer.checkpoint.state.omissions import leave_out
+    from elasticd.trainer.frameworks.deepspeed import DeepSpeedState
     from elasticd.trainer.inprocess.wrapper import restartable
     from elasticd.trainer.sampler import ElasticSampler
     from elasticd.trainer.torch_private import Unplanned
@@ -55,6 +57,7 @@ else:
 __all__ = [
     "CheckpointError",
     "Checkpointer",
+    "DeepSpeedState",
     "ElasticSampler",
     "Interchangeable",
     "PerRank",

@@ -11,6 +11,7 @@ from pathlib import Path
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.ops.adam import FusedAdam
 from torch import nn
 
 from elasticd.trainer import Checkpointer, CheckpointError, TrainableOnly
@@ -21,6 +22,10 @@ SAVED_STEP, STEPS, MICRO_STEPS = 5, 9, 2
 BASE_ROWS = 80_001  # half of these rows in 16 bits are too large to be saved anyway
 # The scale overflows at first, so some steps are skipped. It grows again after the resume.
 FP16 = {"enabled": True, "initial_scale_power": 23, "loss_scale_window": 3, "hysteresis": 1}
+AUTOCAST_SCALERS = [
+    ("engine", "torch_autocast_z0_gradscaler"),
+    ("optimizer", "torch_autocast_gradscaler"),
+]
 WORDS = {
     "fp32": {},
     "bf16": {"bf16": {"enabled": True}},
@@ -64,6 +69,12 @@ def build(name, seed=0, base_seed=0):
     if "elastic" in words:
         zero["elastic_checkpoint"] = True
     model = Model(words, seed, base_seed)
+    if "pipeline" in words:
+        model = deepspeed.PipelineModule([*model.body], num_stages=1)
+    if "reference" in words:
+        return deepspeed.initialize(model=model.eval(), config=config)[0]
+    # With this, the engine wraps AdamW as it would wrap FusedAdam, which is slow to compile.
+    deepspeed.runtime.engine.FusedAdam = torch.optim.AdamW if "fused" in words else FusedAdam
     trained = [(key, p) for key, p in model.named_parameters() if p.requires_grad]
     groups = [
         {"params": [p for key, p in trained if "weight" in key]},
@@ -97,7 +108,11 @@ def observe(engine):
     with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
         weights = {key: digest(value) for key, value in engine.module.state_dict().items()}
     counters = [engine.global_steps, engine.global_samples, engine.skipped_steps]
-    scale = getattr(engine.optimizer, "cur_scale", None)
+    scaler = getattr(engine.optimizer, "loss_scale_config", engine.optimizer)
+    scale = getattr(scaler, "cur_scale", None)
+    for owner, name in AUTOCAST_SCALERS:
+        if scaler := getattr(engine if owner == "engine" else engine.optimizer, name, None):
+            scale = scaler.state_dict()
     return {"weights": weights, "counters": counters, "scale": scale, "lr": engine.get_lr()}
 
 
@@ -126,6 +141,20 @@ def resume(name):
     return result
 
 
+def resume_reference(name):
+    """Returns the outputs of a saved and a restored engine that have no optimizer."""
+    outputs = []
+    for seed in (0, 1):
+        engine = build(name, seed)
+        with torch.no_grad(), open_checkpointer(name, engine) as checkpointer:
+            engine(torch.arange(4))  # ZeRO-3 now keeps the small parameters gathered
+            if checkpointer.restore() == 0:
+                checkpointer.step_done(1)
+                checkpointer.close()
+            outputs.append(engine(torch.arange(4)).item())
+    return outputs
+
+
 def refusal(saved_name, name, **seeds):
     engine = build(name, seed=1, **seeds)
     before = observe(engine)
@@ -146,9 +175,12 @@ def run(argument):
         case ["other-config", saved_name, name]:
             return refusal(saved_name, name)
         case ["reason", name]:
-            return unsupported_reason(build(name))
+            engine = build(name)
+            if "renamed" in name:  # as in a later version
+                del engine.micro_steps
+            return unsupported_reason(engine)
         case [name]:
-            return resume(name)
+            return resume_reference(name) if "reference" in name else resume(name)
 
 
 if __name__ == "__main__":

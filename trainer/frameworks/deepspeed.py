@@ -37,9 +37,9 @@ class DeepSpeedState(EngineState):
 
     Arguments:
 
-    - `engine`: the first result of `deepspeed.initialize`.
+    - `engine`: the first result of `deepspeed.initialize`. It need not have an optimizer.
 
-    Raises `CheckpointError` if `unsupported_reason(engine)` gives a reason.
+    Raises `CheckpointError` for an engine that cannot be captured, such as one with NVMe offload.
     """
 
     def __init__(self, engine: Any) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import xxhash
 
 _ZERO_3_OPTIMIZER = "DeepSpeedZeroOptimizer_Stage3"
+_ZERO_3_WITHOUT_OPTIMIZER = "DeepSpeedZeRoOffload"  # as in the engine of a reference model
 _ZERO_OPTIMIZERS = ("DeepSpeedZeroOptimizer", "BF16_Optimizer", _ZERO_3_OPTIMIZER)
 _MIXED_PRECISION_OPTIMIZERS = ("FP16_Optimizer", "FP16_UnfusedOptimizer")
 
@@ -37,6 +38,7 @@ _ENGINE_ATTRIBUTES = (
     "lr_scheduler",
     "micro_steps",
     "mp_world_size",
+    "optimizer",
     "random_ltd_enabled",
     "skipped_steps",
     "zero_elastic_checkpoint",
@@ -51,13 +53,11 @@ def unsupported_reason(engine: Any) -> str | None:
     """Returns why `DeepSpeedState` cannot capture the engine exactly, or None if it can."""
     if type(engine).__name__ != "DeepSpeedEngine":
         return f"DeepSpeed's {type(engine).__name__} is not supported"
-    if getattr(engine, "optimizer", None) is None or not hasattr(engine.optimizer, "state_dict"):
-        return "the DeepSpeed engine has no optimizer"
     if missing := _missing_name(engine):
         return f"this version of DeepSpeed lacks {missing}"
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     wrapper = type(engine.optimizer).__name__
-    is_known_wrapper = wrapper in _ZERO_OPTIMIZERS + _MIXED_PRECISION_OPTIMIZERS
+    known_wrappers = (*_ZERO_OPTIMIZERS, *_MIXED_PRECISION_OPTIMIZERS, _ZERO_3_WITHOUT_OPTIMIZER)
     is_used = {
         "NVMe offload": any(offload and offload.device == "nvme" for offload in offloads),
         "mixture of experts": engine.has_moe_layers,
@@ -67,7 +67,7 @@ def unsupported_reason(engine: Any) -> str | None:
         "elastic_checkpoint": engine.zero_elastic_checkpoint(),
         "zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights(),
         "DeepCompile": getattr(engine, "is_deepcompile_enabled", bool)(),
-        wrapper: engine.optimizer is not engine.basic_optimizer and not is_known_wrapper,
+        wrapper: engine.optimizer is not engine.basic_optimizer and wrapper not in known_wrappers,
     }
     features = [feature for feature, used in is_used.items() if used]
     return f"DeepSpeed's {features[0]} is not supported" if features else None
@@ -100,7 +100,7 @@ def layout_digest(engine: Any) -> str:
     """Returns a digest of the parameters, and of their positions in ZeRO's flat buffers."""
     named = engine.module.named_parameters()
     layout: list[Any] = [(name, list(getattr(p, "ds_shape", p.shape))) for name, p in named]
-    if engine.zero_optimization_stage():
+    if engine.zero_optimization_stage() and engine.basic_optimizer is not None:
         state = engine.optimizer.state_dict()
         layout += [list(group) for group in engine._get_zero_param_shapes()]
         layout += [state.get(key) for key in _PADDING_KEYS]
@@ -109,6 +109,8 @@ def layout_digest(engine: Any) -> str:
 
 def get_optimizer_state(engine: Any) -> dict[str, Any]:
     """Returns this rank's optimizer state, without classes. The tensors are the live ones."""
+    if engine.basic_optimizer is None:
+        return {}
     state = {k: v for k, v in engine.optimizer.state_dict().items() if k not in _CONSTANT_KEYS}
     if _LOSS_SCALER_KEY in state:
         state[_LOSS_SCALER_KEY] = dict(vars(state[_LOSS_SCALER_KEY]))
@@ -116,6 +118,8 @@ def get_optimizer_state(engine: Any) -> dict[str, Any]:
 
 
 def set_optimizer_state(engine: Any, saved: dict[str, Any]) -> None:
+    if engine.basic_optimizer is None:
+        return
     optimizer = engine.optimizer
     live = optimizer.state_dict()
     state = {key: live[key] for key in _CONSTANT_KEYS if key in live} | saved
@@ -134,11 +138,13 @@ def set_optimizer_state(engine: Any, saved: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def released_parameters(engine: Any) -> Iterator[None]:
     """Drops ZeRO-3's gathered parameters, and then gathers the persistent ones anew. Collective."""
-    is_partitioned = type(engine.optimizer).__name__ == _ZERO_3_OPTIMIZER
-    if is_partitioned:
+    wrapper = type(engine.optimizer).__name__
+    if wrapper == _ZERO_3_OPTIMIZER:
         engine.optimizer.checkpoint_event_prologue()
+    elif wrapper == _ZERO_3_WITHOUT_OPTIMIZER:
+        engine.optimizer.partition_all_parameters()
     yield
-    if is_partitioned:
+    if wrapper == _ZERO_3_OPTIMIZER:
         engine.optimizer.checkpoint_event_epilogue()
 
 
@@ -161,12 +167,16 @@ def _replay_bias_correction(optimizer: Any) -> None:
 
 
 def _missing_name(engine: Any) -> str | None:
-    optimizer = engine.optimizer
+    optimizer = getattr(engine, "optimizer", None)
+    wrapper = type(optimizer).__name__
     needed = [(engine, name) for name in _ENGINE_ATTRIBUTES]
-    if type(optimizer).__name__ == _ZERO_3_OPTIMIZER:
+    if wrapper == _ZERO_3_OPTIMIZER:
         needed += [(optimizer, f"checkpoint_event_{part}") for part in ("prologue", "epilogue")]
+    if wrapper == _ZERO_3_WITHOUT_OPTIMIZER:
+        needed.append((optimizer, "partition_all_parameters"))
+    if wrapper in (_ZERO_3_OPTIMIZER, _ZERO_3_WITHOUT_OPTIMIZER):
         needed += [(parameter, "ds_tensor") for parameter in engine.module.parameters()]
-    if type(optimizer).__name__ in _ZERO_OPTIMIZERS:
+    if wrapper in _ZERO_OPTIMIZERS:
         needed.append((optimizer, "dp_process_group"))
         if "load_from_fp32_weights" not in inspect.signature(optimizer.load_state_dict).parameters:
             return "load_state_dict(load_from_fp32_weights=...)"

@@ -9,6 +9,7 @@ from elasticd.trainer import Checkpointer, CheckpointError, TrainableOnly, load
 from elasticd.trainer.checkpoint.save.planner import SavePlanner
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.collectives import Collectives
+from tests.restores.subclasses import Quantized
 
 BASE_BYTES = 70_000 * 4 * 4
 
@@ -119,6 +120,24 @@ def test_frozen_weights_no_larger_than_the_trainable_ones_are_saved(tmp_path):
     other = Job(base_seed=1)
     other.model.base_again.large = nn.Parameter(torch.zeros(BASE_BYTES))
     assert_same(other.run(tmp_path, 1).weights(), job.weights())
+
+
+def test_a_quantized_base_is_left_out_and_its_scales_are_checked(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        model.base = nn.Parameter(Quantized.of(torch.randn(300, 4000)), requires_grad=False)
+        return model
+
+    with Checkpointer(tmp_path, {"model": TrainableOnly(build())}) as checkpointer:
+        checkpointer.step_done(1)
+    assert saved_bytes(tmp_path) < 100_000
+    model = build()
+    assert load(tmp_path, {"model": TrainableOnly(model)}) == 1
+    assert torch.equal(model.base.codes, build().base.codes)
+    model.base.scale.mul_(2)
+    with pytest.raises(CheckpointError, match="same ones again"):
+        load(tmp_path, {"model": TrainableOnly(model)})
 
 
 def test_only_a_model_can_be_wrapped(tmp_path):
