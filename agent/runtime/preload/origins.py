@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import csv
 import functools
+import importlib.machinery
 import os
+import re
 import site
 import stat
 import sys
@@ -16,6 +18,8 @@ from typing import Any
 from ..script import ScriptRunner
 
 _SITE_DIR_NAMES = ("site-packages", "dist-packages")
+_METADATA_NAME = re.compile(r".+-\d.*\.(dist|egg)-info")
+_ENTRY_SUFFIXES = ("", *importlib.machinery.all_suffixes())  # a package's or a module's
 _STDLIB_DIRS = tuple(os.path.join(sysconfig.get_path(n), "") for n in ("stdlib", "platstdlib"))
 
 
@@ -89,27 +93,76 @@ def is_job_code(name: str, file: str, script: ScriptRunner) -> bool:
     # elasticd is a library even in an editable install, because torch imports its plug-in.
     if package == "elasticd":
         return False
-    if script.module and package == script.module.partition(".")[0]:
-        return True
-    if file.startswith((*site_dirs(), *_STDLIB_DIRS)):
+    is_main_package = package == (script.module or "").partition(".")[0]
+    if not is_main_package and file.startswith((*site_dirs(), *_STDLIB_DIRS)):
         return False
     # Find the entry of `sys.path` that holds the top-level package, and the package's name there.
     is_package = os.path.basename(file).startswith("__init__.")
     depth = name.count(".") + is_package
     directory, entry = file.rsplit("/", depth + 1)[:2]
-    return entry not in _installed_entries(directory)
+    if is_main_package:
+        is_main_module = name.removesuffix(".__main__") == script.module
+        return is_main_module or not _is_from_index(directory, package)
+    return not _is_library_directory(directory) and entry not in _installed_entries(directory)
+
+
+@functools.cache
+def _is_from_index(directory: str, package: str) -> bool:
+    """Returns whether the package was installed from an index, as a framework such as TRL is.
+
+    People install their own code from a path or a URL, which leaves a `direct_url.json`.
+    """
+    return any(
+        name.lower().startswith(f"{package.lower()}-")
+        and not os.path.exists(os.path.join(directory, name, "direct_url.json"))
+        for name in _installed_metadata(directory)
+    )
+
+
+@functools.cache
+def _is_library_directory(directory: str) -> bool:
+    """Returns whether a directory holds only installed code.
+
+    EasyBuild, Spack, Nix, conda and Debian all install into such directories, one for each prefix.
+    """
+    paths = directory, os.path.realpath(directory)
+    return any(path.endswith((*_SITE_DIR_NAMES, ".egg")) for path in paths)
 
 
 @functools.cache
 def _installed_entries(directory: str) -> frozenset[str]:
     """Returns the directory's entries that an installer, such as `pip install --target`, created.
 
-    Each installed package lists its files in `RECORD`. An editable install lists none of its code.
+    A package lists its files in `RECORD`, where an editable install lists none of its code. Without
+    that file, `top_level.txt` names the modules.
     """
     entries: set[str] = set()
-    with contextlib.suppress(OSError):
-        for metadata in (name for name in os.listdir(directory) if name.endswith(".dist-info")):
-            path = os.path.join(directory, metadata, "RECORD")
-            with contextlib.suppress(OSError, ValueError, csv.Error), open(path) as listing:
-                entries.update(row[0].partition("/")[0] for row in csv.reader(listing) if row)
+    for name in _installed_metadata(directory):
+        metadata = os.path.join(directory, name)
+        if rows := _read_rows(os.path.join(metadata, "RECORD")):
+            entries.update(row[0].partition("/")[0] for row in rows)
+        else:
+            rows = _read_rows(os.path.join(metadata, "top_level.txt"))
+            modules = [row[0] for row in rows] or [name.partition("-")[0]]
+            entries.update(module + suffix for module in modules for suffix in _ENTRY_SUFFIXES)
     return frozenset(entries)
+
+
+def _installed_metadata(directory: str) -> list[str]:
+    """Returns the names of the installed packages' metadata in a directory.
+
+    An installer puts the version in the name. The `NAME.egg-info` that a build leaves in a checkout
+    has none.
+    """
+    try:
+        return list(filter(_METADATA_NAME.fullmatch, os.listdir(directory)))
+    except OSError:
+        return []
+
+
+def _read_rows(path: str) -> list[list[str]]:
+    try:
+        with open(path, encoding="utf-8") as listing:
+            return [row for row in csv.reader(listing) if row]
+    except (OSError, ValueError, csv.Error):
+        return []
