@@ -52,4 +52,4 @@ def test_a_job_runs_without_the_callback_and_says_why(launcher, packages, profil
     launcher.notes(2)
     agent.warm()
     assert [note["facts"][1:] for note in restart(launcher)] == [[0, 0]] * 2
-    assert reason in agent.stderr
+    agent.until(lambda: reason in " ".join(agent.ctl("status").split()))

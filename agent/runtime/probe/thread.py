@@ -80,7 +80,9 @@ class Probe:
 
     def report_missing_callback(self, reason: str) -> None:
         """Says why the framework of `--profile` runs without elasticd's callback."""
-        sys.stderr.write(f"elasticd: no snapshots are taken: {reason}\n")
+        with contextlib.suppress(OSError):
+            if self._is_connected():
+                self._agent.send(worker_messages.AttachFailed(reason))
 
     def exit_for_cold_start(self, reason: str) -> None:
         """Ends a warm worker that would differ from a cold one. The script cannot catch this."""
