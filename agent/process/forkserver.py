@@ -40,7 +40,8 @@ _WORKER_WAIT_S = 0.5
 # have to make that import too, after all the others.
 _LATE_IMPORT_WAIT_S = 3.0
 _HELPER_WAIT_S = 30.0
-_MAX_REJECTED_IMPORTS = 12
+_MAX_BACKUPS_USED = 40  # later rejections make the fork server start again
+_MAX_REJECTED_IMPORTS = 12  # of those that make it start again
 _MAX_CRASHES = 3
 
 
@@ -92,8 +93,8 @@ class _ForkServerProcess(ManagedProcess):
 class ForkServer:
     """Keeps a fork server process in step with what the workers import, in the background.
 
-    An import cannot be undone. If one turns out not to be preloadable, the process is therefore
-    retired, and a new one starts without that import.
+    An import cannot be undone. If one turns out not to be preloadable, the process continues from
+    a backup of itself. If that is too recent, a new process starts without that import.
     """
 
     def __init__(self, spec: JobSpec, ipc_server: IpcServer, logs: LogRouter) -> None:
@@ -110,6 +111,7 @@ class ForkServer:
         self._idle = asyncio.Event()
         self._idle.set()
         self._rejected_imports = 0
+        self._backups_used = 0
         self._crashes = 0
         self._disabled_reason: str | None = None
         self._has_given_up = False  # a problem has disabled it, and not the job's settings
@@ -180,7 +182,7 @@ class ForkServer:
     def reset(self, reason: str) -> None:
         """Discards the plan, since edited code may import other modules or patch them first."""
         self._retire_process(reason)
-        self._rejected_imports = 0
+        self._rejected_imports = self._backups_used = 0
         self._plan = _empty_plan(self._spec, self._plan.job_modules)
 
     def try_again(self) -> None:
@@ -227,6 +229,10 @@ class ForkServer:
             self._disable(f"the fork server's imports took more than {_PRELOAD_TIMEOUT_S:.0f} s")
         elif not result.problem:
             self._loaded_request = request
+            self.code_changes.watch(result.fingerprints or {})
+        elif result.can_continue and self._backups_used < _MAX_BACKUPS_USED:
+            self._backups_used += 1
+            self._plan.left_out[result.module] = result.problem
             self.code_changes.watch(result.fingerprints or {})
         elif not result.module or self._rejected_imports >= 2 * _MAX_REJECTED_IMPORTS:
             self._disable(f"{result.module} {result.problem}".strip())

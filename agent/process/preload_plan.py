@@ -43,6 +43,7 @@ class _MergedImport:
     script_changes: set[str] = field(default_factory=set)
     import_changes: set[str] = field(default_factory=set)
     nested: dict[str, "_MergedImport"] = field(default_factory=dict)
+    later_changes: set[str] = field(default_factory=set)  # of a nested import
     is_loaded: bool = True
     is_leading: bool = True
     uses_import_hook: bool = False
@@ -78,7 +79,7 @@ class PreloadPlan:
             merged.uses_import_hook |= reported["uses_import_hook"]
             merged.is_loaded &= reported["is_loaded"]
             for nested in reported["nested"]:
-                self._merge(merged.nested, nested)
+                self._merge(merged.nested, nested).later_changes = set(nested["later_changes"])
         return self.has_gpu_per_rank != had_gpu_per_rank or len(self.left_out) != left_out_count
 
     def to_shared(self) -> SharedPreloadPlan:
@@ -161,6 +162,7 @@ class PreloadPlan:
         inherited: set[str] = set()  # the changes made by the imports left out so far
         is_leading = True
         for outermost_name, outermost in self.imports.items():
+            earlier = set(inherited)
             if outermost.is_loaded and self._is_included(outermost_name):
                 candidates = {outermost_name: outermost}
                 is_leading &= outermost.is_leading
@@ -181,7 +183,11 @@ class PreloadPlan:
                     file=candidate.file,
                     context=candidate.context,
                     script_changes=script_changes,
-                    inherited_changes=inherited_changes,
+                    inherited_changes=[
+                        key
+                        for key in inherited_changes
+                        if key in earlier or key not in candidate.later_changes
+                    ],
                     is_leading=is_leading,
                     required_variables=[],
                 )

@@ -9,7 +9,7 @@ import signal
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 GPU_DEVICE_PREFIX = "/dev/nvidia"
@@ -20,13 +20,17 @@ _NATIVE_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 @contextlib.contextmanager
-def track_env_reads() -> Iterator[set[str]]:
-    """Yields a set that collects the names of the environment variables that Python code reads."""
+def track_env_reads(is_exempt: Callable[[], bool]) -> Iterator[set[str]]:
+    """Yields a set that collects the names of the environment variables that Python code reads.
+
+    `is_exempt` is called during each read.
+    """
     names: set[str] = set()
     original_class: Any = type(os.environ)
 
     def get_item(environ: object, name: str) -> Any:
-        names.add(name)
+        if not is_exempt():
+            names.add(name)
         return original_class.__getitem__(environ, name)
 
     os.environ.__class__ = type(

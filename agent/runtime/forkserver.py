@@ -17,7 +17,7 @@ from collections.abc import Callable
 from . import fork_safety, reaper
 from .ipc import framing, helper_messages
 from .ipc.connection import IpcConnection
-from .preload import global_settings, import_context, monkeypatches, origins
+from .preload import global_settings, monkeypatches, origins
 from .preload.finder import PreloadedImport, PreloadedImportFinder
 from .preload.import_tracker import ImportBaseline, ImportTracker
 from .preload.preloader import NotPreloadable, Preloader
@@ -32,6 +32,7 @@ class ForkServerRuntime:
         self._baseline: ImportBaseline | None = None
         self._hidden_imports: list[PreloadedImport] = []
         self._fingerprinted_paths: set[str] = set()
+        self._finished_count = 0  # the imports that have passed the test fork
 
     def serve(
         self, agent: IpcConnection, first_request: helper_messages.PreloadRequest
@@ -45,7 +46,7 @@ class ForkServerRuntime:
         try:
             while True:
                 if isinstance(request, helper_messages.PreloadRequest):
-                    agent.send(self._preload(request))
+                    self._handle_preload(agent, request)
                 elif isinstance(request, helper_messages.ForkServerPing):
                     _reap_children()
                     agent.send(helper_messages.ForkServerResult(request.request_id))
@@ -70,6 +71,9 @@ class ForkServerRuntime:
         helper, such as the checkpoint writer, all of them do.
         """
         imports = self._preloader.imports
+        for preloaded in imports:
+            for statement in preloaded.rank_statements:
+                statement.undo()
         visible = imports
         if self._is_job_script(script):
             self._preloader.nvml.restore()
@@ -82,7 +86,7 @@ class ForkServerRuntime:
         added_paths = [entry for preloaded in visible for entry in preloaded.added_paths.items]
         tracker = ImportTracker(script, self._baseline, added_paths)
         for preloaded in visible:
-            import_context.apply(preloaded.env_changes)
+            preloaded.redo_for_process()
         return tracker
 
     def create_finder(
@@ -95,35 +99,55 @@ class ForkServerRuntime:
     def _is_job_script(self, script: ScriptRunner) -> bool:
         return (script.path, script.module) == (self._script.path, self._script.module)
 
-    def _preload(self, request: helper_messages.PreloadRequest) -> helper_messages.ForkServerResult:
-        previous_count = len(self._preloader.imports)
+    def _handle_preload(
+        self, agent: IpcConnection, request: helper_messages.PreloadRequest
+    ) -> None:
         fingerprints = self._fingerprint_new_files([*request.job_files, *origins.site_dirs()])
         gc.disable()  # collections would take a sixth of the time, and one at the end is enough
         try:
-            self._preloader.preload(request)
+            is_complete = self._preloader.preload(request)
         except NotPreloadable as error:
-            return helper_messages.ForkServerResult(
-                request.request_id,
-                problem=error.reason,
-                module=error.module,
-                needs_reimport=error.needs_reimport,
+            backup = self._preloader.backup
+            can_continue = not error.needs_reimport and backup.predates(error.module)
+            agent.send(
+                helper_messages.ForkServerResult(
+                    request.request_id,
+                    problem=error.reason,
+                    module=error.module,
+                    needs_reimport=error.needs_reimport,
+                    can_continue=can_continue,
+                    fingerprints=fingerprints,
+                )
             )
+            if can_continue:
+                backup.hand_over()
+            return
         self._update_worker_baseline(request)
-        problem = ""
-        if new_imports := self._preloader.imports[previous_count:]:
-            modules = [module for new in new_imports for module in new.modules.values()]
-            files = filter(None, map(origins.module_file, modules))
-            installed_files = [file for file in files if not origins.is_stdlib(file)]
-            fingerprints.update(self._fingerprint_new_files(installed_files))
-            _compact_heap()
-            problem = fork_safety.run_test_fork()
-        return helper_messages.ForkServerResult(
-            request.request_id, problem=problem, fingerprints=fingerprints
-        )
+        if is_complete:  # otherwise this is the backup, and the agent has its reply
+            problem = self._finish_new_imports(fingerprints)
+            agent.send(
+                helper_messages.ForkServerResult(
+                    request.request_id, problem=problem, fingerprints=fingerprints
+                )
+            )
+
+    def _finish_new_imports(self, fingerprints: dict[str, int]) -> str:
+        """Adds their files to `fingerprints`, and returns why a fork fails, if it does."""
+        new_imports = self._preloader.imports[self._finished_count :]
+        if not new_imports:
+            return ""
+        self._finished_count += len(new_imports)
+        modules = [module for new in new_imports for module in new.modules.values()]
+        files = filter(None, map(origins.module_file, modules))
+        installed_files = [file for file in files if not origins.is_stdlib(file)]
+        fingerprints.update(self._fingerprint_new_files(installed_files))
+        _compact_heap()
+        return fork_safety.run_test_fork()
 
     def _update_worker_baseline(self, request: helper_messages.PreloadRequest) -> None:
         """Computes, once for all forks, the state with which a worker compares its own."""
         attributes = self._preloader.attributes
+        attributes.take_content_changes()  # the imports have made these
         planned_names = [planned["name"] for planned in request.modules]
         known_imports = frozenset([*request.left_out, *planned_names])
         self._baseline = ImportBaseline(attributes, global_settings.read(), known_imports)

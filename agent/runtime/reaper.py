@@ -67,7 +67,7 @@ def fork_under_reaper(agent_fd: int) -> helper_messages.SpawnProcess:
             permissions.drop_syslog_capability()
         agent.close()
         os.setsid()
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        exit_with_parent()
         os.dup2(outputs[0], 1)
         os.dup2(outputs[1], 2)
         framing.close_fds(outputs)
@@ -79,6 +79,10 @@ def fork_under_reaper(agent_fd: int) -> helper_messages.SpawnProcess:
         agent.close()
     finally:
         os._exit(0)
+
+
+def exit_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _prctl(option: int, value: int | bytes) -> None:

@@ -65,6 +65,27 @@ def test_unsafe_packages_are_left_out_and_the_rest_are_preloaded(launcher, start
         )
 
 
+def test_a_rejected_import_does_not_repeat_the_slow_ones_before_it(launcher, env, tmp_path):
+    slow = """
+        import os, time
+        if "RANK" not in list(os.environ):  # in the fork server
+            print(os.getpid(), file=open("imports", "a"), flush=True)
+            started_at = time.process_time()
+            while time.process_time() < started_at + 0.55:
+                pass
+    """
+    env.install("slow", slow)
+    agent = env.start(f"import slow, threaded, opens_socket; {NOTE_IMPORT_PID}")
+    launcher.notes(2)
+    assert agent.warm()["left_out"].keys() == {"threaded", "opens_socket"}
+    backup = psutil.Process(restart(launcher)[0]["import_pid"])
+    assert backup.num_threads() == 1
+    [first_pid] = map(int, (tmp_path / "imports").read_text().split())
+    assert first_pid == backup.parent().ppid()
+    os.kill(first_pid, signal.SIGKILL)  # as the agent does when it retires the fork server
+    agent.until(lambda: not backup.is_running())
+
+
 def test_a_package_imported_under_a_ranks_own_settings_is_not_shared(launcher, start):
     agent = start("""
         os.environ["MODE"] = f"mode {RANK}"
@@ -113,6 +134,22 @@ def test_a_package_installed_on_pythonpath_is_a_library(launcher, env, tmp_path)
         signal.pause()
     """
     agent = env.start(script, env={"PYTHONPATH": str(target)})
+    launcher.notes(2)
+    assert agent.warm()["left_out"] == {}
+    assert restart(launcher)[0]["shared"] == [True, False]
+
+
+def test_a_namespace_package_can_span_a_module_system_and_a_checkout(launcher, env, tmp_path):
+    directories = {"core": tmp_path / "prefix/lib/python3/site-packages", "own": tmp_path / "git"}
+    for name, directory in directories.items():
+        (directory / "space").mkdir(parents=True)
+        (directory / "space" / f"{name}.py").write_text("import os; IMPORT_PID = os.getpid()")
+    script = """
+        from space import core, own
+        note(pid=os.getpid(), shared=[m.IMPORT_PID != os.getpid() for m in (core, own)])
+        signal.pause()
+    """
+    agent = env.start(script, env={"PYTHONPATH": ":".join(map(str, directories.values()))})
     launcher.notes(2)
     assert agent.warm()["left_out"] == {}
     assert restart(launcher)[0]["shared"] == [True, False]

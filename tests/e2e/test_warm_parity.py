@@ -16,7 +16,9 @@ HOST = """
     def function(): return "original"
     def configure(mode): globals().update(_mode=mode)
     def mode(): return _mode
+    LEVEL = 0
     class Thing:
+        size = 0
         def __len__(self): return 1
 """
 # Each case is a package: the script's code before the import, the package's source, and an
@@ -30,6 +32,8 @@ LEFT_OUT = {
     "field": ("host.STATE.size = 2", "from host import STATE; X = STATE.size", "p.X"),
     "configured": ("host.configure('fast')", "import host; X = host.mode()", "p.X"),
     "method": ("host.Thing.__len__ = lambda _: 2", "import host; X = len(host.Thing())", "p.X"),
+    "instance": ("host.Thing.size = 3", "from holder import THINGS; X = THINGS[0].size", "p.X"),
+    "indirect": ("host.LEVEL = 4", "import holder; X = holder.renamed.LEVEL", "p.X"),
     "builtin": ("builtins.round = lambda x: 'mine'", "X = round(1.5)", "p.X"),
     "stubbed": (
         "sys.modules['optional'] = None",
@@ -97,9 +101,10 @@ SHARED = {
     "searches": ("sys.path.insert(0, '/first')", "import sys; X = sys.path[0]", "p.X"),
     "extends": ("", "import sys; sys.path.insert(0, '/vendored')", "sys.path[:2]"),
     "located": ("os.chdir('inner')", "import os; X = os.getcwd()", "[p.X, os.chdir('..')]"),
+    "same_name": ("host.Thing._lock = 1", "class Own: _lock = 2\nX = Own()._lock", "p.X"),
 }
 SCRIPT = """
-import builtins, logging, random, warnings, host
+import builtins, logging, random, warnings, host, holder
 class Hook:
     asked = []
     def find_spec(self, name, *_):
@@ -111,7 +116,8 @@ facts, shared = {}, []
 @pytest.fixture
 def env(launcher):
     (launcher.folder / "inner").mkdir()
-    return Environment(launcher, {"host": HOST, "optional": ""})
+    holder = "import host as renamed; THINGS = [renamed.Thing()]"
+    return Environment(launcher, {"host": HOST, "holder": holder, "optional": ""})
 
 
 @pytest.mark.parametrize(
@@ -250,3 +256,53 @@ def test_native_code_that_reads_the_rank_is_not_shared(launcher, env):
     launcher.notes(2)
     assert "native" in env.wait_until_warm(agent)["left_out"]
     assert [note["x"] for note in restart(launcher)] == [0, 1]
+
+
+def test_each_worker_gets_its_own_rank_in_rank_zero_only(launcher, env):
+    """Lightning and torchmetrics read the rank in a statement of this form."""
+    sets_rank = """
+        import os
+        from decorators import rank_zero_only
+        IMPORT_PID = os.getpid()
+        rank_zero_only.rank = getattr(rank_zero_only, "rank", int(os.getenv("{}", 0)))
+    """
+    env.install("decorators", "def rank_zero_only(): pass")
+    env.install("fabric", sets_rank.format("RANK"))
+    env.install("same_function", sets_rank.format("WORLD_SIZE"))
+    env.install(
+        "metrics", sets_rank.format("RANK").replace("from d", "def rank_zero_only(): ... #")
+    )
+    env.install("compares", "import fabric; X = fabric.rank_zero_only.rank == 0")
+    env.install("copies", "import fabric; X = fabric.rank_zero_only.rank")
+    env.install("also_reads", textwrap.dedent(sets_rank.format("RANK")) + "X = os.getenv('RANK')")
+    script = """
+        os.environ["RANK"] = str(RANK + 10)
+        import same_function, metrics, compares, copies, also_reads
+        modules = fabric, same_function, metrics
+        facts = [m.rank_zero_only.rank for m in modules] + [compares.X, copies.X, also_reads.X]
+        note(pid=os.getpid(), facts=facts, shared=[m.IMPORT_PID != os.getpid() for m in modules])
+        signal.pause()
+    """
+    agent = env.start(script, opening="import fabric\n")
+    launcher.notes(2)
+    assert agent.warm()["left_out"].keys() == {"compares", "copies", "also_reads"}
+    warm = restart(launcher)
+    expected = [[0, 0, 10, True, 0, "10"], [1, 1, 11, False, 1, "11"]]
+    assert [note["facts"] for note in launcher.notes()] == expected * 2
+    assert warm[0]["shared"] == [True] * 3
+
+
+def test_a_patch_within_a_left_out_import_affects_only_what_follows_it(launcher, env):
+    uses_host = "import os, host; X, IMPORT_PID = host.function(), os.getpid()"
+    env.install("before", uses_host)
+    env.install("after", uses_host)
+    env.install("patcher", "import os, host; os.getenv('RANK'); host.function = lambda: 'new'")
+    env.install("framework", "import before, patcher, after")
+    agent = env.start("""
+        import host, framework, before, after
+        note(pid=os.getpid(), facts=[before.X, after.X, before.IMPORT_PID != os.getpid()])
+        signal.pause()
+    """)
+    launcher.notes(2)
+    assert agent.warm()["left_out"].keys() == {"framework", "patcher", "after"}
+    assert restart(launcher)[0]["facts"] == ["original", "new", True]

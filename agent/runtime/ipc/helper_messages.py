@@ -78,10 +78,11 @@ class ForkServerResult(IpcMessage):
     """The reply to a `PreloadRequest` or a `ForkServerPing`."""
 
     request_id: int
-    problem: str = ""  # why this fork server must not be used; empty on success
+    problem: str = ""  # empty on success
     module: str = ""  # the import that caused the problem, if one did
     needs_reimport: bool = False  # a new fork server may be able to preload that module
     fingerprints: dict[str, int] | None = None  # of the files read since the last reply
+    can_continue: bool = False  # a backup from before that import has taken the process's place
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,16 @@ class ModuleImport(TypedDict):
     context: dict[str, str | None]
 
 
+class NestedImport(ModuleImport):
+    """An import of another package within an outermost import."""
+
+    later_changes: list[str]  # those of the outermost import's changes that came after its end
+
+
 class ReportedImport(ModuleImport):
     """An outermost import, as one worker observed it."""
 
-    nested: list[ModuleImport]  # its imports of other packages
+    nested: list[NestedImport]
     script_changes: list[str]  # made by the script before the import
     import_changes: list[str]  # made by the import itself
     is_leading: bool  # the script ran nothing but import statements before it

@@ -6,6 +6,7 @@ import sys
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
+from operator import is_
 from typing import Any, NamedTuple
 
 from . import origins
@@ -38,6 +39,13 @@ class AttributeChange(NamedTuple):
     def is_submodule(self) -> bool:
         """Whether the change is an import attaching a submodule to its package."""
         return sys.modules.get(f"{self.owner}.{self.name}", self) is self.after
+
+    @property
+    def defining_module(self) -> str:
+        """The name of the module that defines the new value, if that is a function."""
+        if type(self.after) is types.FunctionType:
+            return str(self.after.__globals__.get("__name__"))
+        return str(origins.namespace_of(self.after).get("__module__"))  # as on a cached function
 
     @property
     def is_import_side_effect(self) -> bool:
@@ -124,10 +132,24 @@ class AttributeTracker:
 
     def take_changes(self) -> list[AttributeChange]:
         """Returns the changes since the last call."""
+        return self.take_rebindings() + self.take_content_changes()
+
+    def take_rebindings(self) -> list[AttributeChange]:
+        """Returns the attributes that were set or deleted since the last call."""
         changes = []
         for watched in list(self._namespaces.values()):
-            if tuple(map(id, watched.view)) != watched.ids:
+            view = watched.view
+            if self._keeps_values:  # faster, since it creates no numbers
+                is_same = len(view) == len(watched.values) and all(map(is_, view, watched.values))
+            else:
+                is_same = tuple(map(id, view)) == watched.ids
+            if not is_same:
                 changes += watched.take_changes()
+        return changes
+
+    def take_content_changes(self) -> list[AttributeChange]:
+        """Returns the containers whose contents have changed since the last call."""
+        changes = []
         for (owner, name), (namespace, old_digest) in list(self._digests.items()):
             if (digest := _digest(namespace.get(name), _MAX_DEPTH)) != old_digest:
                 self._digests[owner, name] = namespace, digest

@@ -21,6 +21,7 @@ from . import import_context, import_events, origins
 from .attribute_tracker import MISSING, AttributeChange
 from .import_tracker import ImportTracker
 from .monkeypatches import PatchTarget
+from .rank_zero import RankStatement
 
 
 @dataclass
@@ -64,6 +65,7 @@ class PreloadedImport:
     added_filters: ListAdditions
     recursion_limit: int | None
     random_words: int  # the 32-bit words that it drew from Python's global generator
+    rank_statements: list[RankStatement]  # each worker runs these again
     is_leading: bool = False  # only imports precede it in the script, so it need not be hidden
     # The keys of the script's changes that the import is known not to use.
     harmless_changes: set[str] = field(default_factory=set)
@@ -84,12 +86,18 @@ class PreloadedImport:
         sys.modules.update({name: after for name, (_, after) in self.replaced_modules.items()})
         for change in [*self.code_changes, *self.data_changes]:
             _set_attribute(change, change.after)
-        import_context.apply(self.env_changes)
+        self.redo_for_process()
         self.added_paths.redo(sys.path)
         self.added_filters.redo(warnings.filters)  # type: ignore[arg-type]
         random.getrandbits(32 * self.random_words)
         if self.recursion_limit:
             sys.setrecursionlimit(self.recursion_limit)
+
+    def redo_for_process(self) -> None:
+        """Repeats the effects that a fork does not inherit, since it gets its own environment."""
+        for statement in self.rank_statements:
+            statement.redo()
+        import_context.apply(self.env_changes)
 
 
 class PreloadedImportFinder:

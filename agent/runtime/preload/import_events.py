@@ -42,10 +42,16 @@ def call_after_import(name: str, callback: Callable[[], None]) -> None:
     _callbacks.setdefault(weakref.ref(lock, done), []).append(callback)
 
 
-def importing_package(frame: FrameType | None) -> str:
-    """Returns the top-level package of the innermost module whose body is running."""
+def module_frame(frame: FrameType | None) -> FrameType | None:
+    """Returns the frame of the innermost module whose body is running."""
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
+    return frame
+
+
+def importing_package(frame: FrameType | None) -> str:
+    """Returns the top-level package of that module."""
+    frame = module_frame(frame)
     return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
 
 

@@ -17,10 +17,15 @@ from typing import Any, NamedTuple
 
 from ..frames import current_frames
 from ..ipc import worker_messages
-from ..ipc.import_types import ModuleImport, ReportedImport
+from ..ipc.import_types import NestedImport, ReportedImport
 from ..script import ScriptRunner
 from . import global_settings, import_context, import_events, origins
-from .attribute_tracker import MAIN_MODULE_NAMES, AttributeTracker, modules_loaded_since
+from .attribute_tracker import (
+    MAIN_MODULE_NAMES,
+    AttributeChange,
+    AttributeTracker,
+    modules_loaded_since,
+)
 
 SYS_MODULES_OWNER = "sys.modules"  # the owner in the key of a changed entry
 # In torch 2.8, this module adds a new temporary directory to `sys.path`. Whatever torch imports
@@ -71,6 +76,7 @@ class ImportTracker:
         self._outermost: ReportedImport | None = None  # the one that is running
         self._hooks_before_import: dict[str, object] = {}
         self._started_modules: list[str] = []  # the modules that it has started to load, in order
+        self._nested_ends: dict[str, int] = {}  # that list's length at each nested import's end
         self._last_statement: tuple[CodeType, int] | None = None
         self._finished_imports: deque[ReportedImport] = deque()
         self._imports_left = _MAX_IMPORTS
@@ -203,17 +209,22 @@ class ImportTracker:
         elif import_events.importing_package(sys._getframe()) != name.partition(".")[0]:
             # A module of another package can be preloaded even if the outermost import cannot.
             if file:
-                nested = ModuleImport(name=name, file=file, context=self.context_changes())
+                nested = NestedImport(
+                    name=name, file=file, context=self.context_changes(), later_changes=[]
+                )
                 self._outermost["nested"].append(nested)
-            end = functools.partial(self._end_nested, len(self._started_modules), list(sys.path))
+            end = functools.partial(
+                self._end_nested, name, len(self._started_modules), list(sys.path)
+            )
             import_events.call_after_import(name, end)
         elif name == _TEMP_PATH_MODULE:
             track = functools.partial(self._track_added_paths, list(sys.path))
             import_events.call_after_import(name, track)
         self._started_modules.append(name)
 
-    def _end_nested(self, first_module_index: int, paths_before: list[str]) -> None:
+    def _end_nested(self, name: str, first_module_index: int, paths_before: list[str]) -> None:
         with self._stop_on_error():
+            self._nested_ends[name] = len(self._started_modules)
             self._track_added_paths(paths_before)
             self._attributes.watch_modules(self._started_modules[first_module_index:])
 
@@ -253,7 +264,7 @@ class ImportTracker:
                     self._finish_import(reported, import_settings, new_modules)
                 self._attributes.watch_modules(new_modules)
             self._outermost = None
-            self._started_modules = []
+            self._started_modules, self._nested_ends = [], {}
 
         self._outermost = reported
         self._hooks_before_import = global_settings.read_import_hooks()
@@ -266,11 +277,13 @@ class ImportTracker:
         # These changes matter if the import is left out: they then precede the later imports.
         reported["import_changes"] = list(map(global_settings.change_key, changed_settings))
         if not origins.is_stdlib(reported["file"]):
-            reported["import_changes"] += [
-                change.key
+            changes = [
+                change
                 for change in self._attributes.take_changes()
                 if change.target is not None and not change.is_import_side_effect
             ]
+            reported["import_changes"] += [change.key for change in changes]
+            self._find_later_changes(reported["nested"], changes)
         # A module with a file that this finder was not asked for came from an import hook.
         unseen = new_modules.difference(self._started_modules)
         specs = [origins.namespace_of(sys.modules.get(name)).get("__spec__") for name in unseen]
@@ -280,6 +293,19 @@ class ImportTracker:
         )
         reported["is_loaded"] = reported["name"] in sys.modules
         self._finished_imports.append(reported)
+
+    def _find_later_changes(
+        self, nested_imports: list[NestedImport], changes: list[AttributeChange]
+    ) -> None:
+        """Notes the functions that were put in place after each nested import had ended.
+
+        A function cannot have been put anywhere before its module began to load.
+        """
+        starts = {name: index for index, name in reversed(list(enumerate(self._started_modules)))}
+        earliest = {change.key: starts.get(change.defining_module, -1) for change in changes}
+        for nested in nested_imports:
+            end = self._nested_ends.get(nested["name"], len(self._started_modules))
+            nested["later_changes"] = [key for key, start in earliest.items() if start >= end]
 
     def _collect_script_changes(self) -> None:
         changes = self._attributes.take_changes()

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from .. import fork_safety
+from ..fork_backup import ProcessBackup
 from ..ipc import helper_messages
 from ..ipc.import_types import PlannedImport
 from ..nvml_references import NvmlReferences
@@ -20,6 +21,7 @@ from .attribute_tracker import (
     modules_loaded_since,
 )
 from .finder import ListAdditions, PreloadedImport
+from .rank_zero import RankZeroTracker
 from .rng import RngTracker
 from .usage_tracer import UsageTracer
 
@@ -42,6 +44,8 @@ class Preloader:
         self.imports: list[PreloadedImport] = []
         self.rng = RngTracker()
         self.nvml = NvmlReferences()
+        self.backup = ProcessBackup()
+        self._rank_zero = RankZeroTracker()
         self._first_gpu_user = ""  # the first import after which a GPU was open
         self.attributes = AttributeTracker(keeps_values=True)
         self.attributes.watch_modules(list(sys.modules))
@@ -50,16 +54,19 @@ class Preloader:
         self._changed_keys: set[str] = set()  # the keys of their other changes
         self._by_module: dict[str, tuple[PreloadedImport, UsageTracer]] = {}
 
-    def preload(self, request: helper_messages.PreloadRequest) -> None:
-        """Makes the planned imports that are still missing.
+    def preload(self, request: helper_messages.PreloadRequest) -> bool:
+        """Makes the planned imports that are still missing, and returns True.
 
-        Raises NotPreloadable. An import cannot be undone, so the process is of no use after that.
+        Raises NotPreloadable, after which the process is of no use. If the caller then hands over
+        to `backup`, the call returns False in that process.
         """
         self.nvml.restore()
         for planned in request.modules:
             if not set(planned["required_variables"]) <= self._env_changes.keys():
                 continue
             if planned["name"] not in sys.modules:
+                if self.backup.is_due and self._renew_backup():
+                    return False
                 self._import(planned, request)
                 if not self._first_gpu_user and fork_safety.open_gpus():
                     self._first_gpu_user = planned["name"]
@@ -69,6 +76,18 @@ class Preloader:
         self.nvml.release()
         if self._first_gpu_user and (devices := fork_safety.open_gpus()):
             raise NotPreloadable(self._first_gpu_user, f"keeps {min(devices)} open")
+        self.backup.discard()
+        return True
+
+    def _renew_backup(self) -> bool:
+        """Returns True in the backup, once it has taken over."""
+        self._set_context({})
+        self.nvml.release()
+        if self.backup.renew():
+            self.rng.accept_states()  # the fork has reseeded some generators
+            return True
+        self.nvml.restore()
+        return False
 
     def _set_context(self, changes: dict[str, Any]) -> None:
         """Restores the fork server's initial import context, with the given changes applied."""
@@ -86,7 +105,9 @@ class Preloader:
             self._set_context({**context, **_IMPORT_ENV})
             before = _PreImportState()
             with contextlib.ExitStack() as stack:
-                env_reads = stack.enter_context(fork_safety.track_env_reads())
+                env_reads = stack.enter_context(
+                    fork_safety.track_env_reads(self._rank_zero.claim_read)
+                )
                 argv_reads = stack.enter_context(fork_safety.track_argv_reads())
                 stack.enter_context(self.rng.track())
                 if planned["script_changes"] or planned["inherited_changes"]:
@@ -105,6 +126,7 @@ class Preloader:
         rank_reads = env_reads.intersection(request.rank_variables) | argv_reads
         problem = (
             _find_rank_dependency(rank_reads, before, request.rank_aliases)
+            or self._rank_zero.find_problem()
             or _find_wrong_module(planned, module, usage, request)
             or fork_safety.find_problem(before.descriptors)
             or self.rng.find_problem(usage.modules)
@@ -129,7 +151,7 @@ class Preloader:
         env_changes: dict[str, Any],
     ) -> None:
         """Saves what an accepted import did, so that a worker can undo and redo it."""
-        changes = [change for change in self.attributes.take_changes() if change.target is not None]
+        changes = self.attributes.take_rebindings()
         loaded_names = modules_loaded_since(before.modules)
         self.attributes.watch_modules(loaded_names)
         modules = {
@@ -154,6 +176,7 @@ class Preloader:
             added_filters=ListAdditions.between(before.filters, list(warnings.filters)),
             recursion_limit=limit if limit != before.recursion_limit else None,
             random_words=self.rng.words_drawn - earlier_random_words,
+            rank_statements=self._rank_zero.take_statements(),
         )
         self.imports.append(preloaded)
         self._env_changes.update(env_changes)

@@ -124,6 +124,13 @@ class RngTracker:
             return "draws random numbers without a seed"
         return ""
 
+    def accept_states(self) -> None:
+        """Takes the generators' current states for their initial ones."""
+        for name in list(self._global_states):
+            self._save_global_state(name)
+        for key, (generator, initial_state) in self._unseeded.items():
+            self._unseeded[key] = generator, initial_state and _generator_state(generator)
+
     def reseed(self) -> None:
         """Reseeds the generators in a new fork. Python's global generator reseeds itself."""
         for generator, _ in self._unseeded.values():

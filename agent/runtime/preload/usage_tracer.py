@@ -19,6 +19,8 @@ from .attribute_tracker import MISSING
 from .import_tracker import SYS_MODULES_OWNER
 
 _TracedCode = tuple[CodeType, dict[str, Any]]  # code that has run, with its globals
+_MAX_ITEMS = 100
+_BASES = vars(type)["__mro__"].__get__  # does not call the metaclass
 
 
 class UsageTracer:
@@ -126,14 +128,16 @@ class UsageTracer:
                 evidence = package  # any use of the package may involve a top-level class
             else:
                 evidence = class_name
-            return any(evidence in run.names for run in runs)
+            is_named = any(evidence in run.names for run in runs)
+            return is_named and any(_may_reach_class(run, package, target) for run in all_code)
         module_names = [alias for alias, other in sys.modules.items() if other is module]
         target_names = {class_name or alias.rpartition(".")[2] for alias in module_names}
-        for _, scope, names in runs:
-            is_star_imported = "*" in names and scope.get(name, MISSING) is original
-            if name in names or is_star_imported:
-                has_alias = any(scope.get(alias) is target for alias in names)
-                if has_alias or not target_names.isdisjoint(names) or scope is namespace:
+        packages = {alias.partition(".")[0] for alias in module_names}
+        for run in runs:
+            is_star_imported = "*" in run.names and run.scope.get(name, MISSING) is original
+            if name in run.names or is_star_imported:
+                is_named = not target_names.isdisjoint(run.names) and _involves(run, packages)
+                if is_named or run.scope is namespace or id(target) in _reachable_values(run):
                     return True
         return False
 
@@ -142,6 +146,39 @@ class _CodeWithNames(NamedTuple):
     code: CodeType
     scope: dict[str, Any]  # its globals
     names: set[str]  # all that it refers to
+
+
+def _involves(run: _CodeWithNames, packages: set[str]) -> bool:
+    """Returns whether the code belongs to one of these top-level packages, or mentions one."""
+    own_package = str(run.scope.get("__name__")).partition(".")[0]
+    return own_package in packages or not packages.isdisjoint(run.names)
+
+
+def _may_reach_class(run: _CodeWithNames, package: str, target: object) -> bool:
+    """Returns whether the code may get hold of a package's class, a subclass or an instance."""
+    if _involves(run, {package}):
+        return True
+    values = _reachable_values(run).values()
+    classes = (value if issubclass(type(value), type) else type(value) for value in values)
+    return any(base is target for kind in classes for base in _BASES(kind))
+
+
+def _reachable_values(run: _CodeWithNames) -> dict[int, Any]:
+    """Returns, by id, the globals that the code names, their named attributes, and so on.
+
+    The items of small containers count too.
+    """
+    found: dict[int, Any] = {}
+    pending = [run.scope[name] for name in run.scope.keys() & run.names]
+    while pending:
+        value = pending.pop()
+        if id(value) not in found:
+            found[id(value)] = value
+            namespace = origins.namespace_of(value)
+            pending += [namespace[name] for name in namespace.keys() & run.names]
+            if type(value) in (dict, list, tuple) and len(value) <= _MAX_ITEMS:
+                pending += value.values() if type(value) is dict else value
+    return found
 
 
 def _find_attribute(target: object, name: str) -> object:
@@ -176,5 +213,5 @@ def _referenced_names(code: CodeType) -> set[str]:
             names.add(constant)
         elif constant.__class__ is tuple and constant[:1] and type(constant[0]) is str:
             names.update(item for item in constant if type(item) is str)  # as in `from x import`
-    names.update([name.rpartition(".")[2] for name in code.co_names if "." in name])
+    names.update([part for name in code.co_names if "." in name for part in name.split(".")])
     return names
