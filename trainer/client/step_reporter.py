@@ -56,7 +56,7 @@ class StepReporter:
 
     @contextlib.contextmanager
     def saving(self, step: int) -> Iterator[None]:
-        began = time.monotonic()
+        began, stalled_s = time.monotonic(), self.stalled_s  # the block may take a snapshot too
         if self.is_stopping:
             saving = library_phase(
                 "saving for a stop", _FINAL_SAVE_TIMEOUT_S, PhaseKind.SAVE_FOR_STOP
@@ -65,7 +65,7 @@ class StepReporter:
             saving = library_phase("saving", _SAVE_TIMEOUT_S, PhaseKind.STORAGE)
         with saving:
             yield
-        self.stalled_s += time.monotonic() - began
+        self.stalled_s = stalled_s + time.monotonic() - began
         if self._agent:
             self._agent.send(worker_messages.CheckpointSaved(step))
 

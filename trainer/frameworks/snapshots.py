@@ -6,6 +6,7 @@ has its own, so a problem turns snapshots off instead.
 
 import contextlib
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,6 +39,7 @@ from elasticd.trainer.frameworks.call_site import TrainingCall as TrainingCall
 log = logging.getLogger("elasticd")
 
 _RESTART_TIMEOUT_S = 120.0
+_NOT_WORKERS = "the trainer's ranks are not the workers that elasticd has started"
 
 
 def has_process_group() -> bool:
@@ -135,8 +137,8 @@ class TrainerSnapshots:
                 self._collectives.run_on_all(lambda: self._check_state(step))
                 saver.build_payload(step)
             if self.off_reason:
-                pass
-            elif is_wanted or is_last:
+                return
+            if is_wanted or is_last:
                 saver.take_snapshot(step, is_required=self.reporter.is_stopping, final=is_last)
             else:
                 saver.take_snapshot_if_due(step)
@@ -160,8 +162,13 @@ class TrainerSnapshots:
             self._discard("")
         self._cleanup.close()
 
+    @library_phase("looking for snapshots", STORAGE_TIMEOUT_S, PhaseKind.ORDINARY)
     def _open(self) -> None:
         collectives = self._collectives
+        own_rank = [str(collectives.rank), str(collectives.world_size)]
+        is_worker = own_rank == [os.environ.get("RANK"), os.environ.get("WORLD_SIZE")]
+        if not all(collectives.all_gather(is_worker)):
+            raise CheckpointError(_NOT_WORKERS)
         path, problem = collectives.run_on_rank0(self._claim_directory)
         request = snapshot_messages.OpenSession(
             directory=path,
@@ -192,7 +199,7 @@ class TrainerSnapshots:
         self.reporter = StepReporter(agent, client.barrier if client else None)
         self._cleanup.callback(self.reporter.close)
         if client is None:
-            raise CheckpointError("the trainer's ranks are not the workers that elasticd started")
+            raise CheckpointError(_NOT_WORKERS)
         self._client = client
         self._cleanup.callback(client.close)
         if not client.history.knows_external:
@@ -206,7 +213,10 @@ class TrainerSnapshots:
         checkpoints = [(step, paths.step_dir(directory.path, step)) for step in on_disk]
         problem = "it is corrupt"
         try:
-            self._restored = loader.restore(in_memory, checkpoints)
+            with (
+                self._record.loading() if self._collectives.rank == 0 else contextlib.nullcontext()
+            ):
+                self._restored = loader.restore(in_memory, checkpoints)
         except Exception as error:
             problem = str(error)
         if self._restored is None:

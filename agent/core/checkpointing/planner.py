@@ -139,7 +139,8 @@ class SnapshotPlanner:
         self._barriers.update(inputs, checkpointer, newest, clock)
         self._replication.update(inputs, self._inventory, newest, clock)
         self._plan_for_deadline(inputs, clock)
-        self._rescues.update(self._inventory, reports, newest, inputs.has_all_checkpointers)
+        takes_snapshots = inputs.has_all_checkpointers and not inputs.off_reason
+        self._rescues.update(self._inventory, reports, newest, takes_snapshots)
         retention = self._make_retention_policy(inputs, complete, copies)
         retained = self._schedule_saves(retention, complete, now)
         if retention.buffers_per_rank != 1:

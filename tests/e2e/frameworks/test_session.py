@@ -2,48 +2,30 @@
 
 import json
 
-from tests.harness import JOBS
+import pytest
 
+from tests.cluster import kill_worker
+from tests.plain_trainers import (
+    EVERY_STEP,
+    give_orders,
+    launch,
+    snapshots_on_disk,
+    starts,
+    trained,
+    wait_for_reason,
+    wait_for_step,
+)
 
-def give_orders(launcher, *orders):
-    (launcher.folder / "orders.json").write_text(json.dumps(orders))
-
-
-def launch(launcher, *flags, every=1, workers=2):
-    profile = ["--profile", "huggingface", "--checkpoint-dir", "out", "--max-restarts", 20]
-    interval = ["--snapshot-every", every] if every else []
-    script = JOBS / "plain_trainer.py"
-    return launcher.start(*profile, *interval, *flags, script, workers=workers)
-
-
-def starts(launcher, field="restored"):
-    return [note[field] for note in launcher.notes(rank=0) if "restored" in note]
-
-
-def trained(launcher, **matching):
-    return [note for note in launcher.notes(**matching) if "trained" in note]
-
-
-def wait_for_step(launcher, attempt, count=3):
-    """Returns the step that the attempt has reached, once it has trained `count` steps."""
-    launcher.agents[-1].until(lambda: len(trained(launcher, attempt=attempt)) >= count, "steps")
-    return trained(launcher, attempt=attempt)[-1]["trained"]
-
-
-def snapshots_on_disk(launcher):
-    return sorted(int(path.name[5:]) for path in launcher.folder.glob("out/_elasticd/**/step-*"))
+pytestmark = pytest.mark.full
 
 
 def test_no_step_is_lost_and_every_resume_is_exact(launcher):
     saves = {"save_every": 5}
-    give_orders(
-        launcher,
-        saves | {"kill": [0, 8]},
-        saves | {"kill": [0, 11], "skips_load": True, "reloads": True},
-        {},
-    )
-    agent = launch(launcher)
+    kills = [saves | {"kill": [0, 8]}, saves | {"kill": [0, 11], "skips_load": 1, "reloads": 1}]
+    give_orders(launcher, *kills, {})
+    agent = launch(launcher, "--snapshot-every", 7)
     wait_for_step(launcher, attempt=2)
+    # Step 7 is a periodic snapshot. Step 10 has one because the trainer has saved it.
     assert starts(launcher) == [None, 7, 10]
     assert starts(launcher, "promised") == [None, 7, None]
     assert starts(launcher, "step") == [0, 7, 10]
@@ -52,9 +34,88 @@ def test_no_step_is_lost_and_every_resume_is_exact(launcher):
     assert len(list(launcher.folder.glob("out/checkpoint-*"))) == 3
     agent.ctl("restart")
     wait_for_step(launcher, attempt=3)
+    assert starts(launcher)[3] == wait_for_step(launcher, attempt=2)
     assert snapshots_on_disk(launcher) == []
+    assert [entry["tier"] for entry in agent.events("restored")] == ["memory"] * 3
+
     agent.ctl("stop")
     agent.wait(75)
     stopped_at = wait_for_step(launcher, attempt=3)
     assert snapshots_on_disk(launcher) == [stopped_at]
     assert (launcher.folder / "out" / f"checkpoint-{stopped_at}").exists()
+
+    last = stopped_at + 3
+    ends = {"steps": last, "undisturbed_steps": last}
+    give_orders(launcher, *[{}] * 4, ends | {"kill": [0, "end"]}, ends)
+    agent = launch(launcher, "--snapshot-every", 1000, first_attempt=4).wait()
+    assert starts(launcher)[4:] == [stopped_at, last]
+    assert [entry["tier"] for entry in agent.events("restored")] == ["disk", "memory"]
+    assert snapshots_on_disk(launcher) == []
+    expected = next(note["undisturbed"] for note in launcher.notes() if "undisturbed" in note)
+    assert all(note["digest"] == expected[note["trained"] - 1] for note in trained(launcher))
+
+
+def test_a_problem_with_snapshots_falls_back_to_the_trainers_checkpoints(launcher):
+    attempts = [{}]
+    give_orders(launcher, *attempts)
+    agent = launch(launcher, *EVERY_STEP)
+
+    def go_on(orders, end=lambda: agent.ctl("restart"), restarts=1):
+        """Ends the generation, and returns the next one's start and the last step before it."""
+        attempts.extend([orders] + [{}] * (restarts - 1))
+        give_orders(launcher, *attempts)
+        end()
+        wait_for_step(launcher, len(attempts) - 1)
+        start = launcher.notes(rank=0, attempt=len(attempts) - 1)[0]
+        return start, trained(launcher, attempt=len(attempts) - 1 - restarts)[-1]["trained"]
+
+    wait_for_step(launcher, attempt=0)
+    # One rank fails after the model has been loaded, so all start again from the checkpoint.
+    start, last = go_on({"refuse_load": True}, restarts=2)
+    assert (start["restored"], start["step"]) == (None, last)
+    agent.status(lambda status: "the counters have changed" in json.dumps(status))
+    assert agent.events("incident") == []
+
+    reasons = {
+        "the state cannot be saved: counters.function": {"unsavable_after": 0},
+        "the state lacks the StepLR": {"omits": True},
+        "uses 1 of the 2 workers": {"world_size": 1},
+    }
+    for reason, orders in reasons.items():
+        start, last = go_on(orders)
+        assert start["step"] == last
+        wait_for_reason(agent, reason)
+
+    for reason, name in (("cannot be saved", "unsavable_after"), ("not finite", "nan_after")):
+        first, _ = go_on({name: 3})
+        wait_for_reason(agent, reason)
+        wait_for_step(launcher, len(attempts) - 1, count=8)
+        start, _ = go_on({}, end=lambda: kill_worker(agent))
+        assert start["restored"] == first["step"] + 2
+
+    go_on({"own": "after"})
+    wait_for_reason(agent, "the script has a Checkpointer, a Progress")
+    go_on({"own": "before"}, end=lambda: kill_worker(agent))
+    agent.status(lambda status: "own-" in (status["checkpoint"]["directory"] or ""))
+    assert {incident["kind"] for incident in agent.events("incident")} == {"crash"}
+    assert len(agent.events("incident")) == 3
+
+
+def test_a_snapshot_is_restored_only_into_its_own_fold(launcher):
+    def folds(*numbers, **more):
+        return {"folds": numbers, "steps": 6, **more}
+
+    give_orders(
+        launcher,
+        folds(0, 1, kill=[1, 4]),
+        folds(1, 2, kill=[1, "end"]),  # the script skips the finished fold
+        folds(2, 3, kill=[3, 4]),  # fold 2 is now the first call, as fold 1 was
+        folds(2, 3),  # the script repeats a finished fold
+    )
+    launch(launcher, *EVERY_STEP).wait()
+    assert list(zip(starts(launcher, "fold"), starts(launcher), strict=True)) == [
+        *[(0, None), (1, None)],
+        (1, 3),
+        *[(2, None), (3, None)],
+        *[(2, None), (3, None)],
+    ]

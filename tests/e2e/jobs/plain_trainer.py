@@ -4,7 +4,6 @@ Its own resume is not exact, because it leaves out the generators. The file `ord
 options of each attempt. The last entry also applies to all later attempts.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -21,6 +20,7 @@ from elasticd.trainer import Checkpointer, Progress, generation
 from elasticd.trainer.frameworks.session import TrainerSession
 
 RANK, ATTEMPT = int(os.environ["RANK"]), generation() - 1
+ATTEMPT += int(os.environ.get("FIRST_ATTEMPT", 0))
 OUT = Path("out").absolute()
 all_orders = json.loads(Path("orders.json").read_text())
 orders = all_orders[min(ATTEMPT, len(all_orders) - 1)]
@@ -38,24 +38,29 @@ def reaches(name, point):
 
 def die_at(point):
     if reaches("kill", point):
+        while not os.path.exists("may-die"):  # until the restart would be warm
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Counters:
     def __init__(self, fold):
         self.values = {"step": 0, "fold": fold}
+        self.new_steps = 0
 
     def state_dict(self):
-        is_unsavable = IS_VICTIM and self.values["step"] >= orders.get("unsavable_from", 10**9)
+        is_unsavable = IS_VICTIM and self.new_steps >= orders.get("unsavable_after", 10**9)
         return self.values | ({"function": lambda: None} if is_unsavable else {})
 
     def load_state_dict(self, state):
+        die_at("load")
         if reaches("refuse_load", True):
             raise RuntimeError("the counters have changed")
         self.values = state
 
 
 def save(step, model, optimizer):
+    note(saving=step)
     time.sleep(orders.get("save_s", 0))
     if RANK == 0:
         path = OUT / f"checkpoint-{step}"
@@ -84,14 +89,28 @@ def start(session, state):
     return own_step if restored is None else restored
 
 
-def train(fold=0):
+def build(fold):
     torch.manual_seed(0)
     width = orders.get("width", 32)
     layers = nn.Sequential(nn.Linear(8, width), nn.Dropout(0.2), nn.Linear(width, 8))
     model = nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    scheduler = orders.get("omits") and torch.optim.lr_scheduler.StepLR(optimizer, 100)
     torch.manual_seed(10 * fold + RANK)
+    return model, optimizer
+
+
+def take_step(model, optimizer):
+    """Returns a digest of the new weights."""
+    model(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+    return hashlib.sha256(weights).hexdigest()[:12]
+
+
+def train(fold=0):
+    model, optimizer = build(fold)
+    scheduler = orders.get("omits") and torch.optim.lr_scheduler.StepLR(optimizer, 100)
     counters = Counters(fold)
     session = TrainerSession({"model": "plain"}, str(OUT), world_size=orders.get("world_size"))
     first = start(session, {"model": model, "optimizer": optimizer, "counters": counters})
@@ -99,23 +118,23 @@ def train(fold=0):
     last = orders.get("steps", 10**9)
     for step in range(first + 1, last + 1):
         time.sleep(orders.get("step_s", 0.02))
-        model(torch.randn(4, 8)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if step >= orders.get("nan_from", 10**9):
-            layers[0].bias.data[0] = torch.nan
+        digest = take_step(model, optimizer)
+        counters.new_steps += 1
+        if counters.new_steps >= orders.get("nan_after", 10**9):
+            model.module[0].bias.data[0] = torch.nan
         counters.values["step"] = step
         if RANK == 0:
-            weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
-            note(trained=step, fold=fold, digest=hashlib.sha256(weights).hexdigest()[:12])
+            note(trained=step, fold=fold, digest=digest)
         die_at([fold, step])
+        die_at(counters.new_steps)
         assert orders.get("raise") != step, "as ordered"
         if progress:
             progress.step_done(step)
         is_requested = session.step_done(step)
         if is_requested:
             session.state_ready(step)
-        if is_requested or step % orders.get("save_every", 10**9) == 0:
+        is_due = step % orders.get("save_every", 10**9) == 0
+        if is_requested or is_due or counters.new_steps == orders.get("save_after"):
             with session.saving(step):
                 save(step, model, optimizer)
         session.state_ready(step, is_last=step == last)
@@ -125,14 +144,17 @@ def train(fold=0):
 
 
 dist.init_process_group("gloo")
-has_own = orders.get("own") == "before"
-with Checkpointer(f"own-{ATTEMPT}", {"values": {}}) if has_own else contextlib.nullcontext():
-    if "folds" in orders:
-        for fold in orders["folds"]:
-            train(fold)
-            die_at([fold, "end"])
-    else:
-        train()
-        die_at([0, "end"])
+if orders.get("own") == "before":
+    Checkpointer(f"own-{ATTEMPT}", {"values": {}}).restore()
+if "folds" in orders:
+    for fold in orders["folds"]:
+        train(fold)
+        die_at([fold, "end"])
+else:
+    train()
+    die_at([0, "end"])
+if steps := orders.get("undisturbed_steps"):
+    model, optimizer = build(0)
+    note(undisturbed=[take_step(model, optimizer) for _ in range(steps)])
 dist.barrier()
 dist.destroy_process_group()
