@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import ChainMap, Counter
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
 from elasticd.agent.core import events
@@ -11,7 +11,6 @@ from elasticd.agent.core.model import directory_history, replace
 from elasticd.agent.core.model.faults import FaultDomain, Finding
 from elasticd.agent.core.model.snapshots import (
     CheckpointerInfo,
-    HeldSnapshot,
     RejectedShard,
     ReplicateRequest,
     RequestResult,
@@ -19,7 +18,6 @@ from elasticd.agent.core.model.snapshots import (
     SnapshotKey,
     SnapshotPlan,
     SnapshotReport,
-    combine_votes,
 )
 from elasticd.agent.process.ipc_server import IpcChannel
 from elasticd.agent.rendezvous.client import RendezvousClient
@@ -28,7 +26,7 @@ from elasticd.agent.snapshots import checksums, memory_budget
 from elasticd.agent.snapshots.buffer_pool import Buffer, BufferPool
 from elasticd.agent.snapshots.executor import PlanExecutor
 from elasticd.agent.snapshots.restore_service import RestoreService
-from elasticd.agent.snapshots.session import RankSession
+from elasticd.agent.snapshots.session import RankSession, build_report
 from elasticd.agent.snapshots.transfer import SnapshotTransfer
 from elasticd.agent.snapshots.writer_client import WriterClient
 from elasticd.agent.spec import JobSpec, RankInfo
@@ -66,7 +64,7 @@ class SnapshotManager:
         self._sessions: dict[int, RankSession] = {}  # by local rank
         self._session_counts: Counter[tuple[int, int]] = Counter()  # by generation and local rank
         self._plan = SnapshotPlan()
-        # The report's fields that persist. `_build_report` adds the sessions' and buffers' state.
+        # The report's fields that persist. `build_report` adds the sessions' and buffers' state.
         self._report = SnapshotReport(can_replicate=bool(spec.replica_rate))
         self._last_sent_report = SnapshotReport()
         self._pending_checksums = 0
@@ -367,7 +365,7 @@ class SnapshotManager:
 
     def _send_report(self) -> None:
         own_buffers = [buffer for buffer in self.buffer_pool.buffers if not buffer.is_replica]
-        report = _build_report(
+        report = build_report(
             replace(self._report, buffer_bytes=sum(buffer.capacity for buffer in own_buffers)),
             self._sessions.values(),
             self.buffer_pool.held_snapshots(),
@@ -384,39 +382,3 @@ class SnapshotManager:
 
 def _answers(result: RequestResult | None, request: SaveRequest | ReplicateRequest) -> bool:
     return result is not None and result.request_id == request.request_id
-
-
-def _build_report(
-    base: SnapshotReport,
-    sessions: Collection[RankSession],
-    held: Iterable[HeldSnapshot],
-    local_world_size: int,
-    has_pending_checksums: bool,
-) -> SnapshotReport:
-    """Returns `base` with the fields that follow from the sessions and the held snapshots."""
-    is_open = len(sessions) == local_world_size
-    keys = [session.last_reported_key for session in sessions if session.last_reported_key]
-    reported_by_all = min(keys) if len(keys) == local_world_size else None
-    if reported_by_all:
-        # While the ranks run, report a step only once all of them have taken or skipped it.
-        held = (one for one in held if one.key <= reported_by_all or not one.own_ranks)
-    replies = [session.barrier_reached for session in sessions if session.barrier_reached]
-    barrier_ids = {barrier_id for barrier_id, _ in replies}
-    have_all_replied = len(replies) == local_world_size and len(barrier_ids) == 1
-    are_all_ready = is_open and all(session.is_ready_to_stop for session in sessions)
-    budgets = [session.budget for session in sessions if not session.off_reason]
-    buffer_counts = [budget.buffer_count for budget in budgets if budget]
-    return replace(
-        base,
-        held=tuple(held),
-        is_open=is_open,
-        is_checksumming=has_pending_checksums and not is_open,
-        last_reported_key=reported_by_all,
-        buffers_per_rank=min(buffer_counts, default=None),
-        snapshot_every=max((session.snapshot_every for session in sessions), default=1),
-        checksum_s=max((session.checksum_s for session in sessions), default=0.0),
-        votes=combine_votes([session.vote for session in sessions]) if is_open else None,
-        barrier_reached=max(replies) if have_all_replied else None,
-        is_ready_to_stop=are_all_ready and not has_pending_checksums,
-        off_reason=next(filter(None, (session.off_reason for session in sessions)), None),
-    )
