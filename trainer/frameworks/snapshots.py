@@ -118,8 +118,7 @@ class TrainerSnapshots:
     def discard_and_restart(self, problem: str) -> NoReturn:
         """Has the agents start new workers, which resume from the trainer's own checkpoint."""
         text = self._describe_unusable(problem)
-        # If the problem is that a rank has died, this raises, and the snapshot is kept.
-        self._collectives.all_gather(None)
+        self._raise_if_a_rank_has_died()
         self._collectives.run_on_rank0(lambda: self._discard(text))
         barrier = self._client.barrier
         with library_phase("stopping", 2 * _RESTART_TIMEOUT_S, PhaseKind.STOPPING):
@@ -218,6 +217,7 @@ class TrainerSnapshots:
             ):
                 self._restored = loader.restore(in_memory, checkpoints)
         except Exception as error:
+            self._raise_if_a_rank_has_died()
             problem = str(error)
         if self._restored is None:
             if is_promised or loader.may_have_changed_state:
@@ -229,6 +229,10 @@ class TrainerSnapshots:
                 directory.set_aside(unused)
             except Exception as error:
                 self.discard_and_restart(str(error))
+
+    def _raise_if_a_rank_has_died(self) -> None:
+        """A load that fails for that reason says nothing about the snapshot, which must be kept."""
+        self._collectives.all_gather(None)
 
     def _describe_unusable(self, problem: str) -> str:
         return f"the snapshot of step {self.newest_step} could not be used: {problem}"
