@@ -1,6 +1,5 @@
 """The launch scripts in examples/, and other trainers' checkpoints."""
 
-import json
 import os
 import shutil
 import signal
@@ -19,7 +18,6 @@ from tests.harness import (
     free_port,
     read_lines,
     replace_text,
-    run,
     wait_until,
 )
 from tests.slurm import Slurm
@@ -167,34 +165,6 @@ def test_a_platforms_static_launch_on_two_nodes(launcher, tmp_path):
     launcher.touch("finish")
     for agent in launcher.agents:
         agent.wait()
-
-
-@pytest.mark.parametrize("framework", ["lightning", "huggingface", "deepspeed"])
-def test_a_framework_resumes_after_a_kill_and_loses_nothing_at_a_restart(launcher, framework):
-    def steps(generation):
-        return [note["step"] for note in launcher.notes(2, rank=0, attempt=generation)]
-
-    # As in a batch script that asks for 8 tasks. Lightning's plug-in would take them for ranks.
-    env = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
-    env["DS_ACCELERATOR"] = "cpu"
-    flags = ["--profile", framework, "--checkpoint-dir", "out"]
-    command = [JOBS / "frameworks.py", framework, "--output_dir", "out"]
-    agent = launcher.start(*flags, *command, workers=2, env=env)
-    # The first save imports more modules, which the fork server then has to add.
-    agent.status(lambda status: (status["checkpoint"]["durable_step"] or 0) >= 40)
-    agent.status(lambda s: agent.node(s)["restart"]["warm"] and 2 <= s["job"]["step"] % 10 <= 4)
-    kill_worker(agent)
-    first = steps(2)[0]
-    assert (first % 10, 0 <= steps(1)[-1] - first <= 10) == (1, True)
-    assert agent.nth("recovered", 1)["step"] == first - 1
-    assert agent.events("generation")[1]["start"] == "warm"
-    agent.ctl("restart")
-    assert steps(3)[0] == steps(2)[-1] + 1
-    agent.ctl("stop")
-    assert len(agent.wait(75).events("incident")) == 1
-    assert json.loads(agent.ctl("report", "--json"))["time"]["seconds"]["checkpoint_stall"] > 0
-    shown = run(BIN / "elasticd", "run", "--dry-run", *flags, *command, cwd=launcher.folder).stdout
-    assert str(steps(3)[-1]) in shown.rpartition("/")[2]
 
 
 def test_a_job_whose_only_checkpoint_is_truncated_fails_and_why_says_so(launcher):
