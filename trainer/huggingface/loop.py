@@ -15,10 +15,9 @@ from elasticd.trainer.checkpoint.state.wrappers import Interchangeable
 from elasticd.trainer.data_position import DataPosition
 from elasticd.trainer.frameworks.ddp_buckets import DdpBuckets
 from elasticd.trainer.frameworks.session import TrainerSession
-from elasticd.trainer.huggingface import checkpoints, support, trainer_private
+from elasticd.trainer.huggingface import checkpoints, state, support, trainer_private
 from elasticd.trainer.huggingface.callback import ElasticCallback
 from elasticd.trainer.huggingface.log_history import LogHistory
-from elasticd.trainer.huggingface.state import CallbackStates, TrainerCounters, training_objects
 from elasticd.trainer.huggingface.trainer_private import EpochCall, RunningMetrics, wrapped
 
 
@@ -61,12 +60,9 @@ class SnapshotLoop:
         self._session = session
         self._callback = callback
         self._checkpoint = checkpoint
-        self._superseded_step: int | None = None  # the checkpoint's, if it need not be loaded
-        if (snapshot_step := session.snapshot_step()) is not None and checkpoint:
-            step = checkpoints.step_of(checkpoint)
-            self._superseded_step = step if step is not None and step <= snapshot_step else None
+        self._superseded_step = self._find_superseded_step()
         self._changes = contextlib.ExitStack()  # undoes the changes to the Trainer
-        self._callback_states = CallbackStates(trainer)
+        self._callback_states = state.CallbackStates(trainer)
         self._ready_step = 0  # the last step that the session has been given
         # These are set while the loop has yet to reach the point of a restored snapshot.
         self._restored_generators: dict[str, Any] | None = None
@@ -82,6 +78,15 @@ class SnapshotLoop:
         handler = self._trainer.callback_handler
         with wrapped(handler, "on_train_begin", self._begin_training), self._changes:
             yield
+
+    def _find_superseded_step(self) -> int | None:
+        """Returns the checkpoint's step if a snapshot is at least as new, and otherwise None."""
+        # A snapshot without frozen weights fits only after the adapter's checkpoint is loaded,
+        # which may hold some of them.
+        if not self._checkpoint or state.leaves_out_frozen_weights(self._trainer):
+            return None
+        snapshot_step, step = self._session.snapshot_step(), checkpoints.step_of(self._checkpoint)
+        return None if snapshot_step is None or step is None or step > snapshot_step else step
 
     def _begin_training(self, notify: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -112,14 +117,15 @@ class SnapshotLoop:
         per_rank = {
             "buckets": buckets,
             "callbacks": self._callback_states,
-            "counters": TrainerCounters(trainer.state),
+            "counters": state.TrainerCounters(trainer.state),
             "data": self._data,
             "log_history": self._history,
             "loop": self._position,
             "metrics": metrics,
         }
-        state = {name: Interchangeable(value) for name, value in per_rank.items()}
-        restored_step = self._session.start(trainer_step, training_objects(trainer) | state)
+        objects = state.training_objects(trainer)
+        objects |= {name: Interchangeable(value) for name, value in per_rank.items()}
+        restored_step = self._session.start(trainer_step, objects)
         self._ready_step = trainer.state.global_step
         if restored_step is not None:
             buckets.rebuild()

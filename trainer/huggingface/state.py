@@ -38,8 +38,7 @@ def training_objects(trainer: Trainer) -> dict[str, Any]:
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         objects = {"model": model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
-    # Only a PEFT model's checkpoint lacks the frozen weights too. Any other may be their source.
-    if getattr(trainer.accelerator.unwrap_model(trainer.model), "peft_config", None):
+    if leaves_out_frozen_weights(trainer):
         objects["model"] = TrainableOnly(objects["model"])
     # Buffers may differ between the ranks. The Trainer's own checkpoint has only those of rank 0.
     objects["model"] = Interchangeable(objects["model"])
@@ -51,6 +50,11 @@ def training_objects(trainer: Trainer) -> dict[str, Any]:
             DeepSpeedState(reference) if is_engine else reference
         )
     return objects
+
+
+def leaves_out_frozen_weights(trainer: Trainer) -> bool:
+    """Returns True for a PEFT model, whose own checkpoints lack the frozen weights too."""
+    return bool(getattr(trainer.model, "peft_config", None))
 
 
 def changing_reference_model(trainer: Trainer) -> Any:
