@@ -63,6 +63,7 @@ class DdpBuckets:
             self._recording[index] = None
             if len(self._recording) == len(self._parameters):
                 self._order = list(self._recording)
+                self.close()
 
 
 def _has_order_dependent_sums(model: DistributedDataParallel) -> bool:

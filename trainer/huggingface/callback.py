@@ -11,7 +11,7 @@ from elasticd.trainer.client.phases import phase
 from elasticd.trainer.frameworks.session import TrainerSession
 from elasticd.trainer.huggingface import checkpoints
 
-_NOT_ATTACHED = "the trainer's own `train` does not call `Trainer.train`"
+_NOT_ATTACHED = "they need --profile huggingface, and a trainer that calls Trainer.train"
 
 
 class ElasticCallback(TrainerCallback):

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerState
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 _STATE_FILE = "trainer_state.json"
 _CALL_KEY = "elasticd_training_call"
@@ -19,8 +21,14 @@ def read_state(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
         return {}
 
 
-def step_of(checkpoint: str | os.PathLike[str]) -> int | None:
-    return read_state(checkpoint).get("global_step")
+def step_of(checkpoint: str) -> int | None:
+    """Returns the step in the checkpoint's name, or None if the Trainer has not named it."""
+    match = re.fullmatch(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)", Path(checkpoint).name)
+    return int(match[1]) if match else None
+
+
+def path_of(output_dir: str, step: int) -> str:
+    return os.path.join(output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")
 
 
 def record_call_number(state: TrainerState, call_number: int) -> None:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from transformers.trainer import Trainer
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
+from transformers.trainer_utils import has_length
 
 from elasticd.trainer.checkpoint.state.state_dict import get_rng_states, set_rng_states
 from elasticd.trainer.checkpoint.state.wrappers import Interchangeable
@@ -60,6 +60,7 @@ class SnapshotLoop:
         self._session = session
         self._callback = callback
         self._checkpoint = checkpoint
+        self._output_dir = os.fspath(trainer.args.output_dir or "")
         self._superseded_step = self._find_superseded_step()
         self._changes = contextlib.ExitStack()  # undoes the changes to the Trainer
         self._callback_states = state.CallbackStates(trainer)
@@ -90,7 +91,7 @@ class SnapshotLoop:
 
     def _begin_training(self, notify: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        self._loader = trainer.callback_handler.train_dataloader
+        self._loader: Any = trainer.callback_handler.train_dataloader
         trainer_step = self._superseded_step or trainer.state.global_step
         if reason := support.reason_against_prepared(trainer):
             self._session.start_without_snapshots(trainer_step, reason)
@@ -108,7 +109,7 @@ class SnapshotLoop:
     def _start_session(self, trainer_step: int) -> None:
         trainer = self._trainer
         loaded = self._checkpoint if self.needs_checkpoint else None
-        self._history = LogHistory(trainer.state, trainer.args.output_dir or "", loaded)
+        self._history = LogHistory(trainer.state, self._output_dir, loaded)
         self._data = DataPosition(self._loader)
         self._position = self._initial_position()
         metrics = RunningMetrics(trainer)
@@ -149,8 +150,7 @@ class SnapshotLoop:
             # The Trainer computes the position from the step in this way, for its own checkpoint.
             current.epoch, steps = divmod(trainer.state.global_step, current.steps_in_epoch)
             current.is_within_epoch = steps > 0
-            is_last_step = trainer.state.global_step >= trainer.state.max_steps
-            current.has_ended = position.has_ended or is_last_step
+            current.has_ended = position.has_ended
             vars(position).update(asdict(current))
             self._resumed_batch_count = steps * current.accumulation_steps
             self._data.skip(self._resumed_batch_count)
@@ -160,9 +160,9 @@ class SnapshotLoop:
             self._data.start_new_epoch()
         self._restored_generators = get_rng_states()
         self._callback_states.apply()
-        self._changes.enter_context(
-            wrapped(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
-        )
+        handler = trainer.callback_handler
+        self._notify_epoch_begin = handler.on_epoch_begin
+        self._changes.enter_context(wrapped(handler, "on_epoch_begin", self._begin_epoch))
         self._changes.enter_context(trainer_private.skip_evaluation_on_start(trainer))
 
     def _begin_epoch(self, notify: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -173,40 +173,40 @@ class SnapshotLoop:
 
     def _run_epoch(self, call: EpochCall) -> None:
         trainer, position = self._trainer, self._position
+        # By itself, the Trainer would run one more step after loading its last checkpoint.
+        if position.has_ended or trainer.state.global_step >= trainer.state.max_steps:
+            self._undo_effects_of_hooks()
+            trainer.control.should_training_stop = True
+            return
         if self._restored_generators is None:
             position.epoch, position.is_within_epoch = call.epoch, True
             call.run()
-        elif position.has_ended:
-            self._callback_states.apply()
-            set_rng_states(self._restored_generators)
-            trainer.control.should_training_stop = True
-            return
         elif call.epoch < position.epoch:
             return
         else:
-            self._resume_epoch(call, self._restored_generators)
+            self._resume_epoch(call)
         position.epoch, position.is_within_epoch = call.epoch + 1, False
         is_last_epoch = position.epoch >= trainer.state.num_train_epochs
         position.has_ended = trainer.control.should_training_stop or is_last_epoch
         self._offer_state()
 
-    def _resume_epoch(self, call: EpochCall, generators: dict[str, Any]) -> None:
+    def _resume_epoch(self, call: EpochCall) -> None:
         """Runs the rest of the snapshot's epoch, or all of it if it had yet to begin."""
         trainer, position = self._trainer, self._position
-        self._restored_generators = None
-
-        def undo_effects_of_hooks() -> None:
-            self._callback_states.apply()
-            set_rng_states(generators)
-
-        undo_effects_of_hooks()
+        self._undo_effects_of_hooks()
         # As for its own checkpoint, the Trainer announces an epoch again that had begun already.
-        handler = trainer.callback_handler
-        trainer.control = handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+        trainer.control = self._notify_epoch_begin(trainer.args, trainer.state, trainer.control)
         if position.is_within_epoch:
-            undo_effects_of_hooks()
+            self._undo_effects_of_hooks()
+        self._restored_generators = None
         position.epoch, position.is_within_epoch = call.epoch, True
         call.run_after(self._resumed_batch_count)
+
+    def _undo_effects_of_hooks(self) -> None:
+        """Restores what callbacks may have changed in an event that they have now got twice."""
+        if self._restored_generators is not None:
+            self._callback_states.apply()
+            set_rng_states(self._restored_generators)
 
     def _skip_batches(self, _: Callable[..., Any], loader: Any, batch_count: int) -> Any:
         """Skips in the loader itself, because the position in a copy would not be recorded."""
@@ -222,8 +222,8 @@ class SnapshotLoop:
             # At a stop, the snapshot is then safe even if time runs out during the Trainer's save.
             self._offer_state_within_epoch()
         save(*args, **kwargs)
-        name = f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}"
-        self._history.record_checkpoint(os.path.join(self._trainer.args.output_dir or "", name))
+        step = self._trainer.state.global_step
+        self._history.record_checkpoint(checkpoints.path_of(self._output_dir, step))
 
     def _offer_state_within_epoch(self) -> None:
         """Offers the state, unless the epoch is about to end, which may log, evaluate and save."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers import Trainer, TrainerState
-from transformers.trainer_callback import ExportableState
 
 from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, TrainableOnly
 from elasticd.trainer.frameworks.deepspeed import DeepSpeedState
@@ -63,6 +62,11 @@ def changing_reference_model(trainer: Trainer) -> Any:
     return getattr(trainer, "ref_model", None) if is_synced else None
 
 
+def exports_state(callback: object) -> bool:
+    """Returns whether it is an `ExportableState`, a class that older versions do not have."""
+    return any(kind.__name__ == "ExportableState" for kind in type(callback).__mro__)
+
+
 class TrainerCounters:
     """The step, the epoch, the best metric and the other fields of a `TrainerState`."""
 
@@ -102,11 +106,11 @@ class CallbackStates:
             for attribute, value in self._loaded.get(name, {}).items():
                 setattr(callback, attribute, copy.deepcopy(value))
 
-    def _callbacks(self) -> dict[str, ExportableState]:
+    def _callbacks(self) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         named = {}
         for callback in self._trainer.callback_handler.callbacks:
-            if isinstance(callback, ExportableState):
+            if exports_state(callback):
                 kind = type(callback).__name__
                 named[f"{kind}-{counts[kind]}"] = callback
                 counts[kind] += 1

@@ -4,13 +4,12 @@ from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback
-from transformers.trainer_callback import ExportableState
 
 from elasticd.trainer import data_position
 from elasticd.trainer.frameworks import deepspeed
 from elasticd.trainer.huggingface import trainer_private
 from elasticd.trainer.huggingface.callback import ElasticCallback
-from elasticd.trainer.huggingface.state import changing_reference_model
+from elasticd.trainer.huggingface.state import changing_reference_model, exports_state
 
 
 def reason_against_snapshots(trainer: Trainer, trial: object) -> str:
@@ -18,7 +17,7 @@ def reason_against_snapshots(trainer: Trainer, trial: object) -> str:
 
     All ranks get the same result, even if the script adds a callback on only one of them.
     """
-    if trial is not None:
+    if trial is not None or getattr(trainer, "hp_search_backend", None):
         return "the Trainer runs a hyperparameter search"
     reason = (
         trainer_private.reason_against_loop(trainer)
@@ -58,7 +57,7 @@ def _reason_against_callbacks(callbacks: list[Any]) -> str:
     """Finds a callback that may add files to the Trainer's checkpoints and load them again."""
     for callback in callbacks:
         kind = type(callback)
-        if isinstance(callback, ExportableState | ElasticCallback):
+        if exports_state(callback) or isinstance(callback, ElasticCallback):
             continue
         if _has_own_hook(kind, "on_save") and _has_own_hook(kind, "on_train_begin"):
             return (

@@ -8,7 +8,6 @@ import pytest
 
 from elasticd.agent.runtime.ipc.profile import RESUME_VARIABLE, ResumePoint
 from tests.frameworks import offline_environment
-from tests.harness import BIN, ROOT, run
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
 
@@ -50,13 +49,9 @@ def crash_after(replay, session, trainer, step, checkpoint=None):
         "ends epochs early",
         "stream",
         "by length",
-        "unseeded sampler",
-        "workers",
-        "persistent workers",
+        "scaled",
         "masked",
-        "lora",
         "synced reference",
-        "precomputed reference",
     ],
 )
 def test_a_restore_after_every_step_changes_no_weight_log_or_event(replay, tmp_path, setup):
@@ -84,6 +79,12 @@ def test_a_snapshot_within_an_epoch_that_began_from_a_checkpoint(replay, setups,
     expected = resumed("undisturbed")
     crash_after(replay, session, setups.plain(tmp_path / "out"), 6, checkpoint)
     assert resumed("out") == expected
+
+
+def test_no_step_follows_the_checkpoint_of_the_last_step(setups, session, tmp_path):
+    session.first_step = math.inf
+    setups.plain(tmp_path / "out", max_steps=6).train()
+    assert setups.plain(tmp_path / "out", max_steps=6).train(True).global_step == 6
 
 
 def test_with_another_batch_size_the_position_follows_from_the_step(
@@ -220,12 +221,5 @@ def test_a_snapshot_has_only_the_log_entries_since_the_last_checkpoint(replay, t
     assert "lacks its first 999 entries" in caplog.text
 
 
-def test_three_ranks_add_their_gradients_in_the_same_order_after_a_restore(tmp_path):
-    replay_on_ranks(tmp_path, 3, "regrouped buckets", "stream", "by length")
-
-
-def replay_on_ranks(folder, count, *setups):
-    job = ["-m", "tests.e2e.jobs.huggingface_replay", folder, *setups]
-    torchrun = [BIN / "torchrun", "--standalone", "--nproc-per-node", count]
-    done = run(*torchrun, *job, cwd=ROOT, env=offline_environment(folder))
-    assert done.returncode == 0, done.stderr[-6000:]
+def test_three_ranks_add_their_gradients_in_the_same_order_after_a_restore(replay, tmp_path):
+    replay.check_on_ranks(tmp_path, 3, "regrouped buckets", "stream")

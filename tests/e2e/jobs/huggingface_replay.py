@@ -19,6 +19,8 @@ from elasticd.agent.runtime.ipc.profile import ProfileSettings
 from elasticd.trainer import Checkpointer
 from elasticd.trainer.huggingface import attach, attachment, callback
 from tests.e2e.jobs.huggingface_setups import SETUPS, SHARDED_SETUPS, Recorder, outcome
+from tests.frameworks import offline_environment
+from tests.harness import BIN, ROOT, run
 
 
 class CrashError(Exception):
@@ -99,6 +101,12 @@ def check(name, folder):
     gc.unfreeze()
     for key, value in expected.items():
         assert found[key] == value, f"{name}: {key} is\n{found[key]}, not\n{value}"
+
+
+def check_on_ranks(folder, count, *names):
+    torchrun = [BIN / "torchrun", "--standalone", "--nproc-per-node", count]
+    done = run(*torchrun, "-m", __name__, folder, *names, cwd=ROOT, env=offline_environment(folder))
+    assert done.returncode == 0, done.stderr[-8000:]
 
 
 if __name__ == "__main__":

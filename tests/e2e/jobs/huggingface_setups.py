@@ -98,6 +98,13 @@ def early_stopping(directory):
     return plain(directory, [stopping], load_best_model_at_end=True, **settings)
 
 
+def scaled(directory):
+    """Accelerate makes a scaler only on a GPU. The gradients stay scaled, so the scale matters."""
+    trainer = plain(directory)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2, growth_interval=3)
+    return trainer
+
+
 def language_model(**settings):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
     sizes |= {"num_attention_heads": 2, "vocab_size": 258, "attention_dropout": 0.1}
@@ -139,11 +146,15 @@ def trl_trainer(kind, directory, arguments=None, **objects):
     )
 
 
-def lora(directory):
+def sft(directory, **arguments):
+    return trl_trainer("SFT", directory, arguments)
+
+
+def lora(directory, **arguments):
     import peft
 
     adapter = peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")
-    return trl_trainer("SFT", directory, peft_config=adapter)
+    return trl_trainer("SFT", directory, arguments, peft_config=adapter)
 
 
 def dpo(directory, **arguments):
@@ -151,22 +162,32 @@ def dpo(directory, **arguments):
     return trl_trainer("DPO", directory, arguments, ref_model=language_model().eval())
 
 
-def sharded(directory, **arguments):
+def synced_dpo(directory, **arguments):
+    return dpo(directory, sync_ref_model=True, ref_model_sync_steps=2, **arguments)
+
+
+def sharded(make, directory, **arguments):
     """Accelerate shards only on GPUs, so it is told that the ranks' CPUs are GPUs with gloo."""
     os.environ |= {"ACCELERATE_TORCH_DEVICE": "cpu", "DS_ACCELERATOR": "cpu"}
     backend = ("gloo", accelerate.DistributedType.MULTI_GPU)
     accelerate.state.PartialState._prepare_backend = lambda *_: backend
-    return trl_trainer("SFT", directory, {"use_cpu": False, "optim": "adamw_torch"} | arguments)
+    return make(directory, use_cpu=False, optim="adamw_torch", **arguments)
 
 
-def zero(directory, stage):
+def fsdp2(make, directory):
+    config = {"version": 2, "cpu_ram_efficient_loading": False}
+    return sharded(make, directory, fsdp=True, fsdp_config=config)
+
+
+def zero(make, directory, stage):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # slow to compile
     sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-    config = dict.fromkeys(sizes, "auto") | {"zero_optimization": {"stage": stage}}
-    return sharded(directory, deepspeed=config)
+    buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 10_000)
+    config = dict.fromkeys(sizes, "auto") | {"zero_optimization": {"stage": stage, **buckets}}
+    return sharded(make, directory, deepspeed=config)
 
 
 SETUPS = {
@@ -183,14 +204,20 @@ SETUPS = {
         d, dataloader_num_workers=1, dataloader_persistent_workers=True
     ),
     "regrouped buckets": lambda d: plain(d, ddp_find_unused_parameters=False),
+    "scaled": scaled,
     "masked": masked,
     "lora": lora,
-    "synced reference": lambda d: dpo(d, sync_ref_model=True, ref_model_sync_steps=2),
+    "synced reference": synced_dpo,
     "precomputed reference": lambda d: dpo(d, precompute_ref_log_probs=True),
 }
 SHARDED_SETUPS = {
-    "fsdp2": lambda d: sharded(d, fsdp=True, fsdp_config={"version": 2}),
-    **{f"zero{stage}": lambda d, stage=stage: zero(d, stage) for stage in (1, 2, 3)},
+    "fsdp2": lambda d: fsdp2(sft, d),
+    "fsdp2 with lora": lambda d: fsdp2(lora, d),
+    "fsdp2 with a synced reference": lambda d: fsdp2(synced_dpo, d),
+    "zero1 with lora": lambda d: zero(lora, d, 1),
+    "zero2": lambda d: zero(sft, d, 2),
+    "zero2 with a synced reference": lambda d: zero(synced_dpo, d, 2),
+    "zero3": lambda d: zero(sft, d, 3),
 }
 
 
