@@ -13,4 +13,4 @@ def create_callbacks() -> list[object]:
     profile = ProfileSettings.from_environment()
     if profile is None or profile.name != "lightning":
         return []
-    return [importlib.import_module("elasticd.trainer.lightning").ElasticCallback()]
+    return [importlib.import_module("elasticd.trainer.lightning.callback").create_for_profile()]

@@ -1,4 +1,4 @@
-"""A callback for Lightning: `Trainer(callbacks=[ElasticCallback()])`.
+"""The callback that `--profile lightning` adds to each Trainer, and that a script may add itself.
 
 Lightning is published as two packages with separate classes, and each one's Trainer accepts only
 its own `Callback`. The callback derives from those that the script uses, because importing the
@@ -8,19 +8,26 @@ other would slow every start.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
+import itertools
 import os
 import signal
 import sys
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elasticd.agent.runtime.ipc import framing
+from elasticd.agent.runtime.ipc.profile import ProfileSettings
+from elasticd.trainer.checkpoint.state import optimizers
 from elasticd.trainer.client.phases import phase
-from elasticd.trainer.client.progress import Progress
+from elasticd.trainer.frameworks.session import TrainerSession
+from elasticd.trainer.lightning import checkpoints, lightning_private, support
+from elasticd.trainer.lightning.snapshots import FitSnapshots
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_IDENTITY_SETTINGS = ("max_steps", "max_epochs", "min_steps", "min_epochs", "precision")
+_fit_counter = itertools.count()  # of the `fit` calls in this process
 
 
 def _imported_callback_classes() -> list[type]:
@@ -38,15 +45,18 @@ else:
 
 
 class ElasticCallback(Callback):
-    """Reports Lightning's steps, validations and saves to elasticd.
+    """Reports Lightning's steps, validations and saves to elasticd, and takes snapshots.
+
+    `--profile lightning` adds the callback by itself. Add it to pass an argument; the Trainer then
+    has only yours. Without the profile, the callback takes no snapshots. It works with the Trainers
+    of both `lightning.pytorch` and `pytorch_lightning`.
 
     At a planned stop or `elasticctl checkpoint`, the callback saves `last-elasticd-STEP.ckpt`
     beside the other checkpoints, where `ckpt_path="last"` also finds it. Under an agent, the
-    callback removes Lightning's handlers for SIGTERM and SIGUSR1. It works with the Trainers of
-    both `lightning.pytorch` and `pytorch_lightning`.
+    callback removes Lightning's handlers for SIGTERM and SIGUSR1.
 
     ```python
-    trainer = Trainer(..., callbacks=[ElasticCallback()])
+    trainer = Trainer(..., callbacks=[ElasticCallback(validation_timeout=600)])
     ```
 
     Arguments:
@@ -59,12 +69,47 @@ class ElasticCallback(Callback):
         for base in _imported_callback_classes():  # the script may import Lightning after this file
             if not issubclass(ElasticCallback, base):
                 ElasticCallback.__bases__ += (base,)
+        self.is_from_profile = False
         self._validation_timeout = validation_timeout
-        self._progress: Progress | None = None
-        self._step = 0
+        self._session: TrainerSession | None = None
+        self._checkpoints: checkpoints.OwnCheckpoints | None = None
+        self._snapshots: FitSnapshots | None = None
+        self._no_snapshots_reason = ""
+        self._earlier_fits = 0
+        self._step: int | None = None  # None until training has begun
         self._is_saving = False
+        self._interceptor = lightning_private.Interceptor()
         self._validating = contextlib.ExitStack()
         self._saving = contextlib.ExitStack()
+
+    def setup(self, trainer: Trainer, *_: Any, stage: str = "fit", **__: Any) -> None:
+        if not self._keep_if_preferred(trainer) or stage != "fit" or support.is_tuning(trainer):
+            return
+        self._close(has_finished=False)
+        self._session = session = TrainerSession(_identity(trainer), world_size=trainer.world_size)
+        profile = ProfileSettings.from_environment()
+        self._no_snapshots_reason = "the job does not run under --profile lightning"
+        if profile is None or profile.name != "lightning":
+            return
+        self._earlier_fits = next(_fit_counter)
+        self._checkpoints = own = checkpoints.OwnCheckpoints(trainer, self._earlier_fits)
+        session.versions_root = own.versions_root
+        self._no_snapshots_reason = support.unsupported_reason(trainer) or ""
+        if session.takes_snapshots and not self._no_snapshots_reason:
+            self._snapshots = FitSnapshots(trainer, session, own, self._interceptor, self._end_save)
+        if not lightning_private.missing_name(trainer, (lightning_private.LOAD_CHECKPOINT,)):
+            snapshot_step = session.snapshot_step if self._snapshots else lambda: None
+            load = functools.partial(own.load, snapshot_step)
+            self._interceptor.wrap(trainer, lightning_private.LOAD_CHECKPOINT, load)
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        # A restore reports changed hyperparameters, and must not take a checkpoint's for those.
+        for optimizer in trainer.optimizers if self._snapshots else ():
+            optimizers.initial_hyperparameters(optimizer)
+
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._checkpoints:
+            self._checkpoints.keep_directories(checkpoint)
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         is_main = threading.current_thread() is threading.main_thread()
@@ -72,25 +117,35 @@ class ElasticCallback(Callback):
             # Lightning's handlers run collectives and requeue the job. The agent does the stopping.
             for number in (signal.SIGTERM, signal.SIGUSR1):
                 signal.signal(number, signal.SIG_DFL)
-        self.teardown()  # Lightning skips this hook if an earlier `fit()` raised
+        if self._session is None:
+            return
         self._step = trainer.global_step
-        self._progress = Progress(self._step)
+        if self._snapshots is None:
+            self._session.directory = self._checkpoints.directory if self._checkpoints else ""
+            self._session.start_without_snapshots(self._step, self._no_snapshots_reason)
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._end_save()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         # The step does not advance for a batch that only accumulates gradients.
-        if self._progress and trainer.global_step > self._step:
-            self._step = trainer.global_step
-            if self._progress.step_done(self._step):
-                self._save(trainer)
+        if self._session is None or self._step is None or trainer.global_step <= self._step:
+            return
+        self._step = trainer.global_step
+        if self._snapshots:
+            self._snapshots.pending_step = self._step
+        if self._session.step_done(self._step):
+            self._begin_save(trainer)
+            checkpoints.save_on_request(trainer)
+            self._end_save()
 
-    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         """Begins the saving phase. Lightning has no hook for its end, so the next hook ends it."""
-        if self._progress and not self._is_saving:
-            self._is_saving = True
-            self._saving.enter_context(self._progress.saving(trainer.global_step))
+        if self._snapshots and self._snapshots.state.is_dumping:
+            return
+        if self._earlier_fits:
+            checkpoint[checkpoints.EARLIER_FITS_KEY] = self._earlier_fits
+        self._begin_save(trainer)
 
     def on_validation_start(self, *_: Any) -> None:
         self._end_save()
@@ -99,25 +154,55 @@ class ElasticCallback(Callback):
     def on_validation_end(self, *_: Any) -> None:
         self._validating.close()
 
-    def teardown(self, *_: Any, **__: Any) -> None:
-        self._validating.close()
-        self._end_save()
-        if self._progress:
-            self._progress.close()
-        self._progress = None
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        """Lightning calls this hook in place of `teardown`. An open save may be incomplete."""
+        self._saving.__exit__(type(exception), exception, exception.__traceback__)
+        self._close(has_finished=False)
 
-    def _save(self, trainer: Trainer) -> None:
-        checkpoint_dir = getattr(trainer.checkpoint_callback, "dirpath", None)
-        directory = checkpoint_dir or trainer.default_root_dir
-        name = f"last-elasticd-{self._step}.ckpt"
-        self.on_save_checkpoint(trainer)
-        trainer.save_checkpoint(os.path.join(directory, name))
-        if trainer.is_global_zero:
-            for path in Path(directory).glob("last-elasticd-*.ckpt"):
-                if path.name != name:
-                    trainer.strategy.remove_checkpoint(path)
-        self._end_save()
+    def teardown(self, *_: Any, stage: str = "fit", **__: Any) -> None:
+        if stage == "fit":
+            self._close(has_finished=True)
+
+    def _keep_if_preferred(self, trainer: Trainer) -> bool:
+        """Removes this callback from a Trainer that has another. The script's own is preferred."""
+        callbacks = support.callbacks_of(trainer)
+        ours = [each for each in callbacks if isinstance(each, ElasticCallback)]
+        if self is min(ours, key=lambda each: each.is_from_profile, default=self):
+            return True
+        vars(trainer)["callbacks"] = [each for each in callbacks if each is not self]
+        return False
+
+    def _begin_save(self, trainer: Trainer) -> None:
+        if self._session and self._step is not None and not self._is_saving:
+            self._is_saving = True
+            self._saving.enter_context(self._session.saving(trainer.global_step))
 
     def _end_save(self) -> None:
         self._is_saving = False
         self._saving.close()
+
+    def _close(self, has_finished: bool) -> None:
+        self._validating.close()
+        self._end_save()
+        self._interceptor.close()
+        if self._session:
+            self._session.close(has_finished)
+        self._session = self._checkpoints = self._snapshots = self._step = None
+
+
+def create_for_profile() -> ElasticCallback:
+    checkpoints.let_cli_save_config_again()
+    callback = ElasticCallback()
+    callback.is_from_profile = True
+    return callback
+
+
+def _identity(trainer: Trainer) -> dict[str, object]:
+    """Leaves out hyperparameters that are strings, because a name may hold the start's time."""
+    identity: dict[str, object] = {name: getattr(trainer, name) for name in _IDENTITY_SETTINGS}
+    identity["strategy"] = type(trainer.strategy).__name__
+    for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None)):
+        values = dict(getattr(owner, "hparams", {})).items()
+        numbers = {str(name): value for name, value in values if type(value) in (int, float, bool)}
+        identity[type(owner).__qualname__] = numbers
+    return identity
