@@ -168,7 +168,9 @@ def test_the_trainer_of_either_lightning_package_saves_a_stop(tmp_path, monkeypa
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
-    monkeypatch.setattr(lightning, "Progress", ProgressThatRequestsASave)
+    for name in ("step_done", "saving"):
+        method = getattr(ProgressThatRequestsASave, name)
+        monkeypatch.setattr(lightning.callback.TrainerSession, name, method)
     scanner = started(directory := tmp_path / "out", "lightning")
     # Recent releases check the callback's class only if it is not in a list.
     settings = {"max_steps": 8, "accelerator": "cpu", "logger": False}
