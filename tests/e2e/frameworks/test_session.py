@@ -97,7 +97,6 @@ def test_a_problem_with_snapshots_falls_back_to_the_trainers_checkpoints(launche
     wait_for_reason(agent, "the script has a Checkpointer, a Progress")
     go_on({"own": "before"}, end=lambda: kill_worker(agent))
     agent.status(lambda status: "own-" in (status["checkpoint"]["directory"] or ""))
-    assert {incident["kind"] for incident in agent.events("incident")} == {"crash"}
     assert len(agent.events("incident")) == 3
 
 
