@@ -49,6 +49,9 @@ def test_a_stop_skips_a_trainers_save_that_cannot_fit(own_save_s, is_skipped):
     job.world.run(1)
     step, leader = job.step, job.machines[0]
     for machine in job.machines:
+        machine.signal()
+    job.world.run(0.3)  # the platform takes a moment to give the deadline
+    for machine in job.machines:
         machine.signal(30)
     assert job.world.run(5, lambda: leader.plan.barrier and leader.plan.barrier.step)
     assert leader.plan.barrier.skips_external_save == is_skipped

@@ -17,6 +17,7 @@ from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.snapshots import BarrierRequest, CheckpointerInfo, SnapshotKey
 
 _REPLY_TIMEOUT_S = 2.0  # for all ranks to report their last step
+_DEADLINE_WAIT_S = 1.5  # a leaving node asks its platform for the deadline, and reports it later
 _RETRY_S = 30.0
 
 
@@ -73,6 +74,8 @@ class BarrierScheduler:
             step for request_id, step in filter(None, replies) if request_id == request.request_id
         ]
         if len(last_steps) == len(replies):
+            if self._awaits_deadline(inputs, checkpointer, clock):
+                return
             self.last_step = max(last_steps) + 1
             skips = request.is_for_stop and inputs.should_skip_external_save(
                 checkpointer, self.last_step
@@ -86,6 +89,15 @@ class BarrierScheduler:
             self.request = None
             self._retry_at = clock.now + _RETRY_S
             self._saves.require_step(newest.step if newest else 0)
+
+    def _awaits_deadline(
+        self, inputs: PlannerInput, checkpointer: CheckpointerInfo, clock: PlanningClock
+    ) -> bool:
+        """Returns True while a deadline may still arrive that rules out the trainer's own save."""
+        has_slow_save = checkpointer.is_external and inputs.external_save_s > _DEADLINE_WAIT_S
+        if not (has_slow_save and inputs.leaving_nodes) or inputs.stop_timing:
+            return False
+        return clock.wait_until(self._requested_at + _DEADLINE_WAIT_S)
 
     def _begin_if_save_is_due(
         self, inputs: PlannerInput, checkpointer: CheckpointerInfo, clock: PlanningClock

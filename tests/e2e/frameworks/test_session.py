@@ -98,23 +98,3 @@ def test_a_problem_with_snapshots_falls_back_to_the_trainers_checkpoints(launche
     go_on({"own": "before"}, end=lambda: kill_worker(agent))
     agent.status(lambda status: "own-" in (status["checkpoint"]["directory"] or ""))
     assert len(agent.events("incident")) == 3
-
-
-def test_a_snapshot_is_restored_only_into_its_own_fold(launcher):
-    def folds(*numbers, **more):
-        return {"folds": numbers, "steps": 6, **more}
-
-    give_orders(
-        launcher,
-        folds(0, 1, kill=[1, 4]),
-        folds(1, 2, kill=[1, "end"]),  # the script skips the finished fold
-        folds(2, 3, kill=[3, 4]),  # fold 2 is now the first call, as fold 1 was
-        folds(2, 3),  # the script repeats a finished fold
-    )
-    launch(launcher, *EVERY_STEP).wait()
-    assert list(zip(starts(launcher, "fold"), starts(launcher), strict=True)) == [
-        *[(0, None), (1, None)],
-        (1, 3),
-        *[(2, None), (3, None)],
-        *[(2, None), (3, None)],
-    ]

@@ -94,7 +94,7 @@ def build(fold):
     width = orders.get("width", 32)
     layers = nn.Sequential(nn.Linear(8, width), nn.Dropout(0.2), nn.Linear(width, 8))
     model = nn.parallel.DistributedDataParallel(layers)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3 / width, momentum=0.9)
     torch.manual_seed(10 * fold + RANK)
     return model, optimizer
 

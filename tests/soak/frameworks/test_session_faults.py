@@ -37,7 +37,7 @@ def test_a_kill_on_a_busy_host_repeats_at_most_one_step(launcher):
     assert len(agent.events("incident")) == len(kills)
 
 
-def test_a_lost_node_is_restored_from_its_peer_and_a_drain_loses_no_step(launcher):
+def test_a_lost_node_is_restored_from_its_replica_and_a_drain_loses_no_step(launcher):
     give_orders(launcher, {"step_s": 0.1})
     flags = [*c10d(), "--nnodes", "1:3", "--rdzv-conf", "last_call_timeout=60"]
     job = Job(launcher, [*flags, *PROFILE, *EVERY_STEP], [SCRIPT])
@@ -48,7 +48,7 @@ def test_a_lost_node_is_restored_from_its_peer_and_a_drain_loses_no_step(launche
     launcher.agents.reverse()  # the helpers wait on the last agent
     wait_for_step(launcher, attempt=1)
     assert starts(launcher)[1] >= status["checkpoint"]["replica_step"]
-    assert job["a"].nth("restored", 1)["tier"] == "peer"
+    assert starts(launcher, "own_step") == [0, 0]  # nothing is on disk
 
     job["b"].ctl("drain")
     wait_for_step(launcher, attempt=2)
@@ -163,3 +163,23 @@ def test_a_directory_that_the_nodes_do_not_share_turns_snapshots_off(launcher, t
     wait_for_reason(job["a"], "does not see what rank 0 has written")
     wait_for_step(launcher, attempt=0)
     job["a"].ctl("checkpoint")
+
+
+def test_a_snapshot_is_restored_only_into_its_own_fold(launcher):
+    def folds(*numbers, **more):
+        return {"folds": numbers, "steps": 6, **more}
+
+    give_orders(
+        launcher,
+        folds(0, 1, kill=[1, 4]),
+        folds(1, 2, kill=[1, "end"]),  # the script skips the finished fold
+        folds(2, 3, kill=[3, 4]),  # fold 2 is now the first call, as fold 1 was
+        folds(2, 3),  # the script repeats a finished fold
+    )
+    launch(launcher, *EVERY_STEP).wait()
+    assert list(zip(starts(launcher, "fold"), starts(launcher), strict=True)) == [
+        *[(0, None), (1, None)],
+        (1, 3),
+        *[(2, None), (3, None)],
+        *[(2, None), (3, None)],
+    ]
