@@ -52,6 +52,7 @@ class TrainerSnapshots:
     def __init__(self, call: TrainingCall, parent: Path, agent: AgentConnection) -> None:
         """Opens the worker's session, and finds the call's snapshots in a directory of `parent`."""
         self._call = call
+        self._parent = parent
         self._record = CallRecordFile(parent, call.identity)
         self._run_and_generation = (agent.run_id, agent.generation)
         self._own_off_reason = ""
@@ -190,7 +191,10 @@ class TrainerSnapshots:
         try:
             directory, problem = self._record.claim(self._call.site, self._run_and_generation)
         except OSError as error:
-            raise CheckpointError(f"their directory cannot be written ({error})") from None
+            raise CheckpointError(
+                f"cannot keep snapshots in {self._parent} ({error.strerror}): put the trainer's "
+                "checkpoints on a writable file system that can rename files"
+            ) from None
         return str(directory.absolute()), problem
 
     def _open_session(self, request: snapshot_messages.OpenSession) -> None:

@@ -120,7 +120,7 @@ def test_a_directory_that_vanishes_or_cannot_be_written_does_not_end_the_job(lau
     root.write_text("a file in place of the directory")
     agent.ctl("pause")
     agent.ctl("resume")
-    wait_for_reason(agent, "directory cannot be written")
+    wait_for_reason(agent, "cannot keep snapshots in")
     wait_for_step(launcher, attempt=1)
     assert starts(launcher, "step")[1] == wait_for_step(launcher, attempt=0)
 
@@ -149,7 +149,7 @@ def test_a_bucket_mount_turns_snapshots_off(launcher, tmp_path):
         (tmp_path / "out").mkdir()
         (tmp_path / "out" / "_elasticd").symlink_to(bucket)
         agent = launch(launcher, *EVERY_STEP)
-        wait_for_reason(agent, "cannot commit")
+        wait_for_reason(agent, "that can rename files")
         wait_for_step(launcher, attempt=0)
 
 

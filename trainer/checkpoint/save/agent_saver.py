@@ -170,7 +170,9 @@ class AgentSaver:
             device_stall_s = stager.device_stalled_s() - self._counted_device_stall_s
             self._counted_device_stall_s += device_stall_s
             cost_s = planning_s + stager.host_clock() - began + device_stall_s
-            self._timings.add(step, cost_s, time.monotonic())
+            # Without a GPU, the agent's checksums take their time from the cores that train.
+            indirect_s = client.plan.checksum_s if self._is_external and not stager.has_gpu else 0.0
+            self._timings.add(step, cost_s, time.monotonic(), indirect_s)
         else:
             self._skip_snapshot(step)
         client.propose_snapshot(self._next_periodic_step(step))
@@ -199,11 +201,8 @@ class AgentSaver:
         self._is_checkpoint_due = self._is_allocating = self._has_wait_timed_out = False
 
     def _own_interval(self) -> int:
-        checksum_s = self._client.plan.checksum_s
-        completion_s = self._stager.last_copy_s + checksum_s
-        # Without a GPU, the agent's checksums take their time from the cores that train.
-        indirect_s = checksum_s if self._is_external and not self._stager.has_gpu else 0.0
-        return self._snapshot_every or self._timings.interval(completion_s, indirect_s)
+        completion_s = self._stager.last_copy_s + self._client.plan.checksum_s
+        return self._snapshot_every or self._timings.interval(completion_s)
 
     def _next_periodic_step(self, step: int) -> int:
         """Returns the next multiple of the longest interval that any rank is known to want."""

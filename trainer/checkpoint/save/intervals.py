@@ -64,9 +64,12 @@ class SnapshotTimings:
         self._training_times: deque[tuple[int, float]] = deque(maxlen=2 * _TIMING_SAMPLES)
         self._total_cost_s = 0.0
 
-    def add(self, step: int, cost_s: float, now: float) -> None:
-        """Records a snapshot that has just ended, and that stalled training for `cost_s`."""
-        self._costs_s.append(cost_s)
+    def add(self, step: int, cost_s: float, now: float, indirect_s: float = 0.0) -> None:
+        """Records a snapshot that has just ended, and that stalled training for `cost_s`.
+
+        `indirect_s` is what the snapshot is expected to cost training after that stall.
+        """
+        self._costs_s.append(cost_s + indirect_s)
         self._add_stall(step, cost_s, now)
 
     def add_vote(self, step: int, wait_s: float, now: float) -> None:
@@ -77,16 +80,12 @@ class SnapshotTimings:
     def forget_steps(self) -> None:
         self._training_times.clear()
 
-    def interval(self, completion_s: float, indirect_s: float = 0.0) -> int:
-        """Returns `snapshot_interval` for these timings, or 1 until there are enough.
-
-        `indirect_s` is what a snapshot costs training after its stall.
-        """
+    def interval(self, completion_s: float) -> int:
+        """Returns `snapshot_interval` for these timings, or 1 until there are enough."""
         step_s = self._step_s()
         if step_s is None or len(self._costs_s) < 2:
             return 1
-        costs_s = [cost_s + indirect_s for cost_s in self._costs_s]
-        return snapshot_interval(costs_s, step_s, completion_s, self._max_overhead)
+        return snapshot_interval(self._costs_s, step_s, completion_s, self._max_overhead)
 
     def steps_without_vote(self, is_automatic: bool) -> int:
         """Returns how many steps must pass without a vote, so that a slow leader costs little.

@@ -57,3 +57,10 @@ def test_the_step_time_excludes_the_stalls():
     assert timings.interval(completion_s=0) == 1
     timings.add(step=2, cost_s=2, now=6)
     assert 100 <= timings.interval(completion_s=0) <= 120  # steps of 1 s, and a stall of 2%
+
+
+def test_a_trainers_interval_counts_the_usual_checksum_but_not_one_slow_one():
+    timings = intervals.SnapshotTimings(intervals.MAX_EXTERNAL_OVERHEAD)
+    for step, checksum_s in enumerate([0.03, 0.03, 5], start=1):
+        timings.add(step, cost_s=0.02, now=step * 1.02, indirect_s=checksum_s)
+    assert 5 <= timings.interval(completion_s=0) <= 6
