@@ -147,7 +147,8 @@ def resume_reference(name):
     for seed in (0, 1):
         engine = build(name, seed)
         with torch.no_grad(), open_checkpointer(name, engine) as checkpointer:
-            engine(torch.arange(4))  # ZeRO-3 now keeps the small parameters gathered
+            for _ in range(3):  # ZeRO-3 then keeps the small parameters gathered
+                engine(torch.arange(4))
             if checkpointer.restore() == 0:
                 checkpointer.step_done(1)
                 checkpointer.close()

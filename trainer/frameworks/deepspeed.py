@@ -89,8 +89,7 @@ class DeepSpeedState(EngineState):
         }
         with torch.no_grad(), internals.released_parameters(engine):
             live = self._module_state.get_state()
-            partitions = {key: internals.partition(value) for key, value in live.items()}
-            partitions = {key: part for key, part in partitions.items() if part is not None}
+            partitions = {k: p for k in live if (p := internals.partition(live[k])) is not None}
             # ZeRO-3's load overwrites each trained partition with its rounded master weights, which
             # would undo a change that the script has made since the optimizer's step.
             trained = {

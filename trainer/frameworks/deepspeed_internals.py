@@ -167,7 +167,7 @@ def _replay_bias_correction(optimizer: Any) -> None:
 
 
 def _missing_name(engine: Any) -> str | None:
-    optimizer = getattr(engine, "optimizer", None)
+    optimizer: Any = getattr(engine, "optimizer", None)
     wrapper = type(optimizer).__name__
     needed = [(engine, name) for name in _ENGINE_ATTRIBUTES]
     if wrapper == _ZERO_3_OPTIMIZER:

@@ -16,7 +16,8 @@ AS_OWN += ["zero1-fp32-offload", "zero2-fp32-edited-frozen", "zero0-bf16-frozen"
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     path = f"{BIN}:{os.environ['PATH']}"  # for ninja
-    return run_two_ranks(folder, "deepspeed_ranks", BETTER_THAN_OWN + AS_OWN, PATH=path)
+    # Autocast comes last, since a later Checkpointer would take its scalers for omitted state.
+    return run_two_ranks(folder, "deepspeed_ranks", AS_OWN + BETTER_THAN_OWN, PATH=path)
 
 
 @pytest.mark.parametrize("name", BETTER_THAN_OWN + AS_OWN)

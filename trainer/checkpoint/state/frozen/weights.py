@@ -5,6 +5,7 @@ Each snapshot reads all of it to check that, because torch does not count a writ
 A restore requires the restarted script to have built a weight with the same digest.
 """
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from elasticd.trainer.checkpoint import digest
 from elasticd.trainer.checkpoint.errors import IncompatibleStateError
-from elasticd.trainer.checkpoint.state import subclasses
+from elasticd.trainer.checkpoint.state import leaf_codec, subclasses
 from elasticd.trainer.checkpoint.state.frozen import selection
 from elasticd.trainer.torch_private import local_shard
 
@@ -45,6 +46,7 @@ class FrozenWeights:
         """Digests the frozen weights in the model's state dict. Collective if any is sharded."""
         self._not_rebuilt = _not_rebuilt.setdefault(model, set())
         self._initial = _digest_local(state, selection.select_omitted(state))
+        self._host_hashes = _hash_on_host(state, self._initial)
         self._placeholders = {
             key: _PLACEHOLDER_PREFIX + xxhash.xxh3_64_hexdigest(_canonical(digests))
             for key, digests in _add_up_shards(state, self._initial).items()
@@ -73,14 +75,27 @@ class FrozenWeights:
             )
 
     def _unchanged(self, state: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
-        current = _digest_local(state, [key for key in keys if key in state])
-        return {key for key, digests in current.items() if digests == self._initial[key]}
+        present = [key for key in keys if isinstance(state.get(key), torch.Tensor)]
+        same = {key for key, _ in _hash_on_host(state, present).items() & self._host_hashes.items()}
+        current = _digest_local(state, [key for key in present if key not in same])
+        return same | {key for key, digests in current.items() if digests == self._initial[key]}
 
 
 def omitted_keys(saved: Any) -> list[str]:
     """Returns the keys of the placeholders in an object's saved state."""
     items = saved.items() if isinstance(saved, Mapping) else ()
     return [key for key, v in items if type(v) is str and v.startswith(_PLACEHOLDER_PREFIX)]
+
+
+def _hash_on_host(state: Mapping[str, Any], keys: Iterable[str]) -> dict[str, tuple[Any, ...]]:
+    """Hashes the ordinary weights in host memory, where xxHash is faster than the digest."""
+    hash_of = functools.cache(leaf_codec.tensor_digest)  # tensors are compared by identity
+    shards = {key: local_shard(state[key]) for key in keys}
+    return {
+        key: (shard.dtype, shard.shape, hash_of(shard))
+        for key, shard in shards.items()
+        if shard.is_cpu and type(shard) in subclasses.ORDINARY_TYPES
+    }
 
 
 def _digest_local(state: Mapping[str, Any], keys: list[str]) -> _DigestsByKey:
