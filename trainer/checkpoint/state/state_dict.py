@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from elasticd.trainer import torch_private
 from elasticd.trainer.checkpoint.errors import IncompatibleStateError
@@ -23,7 +22,7 @@ from elasticd.trainer.checkpoint.state.wrappers import (
     TrainableOnly,
     unwrap,
 )
-from elasticd.trainer.data_position import DataPosition
+from elasticd.trainer.data_position import DataPosition, is_data_loader
 
 
 class EngineState(abc.ABC):
@@ -72,9 +71,10 @@ class StatefulObjects:
         self._gpu_at_save: torch.device | None = None
         for name, given in objects.items():
             value, self.wrappers[name] = unwrap(given)
-            if isinstance(value, DataLoader):
-                value = DataPosition(value)  # it adapts any rank's position to another world size
-                self.wrappers[name] |= {Interchangeable}
+            if is_data_loader(value):
+                is_declared = Interchangeable in self.wrappers[name]
+                value = DataPosition(value, is_state_interchangeable=is_declared)
+                self.wrappers[name] |= {Interchangeable}  # it adapts to another world size
             _validate_entry(name, value)
             self.objects[name] = value
             if isinstance(value, nn.Module):
