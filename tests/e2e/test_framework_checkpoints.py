@@ -126,7 +126,9 @@ def test_the_hugging_face_trainer_saves_a_stop_under_every_strategy(
         def forward(self, x, labels):  # the loss grows, so only the first evaluation is the best
             return {"loss": super().forward(x).square().mean() + trainer.state.global_step}
 
-    monkeypatch.setattr("elasticd.trainer.frameworks.session.Progress", ProgressThatRequestsASave)
+    for name in ("step_done", "saving"):
+        method = getattr(ProgressThatRequestsASave, name)
+        monkeypatch.setattr(f"elasticd.trainer.frameworks.session.TrainerSession.{name}", method)
     scanner = started(directory := tmp_path / "out", "huggingface")
     common = {"max_steps": 8, "eval_strategy": "steps", "eval_steps": 2, "use_cpu": True}
     common |= {"metric_for_best_model": "a_loss" if eval_sets else "loss", "report_to": []}
