@@ -60,6 +60,13 @@ class Faults:
         return sorted((counts - Counter(set(counts))).elements())
 
 
+def release_for_stop(agent, folder):
+    """Lets the waiting rank go on once a stop has been requested, and waits for the stop."""
+    agent.status(lambda status: "stop" in status["job"]["reason"])
+    (folder / "release").touch()
+    agent.wait(75)
+
+
 def run_scenarios(folder, agent, names):
     """Checks that each of e2e/jobs/lightning_scenarios.py's runs ends as an undisturbed one.
 

@@ -1,8 +1,7 @@
 """Unedited Lightning scripts go on bit for bit after faults, from snapshots."""
 
-import os
 import shutil
-import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -40,15 +39,14 @@ def test_the_pages_job_repeats_at_most_a_step_and_ends_with_the_same_weights(lau
     faults.next_pause(agent)
     assert [event["step"] for event in agent.events("recovered")] == [11, 16, 23, 31]
     assert [event["start"] for event in agent.events("generation")[1:]] == ["warm"] * 4
-    # Only the snapshot of step 23 is older than a checkpoint, which is why that is read.
+    # A checkpoint is read only at the two restarts for which it is newer than the snapshot.
     assert agent.stderr.count("Restoring states from the checkpoint") == 2
     assert "34" in agent.ctl(*status)
 
-    os.kill(agent.process.pid, signal.SIGTERM)
-    agent.status(lambda status: "stop" in status["job"]["reason"])
-    launcher.touch("release")
-    agent.wait(75)
-    assert stop == ["stop"]
+    with ThreadPoolExecutor() as pool:
+        stopping = pool.submit(agent.ctl, *stop)
+        lightning_runs.release_for_stop(agent, tmp_path)
+        stopping.result()
     assert not (tmp_path / "model.pt").exists()
     launcher.start(*command, env=env).wait()
 
