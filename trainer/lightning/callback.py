@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import itertools
 import os
 import signal
 import sys
@@ -27,7 +26,6 @@ from elasticd.trainer.lightning.snapshots import FitSnapshots
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _IDENTITY_SETTINGS = ("max_steps", "max_epochs", "min_steps", "min_epochs", "precision")
-_fit_counter = itertools.count()  # of the `fit` calls in this process
 
 
 def _imported_callback_classes() -> list[type]:
@@ -75,7 +73,6 @@ class ElasticCallback(Callback):
         self._checkpoints: checkpoints.OwnCheckpoints | None = None
         self._snapshots: FitSnapshots | None = None
         self._no_snapshots_reason = ""
-        self._earlier_fits = 0
         self._step: int | None = None  # None until training has begun
         self._is_saving = False
         self._interceptor = lightning_private.Interceptor()
@@ -91,8 +88,7 @@ class ElasticCallback(Callback):
         self._no_snapshots_reason = "the job does not run under --profile lightning"
         if profile is None or profile.name != "lightning":
             return
-        self._earlier_fits = next(_fit_counter)
-        self._checkpoints = own = checkpoints.OwnCheckpoints(trainer, self._earlier_fits)
+        self._checkpoints = own = checkpoints.OwnCheckpoints(trainer, _hyperparameters(trainer))
         session.versions_root = own.versions_root
         self._no_snapshots_reason = support.unsupported_reason(trainer) or ""
         if session.takes_snapshots and not self._no_snapshots_reason:
@@ -143,8 +139,8 @@ class ElasticCallback(Callback):
         """Begins the saving phase. Lightning has no hook for its end, so the next hook ends it."""
         if self._snapshots and self._snapshots.state.is_dumping:
             return
-        if self._earlier_fits:
-            checkpoint[checkpoints.EARLIER_FITS_KEY] = self._earlier_fits
+        if self._checkpoints:
+            self._checkpoints.record_call(checkpoint)
         self._begin_save(trainer)
 
     def on_validation_start(self, *_: Any) -> None:
@@ -198,11 +194,15 @@ def create_for_profile() -> ElasticCallback:
 
 
 def _identity(trainer: Trainer) -> dict[str, object]:
-    """Leaves out hyperparameters that are strings, because a name may hold the start's time."""
-    identity: dict[str, object] = {name: getattr(trainer, name) for name in _IDENTITY_SETTINGS}
-    identity["strategy"] = type(trainer.strategy).__name__
+    settings = {name: getattr(trainer, name) for name in _IDENTITY_SETTINGS}
+    return {**settings, "strategy": type(trainer.strategy).__name__, **_hyperparameters(trainer)}
+
+
+def _hyperparameters(trainer: Trainer) -> dict[str, object]:
+    """Leaves out strings, because a name may hold the time of the start."""
+    by_class: dict[str, object] = {}
     for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None)):
         values = dict(getattr(owner, "hparams", {})).items()
         numbers = {str(name): value for name, value in values if type(value) in (int, float, bool)}
-        identity[type(owner).__qualname__] = numbers
-    return identity
+        by_class[type(owner).__qualname__] = numbers
+    return by_class

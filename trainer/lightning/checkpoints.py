@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import sys
+import zlib
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elasticd.agent.external_checkpoints.file_formats import read_pickled_values
 from elasticd.agent.runtime.ipc.profile import ResumePoint
+from elasticd.trainer.frameworks.call_site import TrainingCall
 from elasticd.trainer.lightning import lightning_private, support
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-# In a checkpoint, the number of `fit` calls that the script had made before. It is left out if 0.
-EARLIER_FITS_KEY = "elasticd_earlier_fits"
+log = logging.getLogger("elasticd")
+
+_CALL_KEY = "elasticd_fit_call"  # in a checkpoint, the id of the `fit` call that saved it
 _STATE_FILES = ("meta.pt", "*/*model_states.pt")  # in a directory of FSDP and one of DeepSpeed
+
+_call_counts: Counter[str] = Counter()  # of this process's `fit` calls, by their description
 
 
 class OwnCheckpoints:
@@ -27,9 +34,10 @@ class OwnCheckpoints:
     Create it before the `setup` hook of any ModelCheckpoint, which chooses a directory.
     """
 
-    def __init__(self, trainer: Trainer, earlier_fits: int) -> None:
+    def __init__(self, trainer: Trainer, hyperparameters: dict[str, object]) -> None:
         self._trainer = trainer
-        self._earlier_fits = earlier_fits
+        self._is_first_call = not _call_counts
+        self._call_id = _identify_call(hyperparameters)
         savers = support.callbacks_of(trainer, "ModelCheckpoint")
         self._savers_without_directory = [saver for saver in savers if saver.dirpath is None]
         self._savers = savers
@@ -95,6 +103,9 @@ class OwnCheckpoints:
         load(path, **options)
         self._is_resuming_run = True  # any later load is that of a snapshot
 
+    def record_call(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_CALL_KEY] = self._call_id
+
     def keep_directories(self, checkpoint: dict[str, Any]) -> None:
         """Keeps saving into the run's first `version_N`, although the logger has made a new one.
 
@@ -137,10 +148,10 @@ class OwnCheckpoints:
         if path is None or not self._trainer.is_global_zero:
             return None, None
         files = (file for pattern in _STATE_FILES for file in Path(path).glob(pattern))
-        values = read_pickled_values(
-            min(files, default=Path(path)), ("global_step", EARLIER_FITS_KEY)
-        )
-        if values.get(EARLIER_FITS_KEY, 0) != self._earlier_fits:
+        values = read_pickled_values(min(files, default=Path(path)), ("global_step", _CALL_KEY))
+        call_id = values.get(_CALL_KEY)  # a checkpoint from before elasticd has none
+        if call_id != self._call_id and not (call_id is None and self._is_first_call):
+            log.warning("this call of fit() does not load %s, which another call has saved", path)
             return None, None
         step = values.get("global_step")
         return path, step if isinstance(step, int) else None
@@ -178,6 +189,14 @@ def let_cli_save_config_again() -> None:
         kind = getattr(sys.modules.get(name), "SaveConfigCallback", None)
         if kind and not hasattr(kind.setup, "__wrapped__"):
             kind.setup = overwriting(kind.setup)
+
+
+def _identify_call(hyperparameters: dict[str, object]) -> int:
+    """Goes by the place in the script, because a restarted script may skip its finished calls."""
+    call = TrainingCall.from_stack(hyperparameters)
+    description = f"{call.site} {call.identity}" if call.may_repeat else call.site
+    _call_counts[description] += 1
+    return zlib.crc32(f"{description} {_call_counts[description]}".encode())
 
 
 def _local_path(path: object) -> str:

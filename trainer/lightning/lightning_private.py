@@ -82,6 +82,10 @@ def starts_own_processes(trainer: Any) -> bool:
     return getattr(trainer.strategy, "_start_method", "popen") != "popen"
 
 
+def ends_the_call(tuner_callback: Any) -> bool:
+    return bool(getattr(tuner_callback, "_early_exit", False))
+
+
 def dump_checkpoint(trainer: Any, weights: dict[str, Any]) -> dict[str, Any]:
     """Returns Lightning's checkpoint dictionary, for which no rank gathers a shard."""
     strategy = trainer.strategy

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from elasticd.trainer import data_position
@@ -119,7 +120,7 @@ class TrainerLoaders:
 
     def _copy_datamodule_state(self) -> dict[str, Any] | None:
         # There may be no DataModule, and its hook may need the loaders that do not exist yet.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
             return copy.deepcopy(dict(datamodule_of(self._trainer).state_dict()))
         return None
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from elasticd.trainer.lightning import lightning_private, support
 
 if TYPE_CHECKING:
@@ -94,7 +96,8 @@ class TrainerState:
         originals = dict(weights)
         self.is_dumping = True
         try:
-            checkpoint = lightning_private.dump_checkpoint(self._trainer, weights)
+            with torch.random.fork_rng(devices=[]):  # a loader's `state_dict` may draw a seed
+                checkpoint = lightning_private.dump_checkpoint(self._trainer, weights)
         finally:
             self.is_dumping = False
         for key in (*_HYPERPARAMETER_KEYS, *_SAVED_ELSEWHERE):

@@ -34,7 +34,7 @@ def is_instance(value: object, *class_names: str) -> bool:
 
 def is_tuning(trainer: Trainer) -> bool:
     """Returns whether the call is one of the Tuner's, which ends before it trains."""
-    return any(getattr(callback, "_early_exit", False) for callback in callbacks_of(trainer))
+    return any(map(lightning_private.ends_the_call, callbacks_of(trainer, *_TUNERS)))
 
 
 def callbacks_of(trainer: Trainer, *class_names: str) -> list[Any]:

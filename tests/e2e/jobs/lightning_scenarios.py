@@ -195,6 +195,8 @@ class Curriculum(pl.LightningDataModule):
 class DeepSpeedOnAnyDevice(pl.strategies.DeepSpeedStrategy):
     """Leaves out Lightning's two checks that refuse a CPU. DeepSpeed itself accepts one."""
 
+    root_device = torch.device("cpu", 0)  # DeepSpeed needs an index
+
     def setup_environment(self):
         importlib.import_module("deepspeed").ops.__compatible_ops__["deepspeed_shm_comm"] = False
         pl.strategies.DDPStrategy.setup_environment(self)
