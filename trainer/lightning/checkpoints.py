@@ -95,7 +95,9 @@ class OwnCheckpoints:
                 options["weights_only"] = False
             path = self._path
         self._is_resuming_run = bool(self._path)
-        can_skip = not path or (step is not None and not self._may_need_frozen_weights())
+        # A snapshot leaves out frozen weights, which may be in the checkpoint alone.
+        has_frozen = not all(p.requires_grad for p in self._trainer.lightning_module.parameters())
+        can_skip = not has_frozen and (not path or step is not None)
         newest = snapshot_step() if can_skip else None
         if newest is not None and newest >= (step or self._trainer.global_step):
             lightning_private.skip_sanity_check(self._trainer)
@@ -133,13 +135,6 @@ class OwnCheckpoints:
 
     def _is_agents_choice(self, path: str) -> bool:
         return bool(path) and os.path.realpath(path) == os.path.realpath(self._path or "")
-
-    def _may_need_frozen_weights(self) -> bool:
-        """A snapshot leaves out frozen weights. Only PEFT's are known to come from the script."""
-        module = self._trainer.lightning_module
-        has_pretrained_base = any(hasattr(child, "peft_config") for child in module.modules())
-        has_frozen = any(not parameter.requires_grad for parameter in module.parameters())
-        return has_frozen and not has_pretrained_base
 
     def _read_agents_choice(self) -> tuple[str | None, int | None]:
         """Returns the checkpoint's path and step on rank 0, if this `fit` call has saved it."""

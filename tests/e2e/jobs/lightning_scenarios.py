@@ -305,6 +305,7 @@ def train(name, is_disturbed):
     if is_disturbed:
         trainer.callbacks.insert(0, Probe(pauses, name))
     trainer.fit(model, **data)
+    model.state_dict()  # this makes FSDP2 shard the weights that validation has gathered
     digest = hashlib.sha256()
     for parameter in model.parameters():
         shard = parameter.to_local() if isinstance(parameter, DTensor) else parameter
