@@ -277,7 +277,7 @@ SCENARIOS = {
     "exporting": lambda: {"model": Exporting(), "pauses": []},
     "gathering": lambda: {"model": Gathering(), "pauses": []},
     "unloadable": lambda: {"model": Unloadable(), "pauses": []},
-    "list": lambda: {"train": list(loader()), "pauses": []},
+    "list": lambda: {"train": dict(enumerate(loader())).values(), "pauses": []},
     "swa": lambda: {"callbacks": [pl.callbacks.StochasticWeightAveraging(0.1, 2)], "pauses": []},
 }
 
