@@ -58,7 +58,7 @@ def test_an_unsupported_set_up_trains_as_before_and_the_status_says_why(launcher
     reasons = {
         "gathering": "hook runs a collective",
         "unloadable": "datetime.date",
-        "list": "not a DataLoader",
+        "list": "is a dict_values",
         "swa": "a scheduler has changed",
     }
     for name, outcome in run_scenarios(launcher, reasons, workers=2).items():
