@@ -214,7 +214,7 @@ def deepspeed(stage):
     strategy.config["zero_optimization"]["sub_group_size"] = 10_000
     saver = pl.callbacks.ModelCheckpoint(f"out/zero{stage}", every_n_train_steps=5)
     settings = {"strategy": strategy, "callbacks": [saver], "enable_checkpointing": True}
-    return {"train": loader(28), "pauses": [["batch", 2], ["batch", 9]], **settings}
+    return {"train": loader(28), "pauses": [["batch", 5], ["batch", 7]], **settings}
 
 
 def stateful():
