@@ -60,7 +60,7 @@ class ElasticLoop:
         self._accelerator = accelerator
         self._loader = loader
         accelerator.register_save_state_pre_hook(self._add_position)
-        self._prepared = prepared = prepared_objects(accelerator)
+        self._prepared = prepared = state.with_ddp_wrappers(prepared_objects(accelerator))
         self._steps = StepCounter(accelerator, state.torch_optimizers(accelerator, prepared))
         self._position = LoopPosition(accelerator, loader, prepared.models)
         self._reported_step = 0

@@ -1,17 +1,30 @@
 """Collects what a snapshot of an Accelerate loop holds, and finds why it could not be exact."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator, DistributedType
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DeepSpeedSchedulerWrapper
+from torch.nn.parallel import DistributedDataParallel
 
 from elasticd.trainer import data_position
 from elasticd.trainer.accelerate import accelerate_private
 from elasticd.trainer.accelerate.accelerate_private import PreparedObjects
 from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, TrainableOnly
 from elasticd.trainer.frameworks import deepspeed
+
+
+def with_ddp_wrappers(prepared: PreparedObjects) -> PreparedObjects:
+    """Returns the objects with each model inside its DDP wrapper, which Accelerate does not keep.
+
+    Without the wrapper, every rank would snapshot its own copy of the weights.
+    """
+    # `isinstance` would raise for a dead weak proxy.
+    wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+    by_model = {id(getattr(wrapper, "module", None)): wrapper for wrapper in wrappers}
+    return prepared._replace(models=tuple(by_model.get(id(m), m) for m in prepared.models))
 
 
 def torch_optimizers(accelerator: Accelerator, prepared: PreparedObjects) -> list[Any]:

@@ -29,6 +29,8 @@ def describe_launch(workers: int, flags: list[str]) -> dict[str, Any]:
         args.config_file = default_config_file
     config = _read_config(args.config_file) if args.config_file else {}
     _reject_unsupported(args, config)
+    if args.config_file:
+        _check_distributed_type(config)
     has_several_on_cpu = args.num_processes or config.get("distributed_type") == "MULTI_CPU"
     port = args.main_process_port or config.get("main_process_port")
     _prepare_arguments(args, config, workers)
@@ -84,6 +86,15 @@ def _read_config(path: str) -> dict[str, Any]:
     return config
 
 
+def _check_distributed_type(config: dict[str, Any]) -> None:
+    """Accelerate would take an empty value for one process, and names no choices for a bad one."""
+    from accelerate import DistributedType
+
+    given, choices = config.get("distributed_type"), [kind.value for kind in DistributedType]
+    if given is not False and given not in choices:  # YAML reads a bare NO as a boolean
+        raise ValueError(f"distributed_type takes one of {', '.join(choices)}; not {given!r}")
+
+
 def _reject_unsupported(args: Any, config: dict[str, Any]) -> None:
     if config.get("compute_environment") == "AMAZON_SAGEMAKER":
         raise ValueError(
@@ -108,6 +119,9 @@ def _prepare_arguments(args: Any, config: dict[str, Any], workers: int) -> None:
     args.nondefault = {*getattr(args, "nondefault", ()), "deepspeed_multinode_launcher"}
     if workers:
         args.num_processes = workers * int(args.num_machines or config.get("num_machines") or 1)
+    for name in ("num_processes", "num_machines", "machine_rank"):
+        if getattr(args, name) is None and isinstance(config.get(name), str):
+            setattr(args, name, int(config[name]))
     # Without quotes, YAML reads `no` as a boolean and a single id as a number.
     if args.mixed_precision is None and config.get("mixed_precision") is False:
         args.mixed_precision = "no"
