@@ -1,6 +1,7 @@
 """Recognizes the flags that `accelerate launch` has and torchrun lacks.
 
 Only their names are known here. Accelerate itself checks their values and says what they mean.
+`--env` and `--vm` are left out, because Accelerate silently ignores them except on TPU pods.
 """
 
 import re
@@ -18,7 +19,7 @@ _FLAG_WITH_VALUE = re.compile(
     r"""--(
         mixed_precision | gpu_ids | machine_rank | main_process_(ip|port) | main_training_function
       | num_(processes|machines|cpu_threads_per_process) | gradient_(accumulation_steps|clipping)
-      | zero_stage | mpirun_hostfile | vm | env
+      | zero_stage | mpirun_hostfile
       | (aws|deepspeed|dynamo|fp8|fsdp|megatron_lm|offload|parallelism_config|zero3)_\w+
     )""",
     re.VERBOSE,
