@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from elasticd.agent.runtime.ipc.profile import ProfileSettings
 from elasticd.trainer.accelerate import folders, state
 from elasticd.trainer.accelerate.accelerate_private import prepared_objects
-from elasticd.trainer.accelerate.position import LoopPosition
+from elasticd.trainer.accelerate.position import TrainingPosition
 from elasticd.trainer.accelerate.steps import StepCounter
 from elasticd.trainer.checkpoint.state.state_dict import get_rng_states, set_rng_states
 from elasticd.trainer.checkpoint.state.wrappers import Interchangeable
@@ -62,7 +62,7 @@ class ElasticLoop:
         accelerator.register_save_state_pre_hook(self._add_position)
         self._prepared = prepared = state.with_ddp_wrappers(prepared_objects(accelerator))
         self._steps = StepCounter(accelerator, state.torch_optimizers(accelerator, prepared))
-        self._position = LoopPosition(accelerator, loader, prepared.models)
+        self._position = TrainingPosition(accelerator, loader, prepared.models)
         self._reported_step = 0
         self._last_save: tuple[int, Path] | None = None  # the step and the folder
         self._rng_at_resume: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""`LoopPosition`: the part of a loop's state that `save_state` does not restore."""
+"""`TrainingPosition`: the part of a loop's state that `save_state` does not restore."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from elasticd.trainer.accelerate.folders import FolderPosition
 from elasticd.trainer.frameworks.ddp_buckets import DdpBuckets
 
 
-class LoopPosition:
+class TrainingPosition:
     """The epoch, the place in it and its order, the accumulation counter, and DDP's buckets."""
 
     def __init__(self, accelerator: Accelerator, loader: Any, models: Sequence[Any]) -> None:
