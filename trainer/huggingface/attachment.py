@@ -91,7 +91,7 @@ def _train(
         )
         callback.prepare(call_number, session=session)
         if checkpoint is True:  # without any checkpoint, the Trainer raises its usual error
-            checkpoint = get_last_checkpoint(directory) or True
+            checkpoint = get_last_checkpoint(directory) or True  # type: ignore[no-untyped-call]
         path = os.fspath(checkpoint) if isinstance(checkpoint, str | os.PathLike) else None
         loop = SnapshotLoop(trainer, session, callback, path)
         with loop.installed():

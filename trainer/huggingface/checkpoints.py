@@ -37,7 +37,8 @@ def record_call_number(state: TrainerState, call_number: int) -> None:
     Several calls may share a directory, as in cross-validation, and none may get another's
     checkpoint. The first call leaves no mark, so most scripts' checkpoints are unchanged.
     """
-    saved_callbacks: Any = state.stateful_callbacks  # the only field that takes keys of any name
+    # This is the only field that takes keys of any name. Older versions lack it.
+    saved_callbacks = getattr(state, "stateful_callbacks", {})
     saved_callbacks.pop(_CALL_KEY, None)
     if call_number:
         saved_callbacks[_CALL_KEY] = {"number": call_number}

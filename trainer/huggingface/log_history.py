@@ -68,7 +68,7 @@ class LogHistory:
         if count == 0:
             return []
         # The Trainer may have replaced the checkpoint by a later one, which has the same entries.
-        for checkpoint in (self._checkpoint, *Path(self._output_dir).glob("checkpoint-*")):
+        for checkpoint in (Path(self._checkpoint), *Path(self._output_dir).glob("checkpoint-*")):
             entries = checkpoints.read_state(checkpoint).get("log_history", [])
             if len(entries) >= count:
                 return list(entries[:count])

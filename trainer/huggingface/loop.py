@@ -136,7 +136,7 @@ class SnapshotLoop:
     def _initial_position(self) -> LoopPosition:
         args = self._trainer.args
         steps_in_epoch = self._trainer.state.max_steps
-        if has_length(self._loader):  # type: ignore[no-untyped-call]
+        if has_length(self._loader):
             batch_count = len(self._loader)
             steps_in_epoch = max(1, math.ceil(batch_count / args.gradient_accumulation_steps))
         return LoopPosition(

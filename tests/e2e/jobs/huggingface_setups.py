@@ -66,6 +66,15 @@ class Recorder(transformers.TrainerCallback):
             setattr(self, name, lambda _, s, *a, n=name, **k: events.append((n, s.global_step)))
 
 
+class Draws(transformers.TrainerCallback):
+    """Draws a random number in the two events that a restore repeats."""
+
+    def on_train_begin(self, *_, **__):
+        torch.rand(1)
+
+    on_epoch_begin = on_train_begin
+
+
 class EndsEpochsEarly(transformers.TrainerCallback, ExportableState):
     def on_train_begin(self, *_, **__):
         self.steps = {0: 0}  # a key that JSON would turn into text
@@ -191,7 +200,7 @@ def zero(make, directory, stage):
 
 
 SETUPS = {
-    "evaluates": lambda d: plain(d, eval_on_start=True, **EVALUATES),
+    "evaluates": lambda d: plain(d, [Draws()], eval_on_start=True, **EVALUATES),
     "each epoch": lambda d: plain(d, lr_scheduler_type="reduce_lr_on_plateau", **EACH_EPOCH),
     "ends within an epoch": lambda d: plain(d, max_steps=6, save_strategy="no"),
     "early stopping": early_stopping,
