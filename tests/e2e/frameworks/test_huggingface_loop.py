@@ -221,5 +221,19 @@ def test_a_snapshot_has_only_the_log_entries_since_the_last_checkpoint(replay, t
     assert "lacks its first 999 entries" in caplog.text
 
 
+def test_without_checkpoints_older_log_entries_are_compressed(replay, tmp_path):
+    from transformers import TrainerState
+
+    from elasticd.trainer.huggingface.log_history import LogHistory
+
+    history = LogHistory(state := TrainerState(), str(tmp_path), None)
+    for step in range(1, 9000):
+        state.log_history.append({"loss": 1 / step, "step": step})
+        saved = history.state_dict()
+    assert len(saved["recent"]) <= 100_000
+    LogHistory(restored := TrainerState(), str(tmp_path), None).load_state_dict(saved)
+    assert restored.log_history == state.log_history
+
+
 def test_three_ranks_add_their_gradients_in_the_same_order_after_a_restore(replay, tmp_path):
     replay.check_on_ranks(tmp_path, 3, "regrouped buckets", "stream")
