@@ -27,7 +27,8 @@ def update_progress(
     if scans_checkpoints or any(report.can_resume for report in reports):
         proposal.update_job(history=replace(proposal.job.history, can_resume=True))
     _track_resume(proposal, reports, plan)
-    _track_external_save(proposal, reports, scans_checkpoints)
+    has_other_source = scans_checkpoints or _has_checkpointer(plan)
+    _track_external_save(proposal, reports, sets_durable_step=not has_other_source)
     if policy.profile and policy.profile.no_callback_reason:
         _track_callback(proposal, reports, plan, policy.profile)
     if scans_checkpoints:
@@ -70,12 +71,12 @@ def _track_resume(proposal: Proposal, reports: list[NodeReport], plan: SnapshotP
 
 
 def _track_external_save(
-    proposal: Proposal, reports: list[NodeReport], scans_checkpoints: bool
+    proposal: Proposal, reports: list[NodeReport], sets_durable_step: bool
 ) -> None:
     saved_step = max((report.saved_step or 0 for report in reports), default=0)
     if saved_step:
         proposal.update_job(history=replace(proposal.job.history, has_saved=True))
-    if saved_step > (proposal.job.durable_step or 0) and not scans_checkpoints:
+    if sets_durable_step and saved_step > (proposal.job.durable_step or 0):
         _log_checkpoint(proposal, saved_step, directory=None)
 
 
@@ -125,15 +126,16 @@ def _track_saved_snapshot(proposal: Proposal, plan: SnapshotPlan) -> None:
         )
 
 
+def _has_checkpointer(plan: SnapshotPlan) -> bool:
+    """Returns whether the script has restored a `Checkpointer`, which sets the durable step."""
+    info = plan.checkpointer
+    return bool(info and info.start_step is not None and info.staging_dir)
+
+
 def _track_checkpointer_save(proposal: Proposal, plan: SnapshotPlan) -> None:
     checkpointer, failure = plan.checkpointer, plan.save_failure
     saved_step = None if failure and failure.is_directory_missing else plan.durable_step
-    if (
-        checkpointer
-        and checkpointer.start_step is not None
-        and checkpointer.staging_dir
-        and saved_step != proposal.job.durable_step
-    ):
+    if checkpointer and _has_checkpointer(plan) and saved_step != proposal.job.durable_step:
         proposal.update_job(durable_step=saved_step)
         # `disk_step` was on disk already when the Checkpointer restored.
         if saved_step and saved_step != checkpointer.disk_step:
