@@ -40,6 +40,13 @@ class LogHistory:
         if checkpoint:
             self.record_checkpoint(checkpoint)
 
+    def _start_after(self, on_disk_count: int, checkpoint: str) -> None:
+        self._checkpoint = checkpoint
+        self._on_disk_count = on_disk_count
+        self._encoded_count = on_disk_count  # includes the entries on disk
+        self._older = _compress("")  # gzip reads its concatenated outputs as one
+        self._recent = ""  # JSON Lines
+
     def record_checkpoint(self, checkpoint: str) -> None:
         """Notes that `checkpoint` has all entries so far."""
         self._start_after(len(self._state.log_history), checkpoint)
@@ -67,13 +74,6 @@ class LogHistory:
         self._state.log_history = earlier + list(map(json.loads, text.splitlines()))
         self._on_disk_count = len(earlier)
         self._encoded_count = len(self._state.log_history)
-
-    def _start_after(self, on_disk_count: int, checkpoint: str) -> None:
-        self._checkpoint = checkpoint
-        self._on_disk_count = on_disk_count
-        self._encoded_count = on_disk_count  # includes the entries on disk
-        self._older = _compress("")  # gzip reads its concatenated outputs as one
-        self._recent = ""  # JSON Lines
 
     def _read_earlier(self, count: int) -> list[dict[str, float]]:
         if count == 0:

@@ -196,7 +196,10 @@ def zero(make, directory, stage):
     sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 10_000)
     config = dict.fromkeys(sizes, "auto") | {"zero_optimization": {"stage": stage, **buckets}}
-    return sharded(make, directory, deepspeed=config)
+    trainer = sharded(make, directory, deepspeed=config)
+    if stage == 3:  # the Trainer counts only the parameters that happen to be gathered
+        trainer.floating_point_ops = lambda _: 0
+    return trainer
 
 
 SETUPS = {
