@@ -75,6 +75,7 @@ class ImportTracker:
         self._script_changes: set[str] = set()  # the keys of the script's changes so far
         self._outermost: ReportedImport | None = None  # the one that is running
         self._hooks_before_import: dict[str, object] = {}
+        self._removed_modules: set[str] = set()  # from `sys.modules`, before it began
         self._started_modules: list[str] = []  # the modules that it has started to load, in order
         self._nested_ends: dict[str, int] = {}  # that list's length at each nested import's end
         self._last_statement: tuple[CodeType, int] | None = None
@@ -202,7 +203,9 @@ class ImportTracker:
         return None
 
     def _begin_import(self, name: str, file: str) -> None:
-        if name in self._attributes.module_ids:  # the script removed it to import it again
+        if self._outermost is None:
+            self._removed_modules = self._attributes.module_ids.keys() - sys.modules.keys()
+        if name in self._removed_modules:  # the script removed it to import it again
             self._script_changes.add(f"{SYS_MODULES_OWNER} {name}")
         if self._outermost is None:
             self._begin_outermost(name, file)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import functools
 import importlib.machinery
@@ -34,11 +33,11 @@ def is_runtime_module(name: str | None) -> bool:
 
 def namespace_of(value: object) -> dict[str, object]:
     """Returns an object's `__dict__`, without `getattr`, which would make a lazy module load."""
-    with contextlib.suppress(Exception):
+    try:
         namespace = object.__getattribute__(value, "__dict__")
-        if isinstance(namespace, dict):
-            return namespace
-    return {}
+        return namespace if isinstance(namespace, dict) else {}
+    except Exception:
+        return {}
 
 
 def module_file(module: object) -> str | None:

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from .. import fork_safety
@@ -13,7 +14,7 @@ from ..fork_backup import ProcessBackup
 from ..ipc import helper_messages
 from ..ipc.import_types import PlannedImport
 from ..nvml_references import NvmlReferences
-from . import global_settings, import_context, origins
+from . import global_settings, import_context, import_events, origins
 from .attribute_tracker import (
     MAIN_MODULE_NAMES,
     AttributeChange,
@@ -101,6 +102,7 @@ class Preloader:
         name = planned["name"]
         context = {**self._env_changes, **planned["context"]}
         usage = UsageTracer()
+        guard = _LeftOutGuard(request.left_out)
         try:
             self._set_context({**context, **_IMPORT_ENV})
             before = _PreImportState()
@@ -110,12 +112,13 @@ class Preloader:
                 )
                 argv_reads = stack.enter_context(fork_safety.track_argv_reads())
                 stack.enter_context(self.rng.track())
+                stack.enter_context(guard.installed())
                 if planned["script_changes"] or planned["inherited_changes"]:
                     stack.enter_context(usage.trace())
                 module = importlib.import_module(name)
         except BaseException as error:
             reason = f"raises {type(error).__name__} when the fork server imports it"
-            raise NotPreloadable(name, reason) from None
+            raise NotPreloadable(name, guard.problem or reason) from None
         usage.modules = sys.modules.keys() - before.modules.keys()
         usage.changed_settings = global_settings.changed_names(
             before.settings, global_settings.read()
@@ -127,6 +130,7 @@ class Preloader:
         problem = (
             _find_rank_dependency(rank_reads, before, request.rank_aliases)
             or self._rank_zero.find_problem()
+            or guard.problem
             or _find_wrong_module(planned, module, usage, request)
             or fork_safety.find_problem(before.descriptors)
             or self.rng.find_problem(usage.modules)
@@ -203,6 +207,27 @@ class Preloader:
         if used := usage.find_used_change(sorted(changes)):
             raise NotPreloadable(name, f"uses {used}, which the job changes before importing it")
         preloaded.harmless_changes.update(planned["script_changes"], planned["inherited_changes"])
+
+
+class _LeftOutGuard:
+    """A finder that ends an import as soon as it needs a module that is left out."""
+
+    def __init__(self, left_out: list[str]) -> None:
+        self._left_out = frozenset(left_out)
+        self.problem = ""
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self._left_out and import_events.is_import(sys._getframe()):
+            self.problem = f"imports {name}"
+            raise SystemExit  # unlike an ImportError, packages do not catch this
 
 
 class _PreImportState:

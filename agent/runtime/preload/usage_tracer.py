@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from . import global_settings, origins
+from . import global_settings, import_events, origins
 from .attribute_tracker import MISSING
 from .import_tracker import SYS_MODULES_OWNER
 
@@ -46,7 +46,7 @@ class UsageTracer:
                 package = str(frame.f_globals.get("__name__")).partition(".")[0]
                 stack.append(self._torch_code if package == "torch" else self._other_code)
                 frame.f_trace_lines = False
-            if id(code) not in stack[-1]:
+            if id(code) not in stack[-1] and not _is_harmless_call(frame):
                 stack[-1][id(code)] = code, frame.f_globals
             return on_body_event if is_body else None
 
@@ -146,6 +146,18 @@ class _CodeWithNames(NamedTuple):
     code: CodeType
     scope: dict[str, Any]  # its globals
     names: set[str]  # all that it refers to
+
+
+def _is_harmless_call(frame: FrameType) -> bool:
+    """Returns whether DeepSpeed is reading the default process group for a default argument.
+
+    In the fork server that yields None, as in any script that imports DeepSpeed at its top, and the
+    methods replace None with the default group. Accelerate imports DeepSpeed late in every job.
+    """
+    if frame.f_code.co_name not in ("WORLD", "default_pg"):
+        return False
+    module = import_events.module_frame(frame)
+    return module is not None and module.f_globals.get("__name__") == "deepspeed.comm.torch"
 
 
 def _involves(run: _CodeWithNames, packages: set[str]) -> bool:

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 LAZY_PACKAGE = """
 import importlib
 
@@ -53,3 +55,17 @@ def test_the_temporary_directory_of_torch_2_8_is_not_part_of_later_imports_conte
     argv = [sys.executable, "-c", RUN_AND_REPORT.replace("append(", "insert(0, "), site, script]
     (reported,) = json.loads(subprocess.check_output(argv, timeout=60))
     assert [(m["name"], m["context"]) for m in reported["nested"]] == [("later", {})]
+
+
+@pytest.mark.parametrize("by_script", [False, True])
+def test_only_the_scripts_removal_of_a_module_is_its_change(tmp_path, by_script):
+    """setuptools removes distutils from `sys.modules`, and imports it again."""
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "first.py").touch()
+    (site / "later.py").touch()
+    remove = "import sys, first; del sys.modules['first']\n"
+    (site / "again.py").write_text(("" if by_script else remove) + "import first")
+    (script := tmp_path / "train.py").write_text(remove * by_script + "import again, later")
+    argv = [sys.executable, "-c", RUN_AND_REPORT, site, script]
+    later = json.loads(subprocess.check_output(argv, timeout=60))[-1]
+    assert later["script_changes"] == ["sys.modules first"] * by_script
