@@ -81,7 +81,7 @@ def merge_launch(
             f"{source}: num_processes is {launch.processes} and num_machines is "
             f"{launch.machines}: give 1 or more machines, and the processes of all of them together"
         )
-    defaults = {}
+    defaults: dict[str, tuple[str, Any]] = {}
     if _is_open(settings, "nproc_per_node"):
         defaults["nproc_per_node"] = ("num_processes", str(launch.processes // launch.machines))
     defaults |= _rendezvous_defaults(settings, launch, source)
