@@ -24,6 +24,9 @@ _ENVIRONMENT = ROOT / ".venv-gpu"
 MAX_BYTES = 64 << 20
 _TEST_REQUIREMENTS = ["hypothesis", "pytest", "pytest-timeout"]
 _INSTALL_REQUIREMENTS = ["pip", "setuptools"]
+# Lightning, and what it and DeepSpeed need. Their own requirements would bring torch.
+_FRAMEWORKS = ["lightning", "lightning-utilities", "torchmetrics", "tqdm"]
+_FRAMEWORKS += ["einops", "hjson", "msgpack", "ninja", "py-cpuinfo"]
 _MEGATRON = ["--no-deps", "--python-version=3.12", "megatron-core==0.21.0"]  # as in the Makefile
 # The wheels must run on glibc 2.28, as torch's do. pip matches only the tags that it is given.
 _PLATFORM_TAGS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014"]
@@ -46,8 +49,16 @@ def build(python_version, machine):
     # pip evaluates markers for the Python that it runs on, and not for the GPU host's.
     wanted = [line.partition(";")[0] for line in requirements()] + _INSTALL_REQUIREMENTS
     with tempfile.TemporaryDirectory() as downloaded:
-        for packages in (wanted, _MEGATRON):
-            if subprocess.run([*download, "--dest", downloaded, *packages]).returncode:
+        download += ["--dest", downloaded]
+        # DeepSpeed is published as source. Its wheel is pure Python, and compiles kernels on use.
+        make_wheel = [sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", downloaded]
+        for command in (
+            [*download, *wanted],
+            [*download, "--no-deps", *_FRAMEWORKS],
+            [*download, *_MEGATRON],
+            [*make_wheel, "--no-deps", "deepspeed"],
+        ):
+            if subprocess.run(command).returncode:
                 sys.exit(f"pip could not download wheels for Python {python_version} on {machine}.")
         shutil.rmtree(BUNDLE, ignore_errors=True)
         shutil.copytree(downloaded, BUNDLE)
@@ -72,7 +83,8 @@ def install():
     pip = [python, pip_wheel / "pip", "--isolated", "install", "--quiet", "--no-warn-conflicts"]
     pip += ["--no-index", "--find-links", BUNDLE]
     without_config = {**os.environ, "PIP_CONFIG_FILE": os.devnull}
-    for packages in (requirements(), ["--no-deps", "--editable", ROOT]):
+    without_torch = ["--no-deps", *_FRAMEWORKS, "deepspeed", "--editable", ROOT]
+    for packages in (requirements(), without_torch):
         done = subprocess.run([*pip, *packages], env=without_config, capture_output=True, text=True)
         if done.returncode:
             target = f"GPU_PYTHON={sysconfig.get_python_version()} GPU_MACHINE={platform.machine()}"

@@ -28,6 +28,7 @@ PARTS = (
     "state",
     "stragglers",
     "megatron",
+    "lightning",
 )
 _PART_LIMIT_S = 450
 _CHECK_LIMIT_S = 150
