@@ -3,6 +3,7 @@
 position     the entry point: `DataPosition`, a value for a Checkpointer's state
 prepared     the loaders that Accelerate has prepared, which wrap a `DataLoader` and read ahead
 tracker      starts the epochs of a `DataLoader`, and resumes a saved one
+iterator     what `iter(loader)` returns
 epoch        records one epoch, or repeats a part of it
 saved        the stored format
 stateful     what differs for loaders and streams that have their own `state_dict`

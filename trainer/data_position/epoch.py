@@ -34,6 +34,7 @@ class EpochRecorder:
         self.worker_states: WorkerStates = {}
         self.marks: dict[int, BatchMark] = {}
         self.is_replaying = False  # the generators follow `history`, instead of adding to it
+        self.is_saved = False  # a position in this epoch has been saved
         self._window = window
         self._began_at = time.monotonic() - history.elapsed_s
 

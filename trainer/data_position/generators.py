@@ -48,6 +48,8 @@ class LoaderGenerators:
         self._own: dict[str, Any] = {}
         for path, value in self._objects.items():
             if kind := _generator_kind(value):
+                if self._is_in_worker and kind == "torch" and value.device.type != "cpu":
+                    continue  # reading it would call CUDA, which fails in a forked process
                 self._own[f"{kind} {path}"] = value
             elif self._counts_epochs(path, value):
                 self._own[f"{_EPOCH} {path}"] = value
@@ -57,7 +59,12 @@ class LoaderGenerators:
 
     def get_own(self) -> States:
         """Returns all states but those of the global generators."""
-        return {key: _get(key, value) for key, value in self._own.items()}
+        return {
+            key: _get(key, value)
+            for key, value in self._own.items()
+            # The script may have stored a fraction or a tensor in place of an epoch's number.
+            if not key.startswith(_EPOCH) or type(getattr(value, _EPOCH, None)) is int
+        }
 
     def set(self, states: States) -> None:
         for key, state in states.items():

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
+from elasticd.trainer import torch_private
+
 _TRACKER = "_elasticd_tracker"
 
 
@@ -33,6 +35,11 @@ def original_class(loader: Any) -> Any:
     return vars(type(loader)).get("_untracked_class", type(loader))
 
 
+def untracked(loader: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes `iter(loader)` bypass its tracker for the block."""
+    return replaced(loader, {_TRACKER: None})
+
+
 @contextlib.contextmanager
 def replaced(loader: Any, attributes: dict[str, Any]) -> Iterator[None]:
     """Replaces attributes of a loader for the block, which `DataLoader` itself does not allow."""
@@ -53,8 +60,12 @@ def _tracked_class(original: Any) -> type:
 
     def reduce(loader: Any, protocol: int) -> Any:
         """Makes a copy or a pickle an ordinary loader."""
-        attributes = {name: value for name, value in vars(loader).items() if name != _TRACKER}
-        return object.__new__, (original,), attributes
+        plain = object.__new__(original)
+        vars(plain).update(vars(loader))
+        vars(plain).pop(_TRACKER, None)
+        if torch_private.has_kept_iterator(plain):  # only a tracker can read its workers' batches
+            torch_private.drop_kept_iterator(plain)
+        return object.__new__, (original,), getattr(original, "__getstate__", vars)(plain)
 
     members = {
         "__iter__": iterate,

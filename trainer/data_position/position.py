@@ -1,8 +1,9 @@
 """`DataPosition`: where a `DataLoader` is in its epoch, as a value for a Checkpointer's state."""
 
+import contextlib
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -96,6 +97,27 @@ class DataPosition:
     def start_new_epoch(self) -> None:
         """Drops the rest of the restored epoch, if it has not been resumed yet."""
         (self._prepared or self._tracker).start_new_epoch()
+
+    def skip_empty_rest(self, is_on: bool = True) -> None:
+        """Makes a resumed iteration go on with the next epoch, if no batch is left of its own."""
+        (self._prepared or self._tracker).skips_empty_rest = is_on
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Keeps a restored position for the first iteration after the block.
+
+        A trainer's callbacks may read the loader before its loop does.
+        """
+        if not self._tracker.pending or self._tracker.has_custom_state:
+            yield
+            return
+        torch_private.drop_kept_iterator(self._base)
+        with hooks.untracked(self._loader), hooks.untracked(self._base):
+            # Accelerate counts each whole pass as an epoch.
+            counter = {"iteration": self._loader.iteration} if self._prepared else {}
+            with hooks.replaced(self._loader, counter):
+                yield
+        self._tracker.reset_generators()
 
     def state_dict(self) -> dict[str, Any]:
         done = self.batches_done

@@ -13,7 +13,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from elasticd.trainer.data_position import hooks
+from elasticd.trainer.data_position.epoch import EpochRecorder
 from elasticd.trainer.data_position.generators import global_generators_preserved
+from elasticd.trainer.data_position.iterator import log_next_epoch
 from elasticd.trainer.data_position.saved import EpochHistory, LoaderPosition
 from elasticd.trainer.data_position.tracker import LoaderTracker, resuming_phase
 
@@ -32,18 +34,21 @@ class PreparedTracker:
     def __init__(self, loader: Any) -> None:
         self.done = 0  # also 0 between epochs
         self.to_discard: int | None = None  # by the next iteration, if it resumes an epoch
+        self.skips_empty_rest = False  # see `DataPosition.skip_empty_rest`
         self._iteration = 0  # the epoch that it resumes
         self._wrapped = loader.base_dataloader
         self._tracker = hooks.track(self._wrapped, LoaderTracker)
         # A dispatcher loads on rank 0 only, and sends each batch in a collective.
         self._is_dispatcher = "slice_fn" in vars(loader)
-        joins_batches = self._is_dispatcher and not (loader.split_batches or loader.submesh_tp)
+        is_tensor_parallel = getattr(loader, "submesh_tp", None)
+        joins_batches = self._is_dispatcher and not (loader.split_batches or is_tensor_parallel)
         self._fetches_per_batch = loader.state.num_processes if joins_batches else 1
         self._tracker.look_ahead = 2 * self._fetches_per_batch
 
     def iterate(self, loader: Any, original_iter: Callable[[], Any]) -> Iterator[Any]:
+        interrupted = self._tracker.recorder, self.done
         self._choose_epoch(loader)
-        return self._batches(loader, original_iter)
+        return self._batches(loader, original_iter, interrupted)
 
     def _choose_epoch(self, loader: Any) -> None:
         if self.to_discard is None:
@@ -51,21 +56,35 @@ class PreparedTracker:
         elif loader.iteration > self._iteration:
             self.start_new_epoch()
 
-    def _batches(self, loader: Any, original_iter: Callable[[], Any]) -> Iterator[Any]:
+    def _batches(
+        self,
+        loader: Any,
+        original_iter: Callable[[], Any],
+        interrupted: tuple[EpochRecorder | None, int],
+    ) -> Iterator[Any]:
         self._choose_epoch(loader)  # the restore may have come after `iter()`
         to_discard, self.to_discard = self.to_discard, None
         batches = original_iter()
         if to_discard is not None:
             self._discard(batches, to_discard)
-        for batch in batches:
-            self.done += 1
-            yield batch
-            if self._tracker.pending:  # the script has kept this iterator through a restore
-                batches.close()
-                loader.end()
-                yield from self.iterate(loader, original_iter)
-                return
-        self.done = 0
+        done = first = self.done
+        try:
+            for batch in batches:
+                self.done = done = done + 1
+                yield batch
+                if self._tracker.pending:  # the script has kept this iterator through a restore
+                    loader.end()
+                    break
+            else:
+                self.done = 0
+                if to_discard is None or done > first or not self.skips_empty_rest:
+                    return
+                log_next_epoch()
+        finally:
+            del batches  # frees the wrapped loader's iterator, which may hand the position back
+            if interrupted[0] and interrupted[0] is self._tracker.recorder:
+                self.done = self.done if self._tracker.pending else interrupted[1]
+        yield from self.iterate(loader, original_iter)
 
     def save(self, loader: Any, done: int) -> tuple[LoaderPosition, Any]:
         recorder = self._tracker.recorder

@@ -8,6 +8,7 @@ again. The generators are then put back, so training sees none of this.
 import contextlib
 import copy
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from elasticd.trainer.client.phases import phase
 from elasticd.trainer.data_position import generators, hooks, stateful
 from elasticd.trainer.data_position.epoch import EpochRecorder, EpochReplay, RecordedSampler
 from elasticd.trainer.data_position.generators import LoaderGenerators
+from elasticd.trainer.data_position.iterator import TrackedIterator
 from elasticd.trainer.data_position.saved import EpochHistory, LoaderPosition
 from elasticd.trainer.data_position.workers import WorkerHooks, WorkerStates
 
@@ -38,7 +40,9 @@ class LoaderTracker:
 
     def __init__(self, loader: Any) -> None:
         self.look_ahead = 0  # the most batches that may have been fetched but not trained on
-        self.recorder: EpochRecorder | None = None  # of the iterator that was used last
+        self.skips_empty_rest = False  # see `DataPosition.skip_empty_rest`
+        self.iterator: weakref.ref[TrackedIterator] | None = None  # the one that was used last
+        self.recorder: EpochRecorder | None = None  # of that iterator
         self.pending: LoaderPosition | None = None  # applies to the next iteration
         self.pending_state: Any = None  # the loader's own state at that point
         self.has_state = stateful.has_state(loader)
@@ -60,7 +64,7 @@ class LoaderTracker:
         self._seed_state = b""  # of the generator that has seeded the current workers
 
     def iterate(self, loader: Any, original_iter: Callable[[], Any]) -> Iterator[Any]:
-        return _TrackedIterator(self, loader, original_iter)
+        return TrackedIterator(self, loader, original_iter)
 
     def save(self, loader: Any, done: int) -> tuple[LoaderPosition, Any]:
         """Returns the point after `done` batches of this epoch, and the loader's state there."""
@@ -72,7 +76,7 @@ class LoaderTracker:
             is_started = self.has_custom_state or torch_private.has_kept_iterator(loader)
             state = loader.state_dict() if self.has_state and is_started else None
             return LoaderPosition(own_states=LoaderGenerators(self._parts).get_own()), state
-        history = recorder.history
+        history, recorder.is_saved = recorder.history, True
         mark = recorder.marks[done] if done < history.fetched else None
         state = None
         if self.has_state and not self._ignores_state:
@@ -122,6 +126,13 @@ class LoaderTracker:
         )
         self.pending_state = None
 
+    def reset_generators(self) -> None:
+        """Undoes what has been drawn from the loader's own generators since the restore."""
+        if self.pending:
+            states = self.pending.own_states
+            keys = states.keys() - generators.epochs_of(states).keys()
+            LoaderGenerators(self._parts).set({key: states[key] for key in keys})
+
     def start_new_epoch(self) -> None:
         if self.pending:
             self.pending = msgspec.structs.replace(self.pending, is_over=True)
@@ -158,7 +169,12 @@ class LoaderTracker:
             recorder = self._new_recorder(loader, own, EpochHistory(own.get(), reuses_workers))
             if reuses_workers and self.recorder:
                 recorder.worker_states = self.recorder.worker_states
-            with self._hooked(loader, recorder, LoaderPosition()):
+            seed_state = b""
+            if reuses_workers and not self._seed_state and self._is_standard and not self.has_state:
+                # The workers are older than this tracker, and would report nothing to it.
+                torch_private.drop_kept_iterator(loader)
+                seed_state = generators.get_torch_state(loader.generator or torch.default_generator)
+            with self._hooked(loader, recorder, LoaderPosition(), seed_state):
                 return recorder, original_iter(), None
         self._reset_loader(loader, state)
         self._ignores_state = point.ignores_loader_state
@@ -322,37 +338,3 @@ def _has_later_epoch(own: LoaderGenerators, point: LoaderPosition) -> bool:
     now = generators.epochs_of(own.get_own())
     saved = generators.epochs_of(point.own_states)
     return any(now.get(key, epoch) > epoch for key, epoch in saved.items())
-
-
-class _TrackedIterator(Iterator[Any]):
-    def __init__(
-        self, tracker: LoaderTracker, loader: Any, original_iter: Callable[[], Any]
-    ) -> None:
-        self._tracker = tracker
-        self._loader = loader
-        self._original_iter = original_iter
-        self._begin()
-
-    def _begin(self) -> None:
-        begun = self._tracker.begin(self._loader, self._original_iter)
-        self._recorder, self._batches, self._replay = begun
-        self._tracker.recorder = self._recorder
-
-    def __next__(self) -> Any:
-        if self._tracker.pending:  # the script has called `iter()` before the restore
-            self._begin()
-        self._tracker.recorder = self._recorder
-        replay = self._replay
-        # The saved run had fetched these batches ahead, and has drawn their random numbers.
-        with replay.running() if replay and not replay.is_finished else _NO_BLOCK:
-            return self._tracker.fetch(self._loader, self._recorder, self._batches)
-
-    def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_batches"), name)
-
-    def __reduce__(self) -> Any:
-        """Pickles as an empty iterator. Lightning's trainer drops torch's own in the same way."""
-        return iter, ((),)

@@ -43,22 +43,27 @@ def test_augmentation_in_workers(order, is_persistent, loader_class, loop):
     case.check(lambda count: [count // 2, count - 2])
 
 
+def test_persistent_workers_that_were_started_before_the_recording():
+    def make():
+        loader = Case("random", workers=1, is_persistent=True, augments=True).make()
+        next(iter(loader))
+        return loader
+
+    whole = train(make)
+    assert train(make, whole.snapshots[1]).steps == whole.steps[2:]
+    plain = train(make, is_tracked=False).steps
+    # The workers are new, but the order and the model's random numbers are as without a record.
+    assert [(batch[0][0], drawn) for batch, drawn in whole.steps] == [
+        (batch[0][0], drawn) for batch, drawn in plain
+    ]
+
+
 def test_a_subclass_with_its_own_iteration_sees_ordinary_batches():
     class Doubling(DataLoader):
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
 
     Case("random", workers=1, augments=True, loader_class=Doubling).check(lambda count: [2])
-
-
-@pytest.fixture
-def prepare():
-    from accelerate.data_loader import prepare_data_loader
-    from accelerate.state import GradientState, PartialState
-
-    yield prepare_data_loader
-    PartialState._reset_state()
-    GradientState._reset_state()
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,14 @@ import weakref
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data._utils.pin_memory import pin_memory
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from elasticd.trainer import Checkpointer
 from elasticd.trainer.checkpoint.state import tree
 from elasticd.trainer.data_position import DataPosition, position, tracker, unsupported_reason
+from elasticd.trainer.data_position.workers import WorkerBatch
 from tests.unit.trainer.checkpoint.helpers import Box
 from tests.unit.trainer.data_position.loaders import LOADER_CLASSES, Case, Samples, train
 
@@ -77,6 +79,43 @@ class TestInACheckpointer:
         whole = run(tmp_path / "whole", 2)
         torch.manual_seed(0)
         assert run(tmp_path / "parts", 1) != run(tmp_path / "parts", 2) == whole
+
+
+@pytest.fixture(params=["plain", "prepared"])
+def make_loader(request):
+    """Makes loaders of six batches, whose order depends on a generator of their own."""
+    wrap = request.getfixturevalue("prepare") if request.param == "prepared" else lambda same: same
+    return lambda: wrap(shuffled(generator=torch.Generator().manual_seed(1)))
+
+
+class TestAnotherIterator:
+    @pytest.mark.parametrize("count", [1, None])
+    def test_in_the_middle_of_an_epoch_leaves_the_position(self, make_loader, count):
+        recorded = DataPosition(loader := make_loader())
+        batches = iter(loader)
+        list(itertools.islice(batches, 3))
+        list(itertools.islice(loader, count))
+        states = [recorded.state_dict()]
+        rest = ids([next(batches)])
+        states.append(recorded.state_dict())
+        rest += ids(batches)
+        for state, expected in zip(states, (rest, rest[2:]), strict=True):
+            restored(other := make_loader(), state)
+            assert ids(other) == expected
+
+    def test_that_the_script_has_kept_does_not_get_the_position_back(self):
+        recorded = DataPosition(loader := shuffled())
+        kept = iter(loader)
+        next(kept)
+        list(loader)
+        restored(other := shuffled(), recorded.state_dict())
+        assert len(list(other)) == 6
+
+    def test_does_not_use_up_a_reserved_position(self, make_loader):
+        state, rest = state_after(make_loader(), 2)
+        with restored(loader := make_loader(), state).reserved():
+            assert len(list(loader)) == 6
+        assert ids(loader) == rest
 
 
 def test_the_state_that_an_earlier_release_saved_is_restored(tmp_path):
@@ -274,6 +313,48 @@ def test_the_loader_still_looks_copies_and_is_freed_like_any_other():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_a_copy_uses_the_getstate_of_a_subclass():
+    class WithFile(DataLoader):
+        def __getstate__(self):
+            return vars(self) | {"file": None}
+
+    DataPosition(loader := WithFile(range(2)))
+    loader.file = (line for line in "a generator cannot be copied")
+    assert ids(copy.deepcopy(loader)) == [0, 1]
+
+
+def test_a_copy_does_not_share_the_recorded_workers():
+    DataPosition(loader := DataLoader(range(2), num_workers=1, persistent_workers=True))
+    assert ids(loader) == ids(copy.copy(loader)) == [0, 1]
+
+
+def test_torch_pins_a_batch_of_any_type_on_its_way_from_a_worker(monkeypatch):
+    class Custom:
+        def pin_memory(self):
+            return "pinned batch"
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda *_: "pinned tensor")
+    states = {"torch ": b"state"}
+    pinned = pin_memory(WorkerBatch([Custom(), {"x": torch.ones(1)}], 1, states))
+    assert type(pinned) is WorkerBatch
+    assert pinned == (["pinned batch", {"x": "pinned tensor"}], 1, states)
+
+
+def test_a_dataset_may_be_given_a_fraction_of_an_epoch():
+    def make():
+        samples = Samples()
+        samples.epoch = 0
+        return DataLoader(samples, 2)
+
+    recorded = DataPosition(loader := make())
+    batches = iter(loader)
+    next(batches)
+    loader.dataset.epoch = 0.2
+    next(batches)
+    restored(other := make(), recorded.state_dict())
+    assert len(list(other)) == 3
 
 
 def test_loaders_that_cannot_be_resumed_exactly_have_a_reason():
