@@ -13,10 +13,10 @@ def give_orders(launcher, *orders):
     replace_text(launcher.folder / "orders.json", json.dumps(orders))
 
 
-def launch(launcher, *flags, first_attempt=0):
+def launch(launcher, *flags, first_attempt=0, workers=2):
     env = {"FIRST_ATTEMPT": str(first_attempt)}
     (launcher.folder / "may-die").unlink(missing_ok=True)
-    agent = launcher.start(*PROFILE, *flags, SCRIPT, workers=2, env=env)
+    agent = launcher.start(*PROFILE, *flags, SCRIPT, workers=workers, env=env)
     agent.warm()
     launcher.touch("may-die")
     return agent

@@ -3,22 +3,24 @@
 A script may make several training calls with equal settings, as in cross-validation, and may skip
 the finished ones after a restart. Counting the calls would then give one call another's snapshot.
 The description has the script's functions, the variables of its `for` loops, and the position of
-the call among similar calls. It has no line numbers, so that a fix to the script rarely changes it.
+the call among similar calls. call_record.py compares the descriptions.
 """
 
 import ast
 import builtins
 import contextlib
+import enum
+import functools
 import hashlib
 import inspect
 import itertools
 import json
 import linecache
-import os
 import reprlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from types import FrameType
 from typing import NamedTuple
 
@@ -42,21 +44,35 @@ _MAX_CHARS = 1000
 
 class TrainingCall(NamedTuple):
     identity: str  # a digest of the trainer's settings
-    site: str  # a digest of the place in the script
+    site: str  # a digest of the place in the script, without line numbers
+    source: str  # a digest of the files that lead to the call
+    inputs: str  # a digest of the loops' variables and the trainer's directory
     may_repeat: bool  # the call is in a loop, or in code whose source cannot be read
 
     @classmethod
     def from_stack(cls, identity: Mapping[str, object]) -> "TrainingCall":
+        parse = functools.cache(_parse)  # several frames may be in one large file
         try:
-            frames = [_describe_frame(frame) for frame in _script_frames()]
+            frames = [_describe_frame(frame, parse) for frame in _script_frames()]
         except Exception:  # describing a variable can run the script's code
-            frames = [_FrameSite("", may_repeat=True)]
-        site = _digest([frame.description for frame in frames])
-        return cls(_digest(identity), site, any(frame.may_repeat for frame in frames))
+            frames = [_FrameSite("", "", [], may_repeat=True)]
+        variables = [value for frame in frames for value in frame.variables]
+        return cls(
+            identity=_digest(identity),
+            site=_digest([[frame.position for frame in frames], variables]),
+            source=_digest(sorted({frame.source for frame in frames})),
+            inputs=_digest(variables),
+            may_repeat=any(frame.may_repeat for frame in frames),
+        )
+
+    def with_directory(self, directory: str) -> "TrainingCall":
+        return self._replace(inputs=_digest([self.inputs, directory]))
 
 
 class _FrameSite(NamedTuple):
-    description: str
+    source: str
+    position: str
+    variables: list[str]
     may_repeat: bool
 
 
@@ -76,11 +92,12 @@ def _script_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _describe_frame(frame: FrameType) -> _FrameSite:
+def _describe_frame(frame: FrameType, parse: Callable[[str], ast.AST | None]) -> _FrameSite:
     function = frame.f_code.co_name
-    nodes = _enclosing_nodes(frame)
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    nodes = _enclosing_nodes(parse(source), frame.f_lineno)
     if not nodes:
-        return _FrameSite(function, may_repeat=True)
+        return _FrameSite(source, function, [], may_repeat=True)
     loops = [node for node in nodes if isinstance(node, (ast.For, ast.While, *_COMPREHENSIONS))]
     targets = [loop.target for loop in loops if isinstance(loop, ast.For)]
     for loop in loops:
@@ -89,21 +106,23 @@ def _describe_frame(frame: FrameType) -> _FrameSite:
         node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)
     ]
     variables = _describe_variables(frame, names) if names else []
-    return _FrameSite(f"{function} {_count_earlier_calls(nodes)} {variables}", bool(loops))
+    return _FrameSite(source, f"{function} {_count_earlier_calls(nodes)}", variables, bool(loops))
 
 
-def _enclosing_nodes(frame: FrameType) -> list[ast.AST]:
-    """Returns the syntax nodes that contain the frame's line, from its function inward."""
-    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    node: ast.AST | None = None
+def _parse(source: str) -> ast.AST | None:
     with warnings.catch_warnings(), contextlib.suppress(SyntaxError, ValueError):
         warnings.simplefilter("ignore")  # the interpreter has shown the script's warnings already
-        node = ast.parse(source) if source else None
+        return ast.parse(source) if source else None
+    return None
+
+
+def _enclosing_nodes(node: ast.AST | None, line: int) -> list[ast.AST]:
+    """Returns the syntax nodes that contain the line, from its function inward."""
     nodes: list[ast.AST] = []
     while node:
         nodes = [node] if isinstance(node, ast.FunctionDef) else [*nodes, node]
         children = ast.iter_child_nodes(node)
-        node = next((child for child in children if _has_line(child, frame.f_lineno)), None)
+        node = next((child for child in children if _has_line(child, line)), None)
     return nodes
 
 
@@ -158,5 +177,5 @@ class _StableRepr(reprlib.Repr):
 
     def repr_instance(self, value: object, level: int) -> str:
         is_numpy = type(value).__module__.partition(".")[0] == "numpy"
-        is_stable = isinstance(value, bool | float | os.PathLike) or is_numpy
+        is_stable = isinstance(value, bool | float | enum.Enum | PurePath) or is_numpy
         return str(value)[:_MAX_CHARS] if is_stable else type(value).__name__

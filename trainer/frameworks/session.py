@@ -5,15 +5,16 @@ import operator
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch.distributed as dist
 
 from elasticd.agent.runtime.ipc import worker_messages
 from elasticd.agent.runtime.ipc.profile import ProfileSettings, ResumePoint
 from elasticd.trainer.client import connection, interrupt, step_barrier
 from elasticd.trainer.client.step_reporter import StepReporter
-
-if TYPE_CHECKING:  # the module imports DTensor and DCP, which only a job with snapshots needs
-    from elasticd.trainer.frameworks.snapshots import TrainerSnapshots
+from elasticd.trainer.frameworks.call_site import TrainingCall
+from elasticd.trainer.frameworks.snapshots import TrainerSnapshots
 
 _MAX_REASON_CHARS = 1000
 _SCRIPT_HAS_SESSION = "the script has a Checkpointer, a Progress or another training call open"
@@ -58,8 +59,6 @@ class TrainerSession:
             self._off_reason = "--snapshot-every is 0"
         elif self._agent:
             try:
-                from elasticd.trainer.frameworks.snapshots import TrainingCall
-
                 self._call = TrainingCall.from_stack(identity)
             except Exception as error:
                 self._off_reason = f"{type(error).__name__}: {error}"
@@ -186,21 +185,20 @@ class TrainerSession:
             self._agent.connection.close()
         self._agent = None
 
-    def _open_snapshots(self, is_last_chance: bool) -> "TrainerSnapshots | None":
+    def _open_snapshots(self, is_last_chance: bool) -> TrainerSnapshots | None:
         agent, profile = self._agent, self._profile
         if self._snapshots or self._off_reason or not (agent and profile):
             return self._snapshots
-        from elasticd.trainer.frameworks.snapshots import TrainerSnapshots, has_process_group
-
         workers = int(os.environ.get("WORLD_SIZE", "1"))
         if self._world_size not in (None, workers):
             self._off_reason = f"the trainer uses {self._world_size} of the {workers} workers"
-        elif workers > 1 and not has_process_group():
+        elif workers > 1 and not dist.is_initialized():
             self._off_reason = "the workers have no process group" if is_last_chance else ""
         elif self._is_session_free():
             parent = Path(profile.snapshot_dir, ResumePoint.from_environment().snapshot_series)
+            call = self._call.with_directory(self.versions_root or self.directory)
             try:
-                self._snapshots = TrainerSnapshots(self._call, parent, agent)
+                self._snapshots = TrainerSnapshots(call, parent, agent)
                 self._hold_session()
             except Exception as error:
                 self._off_reason = str(error)

@@ -11,10 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch.distributed as dist
-
-# `torch.save` imports this at its first call. Each separate import costs a cold worker up to 0.2 s,
-# because it is checked for preloading. The session imports only this module for the same reason.
+# `torch.save` would import this at its first call. Each separate import costs a cold worker up to
+# 0.2 s, because it is checked for preloading.
 import torch.utils.serialization  # noqa: F401
 
 from elasticd.agent.runtime.ipc import snapshot_messages, worker_messages
@@ -34,16 +32,12 @@ from elasticd.trainer.client.phases import library_phase
 from elasticd.trainer.client.step_reporter import StepReporter
 from elasticd.trainer.collectives import Collectives
 from elasticd.trainer.frameworks.call_record import CallRecordFile
-from elasticd.trainer.frameworks.call_site import TrainingCall as TrainingCall
+from elasticd.trainer.frameworks.call_site import TrainingCall
 
 log = logging.getLogger("elasticd")
 
 _RESTART_TIMEOUT_S = 120.0
 _NOT_WORKERS = "the trainer's ranks are not the workers that elasticd has started"
-
-
-def has_process_group() -> bool:
-    return dist.is_initialized()
 
 
 class TrainerSnapshots:
@@ -158,8 +152,13 @@ class TrainerSnapshots:
 
     def close(self, has_finished: bool = False) -> None:
         """Leaves the staging directory, so that the agents can still save the last snapshot."""
-        if has_finished and self._call.may_repeat and self._collectives.rank == 0:
-            self._discard("")
+        if has_finished and self._collectives.rank == 0:
+            # A worker leads its Unix session. Any other process may be in a shell script's loop.
+            if self._call.may_repeat or os.getsid(0) != os.getpid():
+                self._discard("")  # the next call may look the same, and must train
+            else:
+                with contextlib.suppress(OSError):
+                    self._record.finish()
         self._cleanup.close()
 
     @library_phase("looking for snapshots", STORAGE_TIMEOUT_S, PhaseKind.ORDINARY)
@@ -189,7 +188,7 @@ class TrainerSnapshots:
 
     def _claim_directory(self) -> tuple[str, str]:
         try:
-            directory, problem = self._record.claim(self._call.site, self._run_and_generation)
+            directory, problem = self._record.claim(self._call, self._run_and_generation)
         except OSError as error:
             raise CheckpointError(
                 f"cannot keep snapshots in {self._parent} ({error.strerror}): put the trainer's "

@@ -32,6 +32,11 @@ def note(**facts):
         file.write(json.dumps({"rank": RANK, "attempt": ATTEMPT, **facts}) + "\n")
 
 
+def wait_for_ranks():
+    if dist.is_initialized():
+        dist.barrier()
+
+
 def reaches(name, point):
     return IS_VICTIM and orders.get(name) == point
 
@@ -69,7 +74,7 @@ def save(step, model, optimizer):
         torch.save(optimizer.state_dict(), path / "optimizer.pt")
         torch.save({}, path / "scheduler.pt")
         (path / "trainer_state.json").write_text(json.dumps({"global_step": step}))
-    dist.barrier()
+    wait_for_ranks()
 
 
 def start(session, state):
@@ -93,32 +98,38 @@ def build(fold):
     torch.manual_seed(0)
     width = orders.get("width", 32)
     layers = nn.Sequential(nn.Linear(8, width), nn.Dropout(0.2), nn.Linear(width, 8))
-    model = nn.parallel.DistributedDataParallel(layers)
+    model = nn.parallel.DistributedDataParallel(layers) if dist.is_initialized() else layers
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3 / width, momentum=0.9)
     torch.manual_seed(10 * fold + RANK)
-    return model, optimizer
+    # As in a real job, the first steps overflow, and so do some later ones.
+    scaler = torch.GradScaler("cpu", 2.0**22, growth_interval=3, enabled="fp16" in orders)
+    return model, optimizer, scaler
 
 
-def take_step(model, optimizer):
+def take_step(model, optimizer, scaler):
     """Returns a digest of the new weights."""
-    model(torch.randn(4, 8)).square().mean().backward()
-    optimizer.step()
+    with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
+        outputs = model(torch.randn(4, 8))
+    scaler.scale(outputs.float().square().mean()).backward()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
     weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
     return hashlib.sha256(weights).hexdigest()[:12]
 
 
 def train(fold=0):
-    model, optimizer = build(fold)
+    model, optimizer, scaler = build(fold)
     scheduler = orders.get("omits") and torch.optim.lr_scheduler.StepLR(optimizer, 100)
     counters = Counters(fold)
     session = TrainerSession({"model": "plain"}, str(OUT), world_size=orders.get("world_size"))
-    first = start(session, {"model": model, "optimizer": optimizer, "counters": counters})
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "counters": counters}
+    first = start(session, state)
     progress = Progress(first) if orders.get("own") == "after" else None
     last = orders.get("steps", 10**9)
     for step in range(first + 1, last + 1):
         time.sleep(orders.get("step_s", 0.02))
-        digest = take_step(model, optimizer)
+        digest = take_step(model, optimizer, scaler)
         counters.new_steps += 1
         if counters.new_steps >= orders.get("nan_after", 10**9):
             model.module[0].bias.data[0] = torch.nan
@@ -140,10 +151,11 @@ def train(fold=0):
         session.state_ready(step, is_last=step == last)
     session.close(has_finished=True)
     del scheduler
-    dist.barrier()
+    wait_for_ranks()
 
 
-dist.init_process_group("gloo")
+if "no_group" not in orders:
+    dist.init_process_group("gloo")
 if orders.get("own") == "before":
     Checkpointer(f"own-{ATTEMPT}", {"values": {}}).restore()
 if "folds" in orders:
@@ -154,7 +166,8 @@ else:
     train()
     die_at([0, "end"])
 if steps := orders.get("undisturbed_steps"):
-    model, optimizer = build(0)
-    note(undisturbed=[take_step(model, optimizer) for _ in range(steps)])
-dist.barrier()
-dist.destroy_process_group()
+    parts = build(0)
+    note(undisturbed=[take_step(*parts) for _ in range(steps)])
+if dist.is_initialized():
+    dist.barrier()
+    dist.destroy_process_group()

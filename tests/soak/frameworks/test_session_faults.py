@@ -4,6 +4,9 @@ import json
 import random
 import shutil
 import signal
+import sys
+
+import pytest
 
 from tests.cluster import Job, c10d, kill_worker
 from tests.fuse import mounted
@@ -183,3 +186,27 @@ def test_a_snapshot_is_restored_only_into_its_own_fold(launcher):
         *[(2, None), (3, None)],
         *[(2, None), (3, None)],
     ]
+
+
+@pytest.mark.parametrize(("workers", "setup"), [(2, {}), (1, {"no_group": True})])
+def test_fp16_resumes_exactly_even_before_the_optimizer_has_stepped(launcher, workers, setup):
+    common = setup | {"fp16": True, "steps": 20, "undisturbed_steps": 20}
+    give_orders(launcher, *[common | {"kill": [0, step]} for step in (3, 12)], common)
+    launch(launcher, *EVERY_STEP, workers=workers).wait()
+    assert starts(launcher) == [None, 2, 11]
+    expected = next(note["undisturbed"] for note in launcher.notes() if "undisturbed" in note)
+    assert expected[0] == expected[1] != expected[-1]  # the first steps have overflowed
+    assert all(note["digest"] == expected[note["trained"] - 1] for note in trained(launcher))
+
+
+def test_workers_without_a_process_group_fall_back(launcher):
+    give_orders(launcher, {"no_group": True})
+    wait_for_reason(launch(launcher, *EVERY_STEP), "no process group")
+    wait_for_step(launcher, attempt=0)
+
+
+def test_a_finished_program_of_a_shell_script_leaves_no_snapshot_to_the_next(launcher):
+    give_orders(launcher, {"steps": 3})
+    shell = ["--no-python", "sh", "-c", '"$@" && test $ELASTICD_GENERATION = 2', "sh"]
+    launcher.start(*PROFILE, *EVERY_STEP, *shell, sys.executable, SCRIPT).wait()
+    assert starts(launcher) == [None, None]
