@@ -46,12 +46,16 @@ class _Option(NamedTuple):
 
 
 def with_launch_command(
-    spec: RendezvousSpec, entrypoint: Entrypoint, working_dir: Path | None
+    spec: RendezvousSpec,
+    entrypoint: Entrypoint,
+    working_dir: Path | None,
+    variables: Sequence[tuple[str, str]] = (),
 ) -> RendezvousSpec:
     """Returns the spec with the command and its digests. The spec must already have its secret.
 
     Only the digests reach the rendezvous backend. They are keyed with the secret, so that someone
-    who reads the backend cannot test guesses of a password in the arguments.
+    who reads the backend cannot test guesses of a password in the arguments. `variables` are
+    compared like options.
     """
     if spec.is_standalone:
         return spec
@@ -59,7 +63,8 @@ def with_launch_command(
         return replace(spec, settings=replace(spec.settings, command_digests=ANY_COMMAND))
     target = _portable_target(entrypoint)
     own_names = _node_name_pattern(spec)
-    literal = sorted(_parse_options(entrypoint.args), key=lambda option: option.name)
+    given = [*_parse_options(entrypoint.args), *(_Option(name, [text]) for name, text in variables)]
+    literal = sorted(given, key=lambda option: option.name)
     general = [
         _Option(name, [own_names.sub("<node>", value) for value in values])
         for name, values in literal
