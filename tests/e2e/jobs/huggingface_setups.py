@@ -146,9 +146,11 @@ def trl_trainer(kind, directory, arguments=None, **objects):
     if kind == "SFT":
         rows = [{"text": row["prompt"] + row["chosen"]} for row in rows]
     settings = ARGUMENTS | {"bf16": False} | (arguments or {})
+    # The arguments come first, because with ZeRO-3 they change how a model is initialized.
+    config = getattr(trl, f"{kind}Config")(str(directory), **settings)
     return getattr(trl, f"{kind}Trainer")(
         model=language_model(),
-        args=getattr(trl, f"{kind}Config")(str(directory), **settings),
+        args=config,
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer(directory),
         **objects,
