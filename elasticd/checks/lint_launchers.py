@@ -16,7 +16,8 @@ from elasticd.checks.shell_parser import ShellScript
 _LAUNCHER = rf"{ACCELERATE_COMMAND}|{TORCHRUN_COMMAND}|{TRL_COMMAND}|deepspeed(?=\s)"
 # What stands between `elasticd run` and the program that it is given.
 _UP_TO_PROGRAM = (
-    rf"{ELASTICD_COMMAND}(?:\s+-[\w-]+(?:[=\s]\s*[^\s-]\S*)?){{0,40}}(?<!--profile)"
+    rf"{ELASTICD_COMMAND}(?:\s+-[\w-]+(?:[=\s]\s*[^\s-]\S*|(?=\s+-))){{0,40}}"
+    r"(?:\s+(?:-m|--no[-_]python))?"
     r"(?:\s+(?:env|\w+=\S*|python[\d.]*|-u|(?:ba)?sh\s+-\w*c)){0,10}\s+[\"']?(?:\S{0,200}/)?"
 )
 

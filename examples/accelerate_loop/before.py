@@ -47,7 +47,7 @@ for epoch in range(first_epoch, args.epochs):
         step += accelerator.sync_gradients
         if accelerator.sync_gradients and step % args.checkpointing_steps == 0:
             accelerator.save_state(args.output_dir / f"step_{step}")
-    accelerator.print(f"epoch {epoch}: loss {loss.item():.4f}")
+    accelerator.print(f"epoch {epoch}: learning rate {scheduler.get_last_lr()[0]:.5f}")
 
 accelerator.save_model(model, args.output_dir / "final")
 accelerator.end_training()

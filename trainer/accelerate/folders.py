@@ -4,18 +4,23 @@ The position is not a registered object. Accelerate would save only rank 0's, an
 folder that has another number of such objects.
 """
 
+import contextlib
 import math
 import re
+from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import load
 
 from elasticd.agent.runtime.ipc.accelerate_manifest import AccelerateManifest
 from elasticd.trainer.accelerate import accelerate_private, state
 
 _POSITION_NAME = "elasticd_position_{}.pkl"
+_OF_RANK_0 = _POSITION_NAME.format(0)
+_MAX_UNCHECKED = 16
 
 
 class FolderPosition(NamedTuple):
@@ -27,12 +32,41 @@ class FolderPosition(NamedTuple):
     batches: int = 0
 
 
-def write_position(accelerator: Accelerator, folder: Path, step: int, saved: object) -> None:
-    rank = accelerator.process_index
-    torch.save(saved, folder / _POSITION_NAME.format(rank))
-    if rank == 0:
-        registered = len(accelerate_private.prepared_objects(accelerator).registered)
-        AccelerateManifest(step, accelerator.num_processes, registered).write(folder)
+class PositionWriter:
+    """Writes this rank's position into each folder, and on rank 0 the manifest for the agent.
+
+    With DDP, a script may call `save_state` on rank 0 alone. The manifest must then not ask for the
+    other ranks' files, or the agent would take each folder for an interrupted save.
+    """
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._ranks = accelerator.num_processes  # those that save
+        self._unchecked: deque[tuple[int, Path]] = deque(maxlen=_MAX_UNCHECKED)
+
+    def write(self, folder: Path, step: int, saved: dict[str, Any]) -> None:
+        rank = self._accelerator.process_index
+        # `weights_only=True` refuses a deque.
+        data = {k: list(v) if isinstance(v, deque) else v for k, v in saved["data"].items()}
+        torch.save(saved | {"data": data}, folder / _POSITION_NAME.format(rank))
+        if rank == 0:
+            self._write_manifest(folder, step)
+            self._unchecked.append((step, folder))
+
+    def check_other_ranks(self, step: int) -> None:
+        """Looks at the folders from two steps ago, which every rank has passed by now."""
+        while self._ranks > 1 and self._unchecked and self._unchecked[0][0] + 2 <= step:
+            _, folder = self._unchecked[0]
+            with contextlib.suppress(OSError):  # the script may have moved the folder
+                if [path.name for path in folder.glob(_POSITION_NAME.format("*"))] == [_OF_RANK_0]:
+                    self._ranks = 1
+                    for saved_step, folder in self._unchecked:
+                        self._write_manifest(folder, saved_step)
+            self._unchecked.popleft()
+
+    def _write_manifest(self, folder: Path, step: int) -> None:
+        registered = len(accelerate_private.prepared_objects(self._accelerator).registered)
+        AccelerateManifest(step, self._ranks, registered).write(folder)
 
 
 def read_position(
@@ -42,9 +76,9 @@ def read_position(
     if not folder.is_dir():
         raise ValueError(f"there is no folder {folder} to resume from: correct the path")
     if manifest := AccelerateManifest.read(folder):
-        path = folder / _POSITION_NAME.format(accelerator.process_index % manifest.world_size)
-        # `load_state` unpickles this folder's registered objects in the same way.
-        return FolderPosition(manifest.step, torch.load(path, "cpu", weights_only=False))
+        path = folder / _POSITION_NAME.format(accelerator.process_index)
+        path = path if path.exists() else folder / _OF_RANK_0
+        return FolderPosition(manifest.step, load(path, "cpu", weights_only=True))
     named = re.fullmatch(r"(step_|checkpoint-|epoch_)(\d+)", folder.name)
     accumulation = accelerator.gradient_accumulation_steps
     steps_per_epoch = _count_steps_per_epoch(loader, accumulation)

@@ -59,6 +59,7 @@ class ElasticLoop:
             )
         self._accelerator = accelerator
         self._loader = loader
+        self._writer = folders.PositionWriter(accelerator)
         accelerator.register_save_state_pre_hook(self._add_position)
         self._prepared = prepared = state.with_ddp_wrappers(prepared_objects(accelerator))
         self._steps = StepCounter(accelerator, state.torch_optimizers(accelerator, prepared))
@@ -115,6 +116,7 @@ class ElasticLoop:
                 self._steps.begin_batch()
                 yield batch
                 self._steps.end_batch()
+                self._writer.check_other_ranks(self.step)
                 if not self._loader.end_of_dataloader:
                     self._finish_step()
         finally:  # also after `break`
@@ -189,5 +191,4 @@ class ElasticLoop:
 
     def _add_position(self, models: object, weights: object, folder: str) -> None:
         self._last_save = self.step, Path(folder).resolve()
-        saved = self._position.state_dict()
-        folders.write_position(self._accelerator, Path(folder), self.step, saved)
+        self._writer.write(Path(folder), self.step, self._position.state_dict())

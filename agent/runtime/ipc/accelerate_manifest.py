@@ -13,7 +13,7 @@ _MAX_BYTES = 1 << 16
 @dataclass(frozen=True)
 class AccelerateManifest:
     step: int  # optimizer steps done
-    world_size: int
+    world_size: int  # the ranks that save: 1 if the script calls `save_state` on rank 0 alone
     registered_objects: int
 
     @classmethod

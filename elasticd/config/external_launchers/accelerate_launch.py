@@ -117,7 +117,7 @@ def _rendezvous_defaults(
         defaults["nnodes"] = ("num_machines", nnodes)
     has_address = settings.rdzv_endpoint or "master_addr" in settings.given
     backend = settings.rdzv_backend
-    if not has_address and _is_open(settings, "rdzv_backend"):
+    if "master_addr" not in settings.given and _is_open(settings, "rdzv_backend"):
         backend = launch.backend
         if backend != settings.rdzv_backend:
             defaults["rdzv_backend"] = ("rdzv_backend", backend)

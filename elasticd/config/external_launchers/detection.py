@@ -137,9 +137,10 @@ class _Finder:
             if os.path.basename(target) not in entry.programs:
                 continue
             path = os.path.join(self.directory, target)
-            found = path if is_script and os.path.exists(path) else self._locate(target)
+            found = path if is_script else self._locate(target)
             if found is None:  # a shell may activate the environment that has it
-                return None if target == "ds" else _match(entry, words[1:])
+                may_be_users = target == "ds" or os.path.dirname(target) == "."
+                return None if may_be_users else _match(entry, words[1:])
             launch = _match(entry, words[1:]) if _imports(found, entry.module) else None
             python = shutil.which("python", path=os.path.dirname(os.path.abspath(found)))
             return launch and replace(launch, python=python)

@@ -46,7 +46,8 @@ def paused_save_state(accelerator, *args):
     step = script_step(0)
     reach(f"before save {step}")
     save_state(accelerator, *args)
-    accelerator.wait_for_everyone()
+    if "rank-0" not in sys.argv:  # which saves alone
+        accelerator.wait_for_everyone()
     reach(f"after save {step}")
 
 

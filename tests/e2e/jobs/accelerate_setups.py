@@ -70,7 +70,8 @@ for _ in loop.epochs(3) if args.loop else range(3):
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-        if args.loop and is_due and accelerator.sync_gradients and loop.step % 3 == 0:
+        saves = args.loop and ("rank-0" not in words or accelerator.is_main_process)
+        if saves and is_due and accelerator.sync_gradients and loop.step % 3 == 0:
             accelerator.save_state(f"{args.output_dir}/step_{loop.step}")
     torch.rand(1)
 

@@ -56,6 +56,13 @@ def test_a_loop_that_accumulates_by_hand_is_snapshotted_only_after_its_steps(lau
     assert_equal_weights(launcher)
 
 
+def test_a_folder_that_rank_0_saves_alone_is_resumed(launcher):
+    agent = start_again(launcher, "--cpu", "rank-0 hook", ["step 8"])  # the hook: no snapshots
+    kill_when_paused(launcher, 0)
+    agent.wait()
+    assert first_steps(launcher) == [1, 7]
+
+
 def test_a_planned_stop_saves_a_folder_and_loses_no_step(launcher):
     agent = start(launcher, "--cpu", "", ["step 4"])
     launcher.notes(1, paused=True)

@@ -81,6 +81,7 @@ def test_shell_syntax_is_understood(script, found):
             "1 accelerate-launch, 3 nested-launcher",
         ),
         ("elasticd run --profile deepspeed a.py --strategy deepspeed --b", ""),
+        ("elasticd run --log-dir /scratch/deepspeed a.py", ""),
         ("pip install accelerate trl\nelasticd run -m trl.scripts.sft", ""),
     ],
 )

@@ -1,6 +1,9 @@
 """`ElasticLoop` in one process and without an agent, where only the folders hold its state."""
 
+import os
+import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +12,8 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import ProjectConfiguration
 from torch.utils.data import DataLoader
 
-from elasticd.trainer.accelerate import ElasticLoop, accelerate_private, state
+from elasticd.agent.runtime.ipc.accelerate_manifest import AccelerateManifest
+from elasticd.trainer.accelerate import ElasticLoop, accelerate_private, folders, state
 
 
 def reset_accelerate():
@@ -94,6 +98,34 @@ def test_a_folder_that_was_saved_without_the_loop_resumes_at_its_step(resume, fi
     Script().accelerator.save_state(resume[0])
     steps, _ = Script().train(*resume)
     assert (steps[0], steps[-1]) == (first, (2, 9))
+
+
+def test_a_position_file_cannot_run_code():
+    class MakesDirectory:
+        def __reduce__(self):
+            return os.mkdir, ("made",)
+
+    Script().train()
+    torch.save(MakesDirectory(), "out/step_4/elasticd_position_0.pkl")
+    with pytest.raises(pickle.UnpicklingError):
+        Script().train("out/step_4")
+    assert not os.path.exists("made")
+
+
+@pytest.mark.parametrize("saving_ranks", [1, 2])
+def test_the_manifest_asks_only_for_the_ranks_that_save(saving_ranks):
+    ranks = [SimpleNamespace(process_index=rank, num_processes=2) for rank in range(2)]
+    writers = [folders.PositionWriter(rank) for rank in ranks[:saving_ranks]]
+    paths = [Path(f"step_{step}") for step in range(1, 5)]
+    for step, path in enumerate(paths, 1):
+        path.mkdir()
+        for rank, writer in enumerate(writers):
+            writer.write(path, step, {"data": {}, "rank": rank})
+            writer.check_other_ranks(step)
+        if step == 2:  # rank 1 may have been killed before it could save
+            assert AccelerateManifest.read(paths[0]).world_size == 2
+    assert [AccelerateManifest.read(path).world_size for path in paths] == [saving_ranks] * 4
+    assert folders.read_position(ranks[1], path, None, None).saved["rank"] == saving_ranks - 1
 
 
 def test_an_error_names_the_fix():

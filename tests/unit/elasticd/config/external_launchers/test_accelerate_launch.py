@@ -92,6 +92,11 @@ def test_config_is_short_for_config_file_and_older_abbreviations_keep_their_mean
         (TWO_MACHINES, "--master-addr b --machine_rank 0", (2, 4, "static", 0, ("b", 1234))),
         (TWO_MACHINES, "--master-port 9", (2, 4, "static", 1, ("127.0.0.9", 9))),
         (TWO_MACHINES, "--rdzv-backend c10d --rdzv-endpoint b:9", (2, 4, "c10d", None, ("b", 9))),
+        (
+            TWO_MACHINES + "rdzv_backend: c10d",
+            "--rdzv-endpoint b:9",
+            (2, 4, "c10d", None, ("b", 9)),
+        ),
         (TWO_MACHINES + "rdzv_backend: c10d", "", (2, 4, "c10d", None, ("127.0.0.9", 1234))),
     ],
 )

@@ -132,6 +132,7 @@ def test_the_advised_command_names_accelerates_default_file(tmp_path):
         "torchrun.py a.py",
         "deepspeed a.py",
         "--no-python ./deepspeed a.py",
+        "--no-python bash -c 'cd sub && ./trl sft; python accelerate launch a.py'",
         "-m trl.scripts.sft --output_dir torchrun",
         "--no-python trl vllm-serve --model m",
         "--no-python trl sft --help",
