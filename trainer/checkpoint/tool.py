@@ -22,6 +22,7 @@ from elasticd.trainer.checkpoint.load.saved_state import slices_covering
 from elasticd.trainer.checkpoint.load.sources import DiskSource
 from elasticd.trainer.checkpoint.snapshot_format import TensorChunk
 from elasticd.trainer.checkpoint.state import leaf_codec, tree
+from elasticd.trainer.checkpoint.state.frozen.weights import omitted_keys
 from elasticd.trainer.checkpoint.storage import dcp_metadata, disk_format, paths
 
 
@@ -86,7 +87,10 @@ def export_safetensors(
         if entry["problem"]:
             problems.append(f"step {step}: {entry['problem']}")
             continue
-        tensors = read_full_tensors(Path(entry["path"]), step, name)
+        path = Path(entry["path"])
+        tensors = read_full_tensors(path, step, name)
+        source = DiskSource(path, disk_format.read_manifest(path, step))
+        entry["left_out"] = len(omitted_keys(source.small_state(0)["skeleton"][name]))
         try:
             with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target.parent) as scratch:
                 file = Path(scratch, target.name)
