@@ -28,6 +28,7 @@ from elasticd.trainer.checkpoint.save.planner import SavePlanner
 from elasticd.trainer.checkpoint.save.thread_saver import ThreadSaver
 from elasticd.trainer.checkpoint.snapshot_client import open_session
 from elasticd.trainer.checkpoint.stager import Stager
+from elasticd.trainer.checkpoint.state.epoch_counters import prepare_loaders
 from elasticd.trainer.checkpoint.state.omissions import OmissionCheck
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import disk_format, paths, writer_process
@@ -186,6 +187,7 @@ class Checkpointer:
             self._restored = self._directory.restore(self._state)
             step = self._restored.step if self._restored else 0
         self._start_at(step)
+        prepare_loaders(self._state, [other._state for other in _open_checkpointers], step)
         return step
 
     def step_done(self, step: int) -> None:

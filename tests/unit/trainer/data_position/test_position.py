@@ -88,6 +88,49 @@ def make_loader(request):
     return lambda: wrap(shuffled(generator=torch.Generator().manual_seed(1)))
 
 
+class TestSavedAtTheLastBatchOfAnEpoch:
+    def run(self, directory, loader, others, first_epoch, stop_at=None):
+        seen = []
+        with Checkpointer(directory, {"loader": loader} | others) as checkpointer:
+            step = checkpointer.restore()
+            for epoch in range(first_epoch(step), 2):
+                for batch in loader:
+                    seen.append((epoch, batch.tolist()))
+                    step += 1
+                    if "steps" in others:
+                        others["steps"]["count"] = step
+                    checkpointer.step_done(step)
+                    if step == stop_at:
+                        return seen
+        return seen
+
+    def check(self, tmp_path, make_loader, others, first_epoch):
+        loader = make_loader()
+        whole = [(epoch, batch.tolist()) for epoch in range(2) for batch in loader]
+        parts = [self.run(tmp_path, make_loader(), others, first_epoch, at) for at in (6, None)]
+        assert parts[0] + parts[1] == whole
+
+    def test_a_loop_that_divides_the_step_loses_no_epoch(self, tmp_path, make_loader):
+        others = {"steps": {"count": 0, "best_loss": 0.5}}
+        self.check(tmp_path, make_loader, others, lambda step: step // 6)
+
+    @pytest.mark.parametrize("name", ["epoch", "round"])
+    def test_a_loop_that_keeps_its_epoch_repeats_none(self, tmp_path, make_loader, name):
+        progress = {name: 0}
+        self.check(tmp_path, make_loader, {"progress": progress}, lambda _: progress[name])
+
+    @pytest.mark.parametrize(("scheduler_steps", "first_epoch"), [(0, 0), (6, 1)])
+    def test_a_scheduler_counts_epochs_or_steps(self, tmp_path, scheduler_steps, first_epoch):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        scheduler.last_epoch = scheduler_steps
+        others = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        self.check(
+            tmp_path, lambda: DataLoader(range(6)), others, lambda step: first_epoch if step else 0
+        )
+
+
 class TestAnotherIterator:
     @pytest.mark.parametrize("count", [1, None])
     def test_in_the_middle_of_an_epoch_leaves_the_position(self, make_loader, count):
