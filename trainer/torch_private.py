@@ -92,6 +92,11 @@ def communication_hooks(model: DistributedDataParallel) -> list[Callable[..., An
     return [hook for hook, _ in model._comm_hooks]
 
 
+def count_reduced_parameters(model: DistributedDataParallel) -> int:
+    """Returns the number of parameters in DDP's buckets, which it chose when it was created."""
+    return model._get_ddp_logging_data()["num_parameter_tensors"] if model.logger else 0
+
+
 def last_pass_was_synced(model: DistributedDataParallel) -> bool:
     """Returns False if the last forward pass ran under `no_sync` or without gradients."""
     return model.require_forward_param_sync
