@@ -23,6 +23,7 @@ class TrackedIterator(Iterator[Any]):
 
     def __init__(self, tracker: "LoaderTracker", loader: Any, original_iter: Callable[[], Any]):
         self._outer: weakref.ref[TrackedIterator] | None = None
+        self._is_just_resumed = False
         self._tracker = tracker
         self._loader = loader
         self._original_iter = original_iter
