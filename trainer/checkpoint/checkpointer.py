@@ -21,6 +21,7 @@ from elasticd.trainer.checkpoint.checkpointer_group import (
 )
 from elasticd.trainer.checkpoint.directory import STORAGE_TIMEOUT_S, CheckpointDirectory
 from elasticd.trainer.checkpoint.errors import CheckpointError
+from elasticd.trainer.checkpoint.load.epoch_counters import prepare_loaders
 from elasticd.trainer.checkpoint.load.loader import CheckpointLoader, RestoreResult
 from elasticd.trainer.checkpoint.save import intervals
 from elasticd.trainer.checkpoint.save.agent_saver import AgentSaver
@@ -28,7 +29,6 @@ from elasticd.trainer.checkpoint.save.planner import SavePlanner
 from elasticd.trainer.checkpoint.save.thread_saver import ThreadSaver
 from elasticd.trainer.checkpoint.snapshot_client import open_session
 from elasticd.trainer.checkpoint.stager import Stager
-from elasticd.trainer.checkpoint.state.epoch_counters import prepare_loaders
 from elasticd.trainer.checkpoint.state.omissions import OmissionCheck
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.checkpoint.storage import disk_format, paths, writer_process

@@ -9,4 +9,5 @@ allocation         allocates the tensors that the live state lacks
 subclass_builder   rebuilds a tensor subclass from its inner tensors
 saved_state        finds a tensor's data among the saved shards
 sources            reads shards from disk, local memory or a peer's memory
+epoch_counters     tells a restored loader whether the state holds the loop's epoch
 """
