@@ -76,6 +76,13 @@ def for_moved_trainer(marker: RunMarker, directory: str) -> str:
     )
 
 
+def for_unshared_directory(directory: Path) -> str:
+    return (
+        f"this job has saved a checkpoint, but its new leader finds nothing in {directory}: give "
+        "all nodes the same --checkpoint-dir, on a file system that they share"
+    )
+
+
 def for_ignored_flag(checkpoint: str) -> str:
     return (
         f"the script's arguments ask it to resume, but it has started from step 0 beside "

@@ -39,6 +39,7 @@ class RunMarker(Struct, frozen=True):
     has_failed: bool = False
     run_id: str | None = field(name="run", default=None)  # None once the run has ended
     # The rest is used only under a profile that has a callback.
+    began_at: float = 0  # the Unix time of the run's first start
     snapshot_series: str = ""  # see `saved_snapshots.py`
     snapshot_step: int | None = None  # of the newest snapshot that a scan has found on disk
     has_callback: bool = False  # the trainer has run under the callback

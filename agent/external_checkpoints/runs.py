@@ -5,6 +5,7 @@ All methods block, and may raise OSError.
 
 import hashlib
 import json
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,17 @@ from elasticd.agent.core.model.job import ExternalCheckpoint
 from elasticd.agent.external_checkpoints import refusals, resume_args
 from elasticd.agent.external_checkpoints.directory import DirectoryEntry, ExternalDirectory
 from elasticd.agent.external_checkpoints.run_marker import RunMarker
-from elasticd.agent.external_checkpoints.saved_snapshots import SavedSnapshots, new_series
+from elasticd.agent.external_checkpoints.saved_snapshots import (
+    SavedSnapshot,
+    SavedSnapshots,
+    new_series,
+)
 from elasticd.agent.external_checkpoints.selection import select_newest
 from elasticd.agent.spec import Framework, ResumeSpec
 
 _MAX_FOLLOWED_DIRECTORIES = 16
+# The snapshot of a run that failed this soon does not hold up the next attempt.
+_EARLY_FAILURE_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,8 @@ class RunRules:
         After a failure, changed arguments may be a fix or the next experiment of a sweep, so the
         run continues only if they ask to resume. A stopped run continues with any arguments,
         because those of a requeued job may contain a new address or time. In the framework's
-        default directory it does not, since any other script saves there too.
+        default directory it does not, since any other script saves there too. Nor does a finished
+        run, since such a script has its settings in its code.
         """
         spec = self._spec
         have_args_changed = marker.args_digest != self.args_digest
@@ -89,7 +97,7 @@ class RunRules:
         if marker.is_refused or adopts_now:
             return True
         if marker.is_finished:
-            return have_args_changed or spec.fresh
+            return have_args_changed or spec.fresh or bool(spec.default_for_script)
         if not (have_args_changed and (marker.has_failed or spec.default_for_script)):
             return False
         if marker.last_checkpoint is None:
@@ -104,33 +112,39 @@ class RunRules:
             initial_mtimes_ns={entry.name: entry.saved_at_ns for entry in entries},
             initial_pointer=directory.read_pointer(),
             args_digest=self.args_digest,
+            began_at=time.time(),
         )
         marker = self.abandon_snapshots(marker)
-        snapshot = None
-        if not (previous and previous.is_refused):
-            snapshot = self._snapshots.newest(previous.snapshot_series if previous else "*")
-        if spec.adopts_existing:
-            if snapshot and spec.has_callback:  # it may not fit these arguments
-                marker = replace(marker, snapshot_series=snapshot.series, args_digest="")
-            return RunDecision(replace(marker, initial_mtimes_ns={}, initial_pointer=None))
         existing = select_newest(directory, entries)
         newest = existing.newest
+        # A snapshot beside checkpoints may be from a course of training that the user has undone.
+        snapshot = None if newest else self._find_snapshot_of(previous)
+        if spec.adopts_existing:
+            if snapshot:  # it may not fit these arguments
+                marker = replace(marker, snapshot_series=snapshot.series, args_digest="")
+            return RunDecision(replace(marker, initial_mtimes_ns={}, initial_pointer=None))
         notices = (f"{newest.path} is from before this run, and is left as is",) if newest else ()
         # Lightning overwrites no other run's files, so only an unfinished run is at risk.
         has_finished = previous is not None and previous.is_finished
         if spec.fresh or (has_finished and spec.layout.framework is Framework.LIGHTNING):
             return RunDecision(replace(marker, may_start_over=True), notices=notices)
         refusal = refusals.for_existing_checkpoints(spec, self._args, existing)
-        if snapshot and not (newest or refusal):
+        if snapshot and not (refusal or _has_failed_early(previous, snapshot)):
             refusal = refusals.for_existing_snapshot(snapshot)
         if newest and spec.add_flags and resume_args.already_resumes(self._args, spec, newest):
             marker = replace(marker, expected_checkpoint=newest.path)
         return RunDecision(marker, refusal or self._check_scripts_directory(), notices)
 
+    def _find_snapshot_of(self, previous: RunMarker | None) -> SavedSnapshot | None:
+        if not self._spec.has_callback or (previous and previous.is_refused):
+            return None
+        return self._snapshots.newest(previous.snapshot_series if previous else "*")
+
     def _check_scripts_directory(self) -> str | None:
         """Checks the directory that the script's arguments name, if `--checkpoint-dir` differs."""
         path = self._spec.scripts_directory
-        if path is None:
+        # Lightning's root directory may hold the logs of any number of other experiments.
+        if path is None or self._spec.layout.framework is Framework.LIGHTNING:
             return None
         spec = replace(self._spec, directory=path)
         other = ExternalDirectory(path, spec.layout)
@@ -195,9 +209,18 @@ def is_set_back(marker: RunMarker, newest: ExternalCheckpoint | None) -> bool:
         return False
     if newest is None:
         return not Path(last.path).exists()
+    has_lower_step = (newest.step or 0) < (last.step or 0)
     if newest.path == last.path:
-        return (newest.step or 0) < (last.step or 0)
-    return newest.at < last.at and not Path(last.path).exists()  # if it exists, it is corrupt
+        return has_lower_step
+    # A copy from a backup has a new time. If the last checkpoint still exists, it is corrupt.
+    return (has_lower_step or newest.at < last.at) and not Path(last.path).exists()
+
+
+def _has_failed_early(previous: RunMarker | None, snapshot: SavedSnapshot) -> bool:
+    """Returns whether the run failed as it began, as when its batch size is too large."""
+    if previous is None or not previous.has_failed:
+        return False
+    return snapshot.saved_at < previous.began_at + _EARLY_FAILURE_S
 
 
 def _with_directory(

@@ -16,6 +16,7 @@ from pathlib import Path
 class SavedSnapshot:
     path: Path
     step: int
+    saved_at: float  # Unix time
 
     @property
     def series(self) -> str:
@@ -38,7 +39,7 @@ class SavedSnapshots:
             with contextlib.suppress(FileNotFoundError):  # a newer one is replacing it
                 if step.isdecimal():
                     found.append((path.stat().st_mtime_ns, int(step), path))
-        return [SavedSnapshot(path, step) for _, step, path in sorted(found)]
+        return [SavedSnapshot(path, step, time_ns / 1e9) for time_ns, step, path in sorted(found)]
 
     def newest(self, series: str = "*") -> SavedSnapshot | None:
         return next(reversed(self.list(series)), None)

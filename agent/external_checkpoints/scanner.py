@@ -9,7 +9,7 @@ from pathlib import Path
 from elasticd.agent.core.model import replace
 from elasticd.agent.core.model.external_checkpoints import ScanContext, ScanPurpose, ScanResult
 from elasticd.agent.core.model.job import ExternalCheckpoint, TrainerLaunch
-from elasticd.agent.external_checkpoints import accelerate_folders, refusals, run_marker
+from elasticd.agent.external_checkpoints import accelerate_folders, refusals, run_marker, validation
 from elasticd.agent.external_checkpoints.directory import DirectoryEntry, ExternalDirectory
 from elasticd.agent.external_checkpoints.run_marker import RunMarker, RunMarkerFiles
 from elasticd.agent.external_checkpoints.runs import RunDecision, RunRules, is_set_back
@@ -62,6 +62,8 @@ class CheckpointScanner:
             stored = self._marker_files.read()
             if purpose != "preview" and (conflict := self._find_other_job(stored, run_id)):
                 return conflict
+            if stored and run_id and stored.run_id == run_id:
+                stored = self._take_over(stored)
             if purpose != "watch":
                 self._directory.clear_cache()
             if purpose in ("launch", "preview"):
@@ -88,10 +90,24 @@ class CheckpointScanner:
             return ScanResult(refusal_reason=refusal)
         return None
 
+    def _take_over(self, stored: RunMarker) -> RunMarker | None:
+        """Returns the marker with this node's arguments, if another node of the job wrote it.
+
+        The nodes' arguments may differ, as in `--node_rank 1`. That is no change to the run.
+        """
+        if self._marker and self._marker.revision == stored.revision:
+            return stored
+        self._pending_resume = None
+        self._save_marker(replace(stored, args_digest=self._rules.args_digest), stored)
+        return self._marker
+
     def _scan_before_launch(
         self, stored: RunMarker | None, run_id: str | None, context: ScanContext, is_preview: bool
     ) -> ScanResult:
         previous = stored or self._marker
+        needs_checkpoint = previous is None and context.has_checkpoint and self._spec.add_flags
+        if needs_checkpoint and not self._directory.list_entries():
+            return ScanResult(refusal_reason=refusals.for_unshared_directory(self._directory.path))
         decision = RunDecision(previous) if previous else None
         if previous and previous.run_id == run_id and not is_preview:
             # The last generation may have ended before a scan could apply its report.
@@ -116,7 +132,7 @@ class CheckpointScanner:
             return ScanResult(refusal_reason=decision.refusal)
         notices += decision.notices
         marker = decision.marker
-        launch = self._describe_launch(marker, context)
+        launch = self._describe_launch(marker, context, selection.newest)
         if not is_preview:
             notices += self._prepare_directory(entries, marker, selection)
             self._record_launch(marker, stored, run_id, selection)
@@ -175,11 +191,17 @@ class CheckpointScanner:
         self._save_marker(marker, stored)
         self._launched_at_ns = time.time_ns()
 
-    def _describe_launch(self, marker: RunMarker, context: ScanContext) -> TrainerLaunch:
-        spec = self._spec
-        may_omit = spec.has_optional_flags and (marker.has_callback or spec.adopts_existing)
+    def _describe_launch(
+        self, marker: RunMarker, context: ScanContext, given: ExternalCheckpoint | None
+    ) -> TrainerLaunch:
+        spec, framework = self._spec, self._spec.layout.framework
+        # An Accelerate loop that gets no flag can restore a snapshot, but no earlier folder.
+        callback_adopts = spec.adopts_existing and framework is not Framework.ACCELERATE
+        may_omit = spec.has_optional_flags and (marker.has_callback or callback_adopts)
         omits_flags = may_omit and (marker.rejects_flags or context.omits_flags)
-        is_trusted = marker.has_callback and spec.layout.framework is Framework.LIGHTNING
+        is_trusted = marker.has_callback and framework is Framework.LIGHTNING
+        if given and framework is Framework.HUGGING_FACE:
+            is_trusted = validation.names_training_call(Path(given.path))
         return TrainerLaunch(
             marker.snapshot_series, may_omit, omits_flags, is_trusted, self._has_only_own_files()
         )
@@ -205,7 +227,7 @@ class CheckpointScanner:
         decision = self._rules.check_trainer(marker, context, self._launched_at_ns)
         marker, notices = decision.marker, list(decision.notices)
         entries = self._directory.list_entries(marker.followed)
-        refusal = decision.refusal or self._verify_resume(entries)
+        refusal = decision.refusal or self._verify_resume(entries, context)
         selection = CheckpointSelection()
         if not refusal:
             selection = select_for_run(self._directory, entries, marker)
@@ -241,12 +263,17 @@ class CheckpointScanner:
             self._snapshots.remove_other_series(marker.snapshot_series)
         if snapshot := self._snapshots.newest(marker.snapshot_series):
             marker = replace(marker, snapshot_step=snapshot.step)
+        elif is_live:  # a later training call has deleted it
+            marker = replace(marker, snapshot_step=None)
         return marker
 
-    def _verify_resume(self, entries: Sequence[DirectoryEntry]) -> str | None:
+    def _verify_resume(self, entries: Sequence[DirectoryEntry], context: ScanContext) -> str | None:
         """Returns why the job must end, if its first save shows that it did not resume."""
         pending = self._pending_resume
         if pending is None or pending.checkpoint.step is None:
+            return None
+        if context.trainer.is_attached and (context.start_step or 0) >= pending.checkpoint.step:
+            self._pending_resume = None  # a later training call may well save a lower step
             return None
         new_steps = {}
         is_outside = self._directory.path not in Path(pending.checkpoint.path).parents

@@ -107,6 +107,11 @@ def _find_corruption(path: Path, files: Sequence[Path], marker: str | None) -> s
     return None
 
 
+def names_training_call(path: Path) -> bool:
+    """Returns whether our callback has noted which call of `Trainer.train` saved the checkpoint."""
+    return b'"elasticd_training_call"' in (path / "trainer_state.json").read_bytes()
+
+
 def _validate_hugging_face(path: Path, files: Sequence[Path]) -> ValidationResult:
     """Requires an optimizer and a scheduler, without which the Trainer silently uses new ones."""
     if not path.is_dir():

@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import PurePath
 
 from elasticd.agent.core.actions import ScanCheckpoints
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
@@ -23,9 +24,12 @@ MIN_SCAN_INTERVAL_S = 2.0
 _SCAN_PAUSE_FACTOR = 20
 _MAX_SCAN_AGE_S = 5.0
 _UNKNOWN_DIRECTORY = "elasticd cannot tell where the trainer saves: name it with --checkpoint-dir"
-_FLAGS_REJECTED = "the script has no resume flag, so the callback will load its checkpoint"
+_FLAGS_REJECTED = "the script has rejected the resume flag, so the callback resumes without it"
 # As the examples of transformers 4 word it, for an output directory that has no checkpoint.
-_NOT_EMPTY_ERROR = re.compile("(is not|must be|should be) empty|non-empty", re.IGNORECASE)
+_NOT_EMPTY_ERROR = re.compile(
+    "(out|save|checkpoint)[a-z]*.?(dir|folder).*((is not|must be|should be) empty|non-empty)",
+    re.IGNORECASE,
+)
 _DIRECTORY_REJECTED = (
     "the script needs an empty directory until its first checkpoint, so it starts from step 0"
 )
@@ -82,10 +86,8 @@ class ExternalResume:
         interval_s = max(MIN_SCAN_INTERVAL_S, _SCAN_PAUSE_FACTOR * scan_s)
         # Check the trainer's directory as soon as training begins, before the first save.
         old, new = self._context, self._scan_context(proposal)
-        if new.trainer.is_attached and (old.trainer, old.start_step) != (
-            new.trainer,
-            new.start_step,
-        ):
+        has_news = old.trainer != new.trainer or old.start_step != new.start_step
+        if new.trainer.is_attached and has_news:
             interval_s = 0
         if refusal:
             proposal.fail_job(refusal)
@@ -202,7 +204,8 @@ class ExternalResume:
         trainer = _trainer_report(proposal)
         if trainer.is_attached and proposal.job.trainer_launch.trusts_callback:
             return None
-        if not given.path.startswith(trainer.versions_root or trainer.directory):
+        root = trainer.versions_root or trainer.directory
+        if root and not PurePath(given.path).is_relative_to(root):
             return None  # the checkpoint belongs to a later training call of the script
         # The steps decide, since a script may have resumed without telling `Progress` so.
         steps = [node.tracked.telemetry.step or 0 for node in proposal.active_nodes()]
@@ -221,6 +224,7 @@ class ExternalResume:
             is_live=job.live,
             omits_flags=job.trainer_launch.omits_flags,
             needs_empty_directory=job.trainer_launch.needs_empty_directory,
+            has_checkpoint=job.external_checkpoint is not None,
             has_snapshot_in_memory=self._snapshot_in_memory(job) is not None,
         )
 

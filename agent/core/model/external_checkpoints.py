@@ -27,8 +27,9 @@ class ScanContext(Struct, frozen=True):
     trainer: TrainerReport = TrainerReport()
     start_step: int | None = None  # the step at which the generation began, once that is known
     is_live: bool = False  # the workers should be running
-    omits_flags: bool = False
+    omits_flags: bool = False  # these two are as in `TrainerLaunch`
     needs_empty_directory: bool = False
+    has_checkpoint: bool = False  # an earlier scan has found one, perhaps on another node
     has_snapshot_in_memory: bool = False
 
 

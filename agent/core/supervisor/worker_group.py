@@ -193,8 +193,9 @@ def _apply_progress(
         case worker_messages.CollectiveProgress(has_completed_any=True):
             return replace(group, has_communicated=True)
         case worker_messages.TrainingResumed(step, tier):
-            newest_step = max(step, group.step or 0)
-            return replace(group, resumed_from=step, restored_from=tier, step=newest_step)
+            group = replace(group, step=max(step, group.step or 0))
+            is_later_call = group.trainer.is_attached and group.resumed_from not in (None, step)
+            return group if is_later_call else replace(group, resumed_from=step, restored_from=tier)
         case worker_messages.CheckpointSaved(step):
             return replace(group, saved_step=step)
         case worker_messages.TrainerAttached(reason, directory, versions_root):

@@ -24,7 +24,7 @@ class _ResumeProfile:
     default_directory: str | None = None  # where the framework saves if the script names no place
     # Why there are no snapshots while no callback reports. Empty if the profile has no callback.
     no_callback_reason: str = ""
-    attaches_callback: bool = False  # with no edit to the script, and it resumes by itself
+    has_optional_flags: bool = False  # the callback can resume without `add_flags`
 
 
 _PROFILES = {
@@ -49,7 +49,7 @@ _PROFILES = {
             "no callback has attached yet. It does so in Lightning's Trainer.fit, if elasticd is "
             "installed for the job's interpreter"
         ),
-        attaches_callback=True,
+        has_optional_flags=True,
     ),
     "huggingface": _ResumeProfile(
         directory_flags=("--output_dir",),
@@ -57,13 +57,14 @@ _PROFILES = {
         drop_flags=("--overwrite_output_dir BOOL",),
         default_directory="trainer_output",
         no_callback_reason="no callback has attached yet. It does so in Trainer.train",
-        attaches_callback=True,
+        has_optional_flags=True,
     ),
     "deepspeed": _ResumeProfile(directory_flags=("--save_dir", "--output_dir")),
     "accelerate": _ResumeProfile(
         directory_flags=("--output_dir", "--project_dir"),
         add_flags=("--resume_from_checkpoint ${checkpoint}",),
         no_callback_reason="the script has not created an elasticd.trainer.accelerate.ElasticLoop",
+        has_optional_flags=True,
     ),
 }
 # With one of these flags, Megatron exits before its last step on purpose.
@@ -117,7 +118,7 @@ def build_resume_spec(settings: UserSettings, working_dir: Path | None) -> Resum
         snapshot_every=settings.snapshot_every,
         adopts_existing=settings.resume_existing,
         has_callback=bool(profile.no_callback_reason),
-        has_optional_flags=profile.attaches_callback and not settings.resume_add,
+        has_optional_flags=profile.has_optional_flags and not settings.resume_add,
         default_for_script=None if settings.checkpoint_dir or named else os.path.normpath(script),
         scripts_directory=None if scripts_directory == directory else scripts_directory,
     )
@@ -154,7 +155,12 @@ def resolve_last_step(settings: UserSettings) -> int | None:
 def _find_profile(settings: UserSettings) -> _ResumeProfile:
     profile = _PROFILES[settings.profile] if settings.profile else _ResumeProfile()
     if settings.program and settings.profile == "huggingface":  # Lightning has an entry point
-        return replace(profile, default_directory=None, no_callback_reason=_NO_PYTHON_REASON)
+        return replace(
+            profile,
+            default_directory=None,
+            no_callback_reason=_NO_PYTHON_REASON,
+            has_optional_flags=False,
+        )
     return profile
 
 

@@ -1,8 +1,11 @@
 """Which run a launch belongs to, when a run has snapshots or its trainer saves elsewhere."""
 
 import json
+import os
+import secrets
 import shlex
 import shutil
+import time
 
 import pytest
 
@@ -26,12 +29,12 @@ def out(tmp_path, monkeypatch):
 class Launch:
     """One `elasticd run`, as its scanner sees it."""
 
-    def __init__(self, command):
+    def __init__(self, command, run_id=None, **context):
         settings = parse_flags(shlex.split(command), {})
         self.spec = build_resume_spec(settings, None)
         self.scanner = CheckpointScanner(self.spec, settings.script_args, None)
-        self.run_id = str(id(self))
-        self.restart()
+        self.run_id = run_id or secrets.token_hex(4)
+        self.restart(**context)
         if self.refusal:
             self.end("failed")
 
@@ -48,9 +51,10 @@ class Launch:
         trainer = TrainerReport(True, "", str(directory or self.spec.directory), str(versions_root))
         return self.scan("watch", trainer=trainer, start_step=start_step, is_live=True, **context)
 
-    def saves_snapshot(self, step):
-        series = self.launch.snapshot_series
-        save(self.spec.snapshot_dir / series / f"call/step-{step:08d}/.metadata")
+    def saves_snapshot(self, step, after_s=3600):
+        path = self.spec.snapshot_dir / self.launch.snapshot_series / f"call/step-{step:08d}"
+        save(path / ".metadata")
+        os.utime(path, (now := time.time() + after_s, now))
         return self
 
     def end(self, purpose):
@@ -81,6 +85,7 @@ def ended_run(out, end, checkpoints=(10, 20), snapshot=25):
         ("failed", HF, (20, 25)),
         ("failed", f"{HF} --lr 2 --resume_from_checkpoint true", (20, None)),
         ("failed", f"--fresh {HF} --lr 2", (None, None)),
+        ("failed", f"--resume-existing {HF} --lr 2", (20, None)),
         ("succeeded", HF, (20, None)),
         ("succeeded", f"--fresh {HF}", (None, None)),
     ],
@@ -111,6 +116,77 @@ def test_a_snapshot_alone_is_saved_work(out):
     shutil.rmtree(out)
     assert "only a snapshot, of step 25, which has vanished" in Launch(HF).refusal
     assert Launch(f"--fresh {HF}").steps == (None, None)
+
+
+def test_an_early_failure_does_not_hold_up_the_next_attempt(out):
+    Launch(HF).trains().saves_snapshot(3, after_s=30).end("failed")
+    assert Launch(f"{HF} --batch_size 4").steps == (None, None)
+
+
+def test_a_snapshot_that_a_later_training_call_deletes_is_not_missed(out):
+    job = Launch(HF).saves_snapshot(7).trains()
+    shutil.rmtree(job.spec.snapshot_dir)
+    assert job.trains().restart().steps == (None, None)
+
+
+def test_a_checkpoint_that_is_put_back_from_a_backup_goes_back_in_time(out):
+    ended_run(out, "stopped", checkpoints=(20,))
+    shutil.rmtree(out / "checkpoint-20")
+    save_hugging_face(out, 10)
+    assert Launch(HF).steps == (10, None)
+
+
+@pytest.mark.parametrize("command", [HF, "--profile huggingface train.py"])
+def test_a_new_leader_with_other_arguments_continues_the_run(command):
+    first = Launch(f"{command} --node_rank 0").trains()
+    save_hugging_face(first.spec.directory, 10)
+    second = Launch(f"{command} --node_rank 1", first.run_id)
+    assert (second.steps, second.launch.snapshot_series) == (
+        (10, None),
+        first.launch.snapshot_series,
+    )
+    assert first.trains(start_step=0).steps == (10, None)
+
+
+def test_a_new_leader_that_sees_none_of_the_checkpoints_does_not_start_from_step_0():
+    assert "the same --checkpoint-dir" in Launch(HF, has_checkpoint=True).refusal
+
+
+def test_several_training_calls_may_share_a_directory(out):
+    job = Launch(HF).trains()
+    save_hugging_face(out, 100)
+    assert not job.restart().launch.trusts_callback
+    save_hugging_face(out, 20)  # by the second call
+    assert job.trains(start_step=100).refusal is None
+
+    save_hugging_face(out, 120)
+    state = {"stateful_callbacks": {"elasticd_training_call": {"number": 1}}}
+    save(out / "checkpoint-120/trainer_state.json", json.dumps(state))
+    assert job.restart().launch.trusts_callback
+    save_hugging_face(out, 20)  # by the first call, which runs again
+    assert job.trains(start_step=0).refusal is None
+
+
+def test_other_experiments_in_lightnings_root_directory_are_no_obstacle(tmp_path):
+    save_lightning(tmp_path / "logs/other/version_0/checkpoints", 500)
+    assert Launch(f"--checkpoint-dir mine {LIGHTNING} --default_root_dir logs").refusal is None
+
+
+def test_a_finished_run_in_the_default_directory_is_not_continued(tmp_path):
+    first = Launch(LIGHTNING)
+    save_lightning(tmp_path / "lightning_logs/version_0/checkpoints", 10)
+    first.end("succeeded")
+    assert Launch(LIGHTNING).steps == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "before_training", "afterward"),
+    [("--profile accelerate", False, True), ("--profile huggingface --no-python", False, False)],
+)
+def test_the_flag_is_left_out_only_if_a_callback_can_do_without(flags, before_training, afterward):
+    job = Launch(f"--resume-existing {flags} train --output_dir out")
+    assert job.launch.may_omit_flags == before_training
+    assert job.trains().restart().launch.may_omit_flags == afterward
 
 
 def test_a_snapshot_whose_run_marker_is_lost_is_from_before_the_run(out):

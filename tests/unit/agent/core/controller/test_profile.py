@@ -14,6 +14,8 @@ from elasticd.agent.core.model.snapshots import (
     SnapshotKey,
     SnapshotReport,
 )
+from elasticd.agent.core.supervisor import worker_group
+from elasticd.agent.core.supervisor.worker_group import WorkerGroupStatus
 from elasticd.agent.runtime.ipc.worker_messages import (
     AttachFailed,
     CheckpointSaved,
@@ -221,19 +223,37 @@ def test_a_pause_finds_the_trainers_last_save():
     assert (story.node.cluster_state.job.state, saved(story)["durable_step"]) == ("paused", 12)
 
 
-@pytest.mark.parametrize("has_only_snapshots", [True, False])
-def test_a_script_that_needs_an_empty_directory_gets_one_for_free(has_only_snapshots):
+NOT_EMPTY = "ValueError: Output directory (out) already exists and is not empty."
+
+
+@pytest.mark.parametrize(
+    ("has_only_snapshots", "error", "is_emptied"),
+    [
+        (True, NOT_EMPTY, True),
+        (False, NOT_EMPTY, False),
+        (True, "RuntimeError: stack expects a non-empty TensorList", False),
+        (True, "OSError: the cache directory is not empty", False),
+    ],
+)
+def test_a_script_that_needs_an_empty_directory_gets_one(has_only_snapshots, error, is_emptied):
     story = make_story()
     trains(story, 0, 3)
     finds(story, None, TrainerLaunch("series", has_only_snapshots=has_only_snapshots))
     story.fails()
     story.launch()
-    story.raises(0, "ValueError: Output directory (out) already exists and is not empty.")
+    story.raises(0, error)
     story.fails(1)
     story.wait_for_start()
     scans = [action for action in story.actions if isinstance(action, actions.ScanCheckpoints)]
-    assert any(scan.context.needs_empty_directory for scan in scans) == has_only_snapshots
-    assert len(story.logged("incident")) == (1 if has_only_snapshots else 2)
+    assert any(scan.context.needs_empty_directory for scan in scans) == is_emptied
+    assert len(story.logged("incident")) == (1 if is_emptied else 2)
+
+
+def test_the_start_of_a_later_training_call_does_not_hide_that_the_first_has_resumed():
+    group = WorkerGroupStatus(generation=1, workers=(), began_at=0)
+    for message in (TrainerAttached(), TrainingResumed(100), TrainingResumed(0)):
+        group = worker_group._apply_progress(group, message)
+    assert group.resumed_from == 100
 
 
 def test_a_node_with_other_profile_settings_is_rejected():
