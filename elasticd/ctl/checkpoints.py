@@ -101,7 +101,10 @@ def _run_tool(request: dict[str, Any]) -> list[dict[str, Any]]:
 def format_checkpoint(entry: dict[str, Any]) -> str:
     step = entry["step"]
     if "exported" in entry:
-        return f"wrote the {entry['tensors']} tensors of step {step} to {entry['exported']}"
+        text = f"wrote the {entry['tensors']} tensors of step {step} to {entry['exported']}"
+        if count := entry.get("left_out"):
+            text += f". It lacks the {count} frozen tensors: take those from the base model"
+        return text
     if entry.get("kind") in ("trainer", "earlier"):
         remark = "  (from before this run)" if entry["kind"] == "earlier" else ""
         if entry["problem"]:
