@@ -18,6 +18,7 @@ class DaemonConfig:
     requeue: bool = False
     grace_period_s: float | None = None  # from a stop signal until the platform kills the agent
     working_dir: Path | None = None  # of the job; None for the daemon's own
+    shared_variables: tuple[tuple[str, str], ...] = ()  # must be the same on all nodes
     job_digest: str = ""  # changes when a service is given another job
     warnings: tuple[str, ...] = field(default=(), compare=False)  # logged when the job starts
     # For error messages: the flag or TOML key of each field of UserSettings, as the user wrote it.

@@ -286,7 +286,9 @@ def _resolve_job_spec(config: DaemonConfig) -> JobSpec:
     """Reads the secret and the script. A service does so at each attempt, to see changed files."""
     spec = config.job
     rendezvous = secret_file.with_secret(spec.rendezvous, config.names)
-    rendezvous = with_launch_command(rendezvous, spec.entrypoint, config.working_dir)
+    rendezvous = with_launch_command(
+        rendezvous, spec.entrypoint, config.working_dir, config.shared_variables
+    )
     if rendezvous.is_standalone:
         net.choose_interface(spec.master_addr, for_other_hosts=False)
     return replace(spec, rendezvous=rendezvous)
