@@ -13,10 +13,13 @@ from transformers.trainer import Trainer
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from elasticd.agent.runtime.ipc.profile import ProfileSettings, ResumePoint
+from elasticd.trainer.frameworks.call_site import TrainingCall
 from elasticd.trainer.frameworks.session import TrainerSession
-from elasticd.trainer.huggingface import checkpoints, support
+from elasticd.trainer.huggingface import support
 from elasticd.trainer.huggingface.callback import ElasticCallback
+from elasticd.trainer.huggingface.checkpoints import CallMark
 from elasticd.trainer.huggingface.loop import SnapshotLoop
+from elasticd.trainer.huggingface.trainer_private import replaced
 
 _RESUME = "resume_from_checkpoint"
 # The batch size is not among these, because a script may derive it from the world size.
@@ -31,7 +34,7 @@ _IDENTIFYING_ARGUMENTS = (
     "warmup_steps",
     "weight_decay",
 )
-_call_counts: Counter[Path] = Counter()  # of `train` in this process, by output directory
+_call_counts: Counter[object] = Counter()  # of `train`, by directory, and by directory and site
 
 
 def attach() -> None:
@@ -74,28 +77,41 @@ def _train(
 ) -> Any:
     directory = Path(trainer.args.output_dir or "").absolute()
     chosen = ResumePoint.from_environment().checkpoint_for(directory, not _call_counts)
-    call_number = _call_counts[directory]
-    _call_counts[directory] += 1
-    if chosen and trial is None and checkpoints.call_number_of(chosen) == call_number:
-        checkpoint = chosen
-    with _elastic_callback(trainer) as callback:
+    mark = _mark_call(directory)
+    with _elastic_callback(trainer) as callback, contextlib.ExitStack() as changes:
+        if chosen and trial is None:
+            saved_mark = CallMark.read(chosen)
+            if mark.is_same_call(saved_mark):
+                checkpoint = chosen
+            elif mark.number != saved_mark.number and str(checkpoint) == chosen:
+                checkpoint = None  # the script hands the agent's resume flag to every call
+            if mark.number < saved_mark.number:  # the later call's checkpoint must not be rotated
+                changes.enter_context(replaced(trainer.args, "save_total_limit", None))
         if profile.snapshot_every == 0:
             reason = "--snapshot-every is 0"
         else:
             reason = support.reason_against_snapshots(trainer, trial)
         if reason:
-            callback.prepare(call_number, reason=reason)
+            callback.prepare(mark, reason=reason)
             return train_from(checkpoint)
         session = TrainerSession(
             _identity(trainer), str(directory), world_size=trainer.args.world_size
         )
-        callback.prepare(call_number, session=session)
+        callback.prepare(mark, session=session)
         if checkpoint is True:  # without any checkpoint, the Trainer raises its usual error
             checkpoint = get_last_checkpoint(directory) or True  # type: ignore[no-untyped-call]
         path = os.fspath(checkpoint) if isinstance(checkpoint, str | os.PathLike) else None
         loop = SnapshotLoop(trainer, session, callback, path)
         with loop.installed():
             return train_from(checkpoint if loop.needs_checkpoint else None)
+
+
+def _mark_call(directory: Path) -> CallMark:
+    call = TrainingCall.from_stack({})
+    site = f"{call.site}-{_call_counts[directory, call.site]}"
+    mark = CallMark(_call_counts[directory], site, call.source)
+    _call_counts.update([directory, (directory, call.site)])
+    return mark
 
 
 def _identity(trainer: Trainer) -> dict[str, object]:

@@ -9,7 +9,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.frameworks.session import TrainerSession
-from elasticd.trainer.huggingface import checkpoints
+from elasticd.trainer.huggingface.checkpoints import CallMark
 
 _NOT_ATTACHED = "they need --profile huggingface, and a trainer that calls Trainer.train"
 
@@ -39,18 +39,18 @@ class ElasticCallback(TrainerCallback):
         self._session: TrainerSession | None = None
         self._is_session_given = False
         self._no_snapshots_reason = _NOT_ATTACHED
-        self._call_number = 0
+        self._mark: CallMark | None = None
         self._is_save_requested = False
         self._is_saving = False
         self._current_phase = contextlib.ExitStack()
         self.is_only_save_due = False  # only the agent wants a save, and no evaluation is due
 
     def prepare(
-        self, call_number: int, session: TrainerSession | None = None, reason: str = ""
+        self, mark: CallMark, session: TrainerSession | None = None, reason: str = ""
     ) -> None:
         """Takes a session that the caller will start, or the reason why there are no snapshots."""
         self.close(has_finished=False)
-        self._call_number, self._no_snapshots_reason = call_number, reason
+        self._mark, self._no_snapshots_reason = mark, reason
         self._session, self._is_session_given = session, session is not None
 
     def close(self, has_finished: bool) -> None:
@@ -67,7 +67,8 @@ class ElasticCallback(TrainerCallback):
         self._is_session_given = self._is_save_requested = self.is_only_save_due = False
 
     def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
-        checkpoints.record_call_number(state, self._call_number)
+        if self._mark:
+            self._mark.add_to(state)
         if not self._is_session_given:
             self.close(has_finished=False)  # the Trainer skips `on_train_end` after an exception
             self._session = TrainerSession({}, directory=os.path.abspath(args.output_dir))

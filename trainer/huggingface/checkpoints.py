@@ -4,13 +4,15 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 _STATE_FILE = "trainer_state.json"
-_CALL_KEY = "elasticd_training_call"
+_FIRST_CALL_KEY = "elasticd_first_call"
+# If the checkpoint has this key, the agent accepts that an earlier call starts from step 0.
+_LATER_CALL_KEY = "elasticd_training_call"
 
 
 def read_state(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
@@ -31,19 +33,30 @@ def path_of(output_dir: str, step: int) -> str:
     return os.path.join(output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")
 
 
-def record_call_number(state: TrainerState, call_number: int) -> None:
-    """Makes the Trainer's checkpoints say which of the calls of `train` wrote them.
+class CallMark(NamedTuple):
+    """Says which call of `train` wrote a checkpoint.
 
     Several calls may share a directory, as in cross-validation, and none may get another's
-    checkpoint. The first call leaves no mark, so most scripts' checkpoints are unchanged.
+    checkpoint. A restarted script may skip its finished calls, so their number is not enough.
     """
-    # This is the only field that takes keys of any name. Older versions lack it.
-    saved_callbacks = getattr(state, "stateful_callbacks", {})
-    saved_callbacks.pop(_CALL_KEY, None)
-    if call_number:
-        saved_callbacks[_CALL_KEY] = {"number": call_number}
 
+    number: int = 0  # of the earlier calls in the process that had the same directory
+    site: str = ""  # the place in the script
+    source: str = ""  # a digest of the script
 
-def call_number_of(checkpoint: str) -> int:
-    saved_callbacks = read_state(checkpoint).get("stateful_callbacks") or {}
-    return int(saved_callbacks.get(_CALL_KEY, {}).get("number", 0))
+    @classmethod
+    def read(cls, checkpoint: str) -> "CallMark":
+        saved = read_state(checkpoint).get("stateful_callbacks") or {}
+        return cls(**saved.get(_LATER_CALL_KEY, saved.get(_FIRST_CALL_KEY, {})))
+
+    def is_same_call(self, other: "CallMark") -> bool:
+        """Goes by the number if the script has been edited, which may have moved the call."""
+        is_unchanged = self.source == other.source
+        return self.site == other.site if is_unchanged else self.number == other.number
+
+    def add_to(self, state: TrainerState) -> None:
+        # This is the only field that takes keys of any name. Older versions lack it.
+        saved = getattr(state, "stateful_callbacks", {})
+        for key in (_FIRST_CALL_KEY, _LATER_CALL_KEY):
+            saved.pop(key, None)
+        saved[_LATER_CALL_KEY if self.number else _FIRST_CALL_KEY] = self._asdict()

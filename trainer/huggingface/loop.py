@@ -158,6 +158,8 @@ class SnapshotLoop:
             self._resumed_batch_count = self._data.batches_done
         else:
             self._data.start_new_epoch()
+        self._reservation = self._changes.enter_context(contextlib.ExitStack())
+        self._reservation.enter_context(self._data.reserved())  # a callback may look at a batch
         self._restored_generators = get_rng_states()
         self._callback_states.apply()
         handler = trainer.callback_handler
@@ -200,6 +202,7 @@ class SnapshotLoop:
             self._undo_effects_of_hooks()
         self._restored_generators = None
         position.epoch, position.is_within_epoch = call.epoch, True
+        self._reservation.close()
         call.run_after(self._resumed_batch_count)
 
     def _undo_effects_of_hooks(self) -> None:

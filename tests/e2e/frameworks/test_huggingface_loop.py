@@ -111,19 +111,44 @@ def test_a_requested_save_follows_the_snapshot_and_changes_nothing(replay, setup
 
 
 def test_each_call_gets_only_the_checkpoint_that_it_wrote(setups, session, tmp_path, monkeypatch):
-    def first_steps():
-        attachment._call_counts.clear()
-        for events in (calls := [[], []]):
-            setups.plain(tmp_path / "out", [setups.Recorder(events)], save_total_limit=9).train()
-        return [events[0][1] for events in calls]
-
     from elasticd.trainer.huggingface import attachment
 
-    session.first_step = math.inf
-    assert first_steps() == [1, 1]
-    shutil.copytree(tmp_path / "out/checkpoint-6", chosen := tmp_path / "out/kept")
-    monkeypatch.setenv(RESUME_VARIABLE, *ResumePoint(str(chosen)).to_environment().values())
-    assert first_steps() == [1, 7]
+    def first_steps(folds, flag):
+        attachment._call_counts.clear()
+        steps = []
+        for fold in folds:
+            events = []
+            recorder = setups.Recorder(events)
+            setups.plain(tmp_path / "out", [recorder], save_steps=(2, 7)[fold]).train(flag)
+            steps.append(events[0][1])
+        return steps
+
+    session.first_step, chosen = math.inf, str(tmp_path / "out/kept")
+    assert run_as_script(first_steps, [0, 1], None) == [1, 1]
+    shutil.copytree(tmp_path / "out/checkpoint-7", chosen)
+    monkeypatch.setenv(RESUME_VARIABLE, *ResumePoint(chosen).to_environment().values())
+    starts = (([0, 1], None), ([0, 1], chosen), ([1], None), ([0], None))
+    assert [run_as_script(first_steps, *start) for start in starts] == [[1, 8], [1, 8], [8], [1]]
+    assert (tmp_path / "out/checkpoint-2").exists()  # the earlier call has rotated nothing
+
+
+def run_as_script(function, *args):
+    """Calls `function` from the top level of a script, so that the test's own loop is not seen."""
+    script = {"__name__": "__main__", "function": function, "args": args}
+    exec("result = function(*args)", script)
+    return script["result"]
+
+
+def test_a_callback_that_looks_at_a_batch_leaves_the_restored_position(replay, setups, tmp_path):
+    class Looks(setups.transformers.TrainerCallback):
+        def on_train_begin(self, *_, train_dataloader, **__):
+            next(iter(train_dataloader))
+
+    expected = replay.train(lambda d: setups.plain(d, [Looks()]), tmp_path / "undisturbed", [])
+    with replay.attached(replay.SessionOnDisk(tmp_path / "snapshots")) as session:
+        crash_after(replay, session, setups.plain(tmp_path / "out", [Looks()]), 2)
+        found = replay.train(lambda d: setups.plain(d, [Looks()]), tmp_path / "out", [])
+    assert found["weights"] == expected["weights"]
 
 
 def test_the_script_keeps_its_own_callback_and_its_trainer_is_left_as_it_was(
