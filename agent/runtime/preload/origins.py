@@ -17,6 +17,9 @@ from typing import Any
 from ..script import ScriptRunner
 
 _SITE_DIR_NAMES = ("site-packages", "dist-packages")
+# Any other package given to `-m` is the job's code, however it was installed: its modules may
+# look for the latest checkpoint or read the clock as they are imported.
+_RUNNABLE_LIBRARIES = ("trl",)
 _METADATA_NAME = re.compile(r".+-\d.*\.(dist|egg)-info")
 _ENTRY_SUFFIXES = ("", *importlib.machinery.all_suffixes())  # a package's or a module's
 _STDLIB_DIRS = tuple(os.path.join(sysconfig.get_path(n), "") for n in ("stdlib", "platstdlib"))
@@ -92,30 +95,18 @@ def is_job_code(name: str, file: str, script: ScriptRunner) -> bool:
     # elasticd is a library even in an editable install, because torch imports its plug-in.
     if package == "elasticd":
         return False
-    is_main_package = package == (script.module or "").partition(".")[0]
-    if not is_main_package and file.startswith((*site_dirs(), *_STDLIB_DIRS)):
+    main_module = script.module or ""
+    if package == main_module.partition(".")[0] and (
+        package not in _RUNNABLE_LIBRARIES or name.removesuffix(".__main__") == main_module
+    ):
+        return True
+    if file.startswith((*site_dirs(), *_STDLIB_DIRS)):
         return False
     # Find the entry of `sys.path` that holds the top-level package, and the package's name there.
     is_package = os.path.basename(file).startswith("__init__.")
     depth = name.count(".") + is_package
     directory, entry = file.rsplit("/", depth + 1)[:2]
-    if is_main_package:
-        is_main_module = name.removesuffix(".__main__") == script.module
-        return is_main_module or not _is_from_index(directory, package)
     return not _is_library_directory(directory) and entry not in _installed_entries(directory)
-
-
-@functools.cache
-def _is_from_index(directory: str, package: str) -> bool:
-    """Returns whether the package was installed from an index, as a framework such as TRL is.
-
-    People install their own code from a path or a URL, which leaves a `direct_url.json`.
-    """
-    return any(
-        name.lower().startswith(f"{package.lower()}-")
-        and not os.path.exists(os.path.join(directory, name, "direct_url.json"))
-        for name in _installed_metadata(directory)
-    )
 
 
 @functools.cache

@@ -54,17 +54,11 @@ def test_a_link_to_or_named_site_packages_holds_libraries(tmp_path, link, target
     assert not is_job_code(tmp_path / link, "module", "module.py")
 
 
-@pytest.mark.parametrize(
-    ("files", "is_library"),
-    [
-        ({"trl-1.0.dist-info/RECORD": ""}, True),
-        ({"trl-1.0.dist-info/direct_url.json": "{}"}, False),
-        ({"trl_extras-1.0.dist-info/RECORD": ""}, False),
-    ],
-)
-def test_the_package_of_the_main_module_is_a_library_if_from_an_index(tmp_path, files, is_library):
+def test_the_package_of_the_main_module_is_the_jobs_code_unless_it_is_trl(tmp_path):
     site = tmp_path / PREFIX
-    write(site, files)
-    assert is_job_code(site, "trl.trainer", "trl/trainer.py", ["-m", "trl.sft"]) != is_library
+    write(site, {"trl-1.0.dist-info/RECORD": "", "ours-1.0.dist-info/RECORD": ""})
+    assert is_job_code(site, "ours.paths", "ours/paths.py", ["-m", "ours.train"])
+    assert not is_job_code(site, "trl.trainer", "trl/trainer.py", ["-m", "trl.sft"])
+    assert is_job_code(tmp_path / "git", "trl.trainer", "trl/trainer.py", ["-m", "trl.sft"])
     assert is_job_code(site, "trl.sft", "trl/sft.py", ["-m", "trl.sft"])
     assert is_job_code(site, "trl.cli.__main__", "trl/cli/__main__.py", ["-m", "trl.cli"])
