@@ -23,28 +23,33 @@ class ProcessBackup:
         self._pid = 0
         self._pipe = -1  # a byte on it wakes the copy
         self._modules: frozenset[str] = frozenset()
-        self._made_at = 0.0
+        self._due_at = 0.0  # in this process's CPU time
 
     @property
     def is_due(self) -> bool:
-        return not self._pid or time.process_time() > self._made_at + _INTERVAL_S
+        return not self._pid or time.process_time() > self._due_at
 
     def renew(self) -> bool:
         """Replaces the copy, and returns False. In the copy, returns True after `hand_over`."""
         self.discard()
         read_fd, write_fd = os.pipe()
+        parent_pid = os.getpid()
         if (pid := fork_safety.fork()) == 0:
             os.close(write_fd)
             reaper.exit_with_parent()
-            if not os.read(read_fd, 1):
+            # The parent may have been killed before that call.
+            if os.getppid() != parent_pid or not os.read(read_fd, 1):
                 os._exit(0)
             os.close(read_fd)
             return True
         os.close(read_fd)
         self._pid, self._pipe = pid, write_fd
         self._modules = frozenset(sys.modules)
-        self._made_at = time.process_time()
+        self._due_at = time.process_time() + _INTERVAL_S
         return False
+
+    def postpone(self, seconds: float) -> None:
+        self._due_at += seconds
 
     def predates(self, module: str) -> bool:
         """Returns whether there is a copy that has not imported the module."""

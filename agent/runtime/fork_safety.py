@@ -17,13 +17,17 @@ _TEST_FORK_TIMEOUT_S = 60
 # jemalloc, which Arrow bundles, handles forks itself.
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
 _NATIVE_RANK_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+# If `os.getenv` returns "1" for this, `torch.cuda.is_available()` does not start CUDA.
+_NVML_CHECK_VARIABLE = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 @contextlib.contextmanager
 def track_env_reads(is_exempt: Callable[[], bool]) -> Iterator[set[str]]:
     """Yields a set that collects the names of the environment variables that Python code reads.
 
-    `is_exempt` is called during each read.
+    `is_exempt` is called during each read. The block also has torch check for GPUs through NVML.
+    It does not set torch's variable for that, which would hide that an import sets it too, as
+    Lightning and DeepSpeed do.
     """
     names: set[str] = set()
     original_class: Any = type(os.environ)
@@ -33,8 +37,11 @@ def track_env_reads(is_exempt: Callable[[], bool]) -> Iterator[set[str]]:
             names.add(name)
         return original_class.__getitem__(environ, name)
 
+    def get(environ: object, key: str, default: object = None) -> Any:
+        return "1" if key == _NVML_CHECK_VARIABLE else original_class.get(environ, key, default)
+
     os.environ.__class__ = type(
-        original_class.__name__, (original_class,), {"__getitem__": get_item}
+        original_class.__name__, (original_class,), {"__getitem__": get_item, "get": get}
     )
     try:
         yield names

@@ -18,11 +18,11 @@ class NvmlReferences:
     def __init__(self) -> None:
         self._released_count = 0
 
-    def release(self) -> None:
-        """Shuts NVML down, as often as it was initialized."""
+    def release(self) -> bool:
+        """Shuts NVML down, as often as it was initialized, and returns whether it was."""
         nvml = _find_loaded_library()
         if nvml is None:
-            return
+            return False
         # A surplus `nvmlShutdown` may succeed too, so a query has to show whether NVML is still up.
         while (
             self._released_count < _MAX_REFERENCES
@@ -30,6 +30,7 @@ class NvmlReferences:
             and nvml.nvmlShutdown() == 0
         ):
             self._released_count += 1
+        return self._released_count > 0
 
     def restore(self) -> None:
         """Undoes `release`, since a module may rely on the initialization that its import made."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -26,8 +27,9 @@ from .rank_zero import RankZeroTracker
 from .rng import RngTracker
 from .usage_tracer import UsageTracer
 
-# With this variable, `torch.cuda.is_available()` does not start CUDA.
-_IMPORT_ENV = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# NVML is shut down for each backup. Initializing it again can take seconds on a node with many
+# GPUs, so the next backup is postponed by this multiple of that time.
+_BACKUP_DELAY_FACTOR = 10
 
 
 class NotPreloadable(Exception):
@@ -83,11 +85,14 @@ class Preloader:
     def _renew_backup(self) -> bool:
         """Returns True in the backup, once it has taken over."""
         self._set_context({})
-        self.nvml.release()
+        had_nvml = self.nvml.release()
         if self.backup.renew():
             self.rng.accept_states()  # the fork has reseeded some generators
             return True
-        self.nvml.restore()
+        if had_nvml:
+            started_at = time.monotonic()
+            self.nvml.restore()
+            self.backup.postpone(_BACKUP_DELAY_FACTOR * (time.monotonic() - started_at))
         return False
 
     def _set_context(self, changes: dict[str, Any]) -> None:
@@ -104,7 +109,7 @@ class Preloader:
         usage = UsageTracer()
         guard = _LeftOutGuard(request.left_out)
         try:
-            self._set_context({**context, **_IMPORT_ENV})
+            self._set_context(context)
             before = _PreImportState()
             with contextlib.ExitStack() as stack:
                 env_reads = stack.enter_context(
@@ -139,7 +144,7 @@ class Preloader:
         if problem:
             raise NotPreloadable(name, problem)
 
-        required_keys = env_reads - _IMPORT_ENV.keys()
+        required_keys = set(env_reads)
         files = [origins.module_file(sys.modules[loaded]) for loaded in usage.modules]
         if not all(map(origins.is_stdlib, files)):
             required_keys.update(import_context.NON_ENV_KEYS)

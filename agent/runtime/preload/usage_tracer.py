@@ -20,6 +20,8 @@ from .import_tracker import SYS_MODULES_OWNER
 
 _TracedCode = tuple[CodeType, dict[str, Any]]  # code that has run, with its globals
 _MAX_ITEMS = 100
+# The first progress bar of each tqdm class sets these. Other code often uses the same names.
+_TQDM_CACHES = ("_lock", "monitor")
 _BASES = vars(type)["__mro__"].__get__  # does not call the metaclass
 
 
@@ -121,6 +123,8 @@ class UsageTracer:
         if module is builtins:
             return is_special or any(name in run.names for run in runs)
         if class_name and not isinstance(original, FunctionType):
+            if "tqdm" in owner and name in _TQDM_CACHES:
+                return False
             # Code can reach such a class attribute through any instance, without naming the class.
             if not is_special:
                 evidence = name

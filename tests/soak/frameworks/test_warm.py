@@ -9,7 +9,7 @@ LIGHTNING = """
     import {package}, torchmetrics.utilities.prints
     from lightning_utilities.core.rank_zero import rank_zero_only
     ranks = [rank_zero_only.rank, torchmetrics.utilities.prints.rank_zero_only.rank]
-    note(pid=os.getpid(), ranks=ranks)
+    note(pid=os.getpid(), ranks=ranks, variables=sorted(os.environ))
     signal.pause()
 """
 
@@ -18,9 +18,11 @@ LIGHTNING = """
 def test_lightning_is_preloaded_and_each_worker_has_its_rank(launcher, package):
     script = launcher.script(LIGHTNING.format(package=package))
     agent = launcher.start("--max-restarts", 1, script, workers=2)
-    launcher.notes(2)
+    cold = launcher.notes(2)
     assert agent.warm()["left_out"] == {}
-    assert [note["ranks"] for note in restart(launcher)] == [[0, 0], [1, 1]]
+    warm = restart(launcher)
+    assert [note["ranks"] for note in warm] == [[0, 0], [1, 1]]
+    assert set(cold[0]["variables"]) <= set(warm[0]["variables"])
     assert agent.nth("generation", 2)["start"] == "warm"
 
 
