@@ -4,9 +4,11 @@ Each configuration is trained without interruption, and then resumed in a new en
 Checkpointer and from DeepSpeed's own checkpoint. Each rank writes what it saw to a JSON file.
 """
 
+import contextlib
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import torch
@@ -14,7 +16,7 @@ import torch.distributed as dist
 from deepspeed.ops.adam import FusedAdam
 from torch import nn
 
-from elasticd.trainer import Checkpointer, CheckpointError, TrainableOnly
+from elasticd.trainer import Checkpointer, CheckpointError, Interchangeable, TrainableOnly
 from elasticd.trainer.checkpoint.digest import digest
 from elasticd.trainer.frameworks.deepspeed import DeepSpeedState, unsupported_reason
 
@@ -32,6 +34,7 @@ WORDS = {
     "fp16": {"fp16": FP16},
     "fp32grads": {"data_types": {"grad_accum_dtype": "fp32"}},
     "autocast": {"torch_autocast": {"enabled": True, "dtype": "float16"}},
+    "accumulate3": {"gradient_accumulation_steps": 3},
     "warmup": {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 20}}},
 }
 
@@ -84,7 +87,11 @@ def build(name, seed=0, base_seed=0):
     optimizer = kind(groups, lr=0.01)
     scheduler = None if "warmup" in words else torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
     arguments = {"optimizer": optimizer, "lr_scheduler": scheduler, "config": config}
-    return deepspeed.initialize(model=model, **arguments)[0]
+    with contextlib.ExitStack() as stack:
+        if "partitioned" in words:  # the optimizer that older versions choose for bfloat16
+            choice = (deepspeed.DeepSpeedEngine, "_do_optimizer_sanity_check")
+            stack.enter_context(mock.patch.object(*choice, return_value="bf16"))
+        return deepspeed.initialize(model=model, **arguments)[0]
 
 
 def train(engine, name, steps):
@@ -117,7 +124,7 @@ def observe(engine):
 
 
 def open_checkpointer(name, engine):
-    return Checkpointer(name, {"engine": TrainableOnly(DeepSpeedState(engine))})
+    return Checkpointer(name, {"engine": Interchangeable(TrainableOnly(DeepSpeedState(engine)))})
 
 
 def resume(name):
@@ -169,8 +176,25 @@ def refusal(saved_name, name, **seeds):
     return "restored"
 
 
+def steps_after_restore(saved_name, name):
+    """Returns the engine's step after each of three micro-batches."""
+    engine = build(name)
+    with open_checkpointer(saved_name, engine) as checkpointer:
+        checkpointer.restore()
+    steps = []
+    for _ in range(3):
+        engine.backward(engine(torch.arange(4)))
+        engine.step()
+        steps.append(engine.global_steps - SAVED_STEP)
+    return steps
+
+
 def run(argument):
     match argument.split(":"):
+        case ["steps", saved_name, name]:
+            return steps_after_restore(saved_name, name)
+        case ["layout", name]:
+            return DeepSpeedState(build(name)).state_dict()["layout"]
         case ["other-base", name]:
             return refusal(name, name, base_seed=1)
         case ["other-config", saved_name, name]:

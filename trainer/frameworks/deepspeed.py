@@ -68,6 +68,7 @@ class DeepSpeedState(EngineState):
             "grad_scalers": [scaler.state_dict() for scaler in internals.grad_scalers(engine)],
             "scheduler": None if scheduler is None else scheduler.state_dict(),
             "counters": {name: getattr(engine, name) for name in _COUNTERS},
+            "accumulation_steps": engine.gradient_accumulation_steps(),
             "layout": self._layout,
         }
 
@@ -106,14 +107,19 @@ class DeepSpeedState(EngineState):
             engine.lr_scheduler.load_state_dict(state["scheduler"])
         for name in _COUNTERS:
             setattr(engine, name, state["counters"][name])
+        # The engine steps its optimizer when `micro_steps` reaches a multiple of this number, which
+        # may follow from the world size.
+        if (accumulation := engine.gradient_accumulation_steps()) != state["accumulation_steps"]:
+            engine.micro_steps = engine.global_steps * accumulation
 
     def is_replicated(self, path: tree.KeyPath) -> bool:
-        stage = int(self._engine.zero_optimization_stage())
         if path[0] != "optimizer":
-            return stage < 3
+            return int(self._engine.zero_optimization_stage()) < 3
+        if internals.is_partitioned(self._engine):
+            return False
         # An optimizer of another package may keep a parameter's state on one rank.
         package = type(self._basic_optimizer).__module__
-        return stage == 0 and package.startswith(("torch.optim.", "deepspeed.ops."))
+        return package.startswith(("torch.optim.", "deepspeed.ops."))
 
     def _local_weights(self) -> dict[str, Any]:
         """Returns the module's state dict, with this rank's partitions of ZeRO-3's parameters."""
@@ -128,10 +134,9 @@ class DeepSpeedState(EngineState):
 
 def _describe_layout(engine: Any) -> dict[str, Any]:
     """Returns the settings that determine which data this rank has."""
-    stage = int(engine.zero_optimization_stage())
     return {
-        "ZeRO stage": stage,
-        "world size": dist.get_world_size() if stage else None,
+        "ZeRO stage": int(engine.zero_optimization_stage()),
+        "world size": dist.get_world_size() if internals.is_partitioned(engine) else None,
         "dtype": str(engine.get_data_types()[0]),
         "optimizer": f"{_class_name(engine.optimizer)}({_class_name(engine.basic_optimizer)})",
         "scheduler": _class_name(engine.lr_scheduler),

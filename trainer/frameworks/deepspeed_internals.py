@@ -73,6 +73,12 @@ def unsupported_reason(engine: Any) -> str | None:
     return f"DeepSpeed's {features[0]} is not supported" if features else None
 
 
+def is_partitioned(engine: Any) -> bool:
+    """Older versions partition a bfloat16 model's optimizer even at ZeRO stage 0."""
+    has_zero_optimizer = type(engine.optimizer).__name__ in _ZERO_OPTIMIZERS
+    return has_zero_optimizer or bool(engine.zero_optimization_stage())
+
+
 def has_pending_gradients(engine: Any) -> bool:
     # Accelerate sets each boundary itself, and calls `step` only at a boundary.
     if engine._is_gradient_accumulation_boundary is not None:
@@ -100,7 +106,7 @@ def layout_digest(engine: Any) -> str:
     """Returns a digest of the parameters, and of their positions in ZeRO's flat buffers."""
     named = engine.module.named_parameters()
     layout: list[Any] = [(name, list(getattr(p, "ds_shape", p.shape))) for name, p in named]
-    if engine.zero_optimization_stage() and engine.basic_optimizer is not None:
+    if is_partitioned(engine) and engine.basic_optimizer is not None:
         state = engine.optimizer.state_dict()
         layout += [list(group) for group in engine._get_zero_param_shapes()]
         layout += [state.get(key) for key in _PADDING_KEYS]

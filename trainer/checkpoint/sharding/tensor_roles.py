@@ -69,9 +69,12 @@ class TensorClassifier:
             if parameter is None or _is_frozen_mask(parameter):
                 return TensorRole(False, None, is_interchangeable)
             return TensorRole(True, parameter, is_interchangeable)
-        if name in self._state.engines:
+        if engine := self._state.engines.get(name):
             is_parameter = isinstance(tensor, nn.Parameter) and not _is_frozen_mask(tensor)
-            return TensorRole(is_parameter or path[1] == "optimizer", None, is_interchangeable)
+            is_weight = is_parameter or path[1] == "optimizer"
+            # An export would otherwise give rank 0's partition under the full weight's name.
+            is_partition = is_weight and not engine.is_replicated(path[1:])
+            return TensorRole(is_weight, None, is_interchangeable and not is_partition)
         return TensorRole(self._looks_like_weight(name, tensor), None, is_interchangeable)
 
     def _looks_like_weight(self, name: str, tensor: torch.Tensor) -> bool:
