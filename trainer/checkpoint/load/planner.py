@@ -32,9 +32,10 @@ from elasticd.trainer.checkpoint.sharding import dtensor_layout
 from elasticd.trainer.checkpoint.sharding.tensor_roles import TensorClassifier
 from elasticd.trainer.checkpoint.snapshot_format import TensorChunk
 from elasticd.trainer.checkpoint.state import leaf_codec, optimizers, subclasses, tree
+from elasticd.trainer.checkpoint.state.frozen.weights import omitted_keys
 from elasticd.trainer.checkpoint.state.reachable import reachable_objects
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
-from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, PerRank
+from elasticd.trainer.checkpoint.state.wrappers import Interchangeable, PerRank, TrainableOnly
 from elasticd.trainer.torch_private import local_shard
 
 log = logging.getLogger("elasticd")
@@ -183,9 +184,23 @@ class LoadPlanner:
 
         planned_state = tree.map_leaves(skeleton, plan_leaf, (name,))
         plan.state = leaf_codec.with_default_factories(planned_state, live)
+        if self._is_resized and TrainableOnly in self._state.wrappers[name]:
+            self._check_same_weights_omitted(name)
         is_interchangeable = Interchangeable in self._state.wrappers[name]
         if (self._is_resized or plan.is_resharded) and not is_interchangeable:
             self._compare_saved_ranks(plan, saved, live_leaves)
+
+    def _check_same_weights_omitted(self, name: str) -> None:
+        """A rank that finds a placeholder would not read the shard that another rank has saved."""
+        first = self._saved.skeleton(0).get(name, {})
+        for rank in self._saved.ranks[self._rank :: self._world_size]:
+            other = self._saved.skeleton(rank).get(name, {})
+            differing = set(omitted_keys(first)) ^ set(omitted_keys(other))
+            if in_both := differing & first.keys() & other.keys():  # pipeline stages differ anyway
+                raise IncompatibleStateError(
+                    f"the frozen weight {min(in_both)} had changed on only some ranks. Run at a "
+                    f"world size of {self._source.world_size}"
+                )
 
     def _plan_subclass(
         self, plan: ObjectLoadPlan, path: tree.KeyPath, leaf: Any, candidates: list[Any]

@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import nn
 
+from elasticd.ctl.checkpoints import format_checkpoint
 from elasticd.trainer import Checkpointer, CheckpointError, TrainableOnly, load
+from elasticd.trainer.checkpoint import tool
 from elasticd.trainer.checkpoint.save.planner import SavePlanner
 from elasticd.trainer.checkpoint.state.state_dict import StatefulObjects
 from elasticd.trainer.collectives import Collectives
@@ -156,3 +159,17 @@ def test_tied_weights_are_stored_once_and_torch_reads_both_names(tmp_path):
     untied = Job(base_seed=1).weights()
     dcp.load({"model": untied}, checkpoint_id=tmp_path / "step-00000001")
     assert_same(untied, job.weights())
+    tool.export_safetensors(tmp_path, [1], "model", tmp_path / "exported")
+    assert_same(load_file(tmp_path / "exported"), job.weights())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_other_readers_show_that_the_base_was_left_out(tmp_path):
+    trained = Job().run(tmp_path, 1).weights()
+    entry = tool.export_safetensors(tmp_path, [1], "model", tmp_path / "exported")
+    assert "It lacks the 2 frozen tensors" in format_checkpoint(entry)
+    base = dict.fromkeys(["0.weight", "base_again.weight"], trained["0.weight"])
+    assert_same(load_file(tmp_path / "exported") | base, trained)
+    model = Job(seed=1).model
+    dcp.load({"model": model.state_dict()}, checkpoint_id=tmp_path / "step-00000001")
+    assert_same(model.state_dict(), trained)
