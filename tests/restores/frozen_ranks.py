@@ -44,17 +44,21 @@ class Job:
         self.change = change
         self.model = Model(seed)
         if parallelism == "ddp":
+            self.model.base.requires_grad_(change == "paused")  # if so, DDP reduces its gradient
             self.wrapped = DistributedDataParallel(self.model)
+            self.model.base.requires_grad_(False)
         else:
             self.wrapped = fully_shard(self.model, mesh=init_device_mesh("cpu", (2,)))
         self.base = self.model.base.weight
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.05)
         self.state = {"optimizer": self.optimizer, "model": TrainableOnly(self.wrapped)}
+        if change == "paused":
+            self.state["model"] = self.wrapped
 
     def train(self, step):
         torch.manual_seed(10 * step + dist.get_rank())
-        # DDP reduces no gradient for this weight, so its replicas diverge.
-        self.base.requires_grad_(self.change == "unfrozen" and step >= 2)
+        is_unfrozen = self.change == "unfrozen" and step >= 2  # its replicas then diverge
+        self.base.requires_grad_(is_unfrozen or self.change == "paused")
         self.wrapped(torch.randint(BASE_SHAPE[0], (2,))).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()

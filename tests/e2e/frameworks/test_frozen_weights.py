@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from elasticd.trainer import CheckpointError, TrainableOnly, load
+from elasticd.trainer import CheckpointError, Interchangeable, TrainableOnly, load
 from tests.restores.frozen_ranks import BASE_BYTES, STEPS, Model
 from tests.restores.two_ranks import run_two_ranks
 
@@ -16,6 +16,7 @@ SAVED_COPIES = {
     "ddp:one-rank": 1,
     "fsdp:one-rank": 0.5,
     "ddp:unfrozen": 6,
+    "ddp:paused": 3,
 }
 REFUSED = ["ddp:other-base", "fsdp:other-base"]
 
@@ -41,6 +42,12 @@ def test_a_resume_is_exact_and_saves_the_base_only_where_it_changed(ranks, name)
 def test_all_ranks_refuse_a_base_that_differs_on_one(ranks, name):
     for results in ranks:
         assert "has not built the same ones again (base.weight and 1 more)" in results[name]
+
+
+def test_a_base_that_changed_in_one_shard_fits_no_other_world_size(ranks, folder):
+    state = {"model": Interchangeable(TrainableOnly(Model(seed=1)))}
+    with pytest.raises(CheckpointError, match=r"base\.weight had changed on only some ranks"):
+        load(folder / "fsdp-one-rank", state)
 
 
 @pytest.mark.parametrize("directory", ["ddp-none", "fsdp-none"])

@@ -28,6 +28,17 @@ def keeps_replicas_equal(model: DistributedDataParallel) -> bool:
     )
 
 
+def unreduced_parameters(model: DistributedDataParallel) -> list[torch.Tensor]:
+    """Returns the frozen parameters whose replicas may diverge if the script unfreezes them.
+
+    DDP does not reduce the gradient of a parameter that was frozen when DDP was created.
+    """
+    parameters: list[torch.Tensor] = list(model.parameters())
+    if torch_private.count_reduced_parameters(model) == len(parameters):
+        return []
+    return [parameter for parameter in parameters if not parameter.requires_grad]
+
+
 def replicated_parameters(model: DistributedDataParallel) -> Iterator[torch.Tensor]:
     # With `max_norm`, the forward pass rescales the rows that this rank's batch looks up.
     rescaled = {

@@ -54,8 +54,7 @@ class ReplicationAnalyzer:
             optimizer_hook.track_gradient_sync(model)
         self._confirmed_equal: set[_ReplicaSet] | None = None  # set by the first `analyze`
         self._first_paths: set[tree.KeyPath] = set()  # of the tensors that the ranks compared
-        # DDP does not reduce the gradient of a parameter that was frozen when DDP was created.
-        self._frozen = [p for m in self._ddp_models for p in m.parameters() if not p.requires_grad]
+        self._frozen = [p for model in self._ddp_models for p in ddp.unreduced_parameters(model)]
         self._unfrozen_ids: set[int] = set()
 
     def cache_key(self) -> list[bool]:
