@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from elasticd.trainer.frameworks.call_site import TrainingCall
 from elasticd.trainer.frameworks.snapshots import TrainerSnapshots
 
 _MAX_REASON_CHARS = 1000
+_DIRECTORY_CHECK_S = 5.0  # for the leader to scan the trainer's directory, and to end the job
 _SCRIPT_HAS_SESSION = "the script has a Checkpointer, a Progress or another training call open"
 
 
@@ -34,6 +36,8 @@ class TrainerSession:
     - `directory` and `versions_root`: where the trainer saves. See `TrainerAttached`.
     - `world_size`: the number of ranks that make this call, if the trainer knows it.
     """
+
+    _has_any_started = False  # in this process
 
     def __init__(
         self,
@@ -102,7 +106,9 @@ class TrainerSession:
             else:
                 self._report_status()
                 self._reporter = snapshots.reporter
-                return snapshots.restore(trainer_step, oldest_step, self._has_promised)
+                restored_step = snapshots.restore(trainer_step, oldest_step, self._has_promised)
+                self._wait_for_directory_check(restored_step or trainer_step)
+                return restored_step
         self.start_without_snapshots(trainer_step, self._off_reason)
         return None
 
@@ -123,6 +129,7 @@ class TrainerSession:
         if self._reporter.has_agent:  # a program that a worker has started has none
             self._report_status()
             self._hold_session()
+            self._wait_for_directory_check(trainer_step)
 
     def step_done(self, step: int) -> bool:
         """Reports the step, and returns whether the trainer must save a checkpoint of its own."""
@@ -203,6 +210,18 @@ class TrainerSession:
             except Exception as error:
                 self._off_reason = str(error)
         return self._snapshots
+
+    def _wait_for_directory_check(self, start_step: int) -> None:
+        """Waits if the trainer starts from step 0 beside checkpoints that it would overwrite.
+
+        The leader ends such a job unless it has `--fresh`, but a small model could save sooner.
+        """
+        is_first_call, TrainerSession._has_any_started = not TrainerSession._has_any_started, True
+        if start_step or not (is_first_call and self._profile and self.directory):
+            return
+        has_checkpoints = any(Path(self.directory).glob("checkpoint-*"))
+        if has_checkpoints and ResumePoint.from_environment().checkpoint is None:
+            time.sleep(_DIRECTORY_CHECK_S)
 
     def _is_session_free(self) -> bool:
         """A worker has one session with its agent, and the script's own objects have priority."""

@@ -1,7 +1,6 @@
 """Makes this node's workers match the committed cluster state, and reports on them.
 
-A node stops its own workers as soon as one of them fails. The leader decides everything else, from
-the cause of the failure to the next generation.
+A node stops its own workers as soon as one of them fails. The leader decides everything else.
 """
 
 import signal

@@ -6,14 +6,17 @@ import secrets
 import shlex
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from elasticd.agent.core.model.external_checkpoints import ScanContext, TrainerReport
 from elasticd.agent.external_checkpoints import run_marker
 from elasticd.agent.external_checkpoints.scanner import CheckpointScanner
+from elasticd.agent.runtime.ipc.profile import ProfileSettings
 from elasticd.config.flags import parse_flags
 from elasticd.config.resume import build_resume_spec
+from elasticd.trainer.frameworks import session
 from tests.trainer_files import SAVERS, save, save_hugging_face, save_lightning
 
 HF = "--profile huggingface train.py --output_dir out"
@@ -375,3 +378,15 @@ def test_only_a_directory_that_has_nothing_but_snapshots_is_emptied_on_request(o
     log.unlink()
     assert job.restart(needs_empty_directory=True).steps == (None, None)
     assert (list(out.iterdir()), job.launch.has_only_snapshots) == ([], False)
+
+
+@pytest.mark.parametrize(("earlier", "start_step", "waits"), [(1, 0, 1), (1, 9, 0), (0, 0, 0)])
+def test_a_trainer_does_not_save_before_the_check(out, monkeypatch, earlier, start_step, waits):
+    (out / ("checkpoint-9" if earlier else "logs")).mkdir(parents=True)
+    monkeypatch.setattr(session, "time", SimpleNamespace(sleep=(sleeps := []).append))
+    monkeypatch.setattr(session.TrainerSession, "_has_any_started", False)
+    trainer = session.TrainerSession({}, str(out))
+    trainer._profile = ProfileSettings("huggingface", "elsewhere", "")
+    for _ in range(2):  # a later training call is not checked
+        trainer._wait_for_directory_check(start_step)
+    assert len(sleeps) == waits
