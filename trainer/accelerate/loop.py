@@ -107,10 +107,10 @@ class ElasticLoop:
         """
         position = self._position
         self._finish_step()
+        position.begin_batches()
         if self._rng_at_resume:  # the code before this call has run once more than in the saved run
             set_rng_states(self._rng_at_resume)
             self._rng_at_resume = None
-        position.is_in_epoch = True
         try:
             for batch in self._loader:
                 self._steps.begin_batch()

@@ -1,5 +1,6 @@
 """`TrainingPosition`: the part of a loop's state that `save_state` does not restore."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ class TrainingPosition:
         self._loader = loader
         self._data = data_position.DataPosition(loader)
         self._buckets = [DdpBuckets(model) for model in models]
+        self._reservation = contextlib.ExitStack()
 
     @property
     def batches_done(self) -> int:
@@ -56,7 +58,14 @@ class TrainingPosition:
         """Runs collectives, so all ranks must call it."""
         for buckets in self._buckets:
             buckets.rebuild()
+        if self.batches_done:  # the script may read a sample from the loader before it trains
+            self._reservation.enter_context(self._data.reserved())
+
+    def begin_batches(self) -> None:
+        self._reservation.close()
+        self.is_in_epoch = True
 
     def close(self) -> None:
+        self._reservation.close()
         for buckets in self._buckets:
             buckets.close()

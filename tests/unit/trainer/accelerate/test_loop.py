@@ -50,9 +50,11 @@ class Script:
             self.optimizer.step()
             self.optimizer.zero_grad()
 
-    def train(self, *resume, out="out", max_batches=None):
+    def train(self, *resume, out="out", max_batches=None, reads_sample=False):
         """Returns the epoch and the number of each step, and the final weights."""
         loop, steps = ElasticLoop(self.accelerator, self.loader, *resume), []
+        if reads_sample:
+            next(iter(self.loader))
         for epoch in loop.epochs(3):
             for batch in loop.batches():
                 self.train_on(batch)
@@ -70,6 +72,11 @@ def test_a_resume_from_a_folder_is_exact(folder, step):
     steps, weights = Script().train()
     assert steps == [(index // 3, index + 1) for index in range(9)]
     assert Script().train(f"out/{folder}", out="again") == (steps[step:], weights)
+
+
+def test_a_sample_that_the_script_reads_does_not_use_up_the_position():
+    steps, weights = Script().train(reads_sample=True)
+    assert Script().train("out/step_4", out="again", reads_sample=True) == (steps[4:], weights)
 
 
 def test_the_loop_changes_nothing_in_an_undisturbed_run():
