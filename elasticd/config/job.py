@@ -18,7 +18,7 @@ from elasticd.agent.spec import (
     StdStream,
 )
 from elasticd.config import interpreter
-from elasticd.config.external_launchers.accelerate_launch import apply_launch
+from elasticd.config.external_launchers.accelerate_launch import apply_launch, shared_variables
 from elasticd.config.model import DaemonConfig
 from elasticd.config.parsers import check_seconds, parse_address, parse_size
 from elasticd.config.rendezvous import (
@@ -64,6 +64,7 @@ def build_config(settings: UserSettings, env: Mapping[str, str]) -> DaemonConfig
         working_dir=directory,
         requeue=settings.requeue,
         grace_period_s=_grace_period_s(settings),
+        shared_variables=shared_variables(variables, env),
         warnings=(*describe_unused_keys(settings), *warnings),
         names=names,
     )

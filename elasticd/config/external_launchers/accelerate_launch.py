@@ -4,6 +4,7 @@ Accelerate imports torch, so `accelerate_query.py` asks it in another process.
 """
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ _QUERY_SCRIPT = str(Path(__file__).with_name("accelerate_query.py"))
 _DEFAULT_PORT = 29500
 _MAX_PROBLEM_CHARS = 600
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+_TRAINING_VARIABLE = re.compile(r"(ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM)_\w+")
+_NODE_SPECIFIC_VARIABLE = re.compile(r"\w+_(FILE|PATH|DIR|AFFINITY|DS_FIELDS|LOG_LEVEL)")
 
 
 class AccelerateLaunch(msgspec.Struct, frozen=True):
@@ -54,6 +57,17 @@ def apply_launch(settings: UserSettings, python: str, env: Mapping[str, str]) ->
         warning = f"{default} is not read: to use it, name it with {option}"
         return AppliedLaunch(settings, warnings=(warning,) if default else ())
     return merge_launch(settings, _ask_accelerate(settings, python, env), env)
+
+
+def shared_variables(
+    variables: Mapping[str, str], env: Mapping[str, str]
+) -> tuple[tuple[str, str], ...]:
+    """Returns the variables that decide how Accelerate trains, if it has been asked for any."""
+    return tuple(
+        (name, value)
+        for name, value in sorted({**env, **variables}.items() if variables else ())
+        if _TRAINING_VARIABLE.fullmatch(name) and not _NODE_SPECIFIC_VARIABLE.fullmatch(name)
+    )
 
 
 def find_default_config(env: Mapping[str, str]) -> str | None:

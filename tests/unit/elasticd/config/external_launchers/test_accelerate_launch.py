@@ -7,8 +7,10 @@ import pytest
 from accelerate.commands.launch import launch_command_parser
 
 from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.launch_command import describe_differences
 from elasticd.cli import dispatch
 from elasticd.config import interpreter, toml_file
+from elasticd.config.command_identity import with_launch_command
 from elasticd.config.external_launchers import accelerate_query
 from elasticd.config.external_launchers.accelerate_launch import AccelerateLaunch, merge_launch
 from elasticd.config.flags import parse_flags
@@ -108,6 +110,19 @@ def test_a_step_of_srun_overrides_the_machines_in_a_shared_file():
     step = SlurmStep("step", "localhost", node_id=2, tasks_per_node=(1, 1, 1), local_id=0)
     *counts, (host, _) = layout(TWO_MACHINES, step=step)
     assert (*counts, host) == (3, 4, "c10d", 2, "localhost")
+
+
+def test_machines_must_agree_on_the_file_except_for_their_own_rank():
+    def node(text):
+        built = config(text)
+        spec = replace(built.job.rendezvous, secret=b"secret")
+        return with_launch_command(spec, built.job.entrypoint, None, built.shared_variables)
+
+    job, other = node(TWO_MACHINES), node(TWO_MACHINES.replace("bf16", "fp16"))
+    assert node(TWO_MACHINES.replace("rank: 1", "rank: 0")).settings.matches(job.settings)
+    assert not other.settings.matches(job.settings)
+    (difference,) = describe_differences(other.launch_command, job.launch_command)
+    assert "ACCELERATE_MIXED_PRECISION is fp16 here, bf16 in the job" in difference
 
 
 def test_a_flag_overrides_the_file_and_the_store_stays_the_agents():
