@@ -21,7 +21,7 @@ from elasticd.agent.runtime.ipc.profile import ProfileSettings
 from elasticd.trainer.checkpoint.state import optimizers
 from elasticd.trainer.client.phases import phase
 from elasticd.trainer.frameworks.session import TrainerSession
-from elasticd.trainer.lightning import checkpoints, lightning_private, support
+from elasticd.trainer.lightning import checkpoints, cli, lightning_private, support
 from elasticd.trainer.lightning.snapshots import FitSnapshots
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -140,7 +140,7 @@ class ElasticCallback(Callback):
         if self._snapshots and self._snapshots.state.is_dumping:
             return
         if self._checkpoints:
-            self._checkpoints.record_call(checkpoint)
+            self._checkpoints.call.record_save(checkpoint)
         self._begin_save(trainer)
 
     def on_validation_start(self, *_: Any) -> None:
@@ -157,6 +157,8 @@ class ElasticCallback(Callback):
 
     def teardown(self, *_: Any, stage: str = "fit", **__: Any) -> None:
         if stage == "fit":
+            if self._checkpoints:
+                self._checkpoints.call.record_finish()
             self._close(has_finished=True)
 
     def _keep_if_preferred(self, trainer: Trainer) -> bool:
@@ -187,7 +189,7 @@ class ElasticCallback(Callback):
 
 
 def create_for_profile() -> ElasticCallback:
-    checkpoints.let_cli_save_config_again()
+    cli.keep_saved_config()
     callback = ElasticCallback()
     callback.is_from_profile = True
     return callback

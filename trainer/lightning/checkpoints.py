@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import logging
 import os
-import sys
-import zlib
-from collections import Counter
+import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from elasticd.agent.external_checkpoints.file_formats import read_pickled_values
 from elasticd.agent.runtime.ipc.profile import ResumePoint
-from elasticd.trainer.frameworks.call_site import TrainingCall
-from elasticd.trainer.lightning import lightning_private, support
+from elasticd.trainer.lightning import calls, lightning_private, support
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 log = logging.getLogger("elasticd")
 
-_CALL_KEY = "elasticd_fit_call"  # in a checkpoint, the id of the `fit` call that saved it
 _STATE_FILES = ("meta.pt", "*/*model_states.pt")  # in a directory of FSDP and one of DeepSpeed
 
-_call_counts: Counter[str] = Counter()  # of this process's `fit` calls, by their description
+
+class _Choice(NamedTuple):
+    """What rank 0 has found out about the checkpoint that the agent chose."""
+
+    path: str | None = None  # if this call has saved it
+    step: int | None = None
+    is_private: bool = False  # it belongs to this user, and is not writable by all
+    refusal: str = ""  # why the call must not start from step 0
 
 
 class OwnCheckpoints:
@@ -36,8 +39,7 @@ class OwnCheckpoints:
 
     def __init__(self, trainer: Trainer, hyperparameters: dict[str, object]) -> None:
         self._trainer = trainer
-        self._is_first_call = not _call_counts
-        self._call_id = _identify_call(hyperparameters)
+        self.call = calls.FitCall(hyperparameters, trainer.is_global_zero)
         savers = support.callbacks_of(trainer, "ModelCheckpoint")
         self._savers_without_directory = [saver for saver in savers if saver.dirpath is None]
         self._savers = savers
@@ -88,12 +90,14 @@ class OwnCheckpoints:
             load(path, **options)
             return
         self._has_loaded = True
-        self._path, step = self._trainer.strategy.broadcast(self._read_agents_choice())
-        if self._path:
-            # This run wrote the file, and its hyperparameters may be of any class.
-            if not path and options.get("weights_only", False) is None:
-                options["weights_only"] = False
-            path = self._path
+        choice: _Choice = self._trainer.strategy.broadcast(self._read_agents_choice())
+        self._path, step = choice.path, choice.step
+        if choice.refusal and not path:
+            raise RuntimeError(choice.refusal)
+        # By default, `torch.load` refuses hyperparameters of most classes, such as Hydra's.
+        if choice.is_private and not path and options.get("weights_only", False) is None:
+            options["weights_only"] = False
+        path = self._path or path
         self._is_resuming_run = bool(self._path)
         # A snapshot leaves out frozen weights, which may be in the checkpoint alone.
         has_frozen = not all(p.requires_grad for p in self._trainer.lightning_module.parameters())
@@ -104,9 +108,6 @@ class OwnCheckpoints:
             self._skipped_step, path = step, None
         load(path, **options)
         self._is_resuming_run = True  # any later load is that of a snapshot
-
-    def record_call(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_CALL_KEY] = self._call_id
 
     def keep_directories(self, checkpoint: dict[str, Any]) -> None:
         """Keeps saving into the run's first `version_N`, although the logger has made a new one.
@@ -136,62 +137,46 @@ class OwnCheckpoints:
     def _is_agents_choice(self, path: str) -> bool:
         return bool(path) and os.path.realpath(path) == os.path.realpath(self._path or "")
 
-    def _read_agents_choice(self) -> tuple[str | None, int | None]:
-        """Returns the checkpoint's path and step on rank 0, if this `fit` call has saved it."""
-        directory = self.versions_root or self.directory or self._trainer.default_root_dir
-        path = ResumePoint.from_environment().checkpoint_for(directory, is_first_call=True)
-        if path is None or not self._trainer.is_global_zero:
-            return None, None
+    def _read_agents_choice(self) -> _Choice:
+        point = ResumePoint.from_environment()
+        directories = [self.versions_root or self.directory or self._trainer.default_root_dir]
+        directories += filter(None, (_local_path(saver.dirpath) for saver in self._savers))
+        is_inside = any(point.checkpoint_for(each, is_first_call=True) for each in directories)
+        path = point.checkpoint
+        if not (path and is_inside and self._trainer.is_global_zero):
+            return _Choice()
         files = (file for pattern in _STATE_FILES for file in Path(path).glob(pattern))
-        values = read_pickled_values(min(files, default=Path(path)), ("global_step", _CALL_KEY))
-        call_id = values.get(_CALL_KEY)  # a checkpoint from before elasticd has none
-        if call_id != self._call_id and not (call_id is None and self._is_first_call):
-            log.warning("this call of fit() does not load %s, which another call has saved", path)
-            return None, None
-        step = values.get("global_step")
-        return path, step if isinstance(step, int) else None
+        file = min(files, default=Path(path))
+        values = read_pickled_values(file, ("global_step", calls.CALL_KEY))
+        if self.call.has_saved(values.get(calls.CALL_KEY)):
+            step = values.get("global_step")
+            return _Choice(path, step if isinstance(step, int) else None, _is_private(file))
+        if self.call.has_moved:
+            return _Choice(
+                refusal=f"this call of fit() would start from step 0 beside {path}, although a "
+                "call in another place of the script has not finished. To resume, move the call "
+                "back, or pass its checkpoint as ckpt_path. Otherwise use another directory"
+            )
+        log.warning("this call of fit() does not load %s, which another call has saved", path)
+        return _Choice()
 
 
 def save_on_request(trainer: Trainer) -> None:
-    """Saves `last-elasticd-STEP.ckpt`, and deletes the earlier checkpoints of that name."""
+    """Saves `last-elasticd-STEP.ckpt`, and deletes those of earlier steps."""
     directory = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-    name = f"last-elasticd-{trainer.global_step}.ckpt"
-    trainer.save_checkpoint(os.path.join(directory, name))
+    trainer.save_checkpoint(os.path.join(directory, f"last-elasticd-{trainer.global_step}.ckpt"))
     if trainer.is_global_zero:
         for path in Path(directory).glob("last-elasticd-*.ckpt"):
-            if path.name != name:
+            step = path.stem.removeprefix("last-elasticd-")
+            if step.isdecimal() and int(step) < trainer.global_step:
                 trainer.strategy.remove_checkpoint(path)
 
 
-def let_cli_save_config_again() -> None:
-    """Keeps LightningCLI from failing a restart because the first start has written `config.yaml`.
-
-    Its callback's `setup` hook runs before that of any callback from an entry point.
-    """
-    is_restart = int(os.environ.get("ELASTICD_GENERATION", "1")) > 1
-    if not (is_restart or ResumePoint.from_environment().checkpoint):
-        return
-
-    def overwriting(setup: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(setup)
-        def wrapper(callback: Any, *args: Any, **kwargs: Any) -> None:
-            callback.overwrite = True
-            setup(callback, *args, **kwargs)
-
-        return wrapper
-
-    for name in ("lightning.pytorch.cli", "pytorch_lightning.cli"):
-        kind = getattr(sys.modules.get(name), "SaveConfigCallback", None)
-        if kind and not hasattr(kind.setup, "__wrapped__"):
-            kind.setup = overwriting(kind.setup)
-
-
-def _identify_call(hyperparameters: dict[str, object]) -> int:
-    """Goes by the place in the script, because a restarted script may skip its finished calls."""
-    call = TrainingCall.from_stack(hyperparameters)
-    description = f"{call.site} {call.identity}" if call.may_repeat else call.site
-    _call_counts[description] += 1
-    return zlib.crc32(f"{description} {_call_counts[description]}".encode())
+def _is_private(file: Path) -> bool:
+    with contextlib.suppress(OSError):
+        status = file.stat()
+        return status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH
+    return False
 
 
 def _local_path(path: object) -> str:

@@ -224,7 +224,8 @@ def stateful():
 
 def with_workers():
     options = {"num_workers": 1, "persistent_workers": True}
-    return {"train": loader(**options), "val": loader(8, shuffle=False, **options)}
+    # The generators of persistent validation workers are not restored, so this data has no noise.
+    return {"train": loader(**options), "val": DataLoader(Noisy(8).rows, 4, **options)}
 
 
 def scaled():

@@ -25,6 +25,15 @@ TWO_FITS_SCRIPT = """
         trainer.fit(BoringModel())
         trainer.validate(trainer.lightning_module)
 """
+SPAWN_SCRIPT = """
+    import lightning as L
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    if __name__ == "__main__":
+        saver = L.pytorch.callbacks.ModelCheckpoint(every_n_train_steps=5)
+        trainer = L.Trainer(max_steps=9, callbacks=[saver], strategy="ddp_spawn", devices=1)
+        trainer.fit(BoringModel())
+"""
 
 
 def run_scenarios(launcher, names, workers):
@@ -90,6 +99,16 @@ def test_without_snapshots_only_the_call_that_saved_a_checkpoint_loads_it(launch
     agent.wait()
     assert trained_steps(launcher, generation=2) == [1, 2, 3, *range(6, 13)]
     assert {path.parts[-3] for path in tmp_path.rglob("*.ckpt")} == {"version_1"}
+
+
+def test_a_spawning_strategy_resumes_from_its_checkpoint(launcher, tmp_path):
+    env = lightning_runs.install_probe(tmp_path, [["batch", 7]])
+    script = launcher.script(SPAWN_SCRIPT, prelude="")
+    agent = launcher.start("--profile", "lightning", script, env=env)
+    os.kill(lightning_runs.Faults(tmp_path).next_pause(agent)["pid"], signal.SIGKILL)
+    agent.wait()
+    assert trained_steps(launcher, generation=2) == [6, 7, 8, 9]
+    assert "the strategy starts processes of its own" in agent.stderr
 
 
 def test_a_stopped_job_goes_on_from_its_snapshot_with_fewer_ranks(launcher, tmp_path):
