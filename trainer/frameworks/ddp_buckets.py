@@ -42,12 +42,18 @@ class DdpBuckets:
         self._order = state["order"]
 
     def rebuild(self) -> None:
-        """Makes DDP regroup its buckets before the next step. It costs one all-reduce of zeros."""
-        if self._model is None or len(self._order) != len(self._parameters):
+        """Makes DDP regroup its buckets before the next step. It all-reduces zero gradients."""
+        if self._model is None:
             return
-        self.close()
-        # The script's own hooks, which may step an optimizer, must not see the zeros.
-        if not any(map(torch_private.has_gradient_hooks, self._parameters)):
+        is_possible = len(self._order) == len(self._parameters)
+        if is_possible:
+            self.close()
+            # The script's own hooks, which may step an optimizer, must not see the zeros.
+            is_possible = not any(map(torch_private.has_gradient_hooks, self._parameters))
+        # The ranks must agree, because `wandb.watch`, for example, adds hooks only on rank 0.
+        vote = torch.tensor([int(is_possible)], device=self._parameters[0].device)
+        dist.all_reduce(vote, dist.ReduceOp.MIN, self._model.process_group)
+        if vote.item():
             torch_private.expect_backward_pass(self._model)
             for index in self._order:
                 parameter = self._parameters[index]
@@ -68,7 +74,9 @@ class DdpBuckets:
 
 def _has_order_dependent_sums(model: DistributedDataParallel) -> bool:
     """Returns False if DDP keeps its first buckets, or if it needs a real pass to regroup them."""
-    is_special = model.static_graph or torch_private.communication_hooks(model)
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    is_sparse = any(embedding.sparse for embedding in embeddings)  # DDP would refuse dense zeros
+    is_special = model.static_graph or is_sparse or torch_private.communication_hooks(model)
     has_three_ranks = dist.get_world_size(model.process_group) > 2
     return has_three_ranks and not model.find_unused_parameters and not is_special
 

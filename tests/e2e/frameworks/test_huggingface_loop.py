@@ -87,6 +87,14 @@ def test_no_step_follows_the_checkpoint_of_the_last_step(setups, session, tmp_pa
     assert setups.plain(tmp_path / "out", max_steps=6).train(True).global_step == 6
 
 
+def test_a_trainer_without_elasticd_resumes_from_a_marked_checkpoint(replay, setups, tmp_path):
+    with replay.attached(replay.SessionOnDisk(tmp_path / "snapshots")) as session:
+        crash_after(replay, session, setups.plain(tmp_path / "out"), 4)
+    assert "elasticd_first_call" in (tmp_path / "out/checkpoint-3/trainer_state.json").read_text()
+    trainer = setups.plain(tmp_path / "out", restore_callback_states_from_checkpoint=True)
+    assert trainer.train(True).global_step == 8
+
+
 def test_with_another_batch_size_the_position_follows_from_the_step(
     replay, setups, session, tmp_path
 ):
@@ -261,4 +269,4 @@ def test_without_checkpoints_older_log_entries_are_compressed(replay, tmp_path):
 
 
 def test_three_ranks_add_their_gradients_in_the_same_order_after_a_restore(replay, tmp_path):
-    replay.check_on_ranks(tmp_path, 3, "regrouped buckets", "stream")
+    replay.check_on_ranks(tmp_path, 3, "regrouped buckets", "watched", "stream")

@@ -19,6 +19,7 @@ ARGUMENTS |= {"num_train_epochs": 2, "logging_steps": 2, "save_steps": 3, "save_
 ARGUMENTS |= {"per_device_eval_batch_size": 4, "dataloader_pin_memory": False}
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 3, "metric_for_best_model": "loss"}
 EACH_EPOCH = dict.fromkeys(("eval_strategy", "save_strategy", "logging_strategy"), "epoch")
+REWARD_HEAD = {"head": transformers.AutoModelForSequenceClassification, "num_labels": 1}
 TIMED = ("runtime", "per_second")
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
 
@@ -114,12 +115,21 @@ def scaled(directory):
     return trainer
 
 
-def language_model(**settings):
+def watched(directory):
+    """Only rank 0 has a hook on a gradient, as with `wandb.watch`. No sum depends on its order."""
+    trainer = plain(directory, ddp_find_unused_parameters=False, max_steps=2, learning_rate=0.0)
+    trainer.args.max_grad_norm, trainer.args.logging_strategy = 0, "no"
+    if trainer.args.process_index == 0:
+        trainer.model.head.bias.register_hook(lambda _: None)
+    return trainer
+
+
+def language_model(head=transformers.AutoModelForCausalLM, **settings):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
     sizes |= {"num_attention_heads": 2, "vocab_size": 258, "attention_dropout": 0.1}
     transformers.set_seed(0)
     config = transformers.AutoConfig.for_model("llama", **sizes | settings)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return head.from_config(config)
 
 
 def tokenizer(directory):
@@ -149,7 +159,7 @@ def trl_trainer(kind, directory, arguments=None, **objects):
     # The arguments come first, because with ZeRO-3 they change how a model is initialized.
     config = getattr(trl, f"{kind}Config")(str(directory), **settings)
     return getattr(trl, f"{kind}Trainer")(
-        model=language_model(),
+        model=language_model(**REWARD_HEAD if kind == "Reward" else {}),
         args=config,
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer(directory),
@@ -218,10 +228,13 @@ SETUPS = {
         d, dataloader_num_workers=1, dataloader_persistent_workers=True
     ),
     "regrouped buckets": lambda d: plain(d, ddp_find_unused_parameters=False),
+    "watched": watched,
     "scaled": scaled,
     "masked": masked,
     "lora": lora,
     "synced reference": synced_dpo,
+    "kto": lambda d: trl_trainer("KTO", d, ref_model=language_model().eval()),
+    "reward": lambda d: trl_trainer("Reward", d),
     "precomputed reference": lambda d: dpo(d, precompute_ref_log_probs=True),
 }
 SHARDED_SETUPS = {
