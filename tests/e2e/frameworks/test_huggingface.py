@@ -124,8 +124,11 @@ def test_the_trainer_resumes_from_a_peer_after_the_loss_of_a_node(launcher, sft)
     sft.assert_same_result(launcher.folder)
 
 
-@pytest.mark.parametrize("setup", ["fsdp2", "zero2"])
-def test_a_sharded_trainer_repeats_one_step_at_a_kill(launcher, setup):
+def test_fsdp2_repeats_one_step_at_a_kill(launcher):
+    check_kill_of_sharded_trainer(launcher, "fsdp2")
+
+
+def check_kill_of_sharded_trainer(launcher, setup):
     launcher.touch("hold-6-in-1")
     env = frameworks.offline_environment(launcher.folder)
     env["PYTHONPATH"] = f"{JOBS / 'step_gate'}:{ROOT}"

@@ -1,8 +1,14 @@
-"""More set-ups of the Trainer, each restored after every step."""
+"""More set-ups and faults of the Trainer."""
+
+import json
 
 import pytest
 
+from tests.cluster import Job, c10d
+from tests.e2e.frameworks.test_huggingface import check_kill_of_sharded_trainer, steps_run, wait_at
 from tests.e2e.jobs.huggingface_replay import check, check_on_ranks
+from tests.frameworks import offline_environment
+from tests.harness import JOBS, ROOT
 
 
 @pytest.mark.parametrize(
@@ -21,3 +27,35 @@ def test_two_ranks_are_restored_exactly_after_every_step(tmp_path, setups):
 def test_precomputed_log_probabilities_are_restored_exactly(tmp_path):
     """It has one rank, because TRL cannot share its cache of a dataset that is only in memory."""
     check("precomputed reference", tmp_path)
+
+
+@pytest.mark.parametrize("setup", ["kto", "reward"])
+def test_other_trainers_of_trl_are_restored_exactly(tmp_path, setup):
+    check(setup, tmp_path)
+
+
+def test_zero2_repeats_one_step_at_a_kill(launcher):
+    check_kill_of_sharded_trainer(launcher, "zero2")
+
+
+def test_the_trainer_goes_on_without_a_lost_node(launcher):
+    launcher.touch("hold-6-in-1")
+    env = offline_environment(launcher.folder) | {"PYTHONPATH": f"{JOBS / 'step_gate'}:{ROOT}"}
+    script = launcher.folder / "train.py"
+    script.write_text(
+        "from tests.e2e.jobs import huggingface_setups as setups\n"
+        "setups.WORLD_SIZE = 2  # the dataset keeps its size\n"
+        "setups.plain('out', save_steps=7, logging_steps=1).train()\n"
+    )
+    flags = ["--profile", "huggingface", "--checkpoint-dir", "out", "--snapshot-every", 1]
+    job = Job(launcher, [*flags, "--nproc-per-node", 1, "--nnodes", "1:2", *c10d()], [script])
+    job.start("a", env=env).status(lambda status: status["job"]["leader"])
+    job.start("b", env=env)
+    wait_at(launcher, job["a"], 6, generation=1)
+    job["a"].status(lambda status: status["checkpoint"]["replica_step"] == 5)
+    job.kill("b")
+    job["a"].wait()
+    assert steps_run(launcher) == sorted([*range(1, 15), 6])  # an epoch now has 7 steps, not 4
+    state = json.loads((launcher.folder / "out/checkpoint-14/trainer_state.json").read_text())
+    assert [entry["step"] for entry in state["log_history"]] == list(range(1, 15))
+    assert state["epoch"] == 2
