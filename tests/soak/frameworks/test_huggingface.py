@@ -38,14 +38,24 @@ def test_zero2_repeats_one_step_at_a_kill(launcher):
     check_kill_of_sharded_trainer(launcher, "zero2")
 
 
-def test_the_trainer_goes_on_without_a_lost_node(launcher):
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        "setups.plain('out', **often)",
+        "setups.fsdp2(functools.partial(setups.sft, **often), pathlib.Path('out'))",
+    ],
+    ids=["ddp", "fsdp2"],
+)
+def test_the_trainer_goes_on_without_a_lost_node(launcher, trainer):
     launcher.touch("hold-6-in-1")
     env = offline_environment(launcher.folder) | {"PYTHONPATH": f"{JOBS / 'step_gate'}:{ROOT}"}
     script = launcher.folder / "train.py"
     script.write_text(
+        "import functools, pathlib\n"
         "from tests.e2e.jobs import huggingface_setups as setups\n"
         "setups.WORLD_SIZE = 2  # the dataset keeps its size\n"
-        "setups.plain('out', save_steps=7, logging_steps=1).train()\n"
+        "often = {'save_steps': 7, 'logging_steps': 1}\n"
+        f"{trainer}.train()\n"
     )
     flags = ["--profile", "huggingface", "--checkpoint-dir", "out", "--snapshot-every", 1]
     job = Job(launcher, [*flags, "--nproc-per-node", 1, "--nnodes", "1:2", *c10d()], [script])
