@@ -2,7 +2,6 @@
 
 import math
 import re
-from pathlib import PurePath
 
 from elasticd.agent.core.actions import ScanCheckpoints
 from elasticd.agent.core.checkpointing.planner import SnapshotPlanner
@@ -205,7 +204,7 @@ class ExternalResume:
         if trainer.is_attached and proposal.job.trainer_launch.trusts_callback:
             return None
         root = trainer.versions_root or trainer.directory
-        if root and not PurePath(given.path).is_relative_to(root):
+        if root and not given.path.startswith(root.rstrip("/") + "/"):
             return None  # the checkpoint belongs to a later training call of the script
         # The steps decide, since a script may have resumed without telling `Progress` so.
         steps = [node.tracked.telemetry.step or 0 for node in proposal.active_nodes()]
