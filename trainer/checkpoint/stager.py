@@ -42,10 +42,6 @@ class Stager:
         self._script_wait_s = 0.0
         self.last_copy_s = 0.0
 
-    @property
-    def has_gpu(self) -> bool:
-        return bool(self._devices)
-
     def host_clock(self) -> float:
         """Returns a time in seconds that stands still while the host waits for the script's work.
 

@@ -33,7 +33,6 @@ class AgentSaver:
         is_external: bool = False,
     ) -> None:
         """`is_external` is for a framework's trainer, whose automatic interval is longer."""
-        self._is_external = is_external
         self._planner = planner
         self._stager = stager
         self._client = client
@@ -170,9 +169,7 @@ class AgentSaver:
             device_stall_s = stager.device_stalled_s() - self._counted_device_stall_s
             self._counted_device_stall_s += device_stall_s
             cost_s = planning_s + stager.host_clock() - began + device_stall_s
-            # Without a GPU, the agent's checksums take their time from the cores that train.
-            indirect_s = client.plan.checksum_s if self._is_external and not stager.has_gpu else 0.0
-            self._timings.add(step, cost_s, time.monotonic(), indirect_s)
+            self._timings.add(step, cost_s, time.monotonic())
         else:
             self._skip_snapshot(step)
         client.propose_snapshot(self._next_periodic_step(step))

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 AUTOMATIC_PERIOD = 0  # in place of a period between checkpoints, asks for the default
 DEFAULT_PERIOD_S = 300.0  # between checkpoints, without an agent
 MAX_OVERHEAD = 0.02  # the share of training time that snapshots may take
-# The same for a framework's trainer, which leaves room for its first and its last snapshot.
+# The same for a framework's trainer, which leaves room for the agent's work on a host with no
+# spare core.
 MAX_EXTERNAL_OVERHEAD = 0.01
 _MIN_PERIOD_S = 0.1  # between snapshots, because each costs the agents a round of messages
 _TIMING_SAMPLES = 9
@@ -64,12 +65,9 @@ class SnapshotTimings:
         self._training_times: deque[tuple[int, float]] = deque(maxlen=2 * _TIMING_SAMPLES)
         self._total_cost_s = 0.0
 
-    def add(self, step: int, cost_s: float, now: float, indirect_s: float = 0.0) -> None:
-        """Records a snapshot that has just ended, and that stalled training for `cost_s`.
-
-        `indirect_s` is what the snapshot is expected to cost training after that stall.
-        """
-        self._costs_s.append(cost_s + indirect_s)
+    def add(self, step: int, cost_s: float, now: float) -> None:
+        """Records a snapshot that has just ended, and that stalled training for `cost_s`."""
+        self._costs_s.append(cost_s)
         self._add_stall(step, cost_s, now)
 
     def add_vote(self, step: int, wait_s: float, now: float) -> None:

@@ -59,8 +59,10 @@ def test_the_step_time_excludes_the_stalls():
     assert 100 <= timings.interval(completion_s=0) <= 120  # steps of 1 s, and a stall of 2%
 
 
-def test_a_trainers_interval_counts_the_usual_checksum_but_not_one_slow_one():
+def test_a_trainers_interval_follows_the_usual_stall_and_not_one_slow_one():
     timings = intervals.SnapshotTimings(intervals.MAX_EXTERNAL_OVERHEAD)
-    for step, checksum_s in enumerate([0.03, 0.03, 5], start=1):
-        timings.add(step, cost_s=0.02, now=step * 1.02, indirect_s=checksum_s)
-    assert 5 <= timings.interval(completion_s=0) <= 6
+    now = 0
+    for step, cost_s in enumerate([0.029, 0.029, 5], start=1):
+        now += 1 + cost_s
+        timings.add(step, cost_s, now)
+    assert timings.interval(completion_s=0) == 3  # steps of 1 s, and a stall of 1%
