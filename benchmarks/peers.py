@@ -20,6 +20,8 @@ NVIDIA, DLROVER, TORCHFT = (PEERS / name / "bin" for name in ("nvidia", "dlrover
 # Without this, torchrun's restarted workers find the last generation's keys and get stuck.
 FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 _OFTEN = "--monitor-interval=0.01"
+# A forked worker keeps the threads of the launcher's torch, and ignores the value that it is given.
+FORK_ENV = FRESH_STORE | {"OMP_NUM_THREADS": "1"}
 FORK = ["--run-path", "--start-method=fork", _OFTEN]
 _FT_LAUNCHER = ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 _FT_LAUNCHER += ["--ignore-missing-fault-tol-cfg"]
@@ -44,21 +46,21 @@ def _peer(program: Path, *flags: object, env: dict[str, str] = FRESH_STORE) -> P
     return Peer(program, [program, *flags], env)
 
 
-def _dlrover(*flags: object) -> Peer:
+def _dlrover(*flags: object, env: dict[str, str] = FRESH_STORE) -> Peer:
     argv = [*_APART, _DLROVER, DLROVER, "--nnodes=1", *flags]
-    return Peer(DLROVER / "dlrover-run", argv, FRESH_STORE)
+    return Peer(DLROVER / "dlrover-run", argv, env)
 
 
 PLAIN_TORCHRUN = _peer(BIN / "torchrun", "--standalone", env={})
 LAUNCHERS = {
     "elasticd": _peer(BIN / "elasticd", "run", "--metrics-addr=127.0.0.1:0", env={}),
     "torchrun": _peer(BIN / "torchrun", "--standalone"),
-    "torchrun, tuned": _peer(BIN / "torchrun", "--standalone", *FORK),
+    "torchrun, tuned": _peer(BIN / "torchrun", "--standalone", *FORK, env=FORK_ENV),
     "ft_launcher": _peer(NVIDIA / "ft_launcher", *_FT_LAUNCHER),
     # In fork mode it ends at the first failure, on an attribute that torch 2.13 does not have.
     "ft_launcher, tuned": _peer(NVIDIA / "ft_launcher", *_FT_LAUNCHER, _OFTEN),
     "dlrover-run": _dlrover(),
-    "dlrover-run, tuned": _dlrover(*FORK),
+    "dlrover-run, tuned": _dlrover(*FORK, env=FORK_ENV),
 }
 
 

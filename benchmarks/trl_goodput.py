@@ -54,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=4)
     parser.add_argument("--turns", type=int, default=20, help="without faults")
-    parser.add_argument("--save-steps", type=int, nargs="*", default=[2, 5, 12], help="the peer's")
+    parser.add_argument("--save-steps", type=int, nargs="*", default=[2, 4, 8], help="the peer's")
     parser.add_argument("--sleep", type=float, default=0.3, help="seconds in each step")
     args = parser.parse_args()
     ours = peers.LAUNCHERS["elasticd"]
