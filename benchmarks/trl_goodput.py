@@ -6,16 +6,19 @@ lost if it did not go to new steps at the rate of plain torchrun, which saves ev
 
 import argparse
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import goodput, peers, results
 from tests import frameworks, tiny_models
+from tests.harness import read_lines, wait_until
 
 JOB = Path(__file__).with_name("trl_job.py")
 MODEL_SIZES = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "head_dim": 48}
 KILL_EVERY_S = 30
 TURN_WITHOUT_FAULTS_S = 4
+START_UP_STEPS = 40  # by then, the fork server has finished its imports
 
 
 def trl_job(peer: peers.Peer, inputs: Path, sleep_s: float, *flags: object) -> goodput.Start:
@@ -42,6 +45,14 @@ def lost_seconds(
     return lost
 
 
+def start_up_seconds(start: goodput.Start) -> float:
+    """Returns the time from the launch to the end of the first steps."""
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as name, start(Path(name)):
+        wait_until(lambda: len(read_lines(Path(name, "run/metrics.jsonl"))) >= START_UP_STEPS)
+        return time.monotonic() - began
+
+
 def report(name: str, lost: Sequence[float], seconds: float) -> float:
     """Prints the time lost in each turn, and returns the mean."""
     mean_s = sum(lost) / len(lost)
@@ -52,8 +63,8 @@ def report(name: str, lost: Sequence[float], seconds: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=4)
-    parser.add_argument("--turns", type=int, default=20, help="without faults")
+    parser.add_argument("--kills", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=12, help="without faults")
     parser.add_argument("--save-steps", type=int, nargs="*", default=[2, 4, 8], help="the peer's")
     parser.add_argument("--sleep", type=float, default=0.3, help="seconds in each step")
     args = parser.parse_args()
@@ -70,8 +81,9 @@ def main() -> None:
             jobs[f"torchrun, tuned, every {steps}"] = trl_job(
                 tuned, inputs, args.sleep, "--save_steps", steps
             )
+        plain = trl_job(peers.PLAIN_TORCHRUN, inputs, args.sleep)
         lost = {}
-        with goodput.started(trl_job(peers.PLAIN_TORCHRUN, inputs, args.sleep)) as base:
+        with goodput.started(plain) as base:
             if args.turns:
                 cost = lost_seconds(
                     jobs["elasticd"], base, args.turns, TURN_WITHOUT_FAULTS_S, False
@@ -80,6 +92,11 @@ def main() -> None:
             for name, start in jobs.items() if args.kills else ():
                 turns = lost_seconds(start, base, args.kills, KILL_EVERY_S, True)
                 lost[name] = [report(name, turns, KILL_EVERY_S)]
+        if args.turns:
+            for name, start in (("elasticd", jobs["elasticd"]), ("torchrun", plain)):
+                print(
+                    f"{name}: {start_up_seconds(start):.1f} s to step {START_UP_STEPS}", flush=True
+                )
     if lost:
         results.record("TRL's SFT script: time lost to a kill every 30 s", "s", lost)
 
