@@ -8,7 +8,7 @@ import pytest
 
 from tests import frameworks, tiny_models
 from tests.cluster import Job, c10d
-from tests.harness import BIN, JOBS, ROOT, run
+from tests.harness import BIN, JOBS, run
 
 pytestmark = pytest.mark.full
 
@@ -122,22 +122,3 @@ def test_the_trainer_resumes_from_a_peer_after_the_loss_of_a_node(launcher, sft)
     assert steps_run(launcher) == sorted([*STEPS, 11])
     assert job["a"].nth("recovered", 1)["tier"] == "peer"
     sft.assert_same_result(launcher.folder)
-
-
-def test_fsdp2_repeats_one_step_at_a_kill(launcher):
-    check_kill_of_sharded_trainer(launcher, "fsdp2")
-
-
-def check_kill_of_sharded_trainer(launcher, setup):
-    launcher.touch("hold-6-in-1")
-    env = frameworks.offline_environment(launcher.folder)
-    env["PYTHONPATH"] = f"{JOBS / 'step_gate'}:{ROOT}"
-    flags = ["--profile", "huggingface", "--checkpoint-dir", "out", "--snapshot-every", 1]
-    agent = launcher.start(*flags, JOBS / "huggingface_sharded.py", setup, workers=2, env=env)
-    wait_at(launcher, agent, 6, generation=1)
-    kill_rank_1(agent)
-    agent.wait()
-    assert steps_run(launcher) == [1, 2, 3, 4, 5, 6, 6, 7, 8]
-    for rank in (0, 1):
-        found, expected = (launcher.folder / f"{run}-{rank}.json" for run in ("out", "undisturbed"))
-        assert json.loads(found.read_text()) == json.loads(expected.read_text())

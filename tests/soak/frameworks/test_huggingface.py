@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cluster import Job, c10d
-from tests.e2e.frameworks.test_huggingface import check_kill_of_sharded_trainer, steps_run, wait_at
+from tests.e2e.frameworks.test_huggingface import kill_rank_1, steps_run, wait_at
 from tests.e2e.jobs.huggingface_replay import check, check_on_ranks
 from tests.frameworks import offline_environment
 from tests.harness import JOBS, ROOT
@@ -34,8 +34,20 @@ def test_other_trainers_of_trl_are_restored_exactly(tmp_path, setup):
     check(setup, tmp_path)
 
 
-def test_zero2_repeats_one_step_at_a_kill(launcher):
-    check_kill_of_sharded_trainer(launcher, "zero2")
+@pytest.mark.parametrize("setup", ["fsdp2", "zero2"])
+def test_a_sharded_trainer_repeats_one_step_at_a_kill(launcher, setup):
+    launcher.touch("hold-6-in-1")
+    env = offline_environment(launcher.folder)
+    env["PYTHONPATH"] = f"{JOBS / 'step_gate'}:{ROOT}"
+    flags = ["--profile", "huggingface", "--checkpoint-dir", "out", "--snapshot-every", 1]
+    agent = launcher.start(*flags, JOBS / "huggingface_sharded.py", setup, workers=2, env=env)
+    wait_at(launcher, agent, 6, generation=1)
+    kill_rank_1(agent)
+    agent.wait()
+    assert steps_run(launcher) == [1, 2, 3, 4, 5, 6, 6, 7, 8]
+    for rank in (0, 1):
+        found, expected = (launcher.folder / f"{run}-{rank}.json" for run in ("out", "undisturbed"))
+        assert json.loads(found.read_text()) == json.loads(expected.read_text())
 
 
 @pytest.mark.parametrize(
