@@ -135,7 +135,7 @@ async def measure(gib: float, rounds: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", nargs="+", type=float, default=[0.4, 4])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     results = [asyncio.run(measure(gib, args.rounds)) for gib in args.gib]
     for name, first in results[0].items():

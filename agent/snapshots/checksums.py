@@ -23,7 +23,7 @@ from elasticd.agent.snapshots.data_process import memory
 
 BLOCK_BYTES = 1 << 18
 CHECKSUM_BYTES = 8
-_CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the test of its floats and its hashes
+_CHUNK_BYTES = 4 << 20  # stays in the CPU's cache between the test of its floats and its hashes
 
 
 def checksums_size(size: int) -> int:
@@ -59,9 +59,13 @@ def append_checksums(
     is_finite = True
     for offset, count in memory.split_range(*(part or (0, size)), memory.WINDOW_BYTES):
         window = memory.map_window(fd, offset, count)
+        has_floats = any(
+            start < offset + count and offset < start + length for start, length, *_ in float_ranges
+        )
+        chunk_bytes = _CHUNK_BYTES if has_floats else count
         digests = b""
-        for chunk_start in range(offset, offset + count, _CHUNK_BYTES):
-            chunk = window[chunk_start - offset :][:_CHUNK_BYTES]
+        for chunk_start in range(offset, offset + count, chunk_bytes):
+            chunk = window[chunk_start - offset :][:chunk_bytes]
             for start, length, width, mask in float_ranges:
                 floats = chunk[max(0, start - chunk_start) : max(0, start + length - chunk_start)]
                 is_finite = is_finite and (not floats or _are_finite(floats, width, mask))
@@ -96,8 +100,12 @@ def _count_blocks(size: int) -> int:
 
 
 def _block_checksums(data: memoryview) -> bytes:
-    starts = range(0, len(data), BLOCK_BYTES)
-    return b"".join([block_checksum(data[start : start + BLOCK_BYTES]) for start in starts])
+    """Joins the `block_checksum` of each block.
+
+    No Python code runs between two hashes, so that threads seldom wait for the GIL.
+    """
+    blocks = [data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES)]
+    return b"".join(map(xxhash.xxh3_64.digest, map(xxhash.xxh3_64, blocks)))
 
 
 def _are_finite(data: memoryview, width: int, mask: int) -> bool:

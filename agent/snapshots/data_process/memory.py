@@ -16,7 +16,8 @@ ByteRange = tuple[int, int]  # a start and a length
 # Called with the number of bytes just processed. Raises an exception to cancel the work.
 ProgressCallback = Callable[[int], None]
 
-WINDOW_BYTES = 32 << 20
+WINDOW_BYTES = 128 << 20
+_ALLOCATION_STEP_BYTES = 32 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # since Linux 6.1; it works even if huge pages are not enabled for memfds
@@ -62,7 +63,7 @@ def allocate(fd: int, size: int, on_progress: ProgressCallback) -> None:
     os.ftruncate(fd, size)
     began = time.monotonic()
     wants_huge_pages = True
-    for start, length in split_range(0, size, WINDOW_BYTES):
+    for start, length in split_range(0, size, _ALLOCATION_STEP_BYTES):
         is_late = time.monotonic() > began + _COLLAPSE_GRACE_S + start / _MIN_COLLAPSE_RATE
         wants_huge_pages = wants_huge_pages and not is_late and _try_huge_pages(fd, start, length)
         os.posix_fallocate(fd, start, length)

@@ -57,7 +57,7 @@ def test_a_refusal_of_huge_pages_ends_the_requests_but_not_the_allocation(
         return -1
 
     monkeypatch.setattr(memory._libc, "madvise", refuse)
-    monkeypatch.setattr(memory, "WINDOW_BYTES", 2 << 20)
+    monkeypatch.setattr(memory, "_ALLOCATION_STEP_BYTES", 2 << 20)
     monkeypatch.setattr(memory, "_COLLAPSE_GRACE_S", 600)
     with open(create_memfd("buffer"), "rb") as file:
         memory.allocate(file.fileno(), 5 << 20, lambda _: None)
