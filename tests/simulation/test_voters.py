@@ -105,6 +105,17 @@ def test_voters_that_are_leaving_are_replaced_before_they_are_killed():
     assert trains_on(world, 4, within_s=10)
 
 
+def test_voters_that_were_chosen_while_few_nodes_answered_are_spread_again():
+    world, voters, _ = form_with_three_voters("c10d", 9, (2, 9))
+    neighbours = VoterSet(("n0", "n1", "n2"), "n0")
+    assert voters[0].name == "n0"
+    with mock.patch("elasticd.agent.core.consensus.leader.choose_voters", return_value=neighbours):
+        assert world.run(3, lambda: cluster(world).voters == neighbours)
+    world.run(2 * world.timeout_s)
+    assert sorted(int(name[1:]) // 3 for name in cluster(world).voters.names) == [0, 1, 2]
+    assert generation(world) == 1
+
+
 def test_a_state_in_which_all_nodes_vote_is_resumed_with_few_voters():
     world, machines = form("c10d", 6, (2, 6))
     run_id = cluster(world).job.run_id

@@ -20,7 +20,7 @@ from elasticd.agent.core.controller.goodput_update import update_goodput
 from elasticd.agent.core.controller.node_tracker import NodeTracker
 from elasticd.agent.core.messages import CommandRequest, Heartbeat, JoinRejected
 from elasticd.agent.core.model import goodput, replace
-from elasticd.agent.core.model.cluster_state import ClusterState, JobEvent, Peer
+from elasticd.agent.core.model.cluster_state import ClusterState, JobEvent, Peer, VoterSet
 from elasticd.agent.core.model.external_checkpoints import ScanResult
 from elasticd.agent.core.model.faults import HealthPolicy
 from elasticd.agent.core.model.job import JobState
@@ -51,6 +51,7 @@ class Leader:
         )
         self.next_tick_at = now
         self._heartbeat_at = now
+        self._review_voters_at = now + self._timeout_s
         self._last_backend_events: dict[int, BackendEvent] = {}  # by backend index
         self._ended_at: float | None = None  # when it committed the job's end or its own departure
         self._propose(first_proposal, (), now)
@@ -171,12 +172,7 @@ class Leader:
         new_events = self._controller.new_events if proposal else ()
         voters = committed.voters
         if proposal or rules_are_due:  # paced like the rules, since it may visit all nodes
-            voters = choose_voters(
-                committed,
-                proposal or committed,
-                self._state.policy.max_voters,
-                lambda peer: fitness_of(peer, self.node_tracker, self._timeout_s, now),
-            )
+            voters = self._choose_voters(committed, proposal or committed, now)
         former_voters = None if voters == committed.voters else committed.voters
         if proposal is None and (former_voters or self.committer.must_commit_again):
             version = replace(committed.version, index=committed.version.index + 1)
@@ -184,6 +180,22 @@ class Leader:
         if proposal:
             proposal = replace(proposal, voters=voters, former_voters=former_voters)
             self._propose(proposal, new_events, now)
+
+    def _choose_voters(self, before: ClusterState, after: ClusterState, now: float) -> VoterSet:
+        """Reviews the spread periodically: voters chosen while few nodes answered may be adjacent.
+
+        A change of the members defers the review, until any further losses would have shown.
+        """
+        is_review = now >= self._review_voters_at
+        if is_review or after.members != before.members:
+            self._review_voters_at = now + self._timeout_s
+        return choose_voters(
+            before,
+            after,
+            self._state.policy.max_voters,
+            lambda peer: fitness_of(peer, self.node_tracker, self._timeout_s, now),
+            is_review,
+        )
 
     def _propose(self, proposal: ClusterState, new_events: Sequence[JobEvent], now: float) -> None:
         self._updates.prepare_proposal(proposal, new_events)

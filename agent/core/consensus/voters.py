@@ -31,16 +31,22 @@ def fitness_of(peer: Peer, tracker: NodeTracker, timeout_s: float, now: float) -
 
 
 def choose_voters(
-    before: ClusterState, after: ClusterState, limit: int, fitness: Callable[[Peer], VoterFitness]
+    before: ClusterState,
+    after: ClusterState,
+    limit: int,
+    fitness: Callable[[Peer], VoterFitness],
+    is_review: bool = False,
 ) -> VoterSet:
     """Returns the voters for `after`, which is the next state or `before` itself.
 
     The leader always votes while it is a member. A node becomes a voter only if it is fit, since
-    the change cannot be committed without a majority of the new voters.
+    the change cannot be committed without a majority of the new voters. Fit voters are moved only
+    if the members change, or in a periodic review.
     """
     leader, old = after.leader.name, before.voters
     has_new_members = after.members is not before.members and after.members != before.members
-    if not has_new_members and old.tie_breaker == leader and len(old.names) == limit:
+    may_move_voters = has_new_members or is_review
+    if not may_move_voters and old.tie_breaker == leader and len(old.names) == limit:
         members = [after.members_by_name.get(name) for name in old.names]
         if all(member and fitness(member.peer) is VoterFitness.FIT for member in members):
             return old
@@ -59,7 +65,7 @@ def choose_voters(
         has_loss = len(present) < sum(not member.lost_reason for member in before.members)
         spread = _VoterSpread(present, fitnesses, limit, voters)
         spread.fill_vacancies()
-        spread.replace_voters(leader, moves_fit_voters=has_new_members and not has_loss)
+        spread.replace_voters(leader, moves_fit_voters=may_move_voters and not has_loss)
         # A vacancy stays open until the best node for it has been heard from.
         voters = spread.voters & (voters | fit_nodes)
     names = tuple(name for name in fitnesses if name in voters)
