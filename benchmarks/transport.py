@@ -68,7 +68,7 @@ async def measure_messages(size: int, ranks: int) -> None:
 
     address = net.join_address(*listener.getsockname())
     leader = PeerTransport(address, SIGNER, 60, receive, lambda _: None)
-    await leader.serve(listener)
+    leader.serve(listener)
     context = multiprocessing.get_context("spawn")
     followers = context.Process(target=run_followers, args=(address, size, ranks), daemon=True)
     followers.start()

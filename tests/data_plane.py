@@ -55,7 +55,7 @@ class DataNode:
 async def data_node(name="a", secret=b"secret" * 8):
     with contextlib.closing(IpcServer()) as ipc_server:
         node = DataNode(name, secret, ipc_server)
-        await node.client.transport.serve(node.listener, node.transfer.handle_connection)
+        node.client.transport.serve(node.listener, node.transfer.handle_connection)
         try:
             yield node
         finally:

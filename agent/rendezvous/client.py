@@ -172,7 +172,7 @@ class RendezvousClient:
         self.rpc.serve({**self._services.query_handlers, **self.descriptions.query_handlers})
         try:
             if not self._is_address_provisional:
-                await self._accept_peers()
+                self._accept_peers()
             self.emit(events.Tick())
             result = await self._result
             await self._outbox.flush()
@@ -213,9 +213,9 @@ class RendezvousClient:
         if not self._result.done():
             self._result.set_exception(error)
 
-    async def _accept_peers(self) -> None:
+    def _accept_peers(self) -> None:
         if self._listener:
-            await self.transport.serve(self._listener, self._services.on_bulk_connection)
+            self.transport.serve(self._listener, self._services.on_bulk_connection)
 
     async def _on_backend_answered(self, backend: RendezvousBackend) -> None:
         async with self._address_lock:
@@ -227,7 +227,7 @@ class RendezvousClient:
                 self._move_to(host)
             except OSError as error:
                 raise BackendError(f"cannot choose this node's address: {error}") from None
-            await self._accept_peers()
+            self._accept_peers()
 
     def _choose_host(self, other_hosts: list[str]) -> str:
         host = choose_host(self._spec, other_hosts).host

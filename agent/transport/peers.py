@@ -6,6 +6,7 @@ Delivery is best effort. Any message may be dropped, because the core repeats wh
 
 import asyncio
 import contextlib
+import errno
 import socket
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -23,6 +24,7 @@ BulkHandler = Callable[[PeerConnection], Awaitable[None]]
 
 _MAX_QUEUED_MESSAGES = 256
 _MAX_PENDING_HANDSHAKES = 4096
+_ACCEPT_RETRY_S = 0.1
 _CONNECT_ATTEMPTS = 3
 _MAX_CONNECT_TIMEOUT_S = 2.0
 # A caller that wants a connection for bulk data sends this instead of its address.
@@ -54,19 +56,15 @@ class PeerTransport:
         self._connecting: dict[str, deque[PeerMessage]] = {}
         self._pending_handshakes = 0
         self._tasks = TaskSet()
-        self._server: asyncio.Server | None = None
+        self._listener: socket.socket | None = None
         self._is_closed = False
         self.sent_count = 0
 
-    async def serve(self, listener: socket.socket, on_bulk: BulkHandler | None = None) -> None:
+    def serve(self, listener: socket.socket, on_bulk: BulkHandler | None = None) -> None:
         """Starts to accept connections. `on_bulk` gets those made by `open_bulk_connection`."""
-
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._spawn(self._accept(reader, writer, on_bulk))
-
-        self._server = await asyncio.start_server(
-            accept, sock=listener, backlog=_MAX_PENDING_HANDSHAKES
-        )
+        listener.setblocking(False)
+        self._listener = listener
+        self._spawn(self._accept_loop(listener, on_bulk))
 
     def send(self, address: str, message: PeerMessage) -> None:
         self.sent_count += 1
@@ -87,8 +85,10 @@ class PeerTransport:
 
     async def close(self) -> None:
         self._is_closed = True
-        if self._server:
-            self._server.close()
+        if self._listener:  # first, so that a peer whose link closes is refused
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._listener.close()
+            self._listener = None
         await self._tasks.cancel()
 
     def _start_connecting(self, address: str) -> deque[PeerMessage]:
@@ -118,18 +118,26 @@ class PeerTransport:
         elif queued:
             self.stats.count_drop("sent", DropReason.UNREACHABLE, address, len(queued))
 
-    async def _accept(
-        self,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        on_bulk: BulkHandler | None,
-    ) -> None:
-        if self._pending_handshakes >= _MAX_PENDING_HANDSHAKES:
-            self.stats.count_drop("received", DropReason.OVERLOADED, _remote_host(writer))
-            writer.close()
-            return
-        self._pending_handshakes += 1
+    async def _accept_loop(self, listener: socket.socket, on_bulk: BulkHandler | None) -> None:
+        """asyncio's own server logs thousands of tracebacks a second if descriptors run out."""
+        while True:
+            try:
+                sock, (host, *_) = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    self.stats.count_drop("received", DropReason.NO_DESCRIPTOR, "an unknown host")
+                await asyncio.sleep(_ACCEPT_RETRY_S)
+                continue
+            if self._pending_handshakes < _MAX_PENDING_HANDSHAKES:
+                self._pending_handshakes += 1
+                self._spawn(self._accept(sock, on_bulk))
+            else:
+                self.stats.count_drop("received", DropReason.OVERLOADED, host)
+                sock.close()
+
+    async def _accept(self, sock: socket.socket, on_bulk: BulkHandler | None) -> None:
         try:
+            reader, writer = await asyncio.open_connection(sock=sock)
             connection, address = await self._handshake(reader, writer, self.address)
         except CONNECTION_ERRORS:
             return

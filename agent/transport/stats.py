@@ -23,6 +23,7 @@ class DropReason(Enum):
     TOO_LARGE = "a frame exceeds the size limit"
     NOT_PERSISTED = "job.json could not be written first. Check the disk of the state directory"
     OVERLOADED = "this agent has too many requests in progress"
+    NO_DESCRIPTOR = "this agent has too many open files. `elasticctl doctor` checks the limit"
     MALFORMED = "the data is not a valid message of elasticd"
     WRONG_SIGNATURE = "the signature is wrong. The peer has another --rdzv-id or another secret"
     OTHER_RELEASE = (

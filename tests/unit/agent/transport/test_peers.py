@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
+from unittest import mock
 
 import pytest
 
@@ -31,7 +33,7 @@ class Agent:
         )
 
     async def __aenter__(self):
-        await self.transport.serve(self.listener)
+        self.transport.serve(self.listener)
         return self
 
     async def __aexit__(self, *_):
@@ -72,6 +74,22 @@ def test_only_a_holder_of_the_secret_is_received_and_only_up_to_the_limit(host, 
 
     monkeypatch.setattr(codec, "MAX_MESSAGE_BYTES", 1 << 20)
     run(talk())
+
+
+def test_a_lack_of_descriptors_is_logged_once_and_only_delays_a_connection(caplog):
+    async def talk():
+        async with Agent() as server, Agent() as friend:
+            await asyncio.sleep(0)  # both now wait for a connection
+            error = OSError(errno.EMFILE, "Too many open files")
+            with mock.patch.object(socket.socket, "accept", side_effect=error):
+                friend.say(server.address, "hello")
+                dropped = server.transport.stats.dropped
+                await until(lambda: dropped["received", DropReason.NO_DESCRIPTOR] >= 2)
+            assert (await server.received.get()).reason == "hello"
+
+    run(talk())
+    (record,) = caplog.records
+    assert "too many open files" in record.getMessage()
 
 
 def test_a_new_connection_starts_from_a_whole_value_and_an_exit_is_noticed():
