@@ -23,7 +23,7 @@ from elasticd.agent.spec import RendezvousSpec
 from tests.harness import Agent, Launcher, free_port, wait_until
 
 SECRET = b"the secret of this benchmark"
-JOIN_BATCH = 128
+MIN_JOIN_BATCH = 128
 
 
 class Followers:
@@ -77,7 +77,11 @@ def core_share(agent: Agent, seconds: float) -> float:
     return (cpu_s(agent) - before) / (time.monotonic() - began)
 
 
-def measure(size: int, args: argparse.Namespace, launcher: Launcher, followers: Followers) -> dict:
+def report(name: str, value: float) -> None:
+    print(f"  {name:<44}{value:10.3f}", flush=True)
+
+
+def measure(size: int, args: argparse.Namespace, launcher: Launcher, followers: Followers) -> None:
     port, secret_file = free_port(), launcher.folder / "secret"
     secret_file.write_bytes(SECRET)
     secret_file.chmod(0o600)
@@ -99,17 +103,18 @@ def measure(size: int, args: argparse.Namespace, launcher: Launcher, followers: 
     specs = [
         RendezvousSpec("large", name, settings, join_timeout_s=3600, **common) for name in names
     ]
-    for first in range(0, size, JOIN_BATCH):
-        followers.ask(specs[first : first + JOIN_BATCH])
+    batch = max(MIN_JOIN_BATCH, size // 8)
+    for first in range(0, size, batch):
+        followers.ask(specs[first : first + batch])
         wait_until(lambda: None not in followers.ask(), "the nodes to join")
     first_term = followers.wait_for(generation=1, incident_count=0)
     time.sleep(3)
 
-    result = {"idle: % of a core": 100 * core_share(leader, args.seconds)}
+    report("idle: % of a core", 100 * core_share(leader, args.seconds))
     followers.ask(snapshots=True)
     leader.status(lambda status: time.sleep(1) or status["checkpoint"]["replica_step"])
-    result["with snapshots: % of a core"] = 100 * core_share(leader, args.seconds)
-    result["status s"] = statistics.median(time_status(leader, size) for _ in range(5))
+    report("with snapshots: % of a core", 100 * core_share(leader, args.seconds))
+    report("status s", statistics.median(time_status(leader, size) for _ in range(5)))
 
     lost_count = 0
     for generation, count in enumerate(losses, 2):
@@ -119,14 +124,13 @@ def measure(size: int, args: argparse.Namespace, launcher: Launcher, followers: 
         followers.ask(lose=names[lost_count : lost_count + count])
         lost_count += count
         term = followers.wait_for(generation, lost_count)
-        result[f"lose {count}: CPU s"] = cpu_s(leader) - before
+        report(f"lose {count}: CPU s", cpu_s(leader) - before)
         per_node = {key: n / (size - lost_count) for key, n in followers.received_bytes.items()}
-        result[f"lose {count}: bytes a node in all"] = sum(per_node.values())
+        report(f"lose {count}: bytes a node in all", sum(per_node.values()))
         del per_node[None]
-        result[f"lose {count}: bytes a node, largest commit"] = max(per_node.values())
+        report(f"lose {count}: bytes a node, largest commit", max(per_node.values()))
         time.sleep(3)
-    result["elections"] = term - first_term
-    return result
+    report("elections", term - first_term)
 
 
 def time_status(leader: Agent, size: int) -> float:
@@ -148,15 +152,13 @@ def main() -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     for size in args.sizes:
+        print(f"{size} nodes", flush=True)
         followers = Followers(args.processes)
         try:
             with tempfile.TemporaryDirectory() as folder, Launcher(Path(folder)) as launcher:
-                result = measure(size, args, launcher, followers)
+                measure(size, args, launcher, followers)
         finally:
             followers.close()
-        print(f"{size} nodes")
-        for name, value in result.items():
-            print(f"  {name:<44}{value:10.3f}", flush=True)
 
 
 if __name__ == "__main__":
