@@ -19,6 +19,7 @@ import psutil
 
 from benchmarks import stand_in_nodes
 from elasticd.agent.core.model.settings import JobSettings
+from elasticd.agent.rendezvous import descriptions
 from elasticd.agent.spec import RendezvousSpec
 from tests.harness import Agent, Launcher, free_port, wait_until
 
@@ -134,7 +135,7 @@ def measure(size: int, args: argparse.Namespace, launcher: Launcher, followers: 
 
 
 def time_status(leader: Agent, size: int) -> float:
-    time.sleep(2)  # so that no answer is reused
+    time.sleep(1 + descriptions._REUSE_TABLE_S * size)  # so that no answer is reused
     began = time.monotonic()
     output = leader.ctl("status", "--json")
     took_s = time.monotonic() - began
