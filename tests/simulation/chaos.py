@@ -199,7 +199,8 @@ def resume_and_finish(world):
                 machine.start()
             if machine.node.consensus_state.quarantine:
                 machine.send_command("release")
-        states = [m.node.cluster_state for m in machines if not m.node.supervisor.leave_result]
+        nodes = [m.node for m in machines if m.node]  # one that is leaving may have just exited
+        states = [node.cluster_state for node in nodes if not node.supervisor.leave_result]
         settled = len(states) == len(machines) and all(
             r
             and r.job.state is JobState.RUNNING
