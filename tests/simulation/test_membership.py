@@ -208,3 +208,15 @@ def test_a_node_that_is_cut_off_expects_a_soft_quarantine_to_be_lifted(backend):
     world.sides = {other: "far"}
     world.run(30)
     assert world.training() == [[leader]]
+
+
+def test_a_late_heartbeat_of_an_earlier_agent_does_not_displace_the_restarted_one(backend):
+    world, (leader, _, node) = form(backend, 3, (2, 3))
+    heartbeat = node.node.consensus_state.make_heartbeat(world.now)
+    node.die(powered=False)
+    node.start()
+    assert world.run(2, lambda: logged(leader, "incident"))
+    leader.tell(events.MessageReceived(heartbeat))
+    world.run(10)
+    assert [incident["node"] for incident in logged(leader, "incident")] == [node.name]
+    assert len(node_ranks(world)) == 3

@@ -153,6 +153,8 @@ class Leader:
     def _admit(self, heartbeat: Heartbeat, now: float) -> bool:
         """Returns whether an unknown node may join now. Sends a rejected node the reason."""
         peer = heartbeat.sender
+        if self.node_tracker.was_just_replaced(peer, now):
+            return False
         if self._ended_at is not None and peer.name not in self.committer.latest.members_by_name:
             return False  # the node is looking for the next run
         reason = self._admission.rejection_reason(heartbeat, self.committer.latest.job.run_id, now)

@@ -26,6 +26,7 @@ class TrackedNode(Struct):
     exit_reason: str | None = None  # set once the agent is known to have exited
     failure_reported_at: float | None = None  # when it first reported its current failure
     leaving_at: float | None = None  # when it first asked to leave
+    predecessor: Peer | None = None  # the instance that it has replaced at its address
 
 
 class NodeLoss(Struct, frozen=True):
@@ -53,6 +54,7 @@ class NodeTracker:
             earlier.exit_reason = earlier.exit_reason or "its agent was restarted"
         self.remove(peer.name)
         node = TrackedNode(peer, added_at=now, last_heartbeat_at=now)
+        node.predecessor = earlier.peer if earlier else None
         self.nodes[peer.name] = self._by_address[peer.address] = node
         if peer.requested_node_rank is not None and self._settings.rdzv_backend == "static":
             self._by_requested_rank[peer.requested_node_rank] = node
@@ -75,6 +77,13 @@ class NodeTracker:
         Every node's report changes at once, so a pass for each change would take quadratic time.
         """
         return seconds_per_node * (len(self.nodes) // _PAUSE_STEP_NODES) * _PAUSE_STEP_NODES
+
+    def was_just_replaced(self, peer: Peer, now: float) -> bool:
+        """Returns True if a message of this agent instance may only have been slow to arrive."""
+        node = self._by_address.get(peer.address)
+        if node is None or node.predecessor != peer or node.exit_reason:
+            return False
+        return now < node.added_at + self._settings.node_timeout
 
     def rejection_reason(self, peer: Peer, now: float) -> str | None:
         """Returns why a new node is rejected, "" if it must wait, or None if it may join.
