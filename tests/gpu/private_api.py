@@ -40,6 +40,7 @@ def existing_names():
         torch.nn.parallel.DistributedDataParallel(linear),
         torch.compile(linear, backend="eager"),
         torch.optim.SGD(linear.parameters()),
+        torch.utils.data.DataLoader([]),
         checkpoint_wrapper(linear),
         DTensor.from_local(torch.ones(1), init_device_mesh("cpu", (1,))),
         dist.group.WORLD,
