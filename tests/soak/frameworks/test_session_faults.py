@@ -99,7 +99,8 @@ def test_a_snapshot_that_is_corrupt_or_that_kills_its_reader_does_not_end_the_jo
     assert starts(launcher, "step") == [0, 5]
     agent.status(lambda status: "ended 2 times while loading" in json.dumps(status))
 
-    agent.ctl("pause")
+    agent.ctl("pause")  # returns once the trainer's own checkpoint has the last step
+    agent.until(lambda: snapshots_on_disk(launcher), "the snapshot on disk")
     for link, target in open_files(agent.process.pid).items():
         if "elasticd-snapshot" in target:
             with open(link, "r+b") as buffer:
