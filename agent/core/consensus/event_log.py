@@ -132,6 +132,8 @@ class EventLog:
 
     def skip_missing(self, now: float, up_to: int | None = None) -> None:
         """Reports the events that this node cannot get, and continues with those after them."""
+        if self.lacks_events:  # a tail that is not committed may begin with events that are
+            self.add(tuple(event for event in self._tail if event.number <= self._last_committed))
         end = self._last_committed if up_to is None else min(up_to, self._last_committed)
         while self._position < end:
             first = max(self._position, self._optional_up_to, self._unverified_up_to) + 1

@@ -176,7 +176,8 @@ class ConsensusState:
             self.quarantine = member.quarantine
             self.was_admitted = True
             self._last_handled_finding = max(self._last_handled_finding, member.last_finding_number)
-        self.event_log.on_commit(cluster, self._is_participant, is_member=member is not None)
+        is_member = member is not None or self._former_run_id == cluster.job.run_id
+        self.event_log.on_commit(cluster, self._is_participant, is_member)
         # The journal itself records how far it is, so only a voter stores a state for its events.
         if self.me.name in cluster.voters.names or not cluster.only_adds_events_to(previous):
             self._persist(must_sync=False)
