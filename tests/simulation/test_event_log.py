@@ -5,6 +5,8 @@ import pytest
 from elasticd.agent.core import actions, events
 from elasticd.agent.core.consensus import event_log, updates
 from elasticd.agent.core.messages import EventBatch, LeaderUpdate
+from elasticd.agent.core.model import replace
+from elasticd.agent.core.model.cluster_state import JobEvent, Peer, PersistentState, create_run
 from elasticd.agent.core.model.settings import JobSettings
 from elasticd.agent.transport import codec
 from elasticd.state import journal
@@ -335,3 +337,29 @@ def test_the_checker_notices_a_broken_event_log(monkeypatch, target, name, broke
         test_a_joining_node_gets_some_history_and_a_returning_one_all_that_it_missed("etcd")
         test_events_survive_a_leader_that_dies_as_it_commits_them("etcd", None)
         test_events_that_the_leader_has_dropped_are_reported_and_block_nothing("etcd", monkeypatch)
+
+
+def test_a_committed_event_is_taken_from_the_tail_of_a_later_proposal():
+    taken = []
+    log = event_log.EventLog(PersistentState(), taken)
+    committed = replace(create_run(Peer("a", "a:1", "a"), JobSettings(), None), last_event=1)
+    log.on_accept(committed, (), is_own=False)
+    log.on_commit(committed, is_participant=True, is_member=True)
+    tail = (JobEvent(1, 0.0, "notice", 0, {}), JobEvent(2, 0.0, "incident", 0, {}))
+    log.on_accept(replace(committed, last_event=2), tail, is_own=False)
+    log.skip_missing(now=1.0)
+    assert [action.type for action in taken] == ["notice"]
+
+
+def test_a_restarted_member_with_an_empty_journal_reports_what_it_cannot_get(pulled):
+    world, (leader, *_), node = form_six("c10d")
+    node.die(powered=False)
+    node.journal.clear()
+    node.disk = replace(node.disk, last_logged_event=0, events=())
+    del leader.node.consensus_state.event_log._events[1]
+    for backend in (endpoint.hosted_backend for endpoint in world.endpoints):
+        backend.announcement = replace(backend.announcement, events=())
+    leader.node.consensus.role._controller._membership.admit_nodes = lambda _: None
+    node.start()
+    world.run(5)
+    assert logged(node, "events_missed") == [{"first": 1, "last": 1}]
