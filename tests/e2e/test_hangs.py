@@ -128,6 +128,7 @@ def test_nothing_is_killed_under_a_debugger_or_for_a_suspension(launcher):
     while not done:
         train(1)
         dist.all_reduce(done.fill_(os.path.exists("finish")))
+    dist.destroy_process_group()  # a gloo thread that still runs at the exit can abort the process
     """
     flags = ["--hang-timeout", 2, launcher.script(TRAINS + script)]
     agent = launcher.start(*flags, workers=2, stdin=subprocess.PIPE)
