@@ -137,7 +137,10 @@ class JournalChecker:
     def _check_reported_gap(self, machine, run, last):
         """An agent misses nothing while it is a member, unless it exits and cannot ask anybody."""
         node = machine.node
-        assert self.allows_gaps, f"{machine.name} misses event {last} although nothing has failed"
+        is_replaced = machine.world.machines.get(machine.name) is not machine  # but still running
+        assert self.allows_gaps or is_replaced, (
+            f"{machine.name} misses event {last} although nothing has failed"
+        )
         since = self.member_since[run].get(node.policy.me.instance, last)
         is_exiting = node.result or node.consensus_state.committed_state.job.result
         assert last <= since or is_exiting or self.is_tail_bounded, (
